@@ -175,22 +175,32 @@ class Supervisor:
                 await self._check_storage()
 
     async def _check_storage(self) -> None:
-        table, version, schema, session = self.table, self.table.version, self.table.schema, self.session
-        if table.changing.locked() or (self.ownership.log and table.storage.fault):
-            return
-        started = anyio.current_time()
-        try:
+        table, session, started = self.table, self.session, anyio.current_time()
+        # Without a log, storage alone has the truth. A claim may be held up, so wait for its end and look again.
+        while self.ownership.log is None and session is self.session and not await self._compare_with_storage():
+            async with table.changing:
+                pass
+        if self.ownership.log and not table.storage.fault:
             # The owner's view is the true one unless someone else has written, so it need not wait for storage.
-            with anyio.move_on_after(_POLL_TIMEOUT_S if self.ownership.log else None):
-                current = await table.is_current()
-                unchanged = table.version is version and table.schema is schema and not table.changing.locked()
-                if not current and unchanged and session is self.session:
-                    self._end(self._ending.set)
-        except UnavailableError as error:
-            if not self.ownership.log:
-                raise
-            log.warning("cannot look for other commits to %s: %s", table.name, error)
+            try:
+                with anyio.move_on_after(_POLL_TIMEOUT_S):
+                    await self._compare_with_storage()
+            except UnavailableError as error:
+                log.warning("cannot look for other commits to %s: %s", table.name, error)
         self._checked_at = max(self._checked_at, started)
+
+    async def _compare_with_storage(self) -> bool:
+        """End the session if someone else has changed the table. False if a change of our own hides the answer."""
+        table, version, schema, session = self.table, self.table.version, self.table.schema, self.session
+        if table.changing.locked():
+            return False
+        if await table.is_current():
+            return True
+        if table.version is not version or table.schema is not schema or table.changing.locked():
+            return False
+        if session is self.session:
+            self._end(self._ending.set)
+        return True
 
     def _end(self, how: Callable[[], None]) -> None:
         self._withdraw()

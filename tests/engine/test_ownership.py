@@ -58,6 +58,18 @@ async def test_a_second_daemon_reads_but_writes_only_after_a_clean_stop(world):
 
 
 @simulated
+async def test_a_daemon_whose_claim_is_held_up_does_not_answer_from_an_old_snapshot(world):
+    table = await keyed(await world.machine().start())
+    pause = world.inject(Fault.PAUSE, "a store write .*manifest-list")
+    async with task_group() as tasks:
+        tasks.start_soon(table.write, batch((2, "a")))
+        await until(lambda: pause.hits)
+        await foreign_commit(world, (1, "spark"))
+        assert 1 in await keys(table)
+    assert await keys(table) == [1, 2]
+
+
+@simulated
 async def test_of_two_first_writes_at_once_one_wins_and_the_other_keeps_nothing(world):
     tables = [await appending(await world.machine(name).start()) for name in "ab"]
     winners = []
