@@ -132,6 +132,8 @@ class Budget:
         self.buffers = Share("uncommitted rows", min(total * 40 // 100, 1536 * MIB), self.cache, wait_s)
         self.scans = Share("scans", total * 12 // 100, self.cache, wait_s)
         self.upkeep = Share("commits and compaction", total * 25 // 100, self.cache, None)
+        self.compactions = Share("compaction", self.upkeep.limit // 2, self.cache, None)
+        """A part of `upkeep`, reserved before it. The rest is always left to commits, however long a compaction runs."""
         # DuckDB holds its memory while it waits for scans, so it cannot have it from theirs.
         self.queries = Share("SQL queries", total * 10 // 100, self.cache, wait_s)
         self.shares = (self.requests, self.buffers, self.scans, self.upkeep, self.queries)

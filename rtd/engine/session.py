@@ -10,6 +10,7 @@ Recovery:
 """
 
 from collections import deque
+from collections.abc import Callable
 from contextlib import aclosing
 from dataclasses import dataclass, replace
 from functools import partial
@@ -28,6 +29,7 @@ from rtd.engine.shared import Shared
 from rtd.errors import UnavailableError
 from rtd.format.schema import TableSchema
 from rtd.lake import compaction
+from rtd.lake.compaction import Compaction
 from rtd.lake.storage import patiently
 from rtd.lake.table import LakeTable
 from rtd.realtime import ArrowRealtimeStore, RealtimeContext, RealtimeWriter
@@ -76,6 +78,8 @@ class Session:
         """The buckets that may need compacting."""
         self.writing = anyio.Lock(fast_acquire=True)
         """Held from taking a group of requests until they are answered."""
+        self.turn = anyio.Lock(fast_acquire=True)
+        """Held by the upkeep that is changing the table's files. Take it before `writing`."""
         self._tasks, self._moved = tasks, moved
         self._writer: RealtimeWriter | None = None
         self._buckets: BucketTasks | None = None
@@ -207,3 +211,24 @@ class Session:
         await log.trim(cut)
         self.committed, self.uncommitted_since = cut, self.dirty_since
         self._moved.notify()
+
+    async def compact(self, choose: Callable[[], Compaction], scope: anyio.CancelScope | None = None) -> None:
+        """Compact, and meanwhile leave the turn to commits if they can do no harm.
+
+        Cancelling `scope` gives up such a rewrite. What it wrote is left to the removal of orphans.
+        """
+        async with self.turn:
+            work = choose()
+            if not work.lets_commits_pass:
+                await work.rewrite()
+                return await self._publish(work)
+        with scope or anyio.CancelScope() as rewriting:
+            await work.rewrite()
+        if not rewriting.cancelled_caught:
+            async with self.turn:
+                await self._publish(work)
+
+    async def _publish(self, work: Compaction) -> None:
+        changed = await work.publish(self.table.version)
+        self.counters.compactions += bool(changed)
+        self.candidates -= work.buckets - changed

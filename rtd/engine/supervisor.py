@@ -180,7 +180,7 @@ class Supervisor:
         while self.ownership.log is None and session is self.session and not await self._compare_with_storage():
             async with table.changing:
                 pass
-        if self.ownership.log and not table.storage.fault:
+        if self.ownership.log and not table.changing.locked() and not table.storage.fault:
             # The owner's view is the true one unless someone else has written, so it need not wait for storage.
             try:
                 with anyio.move_on_after(_POLL_TIMEOUT_S):
@@ -192,8 +192,6 @@ class Supervisor:
     async def _compare_with_storage(self) -> bool:
         """End the session if someone else has changed the table. False if a change of our own hides the answer."""
         table, version, schema, session = self.table, self.table.version, self.table.schema, self.session
-        if table.changing.locked():
-            return False
         if await table.is_current():
             return True
         if table.version is not version or table.schema is not schema or table.changing.locked():
@@ -260,8 +258,7 @@ class Supervisor:
     async def perform(self, job: Job) -> int | None:
         if self.state == State.STOPPED:
             raise self._refusal()
-        self.upkeep.jobs.append(job)
-        self.upkeep.wake.notify()
+        self.upkeep.add(job)
         self._retry.notify()
         return await job.reply.wait()
 

@@ -130,7 +130,7 @@ class Table:
             if not self._ownership.is_ours:
                 async with session.writing:
                     await self._own()
-            await compaction.compact_fully(self._lake, self._lake.version.buckets)
+            await session.compact(partial(compaction.everything, self._lake))
 
         return await self._perform(Job(run))
 

@@ -1,10 +1,11 @@
-"""A table's background work. One task does all of it in turn, so that no two changes to the files ever cross."""
+"""A table's background work. One task commits, and another does the rest, each in its turn at the table's files."""
 
 import logging
 import math
 from collections import deque
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
+from functools import partial
 
 import anyio
 
@@ -12,7 +13,7 @@ from rtd.engine.session import Session
 from rtd.errors import CorruptionError, InvalidInputError, NotFoundError, RtdError, UnavailableError, UnsupportedError
 from rtd.lake import compaction, expiry
 from rtd.lake.table import StaleError
-from rtd.tasks import Reply, Signal
+from rtd.tasks import Reply, Signal, task_group
 
 log = logging.getLogger(__name__)
 
@@ -21,6 +22,7 @@ _TIDY_SNAPSHOTS = 20
 _ORPHAN_INTERVAL_S = 86400.0
 _FIRST_ORPHAN_S = 3600.0
 _RETRY_S = 30.0
+_RUNS_BEYOND_TRIGGER_MAX = 8
 
 
 @dataclass
@@ -42,21 +44,44 @@ class Upkeep:
         self.wake = Signal()
         self._due = {"compaction": 0.0, "expiry": 0.0, "orphan removal": anyio.current_time() + _FIRST_ORPHAN_S}
         self._tidied_at = 0
+        self._compacting: anyio.CancelScope | None = None
+
+    def add(self, job: Job) -> None:
+        self.jobs.append(job)
+        if job.is_barrier and self._compacting:  # A stop must not wait for what may take minutes.
+            self._compacting.cancel()
+        self.wake.notify()
 
     async def run(self, session: Session, rebuild: Callable[[], None]) -> None:
+        async with task_group() as tasks:
+            tasks.start_soon(self._commit_when_due, session)
+            while True:
+                if self.jobs:
+                    await self._run_job(session, rebuild)
+                if session.ownership.is_ours:
+                    if session.candidates and not self.jobs:
+                        await self._attempt("compaction", partial(self._compact, session), 0)
+                    await self._tidy(session)
+                with anyio.CancelScope(deadline=self._chore_deadline(session)):
+                    await self.wake.wait()
+
+    async def _commit_when_due(self, session: Session) -> None:
         while True:
-            if self._commit_wanted(session) or session.is_pressed:
-                await session.commit()
-            if self.jobs:
-                await self._run_job(session, rebuild)
-            if session.ownership.is_ours:
-                await self._compact(session)
-                await self._tidy(session)
-            if self.jobs or session.is_pressed or self._commit_wanted(session):
+            if self._commit_wanted(session) or (session.is_pressed and not self._outruns_compaction(session)):
+                async with session.turn:
+                    await session.commit()
+                self.wake.notify()
                 await anyio.lowlevel.checkpoint()
-                continue
-            with anyio.CancelScope(deadline=self._next_deadline(session)):
-                await self.wake.wait()
+            else:
+                with anyio.CancelScope(deadline=self._commit_deadline(session)):
+                    await self.wake.wait()
+
+    def _outruns_compaction(self, session: Session) -> bool:
+        """If so, full buffers bring no early commit, and writers wait."""
+        if not self._compacting or not session.schema.key_names:
+            return False
+        limit = session.schema.options.compaction_trigger + _RUNS_BEYOND_TRIGGER_MAX
+        return any(len(session.table.version.bucket(bucket).runs) >= limit for bucket in session.candidates)
 
     def _commit_deadline(self, session: Session) -> float:
         return (
@@ -67,21 +92,24 @@ class Upkeep:
         demanded = session.committed < min(self.demanded, session.watermark)
         return demanded or anyio.current_time() >= self._commit_deadline(session)
 
-    def _next_deadline(self, session: Session) -> float:
+    def _chore_deadline(self, session: Session) -> float:
+        if self.jobs:
+            return -math.inf
         chores = [due for chore, due in self._due.items() if chore != "compaction" or session.candidates]
-        return min([self._commit_deadline(session), *(chores if session.ownership.is_ours else ())])
+        return min(chores) if session.ownership.is_ours else math.inf
 
     async def _run_job(self, session: Session, rebuild: Callable[[], None]) -> None:
         job = self.jobs[0]
-        await session.commit()
-        if not job.is_barrier:
-            await self._answer(job, session)
-            return
-        async with session.writing:
+        async with session.turn:
             await session.commit()
-            if await self._answer(job, session):
-                rebuild()
-                await anyio.sleep_forever()
+            if job.is_barrier:
+                async with session.writing:
+                    await session.commit()
+                    if await self._answer(job, session):
+                        rebuild()
+                        await anyio.sleep_forever()
+                return
+        await self._answer(job, session)
 
     async def _answer(self, job: Job, session: Session) -> bool:
         """Whether the job may have changed anything."""
@@ -98,28 +126,31 @@ class Upkeep:
         return True
 
     async def _compact(self, session: Session) -> None:
-        """Go on until done, or until someone waits. Full buffers do not count, or writers could outrun compaction."""
-
-        async def step() -> None:
-            session.counters.compactions += await compaction.compact_some(session.table, session.candidates)
-
-        while session.candidates and await self._attempt("compaction", step, 0):
-            if self.jobs or self._commit_wanted(session):
-                return
+        self._compacting = anyio.CancelScope()
+        try:
+            await session.compact(partial(compaction.next_step, session.table, session.candidates), self._compacting)
+        finally:
+            self._compacting = None
+            self.wake.notify()
 
     async def _tidy(self, session: Session) -> None:
         table = session.table
 
         async def expire() -> None:
-            session.context.tickets.sweep()
-            if await expiry.expire(table):
-                await expiry.hold_snapshots_from(table, table.expired_below)
-            self._tidied_at = table.version.id
+            async with session.turn:
+                session.context.tickets.sweep()
+                if await expiry.expire(table):
+                    await expiry.hold_snapshots_from(table, table.expired_below)
+                self._tidied_at = table.version.id
+
+        async def remove_orphans() -> None:
+            async with session.turn:
+                await expiry.remove_orphans(table)
 
         if table.version.id >= self._tidied_at + _TIDY_SNAPSHOTS and "expiry" not in self.faults:
             self._due["expiry"] = 0
         await self._attempt("expiry", expire, _TIDY_INTERVAL_S)
-        await self._attempt("orphan removal", lambda: expiry.remove_orphans(table), _ORPHAN_INTERVAL_S)
+        await self._attempt("orphan removal", remove_orphans, _ORPHAN_INTERVAL_S)
 
     async def _attempt(self, chore: str, work: Callable[[], Awaitable[object]], interval_s: float) -> bool:
         """Do a chore if it is due. One that fails is reported and put off, and holds up neither writes nor commits."""

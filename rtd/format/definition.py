@@ -18,6 +18,7 @@ from rtd.format.types import NESTING_MAX, DataType, Field, parse_field
 COLUMNS_MAX = 4096
 BUCKETS_MAX = 16384
 _NAME_LENGTH_MAX = 256
+_SPARE_LEVELS = 10
 _RESERVED = (SEQUENCE_NUMBER, VALUE_KIND, REALTIME_OFFSET, KIND_COLUMN, OFFSET_COLUMN, "_LEVEL", "_ROW_ID", "rowkind")
 
 
@@ -91,6 +92,9 @@ class TableDefinition:
         defaults = {"bucket": "4" if self.primary_key or given.bucket_key else "-1", "file.format": "parquet"}
         if self.primary_key and given.merge_engine == "deduplicate" and not given.sequence_fields:
             defaults["deletion-vectors.enabled"] = "true"
+        if self.primary_key and TableOptions({**defaults, **self.options}).hides_level_0:
+            # Each commit takes a level of its own there. Spare ones let commits go on during a long compaction.
+            defaults["num-levels"] = str(given.compaction_trigger + 1 + _SPARE_LEVELS)
         return defaults
 
 

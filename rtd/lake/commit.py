@@ -31,7 +31,8 @@ async def commit(table: LakeTable, base: Version, edit: Edit) -> Version:
             raise StaleError(f"table {table.name} has changed since snapshot {base.id}")
         if TENURE_PROPERTY not in edit.properties:
             check_fence(table)
-        successor = await _Draft(table, base, edit).write()
+        async with table.unless_expired(base.id):
+            successor = await _Draft(table, base, edit).write()
         await _publish(table, base, successor)
         table.version = successor
         await _write_hints(table, successor.id)

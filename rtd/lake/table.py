@@ -2,8 +2,8 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from typing import Self
 
 import anyio
@@ -15,7 +15,7 @@ from rtd.format.partitions import bucket_folder
 from rtd.format.schema import TableSchema
 from rtd.format.support import read_obstacle, write_obstacle
 from rtd.lake.metadata import DROP_MARKER, Metadata, schema_path, snapshot_path
-from rtd.lake.storage import Storage
+from rtd.lake.storage import MissingFileError, Storage
 from rtd.lake.version import Version
 from rtd.runtime import Runtime
 from rtd.tasks import map_concurrently
@@ -63,16 +63,32 @@ class LakeTable:
             kept = await self.metadata.snapshot_ids()
             snapshot = await self.metadata.snapshot(kept[-1]) if kept else None
             if kept and snapshot is None:
-                raise StaleError(f"snapshot {kept[-1]} of {self.name} was removed while it was being read")
+                raise self._expired(kept[-1])
             # Schemas are listed second, so that they include every one that the snapshot's files use.
             unknown = [number for number in await self.storage.numbers("schema") if number not in self.schemas]
             self.schemas |= {schema.id: schema for schema in await map_concurrently(self.metadata.schema, unknown)}
             schema = self.schemas[max(self.schemas)]
             if obstacle := read_obstacle(schema):
                 raise UnsupportedError(f"rtd cannot read table {self.name}: {obstacle}")
-            if snapshot != self.version.snapshot:
-                self.version = await self.metadata.version(snapshot, self.version) if snapshot else Version()
+            if snapshot is None:
+                self.version = Version()
+            elif snapshot != self.version.snapshot:
+                async with self.unless_expired(snapshot.id):
+                    self.version = await self.metadata.version(snapshot, self.version)
             self.schema = schema
+
+    @asynccontextmanager
+    async def unless_expired(self, snapshot_id: int) -> AsyncIterator[None]:
+        """For reading a snapshot's files. One that is missing is no damage if someone else has expired the snapshot."""
+        try:
+            yield
+        except MissingFileError as error:
+            if await self._exists(snapshot_path(snapshot_id)):
+                raise
+            raise self._expired(snapshot_id) from error
+
+    def _expired(self, snapshot_id: int) -> StaleError:
+        return StaleError(f"snapshot {snapshot_id} of {self.name} was removed while it was being read")
 
     async def is_current(self) -> bool:
         """Whether storage is as we last saw it. Cheaper than `refresh`, and changes nothing."""

@@ -47,13 +47,13 @@ class Flush:
         return progress
 
     async def _pieces(self, batches: AsyncIterator[pa.RecordBatch]) -> AsyncIterator[tuple[list[pa.RecordBatch], int]]:
-        """As many rows at a time as can be sorted within the budget."""
-        limit = self._table.budget.upkeep.limit // 2
+        """As many rows at a time as can be sorted in the memory that compactions leave."""
+        budget = self._table.budget
         piece: list[pa.RecordBatch] = []
         size = 0
         async for batch in batches:
             batch_size = batch.nbytes
-            if piece and size + batch_size > limit:
+            if piece and 2 * (size + batch_size) > budget.upkeep.limit - budget.compactions.used:
                 yield piece, size
                 piece, size = [], 0
             if batch.num_rows:

@@ -41,6 +41,9 @@ class SortedKeys:
     def __getitem__(self, row: int) -> Key:
         return tuple(column[row].as_py() for column in self.columns)
 
+    def take(self, rows: Indices) -> "SortedKeys":
+        return SortedKeys([column.take(as_arrow(rows)) for column in self.columns])
+
     def search(self, key: Key, side: Literal["left", "right"]) -> int:
         if self.integers is not None:
             return int(self.integers.searchsorted(self.integers.dtype.type(key[0]), side))

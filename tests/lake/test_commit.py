@@ -13,7 +13,18 @@ from rtd.lake.version import Edit
 from rtd.tasks import task_group
 from tests.simulation.audit import Auditor
 from tests.simulation.faults import Fault
-from tests.simulation.scenes import EXPIRE_HARD, FOLDER, add, batch, keyed, lake_rows, lake_table, snapshot_ids, staged
+from tests.simulation.scenes import (
+    EXPIRE_HARD,
+    FOLDER,
+    add,
+    batch,
+    keyed,
+    lake_rows,
+    lake_table,
+    snapshot_ids,
+    staged,
+    until,
+)
 from tests.simulation.world import simulated
 
 
@@ -97,6 +108,29 @@ async def test_creating_an_expired_number_again_is_no_commit(world, commits_befo
 
     await commit_after(await lake_table(world), commit_and_expire)
     assert snapshot_ids(world) == [other.version.id]
+
+
+@simulated
+async def test_files_that_expired_with_a_snapshot_make_it_stale_and_not_damaged(world):
+    other = await lake_table(world, EXPIRE_HARD | {"manifest.merge-min-count": "2"}, key=())
+    for key in (0, 1):
+        await add(other, (key, "x"))
+    table, pause = await lake_table(world), world.inject(Fault.PAUSE, "slow store read .*manifest-list")
+
+    async def open_slowly():
+        with pytest.raises(StaleError, match="snapshot 2 .* was removed"):
+            await world.catalog("slow").open("t")
+
+    world.random.uniform = max  # The pause is the longest.
+    async with task_group() as tasks:
+        tasks.start_soon(open_slowly)
+        await until(lambda: pause.hits)
+        for key in (2, 3):
+            await add(other, (key, "x"))
+        await anyio.sleep(2)
+        await expiry.expire(other)
+    with pytest.raises(StaleError):
+        await add(table, (4, "x"))
 
 
 @simulated

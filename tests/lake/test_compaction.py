@@ -7,7 +7,7 @@ import pytest
 from rtd.lake import compaction
 from rtd.lake.check import check_table
 from rtd.realtime import RealtimeContext, RealtimeWriter, open_table
-from tests.support.tables import definition, scan
+from tests.support.tables import definition, scan, tuples
 
 
 class Counted:
@@ -26,17 +26,18 @@ class Counted:
     def files(self):
         return [file for bucket in self.table.version.buckets.values() for file in bucket.files]
 
-    async def commit(self, keys, kinds=None):
+    async def commit(self, keys, kinds=None, compact=True):
         offsets, self.offset = np.arange(self.offset, self.offset + len(keys)), self.offset + len(keys)
         await self.writer.write(pa.table({"_REALTIME_OFFSET": offsets, "k": keys, "v": offsets}), kinds)
         await self.writer.commit_with_progress(await self.writer.prepare_commit_with_progress())
         await self.writer.refresh_committed_snapshot()
-        candidates = set(self.table.version.buckets)
+        candidates = set(self.table.version.buckets if compact else ())
         while True:
             self.rows_written |= {file.name: file.rows for file in self.files}
             if not candidates:
                 break
-            await compaction.compact_some(self.table, candidates)
+            step = compaction.next_step(self.table, candidates)
+            candidates -= step.buckets - await step.run()
 
 
 def opened(folder, key_type="BIGINT", key=("k",), **options):
@@ -94,3 +95,44 @@ async def test_space_comes_back_when_most_rows_are_deleted(tmp_path):
         assert [file.rows for file in t.files] == [100]
         await t.commit(np.arange(900, 1000), np.full(100, 3))
         assert not table.version.buckets
+
+
+@pytest.mark.parametrize("key_type", ["BIGINT", "STRING"])
+@pytest.mark.parametrize("seed", range(8))
+async def test_commits_between_a_rewrite_and_its_snapshot_stand(tmp_path, key_type, seed):
+    random, expected = np.random.default_rng(seed), {}
+    async with opened(tmp_path, key_type, target_file_size="1kb" if seed % 2 else "1mb", num_levels="30") as table:
+        t = Counted(table)
+
+        async def commit(numbers):
+            keys = pa.array(numbers).cast(table.schema.arrow.field("k").type)
+            deletes = random.random(len(keys)) < 0.2
+            expected.update(zip(keys.to_pylist(), np.where(deletes, -1, t.offset + np.arange(len(keys))), strict=True))
+            await t.commit(keys, 3 * deletes, compact=False)
+
+        def some_keys():
+            """A few, a stretch that may replace whole files, or all."""
+            return random.permutation(np.arange(*random.choice([(0, 200), (0, 90), (90, 200)])))[
+                : random.choice([9, 200])
+            ]
+
+        for _ in range(3):
+            for _ in range(3):
+                await commit(some_keys())
+            work = compaction.everything(table)
+            assert work.lets_commits_pass
+            await work.rewrite()
+            for _ in range(random.integers(1, 4)):
+                await commit(some_keys())
+            await work.publish(table.version)
+            found = await scan(table, committed=True)
+            assert sorted(tuples(found)) == sorted((key, value) for key, value in expected.items() if value >= 0)
+            assert await check_table(table) == []
+
+
+async def test_no_commit_may_pass_a_compaction_of_the_level_that_lifts_merge_into(tmp_path):
+    async with opened(tmp_path, num_levels="3") as table:
+        t = Counted(table)
+        for keys in ([1, 3], [2, 4]):
+            await t.commit(keys, compact=False)
+        assert not compaction.everything(table).lets_commits_pass

@@ -39,7 +39,7 @@ async def aged(world, options=EXPIRE_HARD):
     await add(table, (0, "1"))
     await add(table, *LATEST)
     await add(table, (1, "2"))
-    await compaction.compact_fully(table, table.version.buckets)
+    await compaction.everything(table).run()
     await anyio.sleep(2)
     return table
 

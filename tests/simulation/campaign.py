@@ -18,6 +18,7 @@ def play(plan):
     figures = Counter(histories=1, steps=len(world.steps), requests=len(history.acknowledged))
     figures["duplicates"] = sum(result.duplicate for result in history.acknowledged.values())
     figures["snapshots"] = history.auditor.latest
+    figures["compactions that a commit passed"] = history.compactions_passed
     figures["histories with expiry"] = any(" delete " in step and "/snapshot-" in step for step in world.steps)
     figures["logs set aside"] = sum(len(machine.logs(set_aside=True)) for machine in history.machines)
     figures.update(f"{fault} faults" for fault in world.faults.values())

@@ -16,6 +16,7 @@ import anyio
 
 from rtd.errors import ConflictError, RtdError
 from rtd.format.definition import TableDefinition
+from rtd.lake.compaction import Compaction
 from rtd.lake.storage import MissingFileError
 from rtd.tasks import task_group
 from tests.simulation.audit import Auditor
@@ -49,6 +50,9 @@ class Plan:
     fault_kinds: tuple[Fault, ...] = tuple(Fault)
     is_cramped: bool = False
     """Whether the log and the memory hold only a few requests."""
+    compaction_s: float = 0
+    """How long each compaction is held up, so that commits pass it."""
+    levels: int = 14
     only_fault: tuple[int, Fault] | None = None
 
     @classmethod
@@ -67,6 +71,8 @@ class Plan:
             fault_rate=random.choice([0.003, 0.01, 0.02, 0.05]),
             fault_kinds=tuple(random.sample(list(Fault), random.randint(1, len(Fault)))),
             is_cramped=random.random() < 0.15,
+            compaction_s=random.choice([0, 2, 6]),
+            levels=random.choice([4, 14]),
         )
 
 
@@ -83,7 +89,7 @@ class History:
         self.committed = set()
         """The requests in the latest snapshot."""
         self.taken_over = False
-        self.faulty_steps = 0
+        self.faulty_steps = self.compactions_passed = 0
         self._readable = {machine: set() for machine in self.machines}
         self._visible_outside = set()
         self._followed = {}
@@ -93,6 +99,7 @@ class History:
         try:
             with (
                 patch("rtd.engine.upkeep._TIDY_SNAPSHOTS", 4),
+                self._slow_compactions(),
                 patch("rtd.engine.log._SEGMENT_BYTES_MAX", self.random.choice([1000, 1_000_000])),
             ):
                 self.world.run(self._play)
@@ -101,6 +108,18 @@ class History:
             error.add_note("\n".join([repr(self.plan), *struck[-30:], *self.world.messages[-10:]]))
             raise
         return self
+
+    def _slow_compactions(self):
+        rewrite = Compaction.rewrite
+
+        async def slowly(work):
+            before = self.auditor.latest
+            await rewrite(work)
+            if work.buckets and work.lets_commits_pass:
+                await anyio.sleep(self.plan.compaction_s)
+                self.compactions_passed += self.auditor.latest > before
+
+        return patch.object(Compaction, "rewrite", slowly)
 
     @property
     def digest(self):
@@ -150,7 +169,7 @@ class History:
             machine.launch()
 
     async def _work(self):
-        definition = TableDefinition.from_json(self.model.definition(_UPKEEP))
+        definition = TableDefinition.from_json(self.model.definition(_UPKEEP | {"num-levels": str(self.plan.levels)}))
         await self._persist(lambda machine: machine.process.call(lambda engine: engine.create_table("t", definition)))
         async with task_group() as onlookers:
             onlookers.start_soon(self._read)

@@ -1,0 +1,99 @@
+"""Commits, stops and writers beside a long compaction."""
+
+import anyio
+import pytest
+
+from rtd.errors import OverloadedError
+from rtd.lake.compaction import Compaction
+from rtd.tasks import task_group
+from tests.simulation.scenes import appending, batch, keyed, lake_rows, numbered, rows, until
+from tests.simulation.world import simulated
+
+
+@pytest.fixture
+def gate(monkeypatch):
+    """Holds each compaction back, once its files are written, until `is_open`."""
+
+    class Gate:
+        is_open, held = False, 0
+
+    async def held_back(work):
+        await rewrite(work)
+        if work.buckets and work.lets_commits_pass:
+            Gate.held += 1
+            await until(lambda: Gate.is_open, timeout_s=10_000, step_s=1)
+
+    rewrite = Compaction.rewrite
+    monkeypatch.setattr(Compaction, "rewrite", held_back)
+    return Gate
+
+
+async def until_compacting(table, gate):
+    """Commit overlapping rows, and return them as a dictionary."""
+    expected = {}
+    while not gate.held:
+        key = len(expected) // 2
+        await table.write(batch((key, "old"), (100 - key, "old")))
+        await table.commit()
+        await anyio.sleep(1)
+        expected |= {key: "old", 100 - key: "old"}
+    return expected
+
+
+@pytest.mark.parametrize("vectors", ["true", "false"])
+@simulated
+async def test_commits_pass_a_compaction_and_outrank_what_it_copied(world, gate, vectors):
+    engine = await world.machine(commit_interval_s=10).start()
+    table = await keyed(engine, {"deletion-vectors.enabled": vectors})
+    expected = await until_compacting(table, gate) | {1: "new"}
+    await table.write(batch((1, "new")))
+    await table.write(batch((2, None)), delete=True)
+    del expected[2]
+    await anyio.sleep(11)
+    assert await lake_rows(world) == sorted(expected.items())
+    assert engine.statistics()[0].compactions == 0
+
+    gate.is_open = True
+    await until(lambda: engine.statistics()[0].compactions)
+    assert await lake_rows(world) == await rows(table) == sorted(expected.items())
+    assert await table.check() == []
+
+
+@pytest.mark.parametrize("create", [keyed, appending])
+@simulated
+async def test_commits_pass_a_full_compaction(world, gate, create):
+    table = await create(await world.machine().start())
+    for key in (1, 2):
+        await table.write(batch((key, "a")))
+        await table.commit()
+    async with task_group() as tasks:
+        tasks.start_soon(table.compact)
+        await until(lambda: gate.held)
+        await table.commit((await table.write(batch((3, "a")))).offset)
+        gate.is_open = True
+    assert await lake_rows(world) == [(1, "a"), (2, "a"), (3, "a")]
+    assert await table.check() == []
+
+
+@simulated
+async def test_a_stop_gives_up_a_compaction_and_commits(world, gate):
+    machine = world.machine()
+    table = await keyed(await machine.start())
+    expected = await until_compacting(table, gate) | {50: "last"}
+    await table.write(batch((50, "last")))
+    with anyio.fail_after(5):
+        await machine.stop()
+    assert await lake_rows(world) == sorted(expected.items())
+
+
+@simulated
+async def test_writers_that_outrun_compaction_are_pushed_back_until_it_ends(world, gate):
+    engine = await world.machine(commit_interval_s=3600).start()
+    engine.budget.buffers.limit = 30_000
+    table = await keyed(engine, {"deletion-vectors.enabled": "false"})
+    with pytest.raises(OverloadedError):
+        for _ in range(100):
+            await table.write(numbered(0, 400))
+    assert engine.statistics()[0].level_0_runs == 13
+    gate.is_open = True
+    await table.write(numbered(0, 400))
