@@ -145,8 +145,11 @@ async def measure(run: Run, name: str) -> Figures:
         if "lookups" in run.parts:
             figures["lookup_ms"] = _lookups(run, peer, model).median_ms
         if "scans" in run.parts:
-            _, figures["scan_s"] = await time_scans(partial(_scan, peer, None), model, filtered=False)
-            _, figures["filtered_s"] = await time_scans(partial(_scan, peer, FILTER), model, filtered=True)
+            figures["first_scan_s"], figures["scan_s"] = await time_scans(
+                partial(_scan, peer, None), model, filtered=False
+            )
+            filtered = await time_scans(partial(_scan, peer, FILTER), model, filtered=True)
+            figures["first_filtered_s"], figures["filtered_s"] = filtered
         else:  # A full scan can take a peer longer than all the rest, so a hundredth vouches for the upserts.
             model.check(peer.read(FILTER), filtered=True)
         if "latency" in run.parts:

@@ -17,34 +17,43 @@ from rtd.units import GIB, MIB, format_size
 
 
 class Cache:
-    """Values that can be computed again. The least recently used go first."""
+    """Values that can be computed again. The `spare` ones go first, and of each sort the least recently used."""
 
     def __init__(self, room: Callable[[], int]) -> None:
         self.used = 0
         self._room = room
         self._entries: OrderedDict[Hashable, tuple[Any, int]] = OrderedDict()
+        self._spares: OrderedDict[Hashable, tuple[Any, int]] = OrderedDict()
+        self._spare_bytes = 0
+
+    @property
+    def spare_room(self) -> int:
+        return self._room() - self.used + self._spare_bytes
 
     def get(self, key: Hashable) -> Any:
-        entry = self._entries.get(key)
-        if entry is None:
-            return None
-        self._entries.move_to_end(key)
-        return entry[0]
+        for entries in (self._entries, self._spares):
+            if (entry := entries.get(key)) is not None:
+                entries.move_to_end(key)
+                return entry[0]
+        return None
 
-    def put(self, key: Hashable, value: Any, size: int) -> None:
+    def put(self, key: Hashable, value: Any, size: int, *, spare: bool = False) -> None:
         self.discard(key)
-        if size <= self._room():
-            self._entries[key] = (value, size)
+        if size <= (self.spare_room if spare else self._room()):
+            (self._spares if spare else self._entries)[key] = (value, size)
             self.used += size
+            self._spare_bytes += spare * size
             self.shrink()
 
     def discard(self, key: Hashable) -> None:
-        self.used -= self._entries.pop(key, (None, 0))[1]
+        spare_size = self._spares.pop(key, (None, 0))[1]
+        self._spare_bytes -= spare_size
+        self.used -= spare_size + self._entries.pop(key, (None, 0))[1]
 
     def shrink(self) -> None:
         room = self._room()
         while self.used > room:
-            self.used -= self._entries.popitem(last=False)[1][1]
+            self.discard(next(iter(self._spares or self._entries)))
 
 
 class Share:
@@ -133,7 +142,7 @@ class Budget:
         self.scans = Share("scans", total * 12 // 100, self.cache, wait_s)
         self.upkeep = Share("commits and compaction", total * 25 // 100, self.cache, None)
         self.compactions = Share("compaction", self.upkeep.limit // 2, self.cache, None)
-        """A part of `upkeep`, reserved before it. The rest is always left to commits, however long a compaction runs."""
+        """A part of `upkeep`, reserved before it. The rest is left to commits, however long a compaction runs."""
         # DuckDB holds its memory while it waits for scans, so it cannot have it from theirs.
         self.queries = Share("SQL queries", total * 10 // 100, self.cache, wait_s)
         self.shares = (self.requests, self.buffers, self.scans, self.upkeep, self.queries)

@@ -76,3 +76,15 @@ def test_releasing_twice_gives_back_once():
     with budget.scans.take(50) as reservation:
         reservation.release()
     assert budget.reserved == 10
+
+
+def test_spare_values_take_only_free_room_and_go_first():
+    budget = Budget(1000)
+    budget.cache.put("needed", 1, 400)
+    for key in ("a", "b", "c"):
+        budget.cache.put(key, key, 150, spare=True)
+    budget.cache.put("too large", "x", 351, spare=True)
+    assert [budget.cache.get(key) for key in ("a", "b", "c", "too large")] == [None, "b", "c", None]
+    with budget.buffers.take(550):
+        assert [budget.cache.get(key) for key in ("needed", "b", "c")] == [1, None, None]
+    assert (budget.cache.used, budget.cache.spare_room) == (400, 350)

@@ -7,7 +7,7 @@ import ssl
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
-from urllib.parse import quote, urlencode
+from urllib.parse import quote
 
 import aiohttp
 import pyarrow as pa
@@ -197,10 +197,13 @@ async def _slices(body: memoryview) -> AsyncIterator[memoryview]:
 
 
 def _query_string(query: Query | None) -> str:
-    if not query:
-        return ""
-    given = {key: "true" if v is True else v for key, v in query.items() if v is not None and v is not False}
-    return "?" + urlencode(given, quote_via=quote) if given else ""
+    given = ((key, value) for key, value in (query or {}).items() if value is not None and value is not False)
+    pairs = [f"{key}={'true' if value is True else _quoted(str(value))}" for key, value in given]
+    return "?" + "&".join(pairs) if pairs else ""
+
+
+def _quoted(text: str) -> str:
+    return text if text.isascii() and text.isalnum() else quote(text, safe="")
 
 
 def _number(response: aiohttp.ClientResponse, header: str) -> int | None:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from functools import lru_cache
 from urllib.parse import quote
 
 import pyarrow as pa
@@ -126,6 +127,7 @@ class HttpTransport:
         return snapshot_id
 
 
+@lru_cache(256)
 def table_path(table: str, route: str = "") -> str:
     # The daemon checks names, but these would lead to another route.
     if not table.strip("."):

@@ -17,6 +17,7 @@ _CONTINUATION = b"\xff\xff\xff\xff"
 _BROKE_OFF = "the reply broke off before its last row; the daemon's log may say why"
 _HEADER_TYPE, _BODY_LENGTH = 1, 3  # Fields of a message.
 _RECORD_BATCH = 3  # A header type.
+_OPTIONS = pa.ipc.IpcWriteOptions()  # Or Arrow looks for them in the environment each time.
 
 
 def encode(rows: ArrowRows) -> pa.Buffer:
@@ -32,7 +33,7 @@ def encoded_size(rows: ArrowRows) -> int:
 
 
 def _write(rows: ArrowRows, sink: pa.NativeFile) -> None:
-    with pa.ipc.new_stream(sink, rows.schema) as writer:
+    with pa.ipc.new_stream(sink, rows.schema, options=_OPTIONS) as writer:
         writer.write(rows)
 
 

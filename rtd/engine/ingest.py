@@ -90,6 +90,10 @@ class Group:
     def has_record(self) -> bool:
         return bool(self._accepted)
 
+    @property
+    def bytes_to_join(self) -> int:
+        return self.size if len(self._accepted) > 1 else 0
+
     def record(self) -> Record:
         changes = self._accepted[0]
         if len(self._accepted) > 1:

@@ -9,7 +9,7 @@ from pathlib import Path
 import anyio
 
 from rtd.engine.disk import Disk, File, is_disk_full
-from rtd.engine.log_format import EncodedRecord, Record, encode_segment_head
+from rtd.engine.log_format import Record, encode_record, encode_segment_head
 from rtd.engine.log_reader import SegmentReader
 from rtd.engine.log_space import LogSpace, Segment
 from rtd.engine.state import HISTORY
@@ -69,16 +69,16 @@ class Log:
         """Begin a new segment with the next record, so that the commit now starting covers the old ones whole."""
         self._rolls = True
 
-    async def append(self, record: Record, encoded: EncodedRecord, schema: TableSchema) -> None:
+    async def append(self, record: Record, schema: TableSchema) -> None:
         """Returns once the record is durable."""
         async with self._lock:
             try:
-                await self._append(record, encoded, schema)
+                await self._append(record, schema)
             except DiskFullError:
                 await self._space.prune(everything=True)
-                await self._append(record, encoded, schema)
+                await self._append(record, schema)
 
-    async def _append(self, record: Record, encoded: EncodedRecord, schema: TableSchema) -> None:
+    async def _append(self, record: Record, schema: TableSchema) -> None:
         if self._file is None or self._rolls or self.segments[-1].size >= _SEGMENT_BYTES_MAX:
             self._rolls = False
             self._close_file()
@@ -90,9 +90,9 @@ class Log:
             await self._runtime.block(partial(self._begin, path, head))
             self._add(Segment(path, record.offset, record.offset, len(head)))
         segment = self.segments[-1]
-        await self._runtime.block(partial(self._write, encoded, segment.size))
-        segment.size, segment.end = segment.size + encoded.size, record.end
-        self._space.adjust(encoded.size)
+        size = await self._runtime.block(partial(self._write, record, segment.size))
+        segment.size, segment.end = segment.size + size, record.end
+        self._space.adjust(size)
 
     def _begin(self, path: Path, head: bytes) -> None:
         try:
@@ -108,10 +108,11 @@ class Log:
             self._disk.sync_folder(self.folder)
             raise self._full(error) from error
 
-    def _write(self, encoded: EncodedRecord, size_before: int) -> None:
+    def _write(self, record: Record, size_before: int) -> int:
         assert self._file
+        encoded = encode_record(record, self._salt)
         try:
-            self._file.append(encoded.salted(self._salt))
+            self._file.append(encoded)
             self._file.sync()
         except OSError as error:
             if not is_disk_full(error):
@@ -119,6 +120,7 @@ class Log:
             self._file.truncate(size_before)
             self._file.sync()
             raise self._full(error) from error
+        return sum(map(len, encoded))
 
     def _full(self, error: OSError) -> DiskFullError:
         return DiskFullError(f"cannot write the log in {self.folder}: {error.strerror}; nothing was kept")

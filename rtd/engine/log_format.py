@@ -6,13 +6,13 @@ and a sound record after a bad one proves damage.
 
 import json
 import struct
-import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+from zlib_ng.zlib_ng import crc32  # zlib's checksum, several times as fast.
 
 from rtd.engine.disk import Bytes
 from rtd.errors import CorruptionError, UnsupportedError
@@ -63,7 +63,7 @@ class RecordHead(NamedTuple):
 
 def encode_segment_head(schema: TableSchema, salt: int) -> bytes:
     document = schema.encode()
-    return _SEGMENT.pack(_SEGMENT_MAGIC, _VERSION, salt, len(document), zlib.crc32(document, salt)) + document
+    return _SEGMENT.pack(_SEGMENT_MAGIC, _VERSION, salt, len(document), crc32(document, salt)) + document
 
 
 def segment_head_size(data: bytes) -> int | None:
@@ -78,45 +78,31 @@ def decode_segment_head(data: bytes) -> tuple[TableSchema, int] | None:
     document = data[_SEGMENT.size :]
     if version > _VERSION:
         raise UnsupportedError(f"the log has format version {version}, so it is damaged or a newer rtd wrote it")
-    if version != _VERSION or len(document) != size or zlib.crc32(document, salt) != checksum:
+    if version != _VERSION or len(document) != size or crc32(document, salt) != checksum:
         return None
     return TableSchema.decode(document), salt
 
 
-class EncodedRecord(NamedTuple):
-    head: bytes
-    body: list[Bytes]
-
-    @property
-    def size(self) -> int:
-        return RECORD_HEAD_SIZE + sum(map(len, self.body))
-
-    def salted(self, salt: int) -> list[Bytes]:
-        """The salt keeps bytes inside a user's value from ever passing for a record."""
-        return [self.head + struct.pack("<I", zlib.crc32(self.head, salt)), *self.body]
-
-
-def encode_record(record: Record) -> EncodedRecord:
+def encode_record(record: Record, salt: int) -> list[Bytes]:
+    """The salt keeps bytes inside a user's value from ever passing for a record."""
     rows, kinds = record.changes.rows, record.changes.kinds
     notes = json.dumps([record.producers, record.positions]).encode() if record.producers or record.positions else b""
     front = notes + (b"" if kinds is None else kinds.tobytes())
     front += bytes(-len(front) % 8)
     batch = memoryview(rows.serialize()).cast("B")
-    checksum = zlib.crc32(batch, zlib.crc32(front))
+    checksum = crc32(batch, crc32(front))
     size = len(front) + len(batch)
     head = _RECORD.pack(
         RECORD_MAGIC, _ROWS, kinds is not None, record.offset, rows.num_rows, len(notes), size, checksum
     )
-    return EncodedRecord(head, [front, batch])
+    return [head + struct.pack("<I", crc32(head, salt)), front, batch]
 
 
 def decode_record_head(data: Bytes, salt: int) -> RecordHead | None:
     if len(data) < RECORD_HEAD_SIZE:
         return None
     magic, kind, *fields = _RECORD.unpack_from(data)
-    if magic != RECORD_MAGIC or struct.unpack_from("<I", data, _RECORD.size)[0] != zlib.crc32(
-        data[: _RECORD.size], salt
-    ):
+    if magic != RECORD_MAGIC or struct.unpack_from("<I", data, _RECORD.size)[0] != crc32(data[: _RECORD.size], salt):
         return None
     if kind != _ROWS:
         raise CorruptionError(f"a record has the unknown type {kind}")
@@ -124,7 +110,7 @@ def decode_record_head(data: Bytes, salt: int) -> RecordHead | None:
 
 
 def decode_record(head: RecordHead, body: bytes, schema: TableSchema) -> Record | None:
-    if len(body) != head.size or zlib.crc32(body) != head.checksum:
+    if len(body) != head.size or crc32(body) != head.checksum:
         return None
     producers, positions = json.loads(body[: head.notes_size]) if head.notes_size else ({}, {})
     kinds = np.frombuffer(body, np.int8, head.rows, head.notes_size) if head.has_kinds else None

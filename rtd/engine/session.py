@@ -23,7 +23,7 @@ from rtd.engine.bucket_tasks import BucketTasks
 from rtd.engine.ingest import Group, PendingWrite
 from rtd.engine.ledger import Ledger
 from rtd.engine.log import DiskFullError, Log
-from rtd.engine.log_format import EncodedRecord, Record, encode_record
+from rtd.engine.log_format import Record
 from rtd.engine.ownership import Ownership
 from rtd.engine.shared import Shared
 from rtd.errors import UnavailableError
@@ -128,21 +128,18 @@ class Session:
         runtime, log = self.table.runtime, self.ownership.log
         assert log
         group = Group(inbox, self.schema, self.ledger, self.watermark, runtime.now_ms())
-
-        def encode() -> tuple[Record, EncodedRecord]:
-            record = group.record()
-            return record, encode_record(record)
-
         try:
             if group.has_record:
-                record, encoded = await runtime.compute(encode, group.size)
-                routing = partial(runtime.compute, partial(self._route, record), group.size)
-                if group.size < _OVERLAP_BYTES_MIN:
+                record = await runtime.compute(group.record, group.bytes_to_join)
+                is_spread = self.schema.options.buckets > 1 or self.schema.partition_keys
+                size = group.size if is_spread else record.changes.rows.num_rows  # Or the rows are only numbered.
+                routing = partial(runtime.compute, partial(self._route, record), size)
+                if size < _OVERLAP_BYTES_MIN:
                     parts = await routing()
-                    await log.append(record, encoded, self.schema)
+                    await log.append(record, self.schema)
                 else:  # Routing changes nothing, so it can use the time that the disk takes.
                     async with task_group() as tasks:
-                        tasks.start_soon(log.append, record, encoded, self.schema)
+                        tasks.start_soon(log.append, record, self.schema)
                         parts = await routing()
                 self.disk_fault = None
                 await self._apply(record, parts)
@@ -221,7 +218,8 @@ class Session:
             work = choose()
             if not work.lets_commits_pass:
                 await work.rewrite()
-                return await self._publish(work)
+                await self._publish(work)
+                return
         with scope or anyio.CancelScope() as rewriting:
             await work.rewrite()
         if not rewriting.cancelled_caught:

@@ -1,6 +1,6 @@
 """A running table, as its callers see it. Any call may be cancelled: the table's own tasks do the changing."""
 
-from collections.abc import AsyncIterator, Iterable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from contextlib import asynccontextmanager
 from functools import partial
 from typing import Any
@@ -36,6 +36,9 @@ from rtd.rows.casting import Changes
 from rtd.tasks import map_concurrently
 from rtd.units import format_size
 
+Decoding = Callable[[Callable[[pa.Table], Changes]], Awaitable[tuple[pa.Table, Changes]]]
+"""Decodes a body, and runs the given check in the same thread, which saves a hand-off."""
+
 PRODUCER_LENGTH_MAX = 200
 _REQUEST_OVERHEAD = 512
 _SYSTEM_BYTES_PER_ROW = 17
@@ -54,7 +57,7 @@ class Table:
 
     async def write(
         self,
-        data: pa.Table | pa.RecordBatch,
+        data: pa.Table | pa.RecordBatch | Decoding,
         *,
         delete: bool = False,
         producer: str | None = None,
@@ -75,8 +78,11 @@ class Table:
             if not self._ownership.is_ours:
                 self._ownership.check_writable()
                 self._ownership.check_free()
-            checking = partial(admit, data, session.context.engine, delete=delete)
-            changes = await self._compute(checking, size_of(data))
+            check = partial(admit, engine=session.context.engine, delete=delete)
+            if callable(data):
+                data, changes = await data(check)
+            else:
+                changes = await self._compute(partial(check, data), size_of(data))
             rows, size = changes.rows.num_rows, size_of(changes.rows)
             if borrowed:
                 changes = Changes(await self._compute(partial(copied, changes.rows), size), changes.kinds)

@@ -61,7 +61,7 @@ class ByteWords:
         _, offset_buffer, data = column.buffers()
         offsets = np.frombuffer(offset_buffer or bytes(4), np.int32, len(column) + 1, 4 * column.offset)
         first, end = int(offsets[0]), int(offsets[-1])
-        self._starts = np.subtract(offsets[:-1], first, dtype=np.intp)
+        self._offsets = offsets
         self.lengths = np.subtract(offsets[1:], offsets[:-1], dtype=np.intp)
         if column.null_count:
             self.lengths[flags(column.is_null())] = 0
@@ -72,11 +72,14 @@ class ByteWords:
 
     def word(self, position: int, rows: Rows = ALL) -> Words:
         """The little-endian word at a byte position, with zeros past each value's end."""
-        at = self._starts[rows] + position
+        if position < self.shortest == self.longest:  # As with UUIDs, the words lie evenly apart.
+            words: Words = self._at_every_byte[position :: self.longest][: len(self.lengths)][rows]
+            return np.asarray(words & _KEEP_BYTES[min(self.longest - position, 8)])
+        at = np.add(self._offsets[:-1][rows], position - int(self._offsets[0]), dtype=np.intp)
         if position + 8 <= self.shortest:
             return np.asarray(self._at_every_byte[at])
-        words: Words = self._at_every_byte[np.minimum(at, len(self._at_every_byte) - 1)]
-        words &= _KEEP_BYTES[np.minimum(np.maximum(self.lengths[rows] - position, 0), 8)]
+        words = self._at_every_byte[np.minimum(at, len(self._at_every_byte) - 1)]
+        words &= _KEEP_BYTES.take(self.lengths[rows] - position, mode="clip")
         return words
 
     def all_words(self, length_min: int = 0) -> Iterator[tuple[Rows, Words]]:

@@ -9,7 +9,7 @@ deletion vectors are kept, and otherwise the oldest run. The *overlay* is everyt
 3. What is left of the base is final, so it needs no sort and any filter may be pushed into it.
 """
 
-from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -23,7 +23,7 @@ from rtd.format.schema import TableSchema
 from rtd.format.types import Field
 from rtd.format.words import flags
 from rtd.lake.dead_rows import DeadRows
-from rtd.lake.file_reader import FileReader, OpenFile
+from rtd.lake.file_reader import FileReader, OpenFile, Refine
 from rtd.lake.report import ScanReport
 from rtd.lake.table import LakeTable
 from rtd.lake.version import Bucket
@@ -36,6 +36,8 @@ from rtd.tasks import map_concurrently
 
 Source = AsyncGenerator[pa.RecordBatch, None]
 """Batches in key order, with each key once."""
+
+Read = Callable[[OpenFile, int, Sequence[Field], Refine], Awaitable[pa.RecordBatch]]
 
 _NOWHERE: Indices = np.empty(0, np.intp)
 
@@ -109,6 +111,7 @@ class BucketReader:
         fields: Sequence[Field],
         predicate: Predicate | None,
         columns: Sequence[str] | None = None,
+        read: Read | None = None,
     ) -> pa.RecordBatch:
         """A row group without its dead rows and those that fail the predicate, and then only `columns`."""
         start, end = opened.footer.starts[group : group + 2]
@@ -119,7 +122,7 @@ class BucketReader:
             rows = rows if columns is None else rows.select(columns)
             return keep(rows, mask) if rows.num_columns else counted(int(np.count_nonzero(mask)))
 
-        rows = await reader.read(opened, group, fields, thin, bulk=self._bulk)
+        rows = await (read or partial(reader.read, bulk=self._bulk))(opened, group, fields, thin)
         report = self.report.of_level(reader.file.level)
         report.parts_read += 1
         report.rows_read += end - start

@@ -130,6 +130,7 @@ class FileReader:
             self._cache.discard((self._id, group, self._schema.id))
         self._cache.discard(self._id)
         self._cache.discard((self._id, "keys"))
+        self._cache.discard((self._id, "scanned"))
         self._cache.discard((self._id, "rows", self._schema.id))
 
     def decoded_size(self, footer: Footer, group: int, fields: Sequence[Field]) -> int:
@@ -158,6 +159,27 @@ class FileReader:
             return await self._table.runtime.compute(decode, footer.decoded_size(group, names), bulk=bulk)
         except CorruptionError as error:
             raise self._damaged(error) from error
+
+    def note_scan(self) -> bool:
+        """Whether the file has been scanned before."""
+        before = self._cache.get((self._id, "scanned"))
+        self._cache.put((self._id, "scanned"), True, _ENTRY_OVERHEAD, spare=True)
+        return bool(before)
+
+    async def scan(
+        self, opened: OpenFile, group: int, fields: Sequence[Field], then: Refine, *, keeps: bool
+    ) -> pa.RecordBatch:
+        """As `read`, but from the cache if that has the columns. With `keeps`, they stay there while there is room."""
+        key, names = (self._id, group, self._schema.id), [field.name for field in fields]
+        held: pa.RecordBatch = self._cache.get(key) or counted(0)
+        if missing := [field for field in fields if field.name not in held.schema.names]:
+            if not keeps:
+                return await self.read(opened, group, fields, then)
+            more = await self.read(opened, group, missing)
+            held = pa.record_batch([*held.columns, *more.columns], pa.schema([*held.schema, *more.schema]))
+            self._cache.put(key, held, held.get_total_buffer_size() + _ENTRY_OVERHEAD * held.num_columns, spare=True)
+        rows = held.select(names) if names else counted(opened.footer.rows(group))
+        return await self._table.runtime.compute(partial(then, rows), rows.get_total_buffer_size())
 
     async def key_index(self) -> KeyIndex:
         index: KeyIndex | None = self._cache.get((self._id, "keys"))
@@ -216,7 +238,7 @@ class FileReader:
     async def _cached_group(self, opened: OpenFile, group: int) -> pa.RecordBatch:
         key = (self._id, group, self._schema.id)
         rows: pa.RecordBatch | None = self._cache.get(key)
-        if rows is None:
+        if rows is None or rows.num_columns <= len(self._schema.fields):  # A scan keeps no system columns.
             fields = (*SYSTEM_FIELDS, *self._schema.fields)
             with await self._table.budget.scans.reserve(2 * self.decoded_size(opened.footer, group, fields)):
                 rows = await self.read(opened, group, fields)

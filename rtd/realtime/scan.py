@@ -86,6 +86,7 @@ class ScanPlan:
         self._compute = view.table.runtime.compute
         self.share = view.table.budget.scans
         self._open: list[Batches] = []
+        self._decoded_bytes = 0
 
     @classmethod
     async def of(
@@ -207,14 +208,18 @@ class ScanPlan:
             return [
                 Job(0, partial(self._compute, partial(counted, file.file.rows - reader.dead.count(file.file.name)), 0))
             ]
-        opened = await file.open()
-        return [
-            Job(
-                2 * file.decoded_size(opened.footer, group, self._fields),
-                partial(reader.read_group, file, opened, group, self._fields, self._predicate, self._columns),
-            )
-            for group in reader.matching_groups(file, opened, self._predicate)
-        ]
+        opened, is_repeated = await file.open(), file.note_scan()
+
+        async def run(group: int) -> pa.RecordBatch:
+            # Rows are worth keeping once they are wanted again, and only if the next scan could find all of them.
+            keeps = is_repeated and self._decoded_bytes <= self._view.table.budget.cache.spare_room
+            read = partial(file.scan, keeps=keeps)
+            return await reader.read_group(file, opened, group, self._fields, self._predicate, self._columns, read)
+
+        groups = reader.matching_groups(file, opened, self._predicate)
+        sizes = [file.decoded_size(opened.footer, group, self._fields) for group in groups]
+        self._decoded_bytes += sum(sizes)
+        return [Job(2 * size, partial(run, group)) for group, size in zip(groups, sizes, strict=True)]
 
     async def _memory_jobs(self, bucket: BucketId) -> list[Job]:
         report = self.report.memory

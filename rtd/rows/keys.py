@@ -2,7 +2,6 @@
 
 import bisect
 from collections.abc import Sequence
-from functools import cached_property
 from typing import Any, Literal, Self, cast
 
 import numpy as np
@@ -17,6 +16,7 @@ from rtd.rows.order import Indices, groups
 Key = tuple[Stored, ...]
 
 _ODD = np.uint64(0x9E3779B97F4A7C15)
+_HASHED_AT_ONCE = 16 * 1024  # So many keys stay in the processor's cache from one word to the next.
 
 
 class SortedKeys:
@@ -26,6 +26,7 @@ class SortedKeys:
         self.columns: list[pa.Array] = [as_stored(contiguous(column)) for column in columns]
         plain = len(self.columns) == 1 and pa.types.is_integer(self.columns[0].type)
         self.integers: NDArray[Any] | None = integers(self.columns[0]) if plain else None
+        self._by_hash: Words | None = None
 
     @classmethod
     def distinct(cls, columns: Sequence[pa.Array]) -> Self:
@@ -52,23 +53,39 @@ class SortedKeys:
     def between(self, low: Key, high: Key) -> slice:
         return slice(self.search(low, "left"), self.search(high, "right"))
 
-    @cached_property
-    def hashes(self) -> Words:
-        hashes = np.zeros(len(self), np.uint64)
-        for column in self.columns:
-            if is_bytes(column.type):
-                text = ByteWords(column)
-                hashes = _mix(hashes, text.lengths.view(np.uint64))
-                for rows, words in text.all_words():
-                    hashes[rows] = _mix(hashes[rows], words)
-            else:
-                for values in np.atleast_2d(integers(column).T):
-                    hashes = _mix(hashes, values.astype(np.uint64))
-        return hashes * _ODD
+    @property
+    def row_mask(self) -> np.uint64:
+        return np.uint64((1 << len(self).bit_length()) - 1)
+
+    def by_hash(self) -> Words:
+        """Each key's hash, with its row in the bits of `row_mask`, sorted."""
+        if self._by_hash is None:  # Python 3.11's cached_property would make all threads take turns here.
+            entries = np.arange(len(self), dtype=np.uint64)
+            for start in range(0, len(self), _HASHED_AT_ONCE):
+                hashes = _hash([column.slice(start, _HASHED_AT_ONCE) for column in self.columns])
+                entries[start : start + _HASHED_AT_ONCE] |= hashes & ~self.row_mask
+            entries.sort()
+            self._by_hash = entries
+        return self._by_hash
+
+
+def _hash(columns: Sequence[pa.Array]) -> Words:
+    hashes = np.zeros(len(columns[0]), np.uint64)
+    for column in columns:
+        if is_bytes(column.type):
+            text = ByteWords(column)
+            hashes = _mix(hashes, text.lengths.view(np.uint64))
+            for rows, words in text.all_words():
+                hashes[rows] = _mix(hashes[rows], words)
+        else:
+            for values in np.atleast_2d(integers(column).T):
+                hashes = _mix(hashes, values.astype(np.uint64))
+    return hashes * _ODD
 
 
 def _mix(hashes: Words, words: Words) -> Words:
-    mixed = (hashes ^ words) * _ODD
+    mixed = hashes ^ words
+    mixed *= _ODD
     mixed ^= mixed >> 32
     return mixed
 
@@ -108,38 +125,37 @@ class IntegerIndex:
 
 
 class HashIndex:
-    """Binary search over sorted hashes. A match is confirmed on the keys themselves, so a collision costs only time."""
+    """A join of sorted hashes. A match is confirmed on the keys themselves, so a collision costs only time."""
 
     def __init__(self, keys: SortedKeys) -> None:
-        self._columns = keys.columns
-        self._row_mask = np.uint64((1 << len(keys).bit_length()) - 1)
-        self._entries = keys.hashes & ~self._row_mask | np.arange(len(keys), dtype=np.uint64)
-        self._entries.sort()
-        self.nbytes = self._entries.nbytes + sum(column.get_total_buffer_size() for column in self._columns)
+        self._keys = keys
+        self.nbytes = keys.by_hash().nbytes + sum(column.get_total_buffer_size() for column in keys.columns)
 
     def position(self, key: Key) -> int | None:
-        keys = self.keys()
-        at = keys.search(key, "left")
-        return at if at < len(keys) and keys[at] == key else None
+        at = self._keys.search(key, "left")
+        return at if at < len(self._keys) and self._keys[at] == key else None
 
     def keys(self) -> SortedKeys:
-        return SortedKeys(self._columns)
+        return self._keys
 
     def find(self, keys: SortedKeys, part: slice) -> tuple[Indices, Indices]:
-        wanted = keys.hashes[part] & ~self._row_mask
-        probes = np.argsort(wanted)  # Searching in order stays within the processor's cache.
-        wanted = wanted[probes]
-        firsts = self._entries.searchsorted(wanted)
-        counts = self._entries.searchsorted(wanted | self._row_mask, "right") - firsts
-        entries = np.repeat(firsts - (np.cumsum(counts) - counts), counts) + np.arange(counts.sum())
-        positions = (self._entries[entries] & self._row_mask).view(np.intp)
-        by_position = np.argsort(positions)
-        probes, positions = np.repeat(probes, counts)[by_position] + part.start, positions[by_position]
-        for ours, theirs in zip(self._columns, keys.columns, strict=True):
-            if len(probes):
-                same = flags(pc.equal(ours.take(positions), theirs.take(probes)))
-                probes, positions = probes[same], positions[same]
-        return probes, positions
+        entries, wanted, mask = self._keys.by_hash(), keys.by_hash(), self._keys.row_mask | keys.row_mask
+        if part.stop - part.start < len(keys):
+            wanted = wanted[(wanted & keys.row_mask) - np.uint64(part.start) < part.stop - part.start]
+        at, found = entries.searchsorted(wanted & ~mask), np.full(len(keys), -1)
+        while True:  # Each round tries the next entry of the same hash.
+            (alike,) = ((entries.take(at, mode="clip") ^ wanted <= mask) & (at < len(entries))).nonzero()
+            if not len(alike):
+                (rows,) = (found >= 0).nonzero()
+                return rows, found[rows]
+            wanted, at = wanted[alike], at[alike]
+            candidates = np.full(len(keys), -1)
+            candidates[(wanted & keys.row_mask).view(np.intp)] = (entries[at] & self._keys.row_mask).view(np.intp)
+            (rows,) = (candidates >= 0).nonzero()
+            for ours, theirs in zip(self._keys.columns, keys.columns, strict=True):
+                rows = rows[flags(pc.equal(ours.take(as_arrow(candidates[rows])), theirs.take(as_arrow(rows))))]
+            found[rows] = candidates[rows]
+            at += 1
 
 
 KeyIndex = IntegerIndex | HashIndex

@@ -1,6 +1,7 @@
 """Routes that write and read rows."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import pyarrow as pa
@@ -64,7 +65,7 @@ async def write(call: Call) -> Response:
         decoder = _decoder(call, table)
         async with Body(call) as body:
             result = await table.write(
-                await body.decode(decoder),
+                partial(body.decode_and, decoder),
                 delete=query.get("op") == "delete",
                 producer=query.get("producer"),
                 sequence=query.get("sequence"),

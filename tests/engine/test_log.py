@@ -7,7 +7,7 @@ import pytest
 from rtd.engine import EngineSettings
 from rtd.engine.disk import Disk
 from rtd.engine.log import DiskFullError, Log
-from rtd.engine.log_format import Record, encode_record
+from rtd.engine.log_format import Record
 from rtd.engine.log_space import LogSpace, Segment
 from rtd.engine.state import StateDirectory
 from rtd.format.definition import TableDefinition
@@ -30,7 +30,7 @@ async def test_a_trim_copes_with_an_append_that_removes_the_empty_segment_first(
 
     async def append():
         with pytest.raises(DiskFullError):
-            await log.append(record, encode_record(record), schema)
+            await log.append(record, schema)
 
     async with anyio.create_task_group() as tasks, log._lock:  # Both queue up for the lock, in this order.
         tasks.start_soon(append)

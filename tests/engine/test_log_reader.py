@@ -34,7 +34,7 @@ def segment(requests, salt=SALT):
         rows = pa.record_batch([pa.array(values, pa.binary())], schema=SCHEMA.arrow)
         kinds = np.full(len(values), 3, np.int8) if len(values) % 2 else None
         record = Record(offset, Changes(rows, kinds), {"p": Receipt(offset, 1, 2, 3)}, {"source": "é"})
-        data, offset = data + b"".join(encode_record(record).salted(salt)), record.end
+        data, offset = data + b"".join(encode_record(record, salt)), record.end
         ends.append(len(data))
     return data, ends
 

@@ -91,9 +91,13 @@ async def test_writers_that_outrun_compaction_are_pushed_back_until_it_ends(worl
     engine = await world.machine(commit_interval_s=3600).start()
     engine.budget.buffers.limit = 30_000
     table = await keyed(engine, {"deletion-vectors.enabled": "false"})
-    with pytest.raises(OverloadedError):
+
+    async def flood():
         for _ in range(100):
             await table.write(numbered(0, 400))
+
+    with pytest.raises(OverloadedError):
+        await flood()
     assert engine.statistics()[0].level_0_runs == 13
     gate.is_open = True
     await table.write(numbered(0, 400))

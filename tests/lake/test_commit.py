@@ -118,7 +118,7 @@ async def test_files_that_expired_with_a_snapshot_make_it_stale_and_not_damaged(
     table, pause = await lake_table(world), world.inject(Fault.PAUSE, "slow store read .*manifest-list")
 
     async def open_slowly():
-        with pytest.raises(StaleError, match="snapshot 2 .* was removed"):
+        with pytest.raises(StaleError, match=r"snapshot 2 .* was removed"):
             await world.catalog("slow").open("t")
 
     world.random.uniform = max  # The pause is the longest.

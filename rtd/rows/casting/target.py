@@ -21,6 +21,8 @@ class Target:
     """The table's columns as most senders declare them."""
     plain_keys: tuple[pa.Schema, ...]
     """The primary key's columns in the forms that need no cast."""
+    usual: Mapping[bytes, pa.Schema]
+    """The schemas that need no cast, by the message that begins an Arrow stream of each."""
     limited: tuple[int, ...]
     required: tuple[int, ...]
     row_bytes: int
@@ -36,10 +38,12 @@ def target_of(schema: TableSchema) -> Target:
     if (target := _targets.get(id(schema))) is None:
         fields = schema.fields
         required = tuple(at for at, f in enumerate(fields) if not f.type.nullable or f.name in schema.primary_keys)
+        nullable, plain_keys = pa.schema([field.arrow.with_nullable(True) for field in fields]), _plain_keys(schema)
         target = _targets[id(schema)] = Target(
             types={KIND_COLUMN: DataType("STRING")} | {field.name: field.type for field in fields},
-            nullable=pa.schema([field.arrow.with_nullable(True) for field in fields]),
-            plain_keys=_plain_keys(schema),
+            nullable=nullable,
+            plain_keys=plain_keys,
+            usual={usual.serialize().to_pybytes(): usual for usual in (schema.arrow, nullable, *plain_keys)},
             limited=tuple(at for at, field in enumerate(fields) if has_limits(field.type)),
             required=required,
             row_bytes=sum(_slot_bytes(field.type) for field in fields),

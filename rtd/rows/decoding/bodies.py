@@ -46,7 +46,7 @@ def decode(
     if media_type in _TEXT:
         return _decode_text(body, media_type, schema, options, allowance)
     if media_type == media.ARROW:
-        table = decode_stream(body, allowance, (schema.arrow, target_of(schema).nullable) if schema else ())
+        table = decode_stream(body, allowance, target_of(schema).usual if schema else {})
     elif media_type == media.PARQUET:
         from rtd.rows.decoding.parquet import decode_parquet  # Slow to import, and most input is not Parquet.
 

@@ -4,7 +4,7 @@ Arrow takes a stream that ends between batches for a whole one, and inflates com
 claim. So the messages' headers (FlatBuffers, laid out in Arrow's Message.fbs) are looked over first.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from struct import Struct, unpack_from
 from struct import error as StructError
 
@@ -23,16 +23,21 @@ _DICTIONARY_BATCH, _RECORD_BATCH = 2, 3
 _slots, _int, _offset, _long = (Struct(form).unpack_from for form in ("<6H", "<i", "<I", "<q"))
 
 
-def decode_stream(body: bytes, allowance: Allowance, expected: Sequence[pa.Schema]) -> pa.Table:
-    """Schemas equal to an `expected` one need no second look."""
+def decode_stream(body: bytes, allowance: Allowance, usual: Mapping[bytes, pa.Schema]) -> pa.Table:
+    """The `usual` schemas, given by their messages, need no second look."""
+    head = next(filter(body.startswith, usual), b"")
     try:
-        messages = _look_over(body, allowance)
+        messages = _look_over(body, len(head), allowance)
     except (StructError, IndexError, OverflowError):
         raise InvalidInputError(CUT_SHORT) from None
     try:
+        if head and messages == 1:  # The commonest body. Opening a stream would take longer than all the rest.
+            batch = pa.ipc.read_record_batch(pa.py_buffer(body).slice(len(head)), usual[head])
+            batch.validate(full=True)
+            return pa.Table.from_batches([batch])
         reader = pa.ipc.open_stream(body)
         schema = reader.schema
-        flat = any(map(schema.equals, expected)) or is_flat(schema)
+        flat = any(map(schema.equals, usual.values())) or is_flat(schema)
         if messages > 2:
             allowance.check(messages * len(schema) * _ARRAY_OVERHEAD_BYTES)
         if flat:
@@ -51,9 +56,9 @@ def _checked(reader: pa.RecordBatchReader, allowance: Allowance) -> Iterator[pa.
         yield batch
 
 
-def _look_over(body: bytes, allowance: Allowance) -> int:
-    """Check that the stream is whole and its buffers fit, and count its messages."""
-    position = messages = size = 0
+def _look_over(body: bytes, position: int, allowance: Allowance) -> int:
+    """Check that the stream is whole and its buffers fit, and count its messages from a position on."""
+    messages = size = 0
     while not body.startswith(END_OF_STREAM, position):
         if not body.startswith(END_OF_STREAM[:4], position):
             if position + 4 > len(body):

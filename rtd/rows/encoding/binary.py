@@ -6,6 +6,7 @@ from rtd.errors import UnsupportedError
 from rtd.units import MIB
 
 _ROW_GROUP_BYTES = 16 * MIB
+_IPC_OPTIONS = pa.ipc.IpcWriteOptions()  # Or Arrow looks for them in the environment each time.
 
 
 class _Outbox:
@@ -30,7 +31,7 @@ class _Outbox:
 class ArrowEncoder:
     def __init__(self, schema: pa.Schema) -> None:
         self._outbox = _Outbox()
-        self._writer = pa.ipc.new_stream(self._outbox, schema)
+        self._writer = pa.ipc.new_stream(self._outbox, schema, options=_IPC_OPTIONS)
 
     def encode(self, batch: pa.RecordBatch) -> bytes:
         self._writer.write_batch(batch)
