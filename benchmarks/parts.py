@@ -2,9 +2,11 @@
 
 import asyncio
 import shutil
+import statistics
 import sys
 import time
 import traceback
+from collections import defaultdict
 from collections.abc import Callable, Coroutine, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
@@ -21,12 +23,17 @@ SPEED_PARTS = ("upserts", "keys", "appends", "latency", "clients", "scans", "loo
 MEMORY_PARTS = ("memory", "recovery")
 PEERS_IN_TARGETS = {"upserts": ("lance", "paimon"), "scans": ("lance", "paimon"), "lookups": ("duckdb",)}
 
+_WRITE_ROUNDS = 3
 _AFTER_UPSERTS = {"upserts", "keys", "latency", "scans", "lookups", "tenfold"}
 
 
 def measure(run: Run, peer_names: Sequence[str]) -> tuple[Figures, list[str]]:
-    """The figures, and the measurements that failed. Those give no figure, and the others go on."""
+    """The figures, and the measurements that failed. Those give no figure, and the others go on.
+
+    A figure that is measured more than once is its median.
+    """
     figures: Figures = {}
+    samples = defaultdict[str, list[float]](list)
     failures = []
     for name, measurement in _measurements(run, peer_names, figures):
         print(f"{name} ...", end=" ", file=sys.stderr, flush=True)
@@ -39,7 +46,9 @@ def measure(run: Run, peer_names: Sequence[str]) -> tuple[Figures, list[str]]:
             traceback.print_exc()
             failures.append(name)
         else:
-            figures |= found
+            for key, value in found.items():
+                samples[key].append(value)
+                figures[key] = statistics.median(samples[key])
             shown = ", ".join(f"{key} {value:,.{0 if value >= 1000 else 3}f}" for key, value in found.items())
             print(f"({time.perf_counter() - began:.0f} s) {shown}", file=sys.stderr)
         shutil.rmtree(run.folder)
@@ -48,14 +57,17 @@ def measure(run: Run, peer_names: Sequence[str]) -> tuple[Figures, list[str]]:
 
 def _measurements(run: Run, peer_names: Sequence[str], figures: Figures) -> Iterator[tuple[str, Measurement]]:
     """Lazy, since what follows the upserts needs their table and their rate."""
-    if run.parts & _AFTER_UPSERTS:
-        yield "upserts", partial(writes.upserts, key=Key.INTEGER)
+    for _ in range(_WRITE_ROUNDS):  # They take turns, so that a drift in the machine's speed meets them all.
+        if run.parts & _AFTER_UPSERTS:
+            yield "upserts", partial(writes.upserts, key=Key.INTEGER)
+        if "keys" in run.parts:
+            yield "UUID keys", partial(writes.upserts, key=Key.UUID)
+            yield "composite keys", partial(writes.upserts, key=Key.COMPOSITE)
+        if "appends" in run.parts:
+            yield "appends", writes.appends
+            yield "Parquet write", floors.parquet_write
     top_rate = figures.get("rtd.upserts_per_s", 0)
     plan: list[tuple[str, str, Measurement]] = [
-        ("keys", "UUID keys", partial(writes.upserts, key=Key.UUID)),
-        ("keys", "composite keys", partial(writes.upserts, key=Key.COMPOSITE)),
-        ("appends", "appends", writes.appends),
-        ("appends", "Parquet write", floors.parquet_write),
         ("latency", "write then read", partial(small_requests.latency, top_rate=top_rate)),
         ("clients", "64 clients", small_requests.clients),
         ("scans", "full scan", partial(reads.scan, filtered=False)),

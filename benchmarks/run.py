@@ -43,6 +43,8 @@ class Run:
 
     def keep_table(self, warehouse: Path, model: Model) -> None:
         """Leave the table as the upserts made it, for the measurements that start from there."""
+        if (self.root / "upserted").exists():
+            shutil.rmtree(self.root / "upserted")
         warehouse.rename(self.root / "upserted")
         (self.root / "upserted.model").write_bytes(pickle.dumps(model))
 

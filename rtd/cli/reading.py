@@ -1,5 +1,6 @@
 """The commands that print a table's rows."""
 
+import signal
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
@@ -91,6 +92,24 @@ def tail(
 
 
 def _until_interrupted(feed: "BlockingChanges") -> Iterator["pa.RecordBatch"]:
-    """Ctrl-C is how following ends, so the output is finished properly: Parquet needs its footer."""
+    """Ctrl-C is how following ends, so the output is finished properly: Parquet needs its footer.
+
+    One that comes while a batch is being written takes effect after it. A second does not wait.
+    """
+    is_interrupted = False
+
+    def put_off(*_: object) -> None:
+        nonlocal is_interrupted
+        is_interrupted = True
+        signal.signal(signal.SIGINT, usual)
+
+    usual = signal.getsignal(signal.SIGINT)
     with suppress(KeyboardInterrupt):
-        yield from feed
+        for batch in feed:
+            signal.signal(signal.SIGINT, put_off)
+            try:
+                yield batch
+            finally:
+                signal.signal(signal.SIGINT, usual)
+            if is_interrupted:
+                return

@@ -93,6 +93,9 @@ class Engine:
 
     def __init__(self, shared: Shared, catalog: Catalog, tasks: TaskGroup, logged: list[str]) -> None:
         self.settings, self.runtime, self.budget = shared.settings, shared.runtime, shared.budget
+        self.state_id = shared.state.id
+        self.left_uncommitted: list[str] = []
+        """The tables whose last commit failed at the stop."""
         self._shared, self._catalog, self._tasks = shared, catalog, tasks
         self._running: dict[str, tuple[Supervisor, Table]] = {}
         self._unopened: dict[str, str] = {}
@@ -241,4 +244,7 @@ class Engine:
     async def stop(self) -> None:
         self._is_stopping = True
         running = [supervisor for supervisor, _ in self._running.values() if supervisor.state != State.STOPPED]
-        await map_concurrently(Supervisor.stop, running, len(running))
+        clean = await map_concurrently(Supervisor.stop, running, len(running))
+        self.left_uncommitted += [
+            each.table.name for each, is_clean in zip(running, clean, strict=True) if not is_clean
+        ]

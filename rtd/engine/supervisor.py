@@ -262,8 +262,8 @@ class Supervisor:
         self._retry.notify()
         return await job.reply.wait()
 
-    async def stop(self) -> None:
-        """Commit what the table holds and release it. If that fails, the log keeps it for the next start."""
+    async def stop(self) -> bool:
+        """Commit what the table holds and release it. False if that failed, and the log keeps it for the next start."""
 
         async def finish(session: Session) -> None:
             while self._inbox and self.ownership.is_ours:
@@ -272,7 +272,7 @@ class Supervisor:
             await self.ownership.release()
             self.scope.cancel()
 
-        self._is_stopping = True
+        self._is_stopping = is_clean = True
         try:
             with anyio.fail_after(self.shared.settings.stop_timeout_s):
                 if self.state != State.STOPPED:
@@ -280,7 +280,9 @@ class Supervisor:
         except (RtdError, TimeoutError) as error:
             cause = str(error) or self.table.storage.fault or "it took too long"
             log.error("stopping without a last commit of %s, whose log keeps its rows: %s", self.table.name, cause)
+            is_clean = False
         await self.abort()
+        return is_clean
 
     async def abort(self, *, dropped: bool = False) -> None:
         if dropped:

@@ -18,6 +18,7 @@ from rtd.format.types import NESTING_MAX, DataType, Field, parse_field
 COLUMNS_MAX = 4096
 BUCKETS_MAX = 16384
 _NAME_LENGTH_MAX = 256
+_UNMERGED_RUNS = 10
 _SPARE_LEVELS = 10
 _RESERVED = (SEQUENCE_NUMBER, VALUE_KIND, REALTIME_OFFSET, KIND_COLUMN, OFFSET_COLUMN, "_LEVEL", "_ROW_ID", "rowkind")
 
@@ -93,8 +94,11 @@ class TableDefinition:
         if self.primary_key and given.merge_engine == "deduplicate" and not given.sequence_fields:
             defaults["deletion-vectors.enabled"] = "true"
         if self.primary_key and TableOptions({**defaults, **self.options}).hides_level_0:
-            # Each commit takes a level of its own there. Spare ones let commits go on during a long compaction.
-            defaults["num-levels"] = str(given.compaction_trigger + 1 + _SPARE_LEVELS)
+            # No reader merges these runs, so more of them cost little and save much rewriting.
+            defaults["num-sorted-run.compaction-trigger"] = str(_UNMERGED_RUNS)
+            # Each commit takes a level of its own. Spare ones let commits go on during a long compaction.
+            trigger = TableOptions({**defaults, **self.options}).compaction_trigger
+            defaults["num-levels"] = str(trigger + 1 + _SPARE_LEVELS)
         return defaults
 
 

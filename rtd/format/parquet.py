@@ -4,6 +4,7 @@ import bisect
 import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from decimal import Decimal
 
 import numpy as np
@@ -33,7 +34,8 @@ class Footer:
         try:
             self._metadata = pq.read_metadata(pa.BufferReader(tail))
             self.schema: pa.Schema = self._metadata.schema.to_arrow_schema()
-        except (pa.ArrowException, OSError) as error:
+            _check_column_chunks(self._metadata, file_size)
+        except (pa.ArrowException, OSError, UnicodeError) as error:
             raise CorruptionError(f"the Parquet footer is damaged: {error}") from error
         self._file_size = file_size
         self._groups = [self._metadata.row_group(group) for group in range(self._metadata.num_row_groups)]
@@ -41,7 +43,8 @@ class Footer:
         """The position of each row group's first row, and last the number of rows."""
         ends = [0, *itertools.accumulate(_leaf_count(field.type) for field in self.schema)]
         self._leaves = dict(zip(self.schema.names, itertools.starmap(range, itertools.pairwise(ends)), strict=True))
-        self._int96 = {leaf for leaf in range(ends[-1]) if self._metadata.schema.column(leaf).physical_type == "INT96"}
+        self._physical_types = [self._metadata.schema.column(leaf).physical_type for leaf in range(ends[-1])]
+        self._int96 = {leaf for leaf, physical in enumerate(self._physical_types) if physical == "INT96"}
         self.nbytes = 2048 + 1024 * ends[-1] * (len(self._groups) + 1)
         """Roughly what the parsed footer takes in memory."""
 
@@ -72,7 +75,10 @@ class Footer:
     def bounds(self, group: int, name: str, kind: DataType) -> Bounds:
         """What Parquet's own statistics say. Those of floats take no account of NaN."""
         leaf, rows = self._leaves[name][0], self.rows(group)
-        statistics = None if kind.is_nested else self._groups[group].column(leaf).statistics
+        chunk = self._groups[group].column(leaf)
+        # Here too Arrow would abort, if the chunk's type is not the column's.
+        is_usable = not kind.is_nested and chunk.physical_type == self._physical_types[leaf]
+        statistics = chunk.statistics if is_usable else None
         if statistics is None:
             return Bounds(None, None, None, rows)
         nulls = statistics.null_count if statistics.has_null_count else None
@@ -100,6 +106,17 @@ class Footer:
             page_checksum_verification=True,
         )
         return reader.read_row_group(group, column_indices=leaves, use_threads=False)
+
+
+def _check_column_chunks(metadata: pq.FileMetaData, file_size: int) -> None:
+    """Asking Arrow about a malformed column chunk aborts the process, whereas planning a read of it raises.
+
+    So plan a read of all of them, and let it end at its first byte.
+    """
+    reader = pq.ParquetReader()
+    reader.open(_SparseFile({}, file_size), metadata=metadata, pre_buffer=True)
+    with suppress(_NotFetchedError):
+        reader.read_all(use_threads=False)
 
 
 def _mend_overflow(nanos: pa.Table, micros: pa.Table) -> pa.Table:
@@ -134,6 +151,10 @@ def _leaf_count(kind: pa.DataType) -> int:
     return sum(_leaf_count(kind.field(index).type) for index in range(kind.num_fields)) or 1
 
 
+class _NotFetchedError(Exception):
+    pass
+
+
 class _SparseFile:
     """As much of a file object as Arrow needs, over the pieces that were fetched."""
 
@@ -153,6 +174,8 @@ class _SparseFile:
         return self._position
 
     def read(self, size: int) -> memoryview:
+        if not self._pieces:
+            raise _NotFetchedError
         start = self._starts[bisect.bisect_right(self._starts, self._position) - 1]
         data = memoryview(self._pieces[start])[self._position - start :][:size]
         self._position += len(data)

@@ -84,7 +84,7 @@ class BucketReader:
         self.report = report or ScanReport()
         self._compute = partial(table.runtime.compute, bulk=bulk)
         self._bulk = bulk
-        self._indexes: dict[int, tuple[FileReader, KeyIndex]] = {}
+        self._indexes: dict[int, tuple[FileReader, KeyIndex]] | None = None
 
     def matching(self, files: Iterable[FileReader], predicate: Predicate | None) -> list[FileReader]:
         chosen = []
@@ -154,6 +154,7 @@ class BucketReader:
         step = min((max(footer.rows(0), 1) for footer in footers if len(footer.groups) > 1), default=ROW_GROUP_ROWS)
         sources = [*(self.stream(run, self.fields, on_keys) for run in chain_runs(files)), *map(_whole, memory)]
         cursors = [_Cursor(source, self.schema.key_names) for source in sources]
+        self._indexes = {}
         try:
             while cursors := [cursor for cursor in cursors if await cursor.fill()]:
                 # Every source has all of its keys up to this one at hand.
@@ -161,6 +162,7 @@ class BucketReader:
                 parts = [part for cursor in cursors if (part := cursor.take_through(bound)).num_rows]
                 yield await self._compute(partial(concat, parts), sum(part.nbytes for part in parts))
         finally:
+            self._indexes = None
             for source in sources:
                 await source.aclose()
 
@@ -201,10 +203,11 @@ class BucketReader:
         part = keys.between(*reader.key_range)
         if part.start == part.stop:
             return _NOWHERE, _NOWHERE
-        # Ranges come in key order, so holding one index a level means that none is built twice, even with no cache.
-        held = self._indexes.get(reader.file.level)
+        # During `key_ranges`, holding one index a level means that none is built twice, even with no cache.
+        indexes = {} if self._indexes is None else self._indexes
+        held = indexes.get(reader.file.level)
         if held is None or held[0] is not reader:
-            held = self._indexes[reader.file.level] = reader, await reader.key_index()
+            held = indexes[reader.file.level] = reader, await reader.key_index()
         return await self._compute(partial(held[1].find, keys, part), 8 * (part.stop - part.start))
 
     async def lookup(self, keys: SortedKeys, memory: Sequence[pa.RecordBatch] = ()) -> list[pa.RecordBatch]:

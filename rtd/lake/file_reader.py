@@ -112,6 +112,9 @@ class FileReader:
                 if len(data) < (needed := footer_size(data)) <= size:
                     data = await self._fetch((size - needed, size))
                 opened = OpenFile.of(data, size)
+                fields = (*(SYSTEM_FIELDS if self._written.key_names else ()), *self._written.fields)
+                if missing := {field.name for field in fields}.difference(opened.footer.schema.names):
+                    raise CorruptionError(f"it lacks the column {min(missing)!r}")
             except CorruptionError as error:
                 raise self._damaged(error) from error
             self.remember(opened)

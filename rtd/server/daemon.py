@@ -10,7 +10,7 @@ from contextlib import asynccontextmanager
 import anyio
 
 from rtd.engine import open_engine
-from rtd.errors import RtdError
+from rtd.errors import RtdError, UnavailableError
 from rtd.server.access import Access
 from rtd.server.allocator import return_unused, tune_malloc
 from rtd.server.app import ROUTES, Application
@@ -74,7 +74,7 @@ async def open_server(config: Config) -> AsyncIterator[Server]:
 
 
 def run(config: Config) -> None:
-    """Serve until SIGTERM or SIGINT. Raises an `RtdError` if the daemon cannot start."""
+    """Serve until SIGTERM or SIGINT. Raises an `RtdError` if the daemon cannot start, or cannot stop cleanly."""
     start_logging(config)
     tune_malloc()
     # Modules make up most objects and never die. Left in the collector's sight, they lengthen each of its pauses.
@@ -114,6 +114,8 @@ class _Life:
                             await self._serve(server)
                 tasks.cancel_scope.cancel()
         log.info("stopped")
+        if self._started and (tables := server.engine.left_uncommitted):
+            raise UnavailableError(f"stopped without a last commit of {', '.join(tables)}; keep the state directory")
 
     async def _serve(self, server: Server) -> None:
         self._announce(server)

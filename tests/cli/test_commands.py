@@ -18,6 +18,7 @@ import pytest
 
 import rtd
 from rtd.cli import main
+from rtd.cli.reading import _until_interrupted
 from tests.support.daemon import RTD, Daemon, clean_environment, free_port, running_server
 
 ROWS = [{"id": 1, "note": "=1+1"}, {"id": 2, "note": "[red]x[/red] :smile: \x1b[2J\u202e"}, {"id": 3, "note": None}]
@@ -218,6 +219,14 @@ def test_a_closed_pipe_is_quiet(server, db, format):
         child.stdout.readline()
         child.stdout.close()
         assert (child.stderr.read(), child.wait()) == (b"", 0)
+
+
+def test_an_interrupt_while_tail_prints_ends_it_after_that_batch():
+    printed = []
+    for batch in _until_interrupted(["first", "second"]):
+        signal.raise_signal(signal.SIGINT)
+        printed.append(batch)
+    assert printed == ["first"]
 
 
 def test_tail_follows_until_it_is_interrupted(server, notes):

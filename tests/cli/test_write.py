@@ -21,20 +21,6 @@ from tests.support.proxy import FaultProxy, Hold
 BIG_ROWS = 12_000
 
 
-@pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    with running_server(tmp_path_factory.mktemp("daemon")) as running:
-        yield running
-
-
-@pytest.fixture
-def db(server):
-    with rtd.blocking(rtd.connect(server.url)) as database:
-        yield database
-        for name in database.tables():
-            database.drop_table(name)
-
-
 @pytest.fixture
 def write(server, tmp_path, monkeypatch, capsys):
     """Runs the command in this process, and returns what it printed."""

@@ -6,29 +6,13 @@ from pathlib import Path
 
 import pytest
 
-import rtd
 from rtd.cli import main
 from rtd.cli.loading import spool
 from rtd.rows.debezium import QUERY_NAMES
 from rtd.rows.decoding import streams
-from tests.support.daemon import running_server
 from tests.support.debezium import UNAVAILABLE, decimal_type, envelope, keyed, lines
 
 FIELDS = {"id": "int32", "price": decimal_type(10, 2), "doc": "string"}
-
-
-@pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    with running_server(tmp_path_factory.mktemp("daemon")) as running:
-        yield running
-
-
-@pytest.fixture
-def db(server):
-    with rtd.blocking(rtd.connect(server.url)) as database:
-        yield database
-        for name in database.tables():
-            database.drop_table(name)
 
 
 @pytest.fixture

@@ -14,6 +14,7 @@ async def test_files_and_requests_level_off_and_an_idle_table_makes_no_snapshots
     Auditor(world)
     engine = await world.machine(commit_interval_s=1).start()
     options = {"snapshot.time-retained": "10 s", "snapshot.num-retained.min": "2", "manifest.merge-min-count": "6"}
+    options["num-sorted-run.compaction-trigger"] = "5"
     table, stored, requests = await create(engine, options), [], []
     for key in range(90):
         await table.write(batch((key * 7 % 20, "x")))

@@ -66,7 +66,7 @@ async def test_rising_keys_move_up_without_being_rewritten(tmp_path):
 
 @pytest.mark.parametrize("key", [("k",), ()])
 async def test_small_commits_leave_a_large_file_alone_and_few_files(tmp_path, key):
-    async with opened(tmp_path, key=key) as table:
+    async with opened(tmp_path, key=key, **{"num-sorted-run.compaction-trigger": "5"}) as table:
         t = Counted(table)
         await t.commit(np.arange(50_000))
         (large,) = t.files

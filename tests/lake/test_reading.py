@@ -209,7 +209,12 @@ async def test_files_without_key_columns_are_read(tmp_path):
 
 @pytest.mark.parametrize(
     "damage",
-    [lambda data: data[:-20], lambda data: data[:-8] + bytes(8), lambda data: data.replace(b"needle", b"noodle", 1)],
+    [
+        lambda data: data[:-20],
+        lambda data: data[:-8] + bytes(8),
+        lambda data: data.replace(b"needle", b"noodle", 1),
+        lambda data: data.replace(b"\x18\x01v", b"\x18\x01w"),
+    ],
 )
 async def test_a_damaged_file_is_named_and_other_tables_go_on(tmp_path, damage):
     async with running(tmp_path) as engine:

@@ -45,6 +45,17 @@ def test_acknowledged_rows_survive_a_kill_and_are_committed_by_a_stop(tmp_path):
         successor.http.post("/v1/tables/t/rows", json=ROWS).ok()
 
 
+def test_a_stop_that_cannot_commit_says_so_in_its_status_and_loses_nothing(tmp_path):
+    with Daemon(tmp_path, stop_timeout="1s") as daemon:
+        daemon.http.put("/v1/tables/t", json=ORDERS).ok()
+        daemon.http.post("/v1/tables/t/rows", json=ROWS).ok()
+        (obstacle := tmp_path / "warehouse/default.db/t/metadata").touch()
+        assert daemon.stop() == 1
+        assert "without a last commit of default.t; keep the state directory" in daemon.log.splitlines()[-1]
+        obstacle.unlink()
+        assert by_id(daemon.start().http.get("/v1/tables/t/rows").rows) == ROWS
+
+
 def test_a_stop_finishes_requests_under_way_and_hangs_up_on_followers(tmp_path):
     with Daemon(tmp_path) as daemon, ExitStack() as stack:
         daemon.http.put("/v1/tables/t", json=ORDERS).ok()

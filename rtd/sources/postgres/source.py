@@ -6,7 +6,6 @@
 4. Follow the slot, skipping for each table what it has already.
 """
 
-import json
 import logging
 
 from rtd.errors import ConflictError
@@ -37,7 +36,7 @@ class PostgresSource(Source[PostgresSettings]):
 
     async def check(self) -> None:
         async with connect(self.settings) as catalog:
-            slot = await self._slot(catalog)
+            slot = self._slot(catalog)
             targets = await self._inspect(catalog, slot)
             async with connect(self.settings, replication=True):
                 await slot.publish([target.upstream for target in targets], rehearse=True)
@@ -51,13 +50,13 @@ class PostgresSource(Source[PostgresSettings]):
 
     async def release(self) -> None:
         async with connect(self.settings) as catalog:
-            slot = await self._slot(catalog)
+            slot = self._slot(catalog)
             await slot.drop()
             await slot.unpublish()
 
     async def _copy_and_follow(self) -> None:
         async with connect(self.settings) as catalog:
-            slot = await self._slot(catalog)
+            slot = self._slot(catalog)
             targets = await self._inspect(catalog, slot)
             await slot.publish([target.upstream for target in targets])
             if lacking := [target for target in targets if not target.is_copied]:
@@ -101,7 +100,6 @@ class PostgresSource(Source[PostgresSettings]):
             f"then `rtd mirror --restart {self.name}`, or add the mirror if it was removed"
         )
 
-    async def _slot(self, catalog: Connection) -> Slot:
+    def _slot(self, catalog: Connection) -> Slot:
         """It is confirmed as far as this state directory's log goes, so its name ties it to that directory."""
-        state = await self.engine.runtime.block((self.engine.settings.state_dir / "state.json").read_bytes)
-        return Slot(f"rtd_{self.name}_{json.loads(state)['id'][:8]}", catalog)
+        return Slot(f"rtd_{self.name}_{self.engine.state_id[:8]}", catalog)
