@@ -9,7 +9,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: soak soak-kills soak-growth bench bench-memory bench-mirror test test-install test-mirror test-interop test-kafka test-spark lint format demo
 
 test: $(VENV)/.dev-installed
-	$(BIN)/pytest -n 2 --dist loadgroup -ra -m "not interop" $(PYTEST_ARGS)
+	$(BIN)/pytest -n 2 --dist loadgroup -ra -m "not interop" --timeout 300 $(PYTEST_ARGS)
 
 # Slow: has Java Paimon and pypaimon read each commit, and Java take turns at writing.
 test-interop: $(VENV)/.dev-installed

@@ -1,4 +1,4 @@
-"""Measure rtd against its peers and floors. A wrong result fails the run; a missed target does not."""
+"""Measure rtd against its peers and floors. A wrong result or a passed bound on memory fails the run."""
 
 import argparse
 import json
@@ -13,6 +13,7 @@ from benchmarks.parts import MEMORY_PARTS, PEERS_IN_TARGETS, SPEED_PARTS, measur
 from benchmarks.peers import PEERS
 from benchmarks.report import markdown
 from benchmarks.run import Run
+from benchmarks.targets import LINES
 
 _OUTPUT = Path("build/bench")
 
@@ -35,7 +36,8 @@ def main() -> int:
     options.markdown.write_text(report)
     written = [options.markdown, options.json, *([options.chart] if draw(run, figures, options.chart) else [])]
     print(f"Wrote {', '.join(map(str, written))}", file=sys.stderr)
-    return 1 if failures else 0
+    peaks = (line for line in LINES if line.figure.endswith("peak_mib") and line.figure in figures)
+    return 1 if failures or any(line.verdict(figures) == "MISSED" for line in peaks) else 0
 
 
 def _parser() -> argparse.ArgumentParser:

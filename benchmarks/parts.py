@@ -19,7 +19,7 @@ from benchmarks.run import Figures, Run
 
 Measurement: TypeAlias = Callable[[Run], Coroutine[Any, Any, Figures]]
 
-SPEED_PARTS = ("upserts", "keys", "appends", "latency", "clients", "scans", "lookups", "tenfold", "s3")
+SPEED_PARTS = ("upserts", "keys", "appends", "latency", "clients", "scans", "lookups", "sizes", "tenfold", "s3")
 MEMORY_PARTS = ("memory", "recovery")
 PEERS_IN_TARGETS = {"upserts": ("lance", "paimon"), "scans": ("lance", "paimon"), "lookups": ("duckdb",)}
 
@@ -74,6 +74,7 @@ def _measurements(run: Run, peer_names: Sequence[str], figures: Figures) -> Iter
         ("scans", "filtered scan", partial(reads.scan, filtered=True)),
         ("scans", "Parquet read", floors.parquet_read),
         ("lookups", "lookups", reads.lookups),
+        ("sizes", "three sizes", writes.acknowledgements),
         ("s3", "S3", s3.s3),
         ("tenfold", "streamed scan", reads.streamed_scan),
         ("tenfold", "ten times the table", writes.tenfold),

@@ -54,6 +54,22 @@ async def tenfold(run: Run) -> Figures:
     }
 
 
+async def acknowledgements(run: Run) -> Figures:
+    """Small upserts to tables of three sizes, in turn."""
+    sizes = {"small": 100_000, "medium": 1_000_000, "large": 10_000_000}
+    models, samples = {name: Model() for name in sizes}, {name: Samples() for name in sizes}
+    async with serve(run.folder) as served:
+        tables = {name: await served.load(models[name], run.scaled(rows), name) for name, rows in sizes.items()}
+        for _ in range(run.repeats(300)):
+            for name, table in tables.items():
+                batch = models[name].updates(1000)
+                with samples[name].timing():
+                    await table.write(batch)
+        for name, table in tables.items():
+            await check_table(table, models[name], committed=False)
+    return {f"{name}.ack_ms": samples[name].median_ms for name in sizes}
+
+
 async def _timed(run: Run, name: str, served: Served, table: rtd.Table, batches: Iterable[pa.RecordBatch]) -> float:
     samples = Samples()
     with profiled(run.profile, name, served.pid), samples.timing():

@@ -145,7 +145,13 @@ class Budget:
         """A part of `upkeep`, reserved before it. The rest is left to commits, however long a compaction runs."""
         # DuckDB holds its memory while it waits for scans, so it cannot have it from theirs.
         self.queries = Share("SQL queries", total * 10 // 100, self.cache, wait_s)
+        self.held_for_readers = 0
+        """The part of `buffers` whose rows are committed, and stay in memory only because a reader has pinned them."""
         self.shares = (self.requests, self.buffers, self.scans, self.upkeep, self.queries)
+
+    @property
+    def readers_crowd_writers(self) -> bool:
+        return 4 * self.held_for_readers > self.buffers.limit
 
     @property
     def request_bytes_max(self) -> int:

@@ -13,7 +13,7 @@ from anyio.abc import TaskGroup
 from rtd.backend import Backend, open_backend
 from rtd.budget import Budget
 from rtd.engine import reporting
-from rtd.engine.disk import Disk
+from rtd.engine.disk import Disk, is_disk_full
 from rtd.engine.log_space import LogSpace
 from rtd.engine.ownership import put_away
 from rtd.engine.reporting import TableStatistics
@@ -69,7 +69,12 @@ async def open_engine(
         budget = Budget(settings.memory_bytes, settings.write_wait_s)
         shared = Shared(settings, runtime, budget, state, space)
         catalog = Catalog(backend, runtime, budget)
-        await catalog.probe()
+        try:
+            await catalog.probe()
+        except UnavailableError as error:
+            if not (isinstance(error.__cause__, OSError) and is_disk_full(error.__cause__)):
+                raise
+            log.warning("%s; starting all the same, so that reads can go on", error)
         async with task_group() as tasks:
             engine = Engine(shared, catalog, tasks, logged)
             try:
@@ -110,8 +115,12 @@ class Engine:
     def is_recovered(self) -> bool:
         return self._recovered.is_set()
 
+    @property
+    def log_stalls(self) -> int:
+        return self._shared.space.stalls
+
     async def recovered(self) -> None:
-        """Wait until every table with a log has been replayed, or has failed once."""
+        """Wait until every table with a log has been replayed, or has failed to be."""
         await self._recovered.wait()
 
     def problems(self) -> dict[str, str]:
@@ -229,7 +238,7 @@ class Engine:
             return False
         self._unopened.pop(name, None)
         if supervisor:
-            await supervisor.settled()
+            await supervisor.settled_or_stuck()
         return True
 
     async def _prune_history(self) -> None:

@@ -35,6 +35,7 @@ class LogSpace:
     def __init__(self, state: StateDirectory, runtime: Runtime, settings: EngineSettings) -> None:
         self.limit = settings.log_bytes_max
         self.live_bytes = 0
+        self.stalls = 0
         self.on_pressure: Callable[[], None] = lambda: None
         self.history: defaultdict[Path, deque[Segment]] = defaultdict(deque)
         """By the folder of the table, oldest first."""
@@ -64,6 +65,7 @@ class LogSpace:
         if not self.live_bytes or self.live_bytes + size <= self.limit:
             return
         self._waiting += 1
+        self.stalls += 1
         self.on_pressure()
         try:
             with anyio.move_on_after(self._settings.write_wait_s):

@@ -58,10 +58,13 @@ class Ownership:
                 f"stop that one, or if it or its state directory is gone, run `rtd takeover {self._table.name}`"
             )
 
+    def check_version(self) -> None:
+        if self._table.version.properties.get(_VERSION_PROPERTY, _VERSION) != _VERSION:
+            raise UnsupportedError(f"table {self._table.name} is read-only for rtd: a newer rtd has written to it")
+
     def check_writable(self) -> None:
-        version = self._table.version.properties.get(_VERSION_PROPERTY, _VERSION)
-        obstacle = self._table.write_obstacle() if version == _VERSION else "a newer rtd has written to it"
-        if obstacle:
+        self.check_version()
+        if obstacle := self._table.write_obstacle():
             raise UnsupportedError(f"table {self._table.name} is read-only for rtd: {obstacle}")
 
     def renounce(self) -> None:

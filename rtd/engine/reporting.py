@@ -46,7 +46,7 @@ def problem(supervisor: Supervisor) -> str | None:
 def statistics(supervisor: Supervisor) -> TableStatistics:
     session, version, log = supervisor.session, supervisor.table.version, supervisor.ownership.log
     memory = session.context.statistics() if session else StoreStatistics()
-    since = session.uncommitted_since if session else None
+    since = session.uncommitted_since if session else supervisor.uncommitted_since
     keyed = bool(supervisor.table.schema.key_names)
     return TableStatistics(
         **asdict(supervisor.counters),

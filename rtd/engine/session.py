@@ -11,7 +11,7 @@ Recovery:
 
 from collections import deque
 from collections.abc import Callable
-from contextlib import aclosing
+from contextlib import AsyncExitStack, aclosing
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -61,6 +61,7 @@ class Session:
         tasks: TaskGroup,
         counters: Counters,
         moved: Signal,
+        wake: Signal,
     ) -> None:
         self.table, self.ownership, self.shared, self.counters = table, ownership, shared, counters
         stores = partial(ArrowRealtimeStore, keeps_bounds=table.schema.options.store_stats, runtime=table.runtime)
@@ -80,7 +81,9 @@ class Session:
         """Held from taking a group of requests until they are answered."""
         self.turn = anyio.Lock(fast_acquire=True)
         """Held by the upkeep that is changing the table's files. Take it before `writing`."""
-        self._tasks, self._moved = tasks, moved
+        self.is_compacting = False
+        self._rewriting = anyio.CancelScope()
+        self._tasks, self._moved, self._wake = tasks, moved, wake
         self._writer: RealtimeWriter | None = None
         self._buckets: BucketTasks | None = None
 
@@ -169,6 +172,7 @@ class Session:
         if self.dirty_since is None:
             self.dirty_since = anyio.current_time()
             self.uncommitted_since = self.uncommitted_since or self.dirty_since
+            self._wake.notify()
         self._moved.notify()
 
     @property
@@ -209,24 +213,31 @@ class Session:
         self.committed, self.uncommitted_since = cut, self.dirty_since
         self._moved.notify()
 
-    async def compact(self, choose: Callable[[], Compaction], scope: anyio.CancelScope | None = None) -> None:
-        """Compact, and meanwhile leave the turn to commits if they can do no harm.
-
-        Cancelling `scope` gives up such a rewrite. What it wrote is left to the removal of orphans.
-        """
-        async with self.turn:
-            work = choose()
-            if not work.lets_commits_pass:
-                await work.rewrite()
-                await self._publish(work)
-                return
-        with scope or anyio.CancelScope() as rewriting:
-            await work.rewrite()
-        if not rewriting.cancelled_caught:
-            async with self.turn:
-                await self._publish(work)
-
-    async def _publish(self, work: Compaction) -> None:
-        changed = await work.publish(self.table.version)
+    async def compact(self, choose: Callable[[], Compaction]) -> bool:
+        """Compact, and meanwhile leave the turn to commits if they can do no harm. False if it was given up."""
+        self.is_compacting = True
+        try:
+            async with AsyncExitStack() as turn:
+                await turn.enter_async_context(self.turn)
+                work = choose()
+                if work.lets_commits_pass:
+                    await turn.aclose()
+                with self._rewriting:
+                    await work.rewrite()
+                    await work.catch_up(self.table.version)  # So that little of it is left for the turn.
+                if self._rewriting.cancelled_caught:
+                    return False
+                if work.lets_commits_pass:
+                    await turn.enter_async_context(self.turn)
+                await work.catch_up(self.table.version)
+                changed = await work.publish()
+        finally:
+            self.is_compacting, self._rewriting = False, anyio.CancelScope()
+            self._wake.notify()
         self.counters.compactions += bool(changed)
         self.candidates -= work.buckets - changed
+        return True
+
+    def give_up_compaction(self) -> None:
+        """End the rewrite under way, or else the next. What it wrote is left to the removal of orphans."""
+        self._rewriting.cancel()

@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 
 POLL_INTERVAL_S = 2.0
 _POLL_TIMEOUT_S = 2.0
+_STUCK_S = 10.0
 _FIRST_DELAY_S = 0.1
 _DELAY_MAX_S = 30.0
 
@@ -44,6 +45,8 @@ class Supervisor:
         self.session: Session | None = None
         self.moved = Signal()
         """The state, the watermark or the committed offset has changed."""
+        self.uncommitted_since: float | None = None
+        """That of the last session, while there is none."""
         self.abandons_damaged_log = False
         self.was_dropped_by_another = False
         self.scope = anyio.CancelScope(shield=True)
@@ -97,7 +100,9 @@ class Supervisor:
         self._checked_at = anyio.current_time()
         await self.ownership.resume()
         async with task_group() as tasks:
-            session = Session(self.table, self.ownership, self.shared, tasks, self.counters, self.moved)
+            session = Session(
+                self.table, self.ownership, self.shared, tasks, self.counters, self.moved, self.upkeep.wake
+            )
             try:
                 await self._recover(session)
                 self.session, self.failure = session, None
@@ -116,6 +121,7 @@ class Supervisor:
         ownership = self.ownership
         if ownership.log is None:
             return
+        ownership.check_version()
         try:
             await session.replay(ownership.log)
         except DamagedLogError:
@@ -143,10 +149,9 @@ class Supervisor:
             while not self._inbox:
                 await self._arrived.wait()
             async with session.writing:
-                was_clean = session.dirty_since is None
                 if self.ownership.is_ours or await self._claim(session):
                     await session.log_group(self._inbox)
-            if was_clean or session.is_pressed:
+            if session.is_pressed:
                 self.upkeep.wake.notify()
             await anyio.lowlevel.checkpoint()
 
@@ -205,6 +210,8 @@ class Supervisor:
         how()
 
     def _withdraw(self) -> None:
+        if self.session:
+            self.uncommitted_since = self.session.uncommitted_since
         self.session = None
         if self.state == State.RUNNING:
             self._enter(State.RECOVERING)
@@ -244,6 +251,14 @@ class Supervisor:
         while self.state == State.RECOVERING and not self.failure:
             await self.moved.wait()
 
+    async def settled_or_stuck(self) -> None:
+        """The same, or until storage is seen to fail it: the replay's commit would try for ever."""
+        while True:
+            with anyio.move_on_after(_STUCK_S):
+                return await self.settled()
+            if self.table.storage.fault:
+                return None
+
     def check_in_service(self) -> None:
         if self.state in (State.FAILED, State.STOPPED):
             raise self._refusal()
@@ -258,7 +273,10 @@ class Supervisor:
     async def perform(self, job: Job) -> int | None:
         if self.state == State.STOPPED:
             raise self._refusal()
-        self.upkeep.add(job)
+        self.upkeep.jobs.append(job)
+        if job.is_barrier and self.session:  # A stop must not wait for what may take minutes.
+            self.session.give_up_compaction()
+        self.upkeep.wake.notify()
         self._retry.notify()
         return await job.reply.wait()
 

@@ -136,7 +136,8 @@ class Table:
             if not self._ownership.is_ours:
                 async with session.writing:
                     await self._own()
-            await session.compact(partial(compaction.everything, self._lake))
+            if not await session.compact(partial(compaction.everything, self._lake)):
+                raise UnavailableError(f"the compaction of {self.name} gave way to a stop or a change of the table")
 
         return await self._perform(Job(run))
 

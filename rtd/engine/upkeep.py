@@ -44,13 +44,6 @@ class Upkeep:
         self.wake = Signal()
         self._due = {"compaction": 0.0, "expiry": 0.0, "orphan removal": anyio.current_time() + _FIRST_ORPHAN_S}
         self._tidied_at = 0
-        self._compacting: anyio.CancelScope | None = None
-
-    def add(self, job: Job) -> None:
-        self.jobs.append(job)
-        if job.is_barrier and self._compacting:  # A stop must not wait for what may take minutes.
-            self._compacting.cancel()
-        self.wake.notify()
 
     async def run(self, session: Session, rebuild: Callable[[], None]) -> None:
         async with task_group() as tasks:
@@ -60,7 +53,8 @@ class Upkeep:
                     await self._run_job(session, rebuild)
                 if session.ownership.is_ours:
                     if session.candidates and not self.jobs:
-                        await self._attempt("compaction", partial(self._compact, session), 0)
+                        step = partial(compaction.next_step, session.table, session.candidates)
+                        await self._attempt("compaction", partial(session.compact, step), 0)
                     await self._tidy(session)
                 with anyio.CancelScope(deadline=self._chore_deadline(session)):
                     await self.wake.wait()
@@ -78,7 +72,7 @@ class Upkeep:
 
     def _outruns_compaction(self, session: Session) -> bool:
         """If so, full buffers bring no early commit, and writers wait."""
-        if not self._compacting or not session.schema.key_names:
+        if not session.is_compacting or not session.schema.key_names:
             return False
         limit = session.schema.options.compaction_trigger + _RUNS_BEYOND_TRIGGER_MAX
         return any(len(session.table.version.bucket(bucket).runs) >= limit for bucket in session.candidates)
@@ -125,14 +119,6 @@ class Upkeep:
         self.jobs.popleft().reply.succeed(session.table.version.id or None)
         return True
 
-    async def _compact(self, session: Session) -> None:
-        self._compacting = anyio.CancelScope()
-        try:
-            await session.compact(partial(compaction.next_step, session.table, session.candidates), self._compacting)
-        finally:
-            self._compacting = None
-            self.wake.notify()
-
     async def _tidy(self, session: Session) -> None:
         table = session.table
 
@@ -144,8 +130,9 @@ class Upkeep:
                 self._tidied_at = table.version.id
 
         async def remove_orphans() -> None:
+            suspects = await expiry.old_files(table)  # Listing a large table takes long, and needs no turn.
             async with session.turn:
-                await expiry.remove_orphans(table)
+                await expiry.remove_orphans(table, suspects)
 
         if table.version.id >= self._tidied_at + _TIDY_SNAPSHOTS and "expiry" not in self.faults:
             self._due["expiry"] = 0

@@ -4,7 +4,6 @@ import bisect
 import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
 from decimal import Decimal
 
 import numpy as np
@@ -111,12 +110,15 @@ class Footer:
 def _check_column_chunks(metadata: pq.FileMetaData, file_size: int) -> None:
     """Asking Arrow about a malformed column chunk aborts the process, whereas planning a read of it raises.
 
-    So plan a read of all of them, and let it end at its first byte.
+    So plan a read of all of them, and let it fail for want of bytes.
     """
-    reader = pq.ParquetReader()
-    reader.open(_SparseFile({}, file_size), metadata=metadata, pre_buffer=True)
-    with suppress(_NotFetchedError):
+    reader, file = pq.ParquetReader(), _SparseFile({0: b""}, file_size)
+    reader.open(file, metadata=metadata, pre_buffer=True)
+    try:
         reader.read_all(use_threads=False)
+    except (pa.ArrowException, OSError):
+        if not file.was_read:
+            raise
 
 
 def _mend_overflow(nanos: pa.Table, micros: pa.Table) -> pa.Table:
@@ -151,14 +153,10 @@ def _leaf_count(kind: pa.DataType) -> int:
     return sum(_leaf_count(kind.field(index).type) for index in range(kind.num_fields)) or 1
 
 
-class _NotFetchedError(Exception):
-    pass
-
-
 class _SparseFile:
     """As much of a file object as Arrow needs, over the pieces that were fetched."""
 
-    closed = False
+    closed = was_read = False
 
     def __init__(self, pieces: Pieces, size: int) -> None:
         self._pieces = pieces
@@ -174,8 +172,7 @@ class _SparseFile:
         return self._position
 
     def read(self, size: int) -> memoryview:
-        if not self._pieces:
-            raise _NotFetchedError
+        self.was_read = True
         start = self._starts[bisect.bisect_right(self._starts, self._position) - 1]
         data = memoryview(self._pieces[start])[self._position - start :][:size]
         self._position += len(data)

@@ -37,17 +37,18 @@ class BucketCompaction:
         reader = self._reader = await self._open(self._files)
         budget = self._table.budget
         for pick in self._picks:
+            if pick.only_moves:
+                self._moved += [(file, pick.level) for file in pick.files]
+                continue
             names = {file.name for file in pick.files}
             inputs = [file for file in reader.files if file.file.name in names]
             size = min(_EXPANSION * sum(file.size for file in pick.files), 2 * file_bytes_max(self._table))
             with await budget.compactions.reserve(0 if is_lift else size), await budget.upkeep.reserve(size):
                 await (self._merge(pick, inputs) if reader.schema.key_names else self._join(inputs))
 
-    async def conclude(self, now: Bucket, edit: Edit) -> None:
-        """Add this bucket's part to an edit of the files as they are `now`."""
+    async def conclude(self, edit: Edit) -> None:
+        """Add this bucket's part to the edit."""
         if self._options.deletion_vectors:
-            if now is not self._files:
-                await self._catch_up(now)
             reader = self._reader
             handled = {file.file.name for file in self.removed} | {file.name for file, _ in self._moved}
             rest = (file for file in reader.files if file.file.name not in handled)
@@ -66,13 +67,16 @@ class BucketCompaction:
         dead = await DeadRows.load(self._table, self._bucket, files)
         return BucketReader(self._table, merge_engine(self._table.schema), self._bucket, files, dead, bulk=True)
 
-    async def _catch_up(self, now: Bucket) -> None:
+    async def catch_up(self, now: Bucket) -> None:
         """Rows that lifts have replaced since they were copied must be dead in the new files too.
 
         A lift drops a file whose last row it replaces. Only when all inputs have gone so can it take the new files'
         level, and then those have no live row either, and are left out.
         """
+        if now is self._files or not self._options.deletion_vectors:
+            return
         earlier, reader = self._reader.dead, await self._open(now)
+        reader.dead.adopt(earlier, [file.name for file in self._added])
         compute, present = partial(self._table.runtime.compute, bulk=True), {file.name for file in now.files}
         written = [FileReader(self._table, reader.schema, self._bucket, file) for file in self._added]
         for file in self.removed:
@@ -87,7 +91,7 @@ class BucketCompaction:
                     reader.dead.add(holder.file.name, positions)
         self.removed = [file for file in self.removed if file.file.name in present]
         self._moved = [(file, level) for file, level in self._moved if file.name in present]
-        self._reader = reader
+        self._reader, self._files = reader, now
 
     async def _join(self, inputs: list[FileReader]) -> None:
         inputs.sort(key=lambda file: file.file.min_sequence)

@@ -11,7 +11,15 @@ from rtd.format.buckets import BucketId
 from rtd.lake.bucket_compaction import BucketCompaction
 from rtd.lake.commit import commit
 from rtd.lake.file_writer import file_bytes_max, is_full
-from rtd.lake.picking import Pick, pick_everything, pick_lift, pick_small_files, pick_universal, small_stretches
+from rtd.lake.picking import (
+    Pick,
+    pick_closing_gaps,
+    pick_everything,
+    pick_lift,
+    pick_small_files,
+    pick_universal,
+    small_stretches,
+)
 from rtd.lake.table import LakeTable
 from rtd.lake.version import Bucket, Edit, Version
 from rtd.rows.merging import merge_engine
@@ -38,20 +46,23 @@ class Compaction:
 
     async def run(self) -> set[BucketId]:
         await self.rewrite()
-        return await self.publish(self._base)
+        return await self.publish()
 
     async def rewrite(self) -> None:
         await map_concurrently(lambda part: part.rewrite(is_lift=self._is_lift), self._parts.values(), _BUCKETS_AT_ONCE)
 
-    async def publish(self, base: Version) -> set[BucketId]:
-        """Commit on top of the version of the picks, or one that only our commits of rows have led to from there.
+    async def catch_up(self, version: Version) -> None:
+        """Take in a later version, to which only our own commits of rows have led."""
+        self._base = version
+        for bucket, part in self._parts.items():
+            await part.catch_up(version.bucket(bucket))
 
-        Returns the buckets that changed.
-        """
+    async def publish(self) -> set[BucketId]:
+        """Returns the buckets that changed."""
         edit, parts = Edit("COMPACT"), self._parts
-        await map_concurrently(lambda at: parts[at].conclude(base.bucket(at), edit), parts, _BUCKETS_AT_ONCE)
+        await map_concurrently(lambda part: part.conclude(edit), parts.values(), _BUCKETS_AT_ONCE)
         if edit.entries:
-            await commit(self._table, base, edit)
+            await commit(self._table, self._base, edit)
         for part in parts.values():
             for reader in part.removed:
                 reader.forget()
@@ -80,6 +91,12 @@ def next_step(table: LakeTable, candidates: set[BucketId]) -> Compaction:
     """One step of background work, in the buckets with the most runs. Sound buckets leave `candidates`."""
     schema, now_ms = table.schema, table.runtime.now_ms()
     folds_retractions = merge_engine(schema).folds_retractions
+    if _has_lifts(table):
+        moves = {
+            bucket: pick_closing_gaps(table.version.bucket(bucket), schema.options) for bucket in sorted(candidates)
+        }
+        if any(moves.values()):
+            return Compaction(table, {bucket: picks for bucket, picks in moves.items() if picks})
     picks: dict[BucketId, list[Pick]] = {}
     size = 0
     for bucket in sorted(candidates, key=lambda bucket: (-len(table.version.bucket(bucket).runs), bucket)):

@@ -47,10 +47,14 @@ class DeadRows:
         return _to_positions(_to_bitmap(positions) - dead) if dead and len(positions) else positions
 
     def add(self, file: str, positions: Indices) -> None:
-        self._vectors[file] = self._vectors.get(file, _NONE) | _to_bitmap(
-            positions
-        )  # A copy: the cache has the old one.
+        # A copy, since the cache has the old one.
+        self._vectors[file] = self._vectors.get(file, _NONE) | _to_bitmap(positions)
         self._changed = True
+
+    def adopt(self, other: "DeadRows", files: Collection[str]) -> None:
+        """Take over the vectors of files that are not committed yet."""
+        for file in filter(other.count, files):
+            self._vectors[file], self._changed = other._vectors[file], True
 
     async def save(self, removed: Collection[str]) -> tuple[IndexFile, ...] | None:
         """Write the vectors of the files that stay. Returns the bucket's index files, or `None` if unchanged."""

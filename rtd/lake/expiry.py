@@ -8,7 +8,7 @@ import logging
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from functools import partial
 
-from rtd.errors import CorruptionError
+from rtd.errors import CorruptionError, UnsupportedError
 from rtd.format.manifests import ManifestEntry
 from rtd.format.snapshot import Snapshot
 from rtd.lake.metadata import has_our_properties, offsets_path, snapshot_path
@@ -32,8 +32,12 @@ async def expire(table: LakeTable) -> int:
     """Remove some of the snapshots that the table's options let go, and return how many."""
     kept = await table.metadata.snapshot_ids()
     snapshots = await _expirable(table, kept)
-    if len(snapshots) < 2 or await table.storage.list("branch"):  # Branches share files that we do not track.
+    if len(snapshots) < 2:
         return 0
+    if await table.storage.list("branch"):
+        raise UnsupportedError(
+            f"{table.name} has branches, whose files rtd does not track; let another engine expire it"
+        )
     # From here on no await comes before the cut is fixed, so that no scan can pin a snapshot below it.
     pin = table.oldest_pin
     snapshots = [snapshot for snapshot in snapshots if pin is None or snapshot.id <= pin]
@@ -159,13 +163,18 @@ def _data_paths(table: LakeTable, entries: Iterable[ManifestEntry]) -> set[str]:
     }
 
 
-async def remove_orphans(table: LakeTable) -> int:
-    """Remove what failed commits left behind. Young files stay, since another writer may be about to commit them."""
+async def old_files(table: LakeTable) -> set[str]:
+    """The files that may be orphans. Young ones are not, since another writer may be about to commit them."""
     horizon_ms = table.runtime.now_ms() - 1000 * ORPHAN_AGE_S
     files = await table.storage.walk()
     if any(path.startswith(("branch/", "changelog/")) for path in files):
-        return 0
-    orphans = {path for path, entry in files.items() if entry.modified_ms < horizon_ms and _is_collectable(path)}
+        return set()
+    return {path for path, entry in files.items() if entry.modified_ms < horizon_ms and _is_collectable(path)}
+
+
+async def remove_orphans(table: LakeTable, suspects: Iterable[str]) -> int:
+    """Remove those of the `old_files` that nothing names: failed commits and compactions leave them behind."""
+    orphans = set(suspects)
     kept = await table.metadata.snapshot_ids()
 
     async def spare(number: int) -> None:

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from rtd.format.manifests import DataFile
@@ -15,6 +16,7 @@ class Pick(NamedTuple):
     drops_tombstones: bool = False
     purges: bool = False
     """Whether a file is worth rewriting for its dead rows alone."""
+    only_moves: bool = False
 
 
 def pick_lift(bucket: Bucket, options: TableOptions) -> Pick | None:
@@ -30,12 +32,27 @@ def pick_everything(bucket: Bucket, options: TableOptions) -> Pick | None:
     return _newest(bucket, len(bucket.runs), options)._replace(drops_tombstones=True, purges=True)
 
 
+def pick_closing_gaps(bucket: Bucket, options: TableOptions) -> list[Pick]:
+    """Lifts need free levels below the newest run. When most lie above it, the runs move up as they are."""
+    runs = bucket.runs
+    if not options.hides_level_0 or not runs or bucket.level_0_runs:
+        return []
+    top, lowest = max(options.top_level, runs[-1][0].level), runs[0][0].level
+    if top - len(runs) <= 2 * (lowest - 1):
+        return []
+    targets = zip(runs, range(top - len(runs) + 1, top + 1), strict=True)
+    return [Pick(run, level, only_moves=True) for run, level in targets if run[0].level < level]
+
+
 def pick_universal(bucket: Bucket, options: TableOptions, folds_retractions: bool, now_ms: int) -> Pick | None:
     """Paimon's universal compaction. Where level 0 is hidden, it also keeps a level free for the next lift."""
-    runs = bucket.runs
-    if options.hides_level_0 and 2 * sum(bucket.dead_rows.values()) > sum(file.rows for file in bucket.files):
+    is_worn = options.hides_level_0 and 2 * sum(bucket.dead_rows.values()) > sum(file.rows for file in bucket.files)
+    crowded = options.hides_level_0 and len(bucket.runs) > 1 and bucket.runs[0][0].level == 1
+    if crowded and len(bucket.runs) > 2:  # Level 1 is left to the lifts, so that commits need not wait.
+        bucket = replace(bucket, files=tuple(file for file in bucket.files if file.level > 1))
+    if is_worn:
         return pick_everything(bucket, options)
-    crowded = options.hides_level_0 and len(runs) > 1 and runs[0][0].level == 1
+    runs = bucket.runs
     if len(runs) < max(options.compaction_trigger, 2) and not crowded:
         return None
     pick = _newest(bucket, _universal_count([_size(run) for run in runs], options), options)

@@ -39,6 +39,7 @@ class BucketState:
     end: int
     """Ahead of `readable_end` only while the store is taking a write."""
     next_sequence: int = 0
+    held_for_readers: int = 0
     prepared: list[RealtimeCommitProgress] = field(default_factory=list)
 
 
@@ -142,7 +143,10 @@ class RealtimeContext:
 
     def account(self, state: BucketState) -> None:
         """Let the budget follow a store, and forget a bucket that has nothing left, so that idle ones cost nothing."""
-        size = state.store.statistics().memory_bytes
+        figures = state.store.statistics()
+        size, held = figures.memory_bytes, max(0, figures.memory_bytes - figures.building_bytes - figures.sealed_bytes)
+        self.table.budget.held_for_readers += held - state.held_for_readers
+        state.held_for_readers = held
         idle = not size and (self._failure is not None or state.end <= self.durable_offsets.of(state.name))
         state.reservation.resize(0 if idle else size + _BUCKET_OVERHEAD)
         if idle and self.buckets.get(state.id) is state:

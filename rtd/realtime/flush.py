@@ -28,11 +28,11 @@ class Flush:
         self._changelog: list[DataFile] = []
 
     async def run(self, end: int) -> RealtimeCommitProgress | None:
-        state, offsets = self._state, []
+        state, budget, offsets = self._state, self._table.budget, []
         with closing(state.store.view()) as view:
             async for piece, size in self._pieces(view.read(state.prepared_end, end, None, SourceReport())):
                 offsets += [piece[0].column(REALTIME_OFFSET)[0].as_py(), piece[-1].column(REALTIME_OFFSET)[-1].as_py()]
-                with await self._table.budget.upkeep.reserve(2 * size):
+                with await budget.upkeep.reserve(min(2 * size, budget.upkeep.limit - budget.compactions.used)):
                     batches = [self._context.layout.to_commit(batch) for batch in piece]
                     await (self._write_runs(batches, size) if self._schema.key_names else self._append(batches))
         if not offsets:
@@ -51,12 +51,12 @@ class Flush:
         budget = self._table.budget
         piece: list[pa.RecordBatch] = []
         size = 0
-        async for batch in batches:
-            batch_size = batch.nbytes
-            if piece and 2 * (size + batch_size) > budget.upkeep.limit - budget.compactions.used:
-                yield piece, size
-                piece, size = [], 0
-            if batch.num_rows:
+        async for whole in batches:
+            for batch in _slices(whole, (budget.upkeep.limit - budget.compactions.limit) // 2):
+                batch_size = batch.nbytes
+                if piece and 2 * (size + batch_size) > budget.upkeep.limit - budget.compactions.used:
+                    yield piece, size
+                    piece, size = [], 0
                 piece.append(batch)
                 size += batch_size
         if piece:
@@ -99,3 +99,10 @@ class Flush:
         writer = FileWriter(self._table, self._schema, self._state.id, changelog=changelog, at_once=CORES)
         await writer.write(rows)
         return await writer.finish()
+
+
+def _slices(rows: pa.RecordBatch, bytes_max: int) -> list[pa.RecordBatch]:
+    if not rows.num_rows or rows.get_total_buffer_size() <= bytes_max:
+        return [rows] if rows.num_rows else []
+    step = max(1, rows.num_rows * bytes_max // max(rows.nbytes, 1))
+    return [rows.slice(start, step) for start in range(0, rows.num_rows, step)]

@@ -146,7 +146,8 @@ class _Life:
     def _announce(self, server: Server) -> None:
         config = self._config
         memory = format_size(config.memory)
-        log.info("warehouse %s, state in %s, memory budget %s", config.warehouse, config.state_dir, memory)
+        warehouse = config.warehouse.partition("?")[0] if "://" in config.warehouse else config.warehouse
+        log.info("warehouse %s, state in %s, memory budget %s", warehouse, config.state_dir, memory)
         log.info("listening on %s", server.url)
         if not config.listen.is_loopback and not config.tokens_file:
             log.warning("there are no tokens: anyone who can reach %s can read and drop every table", server.url)

@@ -147,7 +147,7 @@ class Leases:
             while len(self._leases) >= LEASES_MAX:
                 if not await self._end_idlest():
                     raise OverloadedError(f"all {LEASES_MAX} leases are in use; try again shortly")
-            while moment.view.views and self._crowd_writers():
+            while moment.view.views and self._engine.budget.readers_crowd_writers:
                 if not await self._end_idlest(with_memory=True):
                     raise OverloadedError("other reads are holding committed rows in memory; try again shortly")
             return Lease(moment.view, dict(buckets_by_task), held.pop_all(), anyio.current_time())
@@ -157,16 +157,9 @@ class Leases:
             await anyio.sleep(_SWEEP_INTERVAL_S)
             for key in [key for key, lease in self._leases.items() if lease.idle_s > lease.ttl_s]:
                 await self.end(*key)
-            while self._engine.budget.buffers.contended and self._crowd_writers():
+            while self._engine.budget.buffers.contended and self._engine.budget.readers_crowd_writers:
                 if not await self._end_idlest(with_memory=True):
                     break
-
-    def _crowd_writers(self) -> bool:
-        """Whether rows that are committed, and stay in memory only for readers, take much of the writers' share."""
-        contexts = {lease.view.context for lease in self._leases.values() if lease.view.context}
-        figures = [context.statistics() for context in contexts]
-        held = sum(max(0, each.memory_bytes - each.building_bytes - each.sealed_bytes) for each in figures)
-        return 4 * held > self._engine.budget.buffers.limit
 
     async def _end_idlest(self, *, with_memory: bool = False) -> bool:
         for key, lease in self._leases.items():

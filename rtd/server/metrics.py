@@ -25,13 +25,13 @@ _PER_TABLE = (
     (GaugeMetricFamily, "sealed_rows", "sealed_rows", "Rows in memory that are being committed."),
     (GaugeMetricFamily, "sealed_bytes", "sealed_bytes", "The size of the sealed rows."),
     (GaugeMetricFamily, "commit_lag_seconds", "commit_lag_s", "The age of the oldest uncommitted row."),
-    (GaugeMetricFamily, "log_bytes", "log_bytes", "The write-ahead log's size on disk."),
+    (GaugeMetricFamily, "log_bytes", "log_bytes", "The uncommitted part of the write-ahead log."),
     (GaugeMetricFamily, "level_0_runs", "level_0_runs", "Sorted runs at level 0."),
     (GaugeMetricFamily, "data_files", "files", "Live data files."),
     (GaugeMetricFamily, "offset", "offset", "The end of the acknowledged rows."),
     (GaugeMetricFamily, "committed_offset", "committed_offset", "The end of the committed rows."),
 )
-SHARES = ("requests", "buffers", "scans", "upkeep")
+SHARES = ("requests", "buffers", "scans", "upkeep", "queries")
 
 
 class Metrics:
@@ -108,4 +108,5 @@ class _EngineCollector(Collector):
             used,
             limit,
             stalls,
+            CounterMetricFamily("rtd_log_stalls", "Times that a write waited at wal_limit.", self._engine.log_stalls),
         )

@@ -17,6 +17,7 @@ _SECRET_LENGTH_MIN = 8
 class Redactor:
     def __init__(self, config: Config) -> None:
         secrets = {*_secret_options(config.storage), *(os.environ.get(name, "") for name in _SECRET_VARIABLES)}
+        secrets |= set(re.findall(r"=([^&]+)", config.warehouse.partition("?")[2]))
         literals = [re.escape(secret) for secret in secrets if len(secret) >= _SECRET_LENGTH_MIN]
         self._pattern = re.compile("|".join([_URL_PASSWORD, *sorted(literals, key=len, reverse=True)]))
 

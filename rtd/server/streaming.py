@@ -64,6 +64,7 @@ class RowStream:
         self._headers = [(b"content-type", content_type.encode()), (b"vary", b"accept")]
         self._headers += [(name.encode(), str(value).encode()) for name, value in headers.items() if value is not None]
         self._gathered = bytearray()
+        self._waited_s = 0.0
         # Parquet saves rows up, so a small batch can set off a lot of work.
         self._saves_up = media_type == PARQUET
 
@@ -106,8 +107,12 @@ class RowStream:
                 await self._send(data[start : start + _PIECE_BYTES], more=True)
 
     async def _send(self, piece: bytes | memoryview, *, more: bool) -> None:
-        timeout_s = self._call.service.config.client_timeout
-        with anyio.move_on_after(timeout_s):
-            return await self._call.send({"type": "http.response.body", "body": piece, "more_body": more})
+        timeout_s, budget, began = self._call.service.config.client_timeout, self._engine.budget, anyio.current_time()
+        # However steadily it reads, a slow client must not keep writers out with the rows that its scan has pinned.
+        if not (self._waited_s > timeout_s and budget.buffers.contended and budget.readers_crowd_writers):
+            with anyio.move_on_after(timeout_s):
+                await self._call.send({"type": "http.response.body", "body": piece, "more_body": more})
+                self._waited_s += anyio.current_time() - began
+                return
         log.info("dropped a client of %s that had not kept up for %g s", self._call.route.name, timeout_s)
         raise HangUp

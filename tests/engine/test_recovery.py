@@ -1,11 +1,13 @@
 """Restarts, torn logs and retries."""
 
+import errno
+
 import anyio
 import pyarrow as pa
 import pytest
 
 from rtd.engine.ledger import PRODUCER_IDLE_S
-from rtd.errors import ConflictError, UnavailableError
+from rtd.errors import ConflictError, UnavailableError, UnsupportedError
 from rtd.tasks import task_group
 from rtd.units import MIB
 from tests.simulation.faults import Fault
@@ -302,3 +304,62 @@ async def test_leaving_by_cancellation_still_commits_and_releases(tmp_path):
         table = await engine.table("t")
         await table.write(batch((2, "b")))
         assert await keys(table) == [1, 2]
+
+
+@simulated
+async def test_a_table_that_storage_refuses_holds_up_no_other(world):
+    machine = world.machine()
+    engine = await machine.start()
+    for name in ("t", "sound"):
+        await (await keyed(engine, name=name)).write(batch((1, "a")))
+    world.inject(Fault.ERROR, "store write default.db/t/", times=None)
+    with anyio.fail_after(60):
+        engine = await machine.restart()
+    assert "cannot write" in engine.problems()["default.t"]
+    assert await keys(await engine.table("sound")) == [1]
+    world.heal()
+    assert await keys(await engine.table("t")) == [1]
+
+
+@simulated
+async def test_the_commit_lag_goes_on_rising_while_a_table_is_down(world):
+    engine = await world.machine().start()
+    table = await keyed(engine)
+    await table.write(batch((1, "a")))
+    world.inject(Fault.ERROR, "disk", times=None)
+    with pytest.raises(UnavailableError):
+        await table.write(batch((2, "a")))
+    await anyio.sleep(100)
+    assert engine.statistics()[0].commit_lag_s >= 100
+
+
+@simulated
+async def test_a_daemon_starts_on_a_full_warehouse_and_serves_reads(world):
+    machine = world.machine()
+    await (await keyed(await machine.start())).write(batch((1, "a")))
+    await machine.stop()
+
+    def refuse(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    world.store.write = refuse
+    assert await keys(await (await machine.start()).table("t")) == [1]
+
+
+@simulated
+async def test_the_log_of_a_newer_version_is_left_as_it_is(world, monkeypatch):
+    machine = world.machine()
+    with monkeypatch.context() as newer:
+        newer.setattr("rtd.engine.ownership._VERSION", "2")
+        await (await keyed(await machine.start())).write(batch((1, "a")))
+    snapshots, engine = snapshot_ids(world), await machine.restart()
+    assert "a newer rtd" in engine.problems()["default.t"]
+    assert (snapshot_ids(world), logged_keys(machine.logs(set_aside=False))) == (snapshots, [1])
+
+
+async def test_the_state_directory_of_a_newer_version_is_refused(tmp_path):
+    (tmp_path / "state").mkdir()
+    (tmp_path / "state/state.json").write_text('{"version": 2, "id": "x"}')
+    with pytest.raises(UnsupportedError, match="a newer rtd"):
+        async with running(tmp_path):
+            pass

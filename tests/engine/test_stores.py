@@ -1,9 +1,13 @@
 """The engine on S3, through a proxy that misbehaves."""
 
+import asyncio
+
 import anyio
 import pytest
 
 from rtd.errors import ConflictError, UnavailableError, UnsupportedError
+from rtd.lake.metadata import snapshot_path
+from rtd.lake.storage import Storage
 from rtd.tasks import task_group
 from tests.simulation.scenes import appending, batch, keys, until
 from tests.support.proxy import Hold, answer, drop_reply, strip_header
@@ -87,10 +91,18 @@ async def test_writes_are_acknowledged_through_an_outage_and_drain_after_it(tmp_
 
 
 @pytest.mark.parametrize("store", ["disk", "s3"])
-async def test_two_engines_that_race_for_a_table_never_both_win(tmp_path, request, store):
+async def test_two_engines_that_race_for_a_table_never_both_win(tmp_path, request, monkeypatch, store):
     bucket = request.getfixturevalue("s3") if store == "s3" else None
     warehouse, options = (bucket.url, bucket.options) if bucket else (str(tmp_path / "lake"), {})
-    winners = []
+    winners, barrier = [], asyncio.Barrier(2)
+    create = Storage.create
+
+    async def create_together(storage, path, data):
+        if path == snapshot_path(1):
+            await barrier.wait()
+        return await create(storage, path, data)
+
+    monkeypatch.setattr(Storage, "create", create_together)
 
     async def write(table, key):
         try:

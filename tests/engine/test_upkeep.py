@@ -1,11 +1,13 @@
-"""Commits, stops and writers beside a long compaction."""
+"""Commits come when they are due, whatever else is under way."""
 
 import anyio
 import pytest
 
-from rtd.errors import OverloadedError
+from rtd.engine.session import Session
+from rtd.errors import OverloadedError, UnavailableError
 from rtd.lake.compaction import Compaction
 from rtd.tasks import task_group
+from tests.simulation.faults import Fault
 from tests.simulation.scenes import appending, batch, keyed, lake_rows, numbered, rows, until
 from tests.simulation.world import simulated
 
@@ -101,3 +103,48 @@ async def test_writers_that_outrun_compaction_are_pushed_back_until_it_ends(worl
     assert engine.statistics()[0].level_0_runs == 13
     gate.is_open = True
     await table.write(numbered(0, 400))
+
+
+@simulated
+async def test_a_write_that_a_whole_commit_overtakes_is_committed_in_its_turn(world, monkeypatch):
+    table = await keyed(await world.machine(commit_interval_s=10).start())
+    await table.write(batch((1, "a")))
+    await anyio.sleep(9)
+    apply = Session._apply
+
+    async def slowly(*arguments):
+        await anyio.sleep(3)
+        await apply(*arguments)
+
+    monkeypatch.setattr(Session, "_apply", slowly)
+    await table.write(batch((2, "a")))
+    await anyio.sleep(11)
+    assert await lake_rows(world) == [(1, "a"), (2, "a")]
+
+
+@simulated
+async def test_a_stop_gives_up_a_full_compaction_too(world, gate):
+    machine = world.machine()
+    table = await keyed(await machine.start())
+    await table.write(batch((1, "a")))
+
+    async def compact():
+        with pytest.raises(UnavailableError, match="gave way"):
+            await table.compact()
+
+    async with task_group() as tasks:
+        tasks.start_soon(compact)
+        await until(lambda: gate.held)
+        with anyio.fail_after(5):
+            await machine.stop()
+
+
+@simulated
+async def test_commits_pass_the_search_for_orphans(world):
+    table = await keyed(await world.machine().start())
+    await table.write(batch((1, "a")))
+    world.random.uniform = lambda low, high: high
+    listing = world.inject(Fault.PAUSE, "store list .*/manifest$")
+    await until(lambda: listing.hits, timeout_s=4000, step_s=1)
+    with anyio.fail_after(10):
+        await table.commit((await table.write(batch((2, "a")))).offset)

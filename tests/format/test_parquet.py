@@ -1,5 +1,8 @@
 """Damaged footers."""
 
+import gc
+import weakref
+
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -18,10 +21,14 @@ def read_whole(data):
             footer.decode({0: data}, group, [name])
 
 
-def test_no_flipped_bit_in_a_footer_ends_the_process_or_raises_another_error():
+def small_file():
     sink = pa.BufferOutputStream()
     pq.write_table(pa.table({"a": [1, None], "b": ["x", "y"]}), sink, store_schema=False)
-    sound, refused = sink.getvalue().to_pybytes(), 0
+    return sink.getvalue().to_pybytes()
+
+
+def test_no_flipped_bit_in_a_footer_ends_the_process_or_raises_another_error():
+    sound, refused = small_file(), 0
     read_whole(sound)
     for bit in range(8 * (len(sound) - footer_size(sound)), 8 * (len(sound) - 8)):
         data = bytearray(sound)
@@ -31,3 +38,10 @@ def test_no_flipped_bit_in_a_footer_ends_the_process_or_raises_another_error():
         except CorruptionError:
             refused += 1
     assert refused > 100
+
+
+def test_checking_a_footer_keeps_nothing_alive():
+    data = small_file()
+    footer = weakref.ref(Footer(data[-footer_size(data) :], len(data)))
+    gc.collect()
+    assert footer() is None

@@ -7,6 +7,7 @@ import pytest
 from rtd.lake import compaction
 from rtd.lake.check import check_table
 from rtd.realtime import RealtimeContext, RealtimeWriter, open_table
+from rtd.units import MIB
 from tests.support.tables import definition, scan, tuples
 
 
@@ -122,9 +123,11 @@ async def test_commits_between_a_rewrite_and_its_snapshot_stand(tmp_path, key_ty
             work = compaction.everything(table)
             assert work.lets_commits_pass
             await work.rewrite()
-            for _ in range(random.integers(1, 4)):
-                await commit(some_keys())
-            await work.publish(table.version)
+            for _ in range(2):
+                for _ in range(random.integers(3)):
+                    await commit(some_keys())
+                await work.catch_up(table.version)
+            await work.publish()
             found = await scan(table, committed=True)
             assert sorted(tuples(found)) == sorted((key, value) for key, value in expected.items() if value >= 0)
             assert await check_table(table) == []
@@ -136,3 +139,34 @@ async def test_no_commit_may_pass_a_compaction_of_the_level_that_lifts_merge_int
         for keys in ([1, 3], [2, 4]):
             await t.commit(keys, compact=False)
         assert not compaction.everything(table).lets_commits_pass
+
+
+@pytest.mark.parametrize("options", [{}, {"num-levels": "6", "num-sorted-run.compaction-trigger": "5"}])
+@pytest.mark.parametrize("is_hot", [True, False])
+async def test_levels_do_not_run_out_and_no_rewrite_holds_up_commits(tmp_path, monkeypatch, options, is_hot):
+    rewrite, holding = compaction.Compaction.rewrite, []
+
+    async def watched(work):
+        before = set(tmp_path.rglob("*.parquet"))
+        await rewrite(work)
+        holding.extend(() if work.lets_commits_pass else set(tmp_path.rglob("*.parquet")) - before)
+
+    monkeypatch.setattr(compaction.Compaction, "rewrite", watched)
+    async with opened(tmp_path, **options) as table:
+        t = Counted(table)
+        await t.commit(np.arange(5000))
+        (large,) = t.files
+        for step in range(45):
+            await t.commit([7] if is_hot else [step, 4000 + step])
+        assert (holding, await check_table(table)) == ([], [])
+        assert large.name in {file.name for file in t.files}
+        assert len(await scan(table, committed=True)) == 5000
+
+
+async def test_a_flush_makes_do_with_the_memory_that_a_compaction_leaves(tmp_path):
+    create = definition({"k": "BIGINT", "v": "BIGINT"}, ["k"], options={"bucket": "1"})
+    async with open_table(tmp_path, "t", create=create, memory_bytes=8 * MIB) as table:
+        budget, keys = table.budget, np.random.default_rng(0).permutation(100_000)
+        with budget.compactions.take(budget.compactions.limit), budget.upkeep.take(budget.compactions.limit):
+            await Counted(table).commit(keys, compact=False)
+        assert sorted((await scan(table, committed=True))["k"].to_pylist()) == sorted(keys)

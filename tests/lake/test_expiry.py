@@ -3,10 +3,10 @@ import json
 import anyio
 import pytest
 
-from rtd.errors import CorruptionError, NotFoundError, UnavailableError
+from rtd.errors import CorruptionError, NotFoundError, UnavailableError, UnsupportedError
 from rtd.lake import compaction
 from rtd.lake.check import check_table
-from rtd.lake.expiry import ORPHAN_AGE_S, expire, remove_orphans
+from rtd.lake.expiry import ORPHAN_AGE_S, expire, old_files, remove_orphans
 from tests.simulation.audit import Auditor
 from tests.simulation.faults import Fault
 from tests.simulation.scenes import (
@@ -46,7 +46,7 @@ async def aged(world, options=EXPIRE_HARD):
 
 async def orphans_of(table):
     await anyio.sleep(ORPHAN_AGE_S + 1)
-    return await remove_orphans(table)
+    return await remove_orphans(table, await old_files(table))
 
 
 @pytest.mark.parametrize("options", [{}, {"deletion-vectors.enabled": "false", "changelog-producer": "input"}])
@@ -114,7 +114,10 @@ async def test_a_table_with_branches_is_left_alone(world):
     table = await aged(world)
     await staged(table, (9, "perhaps the branch's"))
     world.store.write(f"{FOLDER}/branch/branch-b/schema/schema-0", b"{}")
-    assert (await expire(table), await orphans_of(table)) == (0, 0)
+    before = set(world.store.files)
+    with pytest.raises(UnsupportedError, match="has branches"):
+        await expire(table)
+    assert (await orphans_of(table), set(world.store.files)) == (0, before)
 
 
 @simulated
@@ -175,7 +178,7 @@ async def test_only_old_files_that_nothing_names_are_orphans(world):
     world.store.write(f"{FOLDER}/snapshot/.1234.tmp", b"")
     await anyio.sleep(ORPHAN_AGE_S + 1)
     (young,) = (await staged(table, (9, "young"))).entries
-    assert await remove_orphans(table) == 2
+    assert await remove_orphans(table, await old_files(table)) == 2
     assert set(world.store.files) == needed | {f"{FOLDER}/bucket-0/{young.file.name}"}
 
 

@@ -192,6 +192,30 @@ def test_a_client_that_stops_reading_is_dropped_and_holds_nothing(server, http, 
             response.read()
 
 
+def test_a_client_that_reads_slowly_is_dropped_only_once_its_scan_keeps_writers_out(server, http, large):
+    before, budget = broken_off(http, "scan"), server.engine.budget
+    for part in range(6, 16):
+        if part == 14:  # The last two stay in memory.
+            http.post(f"{large}/commit").ok()
+        write_arrow(http, large, wide_rows(part * 5000, 5000)).ok()
+    with http.open("GET", f"{large}/rows") as response, ThreadPoolExecutor(1) as pool:
+        http.post(f"{large}/commit").ok()
+        for _ in range(20):
+            time.sleep(0.1)
+            response.read(3 * MIB // 2)
+        assert (broken_off(http, "scan"), budget.readers_crowd_writers) == (before, True)
+        others = server.portal.call(budget.buffers.take, budget.buffers.limit - budget.buffers.used)
+        try:
+            writing = pool.submit(http.post, f"{large}/rows", json=ROWS)
+            eventually(lambda: budget.buffers.contended)
+            with pytest.raises((IncompleteRead, ConnectionError)):
+                response.read()
+            writing.result().ok()
+        finally:
+            server.portal.call(others.release)
+    assert budget.held_for_readers == 0
+
+
 def test_an_idle_follower_is_kept_until_it_leaves(http, orders):
     before = broken_off(http, "changes")
     with http.open("GET", f"{orders}/changes") as feed:

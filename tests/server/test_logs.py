@@ -43,6 +43,10 @@ def test_passwords_in_urls_are_hidden():
     )
 
 
+def test_the_query_of_the_warehouse_url_is_hidden():
+    assert formatted("sent hunter2-hunter2", warehouse="dav://host/w?a=1&token=hunter2-hunter2").endswith("sent ***")
+
+
 def test_a_store_that_echoes_the_secret_leaks_it_to_no_reply_or_journal(tmp_path, s3, proxy):
     log = tmp_path / "daemon.log"
     log.touch()

@@ -52,6 +52,7 @@ class Figures:
     open_requests: float
     open_cpu_ms: float
     resident_mib: float
+    cache_mib: float
     descriptors: int
 
     def __str__(self):
@@ -101,6 +102,7 @@ async def grow(folder, kind, commits, stretches, rows_per_write):
                         open_requests=open_requests,
                         open_cpu_ms=open_ms,
                         resident_mib=resident_mib,
+                        cache_mib=engine.budget.cache.used / MIB,
                         descriptors=descriptors,
                     )
                 )
