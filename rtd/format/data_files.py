@@ -26,12 +26,19 @@ _NESTED_ID_BASE = 536870911
 
 # A row group is the unit of a read: small enough for a lookup, large enough to spread Python's cost per call.
 ROW_GROUP_ROWS = 64 * 1024
-_ROW_GROUP_BYTES = 6 * MIB
+ROW_GROUP_BYTES = 6 * MIB
 _SAMPLE_ROWS = 1024
 
 
 def encode_data_file(
-    rows: pa.Table, schema: TableSchema, *, name: str, level: int, created_ms: int, first_sequence: int = 0
+    rows: pa.Table,
+    schema: TableSchema,
+    *,
+    name: str,
+    level: int,
+    created_ms: int,
+    first_sequence: int = 0,
+    group_bytes: int = ROW_GROUP_BYTES,
 ) -> tuple[pa.Buffer, DataFile]:
     """Encode rows and describe them for a manifest.
 
@@ -40,7 +47,7 @@ def encode_data_file(
     """
     options, keys = schema.options, schema.key_fields
     bounds = {field.name: measure(rows.column(field.name), field.type) for field in schema.fields}
-    data = _encode_parquet(rows, schema, bounds)
+    data = _encode_parquet(rows, schema, bounds, group_bytes)
 
     def stats(fields: Sequence[Field], modes: Sequence[str]) -> Stats:
         loose = [loosen(bounds[field.name], field.type, mode) for field, mode in zip(fields, modes, strict=True)]
@@ -74,7 +81,7 @@ def encode_data_file(
     )
 
 
-def _encode_parquet(rows: pa.Table, schema: TableSchema, bounds: dict[str, Bounds]) -> pa.Buffer:
+def _encode_parquet(rows: pa.Table, schema: TableSchema, bounds: dict[str, Bounds], group_bytes: int) -> pa.Buffer:
     fields = [*SYSTEM_FIELDS, *schema.fields] if schema.key_fields else list(schema.fields)
     columns = [rows.column(field.name) for field in (*schema.key_fields, *fields)]
     fields[:0] = [Field(_KEY_ID_BASE + key.id, KEY_PREFIX + key.name, key.type) for key in schema.key_fields]
@@ -90,7 +97,7 @@ def _encode_parquet(rows: pa.Table, schema: TableSchema, bounds: dict[str, Bound
     pq.write_table(
         pa.Table.from_arrays(columns, schema=layout),
         sink,
-        row_group_size=max(1, min(ROW_GROUP_ROWS, _ROW_GROUP_BYTES * rows.num_rows // max(rows.nbytes, 1))),
+        row_group_size=max(1, min(ROW_GROUP_ROWS, group_bytes * rows.num_rows // max(rows.nbytes, 1))),
         compression="none" if compression == "uncompressed" else compression,
         compression_level=schema.options.zstd_level if compression == "zstd" else None,
         use_dictionary=[field.name for field, column in zip(fields, columns, strict=True) if _repeats(column)],

@@ -157,8 +157,7 @@ class BucketReader:
         self._indexes = {}
         try:
             while cursors := [cursor for cursor in cursors if await cursor.fill()]:
-                # Every source has all of its keys up to this one at hand.
-                bound = min(cursor.key_after(step) for cursor in cursors)
+                bound = _bound(cursors, step)
                 parts = [part for cursor in cursors if (part := cursor.take_through(bound)).num_rows]
                 yield await self._compute(partial(concat, parts), sum(part.nbytes for part in parts))
         finally:
@@ -289,6 +288,19 @@ class _Cursor:
     def key_after(self, rows: int) -> Key:
         return self._keys[min(self._taken + rows, len(self._keys)) - 1]
 
+    def rows_through(self, bound: Key) -> int:
+        return max(0, self._keys.search(bound, "right") - self._taken)
+
     def take_through(self, bound: Key) -> pa.RecordBatch:
-        start, self._taken = self._taken, max(self._taken, self._keys.search(bound, "right"))
-        return self._rows.slice(start, self._taken - start)
+        rows = self._rows.slice(self._taken, self.rows_through(bound))
+        self._taken += rows.num_rows
+        return rows
+
+
+def _bound(cursors: Sequence[_Cursor], step: int) -> Key:
+    """A key up to which every source has all of its rows at hand: about two steps' worth, however many sources."""
+    bound = min(cursor.key_after(step) for cursor in cursors)
+    counts = [cursor.rows_through(bound) for cursor in cursors] if len(cursors) > 2 else []
+    if sum(counts) <= 2 * step:
+        return bound
+    return min(cursor.key_after(max(1, max(counts) * 2 * step // sum(counts))) for cursor in cursors)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 import pyarrow as pa
 
 from rtd.format.buckets import BucketId
-from rtd.format.data_files import encode_data_file
+from rtd.format.data_files import ROW_GROUP_BYTES, encode_data_file
 from rtd.format.manifests import DataFile
 from rtd.format.schema import TableSchema
 from rtd.lake.file_reader import FileReader, OpenFile
@@ -89,12 +89,20 @@ class FileWriter:
         table, schema, now_ms = self._table, self._schema, self._table.runtime.now_ms()
         suffix = _FULL_SUFFIX if draft.is_full else "-0.parquet"
         name = f"{'changelog' if self._changelog else 'data'}-{table.runtime.uuid()}{suffix}"
+        # A merge holds a row group of each of its runs, so these shrink with the budget.
+        group_bytes = min(ROW_GROUP_BYTES, table.budget.compactions.limit // 24)
 
         def encode() -> tuple[memoryview, DataFile, KeyIndex | None]:
             rows = pa.Table.from_batches(draft.batches)
             draft.batches.clear()
             data, file = encode_data_file(
-                rows, schema, name=name, level=self._level, created_ms=now_ms, first_sequence=draft.first_sequence
+                rows,
+                schema,
+                name=name,
+                level=self._level,
+                created_ms=now_ms,
+                first_sequence=draft.first_sequence,
+                group_bytes=group_bytes,
             )
             # Later commits look for their keys in this file. Indexing a copy of them now saves reading it back.
             wanted = schema.options.hides_level_0 and not self._changelog

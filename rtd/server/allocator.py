@@ -7,6 +7,7 @@ import ctypes
 import os
 import platform
 import sys
+from functools import cache
 from pathlib import Path
 
 import anyio
@@ -23,18 +24,28 @@ _INTERVAL_S = 0.25
 
 def tune_malloc() -> None:
     """By default glibc gives each thread a heap of its own, and puts blocks of up to 32 MiB there, never to shrink."""
-    if platform.libc_ver()[0] == "glibc":
-        libc = ctypes.CDLL(None)
+    if libc := _glibc():
         for parameter, value in ((_M_ARENA_MAX, 1), (_M_MMAP_THRESHOLD, 4 * MIB), (_M_TRIM_THRESHOLD, 32 * MIB)):
             libc.mallopt(parameter, value)
 
 
 async def return_unused(runtime: Runtime, budget_bytes: int) -> None:
-    """Have Arrow give freed memory back whenever the process outgrows its budget. Linux only."""
+    """Have the allocators give freed memory back whenever the process outgrows its budget. Linux only."""
     while sys.platform == "linux":
         await anyio.sleep(_INTERVAL_S)
         if _resident_bytes() > budget_bytes + _PROCESS_BYTES:
-            await runtime.compute(pa.default_memory_pool().release_unused)
+            await runtime.compute(_release)
+
+
+def _release() -> None:
+    pa.default_memory_pool().release_unused()
+    if libc := _glibc():
+        libc.malloc_trim(0)
+
+
+@cache
+def _glibc() -> ctypes.CDLL | None:
+    return ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
 
 def _resident_bytes() -> int:

@@ -7,6 +7,7 @@ import pytest
 from rtd.lake import compaction
 from rtd.lake.check import check_table
 from rtd.realtime import RealtimeContext, RealtimeWriter, open_table
+from rtd.rows.merging.picking import Deduplicate
 from rtd.units import MIB
 from tests.support.tables import definition, scan, tuples
 
@@ -170,3 +171,17 @@ async def test_a_flush_makes_do_with_the_memory_that_a_compaction_leaves(tmp_pat
         with budget.compactions.take(budget.compactions.limit), budget.upkeep.take(budget.compactions.limit):
             await Counted(table).commit(keys, compact=False)
         assert sorted((await scan(table, committed=True))["k"].to_pylist()) == sorted(keys)
+
+
+async def test_a_merge_of_many_runs_sorts_few_rows_at_a_time(tmp_path, monkeypatch):
+    monkeypatch.setattr("rtd.lake.bucket_reader.ROW_GROUP_ROWS", 1000)
+    merge, sizes = Deduplicate.merge, []
+    async with opened(tmp_path) as table:
+        t = Counted(table)
+        for run in range(9):
+            await t.commit(np.arange(run, 27_000, 9), compact=False)
+        monkeypatch.setattr(Deduplicate, "merge", lambda engine, rows: sizes.append(len(rows)) or merge(engine, rows))
+        await compaction.everything(table).run()
+    assert sum(sizes) == 27_000
+    assert max(sizes) <= 2000
+    assert len(sizes) <= 14 + 9  # Full ranges, and the end of each run.
