@@ -60,6 +60,8 @@ def _measurements(run: Run, peer_names: Sequence[str], figures: Figures) -> Iter
     for _ in range(_WRITE_ROUNDS):  # They take turns, so that a drift in the machine's speed meets them all.
         if run.parts & _AFTER_UPSERTS:
             yield "upserts", partial(writes.upserts, key=Key.INTEGER)
+        if "upserts" in run.parts and "lance" in peer_names:  # The one peer that comes close.
+            yield "lance upserts", partial(peers.upserts, name="lance")
         if "keys" in run.parts:
             yield "UUID keys", partial(writes.upserts, key=Key.UUID)
             yield "composite keys", partial(writes.upserts, key=Key.COMPOSITE)

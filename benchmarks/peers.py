@@ -6,6 +6,7 @@ import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -155,6 +156,10 @@ async def measure(run: Run, name: str) -> Figures:
         if "latency" in run.parts:
             figures["write_read_ms"] = _write_then_read(run, peer, model).median_ms
     return {f"{name}.{measure}": value for measure, value in figures.items()}
+
+
+async def upserts(run: Run, name: str) -> Figures:
+    return await measure(replace(run, parts=frozenset(["upserts"])), name)
 
 
 def _upserts(run: Run, peer: Peer, model: Model) -> Figures:

@@ -19,6 +19,7 @@ from rtd.realtime import RealtimeContext, RealtimeWriter, ScanPlan, open_table, 
 
 _STREAMED_SCANS = 3
 _MANY_KEYS = 1000
+_LOOKUP_ROUNDS = 5
 _PROFILED_S_MIN = 2
 
 
@@ -102,21 +103,24 @@ async def lookups(run: Run) -> Figures:
         table = db.table(TABLE)
         await table.write(model.updates(1))  # Makes this process the table's owner, as a daemon is.
         await table.commit()
-        figures["rtd.lookup_ms"] = await _warm_ms(run, "lookup", table, model, 1, 500)
-        figures["rtd.lookup_many_ms"] = await _warm_ms(run, "lookup-many", table, model, _MANY_KEYS, 20)
+        one, many = Samples(), Samples()
+        for _ in range(_LOOKUP_ROUNDS):  # They take turns, so that a drift in the machine's speed meets both.
+            one += await _warm(run, "lookup", table, model, 1, 100)
+            many += await _warm(run, "lookup-many", table, model, _MANY_KEYS, 4)
+        figures["rtd.lookup_ms"], figures["rtd.lookup_many_ms"] = one.median_ms, many.median_ms
         await table.write(model.updates(model.size // 100))
-        figures["rtd.lookup_with_memory_ms"] = await _warm_ms(run, "lookup-with-memory", table, model, 1, 500)
+        figures["rtd.lookup_with_memory_ms"] = (await _warm(run, "lookup-with-memory", table, model, 1, 500)).median_ms
     return figures
 
 
-async def _warm_ms(run: Run, name: str, table: rtd.Table, model: Model, size: int, times: int) -> float:
+async def _warm(run: Run, name: str, table: rtd.Table, model: Model, size: int, times: int) -> Samples:
     picks = [model.pick(size) for _ in range(run.repeats(times))]
     await _look_up(table, model, picks)
     with profiled(run.profile, name):
         samples = await _look_up(table, model, picks)
         while run.profile and sum(samples) < _PROFILED_S_MIN:
             samples += await _look_up(table, model, picks)
-    return samples.median_ms
+    return samples
 
 
 async def _look_up(table: rtd.Table, model: Model, picks: list[Numbers]) -> Samples:

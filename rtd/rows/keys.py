@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from rtd.format.types import Stored, as_stored
 from rtd.format.words import ByteWords, Words, as_arrow, contiguous, flags, integers, is_bytes
-from rtd.rows.order import Indices, groups
+from rtd.rows.order import Indices, firsts, groups
 
 Key = tuple[Stored, ...]
 
@@ -33,6 +33,9 @@ class SortedKeys:
         """Each of these keys once, whatever their order."""
         if len(columns[0]) < 2:
             return cls(columns)
+        if len(columns) == 1 and pa.types.is_signed_integer(columns[0].type):
+            values = np.sort(integers(columns[0]))
+            return cls([as_arrow(values[firsts(values)])])
         order, starts = groups(columns)
         return cls([column.take(as_arrow(order[starts])) for column in columns])
 

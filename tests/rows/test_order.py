@@ -46,6 +46,13 @@ def test_rows_sort_and_group_as_tuples_do(seed):
     assert [comparable[at] for at in order[starts]] == sorted(set(comparable))
 
 
+@pytest.mark.parametrize("seed", range(40))
+def test_distinct_keys_come_once_and_in_order(seed):
+    rows, kinds = random_columns(random.Random(seed), 50)
+    found = SortedKeys.distinct(arrays(rows, kinds))
+    assert found.columns == SortedKeys(arrays(sorted(set(rows)), kinds)).columns
+
+
 def test_floats_order_as_in_java_and_nulls_lose_in_either_direction():
     column = pa.array([math.nan, 0.0, None, -0.0, -math.inf, math.inf, -1.5, -math.nan])
     assert stable_order(rank([column])).tolist() == [2, 4, 6, 3, 1, 5, 0, 7]
