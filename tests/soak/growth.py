@@ -10,5 +10,5 @@ async def test_five_thousand_small_commits_level_off(tmp_path, kind, rows_per_wr
     _, early, _, _, late = await grow(tmp_path, kind, commits=5000, stretches=5, rows_per_write=rows_per_write)
     for name in ("live_files", "stored_files", "snapshots", "manifests", "requests_per_commit", "open_requests"):
         assert getattr(late, name) <= 1.25 * getattr(early, name), name
-    assert late.resident_mib <= early.resident_mib + 64, "it grew by more than the whole budget"
+    assert late.resident_mib <= early.resident_mib + 24
     assert late.descriptors <= early.descriptors + 4
