@@ -150,6 +150,11 @@ class Budget:
         self.shares = (self.requests, self.buffers, self.scans, self.upkeep, self.queries)
 
     @property
+    def left_to_commits(self) -> int:
+        """The most of `upkeep` that can be had without waiting for a compaction."""
+        return self.upkeep.limit - self.compactions.used
+
+    @property
     def readers_crowd_writers(self) -> bool:
         return 4 * self.held_for_readers > self.buffers.limit
 

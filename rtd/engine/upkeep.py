@@ -139,17 +139,16 @@ class Upkeep:
         await self._attempt("expiry", expire, _TIDY_INTERVAL_S)
         await self._attempt("orphan removal", remove_orphans, _ORPHAN_INTERVAL_S)
 
-    async def _attempt(self, chore: str, work: Callable[[], Awaitable[object]], interval_s: float) -> bool:
+    async def _attempt(self, chore: str, work: Callable[[], Awaitable[object]], interval_s: float) -> None:
         """Do a chore if it is due. One that fails is reported and put off, and holds up neither writes nor commits."""
         if anyio.current_time() < self._due[chore]:
-            return False
+            return
         try:
             await work()
         except (UnavailableError, CorruptionError, UnsupportedError) as error:
             log.warning("%s failed, and will be tried again: %s", chore, error)
             self.faults[chore] = f"{chore} failed: {error}"
             self._due[chore] = anyio.current_time() + max(_RETRY_S, interval_s / 24)
-            return False
-        self.faults.pop(chore, None)
-        self._due[chore] = anyio.current_time() + interval_s
-        return True
+        else:
+            self.faults.pop(chore, None)
+            self._due[chore] = anyio.current_time() + interval_s

@@ -37,8 +37,8 @@ def encode_data_file(
     name: str,
     level: int,
     created_ms: int,
+    group_bytes: int,
     first_sequence: int = 0,
-    group_bytes: int = ROW_GROUP_BYTES,
 ) -> tuple[pa.Buffer, DataFile]:
     """Encode rows and describe them for a manifest.
 

@@ -175,7 +175,8 @@ class FileReader:
         """As `read`, but from the cache if that has the columns. With `keeps`, they stay there while there is room."""
         key, names = (self._id, group, self._schema.id), [field.name for field in fields]
         held: pa.RecordBatch = self._cache.get(key) or counted(0)
-        if missing := [field for field in fields if field.name not in held.schema.names]:
+        held_names = set(held.schema.names)
+        if missing := [field for field in fields if field.name not in held_names]:
             if not keeps:
                 return await self.read(opened, group, fields, then)
             more = await self.read(opened, group, missing)

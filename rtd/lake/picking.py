@@ -35,7 +35,7 @@ def pick_everything(bucket: Bucket, options: TableOptions) -> Pick | None:
 def pick_closing_gaps(bucket: Bucket, options: TableOptions) -> list[Pick]:
     """Lifts need free levels below the newest run. When most lie above it, the runs move up as they are."""
     runs = bucket.runs
-    if not options.hides_level_0 or not runs or bucket.level_0_runs:
+    if not runs or bucket.level_0_runs:
         return []
     top, lowest = max(options.top_level, runs[-1][0].level), runs[0][0].level
     if top - len(runs) <= 2 * (lowest - 1):

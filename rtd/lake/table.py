@@ -70,11 +70,9 @@ class LakeTable:
             schema = self.schemas[max(self.schemas)]
             if obstacle := read_obstacle(schema):
                 raise UnsupportedError(f"rtd cannot read table {self.name}: {obstacle}")
-            if snapshot is None:
-                self.version = Version()
-            elif snapshot != self.version.snapshot:
-                async with self.unless_expired(snapshot.id):
-                    self.version = await self.metadata.version(snapshot, self.version)
+            if snapshot != self.version.snapshot:
+                async with self.unless_expired(snapshot.id if snapshot else 0):
+                    self.version = await self.metadata.version(snapshot, self.version) if snapshot else Version()
             self.schema = schema
 
     @asynccontextmanager
