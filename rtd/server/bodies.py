@@ -36,7 +36,6 @@ class _Sized(Protocol):
 
 
 T = TypeVar("T", bound=_Sized)
-R = TypeVar("R")
 
 
 def check_media_type(call: Call, allowed: Collection[str]) -> None:
@@ -81,28 +80,20 @@ class Body:
 
     async def decode(self, decode: Callable[[bytes, int], T]) -> T:
         """Run `decode(data, limit_bytes)`, which raises `TooLargeError` rather than pass the limit."""
-        return (await self.decode_and(decode, lambda _: None))[0]
-
-    async def decode_and(self, decode: Callable[[bytes, int], T], then: Callable[[T], R]) -> tuple[T, R]:
-        """The same, and what `then` makes of the result in the same thread."""
-        size, compute = len(self.data), self._engine.runtime.compute
-
-        def work(limit: int) -> tuple[T, R]:
-            decoded = decode(self.data, limit)
-            return decoded, then(decoded)
-
+        size = len(self.data)
+        compute = self._engine.runtime.compute
         first_limit = min(max(size * _SWELLING, _FIRST_TRY_BYTES_MIN), self._bytes_max)
         try:
             await self._grow(size + first_limit)
-            results = await compute(partial(work, first_limit), size)
+            decoded = await compute(partial(decode, self.data, first_limit), size)
         except TooLargeError:
             if first_limit == self._bytes_max:
                 raise
             await self._grow(size + self._bytes_max)
-            results = await compute(partial(work, self._bytes_max), self._bytes_max)
+            decoded = await compute(partial(decode, self.data, self._bytes_max), self._bytes_max)
         self.data = b""
-        self._settle(max(size, results[0].get_total_buffer_size()))
-        return results
+        self._settle(max(size, decoded.get_total_buffer_size()))
+        return decoded
 
     async def _receive(self) -> bytes:
         timeout_s = self._call.service.config.client_timeout

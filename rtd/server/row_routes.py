@@ -1,7 +1,6 @@
 """Routes that write and read rows."""
 
 from collections.abc import Callable, Mapping
-from functools import partial
 from typing import Any
 
 import pyarrow as pa
@@ -65,7 +64,7 @@ async def write(call: Call) -> Response:
         decoder = _decoder(call, table)
         async with Body(call) as body:
             result = await table.write(
-                partial(body.decode_and, decoder),
+                await body.decode(decoder),
                 delete=query.get("op") == "delete",
                 producer=query.get("producer"),
                 sequence=query.get("sequence"),
