@@ -48,9 +48,13 @@ def _with_defaults(folder, settings):
 
 
 class Daemon:
-    """`with Daemon(tmp_path) as daemon:` starts it, and kills it at the end. The URL stays the same over restarts."""
+    """`with Daemon(tmp_path) as daemon:` starts it, and kills it at the end. The URL stays the same over restarts.
 
-    def __init__(self, folder, *arguments, env=None, tls=None, **settings):
+    It runs today's code, or `release` from tests/support/releases.py. That attribute may change between runs.
+    """
+
+    def __init__(self, folder, *arguments, env=None, tls=None, release=None, **settings):
+        self.release = release
         self.folder = Path(folder)
         self.folder.mkdir(parents=True, exist_ok=True)
         self.arguments = list(map(str, arguments))
@@ -69,11 +73,16 @@ class Daemon:
 
     def start(self, *, wait=True):
         variables = {f"RTD_{key.upper()}": value for key, value in self.settings.items()}
+        program = RTD
+        environment = clean_environment() | {"AWS_EC2_METADATA_DISABLED": "true"} | variables | self.env
+        if self.release is not None:
+            program = self.release.rtd
+            environment = self.release.environment(environment)
         with (self.folder / "daemon.log").open("ab") as log:
             self.process = subprocess.Popen(
-                [RTD, "serve", *self.arguments],
+                [program, "serve", *self.arguments],
                 cwd=self.folder,
-                env=clean_environment() | {"AWS_EC2_METADATA_DISABLED": "true"} | variables | self.env,
+                env=environment,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
