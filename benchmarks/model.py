@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 from benchmarks.orders import AMOUNT_ABOVE, Key, Numbers, amounts, make_rows, serials_of
 
 BATCH_ROWS = 10_000
-_NEW_ROWS = 2_000
 _CHUNK_ROWS = 100_000
 _SEED = 20240607
 
@@ -52,11 +51,15 @@ class Model:
             yield self._write(numbers[start : start + batch_rows].astype(np.int64))
 
     def upserts(self, batches: int) -> Iterator[pa.RecordBatch]:
-        """Batches in which four keys of five exist. No key is twice in a batch, since SQL's MERGE refuses that."""
         for _ in range(batches):
-            numbers = np.concatenate([self.pick(BATCH_ROWS - _NEW_ROWS), self._new_keys(_NEW_ROWS)])
-            self._random.shuffle(numbers)
-            yield self._write(numbers)
+            yield self.upsert(BATCH_ROWS)
+
+    def upsert(self, count: int) -> pa.RecordBatch:
+        """A batch in which four keys of five exist. No key is twice in it, since SQL's MERGE refuses that."""
+        new = count // 5
+        numbers = np.concatenate([self.pick(count - new), self._new_keys(new)])
+        self._random.shuffle(numbers)
+        return self._write(numbers)
 
     def updates(self, count: int) -> pa.RecordBatch:
         return self._write(self.pick(count))

@@ -13,13 +13,25 @@ from functools import partial
 from multiprocessing import get_context
 from typing import Any, TypeAlias
 
-from benchmarks import floors, memory, peers, reads, s3, small_requests, writes
+from benchmarks import floors, latency, memory, partitions, peers, reads, s3, small_requests, writes
 from benchmarks.orders import Key
 from benchmarks.run import Figures, Run
 
 Measurement: TypeAlias = Callable[[Run], Coroutine[Any, Any, Figures]]
 
-SPEED_PARTS = ("upserts", "keys", "appends", "latency", "clients", "scans", "lookups", "sizes", "tenfold", "s3")
+SPEED_PARTS = (
+    "upserts",
+    "keys",
+    "appends",
+    "partitions",
+    "latency",
+    "requests",
+    "scans",
+    "lookups",
+    "sizes",
+    "tenfold",
+    "s3",
+)
 MEMORY_PARTS = ("memory", "recovery")
 PEERS_IN_TARGETS = {"upserts": ("lance", "paimon"), "scans": ("lance", "paimon"), "lookups": ("duckdb",)}
 
@@ -68,10 +80,13 @@ def _measurements(run: Run, peer_names: Sequence[str], figures: Figures) -> Iter
         if "appends" in run.parts:
             yield "appends", writes.appends
             yield "Parquet write", floors.parquet_write
+        if "partitions" in run.parts:
+            yield "365 partitions", partial(partitions.scattered, partitioned=True)
+            yield "no partitions", partial(partitions.scattered, partitioned=False)
     top_rate = figures.get("rtd.upserts_per_s", 0)
     plan: list[tuple[str, str, Measurement]] = [
-        ("latency", "write then read", partial(small_requests.latency, top_rate=top_rate)),
-        ("clients", "64 clients", small_requests.clients),
+        ("latency", "write then read", partial(latency.latency, top_rate=top_rate)),
+        ("requests", "small requests", small_requests.small_requests),
         ("scans", "full scan", partial(reads.scan, filtered=False)),
         ("scans", "filtered scan", partial(reads.scan, filtered=True)),
         ("scans", "Parquet read", floors.parquet_read),

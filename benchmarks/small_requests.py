@@ -1,163 +1,154 @@
-"""One row at a time over HTTP, against the same daemon's empty route."""
+"""One-row writes and lookups through the daemon, against PostgreSQL. Both clients run on this process's event loop."""
 
 import asyncio
-import math
 import os
-import time
-from collections.abc import Awaitable, Callable, Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
-from functools import partial
-from multiprocessing import get_context
+import tempfile
+from collections import defaultdict
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, Protocol, TypeAlias
 
-import aiohttp
+import asyncpg
+import numpy as np
 import pyarrow as pa
 
-import rtd
-from benchmarks.daemon import Served, check_table, serve
-from benchmarks.model import BATCH_ROWS, Model, check_lookup, single_rows
+from benchmarks.daemon import serve
+from benchmarks.model import Model, WrongResultError, check_lookup
 from benchmarks.profiling import profiled
 from benchmarks.run import TABLE, Figures, Run
-from benchmarks.timing import Samples, freeze_heap, spool, unspool
+from benchmarks.timing import Samples, freeze_heap
+from tests.support.postgres import Postgres
 
-T = TypeVar("T")
+Row: TypeAlias = dict[str, Any]
 
-_CLIENTS = 64
+_COLUMNS = ["id", "amount", "note"]
+_LOADED_ROWS = 100_000
 _ROUNDS = 5
-_RECORD = bytes(512)
-# Longer than the commit interval, so that a commit is always among the samples.
-_BULK_S = 12
-_PROBE_INTERVAL_S = 0.01
+# The requests of each kind in one round, by the number of tasks that share them.
+_REQUESTS = {1: 1000, 64: 8000}
+_CREATE = "CREATE TABLE orders (id bigint PRIMARY KEY, amount double precision, note text)"
+_UPSERT = (
+    "INSERT INTO orders VALUES ($1, $2, $3) "
+    "ON CONFLICT (id) DO UPDATE SET amount = excluded.amount, note = excluded.note"
+)
 
 
-class _Probe:
-    """Writes a row and reads it back. The answers are checked once the clocks have stopped."""
+class _Client(Protocol):
+    """What one task calls."""
 
-    def __init__(self, table: rtd.Table, rows: pa.RecordBatch) -> None:
-        self.unwritten = [(row, row.select(["id"])) for row in single_rows(rows)]
-        self._table = table
-        self._answers: list[tuple[pa.Table, pa.RecordBatch]] = []
+    def write(self, row: Row) -> Awaitable[object]: ...
 
-    async def step(self, samples: Samples) -> None:
-        row, key = self.unwritten.pop()
-        with samples.timing():
-            await self._table.write(row)
-            found = await self._table.lookup(key)
-        self._answers.append((found, row))
-
-    async def finish(self) -> None:
-        """The model counts the rows that were left over as written too."""
-        for found, row in self._answers:
-            check_lookup(found, row)
-        if self.unwritten:
-            await self._table.write(pa.concat_batches([row for row, _ in self.unwritten]))
+    def get(self, *, id: int) -> Awaitable[Any]: ...
 
 
-async def latency(run: Run, top_rate: float) -> Figures:
-    folder, model = run.copy_table("latency")
-    async with serve(folder) as served:
-        figures = await _alone(run, served, model) | await _beside_bulk(run, served, model, top_rate / 2)
-        await check_table(served.db.table(TABLE), model, committed=False)
-    return figures
+class _PostgresClient:
+    """asyncpg prepares each statement once for a connection, and each statement is a transaction."""
+
+    def __init__(self, connection: asyncpg.Connection) -> None:
+        self._connection = connection
+
+    def write(self, row: Row) -> Awaitable[object]:
+        done: Awaitable[object] = self._connection.execute(_UPSERT, row["id"], row["amount"], row["note"])
+        return done
+
+    def get(self, *, id: int) -> Awaitable[Any]:
+        found: Awaitable[Any] = self._connection.fetchrow("SELECT * FROM orders WHERE id = $1", id)
+        return found
 
 
-async def _alone(run: Run, served: Served, model: Model) -> Figures:
-    """rtd and the floor take turns, so that a drift in the machine's speed meets both."""
-    count, ours, floor = run.repeats(200), Samples(), Samples()
-    probe = _Probe(served.db.table(TABLE), model.updates(count * (_ROUNDS + 1)))
-    for _ in range(count):
-        await probe.step(Samples())
-    await served.settle()
-    freeze_heap()
-    log = os.open(run.folder / "floor.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
-    async with aiohttp.ClientSession() as session:
-        with profiled(run.profile, "write-then-read", served.pid):
+async def small_requests(run: Run) -> Figures:
+    model = Model()
+    loaded = pa.Table.from_batches(model.inserts(run.scaled(_LOADED_ROWS))).select(_COLUMNS)
+    async with serve(run.folder) as served, _postgres(run, loaded) as connections:
+        table = await served.db.create_table(TABLE, loaded.schema, primary_key=["id"])
+        await table.write(loaded)
+        await table.commit()
+        await served.settle()
+        systems: dict[str, Sequence[_Client]] = {
+            "rtd": [table] * len(connections),
+            "postgres": [_PostgresClient(connection) for connection in connections],
+        }
+        await _round(run, model, systems, defaultdict(Samples))  # Fills caches, and prepares the statements.
+        samples = defaultdict[str, Samples](Samples)
+        with profiled(run.profile, "requests", served.pid):
             for _ in range(_ROUNDS):
-                for _ in range(count):
-                    with floor.timing():
-                        await _empty_request(session, served)
-                        os.write(log, _RECORD)
-                        os.fdatasync(log)
-                        await _empty_request(session, served)
-                for _ in range(count):
-                    await probe.step(ours)
-    os.close(log)
-    await probe.finish()
-    return {"rtd.write_read_ms": ours.median_ms, "floor.write_read_ms": floor.median_ms}
+                await _round(run, model, systems, samples)
+        expected = model.rows(np.arange(model.size)).select(_COLUMNS)
+        check_lookup(await table.read(), expected)
+        records = await connections[0].fetch("SELECT * FROM orders")
+        check_lookup(pa.Table.from_pylist([dict(record) for record in records]), expected)
+    return {name: len(seconds) / sum(seconds) for name, seconds in samples.items()}
 
 
-async def _beside_bulk(run: Run, served: Served, model: Model, rate: float) -> Figures:
-    duration_s = run.repeats(_BULK_S)
-    batches = math.ceil(rate * duration_s / BATCH_ROWS)
-    file = spool(model.upserts(batches), model.key.schema, run.folder / "bulk.arrows")
-    # New keys, which the bulk writer cannot overwrite between a write and its read. Enough for twice the time.
-    count = round(2 * duration_s / _PROBE_INTERVAL_S)
-    probe, samples = _Probe(served.db.table(TABLE), next(model.inserts(count, count))), Samples()
-    freeze_heap()
-    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-        await asyncio.wrap_future(pool.submit(freeze_heap))  # Starts the process, and its imports, off the clock.
-        await asyncio.wrap_future(pool.submit(_write_bulk, served.daemon.url, None, rate))
-        with profiled(run.profile, "write-then-read-beside-bulk", served.pid):
-            bulk = pool.submit(_write_bulk, served.daemon.url, file, rate)
-            while not bulk.done() and probe.unwritten:
-                await probe.step(samples)
-                await asyncio.sleep(max(0, _PROBE_INTERVAL_S - samples[-1]))
-            seconds = await asyncio.wrap_future(bulk)
-    await probe.finish()
-    return {
-        "bulk.write_read_ms": samples.median_ms,
-        "bulk.write_read_p99_ms": samples.percentile_ms(99),
-        "bulk.write_read_max_ms": samples.percentile_ms(100),
-        "bulk.upserts_per_s": batches * BATCH_ROWS / seconds,
-    }
+async def _round(
+    run: Run, model: Model, systems: dict[str, Sequence[_Client]], samples: defaultdict[str, Samples]
+) -> None:
+    """Give the systems the same requests in turn, and add the seconds for each request to their samples.
 
-
-def _write_bulk(url: str, file: Path | None, rate: float) -> float:
-    """Keep to a schedule of `rate` rows a second, catching up after a delay. Returns the seconds that it took."""
-
-    async def write() -> float:
-        async with rtd.connect(url, token="") as db:
-            began, rows = time.perf_counter(), 0
-            for batch in unspool(file) if file else ():
-                await db.table(TABLE).write(batch)
-                rows += batch.num_rows
-                await asyncio.sleep(max(0, began + rows / rate - time.perf_counter()))
-            return time.perf_counter() - began
-
-    return asyncio.run(write())
-
-
-async def clients(run: Run) -> Figures:
-    model, count, ours, floor = Model(), _CLIENTS * run.repeats(40), Samples(), Samples()
-    async with serve(run.folder) as served, aiohttp.ClientSession() as session:
-        table = await served.create(model)
-        warming, *rounds = map(single_rows, model.inserts(count * (_ROUNDS + 1), count))
-        empty = partial(_in_parallel, lambda _: _empty_request(session, served), range(count))
+    Lookups follow writes, so that they meet recent rows as well as committed ones.
+    """
+    for tasks, requests in _REQUESTS.items():
+        count = run.repeats(requests)
+        rows = model.upsert(count).select(_COLUMNS).to_pylist()
+        expected = model.rows(model.pick(count)).select(_COLUMNS).to_pylist()
         freeze_heap()
-        await empty()
-        await _in_parallel(table.write, warming)
-        with profiled(run.profile, "clients", served.pid):
-            for rows in rounds:
-                with floor.timing():
-                    await empty()
-                with ours.timing():
-                    await _in_parallel(table.write, rows)
-        await check_table(table, model, committed=False)
-    return {"rtd.requests_per_s": count * _ROUNDS / sum(ours), "floor.requests_per_s": count * _ROUNDS / sum(floor)}
+        for name, clients in systems.items():
+            seconds, _ = await _share_out(clients[:tasks], lambda client, row: client.write(row), rows)
+            samples[f"{name}.writes_{tasks}_requests_per_s"].append(seconds / count)
+        for name, clients in systems.items():
+            seconds, found = await _share_out(clients[:tasks], lambda client, row: client.get(id=row["id"]), expected)
+            samples[f"{name}.lookups_{tasks}_requests_per_s"].append(seconds / count)
+            for answer, row in zip(found, expected, strict=True):
+                if answer is None or dict(answer) != row:
+                    raise WrongResultError(f"{name} found {answer}, and not {row}")
 
 
-async def _in_parallel(request: Callable[[T], Awaitable[object]], items: Sequence[T]) -> None:
-    async def client(left: Iterator[T]) -> None:
-        for item in left:
-            await request(item)
+async def _share_out(
+    clients: Sequence[_Client], request: Callable[[_Client, Row], Awaitable[Any]], rows: list[Row]
+) -> tuple[float, list[Any]]:
+    """The seconds for one request about each row, and the answers. Each client has one request in flight."""
+    answers: list[Any] = [None] * len(rows)
+    left = enumerate(rows)
 
-    left = iter(items)
-    async with asyncio.TaskGroup() as tasks:
-        for _ in range(_CLIENTS):
-            tasks.create_task(client(left))
+    async def work(client: _Client) -> None:
+        for place, row in left:
+            answers[place] = await request(client, row)
+
+    samples = Samples()
+    with samples.timing():
+        async with asyncio.TaskGroup() as tasks:
+            for client in clients:
+                tasks.create_task(work(client))
+    return samples[0], answers
 
 
-async def _empty_request(session: aiohttp.ClientSession, served: Served) -> None:
-    async with session.get(f"{served.daemon.url}/healthz", raise_for_status=True) as response:
-        await response.read()
+@asynccontextmanager
+async def _postgres(run: Run, rows: pa.Table) -> AsyncIterator[list[asyncpg.Connection]]:
+    """A connection for each task, to a new server that holds the rows."""
+    async with AsyncExitStack() as stack:
+        # The tests' server logs more than PostgreSQL does by default.
+        server = stack.enter_context(Postgres(_postgres_parent(run), wal_level="replica"))
+        connections = []
+        for _ in range(max(_REQUESTS)):
+            connections.append(await asyncpg.connect(server.url()))
+            stack.push_async_callback(connections[-1].close)
+        first = connections[0]
+        for setting in ("fsync", "synchronous_commit"):
+            if await first.fetchval(f"SHOW {setting}") != "on":
+                raise RuntimeError(f"PostgreSQL runs without {setting}")
+        await first.execute(_CREATE)
+        await first.copy_records_to_table("orders", records=[tuple(row.values()) for row in rows.to_pylist()])
+        await first.execute("VACUUM ANALYZE orders")
+        await first.execute("CHECKPOINT")
+        yield connections
+
+
+def _postgres_parent(run: Run) -> Path:
+    """A folder on rtd's disk. Under root the server runs as `nobody`, who is surest to reach the temporary folder."""
+    temporary = Path(tempfile.gettempdir())
+    if temporary.stat().st_dev == run.folder.stat().st_dev:
+        return temporary
+    if os.geteuid() == 0:
+        run.root.chmod(0o711)
+    return run.folder

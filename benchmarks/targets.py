@@ -11,6 +11,7 @@ SYSTEMS = {
     "paimon": "paimon-rust",
     "duckdb": "DuckDB",
     "delta": "delta-rs",
+    "postgres": "PostgreSQL",
     "parquet": "plain Parquet",
 }
 
@@ -51,19 +52,23 @@ def _peak(measure: str, figure: str, budget_mib: int) -> Line:
 
 
 LINES = (
-    _versus("Upserts", "upserts_per_s", "lance", ("≥", 1)),
+    _versus("Upserts", "upserts_per_s", "lance", ("≥", 2)),
     _versus("Upserts", "upserts_per_s", "paimon", ("≥", 4)),
     Line("Upserts, UUID key", "uuid.upserts_per_s", "rtd.upserts_per_s", "integer key", ("≥", 0.5)),
     Line("Upserts, (string, bigint) key", "composite.upserts_per_s", "rtd.upserts_per_s", "integer key", ("≥", 0.5)),
     _peak("Upserts, UUID key: peak memory", "uuid.peak_mib", 1024),
-    _versus("Appends", "appends_per_s", "parquet", ("≥", 0.6)),
+    _versus("Appends", "appends_per_s", "parquet", ("≥", 0.8)),
+    Line("365 partitions", "partitioned.inserts_per_s", "unpartitioned.inserts_per_s", "no partitions", ("≥", 0.2)),
     _versus("Write then read, median", "write_read_ms", "floor", ("≤", 2)),
     Line("Beside a bulk writer, median", "bulk.write_read_ms"),
     Line("Beside a bulk writer, p99", "bulk.write_read_p99_ms", target=("≤", 50)),
     Line("Beside a bulk writer, worst", "bulk.write_read_max_ms"),
     # The p99 counts only if the writer kept up its half, within a tenth.
     Line("That writer's rate", "bulk.upserts_per_s", "rtd.upserts_per_s", "top rate", ("≥", 0.45)),
-    Line("One-row writes, 64 clients", "rtd.requests_per_s", "floor.requests_per_s", "empty route", ("≥", 0.5)),
+    _versus("One-row writes, 1 task", "writes_1_requests_per_s", "postgres", ("≥", 0.5)),
+    _versus("One-row writes, 64 tasks", "writes_64_requests_per_s", "postgres", ("≥", 1.5)),
+    _versus("One-row lookups, 1 task", "lookups_1_requests_per_s", "postgres", ("≥", 0.3)),
+    _versus("One-row lookups, 64 tasks", "lookups_64_requests_per_s", "postgres", ("≥", 1)),
     _versus("Full scan", "scan_s", "parquet", ("≤", 2.5)),
     _versus("Full scan", "scan_s", "paimon", ("≤", 1 / 8)),
     _versus("Full scan, first", "first_scan_s", "parquet"),

@@ -18,7 +18,7 @@ async def upserts(run: Run, key: Key) -> Figures:
     model, name = Model(key), "rtd" if key is Key.INTEGER else key.value
     async with serve(run.folder) as served:
         table = await served.load(model, run.rows)
-        seconds = await _timed(run, f"upserts-{key}", served, table, list(model.upserts(run.batches)))
+        seconds = await time_writes(run, f"upserts-{key}", served, table, list(model.upserts(run.batches)))
         await check_table(table, model)
         peak_mib = served.peak_mib
         served.stop()
@@ -31,7 +31,7 @@ async def appends(run: Run) -> Figures:
     model = Model()
     async with serve(run.folder) as served:
         table = await served.db.create_table(TABLE, model.key.schema)
-        seconds = await _timed(run, "appends", served, table, list(model.inserts(run.rows, BATCH_ROWS)))
+        seconds = await time_writes(run, "appends", served, table, list(model.inserts(run.rows, BATCH_ROWS)))
         await check_table(table, model)
     return {"rtd.appends_per_s": run.rows / seconds}
 
@@ -42,7 +42,7 @@ async def tenfold(run: Run) -> Figures:
     async with serve(run.folder) as served:
         table = await served.load(model, 10 * run.rows)
         file = spool(model.upserts(10 * run.batches), model.key.schema, run.folder / "upserts.arrows")
-        seconds = await _timed(run, "upserts-tenfold", served, table, unspool(file))
+        seconds = await time_writes(run, "upserts-tenfold", served, table, unspool(file))
         file.unlink()
         await check_table(table, model)
         peak_mib = served.peak_mib
@@ -70,7 +70,9 @@ async def acknowledgements(run: Run) -> Figures:
     return {f"{name}.ack_ms": samples[name].median_ms for name in sizes}
 
 
-async def _timed(run: Run, name: str, served: Served, table: rtd.Table, batches: Iterable[pa.RecordBatch]) -> float:
+async def time_writes(
+    run: Run, name: str, served: Served, table: rtd.Table, batches: Iterable[pa.RecordBatch]
+) -> float:
     samples = Samples()
     with profiled(run.profile, name, served.pid), samples.timing():
         await write_all(table, batches)

@@ -28,9 +28,10 @@ def find_programs():
 
 
 class Postgres:
-    """`with Postgres() as server:`. Keyword arguments are the server's settings."""
+    """`with Postgres() as server:`. Its folder is made in `parent`. Keyword arguments are the server's settings."""
 
-    def __init__(self, **settings):
+    def __init__(self, parent=None, /, **settings):
+        self._parent = parent
         self._programs = find_programs()
         require(self._programs, "needs PostgreSQL's server programs, as in Debian's package postgresql")
         self.port, self.password = free_port(), secrets.token_hex(12)
@@ -43,7 +44,7 @@ class Postgres:
         self._process = None
 
     def __enter__(self):
-        self.folder = Path(tempfile.mkdtemp(prefix="rtd-postgres-"))
+        self.folder = Path(tempfile.mkdtemp(prefix="rtd-postgres-", dir=self._parent))
         try:
             (self.folder / "password").write_text(self.password)
             if self._user:
