@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import random
 import time
 import uuid
 from collections.abc import Callable
@@ -18,34 +19,73 @@ CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os
 
 # Below this many bytes, the hand-off to a thread takes longer than the work.
 _INLINE_BYTES_MAX = 32 * KIB
+_CLOCK_JUMP_MS = 3600 * 1000
+_CLOCK_DOUBT_MS = 86400 * 1000
 
-# Separate pools, so that neither an acknowledgement nor a query ever queues behind a compaction.
-_BULK = ThreadPoolExecutor(CORES, "rtd-bulk")
-_PROMPT = ThreadPoolExecutor(CORES, "rtd-compute")
-_WAITING = ThreadPoolExecutor(32, "rtd-disk")
+
+class _Pools:
+    """The process's threads. The pools are separate, so that no acknowledgement or query queues behind a compaction."""
+
+    def __init__(self) -> None:
+        self.renew()
+
+    def renew(self) -> None:
+        self.bulk = ThreadPoolExecutor(CORES, "rtd-bulk")
+        self.prompt = ThreadPoolExecutor(CORES, "rtd-compute")
+        self.disk = ThreadPoolExecutor(32, "rtd-disk")
+
+
+_pools = _Pools()
+# A forked child inherits the pools but not their threads, and would wait for those for ever.
+os.register_at_fork(after_in_child=_pools.renew)
 
 
 class Runtime:
     """The real world. Delays and deadlines are not here: they follow the event loop's clock."""
 
+    _skew_ms: int | None = None
+    """How far the wall clock was ahead of the event loop's when it was last believed."""
+    _jumped_at_ms: int | None = None
+
     def now_ms(self) -> int:
         return time.time_ns() // 1_000_000
 
+    def steady_ms(self) -> int:
+        """The wall clock, but a jump ahead by over an hour is believed only once it has lasted for a day.
+
+        Whatever is deleted or forgotten for its age goes by this, so that a clock which is briefly wrong costs nothing.
+        """
+        loop_ms = int(1000 * anyio.current_time())
+        skew_ms = self.now_ms() - loop_ms
+        if self._skew_ms is not None and skew_ms - self._skew_ms > _CLOCK_JUMP_MS:
+            if self._jumped_at_ms is None:
+                self._jumped_at_ms = loop_ms
+            if loop_ms - self._jumped_at_ms < _CLOCK_DOUBT_MS:
+                return loop_ms + self._skew_ms
+        self._skew_ms = skew_ms
+        self._jumped_at_ms = None
+        return loop_ms + skew_ms
+
     def uuid(self) -> str:
         return str(uuid.uuid4())
+
+    def random(self) -> float:
+        """A number from 0 to 1, for jitter."""
+        return random.random()
 
     async def compute(self, work: Callable[[], T], size: int | None = None, *, bulk: bool = False) -> T:
         """Run CPU work on about `size` bytes off the event loop. `bulk` marks work that no caller is waiting for."""
         if size is not None and size <= _INLINE_BYTES_MAX:
             return work()
-        return await self._hand_off(_BULK if bulk else _PROMPT, work)
+        return await self._hand_off(_pools.bulk if bulk else _pools.prompt, work)
 
     async def block(self, work: Callable[[], T]) -> T:
         """Run work that waits for the disk."""
-        return await self._hand_off(_WAITING, work)
+        return await self._hand_off(_pools.disk, work)
 
     async def _hand_off(self, pool: Executor, work: Callable[[], T]) -> T:
-        loop, done = asyncio.get_running_loop(), asyncio.Event()
+        loop = asyncio.get_running_loop()
+        done = asyncio.Event()
         submitted = pool.submit(work)
         submitted.add_done_callback(lambda _: loop.call_soon_threadsafe(done.set))
         try:

@@ -127,7 +127,7 @@ class ChangeFeed:
         """The segment that holds the next change."""
         table, shared, log = self._supervisor.table, self._supervisor.shared, self._supervisor.ownership.log
         segments: list[Segment] = [
-            *shared.space.history[shared.state.folder(table.name, table.identity)],
+            *shared.space.history[shared.state.folder(table.name, table.files.identity)],
             *(log.segments if log else ()),
         ]
         for segment in reversed(segments):

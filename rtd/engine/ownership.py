@@ -13,10 +13,9 @@ from rtd.engine.log import Log, segment_paths
 from rtd.engine.shared import Shared
 from rtd.engine.state import HISTORY
 from rtd.errors import ConflictError, UnsupportedError
-from rtd.lake.commit import commit
 from rtd.lake.expiry import hold_snapshots_from
-from rtd.lake.table import LakeTable
 from rtd.lake.version import FLOOR_PROPERTY, OWNER_NAME_PROPERTY, TENURE_PROPERTY, Edit
+from rtd.lake.versions import CommitPolicy, VersionSet
 
 logger = logging.getLogger(__name__)
 
@@ -27,12 +26,12 @@ _EPOCH_PROPERTY = "rtd.epoch"
 
 
 class Ownership:
-    def __init__(self, table: LakeTable, shared: Shared) -> None:
+    def __init__(self, table: VersionSet, shared: Shared) -> None:
         self.log: Log | None = None
         self.losses = 0
         """How often a log with rows in it has been set aside."""
         self._table, self._shared, self._state = table, shared, shared.state
-        self._folder = shared.state.folder(table.name, table.identity)
+        self._folder = shared.state.folder(table.name, table.files.identity)
         self._claimed = ""
         """The tenure that this run last asked for, whether or not it has heard back."""
         self._claiming: str | None = None
@@ -40,7 +39,11 @@ class Ownership:
     @property
     def is_ours(self) -> bool:
         """Whether this run holds the table, and so may add to the log."""
-        return self.log is not None and self._table.tenure == self._claimed
+        return self.log is not None and self.log.folder.name == self._claimed
+
+    @property
+    def policy(self) -> CommitPolicy:
+        return CommitPolicy(self.log.folder.name if self.log else None, rebases=False)
 
     @property
     def owner(self) -> str | None:
@@ -101,12 +104,12 @@ class Ownership:
         await table.check_not_dropped()
         epoch = self._epoch + 1
         if not self._claimed.startswith(f"{epoch}-"):  # Asking again for the same one leaves no trail of folders.
-            self._claimed = f"{epoch}-{table.runtime.uuid()}"
+            self._claimed = f"{epoch}-{table.files.runtime.uuid()}"
         tenure = self._claimed
         for folder in (HISTORY, tenure):
-            await table.runtime.block(partial(self._state.disk.make_folder, self._folder / folder))
+            await table.files.runtime.block(partial(self._state.disk.make_folder, self._folder / folder))
         if FLOOR_PROPERTY not in table.version.properties:
-            await hold_snapshots_from(table, table.version.id + 1)
+            await hold_snapshots_from(table.files, table.version.id + 1)
         properties = {
             _VERSION_PROPERTY: _VERSION,
             _OWNER_PROPERTY: self._state.id,
@@ -117,7 +120,7 @@ class Ownership:
         }
         self._claiming = tenure
         try:
-            await commit(table, table.version, Edit("COMPACT", properties=properties))
+            await table.commit(table.version, Edit("COMPACT", properties=properties))
         finally:
             self._claiming = None
         self.close()
@@ -129,18 +132,17 @@ class Ownership:
         if self.log:
             table, folder = self._table, self.log.folder
             properties = dict.fromkeys((_OWNER_PROPERTY, OWNER_NAME_PROPERTY, TENURE_PROPERTY))
-            await commit(table, table.version, Edit("COMPACT", properties=properties))
+            await table.commit(table.version, Edit("COMPACT", properties=properties))
             await self.put_away(folder, "its tenure has ended")
-            await hold_snapshots_from(table, table.version.id)
+            await hold_snapshots_from(table.files, table.version.id)
 
     def close(self) -> None:
         if self.log:
             self.log.close()
-        self.log = self._table.tenure = None
+        self.log = None
 
     def _open(self, folder: Path) -> None:
         self.log = Log(folder, self._state.disk, self._shared.runtime, self._shared.space)
-        self._table.tenure = folder.name
 
 
 async def put_away(shared: Shared, table: str, folder: Path, reason: str, keep_empty: bool = False) -> bool:

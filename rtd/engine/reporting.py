@@ -39,7 +39,7 @@ class TableStatistics(Counters):
 def problem(supervisor: Supervisor) -> str | None:
     """Why the table is failing or falling behind, if it is."""
     session, failure = supervisor.session, supervisor.failure
-    faults = (str(failure or ""), session.disk_fault if session else None, supervisor.table.storage.fault)
+    faults = (str(failure or ""), session.disk_fault if session else None, supervisor.table.files.storage.fault)
     return next(filter(None, (*faults, *supervisor.upkeep.faults.values())), None)
 
 
@@ -97,7 +97,7 @@ def describe(supervisor: Supervisor) -> dict[str, Any]:
         "problem": figures.problem,
         "owner": supervisor.ownership.owner,
         "read_only": table.write_obstacle(),
-        "request_bytes_max": table.budget.request_bytes_max,
+        "request_bytes_max": table.files.budget.request_bytes_max,
         "memory": {
             name: getattr(figures, name) for name in ("building_rows", "building_bytes", "sealed_rows", "sealed_bytes")
         },

@@ -30,8 +30,8 @@ from rtd.errors import UnavailableError
 from rtd.format.schema import TableSchema
 from rtd.lake import compaction
 from rtd.lake.compaction import Compaction
-from rtd.lake.storage import patiently
-from rtd.lake.table import LakeTable
+from rtd.lake.storage import RETRY_FOREVER
+from rtd.lake.versions import VersionSet
 from rtd.realtime import ArrowRealtimeStore, RealtimeContext, RealtimeWriter
 from rtd.realtime.writer import Routed
 from rtd.rows.evolution import evolve_batch
@@ -55,7 +55,7 @@ class Counters:
 class Session:
     def __init__(
         self,
-        table: LakeTable,
+        table: VersionSet,
         ownership: Ownership,
         shared: Shared,
         tasks: TaskGroup,
@@ -64,9 +64,9 @@ class Session:
         wake: Signal,
     ) -> None:
         self.table, self.ownership, self.shared, self.counters = table, ownership, shared, counters
-        stores = partial(ArrowRealtimeStore, keeps_bounds=table.schema.options.store_stats, runtime=table.runtime)
+        stores = partial(ArrowRealtimeStore, keeps_bounds=table.schema.options.store_stats, runtime=table.files.runtime)
         self.context = RealtimeContext(table, stores)
-        self.hashes_keys = table.hashes_keys()
+        self.hashes_keys = table.version.hashes_keys(table.schema)
         self.ledger = Ledger(table.version.properties)
         self.watermark = table.version.offsets.end
         """Where the acknowledged rows end. It moves only between requests, and views and commits are cut at it."""
@@ -121,14 +121,14 @@ class Session:
                     rows = evolve_batch(record.changes.rows, schema.by_id, self.schema.fields)
                     record = replace(record, changes=replace(record.changes, rows=rows))
                 size = record.changes.rows.nbytes
-                await self._apply(record, await self.table.runtime.compute(partial(self._route, record), size))
+                await self._apply(record, await self.table.files.runtime.compute(partial(self._route, record), size))
                 if self.is_pressed:
                     await self.commit()
         await self.commit()
 
     async def log_group(self, inbox: deque[PendingWrite]) -> None:
         """Log the waiting requests, make them readable, and answer them. The caller holds `writing`."""
-        runtime, log = self.table.runtime, self.ownership.log
+        runtime, log = self.table.files.runtime, self.ownership.log
         assert log
         group = Group(inbox, self.schema, self.ledger, self.watermark, runtime.now_ms())
         try:
@@ -196,19 +196,20 @@ class Session:
         table, log = self.table, self.ownership.log
         if log is None:
             return
-        cut, properties = self.watermark, self.ledger.properties(table.runtime.now_ms())
+        cut, properties = self.watermark, self.ledger.properties(table.files.runtime.now_ms())
         self.dirty_since = None
         log.roll()
-        with patiently():
-            if cut > self.committed:
-                progress = await self.writer.prepare_commit_with_progress(cut)
-                await self.writer.commit_with_progress(progress, lift=False, up_to=cut, properties=properties)
-                await self.writer.refresh_committed_snapshot()
-                self.candidates |= {entry.bucket for part in progress for entry in part.files}
-                self.counters.commits += 1
-                self.buckets.retire(self.context.buckets)
-            if compaction.needs_lift(table) and not table.write_obstacle():
-                await compaction.lift(table)
+        policy = replace(self.ownership.policy, retry=RETRY_FOREVER)
+        if cut > self.committed:
+            self.writer.policy = policy
+            progress = await self.writer.prepare_commit_with_progress(cut)
+            await self.writer.commit_with_progress(progress, lift=False, up_to=cut, properties=properties)
+            await self.writer.refresh_committed_snapshot()
+            self.candidates |= {entry.bucket for part in progress for entry in part.files}
+            self.counters.commits += 1
+            self.buckets.retire(self.context.buckets)
+        if compaction.needs_lift(table) and not table.write_obstacle():
+            await compaction.lift(table, policy)
         await log.trim(cut)
         self.committed, self.uncommitted_since = cut, self.dirty_since
         self._moved.notify()

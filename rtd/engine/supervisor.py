@@ -15,7 +15,7 @@ from rtd.engine.session import Counters, Session
 from rtd.engine.shared import Shared
 from rtd.engine.upkeep import Job, Upkeep
 from rtd.errors import CorruptionError, NotFoundError, RtdError, UnavailableError
-from rtd.lake.table import LakeTable, StaleError
+from rtd.lake.versions import StaleError, VersionSet
 from rtd.tasks import Signal, task_group
 
 log = logging.getLogger(__name__)
@@ -35,7 +35,7 @@ class State(StrEnum):
 
 
 class Supervisor:
-    def __init__(self, table: LakeTable, shared: Shared) -> None:
+    def __init__(self, table: VersionSet, shared: Shared) -> None:
         self.table, self.shared = table, shared
         self.ownership = Ownership(table, shared)
         self.upkeep = Upkeep()
@@ -183,9 +183,8 @@ class Supervisor:
         table, session, started = self.table, self.session, anyio.current_time()
         # Without a log, storage alone has the truth. A claim may be held up, so wait for its end and look again.
         while self.ownership.log is None and session is self.session and not await self._compare_with_storage():
-            async with table.changing:
-                pass
-        if self.ownership.log and not table.changing.locked() and not table.storage.fault:
+            await table.settled()
+        if self.ownership.log and not table.is_changing and not table.files.storage.fault:
             # The owner's view is the true one unless someone else has written, so it need not wait for storage.
             try:
                 with anyio.move_on_after(_POLL_TIMEOUT_S):
@@ -199,7 +198,7 @@ class Supervisor:
         table, version, schema, session = self.table, self.table.version, self.table.schema, self.session
         if await table.is_current():
             return True
-        if table.version is not version or table.schema is not schema or table.changing.locked():
+        if table.version is not version or table.schema is not schema or table.is_changing:
             return False
         if session is self.session:
             self._end(self._ending.set)
@@ -226,7 +225,7 @@ class Supervisor:
         if self.state == State.FAILED:
             return UnavailableError(f"table {self.table.name} has failed, and is being restarted: {self.failure}")
         why = "the daemon is stopping" if self._is_stopping or self.state == State.STOPPED else "it is recovering"
-        return UnavailableError(f"table {self.table.name} is out of service: {self.table.storage.fault or why}")
+        return UnavailableError(f"table {self.table.name} is out of service: {self.table.files.storage.fault or why}")
 
     def _refuse_waiting(self) -> None:
         while self._inbox:
@@ -256,7 +255,7 @@ class Supervisor:
         while True:
             with anyio.move_on_after(_STUCK_S):
                 return await self.settled()
-            if self.table.storage.fault:
+            if self.table.files.storage.fault:
                 return None
 
     def check_in_service(self) -> None:
@@ -296,7 +295,7 @@ class Supervisor:
                 if self.state != State.STOPPED:
                     await self.perform(Job(finish, is_barrier=True))
         except (RtdError, TimeoutError) as error:
-            cause = str(error) or self.table.storage.fault or "it took too long"
+            cause = str(error) or self.table.files.storage.fault or "it took too long"
             log.error("stopping without a last commit of %s, whose log keeps its rows: %s", self.table.name, cause)
             is_clean = False
         await self.abort()

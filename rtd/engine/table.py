@@ -24,9 +24,8 @@ from rtd.format.offsets import DurableOffsets
 from rtd.format.schema import TableSchema
 from rtd.lake import compaction
 from rtd.lake.check import check_table
-from rtd.lake.commit import commit, commit_schema
-from rtd.lake.table import StaleError
 from rtd.lake.version import Edit
+from rtd.lake.versions import StaleError
 from rtd.realtime.admission import admit
 from rtd.realtime.lookup import locate_keys, lookup
 from rtd.realtime.scan import ScanPlan
@@ -127,7 +126,9 @@ class Table:
             if self._ownership.losses != losses:
                 raise UnavailableError(f"table {self.name} was taken over before the commit, and its log is set aside")
             return self._lake.version.id or None
-        raise UnavailableError(f"the commit of {self.name} is not done yet: {self._lake.storage.fault or 'it is slow'}")
+        raise UnavailableError(
+            f"the commit of {self.name} is not done yet: {self._lake.files.storage.fault or 'it is slow'}"
+        )
 
     async def compact(self) -> int | None:
         """Commit, and then merge every bucket into one run without dead rows or tombstones."""
@@ -136,7 +137,7 @@ class Table:
             if not self._ownership.is_ours:
                 async with session.writing:
                     await self._own()
-            if not await session.compact(partial(compaction.everything, self._lake)):
+            if not await session.compact(partial(compaction.everything, self._lake, self._ownership.policy)):
                 raise UnavailableError(f"the compaction of {self.name} gave way to a stop or a change of the table")
 
         return await self._perform(Job(run))
@@ -147,7 +148,9 @@ class Table:
         async def run(_: Session) -> None:
             self._ownership.check_writable()
             self._ownership.check_free()
-            await commit_schema(self._lake, altered(self.schema, changes, self._lake.runtime.now_ms()))
+            await self._lake.commit_schema(
+                altered(self.schema, changes, self._lake.files.runtime.now_ms()), self._ownership.policy
+            )
 
         await self._perform(Job(run, is_barrier=True))
 
@@ -161,9 +164,9 @@ class Table:
                 edit.entries += [ManifestEntry(False, bucket, files.total_buckets or -1, file) for file in files.files]
                 edit.indexes[bucket] = ()
             session.ledger.positions.update([position] if position else [])
-            edit.properties = session.ledger.properties(self._lake.runtime.now_ms())
+            edit.properties = session.ledger.properties(self._lake.files.runtime.now_ms())
             try:
-                await commit(self._lake, version, edit)
+                await self._lake.commit(version, edit, self._ownership.policy)
             except BaseException:
                 self._ownership.renounce()  # If it landed later, it would take the offset of an acknowledged row.
                 raise
@@ -179,7 +182,7 @@ class Table:
             elif not await self._lake.is_current():
                 raise StaleError(f"table {self.name} has been changed by someone else")
 
-        if not self._lake.storage.backend.creates_atomically:
+        if not self._lake.files.storage.backend.creates_atomically:
             raise UnsupportedError(
                 "this storage cannot create a file only if it is absent, so it cannot fence an owner"
             )
@@ -281,12 +284,12 @@ class Table:
 
     async def describe(self) -> dict[str, Any]:
         """Answers for a failing table too, since this is where to learn why it fails."""
-        if self._supervisor.session and not self._lake.storage.fault:
+        if self._supervisor.session and not self._lake.files.storage.fault:
             await self._supervisor.current(0)
         return reporting.describe(self._supervisor)
 
     async def snapshots(self) -> list[dict[str, Any]]:
-        metadata = self._lake.metadata
+        metadata = self._lake.files.metadata
         snapshots = await map_concurrently(metadata.snapshot, await metadata.snapshot_ids(), 32)
         return [reporting.describe_snapshot(snapshot) for snapshot in snapshots if snapshot]
 

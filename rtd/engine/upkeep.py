@@ -12,7 +12,7 @@ import anyio
 from rtd.engine.session import Session
 from rtd.errors import CorruptionError, InvalidInputError, NotFoundError, RtdError, UnavailableError, UnsupportedError
 from rtd.lake import compaction, expiry
-from rtd.lake.table import StaleError
+from rtd.lake.versions import StaleError
 from rtd.tasks import Reply, Signal, task_group
 
 log = logging.getLogger(__name__)
@@ -53,7 +53,9 @@ class Upkeep:
                     await self._run_job(session, rebuild)
                 if session.ownership.is_ours:
                     if session.candidates and not self.jobs:
-                        step = partial(compaction.next_step, session.table, session.candidates)
+                        step = partial(
+                            compaction.next_step, session.table, session.candidates, session.ownership.policy
+                        )
                         await self._attempt("compaction", partial(session.compact, step), 0)
                     await self._tidy(session)
                 with anyio.CancelScope(deadline=self._chore_deadline(session)):
@@ -126,11 +128,11 @@ class Upkeep:
             async with session.turn:
                 session.context.tickets.sweep()
                 if await expiry.expire(table):
-                    await expiry.hold_snapshots_from(table, table.expired_below)
+                    await expiry.hold_snapshots_from(table.files, table.expired_below)
                 self._tidied_at = table.version.id
 
         async def remove_orphans() -> None:
-            suspects = await expiry.old_files(table)  # Listing a large table takes long, and needs no turn.
+            suspects = await expiry.old_files(table.files)  # Listing a large table takes long, and needs no turn.
             async with session.turn:
                 await expiry.remove_orphans(table, suspects)
 

@@ -13,8 +13,8 @@ from rtd.lake.bucket_reader import BucketReader, live
 from rtd.lake.dead_rows import DeadRows
 from rtd.lake.file_reader import FileReader
 from rtd.lake.file_writer import FileWriter, file_bytes_max, is_full
+from rtd.lake.files import TableFiles
 from rtd.lake.picking import Pick
-from rtd.lake.table import LakeTable
 from rtd.lake.version import Bucket, Edit
 from rtd.rows.merging import merge_engine
 
@@ -24,7 +24,7 @@ _EXPANSION = 8  # How much larger rows may be in memory than in a file, for the 
 class BucketCompaction:
     _reader: BucketReader
 
-    def __init__(self, table: LakeTable, bucket: BucketId, files: Bucket, picks: Sequence[Pick]) -> None:
+    def __init__(self, table: TableFiles, bucket: BucketId, files: Bucket, picks: Sequence[Pick]) -> None:
         self._table, self._bucket, self._files, self._picks = table, bucket, files, picks
         self._total_buckets = files.total_buckets or table.schema.options.buckets
         self._options = table.schema.options

@@ -24,8 +24,8 @@ from rtd.format.types import Field
 from rtd.format.words import flags
 from rtd.lake.dead_rows import DeadRows
 from rtd.lake.file_reader import FileReader, OpenFile, Refine
+from rtd.lake.files import TableFiles
 from rtd.lake.report import ScanReport
-from rtd.lake.table import LakeTable
 from rtd.lake.version import Bucket
 from rtd.rows.batches import concat, counted, keep, retractions
 from rtd.rows.filters import Predicate
@@ -49,9 +49,9 @@ class Sides(NamedTuple):
     overlay: list[FileReader]
 
 
-def sides(table: LakeTable, schema: TableSchema, bucket: BucketId, files: Bucket) -> Sides:
+def sides(table: TableFiles, schema: TableSchema, bucket: BucketId, files: Bucket) -> Sides:
     """Worked out once for each set of files, since decoding their key ranges would be most of a lookup."""
-    found: Sides | None = files.memo.get(schema.id) if files.files else Sides([], [], [])
+    found: Sides | None = files.memo.get((schema.id, table.storage.retry)) if files.files else Sides([], [], [])
     if found is None:
         if schema.key_names:
             in_order = [file for run in files.runs for file in run]
@@ -59,14 +59,16 @@ def sides(table: LakeTable, schema: TableSchema, bucket: BucketId, files: Bucket
             in_order = sorted(files.files, key=lambda file: file.min_sequence)
         readers, in_base = [FileReader(table, schema, bucket, file) for file in in_order], _base_test(schema, files)
         base = [reader for reader in readers if in_base(reader.file)]
-        found = files.memo[schema.id] = Sides(readers, base, [reader for reader in readers if not in_base(reader.file)])
+        found = files.memo[schema.id, table.storage.retry] = Sides(
+            readers, base, [reader for reader in readers if not in_base(reader.file)]
+        )
     return found
 
 
 class BucketReader:
     def __init__(
         self,
-        table: LakeTable,
+        table: TableFiles,
         engine: MergeEngine,
         bucket: BucketId,
         files: Bucket,

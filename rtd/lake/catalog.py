@@ -7,9 +7,10 @@ from rtd.backend import Backend
 from rtd.budget import Budget
 from rtd.errors import ConflictError, InvalidInputError, NotFoundError, UnsupportedError
 from rtd.format.definition import TableDefinition
+from rtd.lake.files import TableFiles
 from rtd.lake.metadata import DROP_MARKER, schema_path
 from rtd.lake.storage import Storage
-from rtd.lake.table import LakeTable
+from rtd.lake.versions import VersionSet
 from rtd.runtime import Runtime
 from rtd.tasks import map_concurrently
 
@@ -39,7 +40,7 @@ class Catalog:
         self._backend = backend
         self._runtime = runtime
         self._budget = budget
-        self._root = Storage(backend)
+        self._root = Storage(backend, jitter=runtime.random)
 
     async def probe(self) -> None:
         """Make sure that the store refuses to create a file twice. Some that look like S3 accept it silently."""
@@ -70,10 +71,10 @@ class Catalog:
         names = [f"{db}.{name}" for db in databases for name in await folders(f"{db}.db") if _is_part(name)]
         return [name for name, found in zip(names, await map_concurrently(is_table, names), strict=True) if found]
 
-    async def open(self, name: str) -> LakeTable:
+    async def open(self, name: str) -> VersionSet:
         name = full_name(name)
         await self.finish_drop(name)
-        return await LakeTable.load(name, self._storage(name), self._runtime, self._budget)
+        return await self._load(name)
 
     async def create(self, name: str, definition: TableDefinition) -> bool:
         """Whether the table is new. One that exists already must be as the definition says."""
@@ -83,7 +84,7 @@ class Catalog:
         storage = self._storage(name)
         if await storage.create(schema_path(0), schema.encode()):
             return True
-        existing = await LakeTable.load(name, storage, self._runtime, self._budget)
+        existing = await self._load(name)
         if difference := definition.difference(existing.schema):
             raise ConflictError(f"table {name} exists already, and {difference}")
         return False
@@ -93,15 +94,18 @@ class Catalog:
         storage = self._storage(name)
         if await storage.read_if_present(schema_path(0)) is None:
             raise NotFoundError(f"there is no table {name}")
-        await storage.write(DROP_MARKER, b"1")
+        await storage.write(DROP_MARKER, b"")  # An empty file fits on a full disk, where a drop makes room.
 
     async def finish_drop(self, name: str) -> None:
         storage = self._storage(name)
-        if await storage.read_if_present(DROP_MARKER) is not None:
+        if await storage.exists(DROP_MARKER):
             await storage.delete(schema_path(0))
             await map_concurrently(storage.delete, sorted((await storage.walk()).keys() - {DROP_MARKER}))
             await storage.delete(DROP_MARKER)
 
+    async def _load(self, name: str) -> VersionSet:
+        return await VersionSet.load(await TableFiles.open(name, self._storage(name), self._runtime, self._budget))
+
     def _storage(self, name: str) -> Storage:
         database, table = full_name(name).split(".")
-        return Storage(self._backend, f"{database}.db/{table}")
+        return Storage(self._backend, f"{database}.db/{table}", self._runtime.random)

@@ -22,8 +22,9 @@ from rtd.lake.bucket_reader import BucketReader
 from rtd.lake.dead_rows import DeadRows
 from rtd.lake.file_reader import FileReader
 from rtd.lake.file_writer import file_bytes_max
-from rtd.lake.table import LakeTable
+from rtd.lake.files import TableFiles
 from rtd.lake.version import Bucket, Version
+from rtd.lake.versions import VersionSet
 from rtd.rows.batches import retractions
 from rtd.rows.keys import Key, SortedKeys
 from rtd.rows.merging import merge_engine
@@ -33,22 +34,24 @@ from rtd.rows.routing import route
 _PROBLEMS_MAX = 1000
 
 
-async def check_table(table: LakeTable) -> list[str]:
-    version = table.version
-    with table.pinned(version.id):
+async def check_table(versions: VersionSet) -> list[str]:
+    table = versions.files
+    version = versions.version
+    is_hashed = version.hashes_keys(table.schema)
+    with versions.pinned(version.id):
         problems = [problem async for problem in _check_metadata(table, version)]
         for bucket, files in sorted(version.buckets.items()):
             folder = bucket_folder(table.schema, bucket)
             try:
                 with await table.budget.scans.reserve(file_bytes_max(table)):
-                    async for problem in _check_bucket(table, bucket, files):
+                    async for problem in _check_bucket(table, bucket, files, is_hashed):
                         problems.append(f"{folder}: {problem}")
             except (CorruptionError, UnsupportedError) as error:
                 problems.append(f"{folder}: {error}")
     return list(dict.fromkeys(problems))[:_PROBLEMS_MAX]
 
 
-async def _check_metadata(table: LakeTable, version: Version) -> AsyncIterator[str]:
+async def _check_metadata(table: TableFiles, version: Version) -> AsyncIterator[str]:
     if version.snapshot is None:
         return
     rows = sum(file.rows for bucket in version.buckets.values() for file in bucket.files)
@@ -64,7 +67,7 @@ async def _check_metadata(table: LakeTable, version: Version) -> AsyncIterator[s
         yield str(error)
 
 
-async def _check_manifest(table: LakeTable, manifest: Manifest) -> AsyncIterator[str]:
+async def _check_manifest(table: TableFiles, manifest: Manifest) -> AsyncIterator[str]:
     entries = await table.metadata.entries([manifest])
     added = sum(entry.adds for entry in entries)
     if (added, len(entries) - added) != (manifest.added, manifest.deleted):
@@ -78,7 +81,7 @@ async def _check_manifest(table: LakeTable, manifest: Manifest) -> AsyncIterator
                 yield f"its list's statistics leave out {name}={value!r}"
 
 
-async def _check_bucket(table: LakeTable, bucket: BucketId, files: Bucket) -> AsyncIterator[str]:
+async def _check_bucket(table: TableFiles, bucket: BucketId, files: Bucket, is_hashed: bool) -> AsyncIterator[str]:
     for index in files.indexes:
         table.budget.cache.discard((table.identity, index.name))
     dead = await DeadRows.load(table, bucket, files)
@@ -87,7 +90,7 @@ async def _check_bucket(table: LakeTable, bucket: BucketId, files: Bucket) -> As
         yield problem
     for file in reader.files:
         file.forget()  # What matters is the bytes in storage.
-        async for problem in _FileCheck(table, reader, bucket, file).run():
+        async for problem in _FileCheck(table, reader, bucket, file, is_hashed).run():
             yield f"{file.file.name} {problem}"
     if reader.schema.key_names and reader.schema.options.hides_level_0:
         async with aclosing(reader.key_ranges([file for file in reader.files if file.file.level])) as ranges:
@@ -119,13 +122,15 @@ def _check_vectors(reader: BucketReader, files: Bucket) -> Iterator[str]:
 
 
 class _FileCheck:
-    def __init__(self, table: LakeTable, reader: BucketReader, bucket: BucketId, file: FileReader) -> None:
+    def __init__(
+        self, table: TableFiles, reader: BucketReader, bucket: BucketId, file: FileReader, is_hashed: bool
+    ) -> None:
         self._table, self._schema, self._bucket, self._reader = table, reader.schema, bucket, file
         # A column that has changed type is left out: its statistics are not used, and its values may not convert.
         written = table.schemas[file.file.schema_id].by_id
         self._columns = [field for field in reader.schema.fields if written.get(field.id, field).type == field.type]
         self._fields = [*SYSTEM_FIELDS, *self._columns] if reader.schema.key_names else self._columns
-        self._is_hashed = table.hashes_keys()
+        self._is_hashed = is_hashed
         self._rows = self._retractions = 0
         self._nulls = {field.name: 0 for field in self._columns}
         self._ends: list[Key] = []

@@ -1,78 +1,33 @@
-"""The one way that a table changes: write an edit's metadata, then create the next snapshot only if it is absent."""
+"""The metadata files of one commit. `VersionSet.commit` has them written, and then creates the snapshot."""
 
 import logging
 from collections.abc import Mapping, Sequence
 from functools import partial
 
-from rtd.errors import ConflictError, UnavailableError
+from rtd.errors import UnavailableError
 from rtd.format.buckets import BucketId
 from rtd.format.deletion_vectors import encode_index_manifest
 from rtd.format.manifests import Manifest, ManifestEntry, cancel_out, encode_manifest, encode_manifest_list
 from rtd.format.offsets import OFFSETS_PROPERTY, encode_offsets
 from rtd.format.schema import TableSchema
 from rtd.format.snapshot import Snapshot
-from rtd.lake.metadata import schema_path, snapshot_path
-from rtd.lake.table import LakeTable, StaleError
-from rtd.lake.version import FLOOR_PROPERTY, OWNER_NAME_PROPERTY, TENURE_PROPERTY, Bucket, Edit, Version, apply
+from rtd.lake.files import TableFiles
+from rtd.lake.version import FLOOR_PROPERTY, Bucket, Edit, Version, apply
 from rtd.tasks import map_concurrently
 
 log = logging.getLogger(__name__)
 
 _ENTRY_BYTES = 4096
+CLOCK_SKEW_MS_MAX = 600_000
+"""A snapshot that is dated further ahead than this was written under a wrong clock."""
 
 
-async def commit(table: LakeTable, base: Version, edit: Edit) -> Version:
-    """Publish an edit that was worked out from `base`. Raises `StaleError` if the table has moved on.
-
-    Nothing is ever deleted here: after any error the snapshot may exist, and files that it does not name are orphans.
-    """
-    async with table.changing:
-        if table.version is not base:
-            raise StaleError(f"table {table.name} has changed since snapshot {base.id}")
-        if TENURE_PROPERTY not in edit.properties:
-            check_fence(table)
-        async with table.unless_expired(base.id):
-            successor = await _Draft(table, base, edit).write()
-        await _publish(table, base, successor)
-        table.version = successor
-        await _write_hints(table, successor.id)
-        return successor
+async def write_metadata(table: TableFiles, schema: TableSchema, base: Version, edit: Edit, user: str) -> Version:
+    """Write every file that the version after this edit needs, but for its snapshot."""
+    return await _Draft(table, schema, base, edit, user).write()
 
 
-async def commit_schema(table: LakeTable, schema: TableSchema) -> None:
-    async with table.changing:
-        check_fence(table)
-        if not await table.is_current() or not await table.storage.create(schema_path(schema.id), schema.encode()):
-            raise StaleError(f"table {table.name} was changed by someone else during the alter")
-        table.schema = table.schemas[schema.id] = schema
-
-
-def check_fence(table: LakeTable) -> None:
-    properties = table.version.properties
-    if properties.get(TENURE_PROPERTY, table.tenure) != table.tenure:
-        raise ConflictError(f"table {table.name} is owned by the daemon at {properties.get(OWNER_NAME_PROPERTY)}")
-
-
-async def _publish(table: LakeTable, base: Version, successor: Version) -> None:
-    """A number that was used and then expired can be created again, so look at its predecessor on both sides."""
-    assert successor.snapshot
-    path = snapshot_path(successor.id)
-    if await table.is_current() and await table.storage.create(path, successor.snapshot.encode()):
-        if await table.still_has(base):
-            return
-        if await _is_stray(table, successor.id):
-            await table.storage.delete(path)
-    raise StaleError(f"table {table.name} was changed by someone else after snapshot {base.id}")
-
-
-async def _is_stray(table: LakeTable, snapshot_id: int) -> bool:
-    """Whether a snapshot that we have just created is surely no part of any table."""
-    latest = (await table.metadata.snapshot_ids()).stop - 1
-    earliest = await table.storage.read_if_present("snapshot/EARLIEST") or b""
-    return (earliest.isdigit() and latest >= int(earliest) > snapshot_id) or await table.is_gone()
-
-
-async def _write_hints(table: LakeTable, snapshot_id: int) -> None:
+async def write_hints(table: TableFiles, snapshot_id: int) -> None:
     try:
         for hint in ("LATEST", "EARLIEST") if snapshot_id == 1 else ("LATEST",):
             await table.storage.write(f"snapshot/{hint}", str(snapshot_id).encode())
@@ -83,14 +38,21 @@ async def _write_hints(table: LakeTable, snapshot_id: int) -> None:
 class _Draft:
     """The metadata files of one commit. They are named first, and then written all at once."""
 
-    def __init__(self, table: LakeTable, base: Version, edit: Edit) -> None:
-        self._table, self._base, self._edit = table, base, edit
+    def __init__(self, table: TableFiles, schema: TableSchema, base: Version, edit: Edit, user: str) -> None:
+        self._table = table
+        self._schema = schema
+        self._base = base
+        self._edit = edit
+        self._user = user
         self._files: dict[str, bytes] = {}
 
     async def write(self) -> Version:
-        table, base, edit, previous = self._table, self._base, self._edit, self._base.snapshot
+        base = self._base
+        edit = self._edit
+        previous = base.snapshot
         buckets = apply(base.buckets, edit.entries, edit.indexes)
-        kept, delta = await self._merged(base.manifests), await self._manifest(edit.entries)
+        kept = await self._merged(base.manifests)
+        delta = await self._manifest(edit.entries)
         changelog = await self._manifest(edit.changelog)
         properties = self._properties()
         delta_rows = sum(entry.file.rows if entry.adds else -entry.file.rows for entry in edit.entries)
@@ -99,24 +61,30 @@ class _Draft:
             rows_before = sum(file.rows for bucket in base.buckets.values() for file in bucket.files)
         snapshot = Snapshot(
             id=base.id + 1,
-            schema_id=table.schema.id,
+            schema_id=self._schema.id,
             base_list=self._add("manifest-list", encode_manifest_list(kept)),
             delta_list=self._add("manifest-list", encode_manifest_list(delta)),
             changelog_list=self._add("manifest-list", encode_manifest_list(changelog)) if changelog else None,
             changelog_rows=sum(entry.file.rows for entry in edit.changelog) or None,
             index_manifest=await self._index_manifest(buckets),
-            commit_user=table.commit_user,
+            commit_user=self._user,
             commit_identifier=self._identifier(),
             kind=edit.kind,
-            time_ms=max(table.runtime.now_ms(), previous.time_ms if previous else 0),
+            time_ms=self._time_ms(),
             total_rows=rows_before + delta_rows,
             delta_rows=delta_rows,
             watermark=previous.watermark if previous else None,
-            statistics=previous.statistics if previous and previous.schema_id == table.schema.id else None,
+            statistics=previous.statistics if previous and previous.schema_id == self._schema.id else None,
             properties=properties,
         )
-        await map_concurrently(lambda file: table.storage.write(*file), self._files.items())
+        await map_concurrently(lambda file: self._table.storage.write(*file), self._files.items())
         return Version(snapshot, (*kept, *delta), buckets, properties, edit.offsets or base.offsets)
+
+    def _time_ms(self) -> int:
+        """Time travel needs times that never fall, but one wrong date must not be handed down for ever."""
+        now_ms = self._table.runtime.steady_ms()
+        previous_ms = self._base.snapshot.time_ms if self._base.snapshot else 0
+        return previous_ms if now_ms < previous_ms <= now_ms + CLOCK_SKEW_MS_MAX else now_ms
 
     def _add(self, prefix: str, data: bytes) -> str:
         name = self._table.new_name(prefix)
@@ -126,7 +94,7 @@ class _Draft:
     def _identifier(self) -> int:
         """As in Java, an append and the compaction after it share one."""
         previous = self._base.snapshot
-        ours = previous is not None and previous.commit_user == self._table.commit_user
+        ours = previous is not None and previous.commit_user == self._user
         paired = ours and previous is not None and (previous.kind, self._edit.kind) == ("APPEND", "COMPACT")
         return self._base.id + (not paired)
 
@@ -144,7 +112,7 @@ class _Draft:
         if not entries:
             return []
         table = self._table
-        encode = partial(encode_manifest, table.new_name("manifest"), entries, table.schema)
+        encode = partial(encode_manifest, table.new_name("manifest"), entries, self._schema)
         data, manifest = await table.runtime.compute(encode, _ENTRY_BYTES * len(entries), bulk=True)
         self._files[f"manifest/{manifest.name}"] = data
         table.metadata.remember(manifest, entries)
@@ -152,7 +120,7 @@ class _Draft:
 
     async def _merged(self, manifests: Sequence[Manifest]) -> Sequence[Manifest]:
         """Merge the newest manifests, and older ones only when they are no larger, so work follows the change."""
-        limit = self._table.schema.options.manifests_max
+        limit = self._schema.options.manifests_max
         if len(manifests) < limit:
             return manifests
         sizes = [manifest.added + manifest.deleted for manifest in manifests]

@@ -11,7 +11,7 @@ from pyroaring import BitMap
 from rtd.errors import UnsupportedError
 from rtd.format.buckets import BucketId
 from rtd.format.deletion_vectors import DELETION_VECTORS, IndexFile, decode_vectors, encode_vectors
-from rtd.lake.table import LakeTable
+from rtd.lake.files import TableFiles
 from rtd.lake.version import Bucket
 from rtd.rows.order import Indices
 
@@ -20,13 +20,13 @@ _VECTOR_OVERHEAD = 256
 
 
 class DeadRows:
-    def __init__(self, table: LakeTable, bucket: BucketId, files: Bucket, vectors: dict[str, BitMap]) -> None:
+    def __init__(self, table: TableFiles, bucket: BucketId, files: Bucket, vectors: dict[str, BitMap]) -> None:
         self._table, self._bucket, self._files = table, bucket, files
         self._vectors = vectors
         self._changed = False
 
     @classmethod
-    async def load(cls, table: LakeTable, bucket: BucketId, files: Bucket) -> Self:
+    async def load(cls, table: TableFiles, bucket: BucketId, files: Bucket) -> Self:
         vectors: dict[str, BitMap] = {}
         for index in files.indexes:
             if index.type == DELETION_VECTORS and table.schema.options.deletion_vectors:
@@ -74,7 +74,7 @@ class DeadRows:
         return (*others, index)
 
 
-async def _read(table: LakeTable, index: IndexFile) -> dict[str, BitMap]:
+async def _read(table: TableFiles, index: IndexFile) -> dict[str, BitMap]:
     if index.external_path:
         raise UnsupportedError(f"the index file {index.name} lies outside the folder of {table.name}")
     vectors = await table.metadata.read(
@@ -84,7 +84,7 @@ async def _read(table: LakeTable, index: IndexFile) -> dict[str, BitMap]:
     return vectors
 
 
-def _remember(table: LakeTable, index: IndexFile, vectors: dict[str, BitMap]) -> None:
+def _remember(table: TableFiles, index: IndexFile, vectors: dict[str, BitMap]) -> None:
     table.budget.cache.put((table.identity, index.name), vectors, index.size + _VECTOR_OVERHEAD * (len(vectors) + 1))
 
 

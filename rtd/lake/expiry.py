@@ -11,9 +11,10 @@ from functools import partial
 from rtd.errors import CorruptionError, UnsupportedError
 from rtd.format.manifests import ManifestEntry
 from rtd.format.snapshot import Snapshot
+from rtd.lake.files import TableFiles
 from rtd.lake.metadata import has_our_properties, offsets_path, snapshot_path
 from rtd.lake.storage import MissingFileError
-from rtd.lake.table import LakeTable
+from rtd.lake.versions import VersionSet
 from rtd.tasks import map_concurrently
 
 log = logging.getLogger(__name__)
@@ -23,33 +24,32 @@ ORPHAN_AGE_S = 86400
 _SNAPSHOTS_PER_PASS = 100
 
 
-async def hold_snapshots_from(table: LakeTable, snapshot_id: int) -> None:
+async def hold_snapshots_from(table: TableFiles, snapshot_id: int) -> None:
     """Keep other engines' expiry from the snapshots that carry our properties."""
     await table.storage.write(CONSUMER_PATH, json.dumps({"nextSnapshot": snapshot_id}).encode())
 
 
-async def expire(table: LakeTable) -> int:
+async def expire(versions: VersionSet) -> int:
     """Remove some of the snapshots that the table's options let go, and return how many."""
+    table = versions.files
     kept = await table.metadata.snapshot_ids()
-    snapshots = await _expirable(table, kept)
+    snapshots = await _expirable(versions, kept)
     if len(snapshots) < 2:
         return 0
     if await table.storage.list("branch"):
         raise UnsupportedError(
             f"{table.name} has branches, whose files rtd does not track; let another engine expire it"
         )
-    # From here on no await comes before the cut is fixed, so that no scan can pin a snapshot below it.
-    pin = table.oldest_pin
-    snapshots = [snapshot for snapshot in snapshots if pin is None or snapshot.id <= pin]
+    cut = versions.expire_below(snapshots[-1].id)
+    snapshots = [snapshot for snapshot in snapshots if snapshot.id <= cut]
     if len(snapshots) < 2:
         return 0
     *expired, survivor = snapshots
-    table.expired_below = survivor.id
 
     doomed = await _gather(partial(_named_by, table), expired)
     doomed |= await _gather(partial(_removed_by, table), snapshots[1:])
     doomed -= await _named_by(table, survivor) | await _tagged(table)
-    if path := offsets_path(table.version.properties):
+    if path := offsets_path(versions.version.properties):
         doomed.discard(path)
 
     # Snapshots go first, so that none ever names a missing file. A crash after that leaves only orphans.
@@ -75,15 +75,16 @@ async def _gather(paths_of: Callable[[Snapshot], Awaitable[set[str]]], snapshots
     return set().union(*await map_concurrently(gather, snapshots))
 
 
-async def _expirable(table: LakeTable, kept: range) -> list[Snapshot]:
+async def _expirable(versions: VersionSet, kept: range) -> list[Snapshot]:
     """The snapshots that may go, oldest first, and then the first that stays."""
-    options = table.schema.options
-    horizon_ms = table.runtime.now_ms() - 1000 * options.snapshot_retention_s
-    latest = min(kept.stop - 1, table.version.id)
+    table = versions.files
+    options = versions.schema.options
+    horizon_ms = table.runtime.steady_ms() - 1000 * options.snapshot_retention_s
+    latest = min(kept.stop - 1, versions.version.id)
     limit = min(latest - options.snapshots_min + 1, kept.start + _SNAPSHOTS_PER_PASS)
     if limit <= kept.start:
         return []
-    limit = min([limit, await _last_of_ours(table, limit), *await _consumer_positions(table)])
+    limit = min([limit, await _last_of_ours(versions, limit), *await _consumer_positions(table)])
     snapshots: list[Snapshot] = []
     for number in range(kept.start, limit + 1):
         snapshot = await table.metadata.snapshot(number)
@@ -96,15 +97,15 @@ async def _expirable(table: LakeTable, kept: range) -> list[Snapshot]:
     return snapshots
 
 
-async def _last_of_ours(table: LakeTable, default: int) -> int:
+async def _last_of_ours(versions: VersionSet, default: int) -> int:
     """Other engines do not carry our properties forward, so the last snapshot that has them must stay."""
-    snapshot = table.version.snapshot if table.version.properties else None
+    snapshot = versions.version.snapshot if versions.version.properties else None
     while snapshot and not has_our_properties(snapshot):
-        snapshot = await table.metadata.snapshot(snapshot.id - 1)
+        snapshot = await versions.files.metadata.snapshot(snapshot.id - 1)
     return snapshot.id if snapshot else default
 
 
-async def _consumer_positions(table: LakeTable) -> list[int]:
+async def _consumer_positions(table: TableFiles) -> list[int]:
     def position(data: bytes) -> int:
         try:
             return int(json.loads(data)["nextSnapshot"])
@@ -115,19 +116,19 @@ async def _consumer_positions(table: LakeTable) -> list[int]:
     return await map_concurrently(lambda path: table.metadata.read(path, position), paths)
 
 
-async def _files(table: LakeTable, folder: str) -> list[str]:
+async def _files(table: TableFiles, folder: str) -> list[str]:
     entries = await table.storage.list(folder)
     return [f"{folder}/{entry.name}" for entry in entries if entry.name.startswith(f"{folder}-")]
 
 
-async def _tagged(table: LakeTable) -> set[str]:
+async def _tagged(table: TableFiles) -> set[str]:
     paths: set[str] = set()
     for path in await _files(table, "tag"):
         paths |= await _needed_by(table, await table.metadata.read(path, Snapshot.decode), changelog=False)
     return paths
 
 
-async def _named_by(table: LakeTable, snapshot: Snapshot, changelog: bool = True) -> set[str]:
+async def _named_by(table: TableFiles, snapshot: Snapshot, changelog: bool = True) -> set[str]:
     """Every file that a snapshot needs, but for its data files."""
     metadata = table.metadata
     changelog_list = snapshot.changelog_list if changelog else None
@@ -141,39 +142,40 @@ async def _named_by(table: LakeTable, snapshot: Snapshot, changelog: bool = True
     return paths | {path for path in others if path}
 
 
-async def _needed_by(table: LakeTable, snapshot: Snapshot, changelog: bool = True) -> set[str]:
+async def _needed_by(table: TableFiles, snapshot: Snapshot, changelog: bool = True) -> set[str]:
     buckets = (await table.metadata.files(snapshot)).buckets
     live = (ManifestEntry(True, bucket, 0, file) for bucket, files in buckets.items() for file in files.files)
     return await _named_by(table, snapshot, changelog) | _data_paths(table, live)
 
 
-async def _removed_by(table: LakeTable, snapshot: Snapshot) -> set[str]:
+async def _removed_by(table: TableFiles, snapshot: Snapshot) -> set[str]:
     """The data files whose last reader is the snapshot before this one. A file that only changed level is not one."""
     entries = await _delta(table, snapshot)
     return _data_paths(table, (e for e in entries if not e.adds)) - _data_paths(table, (e for e in entries if e.adds))
 
 
-async def _delta(table: LakeTable, snapshot: Snapshot) -> list[ManifestEntry]:
+async def _delta(table: TableFiles, snapshot: Snapshot) -> list[ManifestEntry]:
     return await table.metadata.entries(await table.metadata.manifest_list(snapshot.delta_list))
 
 
-def _data_paths(table: LakeTable, entries: Iterable[ManifestEntry]) -> set[str]:
+def _data_paths(table: TableFiles, entries: Iterable[ManifestEntry]) -> set[str]:
     return {
         table.data_path(entry.bucket, name) for entry in entries for name in (entry.file.name, *entry.file.extra_files)
     }
 
 
-async def old_files(table: LakeTable) -> set[str]:
+async def old_files(table: TableFiles) -> set[str]:
     """The files that may be orphans. Young ones are not, since another writer may be about to commit them."""
-    horizon_ms = table.runtime.now_ms() - 1000 * ORPHAN_AGE_S
+    horizon_ms = table.runtime.steady_ms() - 1000 * ORPHAN_AGE_S
     files = await table.storage.walk()
     if any(path.startswith(("branch/", "changelog/")) for path in files):
         return set()
     return {path for path, entry in files.items() if entry.modified_ms < horizon_ms and _is_collectable(path)}
 
 
-async def remove_orphans(table: LakeTable, suspects: Iterable[str]) -> int:
+async def remove_orphans(versions: VersionSet, suspects: Iterable[str]) -> int:
     """Remove those of the `old_files` that nothing names: failed commits and compactions leave them behind."""
+    table = versions.files
     orphans = set(suspects)
     kept = await table.metadata.snapshot_ids()
 
@@ -190,7 +192,7 @@ async def remove_orphans(table: LakeTable, suspects: Iterable[str]) -> int:
     await map_concurrently(spare, kept)
     if orphans:
         orphans -= await _tagged(table)
-    orphans.discard(offsets_path(table.version.properties) or "")
+    orphans.discard(offsets_path(versions.version.properties) or "")
     await map_concurrently(table.storage.delete, sorted(orphans))
     if orphans:
         log.info("removed %d orphan files of %s", len(orphans), table.name)

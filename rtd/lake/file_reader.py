@@ -18,7 +18,7 @@ from rtd.format.parquet import Footer, Pieces, Range, footer_size
 from rtd.format.schema import TableSchema
 from rtd.format.types import FLOATS, Field
 from rtd.format.words import contiguous
-from rtd.lake.table import LakeTable
+from rtd.lake.files import TableFiles
 from rtd.rows.batches import concat, counted, pick
 from rtd.rows.evolution import evolve
 from rtd.rows.filters import Predicate
@@ -57,7 +57,7 @@ class OpenFile:
 class FileReader:
     """Data files never change, so whatever is read from one may be cached under its name."""
 
-    def __init__(self, table: LakeTable, schema: TableSchema, bucket: BucketId, file: DataFile) -> None:
+    def __init__(self, table: TableFiles, schema: TableSchema, bucket: BucketId, file: DataFile) -> None:
         self.file = file
         self._table = table
         self._schema = schema

@@ -9,7 +9,7 @@ from rtd.format.data_files import ROW_GROUP_BYTES, encode_data_file
 from rtd.format.manifests import DataFile
 from rtd.format.schema import TableSchema
 from rtd.lake.file_reader import FileReader, OpenFile
-from rtd.lake.table import LakeTable
+from rtd.lake.files import TableFiles
 from rtd.rows.keys import KeyIndex, SortedKeys, index_keys
 from rtd.tasks import map_concurrently
 
@@ -18,12 +18,12 @@ from rtd.tasks import map_concurrently
 _FULL_SUFFIX = "-full.parquet"
 
 
-def file_bytes_max(table: LakeTable) -> int:
+def file_bytes_max(table: TableFiles) -> int:
     """The most rows that go in one file, by their size in memory. A file is encoded whole, within the budget."""
     return min(table.schema.options.target_file_bytes, table.budget.upkeep.limit // 4)
 
 
-def is_full(table: LakeTable, file: DataFile) -> bool:
+def is_full(table: TableFiles, file: DataFile) -> bool:
     return file.name.endswith(_FULL_SUFFIX) or file.size >= file_bytes_max(table) // 4
 
 
@@ -43,7 +43,7 @@ class FileWriter:
 
     def __init__(
         self,
-        table: LakeTable,
+        table: TableFiles,
         schema: TableSchema,
         bucket: BucketId,
         *,

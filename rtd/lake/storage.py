@@ -1,15 +1,15 @@
 """A folder of a backend, with passing faults retried and the rest turned into rtd's errors."""
 
+import errno
 import itertools
 import logging
-from collections.abc import Awaitable, Callable, Iterator, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
-from typing import TypeVar
-
-import anyio
+import random
+from collections.abc import Awaitable, Callable, Sequence
+from copy import copy
+from typing import Self, TypeVar
 
 from rtd.backend import Backend, Entry
+from rtd.backoff import Backoff, RetryPolicy
 from rtd.errors import CorruptionError, UnavailableError
 from rtd.tasks import map_concurrently
 
@@ -17,32 +17,35 @@ T = TypeVar("T")
 
 log = logging.getLogger(__name__)
 
-_ATTEMPTS = 4
-_FIRST_DELAY_S = 0.05
-_DELAY_MAX_S = 5.0
-_patient = ContextVar("patient", default=False)
+RETRY_BRIEFLY = RetryPolicy(0.05, 1.0, give_up_s=5.0)
+"""For work that a caller waits for. It outlasts a few seconds of S3's SlowDown."""
+RETRY_FOREVER = RetryPolicy(0.05, 5.0)
+"""For work that nobody should have to start over."""
 
 
 class MissingFileError(CorruptionError):
     """A file that metadata names is not there."""
 
 
-@contextmanager
-def patiently() -> Iterator[None]:
-    """Retry without end, in this task and its children. For work that nobody should have to start over."""
-    token = _patient.set(True)
-    try:
-        yield
-    finally:
-        _patient.reset(token)
+class StorageFullError(UnavailableError):
+    """There is no room for a file. Waiting a few seconds would not help, but deleting may."""
 
 
 class Storage:
-    def __init__(self, backend: Backend, folder: str = "") -> None:
+    """Its copies under other retry policies share one record of the calls that are failing."""
+
+    def __init__(self, backend: Backend, folder: str = "", jitter: Callable[[], float] = random.random) -> None:
         self.backend = backend
         self.url = f"{backend.url}/{folder}".removesuffix("/")
+        self.retry = RETRY_BRIEFLY
         self._prefix = f"{folder}/" if folder else ""
+        self._jitter = jitter
         self._faults: dict[object, str] = {}
+
+    def retrying(self, policy: RetryPolicy) -> Self:
+        other = copy(self)
+        other.retry = policy
+        return other
 
     @property
     def fault(self) -> str | None:
@@ -60,6 +63,10 @@ class Storage:
             return await self.read(path)
         except MissingFileError:
             return None
+
+    async def exists(self, path: str) -> bool:
+        """For small files only, since it reads them."""
+        return await self.read_if_present(path) is not None
 
     async def write(self, path: str, data: bytes | memoryview) -> None:
         await self._retry("write", path, lambda at: self.backend.write(at, data))
@@ -99,7 +106,8 @@ class Storage:
         self, verb: str, path: str, call: Callable[[str], Awaitable[T]], answer: type[OSError] | None = None
     ) -> T:
         """`answer` is the one error that is a reply and not a fault."""
-        this_call, attempts, delay_s = object(), itertools.count(1), _FIRST_DELAY_S
+        backoff = Backoff(self.retry, self._jitter)
+        attempts = itertools.count(1)
         try:
             while True:
                 try:
@@ -107,13 +115,13 @@ class Storage:
                 except OSError as error:
                     if answer and isinstance(error, answer):
                         raise
-                    fault, attempt = f"cannot {verb} {self.url}/{path}: {error}", next(attempts)
-                    if attempt >= _ATTEMPTS and not _patient.get():
-                        raise UnavailableError(fault) from error
-                    if attempt.bit_count() == 1:
+                    fault = f"cannot {verb} {self.url}/{path}: {error}"
+                    if error.errno in (errno.ENOSPC, errno.EDQUOT) and self.retry is not RETRY_FOREVER:
+                        raise StorageFullError(fault) from error
+                    if next(attempts).bit_count() == 1:
                         log.warning("%s; trying again", fault)
-                    self._faults[this_call] = fault
-                await anyio.sleep(delay_s)
-                delay_s = min(2 * delay_s, _DELAY_MAX_S)
+                    self._faults[backoff] = fault
+                    if not await backoff.pause():
+                        raise UnavailableError(fault) from error
         finally:
-            self._faults.pop(this_call, None)
+            self._faults.pop(backoff, None)

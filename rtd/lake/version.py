@@ -11,6 +11,7 @@ from rtd.format.buckets import BucketId
 from rtd.format.deletion_vectors import IndexFile
 from rtd.format.manifests import DataFile, Manifest, ManifestEntry
 from rtd.format.offsets import DurableOffsets
+from rtd.format.schema import TableSchema
 from rtd.format.snapshot import CommitKind, Snapshot
 
 FLOOR_PROPERTY = "rtd.offset"
@@ -87,6 +88,21 @@ class Version:
 
     def bucket(self, bucket: BucketId) -> Bucket:
         return self.buckets.get(bucket, NO_FILES)
+
+    def hashes_keys(self, schema: TableSchema) -> bool:
+        """Whether every key lies in the bucket that rtd would give it."""
+        options = schema.options
+        is_hashed = options.buckets > 0 and options.bucket_function == "default"
+        return is_hashed and self._bucket_counts <= {options.buckets, None}
+
+    @cached_property
+    def _bucket_counts(self) -> frozenset[int | None]:
+        return frozenset(bucket.total_buckets for bucket in self.buckets.values())
+
+    @cached_property
+    def next_sequence(self) -> int:
+        """A sequence number that is above those of every bucket."""
+        return max((bucket.next_sequence for bucket in self.buckets.values()), default=0)
 
 
 def apply(

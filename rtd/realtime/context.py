@@ -11,7 +11,7 @@ from rtd.budget import Reservation
 from rtd.errors import UnavailableError
 from rtd.format.buckets import BucketId
 from rtd.format.offsets import DurableOffsets, PartitionBucket, name_bucket
-from rtd.lake.table import LakeTable
+from rtd.lake.versions import VersionSet
 from rtd.realtime.arrow_store import ArrowRealtimeStore
 from rtd.realtime.layout import RealtimeSchemaLayout
 from rtd.realtime.progress import RealtimeCommitProgress
@@ -52,7 +52,7 @@ class RealtimeContext:
 
     def __init__(
         self,
-        table: LakeTable,
+        table: VersionSet,
         store_factory: StoreFactory | None = None,
         *,
         spill_dir: str | PathLike[str] | None = None,
@@ -61,17 +61,18 @@ class RealtimeContext:
         self.layout = RealtimeSchemaLayout(table.schema)
         self.durable_offsets: DurableOffsets = table.version.offsets
         # The rest is for the writer and the scans.
-        self.table = table
+        self.versions = table
+        self.table = table.files
         self.engine = merge_engine(table.schema)
         self.buckets: dict[BucketId, BucketState] = {}
-        self.tickets = Tickets(table.runtime, options.view_ttl_s)
+        self.tickets = Tickets(table.files.runtime, options.view_ttl_s)
         self.has_writer = False
         self._failure: BaseException | None = None
         self._new_store = store_factory or partial(
             ArrowRealtimeStore,
             spill_dir=(spill_dir or tempfile.gettempdir()) if options.spill else None,
             keeps_bounds=options.store_stats,
-            runtime=table.runtime,
+            runtime=table.files.runtime,
         )
 
     def statistics(self) -> StoreStatistics:

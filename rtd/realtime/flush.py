@@ -12,6 +12,7 @@ from rtd.format.manifests import DataFile, ManifestEntry
 from rtd.lake.bucket_reader import BucketReader
 from rtd.lake.dead_rows import DeadRows
 from rtd.lake.file_writer import FileWriter
+from rtd.lake.files import TableFiles
 from rtd.lake.report import SourceReport
 from rtd.realtime.context import BucketState, RealtimeContext
 from rtd.realtime.progress import RealtimeCommitProgress
@@ -21,8 +22,8 @@ from rtd.runtime import CORES
 
 
 class Flush:
-    def __init__(self, context: RealtimeContext, state: BucketState) -> None:
-        self._context, self._state, self._table = context, state, context.table
+    def __init__(self, context: RealtimeContext, state: BucketState, table: TableFiles) -> None:
+        self._context, self._state, self._table = context, state, table
         self._schema = context.engine.schema
         self._files: list[DataFile] = []
         self._changelog: list[DataFile] = []
@@ -64,7 +65,7 @@ class Flush:
 
     async def _append(self, batches: list[pa.RecordBatch]) -> None:
         state = self._state
-        first = max(state.next_sequence, self._table.version.bucket(state.id).next_sequence)
+        first = max(state.next_sequence, self._context.versions.version.bucket(state.id).next_sequence)
         writer = FileWriter(self._table, self._schema, state.id, first_sequence=first, at_once=CORES)
         for batch in batches:
             await writer.write(batch)
@@ -83,11 +84,11 @@ class Flush:
 
     async def _runs(self, rows: pa.RecordBatch) -> list[pa.RecordBatch]:
         """The rows go on top of the committed files, and of those that are prepared but not yet committed."""
-        table, state, version = self._table, self._state, self._table.version
+        table, state, version = self._table, self._state, self._context.versions.version
         durable, files = version.offsets.of(state.name), version.bucket(state.id)
         waiting = [entry.file for progress in state.prepared if progress.end > durable for entry in progress.files]
         files = replace(files, files=(*files.files, *waiting, *self._files))
-        with table.pinned(version.id):
+        with self._context.versions.pinned(version.id):
             dead = await DeadRows.load(table, state.id, files)
             return await BucketReader(table, self._context.engine, state.id, files, dead, bulk=True).runs_of(rows)
 

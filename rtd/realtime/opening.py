@@ -9,7 +9,7 @@ from rtd.backend import open_backend
 from rtd.budget import Budget
 from rtd.format.definition import TableDefinition
 from rtd.lake.catalog import Catalog
-from rtd.lake.table import LakeTable
+from rtd.lake.versions import VersionSet
 from rtd.runtime import Runtime
 from rtd.units import GIB
 
@@ -22,8 +22,8 @@ async def open_table(
     create: Mapping[str, Any] | None = None,
     memory_bytes: int = GIB,
     storage_options: Mapping[str, Any] | None = None,
-) -> AsyncIterator[LakeTable]:
-    """A handle to give to `RealtimeContext` or `plan_scan`. It has no public members.
+) -> AsyncIterator[VersionSet]:
+    """A handle to give to `RealtimeContext` or `plan_scan`. Its members are private.
 
     `create` defines the table if it may not exist yet, with the keys `columns`, `primary_key`, `partition_by` and
     `options`, as over HTTP. `memory_bytes` bounds caches, scans and compaction, but not uncommitted rows.

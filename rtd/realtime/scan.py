@@ -17,7 +17,7 @@ from rtd.format.words import flags
 from rtd.lake.bucket_reader import BucketReader, live
 from rtd.lake.file_reader import FileReader
 from rtd.lake.report import ScanReport
-from rtd.lake.table import LakeTable
+from rtd.lake.versions import VersionSet
 from rtd.realtime.context import RealtimeContext
 from rtd.realtime.pruning import is_settled_by_partition, matching_buckets
 from rtd.realtime.read_ahead import Job, read_ahead
@@ -42,7 +42,7 @@ class Split:
 
 
 async def plan_scan(
-    source: RealtimeContext | LakeTable,
+    source: RealtimeContext | VersionSet,
     *,
     where: str | None = None,
     columns: Sequence[str] | None = None,

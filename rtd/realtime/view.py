@@ -13,9 +13,10 @@ from rtd.format.kinds import SEQUENCE_NUMBER
 from rtd.format.types import Field
 from rtd.lake.bucket_reader import BucketReader
 from rtd.lake.dead_rows import DeadRows
+from rtd.lake.files import TableFiles
 from rtd.lake.report import ScanReport, SourceReport
-from rtd.lake.table import LakeTable
 from rtd.lake.version import Bucket, Version
+from rtd.lake.versions import VersionSet
 from rtd.realtime.context import OFFSET_MAX, RealtimeContext, Views
 from rtd.realtime.tickets import Ticket, Tickets
 from rtd.rows.filters import Predicate
@@ -24,7 +25,7 @@ from rtd.rows.merging import MergeEngine, merge_engine
 
 @dataclass(frozen=True)
 class TableView:
-    table: LakeTable
+    table: TableFiles
     context: RealtimeContext | None
     engine: MergeEngine
     version: Version
@@ -36,7 +37,7 @@ class TableView:
     @classmethod
     async def pin(
         cls,
-        source: RealtimeContext | LakeTable,
+        source: RealtimeContext | VersionSet,
         *,
         snapshot_id: int | None = None,
         up_to: int | None = None,
@@ -50,9 +51,13 @@ class TableView:
         """
         if isinstance(source, RealtimeContext):
             source.check()
-            table, context, ticket = source.table, None if committed else source, source.tickets.issue()
+            table, context, ticket = source.versions, None if committed else source, source.tickets.issue()
         else:
-            table, context, ticket = source, None, Tickets(source.runtime, source.schema.options.view_ttl_s).issue()
+            table, context, ticket = (
+                source,
+                None,
+                Tickets(source.files.runtime, source.schema.options.view_ttl_s).issue(),
+            )
         try:
             views = context.hold_views(ticket, buckets) if context else {}
             adopted = context.durable_offsets if context else None
@@ -70,12 +75,12 @@ class TableView:
             raise
         schema = table.schema
         if snapshot_id is not None and version.snapshot and not views and not (adopted and adopted.end):
-            schema = table.schemas[version.snapshot.schema_id]
+            schema = table.files.schemas[version.snapshot.schema_id]
         engine = context.engine if context and context.engine.schema is schema else merge_engine(schema)
         options = schema.options
         merges = options.deletion_vectors and options.merge_on_read
         hides = committed and bool(schema.key_names) and options.hides_level_0 and not merges
-        return cls(table, context, engine, version, views, OFFSET_MAX if up_to is None else up_to, hides, ticket)
+        return cls(table.files, context, engine, version, views, OFFSET_MAX if up_to is None else up_to, hides, ticket)
 
     @property
     def offset(self) -> int:

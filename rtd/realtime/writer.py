@@ -16,8 +16,7 @@ from rtd.format.kinds import REALTIME_OFFSET, RowKind
 from rtd.format.offsets import name_bucket
 from rtd.format.words import as_arrow, contiguous, integers
 from rtd.lake import compaction
-from rtd.lake.commit import commit
-from rtd.lake.table import StaleError
+from rtd.lake.versions import DEFAULT_POLICY, CommitPolicy, StaleError
 from rtd.realtime.admission import admit
 from rtd.realtime.context import OFFSET_MAX, RealtimeContext
 from rtd.realtime.flush import Flush
@@ -46,14 +45,15 @@ class RealtimeWriter:
     A failure or cancellation inside `write`, `seal` or `prepare_commit_with_progress` ends the writer and its context.
     """
 
-    def __init__(self, context: RealtimeContext) -> None:
+    def __init__(self, context: RealtimeContext, policy: CommitPolicy = DEFAULT_POLICY) -> None:
         context.check()
-        if obstacle := context.table.write_obstacle():
+        if obstacle := context.versions.write_obstacle():
             raise UnsupportedError(f"table {context.table.name} is read-only for rtd: {obstacle}")
         if context.has_writer:
             raise ConflictError("the context has a writer already; close that one first")
         context.has_writer = True
-        self._context, self._table, self._schema = context, context.table, context.engine.schema
+        self._context, self._table, self._schema = context, context.versions, context.engine.schema
+        self.policy = policy
         self._writing, self._preparing = anyio.Lock(fast_acquire=True), anyio.Lock(fast_acquire=True)
         self._prepared_up_to = 0
         self._closed = False
@@ -69,7 +69,7 @@ class RealtimeWriter:
         with self._context.all_or_ended():
             async with self._writing:
                 checking = partial(self._checked, batch, kinds, replay)
-                for part in await self._table.runtime.compute(checking, batch.get_total_buffer_size()):
+                for part in await self._table.files.runtime.compute(checking, batch.get_total_buffer_size()):
                     await self.write_routed(part)
 
     def _checked(self, batch: pa.RecordBatch | pa.Table, kinds: ArrayLike | None, replay: bool) -> list[Routed]:
@@ -154,7 +154,10 @@ class RealtimeWriter:
                 limit = OFFSET_MAX if up_to is None else up_to
                 due = [state for state in self._context.states() if state.prepared_end < min(state.sealed_end, limit)]
                 prepared = await map_concurrently(
-                    lambda state: Flush(self._context, state).run(min(state.sealed_end, limit)), due
+                    lambda state: Flush(self._context, state, self._table.files.retrying(self.policy.retry)).run(
+                        min(state.sealed_end, limit)
+                    ),
+                    due,
                 )
                 self._prepared_up_to = max(self._prepared_up_to, up_to or 0)
                 return [progress for progress in prepared if progress]
@@ -180,12 +183,14 @@ class RealtimeWriter:
             try:
                 if edit := edit_for(table.version, progress, up_to or 0, self._context.layout.is_keyed):
                     edit.properties = properties or {}
-                    await commit(table, table.version, edit)
+                    await table.commit(table.version, edit, self.policy)
                 if lift:
-                    await compaction.lift(table)
+                    await compaction.lift(table, self.policy)
                 break
             except StaleError:
-                if table.tenure or not attempts_left:  # A daemon adopts the commits of others by rebuilding instead.
+                if (
+                    not self.policy.rebases or not attempts_left
+                ):  # A daemon adopts the commits of others by rebuilding instead.
                     raise
                 await table.refresh()
         return table.version.id or None
@@ -205,7 +210,7 @@ class RealtimeWriter:
         """Adopt the progress of a snapshot, by default the latest, and free the rows that it covers."""
         self._check()
         table, context = self._table, self._context
-        if not table.tenure:
+        if self.policy.rebases:
             await table.refresh()
         with table.pinned(snapshot_id or 0):
             version = table.version if snapshot_id is None else await table.version_at(snapshot_id)

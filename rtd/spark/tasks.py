@@ -16,10 +16,10 @@ from rtd.errors import NotFoundError
 from rtd.format.buckets import BucketId
 from rtd.format.offsets import name_bucket
 from rtd.format.types import Field, parse_field
-from rtd.lake.metadata import schema_path
+from rtd.lake.files import TableFiles
 from rtd.lake.report import SourceReport
 from rtd.lake.storage import Storage
-from rtd.lake.table import LakeTable
+from rtd.lake.versions import VersionSet
 from rtd.realtime.context import RealtimeContext, Views
 from rtd.realtime.scan import Batches, ScanPlan, Split
 from rtd.realtime.view import TableView
@@ -105,24 +105,24 @@ async def _in_turn(view: TableView, plan: ScanPlan, splits: list[Split]) -> Batc
                     yield batch
 
 
-async def _table_at(storage: Storage, lease: Document, name: str) -> LakeTable:
+async def _table_at(storage: Storage, lease: Document, name: str) -> VersionSet:
     """The table as the lease has it, whatever has been committed since."""
     gone = NotFoundError(
         f"this executor does not find table {name} at {storage.url}: it has been dropped, "
         "or the executor does not share the daemon's storage"
     )
-    first_schema = await storage.read_if_present(schema_path(0))
-    if first_schema is None:
+    try:
+        files = await TableFiles.open(name, storage, Runtime(), Budget(_MEMORY_BYTES))
+    except NotFoundError:
+        raise gone from None
+    if files.identity != lease["identity"]:
         raise gone
-    table = LakeTable(name, storage, Runtime(), Budget(_MEMORY_BYTES), first_schema)
-    if table.identity != lease["identity"]:
-        raise gone
+    await files.load_schemas(list(range(lease["schema_id"] + 1)))
+    table = VersionSet(files)
     if lease["snapshot_id"]:
-        table.version = await table.version_at(lease["snapshot_id"])
-        if await storage.read_if_present(schema_path(0)) != first_schema:  # A successor has the same snapshot numbers.
+        table._version = await table.version_at(lease["snapshot_id"])
+        if await files.is_gone():  # A successor has the same snapshot numbers.
             raise gone
-    table.schema = table.schemas.get(lease["schema_id"]) or await table.metadata.schema(lease["schema_id"])
-    table.schemas[table.schema.id] = table.schema
     return table
 
 

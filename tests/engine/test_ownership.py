@@ -243,7 +243,7 @@ async def test_the_log_is_replayed_on_top_of_commits_made_while_the_daemon_was_d
 async def test_logged_rows_follow_an_alter_by_another_engine(world):
     _, table = await owner_with_a_log(world)
     schema = altered(table.schema, [{"rename": {"from": "v", "to": "w"}}, {"add": {"name": "v", "type": "INT"}}], 0)
-    await (await lake_table(world)).storage.write(schema_path(1), schema.encode())
+    await (await lake_table(world)).files.storage.write(schema_path(1), schema.encode())
     assert await rows(table, columns=["k", "w", "v"]) == [(1, "a", None), (2, "a", None)]
 
 
@@ -293,9 +293,10 @@ async def test_an_expiry_that_ignores_the_consumer_file_loses_no_row_silently(wo
 @simulated
 async def test_a_claim_whose_replies_were_all_lost_is_recognised_as_our_own(world):
     table = await appending(await world.machine().start())
-    world.inject(Fault.LOST_REPLY, "store create", times=4)
+    world.inject(Fault.LOST_REPLY, "store create", times=None)
     with pytest.raises(UnavailableError):
         await table.write(batch((1, "x")))
+    world.heal()
     assert snapshot_ids(world) == [1]
     await table.write(batch((2, "x")))
     assert await keys(table) == [2]

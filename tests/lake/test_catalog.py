@@ -59,7 +59,7 @@ async def test_whoever_meets_an_interrupted_drop_finishes_it_and_spares_its_neig
     await catalog.begin_drop("t")
     assert await catalog.create("t", PLAIN)
     assert sorted(world.store.files) == ["default.db/t/schema/schema-0", "default.db/t2/schema/schema-0"]
-    assert (await catalog.open("t")).identity != old.identity
+    assert (await catalog.open("t")).files.identity != old.files.identity
     for missing in (old.refresh, lambda: catalog.open("none"), lambda: catalog.begin_drop("none")):
         with pytest.raises(NotFoundError):
             await missing()

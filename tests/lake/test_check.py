@@ -9,7 +9,6 @@ from rtd.format.binary_row import EMPTY_ROW
 from rtd.format.buckets import BucketId
 from rtd.format.manifests import ManifestEntry
 from rtd.lake.check import check_table
-from rtd.lake.commit import commit
 from rtd.lake.file_writer import FileWriter
 from rtd.lake.version import Edit
 from rtd.realtime import RealtimeSchemaLayout, open_table
@@ -27,14 +26,14 @@ async def table(tmp_path, request):
 
 async def write(table, keys, level=1, kind=0):
     columns = [list(range(len(keys))), [kind] * len(keys), keys, keys]
-    writer = FileWriter(table, table.schema, BUCKET, level=level)
+    writer = FileWriter(table.files, table.schema, BUCKET, level=level)
     await writer.write(pa.record_batch(columns, schema=RealtimeSchemaLayout(table.schema).commit))
     return (await writer.finish())[0]
 
 
 async def problems(table, *files):
     entries = [ManifestEntry(True, BUCKET, table.schema.options.buckets, file) for file in files]
-    await commit(table, table.version, Edit("APPEND", entries))
+    await table.commit(table.version, Edit("APPEND", entries))
     return "\n".join(await check_table(table))
 
 

@@ -6,10 +6,9 @@ import pytest
 from rtd.errors import ConflictError, UnavailableError
 from rtd.lake import expiry
 from rtd.lake.check import check_table
-from rtd.lake.commit import commit
-from rtd.lake.storage import patiently
-from rtd.lake.table import StaleError
+from rtd.lake.storage import RETRY_FOREVER
 from rtd.lake.version import Edit
+from rtd.lake.versions import CommitPolicy, StaleError
 from rtd.tasks import task_group
 from tests.simulation.audit import Auditor
 from tests.simulation.faults import Fault
@@ -51,10 +50,10 @@ async def test_of_two_commits_on_one_base_exactly_one_lands(world):
 async def test_a_patient_commit_lands_once_however_its_requests_fail(world, fault):
     Auditor(world)
     table = await lake_table(world, key=())
+    edit = await staged(table, (1, "x"))
     for verb in ("create", "write", "read"):
-        world.inject(fault, f"store {verb}", times=9)
-    with patiently():
-        await add(table, (1, "x"))
+        world.inject(fault, f"store {verb}", times=20)
+    await table.commit(table.version, edit, CommitPolicy(retry=RETRY_FOREVER))
     await anyio.sleep(5)
     world.heal()
     assert (snapshot_ids(world), await lake_rows(world)) == ([1], [(1, "x")])
@@ -82,7 +81,7 @@ async def test_a_commit_stands_even_if_its_hint_cannot_be_written(world):
 
 async def commit_after(table, interruption):
     """Commit a row, with something happening between the last look at storage and the creation of the snapshot."""
-    backend, create = table.storage.backend, table.storage.backend.create
+    backend, create = table.files.storage.backend, table.files.storage.backend.create
 
     async def interrupted(path, data):
         await interruption()
@@ -158,11 +157,11 @@ async def test_a_table_that_a_daemon_owns_is_fenced(world):
 async def test_a_wrong_edit_fails_before_anything_is_written(world):
     table = await lake_table(world, key=())
     edit = await staged(table, (1, "x"))
-    before = await commit(table, table.version, edit), dict(world.store.files)
+    before = await table.commit(table.version, edit), dict(world.store.files)
     with pytest.raises(ConflictError, match="added twice"):
-        await commit(table, table.version, edit)
+        await table.commit(table.version, edit)
     with pytest.raises(StaleError):
-        await commit(table, replace(table.version), Edit("COMPACT"))
+        await table.commit(replace(table.version), Edit("COMPACT"))
     assert (table.version, world.store.files) == before
 
 

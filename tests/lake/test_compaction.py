@@ -16,13 +16,13 @@ class Counted:
     def __init__(self, table):
         self.table, self.writer, self.offset = table, RealtimeWriter(RealtimeContext(table)), 0
         self.rows_written, self.data_reads = {}, 0
-        read = table.storage.read
+        read = table.files.storage.read
 
         async def counting(path, *span):
             self.data_reads += path.endswith(".parquet")
             return await read(path, *span)
 
-        table.storage.read = counting
+        table.files.storage.read = counting
 
     @property
     def files(self):
@@ -167,7 +167,7 @@ async def test_levels_do_not_run_out_and_no_rewrite_holds_up_commits(tmp_path, m
 async def test_a_flush_makes_do_with_the_memory_that_a_compaction_leaves(tmp_path):
     create = definition({"k": "BIGINT", "v": "BIGINT"}, ["k"], options={"bucket": "1"})
     async with open_table(tmp_path, "t", create=create, memory_bytes=8 * MIB) as table:
-        budget, keys = table.budget, np.random.default_rng(0).permutation(100_000)
+        budget, keys = table.files.budget, np.random.default_rng(0).permutation(100_000)
         with budget.compactions.take(budget.compactions.limit), budget.upkeep.take(budget.compactions.limit):
             await Counted(table).commit(keys, compact=False)
         assert sorted((await scan(table, committed=True))["k"].to_pylist()) == sorted(keys)

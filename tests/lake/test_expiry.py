@@ -46,7 +46,7 @@ async def aged(world, options=EXPIRE_HARD):
 
 async def orphans_of(table):
     await anyio.sleep(ORPHAN_AGE_S + 1)
-    return await remove_orphans(table, await old_files(table))
+    return await remove_orphans(table, await old_files(table.files))
 
 
 @pytest.mark.parametrize("options", [{}, {"deletion-vectors.enabled": "false", "changelog-producer": "input"}])
@@ -178,7 +178,7 @@ async def test_only_old_files_that_nothing_names_are_orphans(world):
     world.store.write(f"{FOLDER}/snapshot/.1234.tmp", b"")
     await anyio.sleep(ORPHAN_AGE_S + 1)
     (young,) = (await staged(table, (9, "young"))).entries
-    assert await remove_orphans(table, await old_files(table)) == 2
+    assert await remove_orphans(table, await old_files(table.files)) == 2
     assert set(world.store.files) == needed | {f"{FOLDER}/bucket-0/{young.file.name}"}
 
 

@@ -28,10 +28,10 @@ def opened(folder, memory_bytes=GIB):
 
 async def reads_of(table, **arguments):
     """How often a scan reads a data file, and its rows."""
-    paths, read = [], table.storage.read
-    table.storage.read = lambda path, *span: paths.append(path) or read(path, *span)
+    paths, read = [], table.files.storage.read
+    table.files.storage.read = lambda path, *span: paths.append(path) or read(path, *span)
     rows = await scan(table, **arguments)
-    table.storage.read = read
+    table.files.storage.read = read
     return sum(path.endswith(".parquet") for path in paths), rows
 
 
@@ -40,11 +40,11 @@ async def test_rows_are_kept_from_their_second_scan_if_all_of_them_fit(tmp_path,
     async with opened(tmp_path) as table:
         await commit(RealtimeWriter(RealtimeContext(table)), 0, np.arange(ROWS), 1)
     async with opened(tmp_path, memory_bytes) as table:
-        (_, expected), used = await reads_of(table), table.budget.cache.used
+        (_, expected), used = await reads_of(table), table.files.budget.cache.used
         assert used < MIB
         (second, _), (third, rows) = await reads_of(table), await reads_of(table)
         assert second > 0
-        assert (third, table.budget.cache.used > used) == (0 if is_kept else second, is_kept)
+        assert (third, table.files.budget.cache.used > used) == (0 if is_kept else second, is_kept)
         assert rows == expected
 
 

@@ -94,7 +94,7 @@ async def test_a_pinned_view_outlives_commit_refresh_and_close(library):
     assert t.context.statistics().memory_bytes > 0
     assert tuples(await drain(plan)) == [(1, "a")]
     await plan.close()
-    assert t.context.statistics().memory_bytes == t.table.budget.reserved == 0
+    assert t.context.statistics().memory_bytes == t.table.files.budget.reserved == 0
 
 
 async def test_an_unused_ticket_lapses_but_an_open_reader_does_not(library, monkeypatch):
@@ -104,15 +104,15 @@ async def test_an_unused_ticket_lapses_but_an_open_reader_does_not(library, monk
     unused, used = await plan_scan(t.context), await plan_scan(t.context)
     reader = used.read(used.splits[0])
     batches = [await anext(reader)]
-    later = t.table.runtime.now_ms() + 61_000
-    monkeypatch.setattr(t.table.runtime, "now_ms", lambda: later)
+    later = t.table.files.runtime.now_ms() + 61_000
+    monkeypatch.setattr(t.table.files.runtime, "now_ms", lambda: later)
     await t.commit()
     with pytest.raises(NotFoundError, match=r"lapsed after 60 s.*read-view-ttl"):
         await anext(unused.read(unused.splits[0]))
     batches += [batch async for batch in reader]
     assert sum(map(len, batches)) == 2
     await used.close()
-    assert t.table.budget.reserved == 0
+    assert t.table.files.budget.reserved == 0
 
 
 async def test_spilled_segments_stay_readable_and_go_when_released(library, tmp_path):

@@ -55,7 +55,7 @@ async def test_sealing_writes_nothing_and_one_progress_covers_several_segments(l
 
     assert t.context.statistics().memory_bytes > 0
     await t.writer.refresh_committed_snapshot()
-    assert t.context.statistics().memory_bytes == t.table.budget.reserved == 0
+    assert t.context.statistics().memory_bytes == t.table.files.budget.reserved == 0
 
 
 @pytest.mark.parametrize("options", [{}, {"ignore-delete": "true"}])
@@ -130,7 +130,7 @@ async def test_closing_with_unprepared_rows_ends_the_context(library, stage):
         await t.writer.close()
     with pytest.raises(UnavailableError, match=stage):
         RealtimeWriter(t.context)
-    assert t.table.budget.reserved == 0
+    assert t.table.files.budget.reserved == 0
 
 
 async def test_a_new_writer_takes_over_without_reusing_sequence_numbers(library):
@@ -194,7 +194,7 @@ async def test_a_failure_is_terminal_and_a_replay_recovers(library, monkeypatch,
     with monkeypatch.context() as patch, anyio.CancelScope() as scope:
         patch.setitem(Faulty.trap, call, fail)
         if call == "prepare":
-            patch.setattr(t.table.storage, "write", fail)
+            patch.setattr(t.table.files.storage, "write", fail)
         with pytest.raises(OSError if how == "OSError" else anyio.get_cancelled_exc_class()):
             await t.commit({2: "b"})
     for later in (

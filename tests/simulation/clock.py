@@ -86,6 +86,9 @@ class InlineRuntime(Runtime):
     def uuid(self):
         return str(uuid.UUID(int=self._prefix + next(self._count)))
 
+    def random(self):
+        return self._random.random()
+
     async def compute(self, work, size=None, *, bulk=False):
         # Small rows would always be handled inline, so some are treated as if they were large.
         if size is None or (size and self._random.random() < 0.2):

@@ -9,7 +9,6 @@ from rtd.format.definition import TableDefinition
 from rtd.format.kinds import REALTIME_OFFSET, RowKind
 from rtd.format.offsets import DurableOffsets
 from rtd.lake import compaction
-from rtd.lake.commit import commit
 from rtd.lake.version import Edit
 from rtd.realtime import RealtimeContext, RealtimeWriter
 from tests.support.tables import create, definition, read, scan, tuples
@@ -84,12 +83,12 @@ async def staged(table, *pairs, delete=False):
 
 
 async def add(table, *pairs, delete=False):
-    await commit(table, table.version, await staged(table, *pairs, delete=delete))
+    await table.commit(table.version, await staged(table, *pairs, delete=delete))
     await compaction.lift(table)
 
 
 async def foreign_commit(world, *pairs, delete=False):
     """Commit as Spark would: with no regard for an owner, and with none of rtd's properties."""
     table = await lake_table(world, user="spark")
-    table.version = replace(table.version, properties={}, offsets=DurableOffsets())
+    table._version = replace(table.version, properties={}, offsets=DurableOffsets())
     await add(table, *pairs, delete=delete)

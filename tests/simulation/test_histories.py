@@ -7,7 +7,8 @@ from dataclasses import replace
 import pytest
 
 from rtd.engine.ownership import Ownership
-from rtd.lake import commit, expiry
+from rtd.lake import expiry
+from rtd.lake.versions import VersionSet
 from tests.simulation.disk import FakeDisk, FakeFile
 from tests.simulation.faults import Fault
 from tests.simulation.history import History, Plan
@@ -63,15 +64,15 @@ def without_fence(patch):
         ownership.close()
         return ownership._open(folder)
 
-    patch.setattr(commit, "check_fence", lambda table: None)
+    patch.setattr(VersionSet, "_check_fence", lambda *_: None)
     patch.setattr(Ownership, "resume", resume_own_log)
 
 
 def without_conditional_create(patch):
-    async def publish(table, base, successor):
+    async def publish(_, table, base, successor):
         await table.storage.write(f"snapshot/snapshot-{successor.id}", successor.snapshot.encode())
 
-    patch.setattr(commit, "_publish", publish)
+    patch.setattr(VersionSet, "_publish", publish)
 
 
 def without_deduplication(patch):

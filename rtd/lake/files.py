@@ -1,0 +1,74 @@
+"""Where one table's files lie, and the means to read and write them."""
+
+import hashlib
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Self
+
+from rtd.backoff import RetryPolicy
+from rtd.budget import Budget
+from rtd.errors import NotFoundError
+from rtd.format.buckets import BucketId
+from rtd.format.partitions import bucket_folder
+from rtd.format.schema import TableSchema
+from rtd.lake.metadata import Metadata, schema_path
+from rtd.lake.storage import Storage
+from rtd.runtime import Runtime
+from rtd.tasks import map_concurrently
+
+
+@dataclass(frozen=True, eq=False)
+class TableFiles:
+    """What readers and writers of single files are given. It knows no snapshot, and cannot change the table."""
+
+    name: str
+    storage: Storage
+    runtime: Runtime
+    budget: Budget
+    first_schema: bytes
+    schemas: dict[int, TableSchema] = field(default_factory=dict)
+    """The schema files that have been read, by id. They never change, so this only grows."""
+
+    @classmethod
+    async def open(cls, name: str, storage: Storage, runtime: Runtime, budget: Budget) -> Self:
+        first_schema = await storage.read_if_present(schema_path(0))
+        if first_schema is None:
+            raise NotFoundError(f"there is no table {name}")
+        schema = TableSchema.decode(first_schema)
+        return cls(name, storage, runtime, budget, first_schema, {schema.id: schema})
+
+    @cached_property
+    def identity(self) -> str:
+        """Tells this table from an earlier or later one of the same name. Our own have a UUID in their first schema."""
+        return hashlib.sha256(self.first_schema).hexdigest()[:32]
+
+    @cached_property
+    def metadata(self) -> Metadata:
+        return Metadata(self.storage, self.runtime, self.budget.cache)
+
+    @property
+    def schema(self) -> TableSchema:
+        """The newest schema that has been read. Its options say where files lie and how they are written."""
+        return self.schemas[max(self.schemas)]
+
+    def retrying(self, policy: RetryPolicy) -> Self:
+        """The same files, with another policy for storage's faults."""
+        return self if policy is self.storage.retry else replace(self, storage=self.storage.retrying(policy))
+
+    async def load_schemas(self, ids: list[int]) -> None:
+        unknown = [number for number in ids if number not in self.schemas]
+        for schema in await map_concurrently(self.metadata.schema, unknown):
+            self.schemas.setdefault(schema.id, schema)
+
+    async def is_gone(self) -> bool:
+        """Whether the name now belongs to another table, or to none."""
+        return await self.storage.read_if_present(schema_path(0)) != self.first_schema
+
+    def data_path(self, bucket: BucketId, name: str) -> str:
+        return f"{bucket_folder(self.schema, bucket)}/{name}"
+
+    def index_path(self, bucket: BucketId, name: str) -> str:
+        return self.data_path(bucket, name) if self.schema.options.index_in_bucket else f"index/{name}"
+
+    def new_name(self, prefix: str) -> str:
+        return f"{prefix}-{self.runtime.uuid()}-0"

@@ -1,0 +1,254 @@
+"""The versions of one table that this process knows, and the only ways in which they change."""
+
+from collections import Counter
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from dataclasses import dataclass
+from typing import Self
+
+import anyio
+
+from rtd.backoff import RetryPolicy
+from rtd.errors import ConflictError, NotFoundError, UnsupportedError
+from rtd.format.schema import TableSchema
+from rtd.format.support import read_obstacle, write_obstacle
+from rtd.lake.commit import write_hints, write_metadata
+from rtd.lake.files import TableFiles
+from rtd.lake.metadata import DROP_MARKER, schema_path, snapshot_path
+from rtd.lake.storage import RETRY_BRIEFLY, MissingFileError
+from rtd.lake.version import OWNER_NAME_PROPERTY, TENURE_PROPERTY, Edit, Version
+from rtd.tasks import map_concurrently
+
+
+class StaleError(ConflictError):
+    """Someone else has changed the table since it was last loaded."""
+
+
+@dataclass(frozen=True)
+class CommitPolicy:
+    """On whose behalf commits are made, and how hard they try."""
+
+    tenure: str | None = None
+    """The fence. While a table has an owner, only commits that name the owner's tenure pass."""
+    rebases: bool = True
+    """Whether a writer that finds someone else's commit catches up and tries again, or leaves that to its caller."""
+    retry: RetryPolicy = RETRY_BRIEFLY
+
+
+DEFAULT_POLICY = CommitPolicy()
+
+
+class VersionSet:
+    """A table's latest schema and version, as this process last saw them, and the snapshots that readers have pinned.
+
+    Only `refresh`, `commit`, `commit_schema` and `unload` replace the schema or the version, one call at a time. Both
+    are frozen values, so a reader keeps the pair that it began with, and pins the snapshot to keep expiry from it.
+    """
+
+    def __init__(self, files: TableFiles) -> None:
+        self.files = files
+        self.name = files.name
+        self._schema = files.schema
+        self._version = Version()
+        self._commit_user = f"rtd-{files.runtime.uuid()}"
+        self._changing = anyio.Lock(fast_acquire=True)
+        self._expired_below = 0
+        self._pins: Counter[int] = Counter()
+
+    @classmethod
+    async def load(cls, files: TableFiles) -> Self:
+        versions = cls(files)
+        await versions.refresh()
+        return versions
+
+    @property
+    def schema(self) -> TableSchema:
+        return self._schema
+
+    @property
+    def version(self) -> Version:
+        return self._version
+
+    @property
+    def is_changing(self) -> bool:
+        """Whether a commit or a refresh is under way, so that storage may be ahead of `version`."""
+        return self._changing.locked()
+
+    async def settled(self) -> None:
+        """Wait for the commit or refresh that is under way."""
+        async with self._changing:
+            pass
+
+    async def refresh(self) -> None:
+        """Catch up with storage."""
+        files = self.files
+        async with self._changing:
+            if await files.is_gone():
+                raise self._dropped()
+            kept = await files.metadata.snapshot_ids()
+            snapshot = await files.metadata.snapshot(kept[-1]) if kept else None
+            if kept and snapshot is None:
+                raise self._expired(kept[-1])
+            # Schemas are listed second, so that they include every one that the snapshot's files use.
+            await files.load_schemas(list(await files.storage.numbers("schema")))
+            schema = files.schema
+            if obstacle := read_obstacle(schema):
+                raise UnsupportedError(f"rtd cannot read table {self.name}: {obstacle}")
+            if snapshot != self._version.snapshot:
+                async with self._unless_expired(snapshot.id if snapshot else 0):
+                    self._version = await files.metadata.version(snapshot, self._version) if snapshot else Version()
+            self._schema = schema
+
+    def unload(self) -> None:
+        """Free the list of files of a table that nobody uses. The next `refresh` reads it again."""
+        self._version = Version()
+
+    async def commit(self, base: Version, edit: Edit, policy: CommitPolicy = DEFAULT_POLICY) -> Version:
+        """Publish an edit that was worked out from `base`. Raises `StaleError` if the table has moved on.
+
+        After any error the snapshot may exist, so nothing is deleted. Files that no snapshot names are orphans.
+        """
+        files = self.files.retrying(policy.retry)
+        async with self._changing:
+            if self._version is not base:
+                raise StaleError(f"table {self.name} has changed since snapshot {base.id}")
+            if TENURE_PROPERTY not in edit.properties:
+                self._check_fence(policy)
+            async with self._unless_expired(base.id):
+                successor = await write_metadata(files, self._schema, base, edit, self._commit_user)
+            await self._publish(files, base, successor)
+            self._version = successor
+            await write_hints(files, successor.id)
+            return successor
+
+    async def commit_schema(self, schema: TableSchema, policy: CommitPolicy = DEFAULT_POLICY) -> None:
+        files = self.files.retrying(policy.retry)
+        async with self._changing:
+            self._check_fence(policy)
+            if not await self._is_current(files) or not await files.storage.create(
+                schema_path(schema.id), schema.encode()
+            ):
+                raise StaleError(f"table {self.name} was changed by someone else during the alter")
+            files.schemas[schema.id] = schema
+            self._schema = schema
+
+    def _check_fence(self, policy: CommitPolicy) -> None:
+        properties = self._version.properties
+        if properties.get(TENURE_PROPERTY, policy.tenure) != policy.tenure:
+            raise ConflictError(f"table {self.name} is owned by the daemon at {properties.get(OWNER_NAME_PROPERTY)}")
+
+    async def _publish(self, files: TableFiles, base: Version, successor: Version) -> None:
+        """A number that was used and then expired can be created again, so look at its predecessor on both sides."""
+        assert successor.snapshot
+        path = snapshot_path(successor.id)
+        if await self._is_current(files) and await files.storage.create(path, successor.snapshot.encode()):
+            if await _still_has(files, base):
+                return
+            if await _is_stray(files, successor.id):
+                await files.storage.delete(path)
+        raise StaleError(f"table {self.name} was changed by someone else after snapshot {base.id}")
+
+    async def is_current(self) -> bool:
+        """Whether storage is as we last saw it. It takes three requests, side by side, and changes nothing."""
+        return await self._is_current(self.files)
+
+    async def has_successor(self) -> bool:
+        """Whether the next snapshot exists. One request finds a recent commit, but not an alter or a drop."""
+        return await self.files.storage.exists(snapshot_path(self._version.id + 1))
+
+    async def _is_current(self, files: TableFiles) -> bool:
+        version = self._version
+        schema = self._schema
+        checks: list[Callable[[], Awaitable[bool]]] = [
+            lambda: _still_has(files, version),
+            lambda: files.storage.exists(snapshot_path(version.id + 1)),
+            lambda: files.storage.exists(schema_path(schema.id + 1)),
+        ]
+        is_intact, has_successor, has_next_schema = await map_concurrently(lambda check: check(), checks)
+        return is_intact and not has_successor and not has_next_schema
+
+    async def check_not_dropped(self) -> None:
+        """After an interrupted drop a table looks whole, but whoever opens it next will remove it."""
+        if await self.files.storage.exists(DROP_MARKER):
+            raise self._dropped()
+
+    @contextmanager
+    def pinned(self, snapshot_id: int) -> Iterator[None]:
+        """Keep this process's expiry from a snapshot."""
+        self.pin(snapshot_id)
+        try:
+            yield
+        finally:
+            self.unpin(snapshot_id)
+
+    def pin(self, snapshot_id: int) -> None:
+        self._pins[snapshot_id] += 1
+
+    def unpin(self, snapshot_id: int) -> None:
+        self._pins[snapshot_id] -= 1
+        if not self._pins[snapshot_id]:
+            del self._pins[snapshot_id]
+
+    @property
+    def oldest_pin(self) -> int | None:
+        return min((number for number in self._pins if number), default=None)
+
+    @property
+    def expired_below(self) -> int:
+        return self._expired_below
+
+    def expire_below(self, snapshot_id: int) -> int:
+        """Let no reader begin below this snapshot, or below the oldest pin if that is lower. Returns which it was."""
+        survivor = min(snapshot_id, self.oldest_pin or snapshot_id)
+        self._expired_below = max(self._expired_below, survivor)
+        return survivor
+
+    async def version_at(self, snapshot_id: int) -> Version:
+        """Any kept snapshot. Pin it first."""
+        if snapshot_id == self._version.id > 0:
+            return self._version
+        metadata = self.files.metadata
+        snapshot = await metadata.snapshot(snapshot_id) if snapshot_id >= self._expired_below else None
+        if snapshot is None:
+            raise NotFoundError(f"table {self.name} has no snapshot {snapshot_id}; it has expired or is yet to come")
+        await self.files.load_schemas(list(range(snapshot.schema_id + 1)))
+        return await metadata.version(snapshot, self._version)
+
+    def write_obstacle(self) -> str | None:
+        """Why rtd cannot write this table, if it cannot."""
+        obstacle = write_obstacle(self._schema)
+        buckets = self._schema.options.buckets
+        if not obstacle and buckets > 0 and not self._version.hashes_keys(self._schema):
+            return f"its files were written with another number of buckets than bucket={buckets}"
+        return obstacle
+
+    @asynccontextmanager
+    async def _unless_expired(self, snapshot_id: int) -> AsyncIterator[None]:
+        """For reading a snapshot's files. One that is missing is no damage if someone else has expired the snapshot."""
+        try:
+            yield
+        except MissingFileError as error:
+            if await self.files.storage.exists(snapshot_path(snapshot_id)):
+                raise
+            raise self._expired(snapshot_id) from error
+
+    def _expired(self, snapshot_id: int) -> StaleError:
+        return StaleError(f"snapshot {snapshot_id} of {self.name} was removed while it was being read")
+
+    def _dropped(self) -> NotFoundError:
+        return NotFoundError(f"table {self.name} has been dropped")
+
+
+async def _still_has(files: TableFiles, version: Version) -> bool:
+    """Whether storage still holds this version's snapshot, so that the next number has never been used."""
+    if version.snapshot:
+        return await files.metadata.snapshot(version.id) == version.snapshot
+    # Nothing comes before snapshot 1, so only the lack of a successor shows that it is no stray.
+    return not await files.is_gone() and (await files.metadata.snapshot_ids()).stop <= 2
+
+
+async def _is_stray(files: TableFiles, snapshot_id: int) -> bool:
+    """Whether a snapshot that we have just created is surely no part of any table."""
+    latest = (await files.metadata.snapshot_ids()).stop - 1
+    earliest = await files.storage.read_if_present("snapshot/EARLIEST") or b""
+    return (earliest.isdigit() and latest >= int(earliest) > snapshot_id) or await files.is_gone()
