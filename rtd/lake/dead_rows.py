@@ -8,10 +8,12 @@ from typing import Self
 import numpy as np
 from pyroaring import BitMap
 
-from rtd.errors import UnsupportedError
+from rtd.errors import CorruptionError, UnsupportedError
 from rtd.format.buckets import BucketId
 from rtd.format.deletion_vectors import DELETION_VECTORS, IndexFile, decode_vectors, encode_vectors
+from rtd.lake.file_reader import DamagedFileError, LostFileError
 from rtd.lake.files import TableFiles
+from rtd.lake.storage import MissingFileError
 from rtd.lake.version import Bucket
 from rtd.rows.order import Indices
 
@@ -77,9 +79,13 @@ class DeadRows:
 async def _read(table: TableFiles, index: IndexFile) -> dict[str, BitMap]:
     if index.external_path:
         raise UnsupportedError(f"the index file {index.name} lies outside the folder of {table.name}")
-    vectors = await table.metadata.read(
-        table.index_path(index.bucket, index.name), partial(decode_vectors, index=index)
-    )
+    path = table.index_path(index.bucket, index.name)
+    try:
+        vectors = await table.metadata.read(path, partial(decode_vectors, index=index))
+    except MissingFileError as error:
+        raise LostFileError(str(error), index.bucket, index.name) from error
+    except CorruptionError as error:
+        raise DamagedFileError(str(error), index.bucket, index.name) from error
     _remember(table, index, vectors)
     return vectors
 

@@ -19,6 +19,7 @@ from rtd.format.schema import TableSchema
 from rtd.format.types import FLOATS, Field
 from rtd.format.words import contiguous
 from rtd.lake.files import TableFiles
+from rtd.lake.storage import MissingFileError
 from rtd.rows.batches import concat, counted, pick
 from rtd.rows.evolution import evolve
 from rtd.rows.filters import Predicate
@@ -35,6 +36,19 @@ _TAIL_BYTES = 64 * KIB
 _GAP_BYTES = 256 * KIB  # Reading this much in vain is cheaper than another request.
 _ENTRY_OVERHEAD = 1024
 _KEPT_ROWS_MAX = 8192
+
+
+class DamagedFileError(CorruptionError):
+    """A data file or a file of deletion vectors cannot be read. Only work that needs that file has to fail."""
+
+    def __init__(self, message: str, bucket: BucketId, file_name: str) -> None:
+        super().__init__(message)
+        self.bucket = bucket
+        self.file_name = file_name
+
+
+class LostFileError(DamagedFileError, MissingFileError):
+    """The file is not there at all. That is no damage if its snapshot has expired meanwhile."""
 
 
 @dataclass(frozen=True)
@@ -257,13 +271,16 @@ class FileReader:
         return [self._written_fields[field.id].name for field in fields if field.id in self._written_fields]
 
     async def _fetch(self, span: Range) -> bytes:
-        data = await self._table.storage.read(self.path, *span)
+        try:
+            data = await self._table.storage.read(self.path, *span)
+        except MissingFileError as error:
+            raise LostFileError(str(error), self._bucket, self.file.name) from error
         if len(data) != span[1] - span[0]:
             raise self._damaged(f"it is shorter than the {self.file.size} bytes that its manifest records")
         return data
 
-    def _damaged(self, cause: object) -> CorruptionError:
-        return CorruptionError(f"{self._table.storage.url}/{self.path}: {cause}")
+    def _damaged(self, cause: object) -> DamagedFileError:
+        return DamagedFileError(f"{self._table.storage.url}/{self.path}: {cause}", self._bucket, self.file.name)
 
 
 def _takings(footer: Footer, positions: Indices) -> list[tuple[int, Refine]]:
