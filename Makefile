@@ -59,7 +59,7 @@ bench: $(VENV)/.bench-installed
 	$(BIN)/python -m benchmarks $(BENCH_ARGS)
 
 bench-memory: $(VENV)/.bench-installed
-	$(BIN)/python -m benchmarks --only memory,recovery --markdown build/bench/memory.md --json build/bench/memory.json $(BENCH_ARGS)
+	$(BIN)/python -m benchmarks --only memory,recovery,bursts --markdown build/bench/memory.md --json build/bench/memory.json $(BENCH_ARGS)
 
 bench-mirror: $(VENV)/.dev-installed
 	$(BIN)/python -m benchmarks.mirror $(BENCH_ARGS)

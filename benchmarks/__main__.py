@@ -9,8 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.chart import draw
-from benchmarks.parts import MEMORY_PARTS, PEERS_IN_TARGETS, SPEED_PARTS, measure
-from benchmarks.peers import PEERS
+from benchmarks.parts import MEMORY_PARTS, PEER_NAMES, PEERS_IN_TARGETS, SPEED_PARTS, measure
 from benchmarks.report import markdown
 from benchmarks.run import Run
 from benchmarks.targets import LINES
@@ -23,7 +22,7 @@ def main() -> int:
     parts = frozenset(options.only or SPEED_PARTS)
     named = {peer for part in parts for peer in PEERS_IN_TARGETS.get(part, ())}
     chosen = options.peers or (named if options.only else ["all"])
-    peers = [peer for peer in PEERS if peer in chosen or "all" in chosen]
+    peers = [peer for peer in PEER_NAMES if peer in chosen or "all" in chosen]
     for folder in (options.scratch, options.markdown.parent, options.chart.parent, options.json.parent):
         folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="run-", dir=options.scratch) as scratch:
@@ -51,9 +50,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     add(
         "--peers",
-        type=partial(_names, (*PEERS, "all", "none")),
+        type=partial(_names, (*PEER_NAMES, "all", "none")),
         metavar="NAME,...",
-        help=f"of {', '.join(PEERS)}, or all or none; with --only, the default is those that its targets name",
+        help=f"of {', '.join(PEER_NAMES)}, or all or none; with --only, the default is those that its targets name",
     )
     add("--scale", type=_positive, default=1.0, metavar="X", help="multiplies the number of rows")
     add("--peer-seconds", type=_positive, default=40.0, metavar="S", help="when a peer stops upserting (%(default)s)")

@@ -13,8 +13,8 @@ from benchmarks.targets import SYSTEMS
 _PANELS = {
     "upserts_per_s": "Sustained upserts (longer is better)",
     "lookup_ms": "Warm lookup of one key (shorter is better)",
-    "scan_s": "Full scan (shorter is better)",
-    "filtered_s": "Scan for 1% of the rows (shorter is better)",
+    "first_scan_s": "First full scan (shorter is better)",
+    "first_filtered_s": "First scan for 1% of the rows (shorter is better)",
 }
 _COLOURS = {"rtd": "#1f6feb", "parquet": "#d0d7de"}
 _PEER_COLOUR = "#8c959f"

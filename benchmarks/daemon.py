@@ -1,6 +1,7 @@
 """A real `rtd serve`, and a client of it."""
 
 import asyncio
+import os
 import re
 import sys
 from collections.abc import AsyncIterator, Iterable, Mapping
@@ -14,6 +15,7 @@ import rtd
 from benchmarks.model import Model
 from benchmarks.run import TABLE
 from tests.support.daemon import Daemon
+from tests.support.releases import RELEASES, Release, install
 
 _QUIET_S = 0.2
 _QUIET_TICKS_MAX = 1
@@ -33,6 +35,11 @@ class Served:
     def peak_mib(self) -> float:
         """The kernel's own high-water mark of resident memory, which no sampling could miss."""
         return int(re.findall(r"VmHWM:\s*(\d+) kB", Path(f"/proc/{self.pid}/status").read_text())[0]) / 1024
+
+    @property
+    def cpu_s(self) -> float:
+        """The CPU time of all its threads so far."""
+        return self._cpu_ticks() / os.sysconf("SC_CLK_TCK")
 
     async def create(self, model: Model, name: str = TABLE) -> rtd.Table:
         return await self.db.create_table(name, model.key.schema, primary_key=model.key.names)
@@ -63,10 +70,17 @@ class Served:
         return int(user) + int(system)
 
 
+def baseline() -> Release:
+    """The released commit that targets are set against. The first call on a machine installs it."""
+    return install(RELEASES[0])
+
+
 @asynccontextmanager
-async def serve(folder: Path, env: Mapping[str, str] | None = None, **settings: str) -> AsyncIterator[Served]:
+async def serve(
+    folder: Path, env: Mapping[str, str] | None = None, release: Release | None = None, **settings: str
+) -> AsyncIterator[Served]:
     """With rtd's defaults but for `settings`. The block ends with `kill -9`, unless `stop` came first."""
-    with Daemon(folder, env=env, commit_interval=None, **settings) as daemon:
+    with Daemon(folder, env=env, release=release, commit_interval=None, **settings) as daemon:
         try:
             async with rtd.connect(daemon.url, token="") as db:
                 yield Served(daemon, db)

@@ -13,9 +13,21 @@ from functools import partial
 from multiprocessing import get_context
 from typing import Any, TypeAlias
 
-from benchmarks import floors, latency, memory, partitions, peers, reads, s3, small_requests, writes
+from benchmarks import (
+    bursts,
+    floors,
+    latency,
+    many_tables,
+    memory,
+    partitions,
+    peers,
+    reads,
+    s3,
+    small_requests,
+    writes,
+)
 from benchmarks.orders import Key
-from benchmarks.run import Figures, Run
+from benchmarks.run import RELEASE, Figures, Run
 
 Measurement: TypeAlias = Callable[[Run], Coroutine[Any, Any, Figures]]
 
@@ -27,16 +39,29 @@ SPEED_PARTS = (
     "latency",
     "requests",
     "scans",
+    "cold",
     "lookups",
     "sizes",
     "tenfold",
     "s3",
+    "trickle",
+    "idle",
 )
-MEMORY_PARTS = ("memory", "recovery")
-PEERS_IN_TARGETS = {"upserts": ("lance", "paimon"), "scans": ("lance", "paimon"), "lookups": ("duckdb",)}
+MEMORY_PARTS = ("memory", "recovery", "bursts")
+PEER_NAMES = (*peers.PEERS, RELEASE)
+PEERS_IN_TARGETS = {
+    "upserts": ("lance", "clickhouse", "paimon", RELEASE),
+    "scans": ("lance", "paimon"),
+    "cold": (RELEASE,),
+    "lookups": ("duckdb",),
+}
 
-_WRITE_ROUNDS = 3
-_AFTER_UPSERTS = {"upserts", "keys", "latency", "scans", "lookups", "tenfold"}
+_ROUNDS = 3
+_SCAN_ROUNDS = 5
+_AFTER_UPSERTS = {"upserts", "keys", "latency", "scans", "cold", "lookups", "tenfold"}
+_PEER_READS = {"latency", "scans", "lookups"}
+# Their upserts come close enough to rtd's that they take turns with it.
+_CLOSE_PEERS = ("lance", "clickhouse")
 
 
 def measure(run: Run, peer_names: Sequence[str]) -> tuple[Figures, list[str]]:
@@ -68,12 +93,56 @@ def measure(run: Run, peer_names: Sequence[str]) -> tuple[Figures, list[str]]:
 
 
 def _measurements(run: Run, peer_names: Sequence[str], figures: Figures) -> Iterator[tuple[str, Measurement]]:
-    """Lazy, since what follows the upserts needs their table and their rate."""
-    for _ in range(_WRITE_ROUNDS):  # They take turns, so that a drift in the machine's speed meets them all.
-        if run.parts & _AFTER_UPSERTS:
+    """Lazy, since what follows the upserts needs their table and their rate.
+
+    What is compared takes turns, so that a drift in the machine's speed meets both sides.
+    """
+    yield from _writes(run, peer_names)
+    top_rate = figures.get("rtd.upserts_per_s", 0)
+    parts = run.parts if top_rate else run.parts - _AFTER_UPSERTS
+    if "scans" in parts:
+        yield from _scans()
+    if "cold" in parts:
+        for _ in range(_ROUNDS):
+            yield "cold lookup", partial(reads.cold_lookup, system="rtd")
+            if f"{RELEASE}.upserts_per_s" in figures:
+                yield "released cold lookup", partial(reads.cold_lookup, system=RELEASE)
+    plan: list[tuple[str, str, Measurement]] = [
+        ("latency", "write then read", partial(latency.latency, top_rate=top_rate)),
+        ("requests", "small requests", small_requests.small_requests),
+        ("lookups", "lookups", reads.lookups),
+        ("sizes", "three sizes", writes.acknowledgements),
+        ("s3", "S3", s3.s3),
+        ("tenfold", "streamed scan", reads.streamed_scan),
+        ("tenfold", "ten times the table", writes.tenfold),
+        ("trickle", "slowly written tables", many_tables.trickle),
+        ("idle", "idle tables", many_tables.idle),
+        ("memory", "small budget", memory.small_budget),
+        ("recovery", "recovery", memory.recovery),
+        ("bursts", "followers", bursts.followers),
+        ("bursts", "wide lookup", bursts.wide_lookup),
+        ("bursts", "cold lookups at once", bursts.cold_lookups),
+        ("bursts", "many partitions", bursts.many_partitions),
+    ]
+    for part, name, measurement in plan:
+        if part in parts:
+            yield name, measurement
+    for name in peers.PEERS:
+        if name in peer_names and (run.parts & _PEER_READS or f"{name}.upserts_per_s" not in figures):
+            yield name, partial(peers.measure, name=name)
+
+
+def _writes(run: Run, peer_names: Sequence[str]) -> Iterator[tuple[str, Measurement]]:
+    compared = bool(run.parts & {"upserts", "keys", "latency", "tenfold"})
+    for turn in range(_ROUNDS):
+        # Parts that need the table of the upserts, and not their rate, make do with one round.
+        if compared or (turn == 0 and run.parts & _AFTER_UPSERTS):
             yield "upserts", partial(writes.upserts, key=Key.INTEGER)
-        if "upserts" in run.parts and "lance" in peer_names:  # The one peer that comes close.
-            yield "lance upserts", partial(peers.upserts, name="lance")
+        if RELEASE in peer_names and ("upserts" in run.parts or (turn == 0 and "cold" in run.parts)):
+            yield "released upserts", writes.released_upserts
+        for name in _CLOSE_PEERS:
+            if "upserts" in run.parts and name in peer_names:
+                yield f"{name} upserts", partial(peers.upserts, name=name)
         if "keys" in run.parts:
             yield "UUID keys", partial(writes.upserts, key=Key.UUID)
             yield "composite keys", partial(writes.upserts, key=Key.COMPOSITE)
@@ -83,26 +152,15 @@ def _measurements(run: Run, peer_names: Sequence[str], figures: Figures) -> Iter
         if "partitions" in run.parts:
             yield "365 partitions", partial(partitions.scattered, partitioned=True)
             yield "no partitions", partial(partitions.scattered, partitioned=False)
-    top_rate = figures.get("rtd.upserts_per_s", 0)
-    plan: list[tuple[str, str, Measurement]] = [
-        ("latency", "write then read", partial(latency.latency, top_rate=top_rate)),
-        ("requests", "small requests", small_requests.small_requests),
-        ("scans", "full scan", partial(reads.scan, filtered=False)),
-        ("scans", "filtered scan", partial(reads.scan, filtered=True)),
-        ("scans", "Parquet read", floors.parquet_read),
-        ("lookups", "lookups", reads.lookups),
-        ("sizes", "three sizes", writes.acknowledgements),
-        ("s3", "S3", s3.s3),
-        ("tenfold", "streamed scan", reads.streamed_scan),
-        ("tenfold", "ten times the table", writes.tenfold),
-        ("memory", "small budget", memory.small_budget),
-        ("recovery", "recovery", memory.recovery),
-    ]
-    for part, name, measurement in plan:
-        if part in run.parts and (top_rate or part not in _AFTER_UPSERTS):
-            yield name, measurement
-    for name in peer_names:
-        yield name, partial(peers.measure, name=name)
+
+
+def _scans() -> Iterator[tuple[str, Measurement]]:
+    """A process has only one first scan, so each is a measurement of its own. The first round also times repeats."""
+    yield "Parquet files", floors.parquet_files
+    for turn in range(_SCAN_ROUNDS):
+        for name, filtered in (("full scan", False), ("filtered scan", True)):
+            yield name, partial(reads.scan, filtered=filtered, repeat=turn == 0)
+            yield f"Parquet {name}", partial(floors.parquet_scan, filtered=filtered, repeat=turn == 0)
 
 
 def _in_child(measurement: Measurement, run: Run) -> Figures:

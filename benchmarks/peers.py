@@ -15,7 +15,7 @@ import pyarrow as pa
 
 from benchmarks.model import BATCH_ROWS, Model, check_lookup, single_rows
 from benchmarks.orders import FILTER
-from benchmarks.run import Figures, Run
+from benchmarks.run import Figures, Run, of_system
 from benchmarks.timing import Samples, time_scans
 
 Found: TypeAlias = list[pa.RecordBatch] | list[tuple[Any, ...]]
@@ -63,6 +63,33 @@ class Lance(Peer):
 
     def close(self) -> None:
         self._writer.close()
+
+
+class ClickHouse(Peer):
+    def __init__(self, folder: Path, rows: pa.Table) -> None:
+        from chdb.session import Session
+
+        self._session = Session(str(folder / "clickhouse"))
+        # A part is durable only once its folder is synced as well as its files.
+        self._session.query(
+            "CREATE TABLE orders (id Int64, customer Int64, status String, amount Float64, "
+            "updated DateTime64(6, 'UTC'), note String) ENGINE = ReplacingMergeTree ORDER BY id "
+            "SETTINGS fsync_after_insert = 1, fsync_part_directory = 1"
+        )
+        self._insert(rows)
+
+    def upsert(self, batch: pa.RecordBatch) -> None:
+        self._insert(pa.table(batch))
+
+    def read(self, where: str | None) -> list[pa.RecordBatch]:
+        return list(self._session.query(_select(where, "orders FINAL"), "ArrowTable").to_batches())
+
+    def close(self) -> None:
+        self._session.close()
+
+    def _insert(self, incoming: pa.Table) -> None:
+        """chdb finds `incoming` by its name, among the caller's variables."""
+        self._session.query("INSERT INTO orders SELECT * FROM Python(incoming)")
 
 
 class Paimon(Peer):
@@ -133,6 +160,7 @@ class Delta(Peer):
 
 PEERS: dict[str, Callable[[Path, pa.Table], Peer]] = {
     "lance": Lance,
+    "clickhouse": ClickHouse,
     "paimon": Paimon,
     "duckdb": DuckDB,
     "delta": Delta,
@@ -146,16 +174,13 @@ async def measure(run: Run, name: str) -> Figures:
         if "lookups" in run.parts:
             figures["lookup_ms"] = _lookups(run, peer, model).median_ms
         if "scans" in run.parts:
-            figures["first_scan_s"], figures["scan_s"] = await time_scans(
-                partial(_scan, peer, None), model, filtered=False
-            )
-            filtered = await time_scans(partial(_scan, peer, FILTER), model, filtered=True)
-            figures["first_filtered_s"], figures["filtered_s"] = filtered
+            figures |= await time_scans(partial(_scan, peer, None), model, filtered=False)
+            figures |= await time_scans(partial(_scan, peer, FILTER), model, filtered=True)
         else:  # A full scan can take a peer longer than all the rest, so a hundredth vouches for the upserts.
             model.check(peer.read(FILTER), filtered=True)
         if "latency" in run.parts:
             figures["write_read_ms"] = _write_then_read(run, peer, model).median_ms
-    return {f"{name}.{measure}": value for measure, value in figures.items()}
+    return of_system(name, figures)
 
 
 async def upserts(run: Run, name: str) -> Figures:
@@ -219,5 +244,5 @@ async def _scan(peer: Peer, where: str | None) -> list[pa.RecordBatch]:
     return peer.read(where)
 
 
-def _select(where: str | None) -> str:
-    return "SELECT * FROM orders" + (f" WHERE {where}" if where else "")
+def _select(where: str | None, source: str = "orders") -> str:
+    return f"SELECT * FROM {source}" + (f" WHERE {where}" if where else "")

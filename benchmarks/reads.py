@@ -1,6 +1,10 @@
 """Scans and lookups in process, on the table that the upserts left."""
 
+import asyncio
+import pickle
 import statistics
+import subprocess
+import sys
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from functools import partial
@@ -10,10 +14,11 @@ import numpy as np
 import pyarrow as pa
 
 import rtd
+from benchmarks.daemon import baseline
 from benchmarks.model import BATCH_ROWS, Model, Tally, check_lookup, check_tally
 from benchmarks.orders import FILTER, Numbers
 from benchmarks.profiling import profiled
-from benchmarks.run import TABLE, Figures, Run
+from benchmarks.run import RELEASE, TABLE, Figures, Run, of_system
 from benchmarks.timing import Samples, time_scans
 from rtd.realtime import RealtimeContext, RealtimeWriter, ScanPlan, open_table, plan_scan
 
@@ -21,16 +26,18 @@ _STREAMED_SCANS = 3
 _MANY_KEYS = 1000
 _LOOKUP_ROUNDS = 5
 _PROFILED_S_MIN = 2
+_COLD_LOOKUPS = 9
+_COLD_PROGRAM = Path(__file__).with_name("cold_lookups.py")
 
 
-async def scan(run: Run, *, filtered: bool) -> Figures:
+async def scan(run: Run, *, filtered: bool, repeat: bool) -> Figures:
     name = "filtered" if filtered else "scan"
     folder, model = run.copy_table(name)
     async with _three_sources(folder, model) as context:
         await (await plan_scan(context, where=FILTER)).close()  # Imports the filter's parser, and reads no rows.
         with profiled(run.profile, name):
-            first, median = await time_scans(partial(_read, context, filtered), model, filtered=filtered)
-    return {f"rtd.{name}_s": median, f"rtd.first_{name}_s": first}
+            figures = await time_scans(partial(_read, context, filtered), model, filtered=filtered, repeat=repeat)
+    return of_system("rtd", figures)
 
 
 async def streamed_scan(run: Run) -> Figures:
@@ -88,16 +95,34 @@ def _require_three_sources(plan: ScanPlan) -> None:
         raise RuntimeError(f"the scan did not read all three sources: {report}")
 
 
+async def cold_lookup(run: Run, system: str) -> Figures:
+    """One key, from the table that this system's own upserts left."""
+    folder, model = run.copy_table("cold", system)
+    return {f"{system}.cold_lookup_ms": await _cold_ms(system, folder, model, 1, _COLD_LOOKUPS)}
+
+
+async def _cold_ms(system: str, folder: Path, model: Model, size: int, times: int) -> float:
+    """The median time of a lookup that is the first of its database."""
+    python = baseline().python if system == RELEASE else sys.executable
+    picks = [model.pick(size) for _ in range(times)]
+    ran = await asyncio.to_thread(
+        subprocess.run,
+        [python, "-P", _COLD_PROGRAM, folder, TABLE],
+        env=baseline().environment() if system == RELEASE else None,
+        input=pickle.dumps([numbers.tolist() for numbers in picks]),
+        stdout=subprocess.PIPE,
+        check=True,
+    )
+    samples = Samples()
+    for (seconds, rows), numbers in zip(pickle.loads(ran.stdout), picks, strict=True):
+        check_lookup(pa.Table.from_pylist(rows, model.key.schema), model.rows(numbers))
+        samples.append(seconds)
+    return samples.median_ms
+
+
 async def lookups(run: Run) -> Figures:
     folder, model = run.copy_table("lookups")
-    figures = {}
-    for name, size, times in (("lookup", 1, 9), ("lookup_many", _MANY_KEYS, 3)):
-        cold = Samples()
-        for _ in range(times):
-            async with rtd.open(folder) as db:
-                await db.table(TABLE).describe()
-                cold += await _look_up(db.table(TABLE), model, [model.pick(size)])
-        figures[f"rtd.cold_{name}_ms"] = cold.median_ms
+    figures = {"rtd.cold_lookup_many_ms": await _cold_ms("rtd", folder, model, _MANY_KEYS, 3)}
     # The long interval keeps the rows of the last step in memory, and changes nothing else.
     async with rtd.open(folder, commit_interval="1h") as db:
         table = db.table(TABLE)

@@ -14,6 +14,8 @@ from rtd.runtime import CORES
 
 _UNITS = {
     "requests_per_s": "requests/s",
+    "requests_per_hour": "requests/h",
+    "core_percent": "% of a core",
     "_per_s": "rows/s",
     "_ms": "ms",
     "_s": "s",
@@ -26,10 +28,16 @@ _COLUMNS = {
     "upserted_rows": "Stopped after",
     "write_read_ms": "Write then read",
     "lookup_ms": "Warm lookup",
-    "scan_s": "Full scan",
-    "filtered_s": "Filtered scan",
+    "first_scan_s": "First full scan",
+    "first_filtered_s": "First filtered scan",
 }
-_PACKAGES = {"lance": "pylance", "paimon": "pypaimon-rust", "duckdb": "duckdb", "delta": "deltalake"}
+_PACKAGES = {
+    "lance": "pylance",
+    "clickhouse": "chdb",
+    "paimon": "pypaimon-rust",
+    "duckdb": "duckdb",
+    "delta": "deltalake",
+}
 
 
 def markdown(run: Run, figures: Figures, failures: Sequence[str]) -> str:

@@ -13,6 +13,13 @@ Figures: TypeAlias = dict[str, float]
 """By names such as `rtd.scan_s`: the system, then the measure with its unit."""
 
 TABLE = "orders"
+RELEASE = "release"
+"""The released commit's name as a system."""
+
+
+def of_system(system: str, figures: Figures) -> Figures:
+    """Put the system before the names of its measures."""
+    return {f"{system}.{measure}": value for measure, value in figures.items()}
 
 
 @dataclass(frozen=True)
@@ -41,18 +48,20 @@ class Run:
         """Fewer in a small run, down to a tenth."""
         return max(1, round(count * min(1, max(0.1, self.scale))))
 
-    def keep_table(self, warehouse: Path, model: Model) -> None:
-        """Leave the table as the upserts made it, for the measurements that start from there."""
-        if (self.root / "upserted").exists():
-            shutil.rmtree(self.root / "upserted")
-        warehouse.rename(self.root / "upserted")
+    def keep_table(self, warehouse: Path, model: Model, system: str) -> None:
+        """Leave the table as a system's upserts made it, for the measurements that start from there."""
+        kept = self.root / f"{system}.upserted"
+        if kept.exists():
+            shutil.rmtree(kept)
+        warehouse.rename(kept)
         (self.root / "upserted.model").write_bytes(pickle.dumps(model))
 
-    def copy_table(self, name: str) -> tuple[Path, Model]:
+    def copy_table(self, name: str, system: str = "rtd") -> tuple[Path, Model]:
         """A folder with a `warehouse` of its own that holds that table. Links do, as its files never change."""
-        shutil.copytree(self.root / "upserted", self.folder / name / "warehouse", copy_function=os.link)
+        shutil.copytree(self.root / f"{system}.upserted", self.folder / name / "warehouse", copy_function=os.link)
         return self.folder / name, self.kept_model()
 
     def kept_model(self) -> Model:
+        """The writes are seeded, so this is the model of every system's table."""
         model: Model = pickle.loads((self.root / "upserted.model").read_bytes())
         return model

@@ -30,7 +30,7 @@ def proxied_bucket() -> Iterator[tuple[Bucket, FaultProxy]]:
 async def serve_bucket(folder: Path, bucket: Bucket, **settings: str) -> AsyncIterator[Served]:
     # The variable for S3 alone would outrank the general one, if the caller's shell had set it.
     env = bucket.env | {"AWS_ENDPOINT_URL_S3": bucket.endpoint}
-    async with serve(folder, env, warehouse=bucket.url, **settings) as served:
+    async with serve(folder, env, release=None, warehouse=bucket.url, **settings) as served:
         yield served
 
 

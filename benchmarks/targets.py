@@ -3,11 +3,13 @@
 import operator
 from dataclasses import dataclass
 
-from benchmarks.run import Figures
+from benchmarks.run import RELEASE, Figures
 
 SYSTEMS = {
     "rtd": "rtd",
     "lance": "Lance MemWAL",
+    "clickhouse": "ClickHouse",
+    RELEASE: "released rtd",
     "paimon": "paimon-rust",
     "duckdb": "DuckDB",
     "delta": "delta-rs",
@@ -53,6 +55,8 @@ def _peak(measure: str, figure: str, budget_mib: int) -> Line:
 
 LINES = (
     _versus("Upserts", "upserts_per_s", "lance", ("≥", 2)),
+    _versus("Upserts", "upserts_per_s", "clickhouse", ("≥", 2)),
+    _versus("Upserts", "upserts_per_s", RELEASE, ("≥", 1.25)),
     _versus("Upserts", "upserts_per_s", "paimon", ("≥", 4)),
     Line("Upserts, UUID key", "uuid.upserts_per_s", "rtd.upserts_per_s", "integer key", ("≥", 0.5)),
     Line("Upserts, (string, bigint) key", "composite.upserts_per_s", "rtd.upserts_per_s", "integer key", ("≥", 0.5)),
@@ -69,18 +73,18 @@ LINES = (
     _versus("One-row writes, 64 tasks", "writes_64_requests_per_s", "postgres", ("≥", 1.5)),
     _versus("One-row lookups, 1 task", "lookups_1_requests_per_s", "postgres", ("≥", 0.3)),
     _versus("One-row lookups, 64 tasks", "lookups_64_requests_per_s", "postgres", ("≥", 1)),
-    _versus("Full scan", "scan_s", "parquet", ("≤", 2.5)),
-    _versus("Full scan", "scan_s", "paimon", ("≤", 1 / 8)),
-    _versus("Full scan, first", "first_scan_s", "parquet"),
+    _versus("Full scan, first", "first_scan_s", "parquet", ("≤", 1.5)),
     _versus("Full scan, first", "first_scan_s", "paimon"),
-    _versus("Filtered scan", "filtered_s", "parquet", ("≤", 2)),
-    _versus("Filtered scan", "filtered_s", "lance", ("<", 1)),
-    _versus("Filtered scan, first", "first_filtered_s", "parquet"),
+    _versus("Full scan, repeated", "scan_s", "parquet"),
+    _versus("Full scan, repeated", "scan_s", "paimon", ("≤", 1 / 8)),
+    _versus("Filtered scan, first", "first_filtered_s", "parquet", ("≤", 1.5)),
     _versus("Filtered scan, first", "first_filtered_s", "lance"),
+    _versus("Filtered scan, repeated", "filtered_s", "parquet"),
+    _versus("Filtered scan, repeated", "filtered_s", "lance", ("<", 1)),
     _versus("Warm lookup, 1 key", "lookup_ms", "duckdb", ("≤", 0.5)),
     Line("Warm lookup, 1,000 keys", "rtd.lookup_many_ms", "rtd.lookup_ms", "1 key", ("≤", 30)),
     Line("Warm lookup, 1 key, 1% in memory", "rtd.lookup_with_memory_ms", "rtd.lookup_ms", "none in memory"),
-    Line("Cold lookup, 1 key", "rtd.cold_lookup_ms"),
+    _versus("Cold lookup, 1 key", "cold_lookup_ms", RELEASE, ("≤", 0.3)),
     Line("Cold lookup, 1,000 keys", "rtd.cold_lookup_many_ms"),
     Line("1,000 upserts, 1 million rows", "medium.ack_ms", "small.ack_ms", "100,000 rows", ("≤", 1.1)),
     Line("1,000 upserts, 10 million rows", "large.ack_ms", "small.ack_ms", "100,000 rows", ("≤", 1.1)),
@@ -90,10 +94,21 @@ LINES = (
     Line("S3: acknowledgement", "s3.ack_ms", "local.ack_ms", "local disk", ("≤", 1.1)),
     Line("S3: commit, large table", "s3.large_commit_requests", "s3.small_commit_requests", "small table", ("≤", 1.1)),
     Line("S3: commit, large table", "s3.large_commit_ms", "s3.small_commit_ms", "small table"),
+    # The commit interval is 10 s, and a commit may take half as long again.
+    Line("500 slow tables: worst commit lag", "trickle.commit_lag_s", target=("≤", 15)),
+    Line("500 slow tables: worst /healthz", "trickle.healthz_s", target=("≤", 0.25)),
+    Line("300 idle tables on disk", "idle.core_percent", target=("≤", 2)),
+    Line("An idle table on S3", "idle.s3_requests_per_hour", target=("≤", 60)),
     _peak("256 MiB: peak after writing", "memory.written_peak_mib", 256),
     _peak("256 MiB: peak after compacting", "memory.compacted_peak_mib", 256),
     _peak("256 MiB: peak after scanning", "memory.scanned_peak_mib", 256),
     _peak("256 MiB: peak with a stalled store", "recovery.stalled_peak_mib", 256),
     _peak("128 MiB: peak of the restart", "recovery.restarted_peak_mib", 128),
     Line("Acknowledged before the kill", "recovery.acknowledged_rows"),
+    _peak("256 MiB: a 26 MiB write, 50 followers", "bursts.followers_peak_mib", 256),
+    _peak("256 MiB: writing 1,000 rows of 1 MiB", "bursts.wide_written_peak_mib", 256),
+    _peak("256 MiB: then a lookup of them all", "bursts.wide_lookup_peak_mib", 256),
+    _peak("256 MiB: 16 cold lookups at once", "bursts.cold_lookups_peak_mib", 256),
+    _peak("256 MiB: 3,000 partitions", "bursts.partitions_peak_mib", 256),
+    Line("Refused meanwhile, by another table", "bursts.refused_requests", target=("≤", 0)),
 )

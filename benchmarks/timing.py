@@ -11,6 +11,7 @@ from pathlib import Path
 import pyarrow as pa
 
 from benchmarks.model import Model, Tally, check_tally
+from benchmarks.run import Figures
 
 _SCAN_REPEATS = 5
 _SCAN_PATIENCE_S = 5.0
@@ -40,18 +41,23 @@ def freeze_heap() -> None:
 
 
 async def time_scans(
-    scan: Callable[[], Awaitable[list[pa.RecordBatch]]], model: Model, *, filtered: bool
-) -> tuple[float, float]:
-    """Seconds for the first scan, and the median of the repeats. A scan too slow to repeat stands for both."""
-    samples, expected = Samples(), model.tally(filtered=filtered)
-    while len(samples) <= _SCAN_REPEATS and sum(samples) < _SCAN_PATIENCE_S:
+    scan: Callable[[], Awaitable[list[pa.RecordBatch]]], model: Model, *, filtered: bool, repeat: bool = True
+) -> Figures:
+    """Seconds for the first scan, and with `repeat` the median of the repeats. A very slow scan stands for both."""
+    samples = Samples()
+    expected = model.tally(filtered=filtered)
+    while len(samples) <= (_SCAN_REPEATS if repeat else 0) and sum(samples) < _SCAN_PATIENCE_S:
         with samples.timing():
             batches = await scan()
         if len(samples) == 1:
             model.check(batches, filtered=filtered)
         check_tally(_tally(batches), expected)
         del batches
-    return samples[0], statistics.median(samples[1:] or samples)
+    name = "filtered" if filtered else "scan"
+    figures = {f"first_{name}_s": samples[0]}
+    if repeat:
+        figures[f"{name}_s"] = statistics.median(samples[1:] or samples)
+    return figures
 
 
 def _tally(batches: list[pa.RecordBatch]) -> Tally:

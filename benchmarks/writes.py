@@ -1,29 +1,39 @@
 """Bulk writes through the daemon. Each batch is acknowledged before the next, and the clock stops after the commit."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 import pyarrow as pa
 
 import rtd
-from benchmarks.daemon import Served, check_table, serve, write_all
+from benchmarks.daemon import Served, baseline, check_table, serve, write_all
 from benchmarks.model import BATCH_ROWS, Model
 from benchmarks.orders import Key
 from benchmarks.profiling import profiled
 from benchmarks.reads import time_streamed_scans
-from benchmarks.run import TABLE, Figures, Run
+from benchmarks.run import RELEASE, TABLE, Figures, Run
 from benchmarks.timing import Samples, spool, unspool
+from tests.support.releases import Release
 
 
 async def upserts(run: Run, key: Key) -> Figures:
-    model, name = Model(key), "rtd" if key is Key.INTEGER else key.value
-    async with serve(run.folder) as served:
+    return await _upserts(run, key, "rtd" if key is Key.INTEGER else key.value, None)
+
+
+async def released_upserts(run: Run) -> Figures:
+    return await _upserts(replace(run, profile=None), Key.INTEGER, RELEASE, baseline())
+
+
+async def _upserts(run: Run, key: Key, name: str, release: Release | None) -> Figures:
+    model = Model(key)
+    async with serve(run.folder, release=release) as served:
         table = await served.load(model, run.rows)
         seconds = await time_writes(run, f"upserts-{key}", served, table, list(model.upserts(run.batches)))
         await check_table(table, model)
         peak_mib = served.peak_mib
         served.stop()
     if key is Key.INTEGER:
-        run.keep_table(run.folder / "warehouse", model)
+        run.keep_table(run.folder / "warehouse", model, name)
     return {f"{name}.upserts_per_s": run.rows / seconds, f"{name}.peak_mib": peak_mib}
 
 
