@@ -1,5 +1,6 @@
-"""Storage on a local disk. Each call is one hop to a thread, which does all of its system calls."""
+"""Storage on a local disk. A call is at most one hop to a thread, which does all of its system calls."""
 
+import asyncio
 import errno
 import os
 import secrets
@@ -8,8 +9,11 @@ import threading
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
-from typing import Any, BinaryIO, TypeVar
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 from urllib.parse import unquote
+from weakref import WeakValueDictionary
 
 import anyio
 from aiofiles.base import wrap
@@ -22,8 +26,37 @@ T = TypeVar("T")
 # Enough that reads do not queue behind a commit's fsyncs.
 _THREADS_MAX = 16
 _FOLDER_ATTEMPTS_MAX = 100
-# Held to make or prune folders, so that no write relies on a folder that another thread has made but not yet synced.
-_folders_lock = threading.Lock()
+# The files of a group are synced one after another, so a large or a long one would lose more time than it saves.
+_GROUP_FILES_MAX = 8
+_GROUPED_BYTES_MAX = 64 * 1024
+
+_folder_locks: WeakValueDictionary[str, threading.Lock] = WeakValueDictionary()
+_folder_locks_guard = threading.Lock()
+
+
+class _NewFile(NamedTuple):
+    path: str
+    data: bytes | memoryview
+    place: Callable[[str, str], None]
+    """Moves a temporary file to the path."""
+
+
+@dataclass
+class _Group:
+    """Files for one folder that share a hop to a thread, and one sync of the folder."""
+
+    files: list[_NewFile] = field(default_factory=list)
+    replies: list[asyncio.Future[None]] = field(default_factory=list)
+
+    def answer(self, published: "asyncio.Future[list[Exception | None]]") -> None:
+        for number, reply in enumerate(self.replies):
+            error = published.exception() or published.result()[number]
+            if reply.cancelled():
+                continue
+            if error:
+                reply.set_exception(error)
+            else:
+                reply.set_result(None)
 
 
 @asynccontextmanager
@@ -40,21 +73,24 @@ async def open_local(url: str, options: Mapping[str, Any]) -> AsyncIterator[Back
 
 
 class LocalBackend:
+    """Small files that are written to one folder in the same turn of the event loop are published as a group."""
+
     creates_atomically = True
 
     def __init__(self, root: str, threads: Executor) -> None:
         self.url = root
         self._threads = threads
+        self._forming: dict[str, _Group] = {}
 
     async def read(self, path: str, start: int = 0, end: int | None = None) -> bytes:
         check_range(start, end)
         return await self._run(_read, self._locate(path), start, end)
 
     async def write(self, path: str, data: bytes | memoryview) -> None:
-        await self._run(_publish, self._locate(path), data, os.replace)
+        await self._publish(_NewFile(self._locate(path), data, os.replace))
 
     async def create(self, path: str, data: bytes) -> None:
-        await self._run(_publish, self._locate(path), data, _link)
+        await self._publish(_NewFile(self._locate(path), data, _link))
 
     async def list(self, folder: str) -> Sequence[Entry]:
         return await self._run(_list, os.path.join(self.url, folder_prefix(folder)))
@@ -64,6 +100,32 @@ class LocalBackend:
 
     def _locate(self, path: str) -> str:
         return os.path.join(self.url, check_path(path))
+
+    async def _publish(self, file: _NewFile) -> None:
+        loop = asyncio.get_running_loop()
+        folder = os.path.dirname(file.path)
+        is_small = len(file.data) <= _GROUPED_BYTES_MAX
+        group = self._forming.get(folder) if is_small else None
+        if group is None or len(group.files) == _GROUP_FILES_MAX:
+            group = _Group()
+            loop.call_soon(self._submit, folder, group)
+            if is_small:
+                self._forming[folder] = group
+        reply = loop.create_future()
+        group.files.append(file)
+        group.replies.append(reply)
+        await reply
+
+    def _submit(self, folder: str, group: _Group) -> None:
+        if self._forming.get(folder) is group:
+            del self._forming[folder]
+        loop = asyncio.get_running_loop()
+        try:
+            published = loop.run_in_executor(self._threads, _publish, folder, group.files)
+        except RuntimeError as error:  # The backend is closed, and the callers must hear of it.
+            published = loop.create_future()
+            published.set_exception(error)
+        published.add_done_callback(group.answer)
 
     async def _run(self, work: Callable[..., T], *arguments: object) -> T:
         return await wrap(work)(*arguments, executor=self._threads)
@@ -94,25 +156,40 @@ def _read(path: str, start: int, end: int | None) -> bytes:
         raise FileNotFoundError(errno.ENOENT, "No such file", path) from None
 
 
-def _publish(path: str, data: bytes | memoryview, place: Callable[[str, str], None]) -> None:
-    folder = os.path.dirname(path)
-    temporary = os.path.join(folder, f".{secrets.token_hex(8)}.tmp")
-    with _open_new(temporary) as file:
-        # Opened while the temporary file keeps the folder from being pruned.
-        descriptor = os.open(folder, os.O_RDONLY)
+def _publish(folder: str, files: Sequence[_NewFile]) -> list[Exception | None]:
+    """Each file's error, if it has one of its own. A failure to sync the folder is raised, since it concerns all."""
+    errors: list[Exception | None] = []
+    for file in files:
         try:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-            place(temporary, path)
+            _write_and_place(folder, file)
+        except (OSError, NotImplementedError) as error:
+            errors.append(error)
+        else:
+            errors.append(None)
+    # Also when a file was there: it may be our own earlier attempt, which failed before this sync.
+    if any(error is None or isinstance(error, FileExistsError) for error in errors):
+        with suppress(FileNotFoundError):  # The files have been deleted since, and the folder with them.
+            _sync_folder(folder)
+    return errors
+
+
+def _write_and_place(folder: str, file: _NewFile) -> None:
+    temporary = f"{folder}/.{secrets.token_hex(8)}.tmp"
+    # A file object would add several system calls, and each of them has to win the interpreter's lock back.
+    descriptor = _in_folder(folder, partial(os.open, temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666))
+    try:
+        try:
+            unwritten = memoryview(file.data).cast("B")
+            while unwritten:
+                unwritten = unwritten[os.write(descriptor, unwritten) :]
+            os.fsync(descriptor)
         finally:
-            try:
-                with suppress(FileNotFoundError):
-                    os.unlink(temporary)
-                # Also when the file was there: it may be our own earlier attempt, which failed before this sync.
-                os.fsync(descriptor)
-            finally:
-                os.close(descriptor)
+            os.close(descriptor)
+        file.place(temporary, file.path)
+    except BaseException:
+        with suppress(FileNotFoundError):
+            os.unlink(temporary)
+        raise
 
 
 def _link(temporary: str, path: str) -> None:
@@ -122,36 +199,51 @@ def _link(temporary: str, path: str) -> None:
         if error.errno in (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS):
             raise NotImplementedError(f"the file system of {path} has no hard links") from error
         raise
+    with suppress(FileNotFoundError):
+        os.unlink(temporary)
 
 
-def _open_new(path: str) -> BinaryIO:
-    with _folders_lock:
+def _in_folder(folder: str, add_entry: Callable[[], T]) -> T:
+    """Add an entry to a folder, which is first made and synced if it is missing."""
+    with _lock_of(folder):
         for _ in range(_FOLDER_ATTEMPTS_MAX):
+            with suppress(FileNotFoundError):
+                return add_entry()
             # Another process may prune a folder between any two of these steps.
             with suppress(FileNotFoundError):
-                _make_folder(os.path.dirname(path))
-                return open(path, "xb")
-    raise OSError(f"cannot make the folder of {path}: it keeps vanishing, or is a broken link")
+                _make_folder(folder)
+    raise OSError(f"cannot make the folder {folder}: it keeps vanishing, or is a broken link")
 
 
 def _make_folder(folder: str) -> None:
-    if os.path.isdir(folder):
-        return
     parent = os.path.dirname(folder)
-    _make_folder(parent)
     # If a file is in the way, the next step says so. FileExistsError would pass for a lost race.
     with suppress(FileExistsError):
-        os.mkdir(folder)
-    descriptor = os.open(parent, os.O_RDONLY)
+        _in_folder(parent, partial(os.mkdir, folder))
     try:
-        os.fsync(descriptor)
+        _sync_folder(parent)
     except OSError:
         # Left in place, the folder would pass for durable when the write is sent again.
         with suppress(OSError):
             os.rmdir(folder)
         raise
+
+
+def _sync_folder(folder: str) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def _lock_of(folder: str) -> threading.Lock:
+    """Held to make a folder or to add to it, so that no write relies on a folder that is made but not yet synced.
+
+    A thread that holds one takes only those of the folders above it, so no two can wait for each other.
+    """
+    with _folder_locks_guard:
+        return _folder_locks.setdefault(folder, threading.Lock())
 
 
 def _list(folder: str) -> list[Entry]:
@@ -173,12 +265,12 @@ def _delete(path: str, root: str) -> None:
     with suppress(FileNotFoundError, NotADirectoryError, IsADirectoryError):
         os.unlink(path)
     folder = os.path.dirname(path)
-    with _folders_lock:
-        while folder != root:
-            try:
+    while folder != root:
+        try:
+            with _lock_of(folder):
                 os.rmdir(folder)
-            except FileNotFoundError:
-                pass  # An earlier attempt got this far.
-            except OSError:
-                return  # It is in use, a link or a mount point. The file is gone, which is all that was promised.
-            folder = os.path.dirname(folder)
+        except FileNotFoundError:
+            pass  # An earlier attempt got this far.
+        except OSError:
+            return  # It is in use, a link or a mount point. The file is gone, which is all that was promised.
+        folder = os.path.dirname(folder)

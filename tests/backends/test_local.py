@@ -3,6 +3,7 @@ import errno
 import os
 import re
 import stat
+import threading
 
 import pytest
 
@@ -105,3 +106,58 @@ async def test_a_write_survives_another_process_pruning_its_folder(backend, monk
     await backend.write("a/b/file", b"x")
     assert len(pruned) == 2
     assert await backend.read("a/b/file") == b"x"
+
+
+async def test_small_files_written_together_share_one_sync_of_their_folder(backend, monkeypatch):
+    await backend.write("a/taken", b"old")
+    fsync, synced = os.fsync, []
+    monkeypatch.setattr(os, "fsync", lambda file: synced.append(stat.S_ISDIR(os.fstat(file).st_mode)) or fsync(file))
+    calls = [backend.write("a/1", b"1"), backend.create("a/taken", b"new"), backend.create("a/2", b"2")]
+    first, taken, second = await asyncio.gather(*calls, return_exceptions=True)
+    assert (first, type(taken), second) == (None, FileExistsError, None)
+    assert synced == [False, False, False, True]
+    assert [await backend.read(f"a/{name}") for name in ("1", "taken", "2")] == [b"1", b"old", b"2"]
+
+
+async def test_a_cancelled_write_does_not_harm_the_others_of_its_group(backend):
+    leaving, staying = (asyncio.create_task(backend.write(name, b"x")) for name in ("1", "2"))
+    await asyncio.sleep(0)
+    leaving.cancel()
+    await staying
+    assert await backend.read("2") == b"x"
+
+
+async def test_every_file_of_a_group_fails_if_its_folder_cannot_be_synced(backend, monkeypatch):
+    def fail_on_folders(descriptor):
+        if stat.S_ISDIR(os.fstat(descriptor).st_mode):
+            raise OSError(errno.EIO, "Input/output error")
+
+    monkeypatch.setattr(os, "fsync", fail_on_folders)
+    errors = await asyncio.gather(backend.write("1", b""), backend.write("2", b""), return_exceptions=True)
+    assert [error.errno for error in errors] == [errno.EIO, errno.EIO]
+
+
+async def test_a_folder_that_is_being_synced_holds_up_only_the_writes_into_it(backend, tmp_path, monkeypatch):
+    await backend.write("slow/file", b"")
+    slow, entered, release = (tmp_path / "slow").stat().st_ino, threading.Event(), threading.Event()
+
+    def fsync(descriptor):
+        if os.fstat(descriptor).st_ino == slow:
+            entered.set()
+            assert release.wait(30)
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    held = [asyncio.create_task(backend.write("slow/new/1", b""))]
+    assert await asyncio.to_thread(entered.wait, 30)
+    held += [asyncio.create_task(backend.write(path, b"")) for path in ("slow/new/2", "slow/new/deeper/3")]
+    await backend.write("other/new/file", b"")
+    assert os.listdir(tmp_path / "slow/new") == []
+    release.set()
+    await asyncio.gather(*held)
+
+
+async def test_a_write_after_closing_raises(tmp_path):
+    async with open_backend(str(tmp_path)) as backend:
+        pass
+    with pytest.raises(RuntimeError, match="shutdown"):
+        await backend.write("file", b"")
