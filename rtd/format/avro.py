@@ -1,16 +1,21 @@
 """The Avro containers that hold all three kinds of manifest."""
 
 import io
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import fastavro
+import pyarrow as pa
 
 from rtd.errors import CorruptionError, UnsupportedError
 from rtd.format.stats import Stats
 
 T = TypeVar("T")
 Record = dict[str, Any]
+
+# Nothing splits these files, so a fixed marker serves, and equal records give equal bytes.
+_SYNC_MARKER = b"rtd-avro-sync-01"
+_BLOCK_RECORDS = 1024
 
 
 def record(name: str, /, **fields: object) -> Record:
@@ -47,16 +52,37 @@ def stats_from_record(stats: Record) -> Stats:
     return Stats(stats["_MIN_VALUES"], stats["_MAX_VALUES"], None if nulls is None else tuple(nulls))
 
 
+_BLOCK = fastavro.parse_schema(record("block", count="long", data="bytes"))
+
+
 class Container:
+    """Encodes files of one record type. The header is made once, since it is most of the work of a small file."""
+
     def __init__(self, **fields: object) -> None:
         self._schema = fastavro.parse_schema(
             record("record", **fields) | {"namespace": "org.apache.paimon.avro.generated"}
         )
+        header = io.BytesIO()
+        fastavro.writer(header, self._schema, [], codec="zstandard", sync_marker=_SYNC_MARKER)
+        self._header = header.getvalue()
 
     def encode(self, records: Iterable[Record]) -> bytes:
+        return self.join([self.encode_record(item) for item in records])
+
+    def encode_record(self, item: Record) -> bytes:
         out = io.BytesIO()
-        # Nothing splits these files, so a fixed marker serves, and equal records give equal bytes.
-        fastavro.writer(out, self._schema, records, codec="zstandard", sync_marker=b"rtd-avro-sync-01")
+        fastavro.schemaless_writer(out, self._schema, item)
+        return out.getvalue()
+
+    def join(self, encoded: Sequence[bytes]) -> bytes:
+        """A file of records that `encode_record` has encoded."""
+        out = io.BytesIO()
+        out.write(self._header)
+        for start in range(0, len(encoded), _BLOCK_RECORDS):
+            block = encoded[start : start + _BLOCK_RECORDS]
+            data = pa.compress(b"".join(block), "zstd", asbytes=True)
+            fastavro.schemaless_writer(out, _BLOCK, {"count": len(block), "data": data})
+            out.write(_SYNC_MARKER)
         return out.getvalue()
 
 
