@@ -209,7 +209,7 @@ class Session:
             self.counters.commits += 1
             self.buckets.retire(self.context.buckets)
         if compaction.needs_lift(table) and not table.write_obstacle():
-            await compaction.lift(table, policy)
+            (await compaction.lift(table, policy)).raise_damage()
         await log.trim(cut)
         self.committed, self.uncommitted_since = cut, self.dirty_since
         self._moved.notify()
@@ -231,7 +231,9 @@ class Session:
                 if work.lets_commits_pass:
                     await turn.enter_async_context(self.turn)
                 await work.catch_up(self.table.version)
-                changed = await work.publish()
+                outcome = await work.publish()
+                outcome.raise_damage()
+                changed = outcome.changed
         finally:
             self.is_compacting, self._rewriting = False, anyio.CancelScope()
             self._wake.notify()

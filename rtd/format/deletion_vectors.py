@@ -2,7 +2,7 @@
 
 import struct
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -87,8 +87,12 @@ _INDEX_MANIFEST = avro.Container(
 )
 
 
-def encode_index_manifest(indexes: Iterable[IndexFile]) -> bytes:
-    return _INDEX_MANIFEST.encode(map(_index_to_record, indexes))
+def encode_index_line(index: IndexFile) -> bytes:
+    return _INDEX_MANIFEST.encode_record(_index_to_record(index))
+
+
+def encode_index_manifest(lines: Sequence[bytes]) -> bytes:
+    return _INDEX_MANIFEST.join(lines)
 
 
 def decode_index_manifest(data: bytes) -> list[IndexFile]:

@@ -1,8 +1,10 @@
 """The metadata files of one commit. `VersionSet.commit` has them written, and then creates the snapshot."""
 
+import itertools
 import logging
 from collections.abc import Mapping, Sequence
 from functools import partial
+from operator import attrgetter
 
 from rtd.errors import UnavailableError
 from rtd.format.buckets import BucketId
@@ -17,7 +19,9 @@ from rtd.tasks import map_concurrently
 
 log = logging.getLogger(__name__)
 
-_ENTRY_BYTES = 4096
+# What encoding costs, as the bytes of rows that would take as long. It decides whether a thread is worth the hop.
+_ENTRY_BYTES = 1024
+_INDEX_LINE_BYTES = 512
 CLOCK_SKEW_MS_MAX = 600_000
 """A snapshot that is dated further ahead than this was written under a wrong clock."""
 
@@ -50,7 +54,8 @@ class _Draft:
         base = self._base
         edit = self._edit
         previous = base.snapshot
-        buckets = apply(base.buckets, edit.entries, edit.indexes)
+        applying = partial(apply, base.buckets, edit.entries, edit.indexes)
+        buckets = await self._table.runtime.compute(applying, _ENTRY_BYTES // 8 * len(edit.entries), bulk=True)
         kept = await self._merged(base.manifests)
         delta = await self._manifest(edit.entries)
         changelog = await self._manifest(edit.changelog)
@@ -78,7 +83,9 @@ class _Draft:
             properties=properties,
         )
         await map_concurrently(lambda file: self._table.storage.write(*file), self._files.items())
-        return Version(snapshot, (*kept, *delta), buckets, properties, edit.offsets or base.offsets)
+        successor = Version(snapshot, (*kept, *delta), buckets, properties, edit.offsets or base.offsets)
+        successor.inherit_summary(base, edit)
+        return successor
 
     def _time_ms(self) -> int:
         """Time travel needs times that never fall, but one wrong date must not be handed down for ever."""
@@ -133,10 +140,12 @@ class _Draft:
     async def _index_manifest(self, buckets: Mapping[BucketId, Bucket]) -> str | None:
         if not self._edit.indexes:
             return self._base.snapshot.index_manifest if self._base.snapshot else None
-        indexes = [index for bucket in buckets.values() for index in bucket.indexes]
-        if not indexes:
-            return None
-        encode = partial(encode_index_manifest, indexes)
-        return self._add(
-            "index-manifest", await self._table.runtime.compute(encode, _ENTRY_BYTES * len(indexes), bulk=True)
-        )
+
+        def encode() -> bytes | None:
+            lines = list(itertools.chain.from_iterable(map(attrgetter("index_lines"), buckets.values())))
+            return encode_index_manifest(lines) if lines else None
+
+        # The format makes every index manifest list the whole table, but only the changed lines are encoded.
+        size = _ENTRY_BYTES * len(self._edit.indexes) + _INDEX_LINE_BYTES * len(buckets)
+        data = await self._table.runtime.compute(encode, size, bulk=True)
+        return None if data is None else self._add("index-manifest", data)

@@ -4,11 +4,16 @@ Where level 0 is hidden from other engines, a *lift* is the compaction that make
 each new key up in the levels above, and records the rows that it replaces in deletion vectors.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import partial
+from typing import NamedTuple
+
+import anyio
 
 from rtd.format.buckets import BucketId
 from rtd.lake.bucket_compaction import BucketCompaction
+from rtd.lake.damage import read_through
+from rtd.lake.file_reader import DamagedFileError, LostFileError
 from rtd.lake.file_writer import file_bytes_max, is_full
 from rtd.lake.picking import (
     Pick,
@@ -20,15 +25,28 @@ from rtd.lake.picking import (
     small_stretches,
 )
 from rtd.lake.version import Bucket, Edit, Version
-from rtd.lake.versions import DEFAULT_POLICY, CommitPolicy, VersionSet
+from rtd.lake.versions import DEFAULT_POLICY, CommitPolicy, StaleError, VersionSet
 from rtd.rows.merging import merge_engine
 from rtd.tasks import map_concurrently
 
-_BUCKETS_AT_ONCE = 8
+_BUCKETS_AT_ONCE = 16
+
+
+class Outcome(NamedTuple):
+    changed: set[BucketId]
+    damaged: dict[BucketId, DamagedFileError]
+    """The buckets that were left as they are, level 0 included, because the work needs a file that cannot be read."""
+
+    def raise_damage(self) -> None:
+        if self.damaged:
+            raise self.damaged[min(self.damaged)]
 
 
 class Compaction:
-    """`rewrite` does the long work and changes nothing. `publish` commits it."""
+    """One caller takes it through its steps. `rewrite` does the long work and changes nothing. `publish` commits it.
+
+    A bucket that meets a damaged file drops out at that step, and the others go on.
+    """
 
     def __init__(
         self,
@@ -42,59 +60,93 @@ class Compaction:
         self._policy = policy
         self._base = versions.version
         self._is_lift = is_lift
-        table = versions.files.retrying(policy.retry)
+        self._table = versions.files.retrying(policy.retry)
         self._parts = {
-            bucket: BucketCompaction(table, bucket, self._base.bucket(bucket), picks[bucket]) for bucket in picks
+            bucket: BucketCompaction(self._table, bucket, self._base.bucket(bucket), chosen)
+            for bucket, chosen in picks.items()
         }
+        self._damaged: dict[BucketId, DamagedFileError] = {}
+        self._known_damage = versions.failed_lifts if is_lift else versions.failed_compactions
+        self._picks = picks
+        self.buckets = set(picks)
         levels = (file.level for chosen in picks.values() for pick in chosen for file in pick.files)
         self.lets_commits_pass = not _has_lifts(versions) or all(level > 1 for level in levels)
         """Whether rows may be committed between the two steps. Their lifts may rewrite levels 0 and 1."""
 
-    @property
-    def buckets(self) -> set[BucketId]:
-        return set(self._parts)
-
-    async def run(self) -> set[BucketId]:
+    async def run(self) -> Outcome:
         await self.rewrite()
         return await self.publish()
 
     async def rewrite(self) -> None:
-        await map_concurrently(lambda part: part.rewrite(is_lift=self._is_lift), self._parts.values(), _BUCKETS_AT_ONCE)
+        async def rewrite(bucket: BucketId) -> None:
+            await self._check_known_damage(bucket)
+            await self._parts[bucket].rewrite(is_lift=self._is_lift)
+
+        await self._for_each(rewrite)
 
     async def catch_up(self, version: Version) -> None:
         """Take in a later version, to which only our own commits of rows have led."""
-        self._base = version
-        for bucket, part in self._parts.items():
-            await part.catch_up(version.bucket(bucket))
+        if version is not self._base:
+            self._base = version
+            await self._for_each(lambda bucket: self._parts[bucket].catch_up(version.bucket(bucket)))
 
-    async def publish(self) -> set[BucketId]:
-        """Returns the buckets that changed."""
-        edit, parts = Edit("COMPACT"), self._parts
-        await map_concurrently(lambda part: part.conclude(edit), parts.values(), _BUCKETS_AT_ONCE)
+    async def publish(self) -> Outcome:
+        edit = Edit("COMPACT")
+        await self._for_each(lambda bucket: self._parts[bucket].conclude(edit))
+        # A file that a later commit has dropped may be gone by right, and so may any if someone else has committed.
+        damaged = {at: error for at, error in self._damaged.items() if self._base.bucket(at).has(error.file_name)}
+        is_lost = any(isinstance(error, LostFileError) for error in damaged.values())
         if edit.entries:
             await self._versions.commit(self._base, edit, self._policy)
-        for part in parts.values():
+        elif is_lost and not await self._versions.is_current():
+            raise StaleError(f"table {self._versions.name} was changed by someone else during a compaction")
+        for part in self._parts.values():
             for reader in part.removed:
                 reader.forget()
-        return {entry.bucket for entry in edit.entries}
+        self._known_damage.update(damaged)
+        for bucket in self._parts.keys() & self._known_damage.keys():
+            if self._is_lift or not self._versions.version.bucket(bucket).has(self._known_damage[bucket].file_name):
+                del self._known_damage[bucket]
+        return Outcome({entry.bucket for entry in edit.entries}, damaged)
+
+    async def _for_each(self, step: Callable[[BucketId], Awaitable[None]]) -> None:
+        async def contained(bucket: BucketId) -> None:
+            try:
+                await step(bucket)
+            except DamagedFileError as error:
+                self._damaged[bucket] = error
+                del self._parts[bucket]
+            if len(self._parts) > _BUCKETS_AT_ONCE:  # A small bucket's step may never wait, and there may be thousands.
+                await anyio.lowlevel.checkpoint()
+
+        await map_concurrently(contained, self._parts, _BUCKETS_AT_ONCE)
+
+    async def _check_known_damage(self, bucket: BucketId) -> None:
+        """Read first the file that failed last time, so that a retry does not merge a growing level 0 in vain."""
+        known = self._known_damage.get(bucket)
+        if known is None:
+            return
+        # A lift needs files beyond those that it picks. Another compaction may well do without the damaged one.
+        picked = [file for pick in self._picks[bucket] if not pick.only_moves for file in pick.files]
+        for file in self._base.bucket(bucket).files if self._is_lift else picked:
+            if file.name == known.file_name:
+                await read_through(self._table, bucket, file)
 
 
 def needs_lift(versions: VersionSet) -> bool:
-    return bool(_lifts(versions))
+    return _has_lifts(versions) and bool(versions.version.with_level_0)
 
 
-async def lift(versions: VersionSet, policy: CommitPolicy = DEFAULT_POLICY) -> None:
-    await Compaction(versions, _lifts(versions), policy, is_lift=True).run()
+async def lift(versions: VersionSet, policy: CommitPolicy = DEFAULT_POLICY) -> Outcome:
+    """Lift every bucket that has a level 0. Trying a damaged one again costs at most a read of the damaged file."""
+    version = versions.version
+    buckets = sorted(version.with_level_0) if _has_lifts(versions) else []
+    picks = {bucket: [pick_lift(version.bucket(bucket), versions.schema.options)] for bucket in buckets}
+    return await Compaction(versions, picks, policy, is_lift=True).run()
 
 
 def _has_lifts(versions: VersionSet) -> bool:
     return bool(versions.schema.key_names) and versions.schema.options.hides_level_0
-
-
-def _lifts(versions: VersionSet) -> dict[BucketId, list[Pick]]:
-    buckets = versions.version.buckets if _has_lifts(versions) else {}
-    picks = ((at, pick_lift(files, versions.schema.options)) for at, files in buckets.items() if files.level_0_runs)
-    return {bucket: [pick] for bucket, pick in picks if pick}
 
 
 def next_step(versions: VersionSet, candidates: set[BucketId], policy: CommitPolicy = DEFAULT_POLICY) -> Compaction:
@@ -111,7 +163,9 @@ def next_step(versions: VersionSet, candidates: set[BucketId], policy: CommitPol
     size = 0
     for bucket in sorted(candidates, key=lambda bucket: (-len(versions.version.bucket(bucket).runs), bucket)):
         files = versions.version.bucket(bucket)
-        if schema.key_names:
+        if bucket in versions.failed_lifts:  # Its level 0 would be part of any pick, and would keep commits waiting.
+            pick = None
+        elif schema.key_names:
             pick = pick_universal(files, schema.options, folds_retractions, now_ms)
         else:
             pick = pick_small_files(files, schema.options.small_files_min, partial(is_full, versions.files))

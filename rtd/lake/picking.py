@@ -19,11 +19,9 @@ class Pick(NamedTuple):
     only_moves: bool = False
 
 
-def pick_lift(bucket: Bucket, options: TableOptions) -> Pick | None:
+def pick_lift(bucket: Bucket, options: TableOptions) -> Pick:
     """All of level 0, and the run above it too if no level is free."""
-    return (
-        _newest(bucket, bucket.level_0_runs, options)._replace(drops_tombstones=True) if bucket.level_0_runs else None
-    )
+    return _newest(bucket, bucket.level_0_runs, options)._replace(drops_tombstones=True)
 
 
 def pick_everything(bucket: Bucket, options: TableOptions) -> Pick | None:

@@ -4,11 +4,11 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from rtd.errors import ConflictError
 from rtd.format.buckets import BucketId
-from rtd.format.deletion_vectors import IndexFile
+from rtd.format.deletion_vectors import IndexFile, encode_index_line
 from rtd.format.manifests import DataFile, Manifest, ManifestEntry
 from rtd.format.offsets import DurableOffsets
 from rtd.format.schema import TableSchema
@@ -56,6 +56,15 @@ class Bucket:
         """How many rows each deletion vector removes, where the writer recorded that."""
         return {name: place.dead_rows or 0 for index in self.indexes for name, place in (index.ranges or {}).items()}
 
+    @cached_property
+    def index_lines(self) -> list[bytes]:
+        """Every index manifest repeats these, so they are encoded once."""
+        return [encode_index_line(index) for index in self.indexes]
+
+    def has(self, name: str) -> bool:
+        """Whether a data file or an index file of this name is live."""
+        return any(file.name == name for file in self.files) or any(index.name == name for index in self.indexes)
+
 
 NO_FILES = Bucket()
 
@@ -70,6 +79,20 @@ class Edit:
     offsets: DurableOffsets | None = None
     properties: Mapping[str, str | None] = field(default_factory=dict)
     """Changes to the properties that rtd carries from snapshot to snapshot. `None` removes one."""
+
+
+class _Summary(NamedTuple):
+    bucket_counts: frozenset[int | None]
+    next_sequence: int
+    with_level_0: frozenset[BucketId]
+
+    @classmethod
+    def of(cls, buckets: Mapping[BucketId, Bucket]) -> "_Summary":
+        return cls(
+            frozenset(files.total_buckets for files in buckets.values()),
+            max((files.next_sequence for files in buckets.values()), default=0),
+            frozenset(bucket for bucket, files in buckets.items() if files.level_0_runs),
+        )
 
 
 @dataclass(frozen=True)
@@ -93,16 +116,34 @@ class Version:
         """Whether every key lies in the bucket that rtd would give it."""
         options = schema.options
         is_hashed = options.buckets > 0 and options.bucket_function == "default"
-        return is_hashed and self._bucket_counts <= {options.buckets, None}
+        return is_hashed and self._summary.bucket_counts <= {options.buckets, None}
 
-    @cached_property
-    def _bucket_counts(self) -> frozenset[int | None]:
-        return frozenset(bucket.total_buckets for bucket in self.buckets.values())
-
-    @cached_property
+    @property
     def next_sequence(self) -> int:
         """A sequence number that is above those of every bucket."""
-        return max((bucket.next_sequence for bucket in self.buckets.values()), default=0)
+        return self._summary.next_sequence
+
+    @property
+    def with_level_0(self) -> frozenset[BucketId]:
+        """The buckets that have files at level 0."""
+        return self._summary.with_level_0
+
+    def inherit_summary(self, base: "Version", edit: Edit) -> None:
+        """Work out the table-wide figures from those before an edit, so that untouched buckets cost nothing."""
+        touched = {entry.bucket for entry in edit.entries}
+        before = base._summary
+        changed = _Summary.of({bucket: self.buckets[bucket] for bucket in touched if bucket in self.buckets})
+        # Only a look at all buckets can tell whether a count has gone out of use.
+        if len(before.bucket_counts | changed.bucket_counts) == 1 and self.buckets:
+            self.__dict__["_summary"] = _Summary(
+                before.bucket_counts | changed.bucket_counts,
+                max(before.next_sequence, changed.next_sequence),
+                before.with_level_0 - touched | changed.with_level_0,
+            )
+
+    @cached_property
+    def _summary(self) -> _Summary:
+        return _Summary.of(self.buckets)
 
 
 def apply(

@@ -10,9 +10,11 @@ import anyio
 
 from rtd.backoff import RetryPolicy
 from rtd.errors import ConflictError, NotFoundError, UnsupportedError
+from rtd.format.buckets import BucketId
 from rtd.format.schema import TableSchema
 from rtd.format.support import read_obstacle, write_obstacle
 from rtd.lake.commit import write_hints, write_metadata
+from rtd.lake.file_reader import DamagedFileError
 from rtd.lake.files import TableFiles
 from rtd.lake.metadata import DROP_MARKER, schema_path, snapshot_path
 from rtd.lake.storage import RETRY_BRIEFLY, MissingFileError
@@ -54,6 +56,9 @@ class VersionSet:
         self._changing = anyio.Lock(fast_acquire=True)
         self._expired_below = 0
         self._pins: Counter[int] = Counter()
+        # The damage that last stopped each bucket's work. Compactions and `discard_damaged` keep these up to date.
+        self.failed_lifts: dict[BucketId, DamagedFileError] = {}
+        self.failed_compactions: dict[BucketId, DamagedFileError] = {}
 
     @classmethod
     async def load(cls, files: TableFiles) -> Self:

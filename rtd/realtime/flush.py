@@ -1,5 +1,6 @@
 """Writing one bucket's sealed rows as level-0 files."""
 
+import logging
 from collections.abc import AsyncIterator
 from contextlib import closing
 from dataclasses import replace
@@ -11,6 +12,7 @@ from rtd.format.kinds import REALTIME_OFFSET
 from rtd.format.manifests import DataFile, ManifestEntry
 from rtd.lake.bucket_reader import BucketReader
 from rtd.lake.dead_rows import DeadRows
+from rtd.lake.file_reader import DamagedFileError
 from rtd.lake.file_writer import FileWriter
 from rtd.lake.files import TableFiles
 from rtd.lake.report import SourceReport
@@ -19,6 +21,8 @@ from rtd.realtime.progress import RealtimeCommitProgress
 from rtd.rows.batches import concat
 from rtd.rows.order import groups
 from rtd.runtime import CORES
+
+log = logging.getLogger(__name__)
 
 
 class Flush:
@@ -77,17 +81,34 @@ class Flush:
         rows = await compute(partial(concat, batches))
         if self._schema.options.changelog_producer == "input":
             self._changelog += await self._write(await compute(partial(self._unmerged, rows)), changelog=True)
-        runs = await self._runs(rows)
+        runs = await self._runs(rows, size)
         del rows
         while runs:
             self._files += await self._write(runs.pop(0))
 
-    async def _runs(self, rows: pa.RecordBatch) -> list[pa.RecordBatch]:
+    async def _runs(self, rows: pa.RecordBatch, size: int) -> list[pa.RecordBatch]:
+        engine = self._context.engine
+        compute = partial(self._table.runtime.compute, size=size, bulk=True)
+        doubtful = None if engine.folds_retractions else await compute(partial(engine.doubtful, rows))
+        if doubtful is None:
+            return await compute(partial(engine.runs, rows))
+        try:
+            return await self._runs_on_files(rows)
+        except DamagedFileError as error:
+            # The commit of every other bucket waits for this one, and dropping a retraction could not be undone.
+            log.warning("%s; retractions in %s are kept as if all their keys existed", error, self._state.name)
+            order, starts = await compute(partial(groups, [doubtful.column(name) for name in self._schema.key_names]))
+            return await compute(lambda: engine.runs(rows, doubtful.take(order[starts])))
+
+    async def _runs_on_files(self, rows: pa.RecordBatch) -> list[pa.RecordBatch]:
         """The rows go on top of the committed files, and of those that are prepared but not yet committed."""
-        table, state, version = self._table, self._state, self._context.versions.version
-        durable, files = version.offsets.of(state.name), version.bucket(state.id)
+        table = self._table
+        state = self._state
+        version = self._context.versions.version
+        durable = version.offsets.of(state.name)
         waiting = [entry.file for progress in state.prepared if progress.end > durable for entry in progress.files]
-        files = replace(files, files=(*files.files, *waiting, *self._files))
+        committed = version.bucket(state.id)
+        files = replace(committed, files=(*committed.files, *waiting, *self._files))
         with self._context.versions.pinned(version.id):
             dead = await DeadRows.load(table, state.id, files)
             return await BucketReader(table, self._context.engine, state.id, files, dead, bulk=True).runs_of(rows)

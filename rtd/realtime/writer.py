@@ -173,6 +173,7 @@ class RealtimeWriter:
         """Publish files and offsets in one snapshot, and return the latest snapshot's id. Safe to repeat.
 
         Where other engines skip level 0, a second snapshot then lifts it, unless `lift` leaves that to someone else.
+        If that meets a damaged file, the rows are committed and all other buckets lifted before the error is raised.
         With table-wide offsets, `up_to` repeats that of the prepare, and records it for every bucket, idle ones too.
         `properties` go into the snapshot; those that start with `rtd.` or `realtime.` are reserved.
         """
@@ -185,7 +186,7 @@ class RealtimeWriter:
                     edit.properties = properties or {}
                     await table.commit(table.version, edit, self.policy)
                 if lift:
-                    await compaction.lift(table, self.policy)
+                    (await compaction.lift(table, self.policy)).raise_damage()
                 break
             except StaleError:
                 if (

@@ -39,7 +39,7 @@ class Counted:
             if not candidates:
                 break
             step = compaction.next_step(self.table, candidates)
-            candidates -= step.buckets - await step.run()
+            candidates -= step.buckets - (await step.run()).changed
 
 
 def opened(folder, key_type="BIGINT", key=("k",), **options):

@@ -1,0 +1,98 @@
+"""Telling whether a file is still damaged, and going on without the files that are."""
+
+from collections.abc import Collection
+from dataclasses import replace
+
+from rtd.format.buckets import BucketId
+from rtd.format.data_files import SYSTEM_FIELDS
+from rtd.format.deletion_vectors import DELETION_VECTORS
+from rtd.format.manifests import DataFile, ManifestEntry
+from rtd.lake.bucket_reader import BucketReader
+from rtd.lake.dead_rows import DeadRows
+from rtd.lake.file_reader import DamagedFileError, FileReader
+from rtd.lake.files import TableFiles
+from rtd.lake.version import Bucket, Edit
+from rtd.lake.versions import DEFAULT_POLICY, CommitPolicy, VersionSet
+from rtd.rows.merging import merge_engine
+from rtd.tasks import map_concurrently
+
+
+async def read_through(table: TableFiles, bucket: BucketId, file: DataFile) -> None:
+    """Decode all of a data file from storage, past the cache. Raises `DamagedFileError` at the first fault."""
+    schema = table.schemas[file.schema_id]
+    fields = (*SYSTEM_FIELDS, *schema.fields) if schema.key_names else schema.fields
+    reader = FileReader(table, schema, bucket, file)
+    reader.forget()
+    opened = await reader.open()
+    for group in opened.footer.groups:
+        with await table.budget.upkeep.reserve(2 * reader.decoded_size(opened.footer, group, fields)):
+            await reader.read(opened, group, fields, bulk=True)
+
+
+async def discard_damaged(
+    versions: VersionSet, policy: CommitPolicy = DEFAULT_POLICY, buckets: Collection[BucketId] | None = None
+) -> list[str]:
+    """Read every file, or those of some buckets, and commit a snapshot without the ones that are damaged or missing.
+
+    Returns their names. Every row of a discarded data file is lost, also those that could still have been read. What
+    becomes of its keys depends on the file:
+
+    - Above level 0 of a table with deletion vectors, or of a `first-row` table, the keys are gone. Their older
+      versions were marked dead or dropped when the file was lifted, and stay so.
+    - Otherwise the table is as if the file's changes had never been written. Older versions that other files still
+      hold are read again, also of keys that the file deleted.
+
+    Lost deletion vectors are worked out again from the keys. Replaced rows stay dead, but deleted ones may come back.
+
+    No other commit may run meanwhile, or this raises `StaleError`. Lift afterwards, since level 0 may be waiting.
+    """
+    base = versions.version
+    table = versions.files.retrying(policy.retry)
+    edit = Edit("OVERWRITE")
+    chosen = [bucket for bucket in base.buckets if buckets is None or bucket in buckets]
+    found = await map_concurrently(lambda bucket: _discard_in(table, bucket, base.bucket(bucket), edit), chosen)
+    names = sorted(name for in_bucket in found for name in in_bucket)
+    if names:
+        await versions.commit(base, edit, policy)
+    for bucket in chosen:
+        versions.failed_lifts.pop(bucket, None)
+        versions.failed_compactions.pop(bucket, None)
+    return names
+
+
+async def _discard_in(table: TableFiles, bucket: BucketId, files: Bucket, edit: Edit) -> list[str]:
+    """Add one bucket's part to the edit, and return the names of the files that it drops."""
+    names: list[str] = []
+    sound: list[DataFile] = []
+    for file in files.files:
+        try:
+            await read_through(table, bucket, file)
+        except DamagedFileError:
+            names.append(file.name)
+            edit.entries.append(ManifestEntry(False, bucket, files.total_buckets or table.schema.options.buckets, file))
+        else:
+            sound.append(file)
+    for index in files.indexes:
+        table.budget.cache.discard((table.identity, index.name))
+    try:
+        dead = await DeadRows.load(table, bucket, files)
+    except DamagedFileError:
+        names += [index.name for index in files.indexes if index.type == DELETION_VECTORS]
+        others = tuple(index for index in files.indexes if index.type != DELETION_VECTORS)
+        edit.indexes[bucket] = others
+        dead = await _replaced_rows(table, bucket, replace(files, files=tuple(sound), indexes=others))
+    indexes = await dead.save(names) if names else None
+    if indexes is not None:
+        edit.indexes[bucket] = indexes
+    return names
+
+
+async def _replaced_rows(table: TableFiles, bucket: BucketId, files: Bucket) -> DeadRows:
+    """The rows above level 0 whose key is also in a newer level."""
+    dead = await DeadRows.load(table, bucket, files)
+    reader = BucketReader(table, merge_engine(table.schema), bucket, files, dead, bulk=True)
+    for newer in reader.base:
+        if older := [file for file in reader.base if file.file.level > newer.file.level]:
+            for holder, positions in await reader.locate(await newer.keys(), older):
+                dead.add(holder.file.name, positions)
+    return dead
