@@ -6,14 +6,18 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no
 # Modules are compiled as they are first used. Tests start hundreds of processes, which must not each do that again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: soak soak-kills soak-growth bench bench-memory bench-mirror test test-install test-mirror test-interop test-kafka test-spark lint format demo
+.PHONY: soak soak-kills soak-growth bench bench-memory bench-mirror test test-compatibility test-install test-mirror test-interop test-kafka test-spark lint format demo
 
 test: $(VENV)/.dev-installed
-	$(BIN)/pytest -n 2 --dist loadgroup -ra -m "not interop" --timeout 300 $(PYTEST_ARGS)
+	$(BIN)/pytest -n 2 --dist loadgroup -ra -m "not interop and not compatibility" --timeout 300 $(PYTEST_ARGS)
 
 # Slow: has Java Paimon and pypaimon read each commit, and Java take turns at writing.
 test-interop: $(VENV)/.dev-installed
 	$(BIN)/pytest -n 2 -ra -m interop $(PYTEST_ARGS)
+
+# Slow: installs each release from the git history, and tries today's code with its data, clients and programs.
+test-compatibility: $(VENV)/.dev-installed
+	$(BIN)/pytest -n 2 --dist loadfile -ra --timeout 1200 tests/compatibility $(PYTEST_ARGS)
 
 # Slow: builds the package, and installs it twice into new environments.
 test-install: $(VENV)/.dev-installed

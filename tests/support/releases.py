@@ -14,6 +14,7 @@ from tests.support.prerequisites import ROOT
 # Full hashes, oldest first. Today's code must stay compatible with each of them.
 RELEASES = ["b74ce5b740f7511e7f498d8f868012f71cc9c5b8"]
 
+EXTRAS = ("kafka", "postgres", "sql")
 INSTALL_TIMEOUT_S = 900
 
 
@@ -50,7 +51,7 @@ def install(commit):
     commit = _run("git", "-C", ROOT, "rev-parse", "--verify", f"{commit}^{{commit}}").strip()
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "rtd-releases"
     cache.mkdir(parents=True, exist_ok=True)
-    name = f"{commit}-{sys.implementation.cache_tag}"
+    name = "-".join([commit, sys.implementation.cache_tag, *EXTRAS])
     release = Release(commit, cache / name)
 
     # An environment cannot be moved, so it is built in place, and a mark tells a whole one from an interrupted one.
@@ -73,7 +74,8 @@ def _build(release):
 
     environment = release.environment()
     _run(sys.executable, "-m", "venv", release.folder / "venv", env=environment)
-    _run(release.python, "-m", "pip", "install", "--quiet", "--no-compile", f"{release.source}[sql]", env=environment)
+    requirement = f"{release.source}[{','.join(EXTRAS)}]"
+    _run(release.python, "-m", "pip", "install", "--quiet", "--no-compile", requirement, env=environment)
 
 
 def _run(*command, env=None):
