@@ -32,6 +32,13 @@ _GROUPED_BYTES_MAX = 64 * 1024
 
 _folder_locks: WeakValueDictionary[str, threading.Lock] = WeakValueDictionary()
 _folder_locks_guard = threading.Lock()
+# A forked child has none of the threads that hold these locks, and would wait for them for ever.
+os.register_at_fork(
+    before=_folder_locks_guard.acquire,
+    after_in_parent=_folder_locks_guard.release,
+    after_in_child=_folder_locks_guard.release,
+)
+os.register_at_fork(after_in_child=_folder_locks.clear)
 
 
 class _NewFile(NamedTuple):

@@ -48,7 +48,15 @@ class Disk:
         except OSError:
             os.close(descriptor)
             raise
-        return lambda: os.close(descriptor)
+        locked_in = os.getpid()
+
+        def unlock() -> None:
+            if os.getpid() == locked_in:
+                # Closing is not enough, as a forked child has the descriptor too.
+                fcntl.flock(descriptor, fcntl.LOCK_UN)
+            os.close(descriptor)
+
+        return unlock
 
     def create(self, path: Path) -> File:
         return File(path)
