@@ -30,6 +30,8 @@ def open(
 ) -> Database:
     """The tables under `path`, run in this process, for use in `async with`. Leaving the block commits them.
 
+    If that commit fails, leaving raises `UnavailableError`, and the rows stay in the log for the next opening.
+
     The log is in `path/state`, and the tables are in `path/warehouse` unless `warehouse` names another place.
     `memory` is in bytes and `commit_interval` in seconds, or either is text with a unit.
     """
@@ -77,6 +79,11 @@ class EngineTransport:
         async with open_engine(self._settings) as self._engine:
             started.set()
             await self._stopping.wait()
+        if tables := self._engine.left_uncommitted:
+            raise UnavailableError(
+                f"the last commit of {', '.join(tables)} failed, so other engines do not see its latest rows. They are "
+                f"safe in the log: keep {self._settings.state_dir}, and they are committed when it is next opened"
+            )
 
     @property
     def engine(self) -> Engine:

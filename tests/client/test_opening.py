@@ -3,12 +3,14 @@
 import asyncio
 import subprocess
 import sys
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
 import pytest
 
 import rtd
+from rtd.engine import EngineSettings
 from tests.server.test_tls import issue_certificate
 from tests.support.daemon import running_server
 
@@ -95,3 +97,23 @@ async def test_rows_written_in_process_do_not_share_the_callers_memory(tmp_path)
         await table.write(pa.table({"v": numbers}))
         numbers += 100
         assert (await table.read())["v"].to_pylist() == [0, 1, 2]
+
+
+async def test_a_last_commit_that_fails_raises_and_the_log_keeps_the_rows(tmp_path, monkeypatch):
+    monkeypatch.setattr("rtd.embedded.EngineSettings", partial(EngineSettings, stop_timeout_s=0.5))
+    manifests = tmp_path / "warehouse/default.db/t/manifest"
+
+    async def write_and_break():
+        async with rtd.open(tmp_path, commit_interval="1h") as db:
+            table = await db.create_table("t", {"n": "INT"})
+            await table.write({"n": 1}, ack="committed")
+            await table.write({"n": 2})
+            manifests.rename(tmp_path / "aside")
+            manifests.touch()
+
+    with pytest.raises(rtd.UnavailableError, match=r"last commit of default\.t failed.* safe in the log"):
+        await write_and_break()
+    manifests.unlink()
+    (tmp_path / "aside").rename(manifests)
+    async with rtd.open(tmp_path) as db:
+        assert sorted((await db.table("t").read())["n"].to_pylist()) == [1, 2]
