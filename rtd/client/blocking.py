@@ -2,6 +2,7 @@
 
 import asyncio
 import atexit
+import ctypes
 import threading
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import ExitStack, closing
@@ -15,7 +16,7 @@ from rtd.client.changes import Changes
 from rtd.client.database import Database
 from rtd.client.rows import Rows
 from rtd.client.table import Table
-from rtd.client.threads import PulledBatches, next_or_none, wait_for
+from rtd.client.threads import LoopHandle, PulledBatches, next_or_none
 from rtd.client.writer import BufferedWriter
 
 P = ParamSpec("P")
@@ -33,12 +34,12 @@ def blocking(database: Database) -> "BlockingDatabase":
 
 
 class _Blocking(Generic[Inner]):
-    def __init__(self, loop: asyncio.AbstractEventLoop, inner: Inner) -> None:
+    def __init__(self, loop: LoopHandle, inner: Inner) -> None:
         self._loop = loop
         self._inner = inner
 
     def _wait(self, work: Coroutine[Any, Any, R]) -> R:
-        return wait_for(self._loop, work)
+        return self._loop.wait_for(work)
 
 
 def _waiting(
@@ -55,7 +56,7 @@ def _waiting(
 
 def _wrapping(
     method: Callable[Concatenate[Inner, P], R | Coroutine[Any, Any, R]],
-    wrap: Callable[[asyncio.AbstractEventLoop, R], Outer],
+    wrap: Callable[[LoopHandle, R], Outer],
 ) -> Callable[Concatenate[_Blocking[Inner], P], Outer]:
     """The blocking form of a method whose result needs a blocking form too."""
 
@@ -74,7 +75,7 @@ class BlockingRows(_Blocking[Rows]):
     to_pandas = _waiting(Rows.to_pandas)
     to_polars = _waiting(Rows.to_polars)
 
-    def __init__(self, loop: asyncio.AbstractEventLoop, inner: Rows) -> None:
+    def __init__(self, loop: LoopHandle, inner: Rows) -> None:
         super().__init__(loop, inner)
         self._entered = ExitStack()
 
@@ -167,10 +168,10 @@ class BlockingDatabase(_Blocking[Database]):
     def __init__(self, database: Database) -> None:
         with ExitStack() as stack:
             portal = stack.enter_context(start_blocking_portal())
-            super().__init__(portal.call(asyncio.get_running_loop), database)
+            super().__init__(LoopHandle(portal.call(asyncio.get_running_loop)), database)
             stack.enter_context(portal.wrap_async_context_manager(database))
             self._stack = stack.pop_all()
-        _before_exit(self._stack.close)
+        _before_exit(self.close)
 
     def __enter__(self) -> Self:
         return self
@@ -179,4 +180,9 @@ class BlockingDatabase(_Blocking[Database]):
         self.close()
 
     def close(self) -> None:
-        self._stack.close()
+        if self._loop.is_inherited:
+            # A forked child shares the loop's selector and the connections with its parent, so not even their
+            # finalizers may run here. Only a leaked reference keeps them from running when the interpreter ends.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
+        else:
+            self._stack.close()

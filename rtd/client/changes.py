@@ -6,7 +6,8 @@ from typing import Self
 
 import pyarrow as pa
 
-from rtd.client.session import Patience, Session
+from rtd.backoff import Backoff
+from rtd.client.session import Session, pause_after
 from rtd.client.stream import Stream
 from rtd.client.transport import Batches
 from rtd.errors import ConflictError, RtdError, UnavailableError
@@ -47,11 +48,17 @@ class Changes:
         async with AsyncExitStack() as stack:
             if self._stream is None:
                 await stack.enter_async_context(self)
-            patience = Patience(self._session.retry_s)
+            backoff = Backoff(self._session.retry_policy)
+            breaks = 0  # Since the feed last showed that it works.
             while True:
                 try:
+                    is_first = True
                     async for batch in self._open_feed:
-                        patience = Patience(self._session.retry_s)
+                        # A feed opens with a heartbeat before it has read anything, so that one proves nothing.
+                        if batch.num_rows or not is_first:
+                            backoff.reset()
+                            breaks = 0
+                        is_first = False
                         self._amid_initial_rows = self._advance(batch)
                         if batch.num_rows:
                             yield batch
@@ -64,8 +71,11 @@ class Changes:
                         raise UnavailableError(f"the initial rows may be incomplete; start again ({error})") from error
                     # The engine ends a feed at an alteration. Over HTTP that is a broken reply like any other.
                     maybe_altered, before = isinstance(error, ConflictError), self.schema
-                    if not maybe_altered and not await patience.pause(error):
+                    if not maybe_altered and not await pause_after(error, backoff):
                         raise
+                    breaks += 1
+                    if breaks > 1 and not self._initial:
+                        await self._ask_why()
                     await self._connect()
                     if maybe_altered and self.schema == before:
                         raise
@@ -84,6 +94,14 @@ class Changes:
         )
         if not self._initial:
             self.offset = self._open_feed.offset
+
+    async def _ask_why(self) -> None:
+        """Raise the error that keeps breaking the feed, if there is one.
+
+        A followed feed sends its status at once, and can then only break. One that ends waits for its first rows.
+        """
+        stream = await self._session.stream(lambda transport: transport.changes(self._table, self.offset, False, False))
+        await stream.aclose()
 
     def _advance(self, batch: pa.RecordBatch) -> bool:
         """Move past a batch, and say if it holds initial rows, which have no offsets. An empty batch is a heartbeat."""

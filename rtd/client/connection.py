@@ -15,9 +15,12 @@ from yarl import URL
 
 from rtd import errors
 from rtd.client import ipc
+from rtd.client.sockets import IDLE_S, Socket, Sockets
 from rtd.client.transport import ArrowRows, Batches, Document, UnreachableError
 from rtd.errors import InvalidInputError, RtdError, UnavailableError
+from rtd.rows import messages
 from rtd.rows.media import ARROW, JSON
+from rtd.rows.messages import Reply, Request
 from rtd.units import MIB
 
 Query = Mapping[str, str | int | bool | None]
@@ -47,7 +50,10 @@ Body = Document | ArrowRows | Encoded
 
 
 class Connection:
+    """Usable between `open` and `close`, on the event loop that opened it."""
+
     _session: aiohttp.ClientSession
+    _sockets: Sockets
 
     def __init__(self, url: str, token: str | None, ca_file: str | os.PathLike[str] | None) -> None:
         self._url = _checked_url(url)
@@ -59,15 +65,40 @@ class Connection:
 
     async def open(self) -> None:
         self._session = aiohttp.ClientSession(
-            # Shorter than the time for which servers commonly keep an idle connection.
-            connector=aiohttp.TCPConnector(limit=0, ssl=self._tls, keepalive_timeout=4),
+            connector=aiohttp.TCPConnector(limit=0, ssl=self._tls, keepalive_timeout=IDLE_S),
             headers=self._headers,
             cookie_jar=aiohttp.DummyCookieJar(),
             read_bufsize=MIB,
+            middlewares=[_refuse_redirected_stream],
         )
+        self._sockets = Sockets(self._open_socket)
 
     async def close(self) -> None:
-        await self._session.close()
+        try:
+            await self._sockets.close()
+        finally:
+            await self._session.close()
+
+    async def ask(self, path: str, request: Request, rows: ArrowRows) -> tuple[Reply, bytes] | None:
+        """A small request on a table's stream: the reply and its rows. None if it has to take its route instead."""
+        if not self._sockets.are_carried or rows.get_total_buffer_size() > messages.REQUEST_BYTES_MAX:
+            return None
+        message = messages.pack(request, ipc.encode(rows))
+        if len(message) > messages.REQUEST_BYTES_MAX:
+            return None
+        try:
+            answer = await self._sockets.exchange(path, message)
+        except _NETWORK_ERRORS as error:
+            raise self._translate(error) from error
+        if answer is None:
+            return None
+        try:
+            reply, found = messages.unpack(answer, Reply)
+        except ValueError as error:
+            raise UnavailableError(f"{self._url} answered on a stream, and not as rtd does: {error}") from None
+        if reply.error is not None:
+            raise _error_of(reply.status, reply.error.code, reply.error.message)
+        return reply, found
 
     async def call(
         self,
@@ -102,6 +133,15 @@ class Connection:
         async with response:
             schema, batches = await ipc.decode(self._chunks(response))
             yield Batches(schema, batches, _number(response, "rtd-snapshot"), _number(response, "rtd-offset"))
+
+    async def _open_socket(self, path: str) -> Socket:
+        url = URL(self._url + path, encoded=True)
+        socket = await self._session.ws_connect(url, protocols=[messages.PROTOCOL])
+        self._reached = True
+        if socket.protocol != messages.PROTOCOL:
+            await socket.close()
+            raise aiohttp.ClientConnectionError("the subprotocol was not agreed")
+        return socket
 
     async def _exchange(
         self,
@@ -170,9 +210,7 @@ class Connection:
             code, message = error["code"], error["message"]
         except (ValueError, KeyError, TypeError):
             code, message = None, f"{self._url} answered {response.status} {response.reason}, and not as rtd does"
-        known = [kind for kind in _ERRORS if kind.code == code]
-        known += [kind for kind in _ERRORS if kind.status == response.status]
-        return (known[0] if known else UnavailableError if response.status >= 500 else InvalidInputError)(message)
+        return _error_of(response.status, code, message)
 
     def _translate(self, error: Exception) -> UnavailableError:
         if isinstance(error, aiohttp.ClientSSLError):
@@ -189,6 +227,23 @@ class Connection:
         # Something listens there, so it may be a daemon that is restarting.
         self._reached = True
         return UnavailableError(f"no answer from {self._url} ({cause})")
+
+
+def _error_of(status: int, code: str | None, message: str) -> RtdError:
+    known = [kind for kind in _ERRORS if kind.code == code]
+    known += [kind for kind in _ERRORS if kind.status == status]
+    return (known[0] if known else UnavailableError if status >= 500 else InvalidInputError)(message)
+
+
+async def _refuse_redirected_stream(
+    request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
+) -> aiohttp.ClientResponse:
+    """Rows go to the given address and nowhere else, but `ws_connect` has no way to turn redirects off."""
+    response = await send(request)
+    if 300 <= response.status < 400 and "Upgrade" in request.headers:
+        response.close()
+        raise aiohttp.ClientConnectionError("the stream was redirected")
+    return response
 
 
 async def _slices(body: memoryview) -> AsyncIterator[memoryview]:

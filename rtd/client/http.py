@@ -1,18 +1,25 @@
-"""The transport to a daemon: each operation as a route."""
+"""The transport to a daemon: each operation as a route, and small writes and lookups on the table's stream."""
 
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import lru_cache
 from urllib.parse import quote
 
 import pyarrow as pa
 
+from rtd.client import ipc
 from rtd.client.connection import PATIENT, PROMPT, Connection
 from rtd.client.database import RETRY_S, Database
 from rtd.client.transport import ArrowRows, Document, Opening, WriteResult
-from rtd.errors import InvalidInputError
+from rtd.errors import InvalidInputError, TooLargeError
+from rtd.rows.messages import Request
 
 DEFAULT_URL = "http://127.0.0.1:8470"
+
+_LOOKUP = Request("lookup")
+# More keys would often find more than a stream carries, and so be looked up twice.
+_STREAM_KEYS_MAX = 1024
 
 
 def connect(
@@ -90,6 +97,11 @@ class HttpTransport:
     async def write(
         self, table: str, rows: ArrowRows, producer: str, sequence: int, *, delete: bool, committed: bool
     ) -> WriteResult:
+        # The route says what is wrong with a producer or a sequence of another type.
+        if not committed and type(producer) is str and type(sequence) is int:
+            request = Request("delete" if delete else "write", producer, sequence)
+            if answer := await self._http.ask(table_path(table, "/stream"), request, rows):
+                return WriteResult(answer[0].rows, answer[0].offset, answer[0].duplicate)
         query: Document = {"producer": producer, "sequence": sequence}
         if delete:
             query["op"] = "delete"
@@ -99,6 +111,10 @@ class HttpTransport:
         return WriteResult(reply["rows"], reply["offset"], reply["duplicate"])
 
     async def lookup(self, table: str, keys: ArrowRows) -> pa.Table:
+        if keys.num_rows <= _STREAM_KEYS_MAX:
+            with suppress(TooLargeError):  # The route carries a result of any size, and repeats any other refusal.
+                if answer := await self._http.ask(table_path(table, "/stream"), _LOOKUP, keys):
+                    return ipc.decode_single(answer[1])
         return await self._http.fetch(table_path(table, "/lookup"), keys)
 
     def scan(

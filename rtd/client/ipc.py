@@ -6,6 +6,7 @@ framed here, and it is handed only those that have arrived whole.
 
 from collections import deque
 from collections.abc import AsyncIterator
+from functools import lru_cache
 
 import pyarrow as pa
 
@@ -42,6 +43,18 @@ def decode_whole(stream: bytes) -> pa.Table:
     if not stream.endswith(_CONTINUATION + bytes(4)):
         raise UnavailableError(_BROKE_OFF)
     return pa.ipc.open_stream(stream).read_all()
+
+
+def decode_single(stream: bytes) -> pa.Table:
+    """The quickest way, for a stream that is known to have exactly one batch and no dictionary."""
+    batch_at = 8 + int.from_bytes(stream[4:8], "little")
+    batch = pa.ipc.read_record_batch(pa.py_buffer(stream).slice(batch_at), _schema(stream[:batch_at]))
+    return pa.Table.from_batches([batch])
+
+
+@lru_cache(64)
+def _schema(message: bytes) -> pa.Schema:
+    return pa.ipc.read_schema(pa.py_buffer(message))
 
 
 async def decode(chunks: AsyncIterator[bytes]) -> tuple[pa.Schema, AsyncIterator[pa.RecordBatch]]:

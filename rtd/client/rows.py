@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from rtd.client.session import Session
 from rtd.client.stream import Stream
-from rtd.client.threads import PulledBatches
+from rtd.client.threads import LoopHandle, PulledBatches
 from rtd.client.transport import Batches, Opening, Transport
 
 if TYPE_CHECKING:
@@ -62,7 +62,7 @@ class Rows:
 
     def __arrow_c_stream__(self, requested_schema: object = None) -> object:
         """Arrow's stream protocol. Its consumers block, so they must run outside the database's event loop."""
-        batches = PulledBatches(self._session.loop, self._open())
+        batches = PulledBatches(LoopHandle(self._session.loop), self._open())
         return pa.RecordBatchReader.from_batches(batches.schema, batches).__arrow_c_stream__(requested_schema)
 
     async def _open(self) -> Stream:

@@ -2,12 +2,13 @@
 
 import asyncio
 import logging
-import random
+import os
 import uuid
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import AsyncExitStack
-from typing import TypeVar
+from typing import Any, TypeVar
 
+from rtd.backoff import Backoff, RetryPolicy
 from rtd.client.stream import Stream
 from rtd.client.transport import Opening, Transport, UnreachableError, WriteResult
 from rtd.errors import CorruptionError, InvalidInputError, OverloadedError, RtdError, UnavailableError
@@ -18,28 +19,15 @@ log = logging.getLogger(__name__)
 
 # The daemon remembers every producer for a while, so further writers wait for a free one.
 PRODUCERS_MAX = 128
-_FIRST_PAUSE_S, _PAUSE_MAX_S = 0.05, 1.0
 
 
-class Patience:
-    """Growing pauses, up to a deadline that starts with the first failure."""
-
-    def __init__(self, retry_s: float) -> None:
-        self._retry_s = retry_s
-        self._deadline: float | None = None
-        self._pause_s = _FIRST_PAUSE_S
-
-    async def pause(self, error: RtdError) -> bool:
-        """Wait before the next attempt. False if there is to be none."""
-        now = asyncio.get_running_loop().time()
-        if self._deadline is None:
-            self._deadline = now + self._retry_s
-        if now >= self._deadline or not _may_pass(error):
-            return False
-        log.info("trying again after: %s", error)
-        await asyncio.sleep(min(self._pause_s * random.uniform(0.5, 1), self._deadline - now))
-        self._pause_s = min(self._pause_s * 2, _PAUSE_MAX_S)
-        return True
+async def pause_after(error: RtdError, backoff: Backoff) -> bool:
+    """Wait before the next attempt. False if there is to be none."""
+    if not _may_pass(error) or (delay_s := backoff.next_delay_s()) is None:
+        return False
+    log.info("trying again after: %s", error)
+    await asyncio.sleep(delay_s)
+    return True
 
 
 def _may_pass(error: RtdError) -> bool:
@@ -48,12 +36,22 @@ def _may_pass(error: RtdError) -> bool:
     return isinstance(error, OverloadedError) or error.status >= 500
 
 
+def check_process(opened_in: int) -> None:
+    """A fork copies neither the threads that a database needs, nor its connections: it shares them with the parent."""
+    if os.getpid() != opened_in:
+        raise RuntimeError("the database was opened before this process was forked; open it again in this process")
+
+
 class Session:
+    """Open from `open` to `close`, on one event loop in one process. It owns the streams and tasks that it starts."""
+
     def __init__(self, transport: Transport, retry_s: float) -> None:
-        self.retry_s = retry_s
+        self.retry_policy = RetryPolicy(first_delay_s=0.05, delay_max_s=1.0, give_up_s=retry_s)
         self._transport = transport
         self._loop: asyncio.AbstractEventLoop | None = None
+        self._pid = os.getpid()
         self._streams: set[Stream] = set()
+        self._tasks: set[asyncio.Task[None]] = set()
         self._idle_producers: list[tuple[str, int]] = []
         self._producer_slots = asyncio.Semaphore(PRODUCERS_MAX)
 
@@ -61,6 +59,7 @@ class Session:
     def loop(self) -> asyncio.AbstractEventLoop:
         if self._loop is None:
             raise RuntimeError("the database is not open; use it inside `async with`")
+        check_process(self._pid)
         return self._loop
 
     @property
@@ -73,23 +72,39 @@ class Session:
             raise RuntimeError("the database is open already")
         await self._transport.open()
         self._loop = asyncio.get_running_loop()
+        self._pid = os.getpid()
 
     async def close(self) -> None:
-        if self._loop is not None:
+        # What a forked child has inherited is still in use in its parent.
+        if self._loop is not None and self._pid == os.getpid():
             self._loop = None
             async with AsyncExitStack() as closing:
+                closing.push_async_callback(self._end_tasks)
                 closing.push_async_callback(self._transport.close)
                 for stream in self._streams:
                     closing.push_async_callback(stream.aclose)
 
+    def start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        """Run work that serves several callers, and handles its own errors. `close` ends it."""
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    async def _end_tasks(self) -> None:
+        while self._tasks:
+            for task in self._tasks:
+                task.cancel()
+            await asyncio.wait(self._tasks)
+
     async def retry(self, attempt: Callable[[Transport], Awaitable[T]]) -> T:
         """Make a request that is harmless to repeat."""
-        patience = Patience(self.retry_s)
+        backoff = Backoff(self.retry_policy)
         while True:
             try:
                 return await attempt(self.transport)
             except RtdError as error:
-                if not await patience.pause(error):
+                if not await pause_after(error, backoff):
                     raise
 
     async def stream(self, request: Callable[[Transport], Opening]) -> Stream:
@@ -100,7 +115,7 @@ class Session:
 
     async def write_as(self, attempt: Callable[[], Awaitable[WriteResult]]) -> WriteResult:
         """Repeat a write that carries a producer and a sequence. Only a 4xx error promises that nothing was kept."""
-        patience = Patience(self.retry_s)
+        backoff = Backoff(self.retry_policy)
         doubt: RtdError | None = None
         while True:
             try:
@@ -108,7 +123,7 @@ class Session:
             except RtdError as error:
                 if error.status >= 500 and not isinstance(error, UnreachableError):
                     doubt = error
-                if await patience.pause(error):
+                if await pause_after(error, backoff):
                     continue
                 if doubt is None or isinstance(error, CorruptionError):
                     raise

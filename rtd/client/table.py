@@ -13,9 +13,10 @@ from rtd.client.layout import LayoutCache
 from rtd.client.parts import checked_parts
 from rtd.client.rows import Rows
 from rtd.client.session import Session
+from rtd.client.small_calls import Found, SmallCalls
 from rtd.client.transport import ArrowRows, WriteResult
 from rtd.client.writer import BufferedWriter
-from rtd.errors import InvalidInputError, RtdError, TooLargeError
+from rtd.errors import CorruptionError, InvalidInputError, RtdError, TooLargeError, UnavailableError
 from rtd.units import MIB, format_size
 
 T = TypeVar("T")
@@ -32,6 +33,7 @@ class Table:
         self.name = name
         self._session = session
         self._layouts = LayoutCache(self.describe)
+        self._small = SmallCalls(session, name)
 
     def __repr__(self) -> str:
         return f"<rtd.Table {self.name}>"
@@ -66,14 +68,11 @@ class Table:
         """The row with this primary key, or None."""
         if not key:
             raise InvalidInputError("get needs the primary key, as in get(id=42)")
-        found = await self.lookup([key])
-        return found.to_pylist()[0] if found.num_rows else None
+        return (await self._find([key])).row()
 
     async def lookup(self, keys: object) -> pa.Table:
         """The rows that exist for these primary keys."""
-        return await self._with_arrow(
-            keys, lambda rows: self._session.retry(lambda transport: transport.lookup(self.name, rows))
-        )
+        return (await self._find(keys)).table()
 
     def scan(
         self,
@@ -140,6 +139,17 @@ class Table:
         """The last durable sequence of a producer, or None if the table does not know it."""
         return await self._session.retry(lambda transport: transport.progress(self.name, producer))
 
+    async def _find(self, keys: object) -> Found:
+        if type(keys) in (dict, list):
+            plain = (await self._layouts.get()).plain_keys(keys)
+            if plain and (found := await self._small.lookups.call(plain)):
+                return found
+        return Found(
+            await self._with_arrow(
+                keys, lambda rows: self._session.retry(lambda transport: transport.lookup(self.name, rows))
+            )
+        )
+
     async def _write(
         self, data: object, producer: str | None, sequence: int | None, ack: Ack, *, delete: bool
     ) -> WriteResult:
@@ -148,6 +158,12 @@ class Table:
         if (producer is None) != (sequence is None):
             raise InvalidInputError("producer and sequence go together; give both or neither")
         committed = ack == "committed"
+        if producer is None and not committed and type(data) in (dict, list):
+            layout = await self._layouts.get()
+            plain = layout.plain_keys(data) if delete else layout.plain_rows(data)
+            joiner = self._small.deletes if delete else self._small.writes
+            if plain and (result := await joiner.call(plain)):
+                return result
 
         async def send(rows: ArrowRows) -> WriteResult:
             if producer is None or sequence is None:
@@ -205,39 +221,29 @@ class Table:
             except RtdError as error:
                 if not written:
                     raise
-                raise _Interrupted(
-                    type(error)(
-                        f"the first {written:,} of {total:,} rows were written, "
-                        f"and then a part of {part.num_rows:,} failed: {error}"
-                    )
+                # Whatever the cause, a 4xx type would promise that nothing was kept.
+                kind = CorruptionError if isinstance(error, CorruptionError) else UnavailableError
+                raise kind(
+                    f"the first {written:,} of {total:,} rows were written, "
+                    f"and then a part of {part.num_rows:,} failed: {error}"
                 ) from error
             written += part.num_rows
         return WriteResult(written, offset, False)
 
     async def _with_arrow(self, data: object, send: Callable[[ArrowRows], Awaitable[T]]) -> T:
         """Send `data` as Arrow. If it is refused and the schema that shaped it was stale, shape and send it again."""
+        if isinstance(data, pa.RecordBatch | pa.Table):
+            return await send(data)
+        layout = await self._layouts.get()
+        if not _can_be_read_twice(data):
+            return await send(await (await self._layouts.get(doubted=layout)).convert(data))
         try:
-            if isinstance(data, pa.RecordBatch | pa.Table):
-                return await send(data)
-            layout = await self._layouts.get()
-            if not _can_be_read_twice(data):
-                return await send(await (await self._layouts.get(doubted=layout)).convert(data))
-            try:
-                return await send(await layout.convert(data))
-            except InvalidInputError:
-                fresh = await self._layouts.get(doubted=layout)
-                if fresh == layout:
-                    raise
-            return await send(await fresh.convert(data))
-        except _Interrupted as interrupted:
-            raise interrupted.error from interrupted.__cause__
-
-
-class _Interrupted(Exception):
-    """Carries the failure of a partly written load past the code that would send it all again."""
-
-    def __init__(self, error: RtdError) -> None:
-        self.error = error
+            return await send(await layout.convert(data))
+        except InvalidInputError:
+            fresh = await self._layouts.get(doubted=layout)
+            if fresh == layout:
+                raise
+        return await send(await fresh.convert(data))
 
 
 def name_list(names: Sequence[str]) -> list[str]:

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 import weakref
 from collections.abc import AsyncIterator, Coroutine
 from concurrent.futures import Future
@@ -9,6 +10,7 @@ from typing import Any, Self, TypeVar
 
 import pyarrow as pa
 
+from rtd.client.session import check_process
 from rtd.client.stream import Stream
 
 T = TypeVar("T")
@@ -16,30 +18,54 @@ T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 
-def wait_for(loop: asyncio.AbstractEventLoop, work: Coroutine[Any, Any, T]) -> T:
-    """Run `work` on the loop and block until it is done. Ctrl-C cancels it."""
-    if loop.is_closed():
-        work.close()
-        raise RuntimeError("the database is closed")
-    if _running_loop() is loop:
-        work.close()
-        raise RuntimeError(
-            "this call blocks, and would stop the event loop that it waits for; "
-            "await the rows first, make the call in asyncio.to_thread, or use rtd.blocking"
-        )
-    future = asyncio.run_coroutine_threadsafe(work, loop)
-    try:
-        return future.result()
-    finally:
-        future.cancel()
+class LoopHandle:
+    """An event loop as other threads use it. It is of no use in a forked child, where nothing runs the loop."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._loop = loop
+        self._pid = os.getpid()
+
+    @property
+    def is_inherited(self) -> bool:
+        return os.getpid() != self._pid
+
+    @property
+    def is_running(self) -> bool:
+        return self._loop.is_running() and not self.is_inherited
+
+    def wait_for(self, work: Coroutine[Any, Any, T]) -> T:
+        """Run `work` on the loop and block until it is done. Ctrl-C cancels it."""
+        try:
+            self._check_usable()
+        except RuntimeError:
+            work.close()
+            raise
+        future = self.submit(work)
+        try:
+            return future.result()
+        finally:
+            future.cancel()
+
+    def submit(self, work: Coroutine[Any, Any, T]) -> Future[T]:
+        return asyncio.run_coroutine_threadsafe(work, self._loop)
+
+    def _check_usable(self) -> None:
+        check_process(self._pid)
+        if self._loop.is_closed():
+            raise RuntimeError("the database is closed")
+        if _running_loop() is self._loop:
+            raise RuntimeError(
+                "this call blocks, and would stop the event loop that it waits for; "
+                "await the rows first, make the call in asyncio.to_thread, or use rtd.blocking"
+            )
 
 
 class PulledBatches:
     """Opens a stream, and closes it at its end or when dropped: consumers of Arrow streams never say that they left."""
 
-    def __init__(self, loop: asyncio.AbstractEventLoop, opening: Coroutine[Any, Any, Stream]) -> None:
+    def __init__(self, loop: LoopHandle, opening: Coroutine[Any, Any, Stream]) -> None:
         self._loop = loop
-        self._stream = wait_for(loop, opening)
+        self._stream = loop.wait_for(opening)
         self._close_later = weakref.finalize(self, _close_later, loop, self._stream)
         source = self._stream.batches
         self.schema, self.snapshot_id, self.offset = source.schema, source.snapshot_id, source.offset
@@ -48,25 +74,25 @@ class PulledBatches:
         return self
 
     def __next__(self) -> pa.RecordBatch:
-        batch = wait_for(self._loop, next_or_none(self._stream))
+        batch = self._loop.wait_for(next_or_none(self._stream))
         if batch is None:
             self.close()
             raise StopIteration
         return batch
 
     def close(self) -> None:
-        if self._close_later.detach() and self._loop.is_running():
-            wait_for(self._loop, self._stream.aclose())
+        if self._close_later.detach() and self._loop.is_running:
+            self._loop.wait_for(self._stream.aclose())
 
 
 async def next_or_none(batches: AsyncIterator[pa.RecordBatch]) -> pa.RecordBatch | None:
     return await anext(batches, None)
 
 
-def _close_later(loop: asyncio.AbstractEventLoop, stream: Stream) -> None:
+def _close_later(loop: LoopHandle, stream: Stream) -> None:
     """The collector may call this on any thread, the loop's included, so it cannot wait."""
-    if loop.is_running():
-        asyncio.run_coroutine_threadsafe(stream.aclose(), loop).add_done_callback(_report)
+    if loop.is_running:
+        loop.submit(stream.aclose()).add_done_callback(_report)
 
 
 def _report(closing: Future[None]) -> None:

@@ -4,12 +4,11 @@ import logging
 import time
 
 from starlette import types as asgi
-from starlette.responses import Response
 
-from rtd.errors import RtdError
-from rtd.server import plan_routes, row_routes, source_routes, sql_routes, status_routes, table_routes
+from rtd.errors import InvalidInputError
+from rtd.server import plan_routes, row_routes, source_routes, sql_routes, status_routes, stream_route, table_routes
 from rtd.server.call import Call, Service
-from rtd.server.replies import HangUp, error_reply
+from rtd.server.replies import BROKEN, HangUp, error_reply
 from rtd.server.routing import Route, find_route
 
 log = logging.getLogger(__name__)
@@ -17,15 +16,13 @@ log = logging.getLogger(__name__)
 # Matched in order, so the busiest come first.
 ROUTES: tuple[Route, ...] = (
     *row_routes.ROUTES,
+    *stream_route.ROUTES,
     *sql_routes.ROUTES,
     *table_routes.ROUTES,
     *plan_routes.ROUTES,
     *source_routes.ROUTES,
     *status_routes.ROUTES,
 )
-
-# nginx's number for a request that ended with its connection broken.
-_BROKEN = 499
 
 
 class Application:
@@ -35,34 +32,40 @@ class Application:
     async def __call__(self, scope: asgi.Scope, receive: asgi.Receive, send: asgi.Send) -> None:
         service = self._service
         began = time.perf_counter()
-        name, status, call = "unknown", _BROKEN, None
+        is_websocket = scope["type"] == "websocket"
+        method = "GET" if is_websocket else scope["method"]
+        path = scope["path"]
+        name = "unknown"
+        status = BROKEN
+        call = None
         try:
             try:
-                route, names = find_route(service.routes, scope["method"], scope["raw_path"])
+                route, names = find_route(service.routes, method, scope["raw_path"])
                 name = route.name
                 headers = {key.decode("latin-1"): value.decode("latin-1") for key, value in scope["headers"]}
                 service.access.check(headers, route.scope)
-                call = Call(service, route, names, route.parse_query(scope["query_string"]), headers, receive, send)
+                query = route.parse_query(scope["query_string"])
+                if route.is_websocket != is_websocket:
+                    raise InvalidInputError(f"{path} {'is not' if is_websocket else 'must be opened as'} a WebSocket")
+                call = Call(service, route, path, names, query, headers, receive, send)
                 reply = await route.handler(call)
             except HangUp:
                 raise
-            except Exception as error:
-                reply = self._explain(error, scope)
+            except Exception as failure:
+                error = service.explain(failure, f"{method} {path}")
                 if call is not None and call.streaming:
-                    log.warning("%s %s: broke off the reply: %s", scope["method"], scope["path"], error)
-                    raise HangUp from error
+                    log.warning("%s %s: broke off the reply: %s", method, path, failure)
+                    raise HangUp from failure
+                reply = error_reply(error, service.redact(str(error)))
             if reply is not None:
                 await reply(scope, receive, send)
-            status = reply.status_code if reply else 200
+                status = reply.status_code
+            else:
+                status = 101 if is_websocket else 200
+        except HangUp:
+            if not is_websocket:  # The connection of a WebSocket is closed when its handler returns.
+                raise
         finally:
             seconds = time.perf_counter() - began
             service.metrics.observe(name, status, seconds)
-            log.debug("%s %s %d %.1f ms", scope["method"], scope["path"], status, seconds * 1000)
-
-    def _explain(self, error: Exception, scope: asgi.Scope) -> Response:
-        if not isinstance(error, RtdError):
-            log.error("%s %s failed", scope["method"], scope["path"], exc_info=error)
-            error = RtdError(f"an unexpected {type(error).__name__}; the daemon's log has the details")
-        elif error.status == 500:
-            log.error("%s %s failed: %s", scope["method"], scope["path"], error)
-        return error_reply(error, self._service.redact(str(error)))
+            log.debug("%s %s %d %.1f ms", method, path, status, seconds * 1000)

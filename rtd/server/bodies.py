@@ -1,26 +1,26 @@
-"""Reading and decoding request bodies within the memory budget.
-
-A body's declared length is reserved before it is read. What it needs beyond that shows only on the way: a chunked
-body keeps coming, a compressed one swells. If requests waited for that while holding their first part, they could all
-wait for each other. So they grow without waiting while the share has room, and when it has none, one of them at a time
-may overdraw it. That one waits for no memory, so it always finishes and lets the next go on.
-"""
+"""Reading and decoding request bodies within the memory budget."""
 
 import asyncio
 import io
 import json
+import logging
 from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any, Protocol, Self, TypeVar
 
-import anyio
+import pyarrow as pa
 
-from rtd.budget import Reservation
-from rtd.errors import InvalidInputError, OverloadedError, TooLargeError
-from rtd.rows.media import JSON
+from rtd.errors import InvalidInputError, TooLargeError
+from rtd.format.schema import TableSchema
+from rtd.rows.decoding import ReadOptions, decode, decode_in_place
+from rtd.rows.decoding.options import DEFAULT_OPTIONS
+from rtd.rows.media import ARROW, JSON
+from rtd.server.body_memory import Holding
 from rtd.server.call import Call
 from rtd.server.replies import HangUp, HttpError
 from rtd.units import KIB, MIB, format_size
+
+log = logging.getLogger(__name__)
 
 DOCUMENT_BYTES_MAX = 4 * MIB
 # Each byte that arrives buys a little time, and a client cannot save up more than `client_timeout`.
@@ -29,6 +29,11 @@ BYTES_PER_SECOND_MIN = 32 * KIB
 # The first try at decoding allows this much. It covers nearly all bodies, and keeps a small one's work small.
 _SWELLING = 8
 _FIRST_TRY_BYTES_MIN = 256 * KIB
+
+# How often a large body's reservation is held against its pace, and how far ahead of that pace it may be.
+_REVIEWED_BYTES_MIN = MIB
+_REVIEW_INTERVAL_S = 0.25
+_INTERVALS_AHEAD = 8
 
 
 class _Sized(Protocol):
@@ -51,48 +56,69 @@ def check_media_type(call: Call, allowed: Collection[str]) -> None:
 
 
 class Body:
-    """`async with Body(call) as body` reads it. Its memory, and that of what it decodes to, is held for the block."""
+    """`async with Body(call) as body` reads it. Its memory, and that of what it decodes to, is held for the block.
 
-    _reservation: Reservation
+    A body that came as a message of a stream is passed in as `received`.
+    """
 
-    def __init__(self, call: Call, bytes_max: int | None = None) -> None:
-        self.data = b""
+    def __init__(self, call: Call, bytes_max: int | None = None, *, received: bytes | None = None) -> None:
+        self.data = received or b""
+        self._is_received = received is not None
         self._call = call
         self._engine = call.service.engine
-        self._share = self._engine.budget.requests
+        self._memory = Holding(call.service.body_memory)
         self._bytes_max = self._engine.budget.request_bytes_max if bytes_max is None else bytes_max
-        self._overdrawn = False
+        self._arrived_bytes = 0
+        self._review: asyncio.TimerHandle | None = None
 
     async def __aenter__(self) -> Self:
-        declared = int(self._call.headers.get("content-length", 0))
+        declared = len(self.data) if self._is_received else int(self._call.headers.get("content-length", 0))
         self._check_size(declared)
-        self._reservation = await self._share.reserve(declared)
+        await self._memory.reserve(declared)
+        if self._is_received:
+            return self
         try:
+            if declared > _REVIEWED_BYTES_MIN:
+                self._review_later()
             self.data = await self._receive()
         except BaseException:
-            self._settle(0)
+            self._memory.resize(0)
             raise
+        finally:
+            if self._review is not None:
+                self._review.cancel()
         return self
 
     async def __aexit__(self, *_: object) -> None:
         self.data = b""
-        self._settle(0)
+        self._memory.resize(0)
 
-    async def decode(self, decode: Callable[[bytes, int], T]) -> T:
-        """Run `decode(data, limit_bytes)`, which raises `TooLargeError` rather than pass the limit."""
+    async def rows(
+        self, schema: TableSchema, media_type: str, encoding: str | None = None, options: ReadOptions = DEFAULT_OPTIONS
+    ) -> pa.Table | pa.RecordBatch:
+        """The body as rows for a table."""
+        is_plain_arrow = media_type == ARROW and encoding is None and options is DEFAULT_OPTIONS
+        if is_plain_arrow and (batch := decode_in_place(self.data, schema, limit_bytes=self._bytes_max)) is not None:
+            return batch
+        return await self.decode(
+            lambda data, limit: decode(data, media_type, schema, limit_bytes=limit, encoding=encoding, options=options)
+        )
+
+    async def decode(self, decoder: Callable[[bytes, int], T]) -> T:
+        """Run `decoder(data, limit_bytes)`, which raises `TooLargeError` rather than pass the limit."""
         size = len(self.data)
         compute = self._engine.runtime.compute
         first_limit = min(max(size * _SWELLING, _FIRST_TRY_BYTES_MIN), self._bytes_max)
         try:
-            await self._grow(size + first_limit)
-            decoded = await compute(partial(decode, self.data, first_limit), size)
+            await self._memory.grow(size + first_limit)
+            decoded = await compute(partial(decoder, self.data, first_limit), size)
         except TooLargeError:
             if first_limit == self._bytes_max:
                 raise
-            await self._grow(size + self._bytes_max)
-            decoded = await compute(partial(decode, self.data, self._bytes_max), self._bytes_max)
+            await self._memory.grow(size + self._bytes_max)
+            decoded = await compute(partial(decoder, self.data, self._bytes_max), self._bytes_max)
         self.data = b""
-        self._settle(max(size, decoded.get_total_buffer_size()))
+        self._memory.resize(max(size, decoded.get_total_buffer_size()))
         return decoded
 
     async def _receive(self) -> bytes:
@@ -107,40 +133,36 @@ class Body:
                 async with asyncio.timeout_at(began + credit_s):
                     message = await self._call.receive()
             except TimeoutError:
+                log.warning("dropped a client of %s whose body came too slowly", self._call.path)
                 pace = f"pause for less than {timeout_s:g} s and keep up {format_size(BYTES_PER_SECOND_MIN)}/s"
                 raise HttpError(408, "timeout", f"the body is too slow; {pace}", {"connection": "close"}) from None
             if message["type"] == "http.disconnect":
                 raise HangUp
             chunk: bytes = message["body"]
             credit_s = min(timeout_s, credit_s - (clock() - began) + len(chunk) / BYTES_PER_SECOND_MIN)
-            size = received.tell() + len(chunk)
-            if size > self._reservation.size:
-                self._check_size(size)
-                await self._grow(size)
-            if not message["more_body"] and size == len(chunk):
+            self._arrived_bytes += len(chunk)
+            if self._arrived_bytes > self._memory.size:
+                self._check_size(self._arrived_bytes)
+                await self._memory.grow(self._arrived_bytes)
+            if not message["more_body"] and self._arrived_bytes == len(chunk):
                 return chunk
             received.write(chunk)
             if not message["more_body"]:
                 return received.getvalue()
 
+    def _review_later(self) -> None:
+        loop = asyncio.get_running_loop()
+        self._review = loop.call_later(_REVIEW_INTERVAL_S, self._give_back_unused, self._arrived_bytes)
+
+    def _give_back_unused(self, arrived_before: int) -> None:
+        """A slow upload keeps only what it has sent or is about to, and not all that it has declared."""
+        expected = self._arrived_bytes + _INTERVALS_AHEAD * (self._arrived_bytes - arrived_before)
+        self._memory.resize(min(self._memory.size, expected))
+        self._review_later()
+
     def _check_size(self, size: int) -> None:
         if size > self._bytes_max:
             raise TooLargeError(f"the body is larger than the limit of {format_size(self._bytes_max)} for one request")
-
-    async def _grow(self, size: int) -> None:
-        if not self._overdrawn and self._share.used - self._reservation.size + size > self._share.limit:
-            with anyio.move_on_after(self._call.service.config.write_wait):
-                await self._call.service.overdraft.acquire()
-                self._overdrawn = True
-            if not self._overdrawn:
-                raise OverloadedError(f"the memory for {self._share.name} is in use; try again shortly")
-        self._reservation.resize(size)
-
-    def _settle(self, size: int) -> None:
-        self._reservation.resize(size)
-        if self._overdrawn and (not size or self._share.used <= self._share.limit):
-            self._overdrawn = False
-            self._call.service.overdraft.release()
 
 
 async def read_document(call: Call) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """What a handler is given: the request, and the daemon that it came to."""
 
+import logging
 from collections.abc import Awaitable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -9,7 +10,9 @@ import anyio
 from starlette.types import Receive, Send
 
 from rtd.engine import Engine, Table
+from rtd.errors import RtdError
 from rtd.server.access import Access
+from rtd.server.body_memory import BodyMemory
 from rtd.server.config import Config
 from rtd.server.leases import Leases
 from rtd.server.metrics import Metrics
@@ -17,6 +20,8 @@ from rtd.server.redaction import Redactor
 from rtd.server.replies import HangUp
 from rtd.server.routing import Route
 from rtd.sources.registry import Sources
+
+log = logging.getLogger(__name__)
 
 
 class Service:
@@ -33,34 +38,44 @@ class Service:
         self.redact = Redactor(config)
         self.metrics = Metrics(engine, sources)
         self.leases = Leases(engine)
-        self.overdraft = anyio.Semaphore(1)  # See `bodies`.
-        self._endless: set[anyio.CancelScope] = set()
+        self.body_memory = BodyMemory(engine.budget.requests, config.write_wait)
+        self._endless: dict[anyio.CancelScope, float] = {}
         self._stopping = False
 
+    def explain(self, error: Exception, request: str) -> RtdError:
+        """The error that the client is told. One that is no fault of the client's is logged."""
+        if not isinstance(error, RtdError):
+            log.error("%s failed", request, exc_info=error)
+            return RtdError(f"an unexpected {type(error).__name__}; the daemon's log has the details")
+        if error.status == 500:
+            log.error("%s failed: %s", request, error)
+        return error
+
     @contextmanager
-    def until_stop(self) -> Iterator[None]:
-        """For a reply that has no end of its own: a stop hangs up on it instead of waiting."""
+    def until_stop(self, grace_s: float = 0) -> Iterator[anyio.CancelScope]:
+        """For a reply that has no end of its own: a stop hangs up on it after `grace_s`, instead of waiting."""
         with anyio.CancelScope() as scope:
-            self._endless.add(scope)
+            self._endless[scope] = grace_s
             if self._stopping:
                 scope.cancel()
             try:
-                yield
+                yield scope
             finally:
-                self._endless.remove(scope)
+                del self._endless[scope]
         if scope.cancelled_caught:
             raise HangUp
 
     def stop(self) -> None:
         self._stopping = True
-        for scope in self._endless:
-            scope.cancel()
+        for scope, grace_s in self._endless.items():
+            scope.deadline = anyio.current_time() + grace_s
 
 
 @dataclass(slots=True)
 class Call:
     service: Service
     route: Route
+    path: str
     names: Mapping[str, str]  # From the path.
     query: Mapping[str, Any]  # Parsed, as the route declares.
     headers: Mapping[str, str]

@@ -20,6 +20,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResp
 from uvicorn.server import ServerState
 
 from rtd.errors import InvalidInputError, RtdError, UnavailableError
+from rtd.rows import messages
 from rtd.server.config import Address, Config
 from rtd.server.replies import HangUp, HttpError, error_reply
 from rtd.tasks import task_group
@@ -131,6 +132,9 @@ class _Connection(HttpToolsProtocol):
         return cycle.send(message)
 
     def connection_lost(self, exc: Exception | None) -> None:
+        # The kernel gives up on a client that takes no data at about the time when the request itself would.
+        if isinstance(exc, TimeoutError) and self.cycle is not None and not self.cycle.response_complete:
+            log.warning("dropped a client of %s that had stopped reading or answering", self.cycle.scope["path"])
         super().connection_lost(exc)
         if self._request is not None:
             self._request.cancel()
@@ -187,7 +191,10 @@ async def accept(
     settings = uvicorn.Config(
         app,
         http="httptools",
-        ws="none",
+        ws="websockets-sansio",
+        ws_max_size=messages.REQUEST_BYTES_MAX,
+        ws_per_message_deflate=False,
+        ws_ping_interval=None,  # An idle stream is closed, like any other idle connection.
         lifespan="off",
         interface="asgi3",
         log_config=None,
@@ -235,11 +242,13 @@ async def _drain(state: ServerState) -> None:
         connection.shutdown()
     with anyio.move_on_after(STOP_GRACE_S):
         # uvicorn has no event for the last connection's end.
-        while any(c.transport.get_write_buffer_size() or not c.idle_s() for c in _connections(state)):  # noqa: ASYNC110
+        while state.tasks or any(c.transport.get_write_buffer_size() for c in state.connections):  # noqa: ASYNC110
             await anyio.sleep(0.005)
     if state.tasks:
         log.info("dropping %d unfinished requests", len(state.tasks))
     for connection in _connections(state):
         connection.hang_up()
+    for stream in state.connections - set(_connections(state)):
+        stream.transport.abort()
     if state.tasks:
         await asyncio.wait(state.tasks)

@@ -55,15 +55,16 @@ def _operation(route: Route) -> dict[str, Any]:
         for parameter in route.parameters
     ]
     headers = {name: {"description": text, "schema": shapes.INTEGER} for name, text in route.reply_headers.items()}
+    if route.is_websocket:
+        success: dict[str, Any] = {"101": {"description": "The connection is now a WebSocket"}}
+    else:
+        success = {"200": {"description": "Success", "headers": headers, "content": _content(route.gives)}}
     operation = {
         "operationId": route.name,
         "summary": route.summary,
         "security": [] if route.scope is Scope.PUBLIC else [{"token": [route.scope.name.lower()]}],
         "parameters": in_path + in_query,
-        "responses": {
-            "200": {"description": "Success", "headers": headers, "content": _content(route.gives)},
-            "default": {"$ref": "#/components/responses/error"},
-        },
+        "responses": success | {"default": {"$ref": "#/components/responses/error"}},
     }
     return operation | ({"requestBody": {"required": True, "content": _content(route.takes)}} if route.takes else {})
 

@@ -7,6 +7,9 @@ from starlette.responses import Response
 
 from rtd.errors import InvalidInputError, RtdError
 
+BROKEN = 499
+"""nginx's number for a request that ended with its connection broken."""
+
 _HEADERS_BY_STATUS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}, 503: {"retry-after": "1"}}
 # A message may quote the request, which can be huge.
 _MESSAGE_CHARACTERS_MAX = 4000
@@ -31,7 +34,11 @@ def json_reply(document: object, status: int = 200, headers: Mapping[str, str] |
 
 
 def error_reply(error: RtdError, message: str, **more: object) -> Response:
-    if len(message) > _MESSAGE_CHARACTERS_MAX:
-        message = f"{message[: _MESSAGE_CHARACTERS_MAX // 2]} ... {message[-_MESSAGE_CHARACTERS_MAX // 2 :]}"
     headers = error.headers if isinstance(error, HttpError) else _HEADERS_BY_STATUS.get(error.status)
-    return json_reply({"error": {"code": error.code, "message": message}, **more}, error.status, headers)
+    return json_reply({"error": {"code": error.code, "message": shortened(message)}, **more}, error.status, headers)
+
+
+def shortened(message: str) -> str:
+    if len(message) <= _MESSAGE_CHARACTERS_MAX:
+        return message
+    return f"{message[: _MESSAGE_CHARACTERS_MAX // 2]} ... {message[-_MESSAGE_CHARACTERS_MAX // 2 :]}"

@@ -62,6 +62,7 @@ class Route:
     takes: Mapping[str, JsonSchema] = field(default_factory=dict)  # By media type, as is `gives`.
     gives: Mapping[str, JsonSchema] = field(default_factory=dict)
     reply_headers: Mapping[str, str] = field(default_factory=dict)
+    is_websocket: bool = False
 
     @cached_property
     def name(self) -> str:

@@ -1,15 +1,13 @@
 """Routes that write and read rows."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-import pyarrow as pa
 from starlette.responses import Response
 
-from rtd.engine import Table
 from rtd.errors import InvalidInputError, RtdError, UnavailableError
 from rtd.rows.batches import empty
-from rtd.rows.decoding import QUERY_NAMES, ReadOptions, decode
+from rtd.rows.decoding import QUERY_NAMES, ReadOptions
 from rtd.rows.decoding.options import DEFAULT_OPTIONS
 from rtd.rows.media import ARROW, CSV, DEBEZIUM, JSON, NDJSON, TSV
 from rtd.server.access import Scope
@@ -61,10 +59,10 @@ async def write(call: Call) -> Response:
     else:
         if query.get("op") == "upsert" and not table.schema.primary_keys:
             raise InvalidInputError(f"{table.name} has no primary key to upsert by; leave out op to append")
-        decoder = _decoder(call, table)
+        form = _form_of_body(call)
         async with Body(call) as body:
             result = await table.write(
-                await body.decode(decoder),
+                await body.rows(table.schema, *form),
                 delete=query.get("op") == "delete",
                 producer=query.get("producer"),
                 sequence=query.get("sequence"),
@@ -82,9 +80,9 @@ async def write(call: Call) -> Response:
 async def lookup(call: Call) -> None:
     media_type = negotiate(call.headers.get("accept"))
     table = await call.table()
-    decoder = _decoder(call, table)
+    form = _form_of_body(call)
     async with Body(call) as body:
-        found = await table.lookup(await body.decode(decoder))
+        found = await table.lookup(await body.rows(table.schema, *form))
     with call.service.engine.budget.scans.take(found.get_total_buffer_size()):
         stream = RowStream(call, media_type, found.schema, {})
         for batch in found.to_batches():
@@ -144,15 +142,12 @@ async def _scan(call: Call, asked: Mapping[str, Any]) -> None:
     await stream.finish()
 
 
-def _decoder(call: Call, table: Table) -> Callable[[bytes, int], pa.Table]:
-    """Checks the request's head at once, so that a body that cannot be read is not waited for."""
+def _form_of_body(call: Call) -> tuple[str, str | None, ReadOptions]:
+    """Its media type, encoding and options. They are checked first, so that an unreadable body is not waited for."""
     check_media_type(call, ROW_TYPES)
-    content_type, encoding = call.headers["content-type"], call.headers.get("content-encoding")
     plain = QUERY_NAMES.isdisjoint(call.query)
     options = DEFAULT_OPTIONS if plain else ReadOptions.from_query(call.query)
-    return lambda data, limit: decode(
-        data, content_type, table.schema, limit_bytes=limit, encoding=encoding, options=options
-    )
+    return call.headers["content-type"], call.headers.get("content-encoding"), options
 
 
 _ROWS = dict.fromkeys(ROW_TYPES, ANYTHING) | {JSON: list_of({"type": "object"})}

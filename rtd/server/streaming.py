@@ -114,5 +114,5 @@ class RowStream:
                 await self._call.send({"type": "http.response.body", "body": piece, "more_body": more})
                 self._waited_s += anyio.current_time() - began
                 return
-        log.info("dropped a client of %s that had not kept up for %g s", self._call.route.name, timeout_s)
+        log.warning("dropped a client of %s that had not kept up for %g s", self._call.path, timeout_s)
         raise HangUp

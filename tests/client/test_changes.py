@@ -1,9 +1,12 @@
 import asyncio
 
+import pyarrow as pa
 import pytest
 
 import rtd
-from tests.support.proxy import Reply, cut_reply, forward
+from rtd.client import ipc
+from rtd.rows.media import ARROW
+from tests.support.proxy import Reply, answer, cut_reply, forward
 
 
 async def rows_of(feed, count=None):
@@ -78,3 +81,35 @@ async def test_a_break_amid_the_initial_rows_raises(link, events):
     link.inject(cut_at_the_end, path="/changes")
     with pytest.raises(rtd.UnavailableError, match="initial rows may be incomplete"):
         await rows_of(events.changes(initial=True, follow=False))
+
+
+@pytest.mark.parametrize("written_again", [0, 1, 3])
+async def test_following_a_table_that_is_emptied_raises_at_once(server, written_again):
+    async def empty_and_write():
+        table = await server.engine.table("t")
+        await table.truncate()
+        for _ in range(written_again):
+            await table.write(pa.table({"id": [2]}))
+
+    async with rtd.connect(server.url, retry_s=3600) as db:
+        table = await db.create_table("t", {"id": "INT"}, primary_key="id")
+        async with table.changes() as feed:
+            await table.write({"id": 1})
+            assert summary(await rows_of(feed, 1)) == [(0, "+I", 1)]
+            await asyncio.to_thread(server.portal.call, empty_and_write)
+            with pytest.raises(rtd.ConflictError, match="follow again with the current rows first"):
+                await rows_of(feed)
+
+
+@pytest.mark.parametrize(("lasting", "kind"), [(True, rtd.ConflictError), (False, rtd.UnavailableError)])
+async def test_a_feed_that_breaks_after_every_opening_is_not_opened_for_ever(link, events, lasting, kind):
+    def only_a_heartbeat(request):
+        heartbeat = pa.RecordBatch.from_pylist([], pa.schema([("_offset", pa.int64())]))
+        return Reply(200, {"content-type": ARROW, "rtd-offset": "0"}, ipc.encode(heartbeat).to_pybytes()[:-8])
+
+    broken = link.inject(only_a_heartbeat, path="follow=true", times=None)
+    if lasting:
+        link.inject(answer(409), path="follow=false", times=None)
+    with pytest.raises(kind):
+        await rows_of(events.changes(0))
+    assert broken.hits == 2 if lasting else broken.hits < 20

@@ -72,14 +72,13 @@ async def test_writes_in_flight_together_have_different_producers(link, events):
     together = threading.Barrier(5, timeout=20)
     link.inject(lambda request: (together.wait(), forward(request))[1], times=None, **WRITES)
     for _ in range(2):
-        await asyncio.gather(*(events.write([{"n": n}]) for n in range(5)))
+        await asyncio.gather(*(events.write(pa.table({"n": [n]})) for n in range(5)))
     assert len(set(producers(link)[:5])) == len(set(producers(link))) == 5
-    assert link.count("GET") == 1, "they share one look at the schema"
 
 
 async def test_a_load_that_fails_midway_says_how_far_it_got(link, events):
     link.inject(answer(400), skip=1, **WRITES)
-    with pytest.raises(rtd.InvalidInputError, match="of 800,000 rows were written") as failure:
+    with pytest.raises(rtd.UnavailableError, match="of 800,000 rows were written") as failure:
         await events.write(pa.table({"n": np.arange(800_000)}).to_pandas())
     written = int(re.search(r"the first ([\d,]+)", str(failure.value))[1].replace(",", ""))
     assert await numbers(events) == list(range(written))

@@ -16,6 +16,7 @@ from tests.support.http import Http
 NEEDS = {
     None: "health readiness openapi page page_script page_style",
     "read": "metrics status list_tables describe snapshots progress check scan scan_by_post count lookup changes sql "
+    "stream "
     "plan_scan hold_lease release_lease read_memory producer_horizon list_sources describe_source",
     "write": "write commit",
     "admin": "create alter drop compact takeover add_source restart_source remove_source",

@@ -5,6 +5,7 @@ import re
 import select
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from http.client import IncompleteRead
 from pathlib import Path
 
@@ -12,8 +13,9 @@ import pytest
 
 from rtd.budget import Share
 from rtd.rows.media import ARROW, CSV
+from rtd.server import body_memory
 from rtd.units import KIB, MIB
-from tests.server.samples import ROWS, arrow_bytes, metric, wide_rows, write_arrow
+from tests.server.samples import ORDERS, ROWS, arrow_bytes, metric, wide_rows, write_arrow
 from tests.support.daemon import eventually, running_server
 from tests.support.http import read_reply
 
@@ -91,15 +93,49 @@ def test_a_write_that_waits_too_long_for_memory_is_told_to_retry(tmp_path):
         server.http.put("/v1/tables/t", json={"columns": [{"name": "id", "type": "INT"}]}).ok()
         share = server.engine.budget.requests
         held = server.portal.call(share.take, share.limit)
-        refused = server.http.post("/v1/tables/t/rows", json=[{"id": 1}])
+        large = {"body": b"id\n1" + b" " * 3 * MIB, "headers": {"content-type": CSV}}
+        refused = server.http.post("/v1/tables/t/rows", **large)
         assert "request bodies" in refused.error(429)
         assert refused.headers["retry-after"] == "1"
         assert metric(server.http, "rtd_memory_stalls_total", share="requests") == 1
         server.portal.call(held.release)
-        assert server.http.post("/v1/tables/t/rows", json=[{"id": 1}]).ok()["offset"] == 1
+        assert server.http.post("/v1/tables/t/rows", **large).ok()["offset"] == 1
 
 
-def test_a_body_that_trickles_in_is_dropped(server, http, orders):
+def test_small_bodies_go_past_a_full_share_within_an_allowance(tmp_path):
+    with running_server(tmp_path, memory="64MiB", write_wait="50ms") as server, ExitStack() as connections:
+        server.http.put("/v1/tables/t", json=ORDERS).ok()
+        share = server.engine.budget.requests
+        server.portal.call(share.take, share.limit)
+        for _ in range(20):
+            server.http.post("/v1/tables/t/rows", json=ROWS).ok()
+            assert server.http.post("/v1/tables/t/lookup", json=[{"id": 1}]).rows == ROWS[:1]
+        for _ in range(2):
+            connections.enter_context(server.http.connect()).sendall(
+                post_head("/v1/tables/t", f"content-length: {MIB}")
+            )
+        eventually(lambda: share.used == share.limit + 2 * MIB)
+        with server.http.connect() as third:
+            third.sendall(post_head("/v1/tables/t", f"content-length: {MIB}"))
+            read_reply(third).error(429)
+
+
+def test_a_slow_upload_holds_only_what_it_has_sent_and_keeps_nobody_waiting(tmp_path):
+    with running_server(tmp_path, memory="64MiB") as server, server.http.connect() as slow:
+        server.http.put("/v1/tables/t", json=ORDERS).ok()
+        share = server.engine.budget.requests
+        body = arrow_bytes(wide_rows(0, 8000))
+        slow.sendall(post_head("/v1/tables/t", f"content-length: {len(body)}").replace(CSV.encode(), ARROW.encode()))
+        slow.sendall(body[:MIB])
+        eventually(lambda: share.used == MIB)
+        server.http.post("/v1/tables/t/rows", json=ROWS).ok()
+        write_arrow(server.http, "/v1/tables/t", wide_rows(0, 3000)).ok()
+        assert share.stalls == 0
+        slow.sendall(body[MIB:])
+        assert read_reply(slow).ok()["rows"] == 8000
+
+
+def test_a_body_that_trickles_in_is_dropped(server, http, orders, caplog):
     with http.connect() as connection:
         connection.sendall(post_head(orders, f"content-length: {MIB}") + b"id\n")
         eventually(lambda: server.engine.budget.requests.used == MIB)
@@ -110,10 +146,12 @@ def test_a_body_that_trickles_in_is_dropped(server, http, orders):
         else:
             pytest.fail("a steady trickle kept the request alive")
         assert "too slow" in read_reply(connection).error(408)
+    assert f"dropped a client of {orders}/rows" in caplog.text
     assert server.engine.budget.requests.used == 0
 
 
-def test_neither_a_long_steady_upload_nor_a_wait_for_memory_counts_as_slow(server, http, orders):
+def test_neither_a_long_steady_upload_nor_a_wait_for_memory_counts_as_slow(server, http, orders, monkeypatch):
+    monkeypatch.setattr(body_memory, "_SMALL_BYTES_MAX", 0)
     share = server.engine.budget.requests
     held = server.portal.call(share.take, share.limit)
     with http.connect() as waiting, ThreadPoolExecutor(1) as pool:
@@ -182,12 +220,13 @@ def test_pipelined_requests_are_answered_in_order(http, orders):
 
 
 @pytest.mark.parametrize(("route", "target"), [("scan", "rows"), ("changes", "changes?initial=true")])
-def test_a_client_that_stops_reading_is_dropped_and_holds_nothing(server, http, large, route, target):
+def test_a_client_that_stops_reading_is_dropped_and_holds_nothing(server, http, large, route, target, caplog):
     before = broken_off(http, route)
     with http.open("GET", f"{large}/{target}") as response:
         http.post(f"{large}/rows", json=ROWS).ok()
         eventually(lambda: broken_off(http, route) == before + 1)
         assert server.engine.budget.scans.used == 0
+        assert f"dropped a client of {large}/" in caplog.text
         with pytest.raises((IncompleteRead, ConnectionError)):
             response.read()
 
@@ -199,15 +238,17 @@ def test_a_client_that_reads_slowly_is_dropped_only_once_its_scan_keeps_writers_
             http.post(f"{large}/commit").ok()
         write_arrow(http, large, wide_rows(part * 5000, 5000)).ok()
     with http.open("GET", f"{large}/rows") as response, ThreadPoolExecutor(1) as pool:
-        http.post(f"{large}/commit").ok()
+        committing = pool.submit(http.post, f"{large}/commit")  # Meanwhile the reading must not pause.
         for _ in range(20):
             time.sleep(0.1)
             response.read(3 * MIB // 2)
+        committing.result().ok()
+        stalls = budget.buffers.stalls
         assert (broken_off(http, "scan"), budget.readers_crowd_writers) == (before, True)
         others = server.portal.call(budget.buffers.take, budget.buffers.limit - budget.buffers.used)
         try:
             writing = pool.submit(http.post, f"{large}/rows", json=ROWS)
-            eventually(lambda: budget.buffers.contended)
+            eventually(lambda: budget.buffers.stalls > stalls)
             with pytest.raises((IncompleteRead, ConnectionError)):
                 response.read()
             writing.result().ok()

@@ -86,6 +86,8 @@ def test_every_operation_answers_as_openapi_describes_it(http):
     for method, path, spec in sorted(operations, key=lambda operation: turns.get(operation[2]["operationId"], 0)):
         if "{source}" in path:  # These need a database, so tests/sources/postgres holds them to the description.
             continue
+        if "101" in spec["responses"]:  # test_stream.py holds the WebSocket to its description.
+            continue
         name, url = spec["operationId"], path.format(table="described", producer="p", plan=plan, run=0)
         if "requestBody" in spec:
             jsonschema.validate(bodies[name], spec["requestBody"]["content"][JSON]["schema"])

@@ -35,16 +35,31 @@ class Shortcut:
 
     def batch(self, rows: Sequence[Any]) -> pa.RecordBatch | None:
         """The rows in the table's schema, if they are few, and are dicts of plain values under the exact names."""
+        values = self.read(rows)
+        return None if values is None else self.joined(values)
+
+    def read(self, rows: Sequence[Any]) -> list[dict[str, Any]] | None:
+        """The first half of `batch`: copies of the rows, in which each value has its only reading."""
         if len(rows) > ROWS_MAX:
             return None
         try:
-            return pa.RecordBatch.from_struct_array(pa.array(list(map(self._row, rows)), self._struct))
+            return list(map(self._row, rows))
         except (ValueError, KeyError, OverflowError):
             return None
 
+    def joined(self, values: list[dict[str, Any]]) -> pa.RecordBatch | None:
+        """The second half, for the results of any number of `read`s. None if a value is out of its type's range."""
+        try:
+            return pa.RecordBatch.from_struct_array(pa.array(values, self._struct))
+        except (ValueError, OverflowError):
+            return None
+
     def _row(self, row: Any) -> dict[str, Any]:
-        if type(row) is not dict or not row or any(row.get(name) is None for name in self._required):
+        if type(row) is not dict or not row:
             raise _NotPlainError
+        for name in self._required:
+            if row.get(name) is None:
+                raise _NotPlainError
         return {name: self._readers[name](value) for name, value in row.items()}
 
 
@@ -53,6 +68,8 @@ def _reader(kind: DataType) -> Callable[[Any], Any]:
         return partial(_timestamp, kind)
     if kind.root == "DECIMAL":
         return partial(_decimal, kind)
+    if kind.root == "VARCHAR":
+        return partial(_short_text, kind.precision)
     natives = {"STRING": str, "BYTES": bytes, "BOOLEAN": bool} | dict.fromkeys(INTEGERS, int)
     return {"DOUBLE": _double, "DATE": _date}.get(kind.root) or partial(_native, natives.get(kind.root))
 
@@ -61,6 +78,10 @@ def _native(wanted: type | None, value: Any) -> Any:
     if type(value) is wanted or value is None:
         return value
     raise _NotPlainError
+
+
+def _short_text(length_max: int, value: Any) -> Any:
+    return value if type(value) is str and len(value) <= length_max else _native(None, value)
 
 
 def _double(value: Any) -> Any:

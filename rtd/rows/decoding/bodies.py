@@ -13,7 +13,7 @@ from rtd.rows.casting.objects import JSON_DECODER
 from rtd.rows.casting.target import target_of
 from rtd.rows.decoding.files import read_text
 from rtd.rows.decoding.inference import Survey
-from rtd.rows.decoding.ipc import decode_stream
+from rtd.rows.decoding.ipc import decode_stream, usual_batch
 from rtd.rows.decoding.options import DEFAULT_OPTIONS, ReadOptions
 from rtd.rows.decoding.parts import Caster, Part
 from rtd.rows.decoding.sizes import Allowance
@@ -22,6 +22,7 @@ from rtd.units import KIB, format_size
 
 _TEXT = (media.NDJSON, media.JSON, media.CSV, media.TSV)
 _SMALL_BYTES = 8 * KIB
+_VALIDATED_BYTES_MAX = 128 * KIB
 _COMPRESSIONS = {"gzip": "gzip", "x-gzip": "gzip", "zstd": "zstd"}
 
 
@@ -62,6 +63,24 @@ def decode(
     columns = [column.combine_chunks() for column in table.columns]
     part = Part(table.column_names, columns, table.num_rows, row_number, options.spelling())
     return _cast([part], schema, options, Allowance(limit_bytes))
+
+
+def decode_in_place(body: bytes, schema: TableSchema, *, limit_bytes: int) -> pa.RecordBatch | None:
+    """An Arrow body that needs neither a copy nor a cast, or None if it is one for `decode`.
+
+    `casting.conform` validates every value, so those of a large body are left to it. A small one is validated here
+    too, since that costs nothing and it may be joined with others first.
+    """
+    target = target_of(schema)
+    batch = usual_batch(body, target.usual)
+    if batch is None or max(len(body), batch.num_rows * target.row_bytes) > limit_bytes:
+        return None
+    if len(body) <= _VALIDATED_BYTES_MAX:
+        try:
+            batch.validate(full=True)
+        except pa.ArrowException:
+            return None
+    return batch
 
 
 def unpacked(body: bytes, encoding: str | None, limit_bytes: int) -> bytes:

@@ -5,6 +5,7 @@ claim. So the messages' headers (FlatBuffers, laid out in Arrow's Message.fbs) a
 """
 
 from collections.abc import Iterator, Mapping
+from functools import lru_cache
 from struct import Struct, unpack_from
 from struct import error as StructError
 
@@ -17,10 +18,48 @@ ARROW_ERRORS = (pa.ArrowException, OSError, UnicodeError)
 END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 CUT_SHORT = "the Arrow stream is cut short: it lacks the end-of-stream marker that closing a writer adds"
 
+# Version 4 could declare compression in a message's custom metadata.
+_OLD_COMPRESSION = b"ARROW:experimental_compression"
+_USUAL_HEADER_BYTES_MAX = 1 << 15
 _BATCHES_MAX = 1 << 16
 _ARRAY_OVERHEAD_BYTES = 128
 _DICTIONARY_BATCH, _RECORD_BATCH = 2, 3
 _slots, _int, _offset, _long = (Struct(form).unpack_from for form in ("<6H", "<i", "<I", "<q"))
+
+
+def usual_batch(body: bytes, usual: Mapping[bytes, pa.Schema]) -> pa.RecordBatch | None:
+    """The commonest body, which is one uncompressed batch in a `usual` schema. None for any other, or a faulty one.
+
+    The batch points into the body, and only its structure is checked, so the time taken does not grow with its rows.
+    """
+    start = 8 + int.from_bytes(body[4:8], "little")
+    if start > _USUAL_HEADER_BYTES_MAX or (schema := usual.get(body[:start])) is None:
+        return None
+    try:
+        rows_at = start + 8 + _offset(body, start + 4)[0]
+        if rows_at - start > _USUAL_HEADER_BYTES_MAX or not body.endswith(END_OF_STREAM):
+            return None
+        if _plain_batch_bytes(body[start:rows_at]) != len(body) - rows_at - len(END_OF_STREAM):
+            return None
+        batch = pa.ipc.read_record_batch(pa.py_buffer(body).slice(start), schema)
+        batch.validate()
+    except (StructError, IndexError, OverflowError, InvalidInputError, *ARROW_ERRORS):
+        return None  # `decode_stream` says what is wrong.
+    return batch
+
+
+# Requests of a few rows differ only in the lengths of their values, so the same few headers come again and again.
+@lru_cache(256)
+def _plain_batch_bytes(header: bytes) -> int | None:
+    """The length of the data that follows this message header, if it is an uncompressed batch that fits in it."""
+    _, kind_at, batch_at, length_at = _fields(header, 8)
+    if not (header.startswith(END_OF_STREAM[:4]) and kind_at and length_at and header[kind_at] == _RECORD_BATCH):
+        return None
+    _, _, buffers_at, compression_at = _fields(header, batch_at)
+    if compression_at or _OLD_COMPRESSION in header:
+        return None
+    length: int = _long(header, length_at)[0]
+    return length if _buffer_bytes(header, buffers_at, 0, len(header), False) <= length else None
 
 
 def decode_stream(body: bytes, allowance: Allowance, usual: Mapping[bytes, pa.Schema]) -> pa.Table:
@@ -31,10 +70,6 @@ def decode_stream(body: bytes, allowance: Allowance, usual: Mapping[bytes, pa.Sc
     except (StructError, IndexError, OverflowError):
         raise InvalidInputError(CUT_SHORT) from None
     try:
-        if head and messages == 1:  # The commonest body. Opening a stream would take longer than all the rest.
-            batch = pa.ipc.read_record_batch(pa.py_buffer(body).slice(len(head)), usual[head])
-            batch.validate(full=True)
-            return pa.Table.from_batches([batch])
         reader = pa.ipc.open_stream(body)
         schema = reader.schema
         flat = any(map(schema.equals, usual.values())) or is_flat(schema)
@@ -75,8 +110,7 @@ def _look_over(body: bytes, position: int, allowance: Allowance) -> int:
         if kind_at and body[kind_at] in (_DICTIONARY_BATCH, _RECORD_BATCH):
             batch_at = _fields(body, header_at)[1] if body[kind_at] == _DICTIONARY_BATCH else header_at
             _, _, buffers_at, compression_at = _fields(body, batch_at)
-            # Version 4 could declare compression in the message's custom metadata.
-            is_compressed = bool(compression_at) or b"ARROW:experimental_compression" in body[position:start]
+            is_compressed = bool(compression_at) or _OLD_COMPRESSION in body[position:start]
             size += _buffer_bytes(body, buffers_at, start, start - position, is_compressed)
             allowance.check(size)
         position = start + length

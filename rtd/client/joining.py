@@ -1,0 +1,141 @@
+"""Joining concurrent small calls into one request, without ever holding a call back for a timer.
+
+Calls are joined when they are made in the same turn of the event loop, or while earlier requests are under way. Only
+rows whose values have one reading are joined, so no call can change how another's are read. If the joined request is
+refused, each caller sends its own, and so gets its own result or its own error.
+"""
+
+import asyncio
+import copy
+from collections import deque
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from rtd.client.layout import PlainRows
+from rtd.client.session import Session
+from rtd.errors import UnavailableError
+from rtd.units import KIB
+
+R = TypeVar("R")
+
+# A joined request is converted on the event loop, and should fit in a message of the table's stream.
+_ROWS_MAX = 512
+_BYTES_MAX = 96 * KIB
+
+
+@dataclass(slots=True, eq=False)
+class _Call(Generic[R]):
+    rows: PlainRows
+    answer: asyncio.Future[R | None]
+    request: "_Request | None" = None
+
+
+@dataclass(slots=True, eq=False)
+class _Request:
+    task: asyncio.Task[object]
+    callers: int
+    """Those who are still waiting for it."""
+
+
+class Joiner(Generic[R]):
+    """The calls of one kind to one table. It lives on the session's event loop, and needs no lock.
+
+    `send` makes one request for several calls. It returns a result for each, or None if they must go one by one.
+    A call that is alone is sent by its caller. A joined request is sent by a task of the session's, so that no caller's
+    cancellation harms the others, and is given up only when all its callers have left. Each waiting call is a caller
+    that waits, which is what bounds the queue.
+    """
+
+    def __init__(
+        self,
+        session: Session,
+        send: Callable[[Sequence[PlainRows]], Awaitable[Sequence[R] | None]],
+        requests_max: int,
+    ) -> None:
+        self._session = session
+        self._send = send
+        self._free_slots = requests_max
+        self._waiting: deque[_Call[R]] = deque()
+
+    async def call(self, rows: PlainRows) -> R | None:
+        """The call's own result, or None if nothing of it was kept and the caller should send it alone."""
+        if rows.size > _BYTES_MAX:
+            return None
+        call: _Call[R] = _Call(rows, self._session.loop.create_future())
+        self._waiting.append(call)
+        try:
+            if self._free_slots and len(self._waiting) == 1:
+                self._free_slots -= 1
+                try:
+                    await asyncio.sleep(0)  # The tasks that are ready to run get their chance to join.
+                    if len(self._waiting) == 1 and self._waiting[0] is call:
+                        self._waiting.clear()
+                        results = await self._send([rows])
+                        return None if results is None else results[0]
+                except asyncio.CancelledError:
+                    call.answer.cancel()
+                    raise
+                finally:
+                    self._free_slots += 1
+                    self._start_requests()
+            return await call.answer
+        except asyncio.CancelledError:
+            if call.request is not None:
+                call.request.callers -= 1
+                if not call.request.callers:
+                    call.request.task.cancel()
+            raise
+
+    def _start_requests(self) -> None:
+        while self._waiting and self._free_slots:
+            if calls := self._take_calls():
+                self._start_request(calls)
+
+    def _take_calls(self) -> list[_Call[R]]:
+        calls: list[_Call[R]] = []
+        shape = self._waiting[0].rows.shape
+        count = 0
+        size = 0
+        while self._waiting:
+            call = self._waiting[0]
+            if not call.answer.cancelled():
+                count += len(call.rows.values)
+                size += call.rows.size
+                if call.rows.shape is not shape or count > _ROWS_MAX or size > _BYTES_MAX:
+                    break
+                calls.append(call)
+            self._waiting.popleft()
+        return calls
+
+    def _start_request(self, calls: list[_Call[R]]) -> None:
+        def finish(_: object) -> None:
+            for call in calls:
+                if not call.answer.done():
+                    call.answer.set_exception(
+                        UnavailableError("the database was closed during the call; a write may or may not have landed")
+                    )
+            self._free_slots += 1
+            self._start_requests()
+
+        task = self._session.start(self._answer(calls))
+        # The callers that it wakes run before this does, so their next calls are in time for the next request.
+        task.add_done_callback(finish)
+        self._free_slots -= 1
+        request = _Request(task, len(calls))
+        for call in calls:
+            call.request = request
+
+    async def _answer(self, calls: list[_Call[R]]) -> None:
+        try:
+            results = await self._send([call.rows for call in calls])
+        except Exception as error:
+            for call in calls:
+                if not call.answer.done():
+                    own = copy.copy(error)  # Raising adds to an error's traceback, so callers cannot share one.
+                    own.__cause__ = error
+                    call.answer.set_exception(own)
+        else:
+            for number, call in enumerate(calls):
+                if not call.answer.done():
+                    call.answer.set_result(None if results is None else results[number])

@@ -1,0 +1,123 @@
+"""A table's stream: small writes and lookups over a WebSocket, at a fraction of the cost of an HTTP request each.
+
+Requests on one stream are answered one at a time. That bounds what a connection can hold to one request and one reply,
+as on a kept HTTP connection, and a client that wants more at once joins its calls or opens more streams.
+"""
+
+import asyncio
+import logging
+import time
+
+import pyarrow as pa
+
+from rtd.engine import Table
+from rtd.errors import InvalidInputError, TooLargeError
+from rtd.rows import messages
+from rtd.rows.batches import concat, empty
+from rtd.rows.decoding.ipc import END_OF_STREAM
+from rtd.rows.media import ARROW
+from rtd.rows.messages import PROTOCOL, REPLY_ROWS_BYTES_MAX, Failure, Reply, Request
+from rtd.server.access import Scope
+from rtd.server.bodies import Body
+from rtd.server.call import Call
+from rtd.server.listener import STOP_GRACE_S
+from rtd.server.replies import BROKEN, HangUp, shortened
+from rtd.server.routing import Route
+from rtd.units import format_size
+
+log = logging.getLogger(__name__)
+
+
+async def stream(call: Call) -> None:
+    offered = [name.strip() for name in call.headers.get("sec-websocket-protocol", "").split(",")]
+    if PROTOCOL not in offered:
+        raise InvalidInputError(f"this daemon speaks the subprotocol {PROTOCOL}; name it in Sec-WebSocket-Protocol")
+    await call.receive()
+    call.streaming = True
+    await call.send({"type": "websocket.accept", "subprotocol": PROTOCOL})
+    timeout_s = call.service.config.client_timeout
+    reply = None
+    # A stop ends an idle stream at once, and lets a request that is under way have its reply.
+    with call.service.until_stop(), call.service.until_stop(STOP_GRACE_S) as request_under_way:
+        while True:
+            try:
+                async with asyncio.timeout(timeout_s):
+                    if reply is not None:
+                        await call.send({"type": "websocket.send", "bytes": reply})
+                        reply = None
+                    request_under_way.shield = False
+                    event = await call.receive()
+            except TimeoutError:
+                if reply is not None:
+                    log.warning("dropped a client of %s that had not read for %g s", call.path, timeout_s)
+                raise HangUp from None
+            except OSError:  # This is how ASGI says that the client has left.
+                raise HangUp from None
+            if event["type"] == "websocket.disconnect":
+                return
+            request_under_way.shield = True
+            reply = await _answer(call, event.get("bytes"))
+
+
+async def _answer(call: Call, message: bytes | None) -> bytes:
+    """The reply to one request, which is checked and counted as on the route that it stands for."""
+    service = call.service
+    began = time.perf_counter()
+    route = "unknown"
+    status = BROKEN
+    try:
+        request, rows = _parse(message)
+        route = "lookup" if request.op == "lookup" else "write"
+        service.access.check(call.headers, Scope.READ if route == "lookup" else Scope.WRITE)
+        table = await call.table()
+        async with Body(call, received=rows) as body:
+            batch = await body.rows(table.schema, ARROW)
+            reply = await (_lookup(table, batch) if route == "lookup" else _write(table, request, batch))
+        status = 200
+        return reply
+    except Exception as failure:
+        error = service.explain(failure, f"{route} on {call.path}")
+        status = error.status
+        return messages.pack(Reply(status, error=Failure(error.code, shortened(service.redact(str(error))))))
+    finally:
+        seconds = time.perf_counter() - began
+        service.metrics.observe(route, status, seconds)
+        log.debug("%s on %s %d %.1f ms", route, call.path, status, seconds * 1000)
+
+
+def _parse(message: bytes | None) -> tuple[Request, bytes]:
+    if message is None:
+        raise InvalidInputError("a request is a binary message, and this one is text")
+    try:
+        return messages.unpack(message, Request)
+    except ValueError as error:
+        raise InvalidInputError(f"the first line of the message is not a request: {error}") from None
+
+
+async def _write(table: Table, request: Request, rows: pa.Table | pa.RecordBatch) -> bytes:
+    result = await table.write(
+        rows, delete=request.op == "delete", producer=request.producer, sequence=request.sequence
+    )
+    return messages.pack(Reply(200, result.rows, result.offset, result.duplicate))
+
+
+async def _lookup(table: Table, keys: pa.Table | pa.RecordBatch) -> bytes:
+    found = await table.lookup(keys)
+    # The first size is quick to find, but it counts the whole of the buffers that the rows are slices of.
+    if found.get_total_buffer_size() > REPLY_ROWS_BYTES_MAX and found.nbytes > REPLY_ROWS_BYTES_MAX:
+        raise TooLargeError(f"the rows pass {format_size(REPLY_ROWS_BYTES_MAX)}; look them up with POST .../lookup")
+    batches = found.to_batches()
+    batch = concat(batches) if batches else empty(found.schema)
+    return messages.pack(Reply(200), found.schema.serialize(), batch.serialize(), END_OF_STREAM)
+
+
+ROUTES = (
+    Route(
+        "GET",
+        "/v1/tables/{table}/stream",
+        Scope.READ,
+        stream,
+        f"Small writes and lookups over a WebSocket, with the subprotocol {PROTOCOL}. Writes take the write scope.",
+        is_websocket=True,
+    ),
+)

@@ -1,0 +1,187 @@
+"""A table's stream, through a WebSocket client that shares no code with rtd's own."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import anyio
+import pyarrow as pa
+import pytest
+from websockets.exceptions import ConnectionClosed, InvalidStatus
+from websockets.sync.client import connect
+
+from rtd.engine import Table
+from rtd.units import KIB
+from tests.server.samples import ORDERS, ROWS, TOKENS, arrow_bytes, by_id, metric, wide_rows, write_arrow
+from tests.support.daemon import Daemon, eventually, running_server
+
+
+def open_stream(url, path, *, token=None, subprotocols=("rtd.v1",), **options):
+    headers = {"authorization": f"Bearer {token}"} if token else {}
+    return connect(
+        f"{url.replace('http', 'ws')}{path}",
+        subprotocols=subprotocols,
+        additional_headers=headers,
+        proxy=None,
+        **options,
+    )
+
+
+def message(rows, **head):
+    return json.dumps(head).encode() + b"\n" + arrow_bytes(pa.Table.from_pylist(rows))
+
+
+def reply_to(socket, sent):
+    socket.send(sent)
+    head, _, rows = socket.recv(30).partition(b"\n")
+    return json.loads(head) | ({"found": by_id(pa.ipc.open_stream(rows).read_all().to_pylist())} if rows else {})
+
+
+def ask(socket, rows, **head):
+    return reply_to(socket, message(rows, **head))
+
+
+def refusal(*arguments, **options):
+    with pytest.raises(InvalidStatus) as refused, open_stream(*arguments, **options):
+        pass
+    return refused.value.response.status_code, json.loads(refused.value.response.body)["error"]["message"]
+
+
+def test_writes_deletes_and_lookups_are_answered_and_counted_as_on_their_routes(server, http, orders):
+    def counted(route):
+        return metric(http, "rtd_http_requests_total", route=route, status="200") or 0
+
+    writes = counted("write")
+    lookups = counted("lookup")
+    with open_stream(server.url, f"{orders}/stream") as socket:
+        written = {"status": 200, "rows": 3, "offset": 3}
+        assert ask(socket, ROWS, op="write", producer="p", sequence=1) == written
+        assert ask(socket, ROWS, op="write", producer="p", sequence=1) == written | {"duplicate": True}
+        assert ask(socket, [{"id": 1}], op="delete") == {"status": 200, "rows": 1, "offset": 4}
+        assert ask(socket, [{"id": id} for id in range(5)], op="lookup") == {"status": 200, "found": ROWS[1:]}
+        assert ask(socket, [{"id": 1}], op="lookup") == {"status": 200, "found": []}
+    assert (counted("write"), counted("lookup")) == (writes + 3, lookups + 2)
+    assert server.engine.budget.requests.used == 0
+
+
+@pytest.mark.parametrize(
+    ("sent", "cause"),
+    [
+        ("text", "binary"),
+        (b"", "not a request"),
+        (b"[" * 50_000, "not a request"),
+        (message(ROWS, op="truncate"), "op"),
+        (message(ROWS, op="write", ack="committed"), "ack"),
+        (message(ROWS, op="write", producer="p"), "sequence"),
+        (message(ROWS, op="write", producer="p", sequence=-1), "sequence"),
+        (message(ROWS, op="write")[:-20], "cut short"),
+        (message([{"id": "x"}], op="write"), "column 'id'"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_request_keeps_nothing_and_the_stream_goes_on(server, orders, sent, cause):
+    with open_stream(server.url, f"{orders}/stream") as socket:
+        reply = reply_to(socket, sent)
+        assert (reply["status"], reply["error"]["code"]) == (400, "invalid_input")
+        assert cause in reply["error"]["message"]
+        assert ask(socket, ROWS, op="write")["offset"] == 3
+
+
+def test_requests_that_are_sent_ahead_are_answered_in_order(server, orders):
+    with open_stream(server.url, f"{orders}/stream") as socket:
+        for _ in range(10):
+            socket.send(message(ROWS[:1], op="write"))
+        assert [json.loads(socket.recv(30))["offset"] for _ in range(10)] == list(range(1, 11))
+
+
+def test_requests_and_replies_have_a_size_limit(server, http, orders):
+    write_arrow(http, orders, wide_rows(0, 2000)).ok()
+    with open_stream(server.url, f"{orders}/stream") as socket:
+        assert ask(socket, [{"id": id} for id in range(2000)], op="lookup")["status"] == 413
+        with pytest.raises(ConnectionClosed):
+            ask(socket, [{"id": 1, "note": "x" * 128 * KIB}], op="write")
+    assert http.get(orders).ok()["offset"] == 2000
+
+
+def test_opening_takes_a_known_version_the_right_path_and_the_daemons_own_site(server, http, orders):
+    path = f"{orders}/stream"
+    assert "101" in http.get("/openapi.json").ok()["paths"]["/v1/tables/{table}/stream"]["get"]["responses"]
+    assert "WebSocket" in http.get(path).error(400)
+    assert refusal(server.url, path, subprotocols=["rtd.v2"])[0] == 400
+    assert refusal(server.url, f"{orders}/count") == (400, f"{orders}/count is not a WebSocket")
+    assert refusal(server.url, path, origin="https://other.test")[0] == 403
+    with http.connect() as connection:
+        assert "allowed_hosts" in refusal("http://rebound.test", path, sock=connection)[1]
+    with open_stream(server.url, "/v1/tables/nowhere/stream", subprotocols=["rtd.v2", "rtd.v1"]) as socket:
+        assert ask(socket, ROWS, op="write")["status"] == 404
+
+
+def test_each_request_takes_its_scope_and_a_reload_revokes_an_open_stream(tmp_path, tokens_file):
+    path = "/v1/tables/t/stream"
+    with Daemon(tmp_path, tokens_file=tokens_file) as daemon:
+        daemon.http.put("/v1/tables/t", json=ORDERS, headers={"authorization": f"Bearer {TOKENS['admin']}"}).ok()
+        assert refusal(daemon.url, path)[0] == 401
+        with (
+            open_stream(daemon.url, path, token=TOKENS["read"]) as reader,
+            open_stream(daemon.url, path, token=TOKENS["write"]) as writer,
+        ):
+            assert [ask(reader, ROWS, op=op)["status"] for op in ("write", "delete", "lookup")] == [403, 403, 200]
+            assert ask(writer, ROWS, op="write")["offset"] == 3
+            tokens_file.write_text(f"read {TOKENS['write']}\n")
+            daemon.reload()
+            eventually(lambda: "reloaded" in daemon.log)
+            assert [ask(socket, ROWS, op="lookup")["status"] for socket in (reader, writer)] == [401, 200]
+            assert ask(writer, ROWS, op="write")["status"] == 403
+            assert daemon.stop() == 0
+        assert "ERROR" not in daemon.log
+
+
+def test_errors_keep_secrets_and_details_to_themselves(tmp_path, monkeypatch):
+    async def fail(*_, **__):
+        raise KeyError("detail")
+
+    monkeypatch.setenv("AWS_SESSION_TOKEN", "s3cr3t-s3cr3t")
+    with running_server(tmp_path) as server, open_stream(server.url, "/v1/tables/t/stream") as socket:
+        server.http.put("/v1/tables/t", json=ORDERS).ok()
+        assert "'***'" in ask(socket, [{"id": "s3cr3t-s3cr3t"}], op="write")["error"]["message"]
+        monkeypatch.setattr(Table, "write", fail)
+        assert ask(socket, ROWS, op="write")["error"] == {
+            "code": "internal",
+            "message": "an unexpected KeyError; the daemon's log has the details",
+        }
+
+
+def test_an_idle_stream_is_closed(tmp_path):
+    with (
+        running_server(tmp_path, client_timeout="300ms") as server,
+        open_stream(server.url, "/v1/tables/t/stream") as socket,
+        pytest.raises(ConnectionClosed),
+    ):
+        socket.recv(30)
+
+
+def test_a_stop_closes_idle_streams_and_answers_the_request_under_way(tmp_path, monkeypatch):
+    write = Table.write
+    arrived = []
+    stopping = []
+
+    async def held(*arguments, **options):
+        arrived.append(True)
+        while not stopping:  # noqa: ASYNC110
+            await anyio.sleep(0.01)
+        return await write(*arguments, **options)
+
+    def use(url):
+        with open_stream(url, "/v1/tables/t/stream") as idle, open_stream(url, "/v1/tables/t/stream") as busy:
+            busy.send(message(ROWS, op="write"))
+            with pytest.raises(ConnectionClosed):
+                idle.recv(30)
+            stopping.append(True)
+            return json.loads(busy.recv(30))
+
+    monkeypatch.setattr(Table, "write", held)
+    with ThreadPoolExecutor(1) as pool:
+        with running_server(tmp_path) as server:
+            server.http.put("/v1/tables/t", json=ORDERS).ok()
+            reply = pool.submit(use, server.url)
+            eventually(lambda: arrived)
+        assert reply.result() == {"status": 200, "rows": 3, "offset": 3}
