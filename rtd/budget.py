@@ -12,8 +12,11 @@ from typing import Any, Self
 import anyio
 
 from rtd.errors import OverloadedError
-from rtd.tasks import Signal
+from rtd.tasks import Reply, Signal
 from rtd.units import GIB, MIB, format_size
+
+# Offered memory is taken back only after this long, so that work which is merely between two steps keeps its own.
+_IDLE_S = 0.25
 
 
 class Cache:
@@ -21,6 +24,8 @@ class Cache:
 
     def __init__(self, room: Callable[[], int]) -> None:
         self.used = 0
+        self.loading: dict[Hashable, Reply[Any]] = {}
+        """The values that some task is loading, which others wait for."""
         self._room = room
         self._entries: OrderedDict[Hashable, tuple[Any, int]] = OrderedDict()
         self._spares: OrderedDict[Hashable, tuple[Any, int]] = OrderedDict()
@@ -57,7 +62,10 @@ class Cache:
 
 
 class Share:
-    """A part of the budget, granted in order of arrival."""
+    """A part of the budget, granted in order of arrival. Any task on the event loop may reserve from it.
+
+    A holder that could do without its memory may offer it, and loses it when others need the room.
+    """
 
     def __init__(self, name: str, limit: int, cache: Cache, wait_s: float | None) -> None:
         self.name = name
@@ -65,6 +73,8 @@ class Share:
         self.used = 0
         self.stalls = 0
         self.on_pressure: Callable[[], None] = lambda: None
+        self.offers: dict[Reservation, tuple[float, Callable[[], None]]] = {}
+        """Since when each has been on offer, oldest first, and what frees its memory."""
         self._cache = cache
         self._wait_s = wait_s
         self._queue: deque[object] = deque()
@@ -77,9 +87,24 @@ class Share:
     async def reserve(self, size: int) -> "Reservation":
         """Wait for room, or raise `OverloadedError`. Work larger than the share takes all of it, and so runs alone."""
         size = min(size, self.limit)
-        if size and (self._queue or self.used + size > self.limit):
+        if size and (self._queue or not self._make_room(self.limit - size)):
             await self._wait_for(size)
         return self.take(size)
+
+    def reserve_spare(self, size: int) -> "Reservation | None":
+        """For work that is only ahead of its time. It never waits, and leaves a quarter of the share to the rest."""
+        if self._queue or not self._make_room(self.limit * 3 // 4 - size):
+            return None
+        return self.take(size)
+
+    def _make_room(self, used_max: int) -> bool:
+        while self.used > used_max and self.offers:
+            reservation, (since, give_up) = next(iter(self.offers.items()))
+            if anyio.current_time() - since < _IDLE_S:
+                break
+            reservation.release()
+            give_up()
+        return self.used <= used_max
 
     def take(self, size: int) -> "Reservation":
         """Account for memory that is in use already. Later reservations wait for it."""
@@ -94,8 +119,9 @@ class Share:
         self.on_pressure()
         try:
             with anyio.move_on_after(self._wait_s):
-                while self._queue[0] is not turn or self.used + size > self.limit:
-                    await self._changed.wait()
+                while self._queue[0] is not turn or not self._make_room(self.limit - size):
+                    with anyio.move_on_after(_IDLE_S if self.offers else None):
+                        await self._changed.wait()
                 return
         finally:
             self._queue.remove(turn)
@@ -122,7 +148,17 @@ class Reservation:
         self._share.adjust(size - self.size)
         self.size = size
 
+    def offer(self, give_up: Callable[[], None]) -> None:
+        """Until `withdraw`, the share may release this for others' sake. It then calls `give_up` to free the memory."""
+        self.withdraw()
+        self._share.offers[self] = anyio.current_time(), give_up
+        self._share.adjust(0)  # Those who are waiting must learn of it.
+
+    def withdraw(self) -> None:
+        self._share.offers.pop(self, None)
+
     def release(self) -> None:
+        self.withdraw()
         self.resize(0)
 
     def __enter__(self) -> Self:
@@ -145,6 +181,10 @@ class Budget:
         """A part of `upkeep`, reserved before it. The rest is left to commits, however long a compaction runs."""
         # DuckDB holds its memory while it waits for scans, so it cannot have it from theirs.
         self.queries = Share("SQL queries", total * 10 // 100, self.cache, wait_s)
+        # These two have no room set aside. They push the cache out, as the others do.
+        self.loads = Share("reads into the cache", total // 16, self.cache, wait_s)
+        self.results = Share("rows on their way to readers", total // 16, self.cache, None)
+        """Nobody waits for it, so a slow reader holds nobody up. The fuller it is, the smaller the batches get."""
         self.held_for_readers = 0
         """The part of `buffers` whose rows are committed, and stay in memory only because a reader has pinned them."""
         self.shares = (self.requests, self.buffers, self.scans, self.upkeep, self.queries)
@@ -165,7 +205,8 @@ class Budget:
 
     @property
     def reserved(self) -> int:
-        return self.requests.used + self.buffers.used + self.scans.used + self.upkeep.used + self.queries.used
+        in_shares = self.requests.used + self.buffers.used + self.scans.used + self.upkeep.used + self.queries.used
+        return in_shares + self.loads.used + self.results.used
 
     def _cache_room(self) -> int:
         return max(0, min(self.total - self.reserved, self.total * 3 // 4))

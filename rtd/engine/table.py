@@ -256,7 +256,7 @@ class Table:
         view = await self._pin(session, buckets=[bucket for bucket, _ in wanted])
         try:
             with view.ticket.in_use():
-                return await lookup(view, wanted)
+                return pa.Table.from_batches([rows async for rows in lookup(view, wanted)], session.schema.arrow)
         finally:
             view.ticket.close()
 

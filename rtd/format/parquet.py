@@ -13,11 +13,13 @@ import pyarrow.parquet as pq
 from rtd.errors import CorruptionError, UnsupportedError
 from rtd.format.bounds import Bounds
 from rtd.format.types import DataType, Stored
-from rtd.format.words import flags
+from rtd.format.words import contiguous, flags, is_bytes
 
 Range = tuple[int, int]
 Pieces = Mapping[int, bytes]
 """Parts of a file, by the position where each starts."""
+
+_CODED_ROWS_MIN = 1024
 
 
 def footer_size(tail: bytes) -> int:
@@ -85,26 +87,49 @@ class Footer:
             return Bounds(None, None, nulls, rows)
         return Bounds(_stored(statistics.min_raw, kind), _stored(statistics.max_raw, kind), nulls, rows)
 
-    def decode(self, pieces: Pieces, group: int, names: Sequence[str]) -> pa.Table:
+    def decode(
+        self, pieces: Pieces, group: int, names: Sequence[str], rows: pa.Array | None = None
+    ) -> dict[str, pa.Array]:
+        """These columns of a row group. With `rows`, only the values at those indices."""
         leaves = sorted(leaf for name in names for leaf in self._leaves[name])
+        # Strings of a few distinct values are thinned as numbers, and spelt out afterwards.
+        coded = [self._leaves[name][0] for name in names if self._has_few_strings(group, name)]
         try:
-            table = self._read(pieces, group, leaves, "ns")
+            table = self._read(pieces, group, leaves, "ns", coded)
             if old := [leaf for leaf in leaves if leaf in self._int96]:
-                table = _mend_overflow(table, self._read(pieces, group, old, "us"))
+                table = _mend_overflow(table, self._read(pieces, group, old, "us", []))
+            if table.num_rows != self.rows(group):
+                raise CorruptionError(f"row group {group} has {table.num_rows} rows, and not {self.rows(group)}")
+            return {
+                name: _chosen(contiguous(column), rows)
+                for name, column in zip(table.column_names, table.columns, strict=True)
+            }
         except (pa.ArrowException, OSError) as error:
             raise CorruptionError(f"row group {group} is damaged: {error}") from error
-        return table
 
-    def _read(self, pieces: Pieces, group: int, leaves: list[int], int96_unit: str) -> pa.Table:
+    def _has_few_strings(self, group: int, name: str) -> bool:
+        if self.rows(group) < _CODED_ROWS_MIN or not is_bytes(self.schema.field(name).type):
+            return False
+        chunk = self._groups[group].column(self._leaves[name][0])
+        return bool(chunk.has_dictionary_page and chunk.total_uncompressed_size < 2 * chunk.num_values)
+
+    def _read(self, pieces: Pieces, group: int, leaves: list[int], int96_unit: str, coded: list[int]) -> pa.Table:
         reader = pq.ParquetReader()
         reader.open(
             _SparseFile(pieces, self._file_size),
             metadata=self._metadata,
+            read_dictionary=coded,
             pre_buffer=False,
             coerce_int96_timestamp_unit=int96_unit,
             page_checksum_verification=True,
         )
         return reader.read_row_group(group, column_indices=leaves, use_threads=False)
+
+
+def _chosen(column: pa.Array, rows: pa.Array | None) -> pa.Array:
+    if rows is not None:
+        column = column.take(rows)
+    return column.dictionary_decode() if isinstance(column, pa.DictionaryArray) else column
 
 
 def _check_column_chunks(metadata: pq.FileMetaData, file_size: int) -> None:

@@ -9,7 +9,7 @@ deletion vectors are kept, and otherwise the oldest run. The *overlay* is everyt
 3. What is left of the base is final, so it needs no sort and any filter may be pushed into it.
 """
 
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -23,13 +23,16 @@ from rtd.format.schema import TableSchema
 from rtd.format.types import Field
 from rtd.format.words import flags
 from rtd.lake.dead_rows import DeadRows
-from rtd.lake.file_reader import FileReader, OpenFile, Refine
+from rtd.lake.file_cache import Kind
+from rtd.lake.file_reader import FileReader, OpenFile, Selection
 from rtd.lake.files import TableFiles
+from rtd.lake.key_ranges import KeyRanges, Part, Place
+from rtd.lake.point_reads import find_keys
 from rtd.lake.report import ScanReport
 from rtd.lake.version import Bucket
-from rtd.rows.batches import concat, counted, keep, retractions
+from rtd.rows.batches import concat, keep, retractions
 from rtd.rows.filters import Predicate
-from rtd.rows.keys import Key, KeyIndex, SortedKeys
+from rtd.rows.keys import SortedKeys
 from rtd.rows.merging import MergeEngine
 from rtd.rows.order import Indices
 from rtd.tasks import map_concurrently
@@ -37,9 +40,7 @@ from rtd.tasks import map_concurrently
 Source = AsyncGenerator[pa.RecordBatch, None]
 """Batches in key order, with each key once."""
 
-Read = Callable[[OpenFile, int, Sequence[Field], Refine], Awaitable[pa.RecordBatch]]
-
-_NOWHERE: Indices = np.empty(0, np.intp)
+_READER_BYTES = 2048
 
 
 class Sides(NamedTuple):
@@ -47,25 +48,34 @@ class Sides(NamedTuple):
     """Newest first in a primary-key table, and oldest first in an append table."""
     base: list[FileReader]
     overlay: list[FileReader]
+    of: Bucket
+
+
+_SIDES: Kind[Sides] = Kind("readers of a bucket's files", lambda found: _READER_BYTES * len(found.files))
 
 
 def sides(table: TableFiles, schema: TableSchema, bucket: BucketId, files: Bucket) -> Sides:
-    """Worked out once for each set of files, since decoding their key ranges would be most of a lookup."""
-    found: Sides | None = files.memo.get((schema.id, table.storage.retry)) if files.files else Sides([], [], [])
-    if found is None:
+    """Those of each bucket's latest files are cached, since decoding their key ranges would be most of a lookup."""
+    if not files.files:
+        return Sides([], [], [], files)
+    part = (bucket, schema.id, table.storage.retry)
+    found = table.cache.get(_SIDES, "", part)
+    if found is None or found.of is not files:
         if schema.key_names:
             in_order = [file for run in files.runs for file in run]
         else:
             in_order = sorted(files.files, key=lambda file: file.min_sequence)
-        readers, in_base = [FileReader(table, schema, bucket, file) for file in in_order], _base_test(schema, files)
+        in_base = _base_test(schema, files)
+        readers = [FileReader(table, schema, bucket, file) for file in in_order]
         base = [reader for reader in readers if in_base(reader.file)]
-        found = files.memo[schema.id, table.storage.retry] = Sides(
-            readers, base, [reader for reader in readers if not in_base(reader.file)]
-        )
+        found = Sides(readers, base, [reader for reader in readers if not in_base(reader.file)], files)
+        table.cache.put(_SIDES, "", found, part)
     return found
 
 
 class BucketReader:
+    """One bucket's files at one moment. It belongs to one scan, lookup or compaction. `absorb` adds to its `dead`."""
+
     def __init__(
         self,
         table: TableFiles,
@@ -82,11 +92,10 @@ class BucketReader:
         self.engine = engine
         self.dead = dead
         self.fields = (*SYSTEM_FIELDS, *(self.schema.fields if fields is None else fields))
-        self.files, self.base, self.overlay = sides(table, self.schema, bucket, files)
+        self.files, self.base, self.overlay, _ = sides(table, self.schema, bucket, files)
         self.report = report or ScanReport()
         self._compute = partial(table.runtime.compute, bulk=bulk)
         self._bulk = bulk
-        self._indexes: dict[int, tuple[FileReader, KeyIndex]] | None = None
 
     def matching(self, files: Iterable[FileReader], predicate: Predicate | None) -> list[FileReader]:
         chosen = []
@@ -106,77 +115,66 @@ class BucketReader:
         return groups
 
     async def read_group(
-        self,
-        reader: FileReader,
-        opened: OpenFile,
-        group: int,
-        fields: Sequence[Field],
-        predicate: Predicate | None,
-        columns: Sequence[str] | None = None,
-        read: Read | None = None,
+        self, reader: FileReader, group: int, fields: Sequence[Field], predicate: Predicate | None
     ) -> pa.RecordBatch:
-        """A row group without its dead rows and those that fail the predicate, and then only `columns`."""
-        start, end = opened.footer.starts[group : group + 2]
-
-        def thin(rows: pa.RecordBatch) -> pa.RecordBatch:
-            mask = np.ones(end - start, np.bool_) if predicate is None else flags(predicate.mask(rows)).copy()
-            mask[self.dead.between(reader.file.name, start, end) - start] = False
-            rows = rows if columns is None else rows.select(columns)
-            return keep(rows, mask) if rows.num_columns else counted(int(np.count_nonzero(mask)))
-
-        rows = await (read or partial(reader.read, bulk=self._bulk))(opened, group, fields, thin)
-        report = self.report.of_level(reader.file.level)
-        report.parts_read += 1
-        report.rows_read += end - start
-        report.rows_passed += rows.num_rows
+        """A row group without its dead rows and those that fail the predicate."""
+        opened = await reader.open()
+        selection = surviving(reader, opened, group, self.dead, predicate)
+        rows = await reader.read(opened, group, fields, selection, bulk=self._bulk)
+        self.report.of_level(reader.file.level).count_part(opened.footer.rows(group), rows.num_rows)
         return rows
 
-    async def stream(
-        self, files: Iterable[FileReader], fields: Sequence[Field], predicate: Predicate | None = None
-    ) -> Source:
+    async def stream(self, files: Iterable[FileReader], fields: Sequence[Field]) -> Source:
         for reader in files:
-            opened = await reader.open()
-            for group in self.matching_groups(reader, opened, predicate):
-                yield await self.read_group(reader, opened, group, fields, predicate)
+            for group in (await reader.open()).footer.groups:
+                yield await self.read_group(reader, group, fields, None)
 
-    async def key_ranges(
-        self,
-        files: Sequence[FileReader],
-        memory: Sequence[pa.RecordBatch] = (),
-        on_keys: Predicate | None = None,
-        base: Sequence[FileReader] = (),
-    ) -> Source:
-        """All versions of the keys in these files and sorted runs, unmerged, one range of keys at a time.
+    async def open_ranges(
+        self, files: Sequence[FileReader], memory: Sequence[Part], on_keys: Predicate | None, base: Sequence[FileReader]
+    ) -> KeyRanges:
+        """A walk over all versions of the keys in these files, and in sorted runs from memory.
 
         Rows of the `base` will join each range, and may be far wider. Its row groups show how many of them fit.
         """
-        footers = (
-            [] if self.engine.newest_wins else [file.footer for file in await map_concurrently(FileReader.open, base)]
-        )
-        step = min((max(footer.rows(0), 1) for footer in footers if len(footer.groups) > 1), default=ROW_GROUP_ROWS)
-        sources = [*(self.stream(run, self.fields, on_keys) for run in chain_runs(files)), *map(_whole, memory)]
-        cursors = [_Cursor(source, self.schema.key_names) for source in sources]
-        self._indexes = {}
-        try:
-            while cursors := [cursor for cursor in cursors if await cursor.fill()]:
-                bound = _bound(cursors, step)
-                parts = [part for cursor in cursors if (part := cursor.take_through(bound)).num_rows]
-                yield await self._compute(partial(concat, parts), sum(part.nbytes for part in parts))
-        finally:
-            self._indexes = None
-            for source in sources:
-                await source.aclose()
 
-    async def absorb(self, versions: pa.RecordBatch, base: Sequence[FileReader]) -> pa.RecordBatch:
-        """Merge a range of the overlay with its keys' rows in the base, and mark those dead. Tombstones stay."""
-        size, older = versions.nbytes, []
+        async def step_of(reader: FileReader) -> int:
+            footer = (await reader.open()).footer
+            return max(footer.rows(0), 1) if len(footer.groups) > 1 else ROW_GROUP_ROWS
+
+        async def parts_of(reader: FileReader) -> list[Part]:
+            groups = self.matching_groups(reader, await reader.open(), on_keys)
+            return [partial(self.read_group, reader, group, self.fields, on_keys) for group in groups]
+
+        steps = [] if self.engine.newest_wins else await map_concurrently(step_of, base)
+        parts = dict(zip(files, await map_concurrently(parts_of, files), strict=True))
+        runs = [[part for reader in chain for part in parts[reader]] for chain in chain_runs(files)]
+        return KeyRanges([*runs, *([run] for run in memory)], self.schema.key_names, min(steps, default=ROW_GROUP_ROWS))
+
+    async def key_ranges(self, files: Sequence[FileReader], base: Sequence[FileReader] = ()) -> Source:
+        """All versions of the keys in these files, unmerged, one range of keys at a time."""
+        ranges = await self.open_ranges(files, (), None, base)
+        place: Place | None = ranges.start
+        while place is not None:
+            parts, place = await ranges.read(place)
+            if parts:
+                yield await self._compute(partial(concat, parts), sum(part.nbytes for part in parts))
+
+    async def absorb(
+        self, versions: pa.RecordBatch, base: Sequence[FileReader], dead: DeadRows | None = None
+    ) -> pa.RecordBatch:
+        """Merge a range of the overlay with its keys' rows in the base, and mark those dead. Tombstones stay.
+
+        If they are marked in another `dead` than the reader's own, the same call gives the same rows again.
+        """
+        size = versions.nbytes
+        older = []
         if base:
             keys = await self._compute(partial(self.distinct_keys, versions), size)
             for reader, positions in await self.locate(keys, base):
                 if not self.engine.newest_wins:
                     older += await reader.take(positions, self.fields)
                     self.report.of_level(reader.file.level).rows_read += len(positions)
-                self.dead.add(reader.file.name, positions)
+                (dead or self.dead).add(reader.file.name, positions)
         return await self._compute(lambda: self.engine.merge(concat([*older, versions])), size)
 
     async def unseen(self, versions: pa.RecordBatch, base: Sequence[FileReader]) -> pa.RecordBatch:
@@ -184,7 +182,7 @@ class BucketReader:
         merged = await self._compute(partial(self.engine.merge, versions), versions.nbytes)
         keys, new = SortedKeys([merged.column(name) for name in self.schema.key_names]), np.ones(len(merged), np.bool_)
         for reader in base:
-            new[(await self._find(keys, reader))[0]] = False
+            new[(await find_keys(reader, keys, bulk=self._bulk))[0]] = False
         return await self._compute(partial(keep, merged, new), merged.nbytes)
 
     def distinct_keys(self, rows: pa.RecordBatch) -> SortedKeys:
@@ -194,35 +192,14 @@ class BucketReader:
         """Where these keys have a row that is not dead."""
         found = []
         for reader in files:
-            _, positions = await self._find(keys, reader)
+            _, positions = await find_keys(reader, keys, bulk=self._bulk)
             positions = await self._compute(partial(self.dead.alive, reader.file.name, positions), len(positions))
             if len(positions):
                 found.append((reader, positions))
         return found
 
-    async def _find(self, keys: SortedKeys, reader: FileReader) -> tuple[Indices, Indices]:
-        part = keys.between(*reader.key_range)
-        if part.start == part.stop:
-            return _NOWHERE, _NOWHERE
-        # During `key_ranges`, holding one index a level means that none is built twice, even with no cache.
-        indexes = {} if self._indexes is None else self._indexes
-        held = indexes.get(reader.file.level)
-        if held is None or held[0] is not reader:
-            held = indexes[reader.file.level] = reader, await reader.key_index()
-        return await self._compute(partial(held[1].find, keys, part), 8 * (part.stop - part.start))
-
-    async def lookup(self, keys: SortedKeys, memory: Sequence[pa.RecordBatch] = ()) -> list[pa.RecordBatch]:
-        """The live rows of these keys, with all fields. `memory` has the sorted runs of their uncommitted versions."""
-        if self.engine.newest_wins and memory and memory[0].num_rows == len(keys):
-            return [live(memory[0])]
-        found = await self.locate(keys, self.files)
-        versions = [await reader.rows(positions) for reader, positions in reversed(found)]
-        if not memory and all(reader in self.base for reader, _ in found):
-            return versions
-        return [await self._compute(lambda: live(self.engine.merge(concat([*versions, *memory]))), 16 * len(keys))]
-
     async def _existing(self, rows: pa.RecordBatch) -> pa.RecordBatch | None:
-        """Those of the rows' keys that the files hold, in key order. It bypasses the cache, which reserves memory."""
+        """Those of the rows' keys that the files hold, in key order."""
         found = await self.locate(await self._compute(partial(self.distinct_keys, rows), rows.nbytes), self.files)
         fields = [field for field in self.fields if field in SYSTEM_FIELDS or field.name in self.engine.columns]
         versions = [batch for reader, positions in reversed(found) for batch in await reader.take(positions, fields)]
@@ -237,6 +214,22 @@ class BucketReader:
         if doubtful is not None:
             existing = await self._existing(doubtful)
         return await self._compute(partial(self.engine.runs, rows, existing), size)
+
+
+def surviving(
+    reader: FileReader, opened: OpenFile, group: int, dead: DeadRows, predicate: Predicate | None
+) -> Selection:
+    """The rows of a row group that are not dead, and that pass the predicate."""
+    start, end = opened.footer.starts[group : group + 2]
+
+    def choose(rows: pa.RecordBatch) -> Indices:
+        mask = np.ones(end - start, np.bool_) if predicate is None else flags(predicate.mask(rows)).copy()
+        if dead.count(reader.file.name):
+            mask[dead.between(reader.file.name, start, end) - start] = False
+        return mask.nonzero()[0]
+
+    tested = predicate.columns if predicate else ()
+    return Selection([field for field in reader.schema.fields if field.name in tested], choose)
 
 
 def live(merged: pa.RecordBatch) -> pa.RecordBatch:
@@ -265,44 +258,3 @@ def _base_test(schema: TableSchema, bucket: Bucket) -> Callable[[DataFile], bool
     if not candidates or any(file.retractions not in clean for run in candidates for file in run):
         return lambda file: False
     return lambda file: file.level >= candidates[0][0].level
-
-
-async def _whole(run: pa.RecordBatch) -> Source:
-    yield run
-
-
-class _Cursor:
-    def __init__(self, source: Source, key_names: Sequence[str]) -> None:
-        self._source, self._key_names = source, key_names
-        self._rows = counted(0)
-        self._taken = 0
-
-    async def fill(self) -> bool:
-        """Whether any row is left."""
-        while self._taken == self._rows.num_rows:
-            rows = await anext(self._source, None)
-            if rows is None:
-                return False
-            self._rows, self._taken = rows, 0
-            self._keys = SortedKeys([rows.column(name) for name in self._key_names])
-        return True
-
-    def key_after(self, rows: int) -> Key:
-        return self._keys[min(self._taken + rows, len(self._keys)) - 1]
-
-    def rows_through(self, bound: Key) -> int:
-        return max(0, self._keys.search(bound, "right") - self._taken)
-
-    def take_through(self, bound: Key) -> pa.RecordBatch:
-        rows = self._rows.slice(self._taken, self.rows_through(bound))
-        self._taken += rows.num_rows
-        return rows
-
-
-def _bound(cursors: Sequence[_Cursor], step: int) -> Key:
-    """A key up to which every source has all of its rows at hand: about two steps' worth, however many sources."""
-    bound = min(cursor.key_after(step) for cursor in cursors)
-    counts = [cursor.rows_through(bound) for cursor in cursors] if len(cursors) > 2 else []
-    if sum(counts) <= 2 * step:
-        return bound
-    return min(cursor.key_after(max(1, max(counts) * 2 * step // sum(counts))) for cursor in cursors)

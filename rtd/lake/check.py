@@ -19,7 +19,7 @@ from rtd.format.stats import measure
 from rtd.format.types import Stored
 from rtd.format.words import integers
 from rtd.lake.bucket_reader import BucketReader
-from rtd.lake.dead_rows import DeadRows
+from rtd.lake.dead_rows import DeadRows, forget_vectors
 from rtd.lake.file_reader import FileReader
 from rtd.lake.file_writer import file_bytes_max
 from rtd.lake.files import TableFiles
@@ -82,8 +82,7 @@ async def _check_manifest(table: TableFiles, manifest: Manifest) -> AsyncIterato
 
 
 async def _check_bucket(table: TableFiles, bucket: BucketId, files: Bucket, is_hashed: bool) -> AsyncIterator[str]:
-    for index in files.indexes:
-        table.budget.cache.discard((table.identity, index.name))
+    forget_vectors(table, files)
     dead = await DeadRows.load(table, bucket, files)
     reader = BucketReader(table, merge_engine(table.schema), bucket, files, dead, bulk=True)
     for problem in (*_check_levels(reader), *_check_vectors(reader, files)):

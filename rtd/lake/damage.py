@@ -8,7 +8,7 @@ from rtd.format.data_files import SYSTEM_FIELDS
 from rtd.format.deletion_vectors import DELETION_VECTORS
 from rtd.format.manifests import DataFile, ManifestEntry
 from rtd.lake.bucket_reader import BucketReader
-from rtd.lake.dead_rows import DeadRows
+from rtd.lake.dead_rows import DeadRows, forget_vectors
 from rtd.lake.file_reader import DamagedFileError, FileReader
 from rtd.lake.files import TableFiles
 from rtd.lake.version import Bucket, Edit
@@ -72,8 +72,7 @@ async def _discard_in(table: TableFiles, bucket: BucketId, files: Bucket, edit: 
             edit.entries.append(ManifestEntry(False, bucket, files.total_buckets or table.schema.options.buckets, file))
         else:
             sound.append(file)
-    for index in files.indexes:
-        table.budget.cache.discard((table.identity, index.name))
+    forget_vectors(table, files)
     try:
         dead = await DeadRows.load(table, bucket, files)
     except DamagedFileError:

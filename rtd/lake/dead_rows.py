@@ -3,7 +3,7 @@
 import array
 from collections.abc import Collection
 from functools import partial
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 from pyroaring import BitMap
@@ -11,6 +11,7 @@ from pyroaring import BitMap
 from rtd.errors import CorruptionError, UnsupportedError
 from rtd.format.buckets import BucketId
 from rtd.format.deletion_vectors import DELETION_VECTORS, IndexFile, decode_vectors, encode_vectors
+from rtd.lake.file_cache import Kind
 from rtd.lake.file_reader import DamagedFileError, LostFileError
 from rtd.lake.files import TableFiles
 from rtd.lake.storage import MissingFileError
@@ -21,19 +22,46 @@ _NONE = BitMap()
 _VECTOR_OVERHEAD = 256
 
 
+class _Vectors(NamedTuple):
+    by_file: dict[str, BitMap]
+    nbytes: int
+
+
+_VECTORS: Kind[_Vectors] = Kind("deletion vectors", lambda vectors: vectors.nbytes)
+
+
 class DeadRows:
+    """Starts as a bucket's deletion vectors. It belongs to one scan, lookup or compaction, which may add to it."""
+
     def __init__(self, table: TableFiles, bucket: BucketId, files: Bucket, vectors: dict[str, BitMap]) -> None:
-        self._table, self._bucket, self._files = table, bucket, files
+        self._table = table
+        self._bucket = bucket
+        self._files = files
         self._vectors = vectors
         self._changed = False
 
     @classmethod
     async def load(cls, table: TableFiles, bucket: BucketId, files: Bucket) -> Self:
         vectors: dict[str, BitMap] = {}
-        for index in files.indexes:
-            if index.type == DELETION_VECTORS and table.schema.options.deletion_vectors:
-                vectors |= table.budget.cache.get((table.identity, index.name)) or await _read(table, index)
+        for index in _vector_files(table, files):
+            read = partial(_read, table, index)
+            loaded = await table.cache.get_or_load(_VECTORS, index.name, read, size=2 * index.size, waits=False)
+            vectors |= loaded.by_file
         return cls(table, bucket, files, vectors)
+
+    @classmethod
+    def cached(cls, table: TableFiles, bucket: BucketId, files: Bucket) -> Self | None:
+        """As `load`, if that needs no I/O."""
+        vectors: dict[str, BitMap] = {}
+        for index in _vector_files(table, files):
+            cached = table.cache.get(_VECTORS, index.name)
+            if cached is None:
+                return None
+            vectors |= cached.by_file
+        return cls(table, bucket, files, vectors)
+
+    def copy(self) -> "DeadRows":
+        return DeadRows(self._table, self._bucket, self._files, dict(self._vectors))
 
     def count(self, file: str) -> int:
         return len(self._vectors.get(file, _NONE))
@@ -65,18 +93,28 @@ class DeadRows:
             return None
         table = self._table
         others = tuple(index for index in self._files.indexes if index.type != DELETION_VECTORS)
-        for old in self._files.indexes:
-            table.budget.cache.discard((table.identity, old.name))
+        forget_vectors(table, self._files)
         if not vectors:
             return others
         encode = partial(encode_vectors, self._bucket, table.new_name("index"), vectors, table.schema.options.bitmap64)
         data, index = await table.runtime.compute(encode, sum(map(len, vectors.values())) // 8, bulk=True)
         await table.storage.write(table.index_path(self._bucket, index.name), data)
-        _remember(table, index, vectors)
+        table.cache.put(_VECTORS, index.name, _sized(vectors, index))
         return (*others, index)
 
 
-async def _read(table: TableFiles, index: IndexFile) -> dict[str, BitMap]:
+def forget_vectors(table: TableFiles, files: Bucket) -> None:
+    for index in files.indexes:
+        table.cache.discard(_VECTORS, index.name)
+
+
+def _vector_files(table: TableFiles, files: Bucket) -> list[IndexFile]:
+    if not files.indexes or not table.schema.options.deletion_vectors:
+        return []
+    return [index for index in files.indexes if index.type == DELETION_VECTORS]
+
+
+async def _read(table: TableFiles, index: IndexFile) -> _Vectors:
     if index.external_path:
         raise UnsupportedError(f"the index file {index.name} lies outside the folder of {table.name}")
     path = table.index_path(index.bucket, index.name)
@@ -86,12 +124,11 @@ async def _read(table: TableFiles, index: IndexFile) -> dict[str, BitMap]:
         raise LostFileError(str(error), index.bucket, index.name) from error
     except CorruptionError as error:
         raise DamagedFileError(str(error), index.bucket, index.name) from error
-    _remember(table, index, vectors)
-    return vectors
+    return _sized(vectors, index)
 
 
-def _remember(table: TableFiles, index: IndexFile, vectors: dict[str, BitMap]) -> None:
-    table.budget.cache.put((table.identity, index.name), vectors, index.size + _VECTOR_OVERHEAD * (len(vectors) + 1))
+def _sized(vectors: dict[str, BitMap], index: IndexFile) -> _Vectors:
+    return _Vectors(vectors, index.size + _VECTOR_OVERHEAD * len(vectors))
 
 
 def _to_bitmap(positions: Indices) -> BitMap:

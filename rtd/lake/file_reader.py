@@ -1,9 +1,9 @@
 """Reading one data file through the backend, in the terms of any schema."""
 
-import bisect
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -16,26 +16,23 @@ from rtd.format.data_files import SYSTEM_FIELDS
 from rtd.format.manifests import DataFile
 from rtd.format.parquet import Footer, Pieces, Range, footer_size
 from rtd.format.schema import TableSchema
-from rtd.format.types import FLOATS, Field
-from rtd.format.words import contiguous
+from rtd.format.types import FLOATS, Field, stored_type
+from rtd.format.words import as_arrow
+from rtd.lake.file_cache import Kind
 from rtd.lake.files import TableFiles
 from rtd.lake.storage import MissingFileError
-from rtd.rows.batches import concat, counted, pick
+from rtd.rows.batches import counted
 from rtd.rows.evolution import evolve
 from rtd.rows.filters import Predicate
-from rtd.rows.keys import Key, KeyIndex, SortedKeys, index_keys
+from rtd.rows.keys import HashIndex, Key, KeyHashes, KeyIndex, SortedKeys, index_keys
 from rtd.rows.order import Indices
-from rtd.runtime import CORES
 from rtd.tasks import map_concurrently
 from rtd.units import KIB
-
-Refine = Callable[[pa.RecordBatch], pa.RecordBatch]
 
 _WHOLE_FILE_BYTES = 256 * KIB
 _TAIL_BYTES = 64 * KIB
 _GAP_BYTES = 256 * KIB  # Reading this much in vain is cheaper than another request.
-_ENTRY_OVERHEAD = 1024
-_KEPT_ROWS_MAX = 8192
+_COLUMN_OVERHEAD = 1024
 
 
 class DamagedFileError(CorruptionError):
@@ -68,34 +65,71 @@ class OpenFile:
         return self.footer.nbytes + len(self.content or b"")
 
 
+class Selection(NamedTuple):
+    """Which rows of a row group are wanted."""
+
+    fields: Sequence[Field]
+    """The columns that decide it. They are decoded first, and the others only if some row is left."""
+    choose: Callable[[pa.RecordBatch], Indices]
+    """Given those columns, in a worker thread, it returns rising indices."""
+
+
+class CachedRows(NamedTuple):
+    rows: pa.RecordBatch
+    row_bytes_max: int
+
+
+class KeptRows(NamedTuple):
+    positions: Indices
+    rows: pa.RecordBatch
+
+
+def _batch_bytes(rows: pa.RecordBatch) -> int:
+    return int(rows.get_total_buffer_size() + _COLUMN_OVERHEAD * rows.num_columns)
+
+
+# All that the cache may hold of a data file. `forget` shows by which parts each kind is kept.
+FOOTER: Kind[OpenFile] = Kind("footer", lambda opened: opened.nbytes)
+INDEX: Kind[KeyIndex] = Kind("index of all keys", lambda index: index.nbytes)
+HASHES: Kind[KeyHashes] = Kind("hashes of all keys", lambda hashes: hashes.nbytes)
+GROUP_INDEX: Kind[KeyIndex] = Kind("index of a row group's keys", lambda index: index.nbytes)
+GROUP_ROWS: Kind[CachedRows] = Kind("row group for lookups", lambda cached: _batch_bytes(cached.rows))
+KEPT_ROWS: Kind[KeptRows] = Kind("rows looked up", lambda kept: kept.positions.nbytes + _batch_bytes(kept.rows))
+_GROUP_COLUMNS: Kind[pa.RecordBatch] = Kind("columns of a row group for scans", _batch_bytes)
+_WAS_SCANNED: Kind[bool] = Kind("mark of a scan", lambda _: 0)
+
+
 class FileReader:
-    """Data files never change, so whatever is read from one may be cached under its name."""
+    """One data file, in the terms of one schema. It changes nothing but the cache, so tasks may share it.
+
+    Every row is decoded by `read`. Data files never change, so what it gives may be cached under the file's name.
+    """
 
     def __init__(self, table: TableFiles, schema: TableSchema, bucket: BucketId, file: DataFile) -> None:
         self.file = file
-        self._table = table
-        self._schema = schema
+        self.table = table
+        self.schema = schema
         self._bucket = bucket
         self._written = table.schemas[file.schema_id]
-        self._cache = table.budget.cache
-        self._id = (table.identity, file.name)
+        self._cache = table.cache
+        self._group_key_ranges: list[tuple[Key, Key]] | None = None
 
     @cached_property
     def path(self) -> str:
         if self.file.external_path or not self.file.name.endswith(".parquet"):
-            raise UnsupportedError(f"{self.file.name} is not a Parquet file inside the folder of {self._table.name}")
-        return self._table.data_path(self._bucket, self.file.name)
+            raise UnsupportedError(f"{self.file.name} is not a Parquet file inside the folder of {self.table.name}")
+        return self.table.data_path(self._bucket, self.file.name)
 
     @cached_property
     def key_range(self) -> tuple[Key, Key]:
-        types = [field.type for field in self._schema.key_fields]
+        types = [field.type for field in self.schema.key_fields]
         return decode_row(self.file.min_key, types), decode_row(self.file.max_key, types)
 
     def may_match(self, predicate: Predicate | None) -> bool:
         return predicate is None or predicate.may_match({name: self.bounds(name) for name in predicate.columns})
 
     def bounds(self, name: str) -> Bounds:
-        file, field = self.file, self._schema.by_name[name]
+        file, field = self.file, self.schema.by_name[name]
         old = self._written.by_id.get(field.id)
         if old is None:
             return Bounds(None, None, file.rows, file.rows)
@@ -110,158 +144,173 @@ class FileReader:
         if predicate is None or len(footer.groups) == 1:
             return True
         bounds = {}
-        for field in map(self._schema.field, predicate.columns):
+        for field in map(self.schema.field, predicate.columns):
             old = self._written.by_id.get(field.id)
             may_hide_nan = field.type.root in FLOATS and self.bounds(field.name).high is None
             if old and old.type == field.type and not may_hide_nan:
                 bounds[field.name] = footer.bounds(group, old.name, old.type)
         return predicate.may_match(bounds)
 
+    @cached_property
+    def has_integer_key(self) -> bool:
+        first, *others = self.schema.key_fields
+        return not others and bool(pa.types.is_integer(stored_type(first.type.arrow)))
+
+    def group_key_ranges(self, footer: Footer) -> list[tuple[Key, Key]]:
+        """For each row group, two keys between which all of its own lie."""
+        if self._group_key_ranges is None:
+            self._group_key_ranges = [self._group_key_range(footer, group) for group in footer.groups]
+        return self._group_key_ranges
+
+    def _group_key_range(self, footer: Footer, group: int) -> tuple[Key, Key]:
+        fields = [self._written.by_id[field.id] for field in self.schema.key_fields]
+        if len(footer.groups) == 1 or any(field.type.root in FLOATS for field in fields):
+            return self.key_range
+        bounds = [footer.bounds(group, field.name, field.type) for field in fields]
+        low = tuple(column.low for column in bounds)
+        high = tuple(column.high for column in bounds)
+        return self.key_range if None in low or None in high else (low, high)
+
     async def open(self) -> OpenFile:
-        opened: OpenFile | None = self._cache.get(self._id)
-        if opened is None:
-            size = self.file.size
-            data = await self._fetch((0 if size <= _WHOLE_FILE_BYTES else size - _TAIL_BYTES, size))
-            try:
-                if len(data) < (needed := footer_size(data)) <= size:
-                    data = await self._fetch((size - needed, size))
-                opened = OpenFile.of(data, size)
-                fields = (*(SYSTEM_FIELDS if self._written.key_names else ()), *self._written.fields)
-                if missing := {field.name for field in fields}.difference(opened.footer.schema.names):
-                    raise CorruptionError(f"it lacks the column {min(missing)!r}")
-            except CorruptionError as error:
-                raise self._damaged(error) from error
-            self.remember(opened)
+        size = min(self.file.size, _WHOLE_FILE_BYTES)
+        return await self._cache.get_or_load(FOOTER, self.file.name, self._read_footer, size=size, waits=False)
+
+    async def _read_footer(self) -> OpenFile:
+        size = self.file.size
+        data = await self._fetch((0 if size <= _WHOLE_FILE_BYTES else size - _TAIL_BYTES, size))
+        try:
+            if len(data) < (needed := footer_size(data)) <= size:
+                data = await self._fetch((size - needed, size))
+            opened = OpenFile.of(data, size)
+            fields = (*(SYSTEM_FIELDS if self._written.key_names else ()), *self._written.fields)
+            if missing := {field.name for field in fields}.difference(opened.footer.schema.names):
+                raise CorruptionError(f"it lacks the column {min(missing)!r}")
+            if opened.footer.starts[-1] != self.file.rows:
+                raise CorruptionError(f"it has {opened.footer.starts[-1]} rows, and its manifest says {self.file.rows}")
+        except DamagedFileError:
+            raise
+        except CorruptionError as error:
+            raise self._damaged(error) from error
         return opened
 
     def remember(self, opened: OpenFile | None = None, index: KeyIndex | None = None) -> None:
+        """Keep what a writer has at hand, which saves reading it back."""
         if opened:
-            self._cache.put(self._id, opened, opened.nbytes)
+            self._cache.put(FOOTER, self.file.name, opened)
+        if isinstance(index, HashIndex):
+            self._cache.put(HASHES, self.file.name, index.hashes())
         if index:
-            self._cache.put((self._id, "keys"), index, index.nbytes + _ENTRY_OVERHEAD)
+            self._cache.put(INDEX, self.file.name, index, spare=not self.has_integer_key)
 
     def forget(self) -> None:
         """Give up the cache of a file that is no longer live."""
-        opened: OpenFile | None = self._cache.get(self._id)
+        cache = self._cache
+        name = self.file.name
+        opened = cache.get(FOOTER, name)
         for group in opened.footer.groups if opened else ():
-            self._cache.discard((self._id, group, self._schema.id))
-        self._cache.discard(self._id)
-        self._cache.discard((self._id, "keys"))
-        self._cache.discard((self._id, "scanned"))
-        self._cache.discard((self._id, "rows", self._schema.id))
+            cache.discard(GROUP_INDEX, name, group)
+            cache.discard(_GROUP_COLUMNS, name, (self.schema.id, group))
+            for with_system in (False, True):
+                cache.discard(GROUP_ROWS, name, (self.schema.id, with_system, group))
+        for with_system in (False, True):
+            cache.discard(KEPT_ROWS, name, (self.schema.id, with_system))
+        cache.discard(FOOTER, name)
+        cache.discard(INDEX, name)
+        cache.discard(HASHES, name)
+        cache.discard(_WAS_SCANNED, name)
 
     def decoded_size(self, footer: Footer, group: int, fields: Sequence[Field]) -> int:
         return footer.decoded_size(group, self._names(fields))
 
     async def read(
-        self, opened: OpenFile, group: int, fields: Sequence[Field], then: Refine | None = None, *, bulk: bool = False
+        self,
+        opened: OpenFile,
+        group: int,
+        fields: Sequence[Field],
+        selection: Selection | None = None,
+        *,
+        bulk: bool = False,
     ) -> pa.RecordBatch:
-        """One row group. `then` runs on it in the same thread."""
-        footer, names = opened.footer, self._names(fields)
+        """These fields of one row group, from storage."""
+        footer = opened.footer
+        names = self._names(_needed(fields, selection))
         pieces: Pieces = {0: opened.content} if opened.content else {}
         if not pieces:
             ranges = footer.ranges(group, names, _GAP_BYTES)
             pieces = dict(zip((start for start, _ in ranges), await map_concurrently(self._fetch, ranges), strict=True))
 
-        def decode() -> pa.RecordBatch:
-            rows = footer.rows(group)
-            table = footer.decode(pieces, group, names) if names else pa.table({})
-            columns = dict(zip(table.column_names, map(contiguous, table.columns), strict=True))
-            arrays = evolve(columns, rows, self._written_fields, fields)
-            layout = pa.schema([field.arrow for field in fields])
-            batch = pa.RecordBatch.from_arrays(arrays, schema=layout) if arrays else counted(rows)
-            return then(batch) if then else batch
+        def decode(wanted: Sequence[Field], rows: pa.Array | None) -> list[pa.Array]:
+            stored = self._names(wanted)
+            columns = footer.decode(pieces, group, stored, rows) if stored else {}
+            return evolve(columns, footer.rows(group) if rows is None else len(rows), self._written_fields, wanted)
 
+        work = partial(_selected, decode, footer.rows(group), fields, selection)
         try:
-            return await self._table.runtime.compute(decode, footer.decoded_size(group, names), bulk=bulk)
+            return await self.table.runtime.compute(work, footer.decoded_size(group, names), bulk=bulk)
         except CorruptionError as error:
             raise self._damaged(error) from error
 
     def note_scan(self) -> bool:
         """Whether the file has been scanned before."""
-        before = self._cache.get((self._id, "scanned"))
-        self._cache.put((self._id, "scanned"), True, _ENTRY_OVERHEAD, spare=True)
+        before = self._cache.get(_WAS_SCANNED, self.file.name)
+        self._cache.put(_WAS_SCANNED, self.file.name, True, spare=True)
         return bool(before)
 
     async def scan(
-        self, opened: OpenFile, group: int, fields: Sequence[Field], then: Refine, *, keeps: bool
+        self, opened: OpenFile, group: int, fields: Sequence[Field], selection: Selection, *, keeps: bool
     ) -> pa.RecordBatch:
         """As `read`, but from the cache if that has the columns. With `keeps`, they stay there while there is room."""
-        key, names = (self._id, group, self._schema.id), [field.name for field in fields]
-        held: pa.RecordBatch = self._cache.get(key) or counted(0)
-        held_names = set(held.schema.names)
-        if missing := [field for field in fields if field.name not in held_names]:
+        part = (self.schema.id, group)
+        held = self._cache.get(_GROUP_COLUMNS, self.file.name, part)
+        columns = {} if held is None else dict(zip(held.schema.names, held.columns, strict=True))
+        needed = _needed(fields, selection)
+        if missing := [field for field in needed if field.name not in columns]:
             if not keeps:
-                return await self.read(opened, group, fields, then)
+                return await self.read(opened, group, fields, selection)
             more = await self.read(opened, group, missing)
-            held = pa.record_batch([*held.columns, *more.columns], pa.schema([*held.schema, *more.schema]))
-            self._cache.put(key, held, held.get_total_buffer_size() + _ENTRY_OVERHEAD * held.num_columns, spare=True)
-        rows = held.select(names) if names else counted(opened.footer.rows(group))
-        return await self._table.runtime.compute(partial(then, rows), rows.get_total_buffer_size())
+            columns |= zip(more.schema.names, more.columns, strict=True)
+            self._cache.put(_GROUP_COLUMNS, self.file.name, pa.record_batch(columns), part, spare=True)
 
-    async def key_index(self) -> KeyIndex:
-        index: KeyIndex | None = self._cache.get((self._id, "keys"))
-        if index is None:
-            opened, keys = await self.open(), self._schema.key_fields
-            groups = await map_concurrently(lambda group: self.read(opened, group, keys), opened.footer.groups, 4)
-            columns = pa.Table.from_batches(groups).columns
-            index = await self._table.runtime.compute(lambda: index_keys(SortedKeys(columns)), 8 * self.file.rows)
-            self.remember(index=index)
-        return index
+        def take(wanted: Sequence[Field], rows: pa.Array | None) -> list[pa.Array]:
+            return [columns[field.name] if rows is None else columns[field.name].take(rows) for field in wanted]
 
-    async def keys(self) -> SortedKeys:
-        return (await self.key_index()).keys()
+        size = sum(columns[field.name].get_total_buffer_size() for field in needed)
+        work = partial(_selected, take, opened.footer.rows(group), fields, selection)
+        return await self.table.runtime.compute(work, size)
 
     async def take(self, positions: Indices, fields: Sequence[Field]) -> list[pa.RecordBatch]:
-        """The rows at these rising positions."""
+        """The rows at these rising positions, from storage."""
+
+        def at(indices: Indices) -> Selection:
+            return Selection((), lambda _: indices)
+
         opened = await self.open()
-        return [await self.read(opened, group, fields, taking) for group, taking in _takings(opened.footer, positions)]
+        return [await self.read(opened, group, fields, at(indices)) for group, indices in by_group(opened, positions)]
 
-    async def row(self, position: int) -> pa.RecordBatch:
-        """One row with all fields, through the cache."""
+    async def key_index(self, *, bulk: bool) -> KeyIndex:
+        """An index of all the file's keys."""
+        if cached := self._cache.get(INDEX, self.file.name):
+            return cached
         opened = await self.open()
-        group = bisect.bisect_right(opened.footer.starts, position) - 1
-        return (await self._cached_group(opened, group)).slice(position - opened.footer.starts[group], 1)
+        groups = opened.footer.groups
+        fields = self.schema.key_fields
+        size = sum(self.decoded_size(opened.footer, group, fields) for group in groups)
 
-    async def rows(self, positions: Indices) -> pa.RecordBatch:
-        """Rows with all fields, through the cache, at rising positions.
+        async def load() -> KeyIndex:
+            batches = await map_concurrently(lambda group: self.read(opened, group, fields, bulk=bulk), groups, 4)
+            columns = pa.Table.from_batches(batches).columns
+            index = await self.table.runtime.compute(lambda: index_keys(SortedKeys(columns)), size, bulk=bulk)
+            if isinstance(index, HashIndex):
+                self._cache.put(HASHES, self.file.name, index.hashes())
+            return index
 
-        Scattered keys touch more row groups than any cache holds, so the rows that were asked for are kept as well.
-        """
-        key, compute = (self._id, "rows", self._schema.id), self._table.runtime.compute
-        known, rows = self._cache.get(key) or (positions[:0], None)
-        at = known.searchsorted(positions)
-        missing = positions[known.take(at, mode="clip") != positions] if len(known) else positions
-        if len(missing):
-            parts = [*([] if rows is None else [rows]), *await self._through_groups(missing)]
-            known = np.concatenate([known, missing])
-            order = np.argsort(known, kind="stable")
-            known, rows = known[order], await compute(lambda: concat(parts).take(order), 16 * len(known))
-            at = known.searchsorted(positions)
-            self._cache.discard(key)
-            if len(known) <= _KEPT_ROWS_MAX:
-                self._cache.put(key, (known, rows), known.nbytes + rows.get_total_buffer_size() + _ENTRY_OVERHEAD)
-        return await compute(partial(pick, rows, at), 16 * len(positions))
+        # Keys other than integers are large. Their hashes stay, but they only while nothing else needs the room.
+        spare = not self.has_integer_key
+        return await self._cache.get_or_load(INDEX, self.file.name, load, size=3 * size, spare=spare, waits=not bulk)
 
-    async def _through_groups(self, positions: Indices) -> list[pa.RecordBatch]:
-        opened = await self.open()
-
-        async def fetch(part: tuple[int, Refine]) -> pa.RecordBatch:
-            group, taking = part
-            rows = await self._cached_group(opened, group)
-            return await self._table.runtime.compute(partial(taking, rows), 16 * len(positions))
-
-        return await map_concurrently(fetch, _takings(opened.footer, positions), 2 * CORES)
-
-    async def _cached_group(self, opened: OpenFile, group: int) -> pa.RecordBatch:
-        key = (self._id, group, self._schema.id)
-        rows: pa.RecordBatch | None = self._cache.get(key)
-        if rows is None or rows.num_columns <= len(self._schema.fields):  # A scan keeps no system columns.
-            fields = (*SYSTEM_FIELDS, *self._schema.fields)
-            with await self._table.budget.scans.reserve(2 * self.decoded_size(opened.footer, group, fields)):
-                rows = await self.read(opened, group, fields)
-            self._cache.put(key, rows, rows.get_total_buffer_size() + _ENTRY_OVERHEAD)
-        return rows
+    async def keys(self) -> SortedKeys:
+        """All of them, for a compaction."""
+        return (await self.key_index(bulk=True)).keys()
 
     @cached_property
     def _written_fields(self) -> dict[int, Field]:
@@ -272,7 +321,7 @@ class FileReader:
 
     async def _fetch(self, span: Range) -> bytes:
         try:
-            data = await self._table.storage.read(self.path, *span)
+            data = await self.table.storage.read(self.path, *span)
         except MissingFileError as error:
             raise LostFileError(str(error), self._bucket, self.file.name) from error
         if len(data) != span[1] - span[0]:
@@ -280,13 +329,49 @@ class FileReader:
         return data
 
     def _damaged(self, cause: object) -> DamagedFileError:
-        return DamagedFileError(f"{self._table.storage.url}/{self.path}: {cause}", self._bucket, self.file.name)
+        return DamagedFileError(f"{self.table.storage.url}/{self.path}: {cause}", self._bucket, self.file.name)
 
 
-def _takings(footer: Footer, positions: Indices) -> list[tuple[int, Refine]]:
-    """Each row group that holds some of the positions, and how to take those from it."""
-    cuts = positions.searchsorted(footer.starts)
+def by_group(opened: OpenFile, positions: Indices) -> list[tuple[int, Indices]]:
+    """Each row group that holds some of these rising positions, and their indices in it."""
+    starts = opened.footer.starts
+    cuts = positions.searchsorted(starts)
     return [
-        (group, partial(pick, indices=positions[cuts[group] : cuts[group + 1]] - footer.starts[group]))
+        (group, positions[cuts[group] : cuts[group + 1]] - starts[group])
         for group in np.flatnonzero(cuts[1:] > cuts[:-1]).tolist()
     ]
+
+
+def _needed(fields: Sequence[Field], selection: Selection | None) -> Collection[Field]:
+    return {field.id: field for field in (*fields, *selection.fields)}.values() if selection else fields
+
+
+def _selected(
+    columns_of: Callable[[Sequence[Field], pa.Array | None], list[pa.Array]],
+    count: int,
+    fields: Sequence[Field],
+    selection: Selection | None,
+) -> pa.RecordBatch:
+    """The wanted rows among `count`. `columns_of` gives some fields, whole or at the given indices."""
+    if selection is None:
+        return _batch(fields, columns_of(fields, None), count)
+    deciding = columns_of(selection.fields, None)
+    indices = selection.choose(_batch(selection.fields, deciding, count))
+    if not len(indices):
+        return _batch(fields, [pa.array([], field.type.arrow) for field in fields], 0)
+    rows = None if len(indices) == count else as_arrow(indices)
+    wanted = {field.id for field in fields}
+    columns = {
+        field.id: column if rows is None else column.take(rows)
+        for field, column in zip(selection.fields, deciding, strict=True)
+        if field.id in wanted
+    }
+    rest = [field for field in fields if field.id not in columns]
+    columns |= zip([field.id for field in rest], columns_of(rest, rows), strict=True)
+    return _batch(fields, [columns[field.id] for field in fields], len(indices))
+
+
+def _batch(fields: Sequence[Field], columns: Sequence[pa.Array], count: int) -> pa.RecordBatch:
+    if not fields:
+        return counted(count)
+    return pa.RecordBatch.from_arrays(columns, schema=pa.schema([field.arrow for field in fields]))

@@ -11,6 +11,7 @@ from rtd.errors import NotFoundError
 from rtd.format.buckets import BucketId
 from rtd.format.partitions import bucket_folder
 from rtd.format.schema import TableSchema
+from rtd.lake.file_cache import FileCache
 from rtd.lake.metadata import Metadata, schema_path
 from rtd.lake.storage import Storage
 from rtd.runtime import Runtime
@@ -43,8 +44,12 @@ class TableFiles:
         return hashlib.sha256(self.first_schema).hexdigest()[:32]
 
     @cached_property
+    def cache(self) -> FileCache:
+        return FileCache(self.budget, self.identity)
+
+    @cached_property
     def metadata(self) -> Metadata:
-        return Metadata(self.storage, self.runtime, self.budget.cache)
+        return Metadata(self.storage, self.runtime, self.cache)
 
     @property
     def schema(self) -> TableSchema:

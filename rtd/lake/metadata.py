@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
 
-from rtd.budget import Cache
 from rtd.errors import ConflictError, CorruptionError
 from rtd.format.buckets import BucketId
 from rtd.format.deletion_vectors import IndexFile, decode_index_manifest
@@ -13,6 +12,7 @@ from rtd.format.manifests import Manifest, ManifestEntry, decode_manifest, decod
 from rtd.format.offsets import OFFSETS_PROPERTY, DurableOffsets, decode_offsets
 from rtd.format.schema import TableSchema
 from rtd.format.snapshot import Snapshot
+from rtd.lake.file_cache import FileCache, Kind
 from rtd.lake.storage import MissingFileError, Storage
 from rtd.lake.version import FLOOR_PROPERTY, Version, apply
 from rtd.runtime import Runtime
@@ -24,6 +24,7 @@ DROP_MARKER = "_rtd-dropped"
 
 _ENTRY_BYTES = 2048
 _AVRO_EXPANSION = 16
+_MANIFEST: Kind[Sequence[ManifestEntry]] = Kind("manifest", lambda entries: _ENTRY_BYTES * len(entries))
 
 
 def snapshot_path(number: int) -> str:
@@ -45,7 +46,7 @@ def has_our_properties(snapshot: Snapshot) -> bool:
 
 
 class Metadata:
-    def __init__(self, storage: Storage, runtime: Runtime, cache: Cache) -> None:
+    def __init__(self, storage: Storage, runtime: Runtime, cache: FileCache) -> None:
         self._storage = storage
         self._runtime = runtime
         self._cache = cache
@@ -85,13 +86,13 @@ class Metadata:
 
     def remember(self, manifest: Manifest, entries: Sequence[ManifestEntry]) -> None:
         """Keep a manifest that was just written, since a merge or an expiry will soon read it."""
-        self._cache.put((self._storage.url, manifest.name), entries, _ENTRY_BYTES * (len(entries) + 1))
+        self._cache.put(_MANIFEST, manifest.name, entries)
 
     def forget(self, manifest: str) -> None:
-        self._cache.discard((self._storage.url, manifest))
+        self._cache.discard(_MANIFEST, manifest)
 
     async def _entries(self, manifest: Manifest) -> Sequence[ManifestEntry]:
-        cached: Sequence[ManifestEntry] | None = self._cache.get((self._storage.url, manifest.name))
+        cached = self._cache.get(_MANIFEST, manifest.name)
         return cached or await self.read(f"manifest/{manifest.name}", decode_manifest, _AVRO_EXPANSION)
 
     async def indexes(self, name: str | None) -> list[IndexFile]:

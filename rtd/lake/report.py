@@ -15,6 +15,11 @@ class SourceReport:
     rows_passed: int = 0
     """The rows left after deletion vectors and whatever part of the filter was pushed into this source."""
 
+    def count_part(self, rows_read: int, rows_passed: int) -> None:
+        self.parts_read += 1
+        self.rows_read += rows_read
+        self.rows_passed += rows_passed
+
 
 @dataclass
 class ScanReport:

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from rtd.errors import ConflictError
 from rtd.format.buckets import BucketId
@@ -27,11 +27,6 @@ class Bucket:
     files: tuple[DataFile, ...] = ()
     indexes: tuple[IndexFile, ...] = ()
     total_buckets: int | None = None
-
-    @cached_property
-    def memo(self) -> dict[object, Any]:
-        """For readers to keep what they have worked out from these files."""
-        return {}
 
     @cached_property
     def next_sequence(self) -> int:

@@ -3,7 +3,6 @@
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, field
-from functools import partial
 from types import TracebackType
 from typing import Self
 
@@ -13,24 +12,16 @@ from rtd.errors import InvalidInputError
 from rtd.format.buckets import BucketId
 from rtd.format.offsets import PartitionBucket, name_bucket
 from rtd.format.schema import TableSchema
-from rtd.format.words import flags
-from rtd.lake.bucket_reader import BucketReader, live
-from rtd.lake.file_reader import FileReader
 from rtd.lake.report import ScanReport
 from rtd.lake.versions import VersionSet
+from rtd.realtime.bucket_scan import BucketScan, Scan
 from rtd.realtime.context import RealtimeContext
 from rtd.realtime.pruning import is_settled_by_partition, matching_buckets
 from rtd.realtime.read_ahead import Job, read_ahead
 from rtd.realtime.view import TableView
-from rtd.rows.batches import concat, counted, keep
 from rtd.rows.filters import Predicate, parse_filter
-from rtd.tasks import map_concurrently
-from rtd.units import MIB
 
 Batches = AsyncGenerator[pa.RecordBatch, None]
-
-_BUCKETS_AT_ONCE = 8
-_MERGE_BYTES_PER_FILE_MAX = 16 * MIB
 
 
 @dataclass(frozen=True)
@@ -77,16 +68,13 @@ class ScanPlan:
         self.snapshot_id = view.version.id or None
         self.offset = view.offset
         self.report = ScanReport(buckets_skipped=len(every) - len(self._buckets))
-        self._view, self._columns, self._limit, self._owns_view = view, list(columns), limit, owns_view
-        self._predicate = None if predicate and is_settled_by_partition(schema, predicate) else predicate
-        self._on_keys = self._predicate and self._predicate.restricted_to(schema.primary_keys)
-        wanted = {*columns, *(self._predicate.columns if self._predicate else ())}
-        self._fields = [field for field in schema.fields if field.name in wanted]
-        self._merge_fields = [f for f in schema.fields if f.name in wanted or f.name in view.engine.columns]
-        self._compute = view.table.runtime.compute
         self.share = view.table.budget.scans
+        self._view = view
+        self._limit = limit
+        self._owns_view = owns_view
+        unsettled = None if predicate and is_settled_by_partition(schema, predicate) else predicate
+        self._scan = Scan(view, unsettled, columns, self.report, eager=limit is None)
         self._open: list[Batches] = []
-        self._decoded_bytes = 0
 
     @classmethod
     async def of(
@@ -147,94 +135,16 @@ class ScanPlan:
                         yield batch
 
     async def _batches(self, buckets: Sequence[BucketId]) -> Batches:
-        for start in range(0, len(buckets), _BUCKETS_AT_ONCE):
-            some = buckets[start : start + _BUCKETS_AT_ONCE]
-            jobs: list[Job] = []
-            for bucket, (reader, base, overlay) in zip(
-                some, await map_concurrently(self._open_bucket, some), strict=True
-            ):
-                self.report.buckets_read += 1
-                if reader.schema.key_names:
-                    async with aclosing(self._merged(bucket, reader, overlay)) as merged:
-                        async for batch in merged:
-                            yield batch
-                for file in base:
-                    jobs += await self._file_jobs(reader, file)
-                if not reader.schema.key_names:
-                    jobs += await self._memory_jobs(bucket)
-            async with aclosing(read_ahead(jobs, self.share, eager=self._limit is None)) as results:
-                async for batch in results:
+        scans = [BucketScan(self._scan, bucket, self.share) for bucket in buckets]
+        jobs = [Job(0, scan.open) for scan in scans]
+        results = self._view.table.budget.results
+        try:
+            async with aclosing(read_ahead(jobs, self.share, results, eager=self._limit is None)) as batches:
+                async for batch in batches:
                     yield batch
-
-    async def _open_bucket(self, bucket: BucketId) -> tuple[BucketReader, list[FileReader], list[FileReader]]:
-        reader = await self._view.reader(bucket, self._merge_fields, self.report)
-        base, overlay = reader.matching(reader.base, self._predicate), reader.matching(reader.overlay, self._on_keys)
-        if self._limit is None:  # Footers are fetched together, since each may be a request to another machine.
-            await map_concurrently(FileReader.open, [*overlay, *base] if self._fields else overlay)
-        return reader, base, overlay
-
-    async def _merged(self, bucket: BucketId, reader: BucketReader, overlay: list[FileReader]) -> Batches:
-        """The rows of every key in level 0 or memory. Only a filter on the key may come before this merge."""
-        batches = await self._view.memory(bucket, reader.fields, self._on_keys, self.report.memory)
-        if not batches and not overlay:
-            return
-        size = sum(batch.nbytes for batch in batches)
-        for_files = sum(min(8 * file.file.size, _MERGE_BYTES_PER_FILE_MAX) for file in overlay)
-        # No scan may take the whole share. The sorted copy of uncommitted rows counts with them, beyond what fits here.
-        granted, buffers = min(size + for_files, self.share.limit // 4), self._view.table.budget.buffers
-        with await self.share.reserve(granted), buffers.take(max(0, size - granted)):
-            runs = []
-            if batches:
-                rows = await self._compute(lambda: _passing(concat(batches), self._on_keys), size)
-                self.report.memory.rows_passed += rows.num_rows
-                runs = await self._view.runs(bucket, reader, rows)
-                del rows
-            # When the newest version wins, a base row matters only if it could pass the filter.
-            wins = reader.engine.newest_wins
-            base = [file for file in reader.base if file.may_match(self._predicate if wins else self._on_keys)]
-            async with aclosing(reader.key_ranges(overlay, runs, self._on_keys, base)) as ranges:
-                async for versions in ranges:
-                    merged = await reader.absorb(versions, base)
-                    yield await self._compute(partial(self._finished_merge, merged), merged.nbytes)
-
-    def _finished_merge(self, merged: pa.RecordBatch) -> pa.RecordBatch:
-        return self._finished(live(merged))
-
-    def _finished(self, rows: pa.RecordBatch) -> pa.RecordBatch:
-        return _passing(rows, self._predicate).select(self._columns)
-
-    async def _file_jobs(self, reader: BucketReader, file: FileReader) -> list[Job]:
-        if not self._fields and not self._predicate:  # A count needs only the manifest and the dead rows.
-            return [
-                Job(0, partial(self._compute, partial(counted, file.file.rows - reader.dead.count(file.file.name)), 0))
-            ]
-        opened, is_repeated = await file.open(), file.note_scan()
-
-        async def run(group: int) -> pa.RecordBatch:
-            # Rows are worth keeping once they are wanted again, and only if the next scan could find all of them.
-            keeps = is_repeated and self._decoded_bytes <= self._view.table.budget.cache.spare_room
-            read = partial(file.scan, keeps=keeps)
-            return await reader.read_group(file, opened, group, self._fields, self._predicate, self._columns, read)
-
-        groups = reader.matching_groups(file, opened, self._predicate)
-        sizes = [file.decoded_size(opened.footer, group, self._fields) for group in groups]
-        self._decoded_bytes += sum(sizes)
-        return [Job(2 * size, partial(run, group)) for group, size in zip(groups, sizes, strict=True)]
-
-    async def _memory_jobs(self, bucket: BucketId) -> list[Job]:
-        report = self.report.memory
-
-        async def run(batch: pa.RecordBatch) -> pa.RecordBatch:
-            rows = await self._compute(partial(self._finished, batch), batch.nbytes if self._predicate else 0)
-            report.rows_passed += rows.num_rows
-            return rows
-
-        batches = await self._view.memory(bucket, self._fields, self._predicate, report)
-        return [Job(batch.nbytes if self._predicate else 0, partial(run, batch)) for batch in batches]
-
-
-def _passing(rows: pa.RecordBatch, predicate: Predicate | None) -> pa.RecordBatch:
-    return rows if predicate is None else keep(rows, flags(predicate.mask(rows)))
+        finally:
+            for scan in scans:
+                scan.release()
 
 
 def _column_names(schema: TableSchema, columns: Sequence[str] | None) -> list[str]:

@@ -1,7 +1,7 @@
 """Finding keys among sorted keys."""
 
 import bisect
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, Self, cast
 
 import numpy as np
@@ -11,12 +11,14 @@ from numpy.typing import NDArray
 
 from rtd.format.types import Stored, as_stored
 from rtd.format.words import ByteWords, Words, as_arrow, contiguous, flags, integers, is_bytes
-from rtd.rows.order import Indices, firsts, groups
+from rtd.rows.order import Indices, Mask, firsts, groups
 
 Key = tuple[Stored, ...]
 
 _ODD = np.uint64(0x9E3779B97F4A7C15)
 _HASHED_AT_ONCE = 16 * 1024  # So many keys stay in the processor's cache from one word to the next.
+# Hashing this many keys takes as long as one binary search in Python.
+_HASHED_FOR_ONE_SEARCH = 256
 
 
 class SortedKeys:
@@ -27,6 +29,7 @@ class SortedKeys:
         plain = len(self.columns) == 1 and pa.types.is_integer(self.columns[0].type)
         self.integers: NDArray[Any] | None = integers(self.columns[0]) if plain else None
         self._by_hash: Words | None = None
+        self._getters: list[Callable[[int], Any]] | None = None
 
     @classmethod
     def distinct(cls, columns: Sequence[pa.Array]) -> Self:
@@ -51,7 +54,25 @@ class SortedKeys:
     def search(self, key: Key, side: Literal["left", "right"]) -> int:
         if self.integers is not None:
             return int(self.integers.searchsorted(self.integers.dtype.type(key[0]), side))
-        return (bisect.bisect_left if side == "left" else bisect.bisect_right)(self, key)
+        return self.equal_range(key)[side == "right"]
+
+    def equal_range(self, key: Key) -> tuple[int, int]:
+        """Where the rows with this key begin and end. Each column in turn narrows it."""
+        if self._getters is None:
+            self._getters = [_getter(column) for column in self.columns]
+        rows = range(len(self))
+        start = 0
+        end = len(rows)
+        for getter, value in zip(self._getters, key, strict=True):
+            sought: Any = value.encode() if isinstance(value, str) else value
+            start = bisect.bisect_left(rows, sought, start, end, key=getter)
+            if start == end or getter(start) != sought:
+                return start, start
+            if start + 1 == end or getter(start + 1) != sought:
+                end = start + 1
+            else:
+                end = bisect.bisect_right(rows, sought, start, end, key=getter)
+        return start, end
 
     def between(self, low: Key, high: Key) -> slice:
         return slice(self.search(low, "left"), self.search(high, "right"))
@@ -59,6 +80,10 @@ class SortedKeys:
     @property
     def row_mask(self) -> np.uint64:
         return np.uint64((1 << len(self).bit_length()) - 1)
+
+    @property
+    def is_hashed(self) -> bool:
+        return self._by_hash is not None
 
     def by_hash(self) -> Words:
         """Each key's hash, with its row in the bits of `row_mask`, sorted."""
@@ -70,6 +95,24 @@ class SortedKeys:
             entries.sort()
             self._by_hash = entries
         return self._by_hash
+
+
+def _getter(column: pa.Array) -> Callable[[int], Any]:
+    """Reads single values several times faster than Arrow's scalars do. Text comes as bytes, which sort the same."""
+    if len(column) and pa.types.is_signed_integer(column.type):
+        return _view(integers(column)).__getitem__
+    if not len(column) or not is_bytes(column.type):
+        return lambda row: column[row].as_py()
+    _, offset_buffer, data_buffer = column.buffers()
+    offsets = _view(np.frombuffer(offset_buffer, np.int32, len(column) + 1, 4 * column.offset))
+    data = memoryview(data_buffer or b"")
+    return lambda row: data[offsets[row] : offsets[row + 1]].tobytes()
+
+
+def _view(values: NDArray[Any]) -> Sequence[int]:
+    """Indexing this gives Python's own integers, at a fraction of NumPy's cost."""
+    raw: Any = values.data.cast("B")
+    return cast(Sequence[int], raw.cast(values.dtype.char))
 
 
 def _hash(columns: Sequence[pa.Array]) -> Words:
@@ -97,10 +140,13 @@ class IntegerIndex:
     """Binary search over one integer column, kept in 32 bits where its range allows."""
 
     def __init__(self, values: NDArray[Any]) -> None:
-        self._low, self._high = values[0], values[-1]
+        self._low = values[0]
+        self._high = values[-1]
         narrow = int(self._high) - int(self._low) < 2**32
         self._type = np.uint32 if narrow else np.uint64
         self._distances = self._distance(values)
+        self._view = _view(self._distances)
+        self._origin = int(self._low)
         self.nbytes = self._distances.nbytes
 
     def find(self, keys: SortedKeys, part: slice) -> tuple[Indices, Indices]:
@@ -113,11 +159,9 @@ class IntegerIndex:
         return hits + (part.start + first), positions[hits]
 
     def position(self, key: Key) -> int | None:
-        distance = cast(int, key[0]) - int(self._low)
-        if not 0 <= distance <= int(self._distances[-1]):
-            return None
-        at = int(self._distances.searchsorted(self._type(distance)))
-        return at if int(self._distances[at]) == distance else None
+        distance = cast(int, key[0]) - self._origin
+        at = bisect.bisect_left(self._view, distance)
+        return at if at < len(self._view) and self._view[at] == distance else None
 
     def keys(self) -> SortedKeys:
         return SortedKeys([pa.array(self._distances.astype(self._low.dtype) + self._low)])
@@ -127,38 +171,73 @@ class IntegerIndex:
         return distances
 
 
+class KeyHashes:
+    """Eight bytes for each key, whatever its size. They rule keys out, but only the keys themselves confirm a match."""
+
+    def __init__(self, keys: SortedKeys) -> None:
+        self._entries = keys.by_hash()
+        self._row_mask = keys.row_mask
+        self.nbytes = self._entries.nbytes
+
+    def candidates(self, keys: SortedKeys, part: slice) -> Iterator[tuple[Indices, Indices]]:
+        """Rising rows of `keys`, and for each a position with the same hash. Each round gives the next such one."""
+        entries = self._entries
+        wanted = keys.by_hash()
+        mask = self._row_mask | keys.row_mask
+        if part.stop - part.start < len(keys):
+            wanted = wanted[(wanted & keys.row_mask) - np.uint64(part.start) < part.stop - part.start]
+        at = entries.searchsorted(wanted & ~mask)
+        while True:
+            (alike,) = ((entries.take(at, mode="clip") ^ wanted <= mask) & (at < len(entries))).nonzero()
+            if not len(alike):
+                return
+            wanted = wanted[alike]
+            at = at[alike]
+            positions = np.full(len(keys), -1)
+            positions[(wanted & keys.row_mask).view(np.intp)] = (entries[at] & self._row_mask).view(np.intp)
+            (rows,) = (positions >= 0).nonzero()
+            yield rows, positions[rows]
+            at += 1
+
+
 class HashIndex:
     """A join of sorted hashes. A match is confirmed on the keys themselves, so a collision costs only time."""
 
     def __init__(self, keys: SortedKeys) -> None:
         self._keys = keys
-        self.nbytes = keys.by_hash().nbytes + sum(column.get_total_buffer_size() for column in keys.columns)
+        self.nbytes = 8 * len(keys) + sum(column.get_total_buffer_size() for column in keys.columns)
+
+    def hashes(self) -> KeyHashes:
+        """The first call works them out."""
+        return KeyHashes(self._keys)
 
     def position(self, key: Key) -> int | None:
-        at = self._keys.search(key, "left")
-        return at if at < len(self._keys) and self._keys[at] == key else None
+        start, end = self._keys.equal_range(key)
+        return start if start < end else None
 
     def keys(self) -> SortedKeys:
         return self._keys
 
     def find(self, keys: SortedKeys, part: slice) -> tuple[Indices, Indices]:
-        entries, wanted, mask = self._keys.by_hash(), keys.by_hash(), self._keys.row_mask | keys.row_mask
-        if part.stop - part.start < len(keys):
-            wanted = wanted[(wanted & keys.row_mask) - np.uint64(part.start) < part.stop - part.start]
-        at, found = entries.searchsorted(wanted & ~mask), np.full(len(keys), -1)
-        while True:  # Each round tries the next entry of the same hash.
-            (alike,) = ((entries.take(at, mode="clip") ^ wanted <= mask) & (at < len(entries))).nonzero()
-            if not len(alike):
-                (rows,) = (found >= 0).nonzero()
-                return rows, found[rows]
-            wanted, at = wanted[alike], at[alike]
-            candidates = np.full(len(keys), -1)
-            candidates[(wanted & keys.row_mask).view(np.intp)] = (entries[at] & self._keys.row_mask).view(np.intp)
-            (rows,) = (candidates >= 0).nonzero()
-            for ours, theirs in zip(self._keys.columns, keys.columns, strict=True):
-                rows = rows[flags(pc.equal(ours.take(as_arrow(candidates[rows])), theirs.take(as_arrow(rows))))]
-            found[rows] = candidates[rows]
-            at += 1
+        found = np.full(part.stop - part.start, -1)
+        if not self._keys.is_hashed and len(found) <= 8 + len(self._keys) // _HASHED_FOR_ONE_SEARCH:
+            for at in range(len(found)):
+                position = self.position(keys[part.start + at])
+                found[at] = -1 if position is None else position
+        else:
+            for rows, positions in self.hashes().candidates(keys, part):
+                same = same_keys(keys, rows, self._keys, positions)
+                found[rows[same] - part.start] = positions[same]
+        (rows,) = (found >= 0).nonzero()
+        return rows + part.start, found[rows]
+
+
+def same_keys(first: SortedKeys, first_rows: Indices, second: SortedKeys, second_rows: Indices) -> Mask:
+    """Which of these pairs of keys are equal."""
+    same = np.ones(len(first_rows), np.bool_)
+    for ours, theirs in zip(first.columns, second.columns, strict=True):
+        same &= flags(pc.equal(ours.take(as_arrow(first_rows)), theirs.take(as_arrow(second_rows))))
+    return same
 
 
 KeyIndex = IntegerIndex | HashIndex
@@ -168,6 +247,10 @@ KeyIndex = IntegerIndex | HashIndex
 """
 
 
-def index_keys(keys: SortedKeys) -> KeyIndex:
-    """Index distinct keys, of which there is at least one."""
-    return HashIndex(keys) if keys.integers is None else IntegerIndex(keys.integers)
+def index_keys(keys: SortedKeys, *, lazily: bool = False) -> KeyIndex:
+    """Index distinct keys, of which there is at least one. If `lazily`, they are hashed only once many are sought."""
+    if keys.integers is not None:
+        return IntegerIndex(keys.integers)
+    if not lazily:
+        keys.by_hash()
+    return HashIndex(keys)

@@ -102,7 +102,7 @@ class RowStream:
         await self._call.send({"type": "http.response.start", "status": 200, "headers": self._headers})
 
     async def _send_in_pieces(self, data: memoryview) -> None:
-        with self._engine.budget.scans.take(len(data)):
+        with self._engine.budget.results.take(len(data)):
             for start in range(0, len(data), _PIECE_BYTES):
                 await self._send(data[start : start + _PIECE_BYTES], more=True)
 

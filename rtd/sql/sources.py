@@ -22,11 +22,17 @@ class _Overdraft(Share):
 
     def __init__(self, budget: Budget) -> None:
         # A scan sizes its reads by the limit.
-        super().__init__(budget.scans.name, budget.scans.limit // 4, budget.cache, None)
+        super().__init__(budget.scans.name, budget.scans.limit, budget.cache, None)
         self._scans = budget.scans
 
     async def reserve(self, size: int) -> Reservation:
         return self._scans.take(min(size, self._scans.limit))
+
+    def reserve_spare(self, size: int) -> Reservation | None:
+        return self._scans.reserve_spare(size)
+
+    def take(self, size: int) -> Reservation:
+        return self._scans.take(size)
 
 
 class Scans:

@@ -1,0 +1,274 @@
+"""One bucket's part of a scan, as jobs for `read_ahead`.
+
+1. `open` fetches the deletion vectors and the footers.
+2. In a primary-key table the overlay is merged, a range of keys to a job. That shows what it replaces in the base.
+3. Each row group of the base is a job of its own.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+
+from rtd.budget import Reservation, Share
+from rtd.format.buckets import BucketId
+from rtd.format.words import flags
+from rtd.lake.bucket_reader import BucketReader, live, surviving
+from rtd.lake.dead_rows import DeadRows
+from rtd.lake.file_reader import INDEX, FileReader, Selection
+from rtd.lake.key_ranges import KeyRanges, Place
+from rtd.lake.report import ScanReport
+from rtd.realtime.read_ahead import Job, Step
+from rtd.realtime.view import TableView
+from rtd.rows.batches import concat, counted, keep
+from rtd.rows.filters import Predicate
+from rtd.rows.keys import SortedKeys, index_keys
+from rtd.rows.order import Indices
+from rtd.tasks import map_concurrently
+from rtd.units import MIB
+
+_MERGE_BYTES_PER_FILE_MAX = 16 * MIB
+
+
+class Scan:
+    """What the buckets of one scan have in common. Their jobs add to `report` and `decoded_bytes`."""
+
+    def __init__(
+        self, view: TableView, predicate: Predicate | None, columns: Sequence[str], report: ScanReport, *, eager: bool
+    ) -> None:
+        schema = view.engine.schema
+        needed = {*columns, *(predicate.columns if predicate else ())}
+        self.view = view
+        self.predicate = predicate
+        self.on_keys = predicate and predicate.restricted_to(schema.primary_keys)
+        self.columns = list(columns)
+        self.fields = [schema.field(name) for name in columns]
+        self.base_fields = [field for field in schema.fields if field.name in needed]
+        self.merge_fields = [field for field in schema.fields if field.name in {*needed, *view.engine.columns}]
+        self.decodes_keys = needed.issuperset(schema.key_names)
+        self.report = report
+        self.eager = eager
+        self.decoded_bytes = 0
+
+    def finished(self, rows: pa.RecordBatch) -> pa.RecordBatch:
+        return _passing(rows, self.predicate).select(self.columns)
+
+
+class BucketScan:
+    """Its jobs change it: the merge's one at a time, and those of the base not at all. Call `release` at the end.
+
+    Any job can run again, and the share may take back what the merge holds between two jobs.
+    """
+
+    _reader: BucketReader
+    _hidden: DeadRows
+    """The rows of the base that are dead or replaced. The reader's own stay as they were, for jobs that run again."""
+
+    def __init__(self, scan: Scan, bucket: BucketId, share: Share) -> None:
+        self._scan = scan
+        self._bucket = bucket
+        self._share = share
+        self._table = scan.view.table
+        self._compute = self._table.runtime.compute
+        self._base: list[FileReader] = []
+        self._overlay: list[FileReader] = []
+        self._scanned_before: set[FileReader] = set()
+        self._memory: list[pa.RecordBatch] = []
+        self._memory_runs: list[pa.RecordBatch] | None = None
+        self._ranges: KeyRanges | None = None
+        self._merge_bytes = 0
+        self._merge_holds: list[Reservation] = []
+        self._compared: list[FileReader] = []
+        """Files of the base whose row groups are compared with `_newer_keys` as they are decoded."""
+        self._newer_keys: dict[Place, SortedKeys] = {}
+        self._key_holds: list[Reservation] = []
+
+    def release(self) -> None:
+        self._drop_merge()
+        self._newer_keys = {}
+        while self._key_holds:
+            self._key_holds.pop().release()
+
+    async def open(self) -> Step:
+        scan = self._scan
+        reader = await scan.view.reader(self._bucket, scan.merge_fields, scan.report)
+        self._reader = reader
+        self._hidden = reader.dead.copy()
+        self._base = reader.matching(reader.base, scan.predicate)
+        self._overlay = reader.matching(reader.overlay, scan.on_keys)
+        scan.report.buckets_read += 1
+        if scan.base_fields:
+            self._scanned_before = {file for file in self._base if file.note_scan()}
+        if not reader.schema.key_names:
+            self._memory = await scan.view.memory(self._bucket, scan.base_fields, scan.predicate, scan.report.memory)
+            return Step(then=await self._base_jobs())
+        self._memory = await scan.view.memory(self._bucket, reader.fields, scan.on_keys, scan.report.memory)
+        if not self._memory and not self._overlay:
+            return Step(then=await self._base_jobs())
+        if scan.eager:  # Footers are fetched together, since each may be a request to another machine.
+            await map_concurrently(FileReader.open, [*self._overlay, *(self._base if scan.base_fields else ())])
+        if reader.engine.newest_wins and scan.decodes_keys:
+            self._compared = [file for file in self._base if self._is_worth_comparing(file)]
+        self._merge_bytes = sum(batch.nbytes for batch in self._memory)
+        self._merge_bytes += sum(min(8 * file.file.size, _MERGE_BYTES_PER_FILE_MAX) for file in self._overlay)
+        return Step(then=[Job(self._merge_bytes, partial(self._merge, None))])
+
+    def _is_worth_comparing(self, file: FileReader) -> bool:
+        """Comparing spares a second decoding of the keys. Only integers are quick enough for every scan."""
+        is_indexed = self._table.cache.get(INDEX, file.file.name) is not None
+        return not is_indexed and (file.has_integer_key or file not in self._scanned_before)
+
+    async def _merge(self, place: Place | None) -> Step:
+        """The rows of one range of the keys in level 0 and memory. Only a filter on the key may come before this."""
+        scan = self._scan
+        reader = self._reader
+        self._release_merge_holds()
+        # The sorted copy of uncommitted rows counts with them, beyond what a job may reserve.
+        granted = min(self._merge_bytes, self._share.limit // 4)
+        surplus = max(0, sum(batch.nbytes for batch in self._memory) - granted)
+        self._merge_holds.append(self._table.budget.buffers.take(surplus))
+        # When the newest version wins, a row of the base matters only if it could pass the filter.
+        base = self._base if reader.engine.newest_wins else [f for f in reader.base if f.may_match(scan.on_keys)]
+        if self._ranges is None:
+            runs = [partial(self._memory_run, number) for number in range(len(await self._sorted_memory()))]
+            self._ranges = await reader.open_ranges(self._overlay, runs, scan.on_keys, base)
+        place = place or self._ranges.start
+        parts, following = await self._ranges.read(place)
+        rows = None
+        if parts:
+            size = sum(part.nbytes for part in parts)
+            versions = await self._compute(partial(concat, parts), size)
+            if await self._keep_keys(place, versions):
+                base = [file for file in base if file not in self._compared]
+            merged = await reader.absorb(versions, base, self._hidden)
+            rows = await self._compute(lambda: scan.finished(live(merged)), size)
+        if following is None:
+            self._drop_merge()
+            return Step(rows, await self._base_jobs())
+        held = self._share.take(granted)
+        held.offer(self._drop_merge)
+        self._merge_holds.append(held)
+        return Step(rows, [Job(self._merge_bytes, partial(self._merge, following))])
+
+    async def _sorted_memory(self) -> list[pa.RecordBatch]:
+        if self._memory_runs is None and self._memory:
+            scan = self._scan
+            size = sum(batch.nbytes for batch in self._memory)
+            rows = await self._compute(lambda: _passing(concat(self._memory), scan.on_keys), size)
+            scan.report.memory.rows_passed += rows.num_rows
+            self._memory_runs = await scan.view.runs(self._bucket, self._reader, rows)
+        return self._memory_runs or []
+
+    async def _memory_run(self, number: int) -> pa.RecordBatch:
+        return (await self._sorted_memory())[number]
+
+    async def _keep_keys(self, place: Place, versions: pa.RecordBatch) -> bool:
+        """Keep a range's keys until the base is read, if there is room. If not, they must be looked up in it now."""
+        if not self._compared or place in self._newer_keys:
+            return bool(self._compared)
+        results = self._table.budget.results
+        size = 8 * versions.num_rows + sum(versions.column(name).nbytes for name in self._reader.schema.key_names)
+        if results.used + size > results.limit // 4:
+            return False
+        self._key_holds.append(results.take(size))
+        self._newer_keys[place] = await self._compute(partial(self._reader.distinct_keys, versions), size)
+        return True
+
+    def _drop_merge(self) -> None:
+        self._release_merge_holds()
+        self._memory_runs = None
+        if self._ranges:
+            self._ranges.drop_parts()
+
+    def _release_merge_holds(self) -> None:
+        while self._merge_holds:
+            self._merge_holds.pop().release()
+
+    async def _base_jobs(self) -> list[Job]:
+        scan = self._scan
+        if not scan.base_fields and not scan.predicate:  # A count needs only the manifest and the dead rows.
+            jobs = [Job(0, self._count)]
+        elif scan.eager:
+            jobs = [job for jobs in await map_concurrently(self._group_jobs, self._base) for job in jobs]
+        else:
+            return [Job(0, partial(self._next_file, 0))]
+        return self._with_last_jobs(jobs)
+
+    async def _next_file(self, number: int) -> Step:
+        """Under a limit, a file is opened only once those before it have begun to fall short."""
+        if number == len(self._base):
+            return Step(then=self._with_last_jobs([]))
+        jobs = await self._group_jobs(self._base[number])
+        return Step(then=[*jobs, Job(0, partial(self._next_file, number + 1))])
+
+    def _with_last_jobs(self, jobs: list[Job]) -> list[Job]:
+        if not self._reader.schema.key_names:
+            size_of = (lambda batch: batch.nbytes) if self._scan.predicate else (lambda batch: 0)
+            return [*jobs, *(Job(size_of(batch), partial(self._appended, batch)) for batch in self._memory)]
+        return [*jobs, Job(0, self._finish)] if self._newer_keys else jobs
+
+    async def _finish(self) -> Step:
+        """A job that follows from this one begins only after all earlier rows have been handed out."""
+
+        async def release() -> Step:
+            self.release()
+            return Step()
+
+        return Step(then=[Job(0, release)])
+
+    async def _count(self) -> Step:
+        return Step(counted(sum(file.file.rows - self._hidden.count(file.file.name) for file in self._base)))
+
+    async def _appended(self, batch: pa.RecordBatch) -> Step:
+        scan = self._scan
+        rows = await self._compute(partial(scan.finished, batch), batch.nbytes if scan.predicate else 0)
+        scan.report.memory.rows_passed += rows.num_rows
+        return Step(rows)
+
+    async def _group_jobs(self, file: FileReader) -> list[Job]:
+        scan = self._scan
+        opened = await file.open()
+        groups = self._reader.matching_groups(file, opened, scan.predicate)
+        sizes = [file.decoded_size(opened.footer, group, scan.base_fields) for group in groups]
+        scan.decoded_bytes += sum(sizes)
+        return [Job(2 * size, partial(self._group, file, group)) for group, size in zip(groups, sizes, strict=True)]
+
+    async def _group(self, file: FileReader, group: int) -> Step:
+        scan = self._scan
+        opened = await file.open()
+        selection = surviving(file, opened, group, self._hidden, scan.predicate)
+        if self._newer_keys and file in self._compared:
+            selection = _without_keys(selection, file, list(self._newer_keys.values()))
+        # Rows are worth keeping once they are wanted again, and only if the next scan could find all of them.
+        keeps = file in self._scanned_before and scan.decoded_bytes <= self._table.budget.cache.spare_room
+        rows = await file.scan(opened, group, scan.fields, selection, keeps=keeps)
+        scan.report.of_level(file.file.level).count_part(opened.footer.rows(group), rows.num_rows)
+        return Step(rows)
+
+
+def _without_keys(selection: Selection, file: FileReader, ranges: Sequence[SortedKeys]) -> Selection:
+    """Narrow a selection to the rows whose keys are in none of these ranges."""
+    schema = file.schema
+
+    def choose(rows: pa.RecordBatch) -> Indices:
+        chosen = selection.choose(rows)
+        if not len(chosen):
+            return chosen
+        keys = SortedKeys([rows.column(name) for name in schema.key_names])
+        low = keys[int(chosen[0])]
+        high = keys[int(chosen[-1])]
+        index = index_keys(keys, lazily=True)
+        stays = np.ones(rows.num_rows, np.bool_)
+        for newer in ranges:
+            part = newer.between(low, high)
+            if part.start < part.stop:
+                stays[index.find(newer, part)[1]] = False
+        return chosen[stays[chosen]]
+
+    others = [field for field in selection.fields if field.name not in schema.key_names]
+    return Selection([*schema.key_fields, *others], choose)
+
+
+def _passing(rows: pa.RecordBatch, predicate: Predicate | None) -> pa.RecordBatch:
+    return rows if predicate is None else keep(rows, flags(predicate.mask(rows)))
