@@ -61,6 +61,11 @@ class TableSchema:
     def bucket_fields(self) -> tuple[Field, ...]:
         return tuple(map(self.field, self.options.bucket_key or self.key_names))
 
+    @property
+    def has_lifts(self) -> bool:
+        """Whether other engines see new rows only after a compaction has lifted them out of level 0."""
+        return bool(self.key_names) and self.options.hides_level_0
+
     def encode(self) -> bytes:
         document = {
             "version": 3,

@@ -29,7 +29,7 @@ from rtd.lake.versions import DEFAULT_POLICY, CommitPolicy, StaleError, VersionS
 from rtd.rows.merging import merge_engine
 from rtd.tasks import map_concurrently
 
-_BUCKETS_AT_ONCE = 16
+_BUCKETS_AT_ONCE = 32
 
 
 class Outcome(NamedTuple):
@@ -70,7 +70,7 @@ class Compaction:
         self._picks = picks
         self.buckets = set(picks)
         levels = (file.level for chosen in picks.values() for pick in chosen for file in pick.files)
-        self.lets_commits_pass = not _has_lifts(versions) or all(level > 1 for level in levels)
+        self.lets_commits_pass = not versions.schema.has_lifts or all(level > 1 for level in levels)
         """Whether rows may be committed between the two steps. Their lifts may rewrite levels 0 and 1."""
 
     async def run(self) -> Outcome:
@@ -134,26 +134,22 @@ class Compaction:
 
 
 def needs_lift(versions: VersionSet) -> bool:
-    return _has_lifts(versions) and bool(versions.version.with_level_0)
+    return versions.schema.has_lifts and bool(versions.version.with_level_0)
 
 
 async def lift(versions: VersionSet, policy: CommitPolicy = DEFAULT_POLICY) -> Outcome:
     """Lift every bucket that has a level 0. Trying a damaged one again costs at most a read of the damaged file."""
     version = versions.version
-    buckets = sorted(version.with_level_0) if _has_lifts(versions) else []
+    buckets = sorted(version.with_level_0) if versions.schema.has_lifts else []
     picks = {bucket: [pick_lift(version.bucket(bucket), versions.schema.options)] for bucket in buckets}
     return await Compaction(versions, picks, policy, is_lift=True).run()
-
-
-def _has_lifts(versions: VersionSet) -> bool:
-    return bool(versions.schema.key_names) and versions.schema.options.hides_level_0
 
 
 def next_step(versions: VersionSet, candidates: set[BucketId], policy: CommitPolicy = DEFAULT_POLICY) -> Compaction:
     """One step of background work, in the buckets with the most runs. Sound buckets leave `candidates`."""
     schema, now_ms = versions.schema, versions.files.runtime.now_ms()
     folds_retractions = merge_engine(schema).folds_retractions
-    if _has_lifts(versions):
+    if versions.schema.has_lifts:
         moves = {
             bucket: pick_closing_gaps(versions.version.bucket(bucket), schema.options) for bucket in sorted(candidates)
         }

@@ -1,6 +1,9 @@
 """Writing a stream of rows as data files of bounded size."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import NamedTuple
 
 import pyarrow as pa
 
@@ -16,6 +19,7 @@ from rtd.tasks import map_concurrently
 # Rows are cut by their size in memory, which a manifest does not record. The name says that a file reached the cut,
 # so that no compaction tries to grow it further, however well it compressed.
 _FULL_SUFFIX = "-full.parquet"
+_COLUMN_COST_BYTES = 2048  # However few its rows, a column takes as long to encode as so many bytes.
 
 
 def file_bytes_max(table: TableFiles) -> int:
@@ -38,8 +42,18 @@ class _Draft:
     is_full: bool = False
 
 
+class _Encoded(NamedTuple):
+    data: memoryview
+    file: DataFile
+    opened: OpenFile | None
+    key_index: KeyIndex | None
+
+
 class FileWriter:
-    """Holds up to `at_once` files' worth of rows, and encodes them side by side."""
+    """One task writes rows to it, in order, and then finishes it.
+
+    It holds up to `at_once` files' worth of rows, and encodes them side by side.
+    """
 
     def __init__(
         self,
@@ -52,13 +66,18 @@ class FileWriter:
         changelog: bool = False,
         at_once: int = 1,
     ) -> None:
-        self._table, self._schema, self._bucket, self._level = table, schema, bucket, level
-        self._changelog, self._at_once = changelog, at_once
+        self._table = table
+        self._schema = schema
+        self._bucket = bucket
+        self._level = level
+        self._changelog = changelog
+        self._at_once = at_once
         self._drafts = [_Draft(first_sequence)]
         self._files: list[DataFile] = []
 
     async def write(self, rows: pa.RecordBatch) -> None:
-        limit, row_bytes = file_bytes_max(self._table), rows.nbytes / max(rows.num_rows, 1)
+        limit = file_bytes_max(self._table)
+        row_bytes = rows.nbytes / max(rows.num_rows, 1)
         while rows.num_rows:
             draft = self._drafts[-1]
             fitting = min(rows.num_rows, int((limit - draft.size) / max(row_bytes, 1)) + 1)
@@ -72,6 +91,24 @@ class FileWriter:
                 if len(self._drafts) > self._at_once:
                     await self._flush()
 
+    async def write_only(self, make_rows: Callable[[], pa.RecordBatch], size: int) -> list[DataFile]:
+        """Write just the rows that `make_rows` works out, and finish. `size` bounds their bytes.
+
+        If they fit in one file, they are made and encoded in one hop to a thread.
+        """
+        if size >= file_bytes_max(self._table):
+            await self.write(await self._table.runtime.compute(make_rows, size, bulk=True))
+            return await self.finish()
+        name = self._new_name(is_full=False)
+        first_sequence = self._drafts[0].first_sequence
+
+        def encode() -> _Encoded | None:
+            rows = make_rows()
+            return self._encode([rows], name, first_sequence) if rows.num_rows else None
+
+        encoded = await self._table.runtime.compute(encode, self._cost(size), bulk=True)
+        return [await self._store(encoded)] if encoded else []
+
     async def finish(self) -> list[DataFile]:
         """The files, in order. They are durable."""
         await self._flush()
@@ -79,40 +116,46 @@ class FileWriter:
 
     async def _flush(self) -> None:
         last = self._drafts[-1]
-        drafts, self._drafts = (
-            [draft for draft in self._drafts if draft.rows],
-            [_Draft(last.first_sequence + last.rows)],
-        )
+        drafts = [draft for draft in self._drafts if draft.rows]
+        self._drafts = [_Draft(last.first_sequence + last.rows)]
         self._files += await map_concurrently(self._write_file, drafts)
 
     async def _write_file(self, draft: _Draft) -> DataFile:
-        table, schema, now_ms = self._table, self._schema, self._table.runtime.now_ms()
-        suffix = _FULL_SUFFIX if draft.is_full else "-0.parquet"
-        name = f"{'changelog' if self._changelog else 'data'}-{table.runtime.uuid()}{suffix}"
-        # A merge holds a row group of each of its runs, so these shrink with the budget.
-        group_bytes = min(ROW_GROUP_BYTES, table.budget.compactions.limit // 24)
+        encode = partial(self._encode, draft.batches, self._new_name(is_full=draft.is_full), draft.first_sequence)
+        return await self._store(await self._table.runtime.compute(encode, self._cost(draft.size), bulk=True))
 
-        def encode() -> tuple[memoryview, DataFile, KeyIndex | None]:
-            rows = pa.Table.from_batches(draft.batches)
-            draft.batches.clear()
-            data, file = encode_data_file(
-                rows,
-                schema,
-                name=name,
-                level=self._level,
-                created_ms=now_ms,
-                first_sequence=draft.first_sequence,
-                group_bytes=group_bytes,
-            )
+    def _new_name(self, *, is_full: bool) -> str:
+        prefix = "changelog" if self._changelog else "data"
+        return f"{prefix}-{self._table.runtime.uuid()}{_FULL_SUFFIX if is_full else '-0.parquet'}"
+
+    def _cost(self, size: int) -> int:
+        return max(size, _COLUMN_COST_BYTES * len(self._schema.fields))
+
+    def _encode(self, batches: list[pa.RecordBatch], name: str, first_sequence: int) -> _Encoded:
+        """Runs in any thread. It empties `batches`, so that the rows are free before the file is stored."""
+        schema = self._schema
+        rows = pa.Table.from_batches(batches)
+        batches.clear()
+        data, file = encode_data_file(
+            rows,
+            schema,
+            name=name,
+            level=self._level,
+            created_ms=self._table.runtime.now_ms(),
+            first_sequence=first_sequence,
+            # A merge holds a row group of each of its runs, so these shrink with the budget.
+            group_bytes=min(ROW_GROUP_BYTES, self._table.budget.compactions.limit // 24),
+        )
+        index = None
+        if schema.has_lifts and not self._changelog:
             # Later commits look for their keys in this file. Indexing a copy of them now saves reading it back.
-            wanted = schema.options.hides_level_0 and not self._changelog
-            keys = [pa.concat_arrays(rows.column(name).chunks) for name in schema.key_names if wanted]
-            return memoryview(data).cast("B"), file, index_keys(SortedKeys(keys)) if keys else None
+            index = index_keys(SortedKeys([pa.concat_arrays(rows.column(key).chunks) for key in schema.key_names]))
+        content = memoryview(data).cast("B")
+        opened = None if self._changelog else OpenFile.of(content, file.size)
+        return _Encoded(content, replace(file, source=1) if self._level else file, opened, index)
 
-        size = max(draft.size, 2048 * len(schema.fields))
-        data, file, index = await table.runtime.compute(encode, size, bulk=True)
-        reader = FileReader(table, schema, self._bucket, file)
-        await table.storage.write(reader.path, data)
-        if not self._changelog:
-            reader.remember(OpenFile.of(data, file.size), index)
-        return replace(file, source=1) if self._level else file
+    async def _store(self, encoded: _Encoded) -> DataFile:
+        reader = FileReader(self._table, self._schema, self._bucket, encoded.file)
+        await self._table.storage.write(reader.path, encoded.data)
+        reader.remember(encoded.opened, encoded.key_index)
+        return encoded.file

@@ -6,10 +6,12 @@ from contextlib import closing
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
 import pyarrow as pa
 
-from rtd.format.kinds import REALTIME_OFFSET
+from rtd.format.kinds import REALTIME_OFFSET, SEQUENCE_NUMBER
 from rtd.format.manifests import DataFile, ManifestEntry
+from rtd.format.words import as_arrow
 from rtd.lake.bucket_reader import BucketReader
 from rtd.lake.dead_rows import DeadRows
 from rtd.lake.file_reader import DamagedFileError
@@ -18,22 +20,29 @@ from rtd.lake.files import TableFiles
 from rtd.lake.report import SourceReport
 from rtd.realtime.context import BucketState, RealtimeContext
 from rtd.realtime.progress import RealtimeCommitProgress
-from rtd.rows.batches import concat
+from rtd.rows.batches import concat, size_of
 from rtd.rows.order import groups
 from rtd.runtime import CORES
+from rtd.tasks import map_concurrently
 
 log = logging.getLogger(__name__)
 
 
 class Flush:
+    """One task runs it once, and no other flush of the bucket runs meanwhile. It moves the bucket's `prepared_end`."""
+
     def __init__(self, context: RealtimeContext, state: BucketState, table: TableFiles) -> None:
-        self._context, self._state, self._table = context, state, table
+        self._context = context
+        self._state = state
+        self._table = table
         self._schema = context.engine.schema
         self._files: list[DataFile] = []
         self._changelog: list[DataFile] = []
 
     async def run(self, end: int) -> RealtimeCommitProgress | None:
-        state, budget, offsets = self._state, self._table.budget, []
+        state = self._state
+        budget = self._table.budget
+        offsets = []
         with closing(state.store.view()) as view:
             async for piece, size in self._pieces(view.read(state.prepared_end, end, None, SourceReport())):
                 offsets += [piece[0].column(REALTIME_OFFSET)[0].as_py(), piece[-1].column(REALTIME_OFFSET)[-1].as_py()]
@@ -42,14 +51,15 @@ class Flush:
                     await (self._write_runs(batches, size) if self._schema.key_names else self._append(batches))
         if not offsets:
             return None
-        files, changelog = (
-            tuple(ManifestEntry(True, state.id, self._schema.options.buckets, file) for file in files)
-            for files in (self._files, self._changelog)
-        )
+        files = self._entries(self._files)
+        changelog = self._entries(self._changelog)
         progress = RealtimeCommitProgress(state.name, offsets[0], offsets[-1] + 1, state.prepared_end, files, changelog)
         state.prepared_end = progress.end
         state.prepared.append(progress)
         return progress
+
+    def _entries(self, files: list[DataFile]) -> tuple[ManifestEntry, ...]:
+        return tuple(ManifestEntry(True, self._state.id, self._schema.options.buckets, file) for file in files)
 
     async def _pieces(self, batches: AsyncIterator[pa.RecordBatch]) -> AsyncIterator[tuple[list[pa.RecordBatch], int]]:
         """As many rows at a time as can be sorted in the memory that compactions leave."""
@@ -57,11 +67,11 @@ class Flush:
         piece: list[pa.RecordBatch] = []
         size = 0
         async for whole in batches:
-            for batch in _slices(whole, (budget.upkeep.limit - budget.compactions.limit) // 2):
-                batch_size = batch.nbytes
+            for batch, batch_size in _slices(whole, (budget.upkeep.limit - budget.compactions.limit) // 2):
                 if piece and 2 * (size + batch_size) > budget.left_to_commits:
                     yield piece, size
-                    piece, size = [], 0
+                    piece = []
+                    size = 0
                 piece.append(batch)
                 size += batch_size
         if piece:
@@ -70,26 +80,42 @@ class Flush:
     async def _append(self, batches: list[pa.RecordBatch]) -> None:
         state = self._state
         first = max(state.next_sequence, self._context.versions.version.bucket(state.id).next_sequence)
-        writer = FileWriter(self._table, self._schema, state.id, first_sequence=first, at_once=CORES)
+        writer = self._writer(first_sequence=first)
         for batch in batches:
             await writer.write(batch)
         self._files += await writer.finish()
         state.next_sequence = self._files[-1].max_sequence + 1
 
     async def _write_runs(self, batches: list[pa.RecordBatch], size: int) -> None:
-        compute = partial(self._table.runtime.compute, size=size, bulk=True)
-        rows = await compute(partial(concat, batches))
         if self._schema.options.changelog_producer == "input":
-            self._changelog += await self._write(await compute(partial(self._unmerged, rows)), changelog=True)
-        runs = await self._runs(rows, size)
-        del rows
-        while runs:
-            self._files += await self._write(runs.pop(0))
+            self._changelog += await self._writer(changelog=True).write_only(partial(self._unmerged, batches), size)
+        if self._context.engine.folds_retractions:
+            files = await self._writer().write_only(partial(self._one_run, batches), size)
+            # The commit compares this with the numbers of other writers, so it must be that of the oldest row.
+            oldest = batches[0].column(SEQUENCE_NUMBER)[0].as_py()
+            self._files += [replace(file, min_sequence=oldest) for file in files]
+            return
+        runs = await self._runs(await self._table.runtime.compute(partial(concat, batches), size, bulk=True), size)
+        for files in await map_concurrently(self._write_run, runs):
+            self._files += files
+
+    def _one_run(self, batches: list[pa.RecordBatch]) -> pa.RecordBatch:
+        """The merged rows, all with the sequence number of the newest, which costs nothing to store or to decode.
+
+        No key is in a run twice, and the bucket's other files hold only older or only newer rows, so no order is lost.
+        """
+        run = self._context.engine.merge(concat(batches))
+        newest = np.full(run.num_rows, batches[-1].column(SEQUENCE_NUMBER)[-1].as_py(), np.int64)
+        at = run.schema.get_field_index(SEQUENCE_NUMBER)
+        return run.set_column(at, run.schema.field(at), as_arrow(newest))
+
+    async def _write_run(self, run: pa.RecordBatch) -> list[DataFile]:
+        return await self._writer().write_only(lambda: run, run.nbytes)
 
     async def _runs(self, rows: pa.RecordBatch, size: int) -> list[pa.RecordBatch]:
         engine = self._context.engine
         compute = partial(self._table.runtime.compute, size=size, bulk=True)
-        doubtful = None if engine.folds_retractions else await compute(partial(engine.doubtful, rows))
+        doubtful = await compute(partial(engine.doubtful, rows))
         if doubtful is None:
             return await compute(partial(engine.runs, rows))
         try:
@@ -113,18 +139,23 @@ class Flush:
             dead = await DeadRows.load(table, state.id, files)
             return await BucketReader(table, self._context.engine, state.id, files, dead, bulk=True).runs_of(rows)
 
-    def _unmerged(self, rows: pa.RecordBatch) -> pa.RecordBatch:
-        rows = self._context.engine.heeded(rows)
+    def _unmerged(self, batches: list[pa.RecordBatch]) -> pa.RecordBatch:
+        rows = self._context.engine.heeded(concat(batches))
         return rows.take(groups([rows.column(name) for name in self._schema.key_names])[0])
 
-    async def _write(self, rows: pa.RecordBatch, changelog: bool = False) -> list[DataFile]:
-        writer = FileWriter(self._table, self._schema, self._state.id, changelog=changelog, at_once=CORES)
-        await writer.write(rows)
-        return await writer.finish()
+    def _writer(self, *, first_sequence: int = 0, changelog: bool = False) -> FileWriter:
+        return FileWriter(
+            self._table, self._schema, self._state.id, first_sequence=first_sequence, changelog=changelog, at_once=CORES
+        )
 
 
-def _slices(rows: pa.RecordBatch, bytes_max: int) -> list[pa.RecordBatch]:
-    if not rows.num_rows or rows.get_total_buffer_size() <= bytes_max:
-        return [rows] if rows.num_rows else []
-    step = max(1, rows.num_rows * bytes_max // max(rows.nbytes, 1))
-    return [rows.slice(start, step) for start in range(0, rows.num_rows, step)]
+def _slices(rows: pa.RecordBatch, bytes_max: int) -> list[tuple[pa.RecordBatch, int]]:
+    """The rows in parts of about `bytes_max` at most, each with its size."""
+    if not rows.num_rows:
+        return []
+    size = size_of(rows)
+    if size <= bytes_max:
+        return [(rows, size)]
+    step = max(1, rows.num_rows * bytes_max // size)
+    parts = [rows.slice(start, step) for start in range(0, rows.num_rows, step)]
+    return [(part, part.nbytes) for part in parts]

@@ -9,6 +9,7 @@ import pytest
 
 from rtd.errors import CorruptionError
 from rtd.lake import compaction
+from rtd.lake.bucket_compaction import BucketCompaction
 from rtd.lake.check import check_table
 from rtd.lake.damage import discard_damaged
 from rtd.lake.expiry import expire
@@ -104,6 +105,7 @@ async def test_a_lift_that_is_tried_again_reads_only_the_damaged_file(tmp_path, 
         backend = t.table.files.storage.backend
         read, paths = backend.read, []
         monkeypatch.setattr(backend, "read", lambda path, *span: paths.append(path) or read(path, *span))
+        monkeypatch.setattr(BucketCompaction, "rewrite", lambda *_, **__: pytest.fail("level 0 was merged in vain"))
         assert (await compaction.lift(t.table)).damaged
         assert [path.rpartition("/")[2] for path in paths] == [first_file.name]
 
