@@ -83,7 +83,7 @@ class Connection:
         """A small request on a table's stream: the reply and its rows. None if it has to take its route instead."""
         if not self._sockets.are_carried or rows.get_total_buffer_size() > messages.REQUEST_BYTES_MAX:
             return None
-        message = messages.pack(request, ipc.encode(rows))
+        message = messages.pack(request, *ipc.encode_small(rows))
         if len(message) > messages.REQUEST_BYTES_MAX:
             return None
         try:

@@ -15,6 +15,7 @@ from rtd.client.transport import ArrowRows
 from rtd.errors import UnavailableError
 
 _CONTINUATION = b"\xff\xff\xff\xff"
+_END_MARK = _CONTINUATION + bytes(4)
 _BROKE_OFF = "the reply broke off before its last row; the daemon's log may say why"
 _HEADER_TYPE, _BODY_LENGTH = 1, 3  # Fields of a message.
 _RECORD_BATCH = 3  # A header type.
@@ -25,6 +26,22 @@ def encode(rows: ArrowRows) -> pa.Buffer:
     sink = pa.BufferOutputStream()
     _write(rows, sink)
     return sink.getvalue()
+
+
+def encode_small(rows: ArrowRows) -> tuple[bytes | pa.Buffer, ...]:
+    """The same stream in pieces. For a few rows, opening a writer would take longer than all the rest."""
+    if isinstance(rows, pa.RecordBatch) and _is_flat(schema := rows.schema.serialize().to_pybytes()):
+        return schema, rows.serialize(), _END_MARK
+    return (encode(rows),)
+
+
+@lru_cache(64)
+def _is_flat(schema: bytes) -> bool:
+    """Whether no column can have a dictionary, which takes messages of its own."""
+    return not any(
+        pa.types.is_nested(kind) or isinstance(kind, pa.DictionaryType | pa.RunEndEncodedType | pa.BaseExtensionType)
+        for kind in _schema(schema).types
+    )
 
 
 def encoded_size(rows: ArrowRows) -> int:
@@ -40,7 +57,7 @@ def _write(rows: ArrowRows, sink: pa.NativeFile) -> None:
 
 def decode_whole(stream: bytes) -> pa.Table:
     """The quick way for a small reply that has arrived in full."""
-    if not stream.endswith(_CONTINUATION + bytes(4)):
+    if not stream.endswith(_END_MARK):
         raise UnavailableError(_BROKE_OFF)
     return pa.ipc.open_stream(stream).read_all()
 

@@ -26,8 +26,8 @@ _DECLINED_FOR_S = 60.0
 class Sockets:
     """A pool. A socket is idle, spent, or held by the one call that is waiting for its reply.
 
-    Calls take and return sockets, and a sweeper task closes those that are spent or have been idle for long. The
-    sweeper runs only while a socket is open, and `close` ends it.
+    Calls take and return sockets, and a sweeper task closes those that are spent or have been idle for long, and
+    fails the calls whose replies are overdue. It runs only while a socket is open, and `close` ends it.
     """
 
     def __init__(self, connect: Callable[[str], Awaitable[Socket]]) -> None:
@@ -35,6 +35,7 @@ class Sockets:
         self._idle: defaultdict[str, list[tuple[Socket, float]]] = defaultdict(list)
         """By path, with the time of the last use. The most recent is last."""
         self._spent: list[Socket] = []
+        self._deadlines: dict[asyncio.Timeout, float] = {}
         self._count = 0
         self._declined_until = 0.0
         self._sweeper: asyncio.Task[None] | None = None
@@ -51,9 +52,14 @@ class Sockets:
         if socket is None and (socket := await self._open(path)) is None:
             return None
         try:
-            async with asyncio.timeout(_REPLY_WAIT_S):
-                await socket.send_bytes(request)
-                reply = await socket.receive()
+            # The sweeper sets this deadline off, since a timer of its own is a real part of a small call's cost.
+            async with asyncio.timeout(None) as deadline:
+                self._deadlines[deadline] = time.monotonic() + _REPLY_WAIT_S
+                try:
+                    await socket.send_bytes(request)
+                    reply = await socket.receive()
+                finally:
+                    del self._deadlines[deadline]
             if reply.type is not aiohttp.WSMsgType.BINARY:
                 raise ConnectionResetError("the stream was closed")
         except BaseException as error:
@@ -114,7 +120,11 @@ class Sockets:
     async def _sweep(self) -> None:
         while self._count:
             await asyncio.sleep(_SWEEP_INTERVAL_S)
-            self._retire(idle_since=time.monotonic() - IDLE_S)
+            now = time.monotonic()
+            for deadline, due in self._deadlines.items():
+                if due <= now and not deadline.expired():
+                    deadline.reschedule(0)
+            self._retire(idle_since=now - IDLE_S)
             await self._close_spent()
 
     def _retire(self, idle_since: float) -> None:

@@ -83,7 +83,7 @@ async def lookup(call: Call) -> None:
     form = _form_of_body(call)
     async with Body(call) as body:
         found = await table.lookup(await body.rows(table.schema, *form))
-    with call.service.engine.budget.scans.take(found.get_total_buffer_size()):
+    with call.service.engine.budget.results.take(found.get_total_buffer_size()):
         stream = RowStream(call, media_type, found.schema, {})
         for batch in found.to_batches():
             await stream.write(batch)

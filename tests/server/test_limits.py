@@ -225,7 +225,7 @@ def test_a_client_that_stops_reading_is_dropped_and_holds_nothing(server, http, 
     with http.open("GET", f"{large}/{target}") as response:
         http.post(f"{large}/rows", json=ROWS).ok()
         eventually(lambda: broken_off(http, route) == before + 1)
-        assert server.engine.budget.scans.used == 0
+        assert server.engine.budget.scans.used == server.engine.budget.results.used == 0
         assert f"dropped a client of {large}/" in caplog.text
         with pytest.raises((IncompleteRead, ConnectionError)):
             response.read()
@@ -255,6 +255,25 @@ def test_a_client_that_reads_slowly_is_dropped_only_once_its_scan_keeps_writers_
         finally:
             server.portal.call(others.release)
     assert budget.held_for_readers == 0
+
+
+@pytest.mark.parametrize("accept", [ARROW, CSV])
+def test_scans_that_nobody_reads_keep_nobody_waiting(tmp_path, accept):
+    path = "/v1/tables/t"
+    with running_server(tmp_path, memory="64MiB", client_timeout="5m") as server, ExitStack() as unread:
+        http = server.http
+        budget = server.engine.budget
+        http.put(path, json=ORDERS).ok()
+        for part in range(6):
+            write_arrow(http, path, wide_rows(part * 5000, 5000)).ok()
+        http.post(f"{path}/commit").ok()
+        for _ in range(50):
+            assert unread.enter_context(http.open("GET", f"{path}/rows", headers={"accept": accept})).status == 200
+        http.post(f"{path}/rows", json=ROWS).ok()
+        assert http.post(f"{path}/lookup", json=[{"id": 1}]).rows == ROWS[:1]
+        assert len(http.get(f"{path}/rows", where="id between 10000 and 10009").rows) == 10
+        assert (broken_off(http, "scan"), budget.requests.stalls) == (0, 0)
+        assert budget.results.used < 50 * 512 * KIB
 
 
 def test_an_idle_follower_is_kept_until_it_leaves(http, orders):
