@@ -144,6 +144,9 @@ class EngineTransport:
     async def lookup(self, table: str, keys: ArrowRows) -> pa.Table:
         return await (await self.engine.table(table)).lookup(keys)
 
+    async def get(self, table: str, key: Document) -> None:
+        return None
+
     @asynccontextmanager
     async def scan(
         self,

@@ -79,11 +79,16 @@ class Connection:
         finally:
             await self._session.close()
 
-    async def ask(self, path: str, request: Request, rows: ArrowRows) -> tuple[Reply, bytes] | None:
+    async def ask(self, path: str, request: Request, rows: ArrowRows | None = None) -> tuple[Reply, bytes] | None:
         """A small request on a table's stream: the reply and its rows. None if it has to take its route instead."""
-        if not self._sockets.are_carried or rows.get_total_buffer_size() > messages.REQUEST_BYTES_MAX:
+        if not self._sockets.are_carried:
             return None
-        message = messages.pack(request, *ipc.encode_small(rows))
+        if rows is not None and rows.get_total_buffer_size() > messages.REQUEST_BYTES_MAX:
+            return None
+        try:
+            message = messages.pack(request) if rows is None else messages.pack(request, *ipc.encode_small(rows))
+        except UnicodeError:  # Half of a surrogate pair, which the route's checks will name.
+            return None
         if len(message) > messages.REQUEST_BYTES_MAX:
             return None
         try:

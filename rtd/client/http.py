@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from contextlib import suppress
+from datetime import date
 from functools import lru_cache
 from urllib.parse import quote
 
@@ -13,13 +14,14 @@ from rtd.client.connection import PATIENT, PROMPT, Connection
 from rtd.client.database import RETRY_S, Database
 from rtd.client.transport import ArrowRows, Document, Opening, WriteResult
 from rtd.errors import InvalidInputError, TooLargeError
-from rtd.rows.messages import Request
+from rtd.rows.messages import Request, row_of
 
 DEFAULT_URL = "http://127.0.0.1:8470"
 
 _LOOKUP = Request("lookup")
 # More keys would often find more than a stream carries, and so be looked up twice.
 _STREAM_KEYS_MAX = 1024
+_JSON_KEY_TYPES = (int, str, date)
 
 
 def connect(
@@ -116,6 +118,19 @@ class HttpTransport:
                 if answer := await self._http.ask(table_path(table, "/stream"), _LOOKUP, keys):
                     return ipc.decode_single(answer[1])
         return await self._http.fetch(table_path(table, "/lookup"), keys)
+
+    async def get(self, table: str, key: Document) -> list[Document] | None:
+        for value in key.values():
+            if type(value) not in _JSON_KEY_TYPES:
+                return None
+        answer = await self._http.ask(table_path(table, "/stream"), Request("get", key=key))
+        if answer is None:
+            return None
+        reply, rows = answer
+        if rows:
+            return list(ipc.decode_single(rows).to_pylist())
+        row = row_of(reply)
+        return [] if row is None else [row]
 
     def scan(
         self,

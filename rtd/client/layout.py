@@ -69,7 +69,7 @@ class Layout:
         keys = [self.schema.by_name[name] for name in self.schema.primary_keys]
         if not keys or any(key.type.root in FLOATS for key in keys):
             return None
-        return Shortcut(keys, self.schema.primary_keys)
+        return target_of(self.schema).key_shortcut
 
     @cached_property
     def _unrounded(self) -> TableSchema:

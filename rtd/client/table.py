@@ -13,7 +13,7 @@ from rtd.client.layout import LayoutCache
 from rtd.client.parts import checked_parts
 from rtd.client.rows import Rows
 from rtd.client.session import Session
-from rtd.client.small_calls import Found, SmallCalls
+from rtd.client.small_calls import SmallCalls
 from rtd.client.transport import ArrowRows, WriteResult
 from rtd.client.writer import BufferedWriter
 from rtd.errors import CorruptionError, InvalidInputError, RtdError, TooLargeError, UnavailableError
@@ -68,11 +68,19 @@ class Table:
         """The row with this primary key, or None."""
         if not key:
             raise InvalidInputError("get needs the primary key, as in get(id=42)")
-        return (await self._find([key])).row()
+        plain = (await self._layouts.get()).plain_keys(key)
+        rows = await self._small.gets.call(plain) if plain else None
+        if rows is None:
+            rows = (await self._look_up_alone([key])).to_pylist()
+        return rows[0] if rows else None
 
     async def lookup(self, keys: object) -> pa.Table:
         """The rows that exist for these primary keys."""
-        return (await self._find(keys)).table()
+        if type(keys) in (dict, list):
+            plain = (await self._layouts.get()).plain_keys(keys)
+            if plain and (found := await self._small.lookups.call(plain)) is not None:
+                return found
+        return await self._look_up_alone(keys)
 
     def scan(
         self,
@@ -139,15 +147,9 @@ class Table:
         """The last durable sequence of a producer, or None if the table does not know it."""
         return await self._session.retry(lambda transport: transport.progress(self.name, producer))
 
-    async def _find(self, keys: object) -> Found:
-        if type(keys) in (dict, list):
-            plain = (await self._layouts.get()).plain_keys(keys)
-            if plain and (found := await self._small.lookups.call(plain)):
-                return found
-        return Found(
-            await self._with_arrow(
-                keys, lambda rows: self._session.retry(lambda transport: transport.lookup(self.name, rows))
-            )
+    async def _look_up_alone(self, keys: object) -> pa.Table:
+        return await self._with_arrow(
+            keys, lambda rows: self._session.retry(lambda transport: transport.lookup(self.name, rows))
         )
 
     async def _write(

@@ -80,6 +80,9 @@ class Transport(Protocol):
 
     async def lookup(self, table: str, keys: ArrowRows) -> pa.Table: ...
 
+    async def get(self, table: str, key: Document) -> list[Document] | None:
+        """A quicker `lookup` of one key: a list of its row, if it exists. None if there is no quicker way for it."""
+
     def scan(
         self,
         table: str,

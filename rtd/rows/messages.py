@@ -4,10 +4,17 @@ Each is one binary WebSocket message: a JSON object on one line, and then an Arr
 answered before the next is read, so no message needs an id. docs/http.md describes the fields.
 """
 
-from typing import Annotated, Literal, TypeVar
+import math
+from collections.abc import Sequence
+from datetime import date, datetime, time
+from decimal import Decimal
+from typing import Annotated, Any, Literal, TypeVar
+from zoneinfo import ZoneInfo
 
 import msgspec
+import pyarrow as pa
 
+from rtd.format.types import BINARIES, FLOATS, INTEGERS, TEXTS, TIMESTAMPS, Field
 from rtd.units import KIB, MIB
 
 PROTOCOL = "rtd.v1"
@@ -17,13 +24,25 @@ REQUEST_BYTES_MAX = 128 * KIB
 REPLY_ROWS_BYTES_MAX = MIB
 """A lookup that finds more is refused with 413. Its route can send any amount, at the reader's pace."""
 
+_JSON_ROOTS = frozenset(("BOOLEAN", *INTEGERS, *FLOATS, *TEXTS))
+_TYPE_NAMES = {
+    **dict.fromkeys(BINARIES, "bytes"),
+    **dict.fromkeys(TIMESTAMPS, "timestamp"),
+    "DATE": "date",
+    "TIME": "time",
+    "DECIMAL": "decimal",
+}
+_PYTHON_TYPES = {"bytes": bytes, "timestamp": datetime, "date": date, "time": time, "decimal": Decimal}
+
 _Sequence = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 
 
 class Request(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True):
-    op: Literal["write", "delete", "lookup"]
+    op: Literal["write", "delete", "lookup", "get"]
     producer: str | None = None
     sequence: _Sequence | None = None
+    key: dict[str, int | str] | None = None
+    """For `get`, which spares one row the fixed cost of Arrow in both directions."""
 
 
 class Failure(msgspec.Struct):
@@ -37,6 +56,9 @@ class Reply(msgspec.Struct, omit_defaults=True):
     offset: int = 0
     duplicate: bool = False
     error: Failure | None = None
+    row: dict[str, Any] | None = None
+    types: dict[str, str] = {}
+    """For the columns of `row` that JSON holds as text, what they are."""
 
 
 Head = TypeVar("Head", Request, Reply)
@@ -55,3 +77,33 @@ def unpack(message: bytes, kind: type[Head]) -> tuple[Head, bytes]:
         return msgspec.json.decode(head, type=kind), rows
     except (msgspec.DecodeError, RecursionError) as error:
         raise ValueError(str(error)) from None
+
+
+def reply_with_row(found: pa.Table, fields: Sequence[Field]) -> Reply | None:
+    """The reply to a `get`, or None if JSON cannot hold the row exactly and it must go as Arrow."""
+    types = {}
+    for field in fields:
+        root = field.type.root
+        if root in _JSON_ROOTS:
+            continue
+        if root not in _TYPE_NAMES or (root in TIMESTAMPS and field.type.precision > 6):
+            return None
+        types[field.name] = _TYPE_NAMES[root]
+    if not found.num_rows:
+        return Reply(200)
+    row = found.to_pylist()[0]
+    for value in row.values():
+        if type(value) is float and not math.isfinite(value):
+            return None
+    return Reply(200, row=row, types=types)
+
+
+def row_of(reply: Reply) -> dict[str, Any] | None:
+    """The row of a reply to a `get`, with the values that Arrow would have given."""
+    row = reply.row
+    if row is not None:
+        for name, kind in reply.types.items():
+            if row[name] is not None:
+                value: Any = msgspec.convert(row[name], _PYTHON_TYPES[kind])
+                row[name] = value.replace(tzinfo=ZoneInfo("UTC")) if kind == "timestamp" and value.tzinfo else value
+    return row

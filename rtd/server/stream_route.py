@@ -14,6 +14,7 @@ from rtd.engine import Table
 from rtd.errors import InvalidInputError, TooLargeError
 from rtd.rows import messages
 from rtd.rows.batches import concat, empty
+from rtd.rows.casting.target import target_of
 from rtd.rows.decoding.ipc import END_OF_STREAM
 from rtd.rows.media import ARROW
 from rtd.rows.messages import PROTOCOL, REPLY_ROWS_BYTES_MAX, Failure, Reply, Request
@@ -67,12 +68,18 @@ async def _answer(call: Call, message: bytes | None) -> bytes:
     status = BROKEN
     try:
         request, rows = _parse(message)
-        route = "lookup" if request.op == "lookup" else "write"
+        route = "lookup" if request.op in ("lookup", "get") else "write"
         service.access.check(call.headers, Scope.READ if route == "lookup" else Scope.WRITE)
         table = await call.table()
-        async with Body(call, received=rows) as body:
-            batch = await body.rows(table.schema, ARROW)
-            reply = await (_lookup(table, batch) if route == "lookup" else _write(table, request, batch))
+        if request.op == "get":
+            reply = await _get(table, request.key)
+        else:
+            async with Body(call, received=rows) as body:
+                batch = await body.rows(table.schema, ARROW)
+                if request.op == "lookup":
+                    reply = _as_arrow(await _lookup(table, batch))
+                else:
+                    reply = await _write(table, request, batch)
         status = 200
         return reply
     except Exception as failure:
@@ -101,11 +108,26 @@ async def _write(table: Table, request: Request, rows: pa.Table | pa.RecordBatch
     return messages.pack(Reply(200, result.rows, result.offset, result.duplicate))
 
 
-async def _lookup(table: Table, keys: pa.Table | pa.RecordBatch) -> bytes:
+async def _get(table: Table, key: dict[str, int | str] | None) -> bytes:
+    schema = table.schema
+    keys = target_of(schema).key_shortcut.batch([key])
+    if keys is None:
+        raise InvalidInputError("a get takes a key with exactly the primary key's columns, in their own types")
+    found = await _lookup(table, keys)
+    # After an alteration the row may have other columns than `schema` says, and Arrow describes itself.
+    reply = messages.reply_with_row(found, schema.fields) if table.schema is schema else None
+    return _as_arrow(found) if reply is None else messages.pack(reply)
+
+
+async def _lookup(table: Table, keys: pa.Table | pa.RecordBatch) -> pa.Table:
     found = await table.lookup(keys)
     # The first size is quick to find, but it counts the whole of the buffers that the rows are slices of.
     if found.get_total_buffer_size() > REPLY_ROWS_BYTES_MAX and found.nbytes > REPLY_ROWS_BYTES_MAX:
         raise TooLargeError(f"the rows pass {format_size(REPLY_ROWS_BYTES_MAX)}; look them up with POST .../lookup")
+    return found
+
+
+def _as_arrow(found: pa.Table) -> bytes:
     batches = found.to_batches()
     batch = concat(batches) if batches else empty(found.schema)
     return messages.pack(Reply(200), found.schema.serialize(), batch.serialize(), END_OF_STREAM)

@@ -50,3 +50,14 @@ async def test_batches_without_a_body_are_read():
         writer.write(empty)
         writer.write(empty)
     assert (await decode(pieces(sink.getvalue().to_pybytes(), 5))).num_rows == 6
+
+
+WORDS = pa.array(["a", "b", "a"]).dictionary_encode()
+
+
+@pytest.mark.parametrize(
+    "column", [pa.array(["a", None, "c"]), pa.array([], pa.int8()), WORDS, pa.StructArray.from_arrays([WORDS], ["w"])]
+)
+def test_a_small_request_is_the_same_stream_as_any_other(column):
+    batch = pa.record_batch({"v": column})[1:]
+    assert b"".join(ipc.encode_small(batch)) == ipc.encode(batch).to_pybytes()

@@ -3,7 +3,7 @@
 import asyncio
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from datetime import UTC, date, datetime, timedelta, timezone
+from datetime import UTC, date, datetime, time, timedelta, timezone
 from decimal import Decimal
 
 import pytest
@@ -64,7 +64,7 @@ async def test_64_tasks_share_each_request(orders, requests):
             assert await orders.get(id=task) == order(task, "4")
         await orders.delete({"id": task})
 
-    await orders.get(id=0)
+    await orders.lookup({"id": 0})
     await asyncio.gather(*map(work, range(64)))
     assert (requests.write, requests.lookup) == ([64] * 6, [1] + [64] * 5)
     assert await orders.count() == 0
@@ -139,7 +139,40 @@ async def test_joined_lookups_match_keys_of_every_plain_type(db, requests):
     assert (first, second, none, some.to_pylist(), empty.to_pylist()) == (row, row, None, [row], [])
     assert first["tags"] is not second["tags"]
     assert empty.schema == some.schema
-    assert requests.lookup == [7]
+    assert sorted(requests.lookup) == [3, 4]
+
+
+@pytest.mark.parametrize(
+    ("kind", "values"),
+    [
+        ("BIGINT", [2**63 - 1, -(2**63)]),
+        ("DOUBLE", [1.0, -0.0, 1e22, 5e-324, float("nan"), float("-inf")]),
+        ("FLOAT", [0.1]),
+        ("BOOLEAN", [False]),
+        ("STRING", ["", 'é\n\0"😀', "2024-01-01"]),
+        ("BYTES", [b"", b"\xff\n"]),
+        ("DECIMAL(38, 10)", [Decimal("0"), Decimal("1e-10"), Decimal("-" + "9" * 28 + ".5")]),
+        ("DATE", [date.min, date.max]),
+        ("TIME(3)", [time(0), time(23, 59, 59, 999000)]),
+        ("TIMESTAMP(6)", [datetime.min, datetime.max]),
+        ("TIMESTAMP_LTZ(6)", [datetime(1969, 12, 31, 23, 59, 59, 1, UTC)]),
+        ("MAP<STRING, DATE>", [{"a": date.min}]),
+    ],
+)
+async def test_a_lone_get_gives_the_very_values_that_a_lookup_does(db, kind, values):
+    table = await db.create_table("t", {"id": "INT", "day": "DATE", "v": kind}, primary_key=["id", "day"])
+    for id, value in enumerate([*values, None]):
+        key = {"id": id, "day": date(2024, 2, 1)}
+        assert await table.get(**key) is None
+        await table.write(key | {"v": value})
+        assert repr([await table.get(**key)]) == repr((await table.lookup(key)).to_pylist())
+
+
+async def test_a_lone_get_with_a_key_that_does_not_fit_names_its_column(db):
+    table = await db.create_table("t", {"n": "INT", "s": "STRING"}, primary_key=["n", "s"])
+    for key, column in [({"n": 2**40, "s": ""}, "n"), ({"n": 2**70, "s": ""}, "n"), ({"n": 1, "s": "\ud800"}, "s")]:
+        with pytest.raises(rtd.InvalidInputError, match=f"column '{column}'"):
+            await table.get(**key)
 
 
 async def test_joined_calls_follow_a_table_that_was_made_again(db, orders):

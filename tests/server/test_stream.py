@@ -68,6 +68,8 @@ def test_writes_deletes_and_lookups_are_answered_and_counted_as_on_their_routes(
     [
         ("text", "binary"),
         (b"", "not a request"),
+        (b'{"op": "get"}', "primary key"),
+        (b'{"op": "get", "key": {"n": 1}}', "primary key"),
         (b"[" * 50_000, "not a request"),
         (message(ROWS, op="truncate"), "op"),
         (message(ROWS, op="write", ack="committed"), "ack"),
@@ -84,6 +86,20 @@ def test_a_bad_request_keeps_nothing_and_the_stream_goes_on(server, orders, sent
         assert (reply["status"], reply["error"]["code"]) == (400, "invalid_input")
         assert cause in reply["error"]["message"]
         assert ask(socket, ROWS, op="write")["offset"] == 3
+
+
+def test_a_get_is_json_both_ways(server, http):
+    columns = [{"name": "id", "type": "INT"}, {"name": "day", "type": "DATE"}]
+    http.put("/v1/tables/days", json={"columns": columns, "primary_key": ["id"]}).ok()
+    row = {"id": 1, "day": "2024-02-29"}
+    http.post("/v1/tables/days/rows", json=row).ok()
+    with open_stream(server.url, "/v1/tables/days/stream") as socket:
+        assert reply_to(socket, b'{"op": "get", "key": {"id": 1}}') == {
+            "status": 200,
+            "row": row,
+            "types": {"day": "date"},
+        }
+        assert reply_to(socket, b'{"op": "get", "key": {"id": 2}}') == {"status": 200}
 
 
 def test_requests_that_are_sent_ahead_are_answered_in_order(server, orders):

@@ -28,6 +28,8 @@ class Target:
     row_bytes: int
     """The least that a row takes in memory, however little of it was sent."""
     shortcut: Shortcut
+    key_shortcut: Shortcut
+    """For rows that have the primary key's columns and no other."""
 
 
 _targets: dict[int, Target] = {}
@@ -48,6 +50,7 @@ def target_of(schema: TableSchema) -> Target:
             required=required,
             row_bytes=sum(_slot_bytes(field.type) for field in fields),
             shortcut=Shortcut(fields, [fields[at].name for at in required]),
+            key_shortcut=Shortcut([schema.by_name[name] for name in schema.primary_keys], schema.primary_keys),
         )
         weakref.finalize(schema, _targets.pop, id(schema), None)
     return target

@@ -13,8 +13,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rtd.errors import InvalidInputError, TooLargeError
+from rtd.format.schema import TableSchema
+from rtd.format.types import parse_field
 from rtd.rows import media
-from rtd.rows.decoding import decode
+from rtd.rows.decoding import decode, decode_in_place
 from rtd.units import MIB
 from tests.rows.samples import MEDIA_TYPES, decoded, encoded, schema_of
 
@@ -209,3 +211,31 @@ def test_unknown_media_types_and_encodings_are_named():
         decode(b"", "text/html", TEXTS, limit_bytes=MIB)
     with pytest.raises(InvalidInputError, match="'br'"):
         decode(b"", media.CSV, TEXTS, limit_bytes=MIB, encoding="br")
+
+
+def test_only_a_whole_uncompressed_batch_of_the_tables_own_types_is_read_in_place():
+    fields = (parse_field({"name": "id", "type": "BIGINT"}), parse_field({"name": "note", "type": "STRING"}))
+    schema = TableSchema(0, fields, 2, (), (), {})
+    batch = pa.record_batch([[1, 2], ["one", "two"]], schema=schema.arrow)
+
+    def stream(*batches, **options):
+        sink = pa.BufferOutputStream()
+        with pa.ipc.new_stream(sink, batches[0].schema, options=pa.ipc.IpcWriteOptions(**options)) as writer:
+            for each in batches:
+                writer.write(each)
+        return sink.getvalue().to_pybytes()
+
+    def read(body, limit_bytes=10_000):
+        return decode_in_place(body, schema, limit_bytes=limit_bytes)
+
+    body = stream(batch)
+    assert read(body) == batch
+    others = [stream(batch, batch), stream(batch, compression="zstd"), stream(batch.select([1, 0])), body + body[-8:]]
+    assert [read(other) for other in others] == [None] * 4
+    assert read(body, len(body) - 1) is None
+    assert read(body.replace(b"two", b"t\xffo")) is None
+    assert [cut for cut in range(len(body)) if read(body[:cut]) is not None] == []
+    for at in range(len(body)):
+        damaged = body[:at] + bytes([body[at] ^ 0xFF]) + body[at + 1 :]
+        if (rows := read(damaged)) is not None:
+            assert pa.Table.from_batches([rows]) == decode(damaged, media.ARROW, schema, limit_bytes=10_000)
