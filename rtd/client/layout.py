@@ -102,6 +102,9 @@ class LayoutCache:
         self._expiry = 0.0
         self._lock = asyncio.Lock()
 
+    def expire(self) -> None:
+        self._expiry = 0.0
+
     async def get(self, doubted: Layout | None = None) -> Layout:
         """The layout, fetched again if it is old or `doubted`. Tasks that ask at the same time share one request."""
         if doubted is None and self._known is not None and time.monotonic() <= self._expiry:

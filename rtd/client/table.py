@@ -126,7 +126,10 @@ class Table:
 
     async def alter(self, changes: Sequence[Mapping[str, Any]]) -> None:
         """Apply `add`, `rename`, `drop` and `retype` changes, all or none. Never retried: twice is not harmless."""
-        await self._session.transport.alter(self.name, [dict(change) for change in changes])
+        try:
+            await self._session.transport.alter(self.name, [dict(change) for change in changes])
+        finally:
+            self._layouts.expire()
 
     async def describe(self) -> dict[str, Any]:
         """The definition and the present state."""

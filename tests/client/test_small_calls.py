@@ -121,6 +121,16 @@ async def test_no_call_settles_how_anothers_values_are_read(db, kind, ambiguous,
     assert [type(result) for result in results] == [rtd.WriteResult, rtd.InvalidInputError]
 
 
+async def test_text_is_no_longer_joined_once_its_column_has_become_a_date(db):
+    table = await db.create_table("t", {"id": "INT", "v": "STRING"})
+    await table.write({"v": "text"})
+    await table.alter([{"drop": "v"}, {"add": {"name": "v", "type": "DATE"}}])
+    results = await asyncio.gather(
+        *(table.write({"v": v}) for v in ("13/02/2024", "01/02/2024")), return_exceptions=True
+    )
+    assert [type(result) for result in results] == [rtd.WriteResult, rtd.InvalidInputError]
+
+
 async def test_joined_lookups_match_keys_of_every_plain_type(db, requests):
     columns = {"d": "DATE", "p": "DECIMAL(9, 2)", "at": "TIMESTAMP_LTZ(3)", "b": "BYTES", "s": "VARCHAR(3)"}
     table = await db.create_table("t", columns | {"tags": "ARRAY<INT>"}, primary_key=list(columns))
