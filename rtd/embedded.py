@@ -13,7 +13,7 @@ import pyarrow as pa
 from rtd.client.database import RETRY_S, Database
 from rtd.client.transport import ArrowRows, Batches, Document, Opening, WriteResult
 from rtd.engine import Engine, EngineSettings, open_engine
-from rtd.errors import RtdError, UnavailableError
+from rtd.errors import UnavailableError
 from rtd.format.definition import TableDefinition
 from rtd.sql import run_query
 from rtd.units import parse_duration, parse_size
@@ -134,11 +134,7 @@ class EngineTransport:
         target = await self.engine.table(table)
         result = await target.write(rows, delete=delete, producer=producer, sequence=sequence, borrowed=True)
         if committed:
-            try:
-                await target.commit(result.offset)
-            except RtdError as error:
-                # Whatever the cause, another type of error would say that nothing was kept.
-                raise UnavailableError(f"the rows are in the log, but not committed: {error}") from error
+            await target.commit_write(result)
         return WriteResult(result.rows, result.offset, result.duplicate)
 
     async def lookup(self, table: str, keys: ArrowRows) -> pa.Table:

@@ -12,6 +12,8 @@ from typing import Generic, TypeVar
 import anyio
 from anyio.abc import TaskGroup
 
+from rtd.errors import CorruptionError, RtdError
+
 T = TypeVar("T")
 R = TypeVar("R")
 
@@ -20,15 +22,26 @@ log = logging.getLogger(__name__)
 
 @asynccontextmanager
 async def task_group() -> AsyncIterator[TaskGroup]:
-    """A task group that raises its first error as it is, so that callers can catch it by type."""
+    """A task group that raises one error as it is, so that callers can catch it by type.
+
+    Of several it raises the gravest, and logs those that say something else.
+    """
     try:
         async with anyio.create_task_group() as group:
             yield group
     except BaseExceptionGroup as errors:
-        first, *others = errors.exceptions
-        for other in others:
-            log.debug("a sibling task failed as well", exc_info=other)
-        raise first from first.__cause__
+        gravest = max(errors.exceptions, key=_gravity)
+        for other in errors.exceptions:
+            if type(other) is not type(gravest):
+                log.warning("another task failed as well: %r", other)
+        raise gravest from gravest.__cause__
+
+
+def _gravity(error: BaseException) -> int:
+    """An error that nobody expected is the gravest, then damage, and least one that a retry or a reload mends."""
+    if not isinstance(error, RtdError):
+        return 3
+    return 2 if isinstance(error, CorruptionError) else int(error.status >= 500)
 
 
 async def map_concurrently(work: Callable[[T], Awaitable[R]], items: Iterable[T], limit: int = 8) -> list[R]:
@@ -68,8 +81,20 @@ class Reply(Generic[T]):
             self._error = error
             self._given.set()
 
-    async def wait(self) -> T:
-        await self._given.wait()
+    @property
+    def is_given(self) -> bool:
+        return self._given.is_set()
+
+    async def wait(self, timeout_s: float | None = None, too_late: Callable[[], Exception] = TimeoutError) -> T:
+        """If the time runs out first, the error of `too_late` becomes the answer."""
+        timer = None
+        if timeout_s is not None:
+            timer = asyncio.get_running_loop().call_later(timeout_s, lambda: self.fail(too_late()))
+        try:
+            await self._given.wait()
+        finally:
+            if timer:
+                timer.cancel()
         if self._error is not None:
             raise self._error
         return self._value

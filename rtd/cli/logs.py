@@ -25,9 +25,9 @@ def export(
     import pyarrow as pa
 
     from rtd.cli.output import Output
-    from rtd.engine import list_logs
     from rtd.format.kinds import OFFSET_COLUMN
     from rtd.server import load_config
+    from rtd.wal import list_logs
 
     output = Output(format, escape_formulas)
     folder = load_config(config, {"state_dir": state_dir}).state_dir

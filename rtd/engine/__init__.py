@@ -1,10 +1,8 @@
-"""Running tables: the log, bucket tasks, commits, upkeep, ownership and recovery."""
+"""Running tables: their lifecycle, ownership, write pipeline, commits and upkeep."""
 
+from rtd.engine.commands import OffsetMovedError, WriteResult
 from rtd.engine.engine import Engine, open_engine
-from rtd.engine.export import StoredLog, list_logs
 from rtd.engine.feed import ChangeFeed
-from rtd.engine.ingest import WriteResult
-from rtd.engine.reading import Moment
 from rtd.engine.reporting import TableStatistics
 from rtd.engine.settings import EngineSettings
 from rtd.engine.table import Table
@@ -13,11 +11,9 @@ __all__ = [
     "ChangeFeed",
     "Engine",
     "EngineSettings",
-    "Moment",
-    "StoredLog",
+    "OffsetMovedError",
     "Table",
     "TableStatistics",
     "WriteResult",
-    "list_logs",
     "open_engine",
 ]

@@ -1,26 +1,24 @@
 """The engine: one task group that owns every running table."""
 
 import logging
-from collections.abc import AsyncIterator, Iterator
-from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
-from functools import partial
-from pathlib import Path
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from weakref import WeakValueDictionary
 
 import anyio
 from anyio.abc import TaskGroup
 
 from rtd.backend import Backend, open_backend
+from rtd.backoff import Backoff, RetryPolicy
 from rtd.budget import Budget
 from rtd.engine import reporting
-from rtd.engine.disk import Disk, is_disk_full
-from rtd.engine.log_space import LogSpace
-from rtd.engine.ownership import put_away
+from rtd.engine.monitor import BRIEFLY_S, Part
+from rtd.engine.ownership import Inherited, check_free
 from rtd.engine.reporting import TableStatistics
+from rtd.engine.running import RunningTable
 from rtd.engine.settings import EngineSettings
 from rtd.engine.shared import Shared
-from rtd.engine.state import StateDirectory
-from rtd.engine.supervisor import State, Supervisor
+from rtd.engine.state import Closed, Dropped, Recovering
 from rtd.engine.table import Table
 from rtd.errors import (
     CorruptionError,
@@ -32,13 +30,16 @@ from rtd.errors import (
 )
 from rtd.format.definition import TableDefinition
 from rtd.lake.catalog import Catalog, full_name
+from rtd.lake.storage import StorageFullError
 from rtd.runtime import Runtime
 from rtd.tasks import map_concurrently, task_group
+from rtd.wal import Disk, LogLimits, open_logs
 
 log = logging.getLogger(__name__)
 
-_REOPEN_DELAY_S = 5.0
+_REOPENS = RetryPolicy(1.0, 5.0)
 _PRUNE_INTERVAL_S = 30.0
+_STUCK_S = 5.0
 _TABLES_AT_ONCE = 4
 
 
@@ -52,31 +53,24 @@ async def open_engine(
 ) -> AsyncIterator["Engine"]:
     """Lock the state directory and start recovering. Leaving commits and releases every table, even if cancelled."""
     runtime = runtime or Runtime()
+    budget = Budget(settings.memory_bytes, settings.write_wait_s)
+    limits = LogLimits(settings.log_bytes_max, settings.changes_retention_s, settings.write_wait_s)
     async with AsyncExitStack() as stack:
-        root = settings.state_dir.absolute()
-        with _using(root):
-            state = await runtime.block(partial(StateDirectory.lock, disk or Disk(), root, runtime.uuid()))
-            stack.callback(state.unlock)
-            space = LogSpace(state, runtime, settings)
-            await runtime.block(space.load_history)
-            logged = sorted({name for name, _ in await runtime.block(lambda: list(state.logs()))})
+        logs = await stack.enter_async_context(open_logs(settings.state_dir.absolute(), limits, runtime, budget, disk))
+        logged = sorted({name.table for name in await logs.names()})
         try:
             backend = backend or await stack.enter_async_context(
                 open_backend(settings.warehouse, settings.storage_options)
             )
         except (ValueError, OSError) as error:
             raise InvalidInputError(f"cannot open the warehouse: {error}") from error
-        budget = Budget(settings.memory_bytes, settings.write_wait_s)
-        shared = Shared(settings, runtime, budget, state, space)
         catalog = Catalog(backend, runtime, budget)
         try:
             await catalog.probe()
-        except UnavailableError as error:
-            if not (isinstance(error.__cause__, OSError) and is_disk_full(error.__cause__)):
-                raise
+        except StorageFullError as error:
             log.warning("%s; starting all the same, so that reads can go on", error)
         async with task_group() as tasks:
-            engine = Engine(shared, catalog, tasks, logged)
+            engine = Engine(Shared(settings, runtime, budget, logs), catalog, tasks, logged)
             try:
                 yield engine
             finally:
@@ -85,29 +79,31 @@ async def open_engine(
                 tasks.cancel_scope.cancel()
 
 
-@contextmanager
-def _using(state_dir: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise UnavailableError(f"cannot use the state directory {state_dir}: {error}") from error
-
-
 class Engine:
-    """Tables with a log are opened at the start, and any other when it is first used."""
+    """Tables with a log are opened at the start, and any other when it is first used.
+
+    Opening, creating and dropping a table happen under the lock of its name. A table that closes itself for lack of
+    use stays known, at the cost of its schema, so that its handles, counters and ownership last.
+    """
 
     def __init__(self, shared: Shared, catalog: Catalog, tasks: TaskGroup, logged: list[str]) -> None:
-        self.settings, self.runtime, self.budget = shared.settings, shared.runtime, shared.budget
-        self.state_id = shared.state.id
+        self.settings = shared.settings
+        self.runtime = shared.runtime
+        self.budget = shared.budget
+        self.state_id = shared.logs.id
         self.left_uncommitted: list[str] = []
         """The tables whose last commit failed at the stop."""
-        self._shared, self._catalog, self._tasks = shared, catalog, tasks
-        self._running: dict[str, tuple[Supervisor, Table]] = {}
+        self._shared = shared
+        self._logs = shared.logs
+        self._catalog = catalog
+        self._tasks = tasks
+        self._known: dict[str, RunningTable] = {}
         self._unopened: dict[str, str] = {}
         self._locks: WeakValueDictionary[str, anyio.Lock] = WeakValueDictionary()
         self._recovered = anyio.Event()
         self._is_stopping = False
-        shared.budget.buffers.on_pressure = shared.space.on_pressure = self._relieve
+        shared.budget.buffers.on_pressure = self._relieve
+        shared.logs.space.on_pressure = self._relieve
         tasks.start_soon(self._recover, logged)
         tasks.start_soon(self._prune_history)
 
@@ -117,18 +113,27 @@ class Engine:
 
     @property
     def log_stalls(self) -> int:
-        return self._shared.space.stalls
+        return self._logs.space.stalls
 
     async def recovered(self) -> None:
-        """Wait until every table with a log has been replayed, or has failed to be."""
+        """Wait until every table with a log has been replayed and committed, or has failed to be."""
         await self._recovered.wait()
 
     def problems(self) -> dict[str, str]:
-        found = {name: reporting.problem(supervisor) for name, (supervisor, _) in self._running.items()}
+        found = {running.name: reporting.problem(running) for running in self._open_tables()}
         return self._unopened | {name: problem for name, problem in found.items() if problem}
 
+    def report_slow_client(self, table: str, problem: str) -> None:
+        if running := self._find(table):
+            running.monitor.report(Part.CLIENT, problem, BRIEFLY_S)
+
     def statistics(self) -> list[TableStatistics]:
-        return [reporting.statistics(supervisor) for _, (supervisor, _) in sorted(self._running.items())]
+        return [reporting.statistics(running) for running in self._open_tables()]
+
+    def _open_tables(self) -> list[RunningTable]:
+        return [
+            running for _, running in sorted(self._known.items()) if not isinstance(running.state.lifecycle, Closed)
+        ]
 
     async def list_tables(self) -> list[str]:
         return sorted(await self._catalog.names())
@@ -138,75 +143,72 @@ class Engine:
         name = full_name(name)
         async with self._lock(name):
             created = await self._catalog.create(name, definition)
-            if created and name in self._running:  # Someone else dropped the table that we knew by this name.
-                await self._running[name][0].abort(dropped=True)
-                self._tasks.start_soon(self._keep_opening, name)
+            if created and name in self._known:
+                await self._known[name].abort(Dropped(by_another=True))
             return created
 
     async def table(self, name: str) -> Table:
-        known = self._running.get(name) or self._running.get(f"default.{name}")
-        if known is None:
+        running = self._find(name)
+        if running is None or isinstance(running.state.lifecycle, Closed):
             name = full_name(name)
             async with self._lock(name):
-                known = await self._open(name)
-        return known[1]
+                running = await self._open(name)
+        return Table(running)
 
     async def drop_table(self, name: str) -> None:
         name = full_name(name)
         async with self._lock(name):
-            supervisor = await self._droppable(name)
+            running = await self._droppable(name)
             try:
-                with _using(self._shared.state.root):
-                    await self._drop(name, supervisor)
+                await self._drop(name, running)
             except BaseException:
                 # Opening it either finishes the drop or brings the table back, whichever the marker says.
                 self._tasks.start_soon(self._keep_opening, name)
                 raise
 
-    async def _drop(self, name: str, supervisor: Supervisor | None) -> None:
-        state, block = self._shared.state, self.runtime.block
-        await block(partial(state.note_drop, name))
+    async def _drop(self, name: str, running: RunningTable | None) -> None:
+        await self._logs.note_drop(name)
         with anyio.CancelScope(shield=True):
             # The table stops first, so that no commit can bring back a part of it. Its log stays until the marker.
-            if supervisor:
-                await supervisor.abort(dropped=True)
+            if running:
+                await running.abort(Dropped(by_another=False))
             await self._catalog.begin_drop(name)
-            self._shared.space.forget(state.folder(name))
-            await block(partial(state.remove_logs, name))
+            await self._logs.remove(name)
         await self._catalog.finish_drop(name)
-        await block(partial(state.disk.remove, state.folder(name)))
+        await self._logs.finish_drop(name)
 
-    async def _droppable(self, name: str) -> Supervisor | None:
+    async def _droppable(self, name: str) -> RunningTable | None:
         try:
-            supervisor, _ = await self._open(name)
+            running = await self._open(name)
         except (UnsupportedError, CorruptionError) as error:
             log.warning("dropping a table that cannot be read: %s", error)
             return None
-        await supervisor.settled()
-        if supervisor.session:
-            await supervisor.current(0)
-        supervisor.ownership.check_free()
-        return supervisor
+        await Table(running).describe()  # This has the watcher look at who owns the table, unless it is failing.
+        check_free(running.state.ownership, name)
+        return running
+
+    def _find(self, name: str) -> RunningTable | None:
+        return self._known.get(name) or self._known.get(f"default.{name}")
 
     def _lock(self, name: str) -> anyio.Lock:
         return self._locks.setdefault(name, anyio.Lock(fast_acquire=True))
 
-    async def _open(self, name: str) -> tuple[Supervisor, Table]:
-        if name not in self._running:
-            supervisor = Supervisor(await self._catalog.open(name), self._shared)
+    async def _open(self, name: str) -> RunningTable:
+        running = self._known.get(name)
+        if running and isinstance(running.state.lifecycle, Closed):
+            with suppress(NotFoundError):  # It was dropped while it was closed, and the name may be a new table's.
+                await Table(running).describe()
+        if name not in self._known:
+            versions = await self._catalog.open(name)
             if self._is_stopping:
                 raise UnavailableError("the daemon is stopping")
-            self._running[name] = supervisor, Table(supervisor)
-            self._tasks.start_soon(self._supervise, name, supervisor)
-        return self._running[name]
+            self._known[name] = RunningTable(versions, self._shared, self._tasks, self._forget)
+        return self._known[name]
 
-    async def _supervise(self, name: str, supervisor: Supervisor) -> None:
-        try:
-            await supervisor.run()
-        finally:
-            del self._running[name]
-        if supervisor.was_dropped_by_another:
-            await self._keep_opening(name)
+    def _forget(self, running: RunningTable) -> None:
+        del self._known[running.name]
+        if running.state.lifecycle == Dropped(by_another=True) and not self._is_stopping:
+            self._tasks.start_soon(self._keep_opening, running.name)
 
     async def _recover(self, names: list[str]) -> None:
         async def recover(name: str) -> None:
@@ -217,43 +219,60 @@ class Engine:
         self._recovered.set()
 
     async def _keep_opening(self, name: str) -> None:
-        while not await self._open_logged(name):  # noqa: ASYNC110 (it is storage that we wait for)
-            await anyio.sleep(_REOPEN_DELAY_S)
+        backoff = Backoff(_REOPENS, self.runtime.random)
+        while not await self._open_logged(name):
+            await backoff.pause()
 
     async def _open_logged(self, name: str) -> bool:
         """Open a table that has a log here, or set the log aside if the table is gone. Returns whether it could."""
         try:
             async with self._lock(name):
                 try:
-                    supervisor, _ = await self._open(name)
+                    running = await self._open(name)
                 except NotFoundError:
-                    for _, folder in await self.runtime.block(lambda: list(self._shared.state.logs(name))):
-                        await put_away(self._shared, name, folder, "the warehouse has no such table")
-                    supervisor = None
+                    for log_name in await self._logs.names(name):
+                        await self._logs.set_aside(log_name, "the warehouse has no such table")
+                    running = None
         except Exception as error:
-            log.error(
-                "cannot open table %s, which has a log here: %s", name, error, exc_info=not isinstance(error, RtdError)
-            )
+            is_expected = isinstance(error, RtdError | OSError)
+            log.error("cannot open table %s, which has a log here: %s", name, error, exc_info=not is_expected)
             self._unopened[name] = str(error)
             return False
         self._unopened.pop(name, None)
-        if supervisor:
-            await supervisor.settled_or_stuck()
+        if running:
+            await _until_recovered(running)
         return True
 
     async def _prune_history(self) -> None:
         while True:
-            await self._shared.space.prune()
+            await self._logs.space.prune()
             await anyio.sleep(_PRUNE_INTERVAL_S)
 
     def _relieve(self) -> None:
-        for supervisor, _ in self._running.values():
-            supervisor.upkeep.wake.notify()
+        for running in self._known.values():
+            if (session := running.state.session) and session.stages:
+                session.stages.committer.note_pressure()
 
     async def stop(self) -> None:
         self._is_stopping = True
-        running = [supervisor for supervisor, _ in self._running.values() if supervisor.state != State.STOPPED]
-        clean = await map_concurrently(Supervisor.stop, running, len(running))
-        self.left_uncommitted += [
-            each.table.name for each, is_clean in zip(running, clean, strict=True) if not is_clean
-        ]
+        tables = list(self._known.values())
+        clean = await map_concurrently(RunningTable.stop, tables, len(tables))
+        self.left_uncommitted += [table.name for table, is_clean in zip(tables, clean, strict=True) if not is_clean]
+
+
+async def _until_recovered(running: RunningTable) -> None:
+    """Wait until a table is served under a tenure of this run, or has a problem: its commit would try for ever."""
+
+    def is_under_way() -> bool:
+        state = running.state
+        session = state.session
+        is_claiming = session and session.stages and isinstance(state.ownership, Inherited)
+        return bool(is_claiming or isinstance(state.lifecycle, Recovering)) and not running.monitor.problems()
+
+    while True:
+        with anyio.move_on_after(_STUCK_S):
+            while is_under_way():
+                await running.monitor.changed.wait()
+            return
+        if running.versions.files.storage.fault:
+            return

@@ -1,40 +1,81 @@
-"""How far each producer and source has got. Every snapshot holds this as of its cut."""
+"""How far each producer and source has got. Every commit records this as of its cut."""
 
 import json
+import re
 from collections.abc import Mapping
 
-from rtd.engine.log_format import Receipt, Record
 from rtd.errors import CorruptionError
+from rtd.format.offsets import CLIENTS_PROPERTY
+from rtd.wal import LastWrite, Record
 
 PRODUCER_IDLE_S = 7 * 86400
 PRODUCERS_MAX = 4096
+# A client retries for a minute or so. Only this many of them are kept for longer than it could still matter.
+_LASTING_CLIENTS_MAX = 256
+_CLIENT_IDLE_S = 3600
 
 _PRODUCERS = "rtd.producers"
 _POSITIONS = "rtd.positions"
+_INVENTED = re.compile(r"[0-9a-f]{32}")
 
 
 class Ledger:
+    """Only the write pipeline adds to it, as it publishes a record. Each mapping has the longest idle producer first.
+
+    A client invents a producer of 32 hex digits for its own retries. Those are counted apart, so that short-lived
+    clients never push out a producer that somebody has named, and are stored apart, so that snapshots stay small.
+    """
+
     def __init__(self, properties: Mapping[str, str]) -> None:
+        self._named: dict[str, LastWrite] = {}
+        self._invented: dict[str, LastWrite] = {}
         try:
-            producers = json.loads(properties.get(_PRODUCERS, "{}"))
-            self.producers: dict[str, Receipt] = {name: Receipt(*receipt) for name, receipt in producers.items()}
-            """The longest idle first."""
+            for key in (CLIENTS_PROPERTY, _PRODUCERS):
+                for name, last in json.loads(properties.get(key, "{}")).items():
+                    self._remember(name, LastWrite(*last))
             self.positions: dict[str, str] = dict(json.loads(properties.get(_POSITIONS, "{}")))
         except (ValueError, TypeError, AttributeError) as error:
             raise CorruptionError(f"the snapshot's {_PRODUCERS} or {_POSITIONS} is damaged: {error!r}") from error
 
-    def note(self, record: Record) -> None:
-        for name, receipt in record.producers.items():
-            self.producers.pop(name, None)
-            self.producers[name] = receipt
-        while len(self.producers) > PRODUCERS_MAX:
-            del self.producers[next(iter(self.producers))]
-        self.positions |= record.positions
+    def last_write(self, producer: str) -> LastWrite | None:
+        return self._invented.get(producer) or self._named.get(producer)
 
-    def properties(self, now_ms: int) -> dict[str, str]:
-        horizon_ms = now_ms - 1000 * PRODUCER_IDLE_S
-        self.producers = {name: receipt for name, receipt in self.producers.items() if receipt.time_ms > horizon_ms}
-        return {
-            key: json.dumps(entries, separators=(",", ":"))
-            for key, entries in ((_PRODUCERS, self.producers), (_POSITIONS, self.positions))
+    @property
+    def horizon(self) -> int:
+        """No named producer that wrote at or after this offset has been forgotten to make room for others."""
+        return next(iter(self._named.values())).end if len(self._named) >= PRODUCERS_MAX else 0
+
+    def note(self, record: Record) -> None:
+        for name, last in record.producers.items():
+            self._remember(name, last)
+        self.positions.update(record.positions)
+
+    def _remember(self, name: str, last: LastWrite) -> None:
+        producers = self._invented if _INVENTED.fullmatch(name) else self._named
+        producers.pop(name, None)
+        producers[name] = last
+        if len(producers) > PRODUCERS_MAX:
+            del producers[next(iter(producers))]
+
+    def properties(self, now_ms: int, position: tuple[str, str] | None = None) -> dict[str, str]:
+        """Forget the producers that have been idle for too long, and give the rest for a commit to record."""
+        lasting = set(list(self._invented)[-_LASTING_CLIENTS_MAX:])
+        self._named = _recent(self._named, now_ms, PRODUCER_IDLE_S)
+        recent = _recent(self._invented, now_ms, _CLIENT_IDLE_S)
+        self._invented = {
+            name: last
+            for name, last in _recent(self._invented, now_ms, PRODUCER_IDLE_S).items()
+            if name in lasting or name in recent
         }
+        positions = self.positions | dict([position] if position else [])
+        stored = {_PRODUCERS: self._named, CLIENTS_PROPERTY: self._invented, _POSITIONS: positions}
+        return {key: json.dumps(entries, separators=(",", ":")) for key, entries in stored.items()}
+
+
+def _recent(producers: Mapping[str, LastWrite], now_ms: int, idle_s: float) -> dict[str, LastWrite]:
+    """A write that is dated in the future was made under a wrong clock, and counts from now."""
+    return {
+        name: last if last.time_ms <= now_ms else last._replace(time_ms=now_ms)
+        for name, last in producers.items()
+        if last.time_ms > now_ms - 1000 * idle_s
+    }

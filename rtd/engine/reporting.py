@@ -6,14 +6,15 @@ from typing import Any
 
 import anyio
 
-from rtd.engine.session import Counters
-from rtd.engine.supervisor import Supervisor
+from rtd.engine.monitor import Counters
+from rtd.engine.running import RunningTable
+from rtd.engine.state import Closed, Failed, Recovering, Serving
 from rtd.format.buckets import BucketId
 from rtd.format.definition import column_json
 from rtd.format.manifests import DataFile
 from rtd.format.partitions import partition_folders
 from rtd.format.snapshot import Snapshot
-from rtd.lake.version import FLOOR_PROPERTY
+from rtd.lake.version import FLOOR_PROPERTY, OWNER_NAME_PROPERTY
 from rtd.realtime import StoreStatistics
 
 _BUCKETS_SHOWN = 1000
@@ -36,44 +37,56 @@ class TableStatistics(Counters):
     committed_offset: int
 
 
-def problem(supervisor: Supervisor) -> str | None:
+_STATE_NAMES = {Closed: "closed", Recovering: "recovering", Serving: "running", Failed: "failed"}
+
+
+def problem(running: RunningTable) -> str | None:
     """Why the table is failing or falling behind, if it is."""
-    session, failure = supervisor.session, supervisor.failure
-    faults = (str(failure or ""), session.disk_fault if session else None, supervisor.table.files.storage.fault)
-    return next(filter(None, (*faults, *supervisor.upkeep.faults.values())), None)
+    versions = running.versions
+    damage = (
+        f"{error}; restore the file, or have `rtd repair {running.name}` drop it with its rows"
+        for bucket, error in (*versions.failed_lifts.items(), *versions.failed_compactions.items())
+        if versions.version.bucket(bucket).has(error.file_name)
+    )
+    problems = [*running.monitor.problems(), versions.files.storage.fault, next(damage, None), versions.listing_fault]
+    return "; ".join(filter(None, problems)) or None
 
 
-def statistics(supervisor: Supervisor) -> TableStatistics:
-    session, version, log = supervisor.session, supervisor.table.version, supervisor.ownership.log
+def statistics(running: RunningTable) -> TableStatistics:
+    session = running.state.session
+    version = running.versions.version
     memory = session.context.statistics() if session else StoreStatistics()
-    since = session.uncommitted_since if session else supervisor.uncommitted_since
-    keyed = bool(supervisor.table.schema.key_names)
+    since = running.monitor.uncommitted_since
+    is_keyed = bool(running.versions.schema.key_names)
     return TableStatistics(
-        **asdict(supervisor.counters),
-        name=supervisor.table.name,
-        state=supervisor.state.value,
-        problem=problem(supervisor),
+        **asdict(running.monitor.counters),
+        name=running.name,
+        state=_STATE_NAMES.get(type(running.state.lifecycle), "stopped"),
+        problem=problem(running),
         building_rows=memory.building_rows,
         building_bytes=memory.building_bytes,
         sealed_rows=memory.sealed_rows,
         sealed_bytes=memory.sealed_bytes,
         commit_lag_s=0.0 if since is None else anyio.current_time() - since,
-        log_bytes=log.size if log else 0,
-        level_0_runs=sum(bucket.level_0_runs for bucket in version.buckets.values()) if keyed else 0,
+        log_bytes=session.log_bytes if session else 0,
+        level_0_runs=sum(version.bucket(bucket).level_0_runs for bucket in version.with_level_0) if is_keyed else 0,
         files=sum(len(bucket.files) for bucket in version.buckets.values()),
         offset=session.watermark if session else version.offsets.end,
         committed_offset=session.committed if session else version.offsets.end,
     )
 
 
-def describe(supervisor: Supervisor) -> dict[str, Any]:
-    table, figures = supervisor.table, statistics(supervisor)
-    schema, version = table.schema, table.version
-    in_memory = supervisor.session.context.buckets if supervisor.session else {}
+async def describe(running: RunningTable) -> dict[str, Any]:
+    session = running.state.session
+    in_memory = await session.context.statistics_by_bucket() if session else {}
+    table = running.versions
+    figures = statistics(running)
+    schema = table.schema
+    version = table.version
     buckets = sorted({*version.buckets, *in_memory})
 
     def bucket_figures(bucket: BucketId) -> dict[str, Any]:
-        memory = in_memory[bucket].store.statistics() if bucket in in_memory else StoreStatistics()
+        memory = in_memory.get(bucket, StoreStatistics())
         return {
             "partition": "/".join(partition_folders(schema, bucket.partition)),
             "bucket": bucket.bucket,
@@ -95,7 +108,7 @@ def describe(supervisor: Supervisor) -> dict[str, Any]:
         "commit_lag_s": round(figures.commit_lag_s, 3),
         "state": figures.state,
         "problem": figures.problem,
-        "owner": supervisor.ownership.owner,
+        "owner": version.properties.get(OWNER_NAME_PROPERTY),
         "read_only": table.write_obstacle(),
         "request_bytes_max": table.files.budget.request_bytes_max,
         "memory": {

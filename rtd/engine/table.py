@@ -1,232 +1,251 @@
-"""A running table, as its callers see it. Any call may be cancelled: the table's own tasks do the changing."""
+"""A running table, as its callers see it. They read its state and post commands, so any call may be cancelled."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 from functools import partial
 from typing import Any
 
 import anyio
 import pyarrow as pa
 
+from rtd.budget import Reservation
 from rtd.engine import reporting
+from rtd.engine.commands import (
+    Alter,
+    Commit,
+    Compact,
+    Repair,
+    Replace,
+    SchemaChangedError,
+    Sequences,
+    Takeover,
+    Unchecked,
+    Write,
+    WriteResult,
+)
 from rtd.engine.feed import ChangeFeed
-from rtd.engine.ingest import PendingWrite, WriteResult
-from rtd.engine.ledger import PRODUCERS_MAX
-from rtd.engine.reading import Moment
+from rtd.engine.monitor import Part
+from rtd.engine.ownership import Owned, check_free, check_writable, log_of
+from rtd.engine.running import RunningTable
 from rtd.engine.session import Session
-from rtd.engine.supervisor import POLL_INTERVAL_S, Supervisor
-from rtd.engine.upkeep import Job
-from rtd.errors import ConflictError, InvalidInputError, TooLargeError, UnavailableError, UnsupportedError
+from rtd.engine.state import Closed, Failed, Serving, refusal
+from rtd.errors import (
+    ConflictError,
+    CorruptionError,
+    InvalidInputError,
+    RtdError,
+    TooLargeError,
+    UnavailableError,
+    UnsupportedError,
+)
 from rtd.format.alteration import altered
-from rtd.format.buckets import BucketId
-from rtd.format.manifests import ManifestEntry
-from rtd.format.offsets import DurableOffsets
 from rtd.format.schema import TableSchema
-from rtd.lake import compaction
 from rtd.lake.check import check_table
-from rtd.lake.version import Edit
-from rtd.lake.versions import StaleError
-from rtd.realtime.admission import admit
-from rtd.realtime.lookup import locate_keys, lookup
-from rtd.realtime.scan import ScanPlan
-from rtd.realtime.view import TableView
-from rtd.rows.batches import copied, size_of
-from rtd.rows.casting import Changes
+from rtd.realtime import ScanPlan, TableView
+from rtd.rows.batches import copied, empty, size_of
+from rtd.rows.casting import Changes, plain_form
 from rtd.tasks import map_concurrently
-from rtd.units import format_size
-
-Decoding = Callable[[Callable[[pa.Table], Changes]], Awaitable[tuple[pa.Table, Changes]]]
-"""Decodes a body, and runs the given check in the same thread, which saves a hand-off."""
+from rtd.units import KIB, format_size
 
 PRODUCER_LENGTH_MAX = 200
 _REQUEST_OVERHEAD = 512
 _SYSTEM_BYTES_PER_ROW = 17
-_COMMIT_WAIT_S = 600.0
+_UNCHECKED_BYTES_MAX = 2 * KIB
+_SMALL_WRITE_BYTES = 64 * KIB
+_LOOKUP_AGE_S_MAX = 0.1
+_DAMAGE_SHOWN_S = 3600.0
+
+# The deadlines. That for a table's recovery is the setting `write_wait`.
+_SYNC_WAIT_S = 35.0
+_LOOK_WAIT_S = 40.0
+_COMMAND_WAIT_S = 600.0
+_REWRITE_WAIT_S = 86400.0
 
 
 class Table:
-    def __init__(self, supervisor: Supervisor) -> None:
-        self.name = supervisor.table.name
-        self._supervisor, self._lake, self._ownership = supervisor, supervisor.table, supervisor.ownership
-        self._compute = supervisor.shared.runtime.compute
+    """It holds no state of its own, and may be kept for as long as the table exists."""
+
+    def __init__(self, running: RunningTable) -> None:
+        self.name = running.name
+        self._running = running
+        self._versions = running.versions
+        self._shared = running.shared
 
     @property
     def schema(self) -> TableSchema:
-        return self._lake.schema
+        return self._versions.schema
+
+    # Writing.
 
     async def write(
         self,
-        data: pa.Table | pa.RecordBatch | Decoding,
+        data: pa.Table | pa.RecordBatch,
         *,
         delete: bool = False,
         producer: str | None = None,
         sequence: int | None = None,
         first_sequence: int | None = None,
         position: tuple[str, str] | None = None,
+        if_offset: int | None = None,
         borrowed: bool = False,
     ) -> WriteResult:
         """Returns once the rows are in the log on disk and readable. If cancelled, they land whole or not at all.
 
         `position` is a source's name and how far it has read. It is stored with the rows, which may then be none.
         With `first_sequence` the request stands for a range of sequences, and is a duplicate unless all are new.
+        With `if_offset` it raises `OffsetMovedError` unless the table's rows still end there.
         Data that is `borrowed` may change after the return, so it is copied.
         """
-        identity, shared = _producer(producer, sequence, first_sequence), self._supervisor.shared
+        sequences = _sequences(producer, sequence, first_sequence)
         while True:
-            session = await self._supervisor.current(None if self._ownership.is_ours else 0)
-            if not self._ownership.is_ours:
-                self._ownership.check_writable()
-                self._ownership.check_free()
-            check = partial(admit, engine=session.context.engine, delete=delete)
-            if callable(data):
-                data, changes = await data(check)
-            else:
-                changes = await self._compute(partial(check, data), size_of(data))
-            rows, size = changes.rows.num_rows, size_of(changes.rows)
-            if borrowed:
-                changes = Changes(await self._compute(partial(copied, changes.rows), size), changes.kinds)
-            if size > shared.budget.request_bytes_max:
-                limit = format_size(shared.budget.request_bytes_max)
-                raise TooLargeError(f"the rows take {format_size(size)}, and the limit for one request is {limit}")
+            session = await self._serving()
+            changes = await self._checked(data, session, delete, borrowed)
+            rows = changes.rows.num_rows
             if not rows and position is None:
-                return WriteResult(0, session.watermark)
-            await shared.space.wait_for_room(size)
-            reservation = await shared.budget.buffers.reserve(size + _SYSTEM_BYTES_PER_ROW * rows + _REQUEST_OVERHEAD)
-            pending = PendingWrite(changes, session.schema, reservation, identity, position)
-            self._supervisor.submit(pending)
-            if result := await pending.reply.wait():
-                return result
+                return WriteResult(0, session.watermark, losses=self._shared.logs.losses(self.name))
+            reservation = await self._room_for(changes.rows, session)
+            write = Write(changes, rows, session.schema, reservation, sequences, position, if_offset)
+            self._running.post(write)
+            try:
+                return await write.reply.wait(self._shared.settings.write_wait_s + _SYNC_WAIT_S, self._write_is_late)
+            except SchemaChangedError:
+                continue
+
+    async def commit_write(self, result: WriteResult) -> None:
+        """Returns once other engines can see the rows of a write."""
+        try:
+            await self._perform(Commit(result.offset - result.rows, result.offset, result.losses))
+        except RtdError as error:
+            # Whatever the cause, a 4xx would say that nothing was kept.
+            kind = CorruptionError if isinstance(error, CorruptionError) else UnavailableError
+            raise kind(f"the rows are in the log, but not committed: {error}") from error
+
+    async def _checked(
+        self, data: pa.Table | pa.RecordBatch, session: Session, delete: bool, borrowed: bool
+    ) -> Changes | Unchecked:
+        """Check the rows in the caller's task, beside other writes. A few plain ones are left to the pipeline."""
+        if not isinstance(session.ownership, Owned) or session.writer is None:
+            check_writable(self._versions)
+            check_free(session.ownership, self.name)
+        writer = session.writer
+        assert writer
+        if isinstance(data, pa.Table) and len(batches := data.to_batches()) == 1:
+            data = batches[0]
+        size = data.get_total_buffer_size()
+        form = plain_form(data.schema, session.schema)
+        is_few = size <= _UNCHECKED_BYTES_MAX and isinstance(data, pa.RecordBatch) and 0 < data.num_rows <= size
+        if is_few and form is not None and not delete and not borrowed:
+            return Unchecked(data, form)
+
+        def check() -> Changes:
+            changes = writer.check(data, delete=delete)
+            return Changes(copied(changes.rows), changes.kinds) if borrowed else changes
+
+        # Rows that need no cast are only read through, which is far quicker than the work that sizes stand for.
+        return await self._shared.runtime.compute(check, size_of(data) // (1 if form is None else 32))
+
+    async def _room_for(self, rows: pa.RecordBatch, session: Session) -> Reservation:
+        budget = self._shared.budget
+        size = size_of(rows)
+        if size > budget.request_bytes_max:
+            limit = format_size(budget.request_bytes_max)
+            raise TooLargeError(f"the rows take {format_size(size)}, and the limit for one request is {limit}")
+        await self._shared.logs.space.wait_for_room(size)
+        size += _SYSTEM_BYTES_PER_ROW * rows.num_rows + _REQUEST_OVERHEAD
+        buffers = budget.buffers
+        # A table that holds next to nothing may overdraw a little, so that a busy or stuck one cannot keep it out.
+        is_modest = size <= _SMALL_WRITE_BYTES and 100 * (session.context.building_bytes + size) <= buffers.limit
+        if is_modest and 8 * (buffers.used + size) <= 9 * buffers.limit and not self._versions.files.storage.fault:
+            return buffers.take(size)
+        return await buffers.reserve(size)
+
+    def _write_is_late(self) -> RtdError:
+        cause = reporting.problem(self._running) or "the log's disk is slow"
+        return UnavailableError(f"the write to {self.name} may or may not have been kept: {cause}")
 
     async def progress(self, producer: str) -> int | None:
         """The last sequence of this producer that is durable."""
-        receipt = (await self._supervisor.current(0)).ledger.producers.get(producer)
-        return receipt.sequence if receipt else None
+        last = (await self._serving()).ledger.last_write(producer)
+        return last.sequence if last else None
 
     async def producer_horizon(self) -> int:
-        """No producer that wrote at or after this offset has been forgotten to make room for others."""
-        producers = (await self._supervisor.current(0)).ledger.producers
-        return next(iter(producers.values())).end if len(producers) >= PRODUCERS_MAX else 0
+        """No named producer that wrote at or after this offset has been forgotten to make room for others."""
+        return (await self._serving()).ledger.horizon
 
     async def position(self, source: str) -> str | None:
-        return (await self._supervisor.current(0)).ledger.positions.get(source)
+        return (await self._serving()).ledger.positions.get(source)
+
+    # Commands.
 
     async def commit(self, offset: int | None = None) -> int | None:
         """Returns the snapshot's id once other engines can see every row below `offset`, by default all so far."""
-        supervisor, losses = self._supervisor, self._ownership.losses
-        session: Session | None = await supervisor.current(0 if offset is None else None)
-        assert session
-        target = session.watermark if offset is None else offset
-        supervisor.upkeep.demanded = max(supervisor.upkeep.demanded, target)
-        supervisor.upkeep.wake.notify()
-        with anyio.move_on_after(_COMMIT_WAIT_S):
-            while self._ownership.losses == losses and (session is None or session.committed < target):
-                await supervisor.moved.wait()
-                supervisor.check_in_service()
-                session = supervisor.session
-            if self._ownership.losses != losses:
-                raise UnavailableError(f"table {self.name} was taken over before the commit, and its log is set aside")
-            return self._lake.version.id or None
-        raise UnavailableError(
-            f"the commit of {self.name} is not done yet: {self._lake.files.storage.fault or 'it is slow'}"
-        )
+        losses = self._shared.logs.losses(self.name)
+        session = await self._serving()
+        return await self._perform(Commit(session.committed, session.watermark if offset is None else offset, losses))
 
     async def compact(self) -> int | None:
         """Commit, and then merge every bucket into one run without dead rows or tombstones."""
+        await self._commit_what_can_be()
+        return await self._perform(Compact(), _REWRITE_WAIT_S)
 
-        async def run(session: Session) -> None:
-            if not self._ownership.is_ours:
-                async with session.writing:
-                    await self._own()
-            if not await session.compact(partial(compaction.everything, self._lake, self._ownership.policy)):
-                raise UnavailableError(f"the compaction of {self.name} gave way to a stop or a change of the table")
-
-        return await self._perform(Job(run))
+    async def repair(self) -> list[str]:
+        """Take the files that cannot be read out of the table, with their rows, and return their names."""
+        await self._serving()
+        command = Repair()
+        await self._perform(command, _REWRITE_WAIT_S)
+        await self._commit_what_can_be()  # This lifts what the files kept from other engines.
+        return command.discarded
 
     async def alter(self, changes: object) -> None:
-        """Apply all of the changes or none. Rows are committed first, so that a replay never crosses schemas."""
-
-        async def run(_: Session) -> None:
-            self._ownership.check_writable()
-            self._ownership.check_free()
-            await self._lake.commit_schema(
-                altered(self.schema, changes, self._lake.files.runtime.now_ms()), self._ownership.policy
-            )
-
-        await self._perform(Job(run, is_barrier=True))
+        """Apply all of the changes or none."""
+        session = await self._serving()
+        check_writable(self._versions)
+        check_free(session.ownership, self.name)
+        altered(session.schema, changes, 0)  # One that is refused should disturb nothing.
+        await self._perform(Alter(changes))
 
     async def truncate(self, position: tuple[str, str] | None = None) -> None:
-        """Remove every row, in a snapshot of its own. It takes one offset, so that no follower can pass it unaware."""
-
-        async def run(session: Session) -> None:
-            await self._own()
-            version, edit = self._lake.version, Edit("OVERWRITE", offsets=DurableOffsets({}, session.watermark + 1))
-            for bucket, files in version.buckets.items():
-                edit.entries += [ManifestEntry(False, bucket, files.total_buckets or -1, file) for file in files.files]
-                edit.indexes[bucket] = ()
-            session.ledger.positions.update([position] if position else [])
-            edit.properties = session.ledger.properties(self._lake.files.runtime.now_ms())
-            try:
-                await self._lake.commit(version, edit, self._ownership.policy)
-            except BaseException:
-                self._ownership.renounce()  # If it landed later, it would take the offset of an acknowledged row.
-                raise
-
-        await self._perform(Job(run, is_barrier=True))
+        """Remove every row, in a snapshot of its own."""
+        await self._serving()
+        await self._perform(Replace(position))
 
     async def takeover(self) -> int | None:
         """Claim the table whoever owns it. What that owner has not committed stays in its log."""
-
-        async def run(_: Session) -> None:
-            if not self._ownership.is_ours:
-                await self._ownership.claim(force=True)
-            elif not await self._lake.is_current():
-                raise StaleError(f"table {self.name} has been changed by someone else")
-
-        if not self._lake.files.storage.backend.creates_atomically:
+        if not self._versions.files.storage.backend.creates_atomically:
             raise UnsupportedError(
                 "this storage cannot create a file only if it is absent, so it cannot fence an owner"
             )
-        self._supervisor.abandons_damaged_log = True
+        return await self._perform(Takeover())
+
+    async def _commit_what_can_be(self) -> None:
+        losses = self._shared.logs.losses(self.name)
+        watermark = (await self._serving()).watermark
+        await self._perform(Commit(watermark, watermark, losses))
+
+    async def _perform(
+        self, command: Commit | Compact | Repair | Alter | Replace | Takeover, wait_s: float = _COMMAND_WAIT_S
+    ) -> int | None:
+        def too_late() -> RtdError:
+            cause = reporting.problem(self._running) or "it is slow"
+            return UnavailableError(f"the {type(command).__name__.lower()} of {self.name} is not done yet: {cause}")
+
+        self._running.post(command)
         try:
-            return await self._supervisor.perform(Job(run, is_barrier=True))
+            return await command.reply.wait(wait_s, too_late)
         finally:
-            self._supervisor.abandons_damaged_log = False
+            command.reply.succeed(None)  # If the caller has left, a command that has not begun need not.
 
-    async def _own(self) -> None:
-        if not self._ownership.is_ours:
-            await self._ownership.claim()
-
-    async def _perform(self, job: Job) -> int | None:
-        await self._supervisor.current(0)
-        snapshot_id = await self._supervisor.perform(job)
-        await self._supervisor.settled()
-        return snapshot_id
-
-    async def _pin(
-        self,
-        session: Session,
-        snapshot: int | None = None,
-        committed: bool = False,
-        buckets: Iterable[BucketId] | None = None,
-    ) -> TableView:
-        return await TableView.pin(
-            session.context,
-            snapshot_id=snapshot,
-            up_to=session.watermark,
-            committed=committed,
-            buckets=buckets,
-            refresh=False,
-        )
+    # Reading.
 
     @asynccontextmanager
-    async def moment(self, snapshot: int | None = None, committed: bool = False) -> AsyncIterator[Moment]:
+    async def view(self, snapshot: int | None = None, committed: bool = False) -> AsyncIterator[TableView]:
         """Every acknowledged row, fixed until the block ends. It holds no task, so another task may end it."""
-        view = await self._pin(await self._supervisor.current(0), snapshot, committed)
         try:
-            with view.ticket.in_use():
-                yield Moment(view)
-        finally:
-            view.ticket.close()
+            with await self._pin(await self._serving(), snapshot, committed) as view:
+                yield view
+        except CorruptionError as error:
+            self._report_damage(error)
+            raise
 
     @asynccontextmanager
     async def scan(
@@ -237,28 +256,34 @@ class Table:
         snapshot: int | None = None,
         committed: bool = False,
     ) -> AsyncIterator[ScanPlan]:
-        async with self.moment(snapshot, committed) as moment, moment.scan(where, columns, limit) as plan:
+        async with self.view(snapshot, committed) as view, view.scan(where, columns, limit) as plan:
             yield plan
 
     async def count(self, where: str | None = None, *, committed: bool = False) -> int:
-        async with self.moment(committed=committed) as moment:
-            return await moment.count(where)
+        async with self.view(committed=committed) as view:
+            return await view.count(where)
+
+    async def find(self, keys: pa.Table | pa.RecordBatch) -> AsyncGenerator[pa.RecordBatch, None]:
+        """The rows that have these keys, in at least one batch. Close the generator when done.
+
+        Only another engine's commit may be missed, for the time between two looks at storage.
+        """
+        try:
+            with await self._pin(await self._serving(_LOOKUP_AGE_S_MAX)) as view:
+                is_empty = True
+                async with aclosing(view.lookup(keys)) as batches:
+                    async for batch in batches:
+                        is_empty = False
+                        yield batch
+                if is_empty:
+                    yield empty(view.schema.arrow)
+        except CorruptionError as error:
+            self._report_damage(error)
+            raise
 
     async def lookup(self, keys: pa.Table | pa.RecordBatch) -> pa.Table:
-        """The rows that exist. Only another engine's commit may be missed, for the time between two polls."""
-        size = 0 if keys.num_rows <= 1 else 16 * keys.num_rows
-        while True:
-            session = await self._supervisor.current(None if self._ownership.log else POLL_INTERVAL_S / 20)
-            locating = partial(locate_keys, keys, session.schema, self._lake.version, session.hashes_keys)
-            wanted = await self._compute(locating, size)
-            if session is self._supervisor.session:
-                break
-        view = await self._pin(session, buckets=[bucket for bucket, _ in wanted])
-        try:
-            with view.ticket.in_use():
-                return pa.Table.from_batches([rows async for rows in lookup(view, wanted)], session.schema.arrow)
-        finally:
-            view.ticket.close()
+        """All that `find` gives."""
+        return pa.Table.from_batches([batch async for batch in self.find(keys)])
 
     @asynccontextmanager
     async def changes(
@@ -267,47 +292,98 @@ class Table:
         """Every acknowledged change from offset `start`, by default from now. `initial` puts the current rows first."""
         if initial and start is not None:
             raise InvalidInputError("follow either from an offset or with the current rows first, not both")
-        session = await self._supervisor.current(0)
+        session = await self._serving()
         now = session.watermark
         if start is not None and not 0 <= start <= now:
             raise ConflictError(f"offset {start} is not in table {self.name}, whose changes end at {now}")
-        first = await ScanPlan.of(await self._pin(session), None, None, None, owns_view=True) if initial else None
-        feed = ChangeFeed(
-            self._supervisor, session.schema, now if start is None else start, None if follow else now, first
-        )
-        try:
-            if feed.offset < now:
-                feed.locate()
+        async with AsyncExitStack() as stack:
+            first = None
+            if initial:
+                with await self._pin(session) as view:
+                    first = await stack.enter_async_context(view.scan())
+            serving = partial(self._serving, looks=False)
+            offset = now if start is None else start
+            feed = ChangeFeed(self._running, serving, session.schema, offset, None if follow else now, first)
+            stack.push_async_callback(feed.close)
+            if offset < now:
+                feed.check_kept()
             yield feed
-        finally:
-            await feed.close()
 
     async def describe(self) -> dict[str, Any]:
         """Answers for a failing table too, since this is where to learn why it fails."""
-        if self._supervisor.session and not self._lake.files.storage.fault:
-            await self._supervisor.current(0)
-        return reporting.describe(self._supervisor)
+        if not isinstance(self._running.state.lifecycle, Failed) and not self._versions.files.storage.fault:
+            try:
+                await self._serving()
+            except UnavailableError:
+                if not reporting.problem(self._running):
+                    raise
+        return await reporting.describe(self._running)
 
     async def snapshots(self) -> list[dict[str, Any]]:
-        metadata = self._lake.files.metadata
+        metadata = self._versions.files.metadata
         snapshots = await map_concurrently(metadata.snapshot, await metadata.snapshot_ids(), 32)
         return [reporting.describe_snapshot(snapshot) for snapshot in snapshots if snapshot]
 
     async def check(self) -> list[str]:
         """Where the committed files break the format's rules. Reads all of them."""
-        await self._supervisor.current(0)
-        return await check_table(self._lake)
+        await self._serving()
+        problems = await check_table(self._versions)
+        if problems:
+            self._report_damage(problems[0])
+        else:
+            self._running.monitor.clear(Part.READ)
+        return problems
+
+    def _report_damage(self, cause: object) -> None:
+        self._running.monitor.report(Part.READ, f"a read met damage: {cause}", _DAMAGE_SHOWN_S)
+
+    async def _pin(self, session: Session, snapshot: int | None = None, committed: bool = False) -> TableView:
+        return await TableView.pin(
+            session.context, snapshot_id=snapshot, up_to=session.watermark, committed=committed, refresh=False
+        )
+
+    async def _serving(self, age_max_s: float = 0, *, looks: bool = True) -> Session:
+        """The session that serves the table, once the watcher has seen storage lately enough.
+
+        For a table that we do not own, that is within `age_max_s`.
+        """
+        running = self._running
+        watcher = running.watcher
+        watcher.note_use()
+        began = watcher.used_at
+        look = None if looks else 0
+        while True:
+            lifecycle = running.state.lifecycle
+            wait_s = self._shared.settings.write_wait_s
+            if isinstance(lifecycle, Serving):
+                has_log = log_of(lifecycle.session.ownership) is not None
+                if look is None:
+                    look = watcher.ask_as_owner() if has_log else watcher.ask(age_max_s)
+                if watcher.has_seen(look):
+                    if look and not has_log:
+                        watcher.check_last_look()
+                    return lifecycle.session
+                wait_s = _LOOK_WAIT_S
+            elif isinstance(lifecycle, Closed):
+                running.open()
+            elif error := refusal(lifecycle, self.name):
+                raise error
+            with anyio.CancelScope(deadline=began + wait_s + (_LOOK_WAIT_S if look else 0)) as waiting:
+                await running.monitor.changed.wait()
+            if waiting.cancelled_caught:
+                cause = self._versions.files.storage.fault or "it is recovering, or its storage is slow"
+                raise UnavailableError(f"table {self.name} is out of service: {cause}")
 
 
-def _producer(name: str | None, sequence: int | None, first: int | None) -> tuple[str, int, int] | None:
-    if name is None and sequence is None and first is None:
+def _sequences(producer: str | None, sequence: int | None, first: int | None) -> Sequences | None:
+    if producer is None and sequence is None and first is None:
         return None
-    if not name or sequence is None:
+    if not producer or sequence is None:
         raise InvalidInputError("give a producer and a sequence together, or neither")
-    if len(name) > PRODUCER_LENGTH_MAX:
+    if len(producer) > PRODUCER_LENGTH_MAX:
         raise InvalidInputError(f"a producer's name has at most {PRODUCER_LENGTH_MAX} characters")
     if not 0 <= sequence < 2**63:
         raise InvalidInputError(f"the sequence must be from 0 to {2**63 - 1}")
     if first is not None and not 0 <= first <= sequence:
         raise InvalidInputError("first_sequence must be from 0 to the sequence")
-    return name, int(sequence if first is None else first), int(sequence)
+    return Sequences(producer, int(sequence if first is None else first), int(sequence))

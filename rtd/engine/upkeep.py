@@ -1,156 +1,249 @@
-"""A table's background work. One task commits, and another does the rest, each in its turn at the table's files."""
+"""An owner's background chores: compaction, expiry and the removal of orphans. One that fails stops nothing else."""
 
 import logging
 import math
 from collections import deque
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, field
+from contextlib import AsyncExitStack
 from functools import partial
 
 import anyio
 
-from rtd.engine.session import Session
-from rtd.errors import CorruptionError, InvalidInputError, NotFoundError, RtdError, UnavailableError, UnsupportedError
-from rtd.lake import compaction, expiry
-from rtd.lake.versions import StaleError
-from rtd.tasks import Reply, Signal, task_group
+from rtd.engine.commands import Compact, Repair
+from rtd.engine.committer import Committer
+from rtd.engine.monitor import BRIEFLY_S, Monitor, Part
+from rtd.engine.shared import Shared
+from rtd.errors import NotFoundError, RtdError, UnavailableError
+from rtd.lake import compaction, damage, expiry
+from rtd.lake.compaction import Compaction, Outcome
+from rtd.lake.versions import CommitPolicy, StaleError, VersionSet
+from rtd.realtime import RealtimeContext
+from rtd.tasks import Signal, task_group
 
 log = logging.getLogger(__name__)
 
-_TIDY_INTERVAL_S = 60.0
-_TIDY_SNAPSHOTS = 20
-_ORPHAN_INTERVAL_S = 86400.0
-_FIRST_ORPHAN_S = 3600.0
+_EXPIRY_INTERVAL_S = 60.0
+_EXPIRY_SNAPSHOTS = 20
+_FIRST_SWEEP_S = 780.0  # Soon, so that neither restarts nor the closing of an unused table can put it off for ever.
+_SWEEP_INTERVAL_S = 86400.0
 _RETRY_S = 30.0
 _RUNS_BEYOND_TRIGGER_MAX = 8
 
 
-@dataclass
-class Job:
-    """Work that a caller waits for. It stays queued, from one session to the next, until it has an answer."""
+class Schedule:
+    """When each chore is next due. It lasts through a table's restarts, and only its `Upkeep` changes it."""
 
-    run: Callable[[Session], Awaitable[None]]
-    is_barrier: bool = False
-    """A barrier runs with everything committed and no write under way, and the table is rebuilt after it."""
-    reply: Reply[int | None] = field(default_factory=Reply)
+    def __init__(self) -> None:
+        now = anyio.current_time()
+        self.due = {Part.COMPACTION: now, Part.EXPIRY: now, Part.ORPHAN_REMOVAL: now + _FIRST_SWEEP_S}
+        self.failing: set[Part] = set()
+        self.expired_at = 0
+        """The latest snapshot at the time of the last expiry."""
 
 
 class Upkeep:
-    def __init__(self) -> None:
-        self.jobs: deque[Job] = deque()
-        self.demanded = 0
-        """The offset up to which someone is waiting for a commit."""
-        self.faults: dict[str, str] = {}
-        self.wake = Signal()
-        self._due = {"compaction": 0.0, "expiry": 0.0, "orphan removal": anyio.current_time() + _FIRST_ORPHAN_S}
-        self._tidied_at = 0
+    """One task compacts and sweeps for orphans. Another expires, and needs no lock that a stuck commit could hold.
 
-    async def run(self, session: Session, rebuild: Callable[[], None]) -> None:
-        async with task_group() as tasks:
-            tasks.start_soon(self._commit_when_due, session)
-            while True:
-                if self.jobs:
-                    await self._run_job(session, rebuild)
-                if session.ownership.is_ours:
-                    if session.candidates and not self.jobs:
-                        step = partial(
-                            compaction.next_step, session.table, session.candidates, session.ownership.policy
-                        )
-                        await self._attempt("compaction", partial(session.compact, step), 0)
-                    await self._tidy(session)
-                with anyio.CancelScope(deadline=self._chore_deadline(session)):
-                    await self.wake.wait()
+    So space can be freed on a full disk. `confirm` returns once storage is known to have no other owner's commit.
+    """
 
-    async def _commit_when_due(self, session: Session) -> None:
-        while True:
-            if self._commit_wanted(session) or (session.is_pressed and not self._outruns_compaction(session)):
-                async with session.turn:
-                    await session.commit()
-                self.wake.notify()
-                await anyio.lowlevel.checkpoint()
-            else:
-                with anyio.CancelScope(deadline=self._commit_deadline(session)):
-                    await self.wake.wait()
+    def __init__(
+        self,
+        versions: VersionSet,
+        context: RealtimeContext,
+        committer: Committer,
+        policy: CommitPolicy,
+        schedule: Schedule,
+        shared: Shared,
+        monitor: Monitor,
+        confirm: Callable[[], Awaitable[None]],
+    ) -> None:
+        self._versions = versions
+        self._context = context
+        self._committer = committer
+        self._policy = policy
+        self._schedule = schedule
+        self._shared = shared
+        self._monitor = monitor
+        self._confirm = confirm
+        self._candidates = set(versions.version.buckets)
+        """The buckets that may need compacting."""
+        self._requests: deque[Compact | Repair] = deque()
+        self._is_compacting = False
+        self._blocking_rewrite: anyio.CancelScope | None = None
+        self._deleting = anyio.Lock(fast_acquire=True)
+        """Keeps expiry and the sweep apart. Take it after the files lock."""
+        self._wake = Signal()
 
-    def _outruns_compaction(self, session: Session) -> bool:
-        """If so, full buffers bring no early commit, and writers wait."""
-        if not session.is_compacting or not session.schema.key_names:
+    def request(self, command: Compact | Repair) -> None:
+        self._requests.append(command)
+        self._wake.notify()
+
+    def take_back(self) -> list[Compact | Repair]:
+        """The requests that are not answered, once the tasks have ended."""
+        return list(self._requests)
+
+    def give_way(self) -> None:
+        """Give up a compaction that keeps commits waiting. What it has written is left to the sweep."""
+        if self._blocking_rewrite:
+            self._blocking_rewrite.cancel()
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether nothing is left to do until the next commit, but for the daily sweep."""
+        return not (self._requests or self._candidates) and self._schedule.due[Part.EXPIRY] == math.inf
+
+    def outruns_compaction(self) -> bool:
+        schema = self._versions.schema
+        if not self._is_compacting or not schema.key_names:
             return False
-        limit = session.schema.options.compaction_trigger + _RUNS_BEYOND_TRIGGER_MAX
-        return any(len(session.table.version.bucket(bucket).runs) >= limit for bucket in session.candidates)
+        limit = schema.options.compaction_trigger + _RUNS_BEYOND_TRIGGER_MAX
+        return any(len(self._versions.version.bucket(bucket).runs) >= limit for bucket in self._candidates)
 
-    def _commit_deadline(self, session: Session) -> float:
-        return (
-            math.inf if session.dirty_since is None else session.dirty_since + session.shared.settings.commit_interval_s
-        )
+    async def run(self) -> None:
+        async with task_group() as tasks:
+            tasks.start_soon(self._compact_when_due)
+            tasks.start_soon(self._expire_when_due)
+            while True:
+                self._candidates |= self._committer.take_touched()
+                self._wake.notify()
+                await self._committer.finished.wait()
 
-    def _commit_wanted(self, session: Session) -> bool:
-        demanded = session.committed < min(self.demanded, session.watermark)
-        return demanded or anyio.current_time() >= self._commit_deadline(session)
+    async def _compact_when_due(self) -> None:
+        due = self._schedule.due
+        while True:
+            compaction_due = due[Part.COMPACTION] if self._candidates else math.inf
+            if self._requests:
+                await self._answer(self._requests[0])
+                self._requests.popleft()
+            elif anyio.current_time() >= due[Part.ORPHAN_REMOVAL]:
+                await self._attempt(Part.ORPHAN_REMOVAL, self._remove_orphans)
+            elif anyio.current_time() >= compaction_due:
+                await self._attempt(Part.COMPACTION, self._compact_a_step)
+            else:
+                with anyio.CancelScope(deadline=min(compaction_due, due[Part.ORPHAN_REMOVAL])):
+                    await self._wake.wait()
 
-    def _chore_deadline(self, session: Session) -> float:
-        if self.jobs:
-            return -math.inf
-        chores = [due for chore, due in self._due.items() if chore != "compaction" or session.candidates]
-        return min(chores) if session.ownership.is_ours else math.inf
+    async def _expire_when_due(self) -> None:
+        schedule = self._schedule
+        while True:
+            new_snapshots = self._versions.version.id - schedule.expired_at
+            if new_snapshots and Part.EXPIRY not in schedule.failing:
+                delay_s = 0 if new_snapshots >= _EXPIRY_SNAPSHOTS else _EXPIRY_INTERVAL_S
+                schedule.due[Part.EXPIRY] = min(schedule.due[Part.EXPIRY], anyio.current_time() + delay_s)
+            if anyio.current_time() >= schedule.due[Part.EXPIRY]:
+                await self._attempt(Part.EXPIRY, self._expire)
+            else:
+                with anyio.CancelScope(deadline=schedule.due[Part.EXPIRY]):
+                    await self._wake.wait()
 
-    async def _run_job(self, session: Session, rebuild: Callable[[], None]) -> None:
-        job = self.jobs[0]
-        async with session.turn:
-            await session.commit()
-            if job.is_barrier:
-                async with session.writing:
-                    await session.commit()
-                    if await self._answer(job, session):
-                        rebuild()
-                        await anyio.sleep_forever()
-                return
-        await self._answer(job, session)
-
-    async def _answer(self, job: Job, session: Session) -> bool:
-        """Whether the job may have changed anything."""
+    async def _attempt(self, chore: Part, work: Callable[[], Awaitable[float]]) -> None:
+        """Do a chore, which returns the seconds until it is next due. One that fails is reported and put off."""
+        await self._shared.wait_for_turn()
         try:
-            await job.run(session)
-        except StaleError:
+            delay_s = await work()
+        except (StaleError, NotFoundError):
             raise
         except Exception as error:
-            self.jobs.popleft().reply.fail(error if isinstance(error, RtdError) else UnavailableError(str(error)))
-            if isinstance(error, NotFoundError) or not isinstance(error, RtdError):
-                raise
-            return not isinstance(error, InvalidInputError)
-        self.jobs.popleft().reply.succeed(session.table.version.id or None)
-        return True
+            self._report(chore, error)
+            self._schedule.failing.add(chore)
+            # A sweep lists the whole table, so it is repeated soon only if waiting may have helped.
+            is_costly = chore is Part.ORPHAN_REMOVAL and not isinstance(error, UnavailableError)
+            delay_s = _FIRST_SWEEP_S if is_costly else _RETRY_S
+        else:
+            self._schedule.failing.discard(chore)
+            self._monitor.clear(chore)
+        self._schedule.due[chore] = anyio.current_time() + delay_s
 
-    async def _tidy(self, session: Session) -> None:
-        table = session.table
+    def _report(self, chore: Part, error: Exception, for_s: float = math.inf) -> None:
+        problem = f"{chore.name.lower().replace('_', ' ')} failed: {error}"
+        log.warning("table %s: %s", self._versions.name, problem, exc_info=not isinstance(error, RtdError))
+        self._monitor.report(chore, problem, for_s)
 
-        async def expire() -> None:
-            async with session.turn:
-                session.context.tickets.sweep()
-                if await expiry.expire(table):
-                    await expiry.hold_snapshots_from(table.files, table.expired_below)
-                self._tidied_at = table.version.id
-
-        async def remove_orphans() -> None:
-            suspects = await expiry.old_files(table.files)  # Listing a large table takes long, and needs no turn.
-            async with session.turn:
-                await expiry.remove_orphans(table, suspects)
-
-        if table.version.id >= self._tidied_at + _TIDY_SNAPSHOTS and "expiry" not in self.faults:
-            self._due["expiry"] = 0
-        await self._attempt("expiry", expire, _TIDY_INTERVAL_S)
-        await self._attempt("orphan removal", remove_orphans, _ORPHAN_INTERVAL_S)
-
-    async def _attempt(self, chore: str, work: Callable[[], Awaitable[object]], interval_s: float) -> None:
-        """Do a chore if it is due. One that fails is reported and put off, and holds up neither writes nor commits."""
-        if anyio.current_time() < self._due[chore]:
+    async def _answer(self, command: Compact | Repair) -> None:
+        if command.reply.is_given:
             return
         try:
-            await work()
-        except (UnavailableError, CorruptionError, UnsupportedError) as error:
-            log.warning("%s failed, and will be tried again: %s", chore, error)
-            self.faults[chore] = f"{chore} failed: {error}"
-            self._due[chore] = anyio.current_time() + max(_RETRY_S, interval_s / 24)
-        else:
-            self.faults.pop(chore, None)
-            self._due[chore] = anyio.current_time() + interval_s
+            if isinstance(command, Repair):
+                async with self._committer.files_lock:
+                    with self._versions.pinned(self._versions.version.id):
+                        command.discarded += await damage.discard_damaged(self._versions, self._policy)
+                self._monitor.clear(Part.READ)
+            elif outcome := await self._compact(partial(compaction.everything, self._versions, self._policy)):
+                outcome.raise_damage()
+            else:
+                command.fail(
+                    UnavailableError(f"the compaction of {self._versions.name} gave way to a stop or a change")
+                )
+        except (StaleError, NotFoundError):
+            raise
+        except Exception as error:
+            self._report(Part.COMPACTION, error, BRIEFLY_S)
+            command.fail(error)
+        command.reply.succeed(self._versions.version.id or None)
+        self._wake.notify()
+
+    async def _compact_a_step(self) -> float:
+        outcome = await self._compact(partial(compaction.next_step, self._versions, self._candidates, self._policy))
+        self._wake.notify()
+        # Whoever it gave way to is about to restart the table, or else has failed.
+        return 0 if outcome else _RETRY_S
+
+    async def _compact(self, choose: Callable[[], Compaction]) -> Outcome | None:
+        """Compact, and meanwhile leave the files lock to commits if they can do no harm. `None` if it gave way."""
+        lock = self._committer.files_lock
+        self._is_compacting = True
+        try:
+            async with AsyncExitStack() as pin, AsyncExitStack() as locked:
+                await locked.enter_async_context(lock)
+                pin.enter_context(self._versions.pinned(self._versions.version.id))
+                work = choose()
+                with anyio.CancelScope() as rewriting:
+                    if work.lets_commits_pass:
+                        await locked.aclose()
+                    else:
+                        self._blocking_rewrite = rewriting
+                    await work.rewrite()
+                    await work.catch_up(self._versions.version)  # So that little of it is left to do under the lock.
+                if rewriting.cancelled_caught:
+                    return None
+                if work.lets_commits_pass:
+                    await locked.enter_async_context(lock)
+                await work.catch_up(self._versions.version)
+                outcome = await work.publish()
+        finally:
+            self._is_compacting = False
+            self._blocking_rewrite = None
+            self._committer.note_pressure()
+        self._monitor.counters.compactions += bool(outcome.changed)
+        self._candidates -= work.buckets - outcome.changed
+        return outcome
+
+    async def _expire(self) -> float:
+        versions = self._versions
+        await self._confirm()
+        async with self._deleting:
+            latest = versions.version.snapshot
+            began_ms = self._shared.runtime.steady_ms()
+            self._context.tickets.sweep()
+            is_held_back = (versions.oldest_pin or math.inf) < versions.version.id
+            expired = await expiry.expire(versions)
+            if expired:
+                await expiry.hold_snapshots_from(versions.files, versions.expired_below)
+        self._schedule.expired_at = latest.id if latest else 0
+        if expired >= expiry.SNAPSHOTS_PER_PASS:
+            return 0
+        if is_held_back:
+            return _EXPIRY_INTERVAL_S
+        # Without further commits, one more pass is enough: when the latest snapshot has come of age.
+        retention_s = versions.schema.options.snapshot_retention_s
+        left_s = min(retention_s, retention_s - (began_ms - latest.time_ms) / 1000) if latest else 0
+        return max(left_s + 1, _EXPIRY_INTERVAL_S) if left_s > 0 else math.inf
+
+    async def _remove_orphans(self) -> float:
+        suspects = await expiry.old_files(self._versions.files)  # Listing a large table takes long, and needs no lock.
+        if suspects:
+            await self._confirm()
+            async with self._committer.files_lock, self._deleting:
+                await expiry.remove_orphans(self._versions, suspects)
+        return _SWEEP_INTERVAL_S

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 from rtd.errors import CorruptionError
@@ -12,6 +13,8 @@ from rtd.format.partitions import partition_texts, partition_values
 from rtd.format.schema import TableSchema
 
 OFFSETS_PROPERTY = "realtime.offsets"
+CLIENTS_PROPERTY = "rtd.clients"
+"""It can be large, so it is stored as a further member of this file, and not in the snapshot."""
 _VERSION = 1
 
 
@@ -47,7 +50,7 @@ class DurableOffsets:
     def of(self, bucket: PartitionBucket) -> int:
         return max(self.buckets.get(bucket, 0), self.floor)
 
-    @property
+    @cached_property
     def end(self) -> int:
         """The first offset that no bucket has committed."""
         return max(self.floor, *self.buckets.values(), 0)
@@ -56,12 +59,14 @@ class DurableOffsets:
         return self.floor >= other.floor and all(self.of(bucket) >= end for bucket, end in other.buckets.items())
 
 
-def encode_offsets(buckets: Mapping[PartitionBucket, int]) -> bytes:
+def encode_offsets(buckets: Mapping[PartitionBucket, int], clients: str | None = None) -> bytes:
     entries = [{"partition": dict(key.partition), "bucket": key.bucket, "offset": end} for key, end in buckets.items()]
-    return json.dumps({"version": _VERSION, "offsets": entries}).encode()
+    extra = {} if clients is None else {CLIENTS_PROPERTY: clients}
+    return json.dumps({"version": _VERSION, "offsets": entries, **extra}).encode()
 
 
-def decode_offsets(data: bytes) -> dict[PartitionBucket, int]:
+def decode_offsets(data: bytes) -> tuple[dict[PartitionBucket, int], dict[str, str]]:
+    """The offsets, and the properties that are stored with them."""
     try:
         document = json.loads(data)
         entries = document["offsets"]
@@ -77,4 +82,4 @@ def decode_offsets(data: bytes) -> dict[PartitionBucket, int]:
             raise ValueError("another version, a repeated bucket or a wrong value")
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise CorruptionError(f"not a file of real-time offsets: {error!r}") from error
-    return buckets
+    return buckets, {key: str(document[key]) for key in (CLIENTS_PROPERTY,) if key in document}

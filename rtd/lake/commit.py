@@ -10,7 +10,7 @@ from rtd.errors import UnavailableError
 from rtd.format.buckets import BucketId
 from rtd.format.deletion_vectors import encode_index_manifest
 from rtd.format.manifests import Manifest, ManifestEntry, cancel_out, encode_manifest, encode_manifest_list
-from rtd.format.offsets import OFFSETS_PROPERTY, encode_offsets
+from rtd.format.offsets import CLIENTS_PROPERTY, OFFSETS_PROPERTY, encode_offsets
 from rtd.format.schema import TableSchema
 from rtd.format.snapshot import Snapshot
 from rtd.lake.files import TableFiles
@@ -80,7 +80,7 @@ class _Draft:
             delta_rows=delta_rows,
             watermark=previous.watermark if previous else None,
             statistics=previous.statistics if previous and previous.schema_id == self._schema.id else None,
-            properties=properties,
+            properties={key: text for key, text in properties.items() if key != CLIENTS_PROPERTY},
         )
         await map_concurrently(lambda file: self._table.storage.write(*file), self._files.items())
         successor = Version(snapshot, (*kept, *delta), buckets, properties, edit.offsets or base.offsets)
@@ -109,7 +109,7 @@ class _Draft:
         changed = {**self._base.properties, **self._edit.properties}
         if offsets := self._edit.offsets:
             path = f"metadata/{self._table.runtime.uuid()}.offsets"
-            self._files[path] = encode_offsets(offsets.buckets)
+            self._files[path] = encode_offsets(offsets.buckets, changed.get(CLIENTS_PROPERTY))
             changed[OFFSETS_PROPERTY] = f"{self._table.storage.url}/{path}"
             if offsets.floor:
                 changed[FLOOR_PROPERTY] = str(offsets.floor)

@@ -11,9 +11,10 @@ from functools import partial
 from rtd.errors import CorruptionError, UnsupportedError
 from rtd.format.manifests import ManifestEntry
 from rtd.format.snapshot import Snapshot
+from rtd.lake.commit import CLOCK_SKEW_MS_MAX
 from rtd.lake.files import TableFiles
 from rtd.lake.metadata import has_our_properties, offsets_path, snapshot_path
-from rtd.lake.storage import MissingFileError
+from rtd.lake.storage import MissingFileError, StorageFullError
 from rtd.lake.versions import VersionSet
 from rtd.tasks import map_concurrently
 
@@ -21,7 +22,7 @@ log = logging.getLogger(__name__)
 
 CONSUMER_PATH = "consumer/consumer-rtd"
 ORPHAN_AGE_S = 86400
-_SNAPSHOTS_PER_PASS = 100
+SNAPSHOTS_PER_PASS = 100
 
 
 async def hold_snapshots_from(table: TableFiles, snapshot_id: int) -> None:
@@ -53,12 +54,20 @@ async def expire(versions: VersionSet) -> int:
         doomed.discard(path)
 
     # Snapshots go first, so that none ever names a missing file. A crash after that leaves only orphans.
-    await table.storage.write("snapshot/EARLIEST", str(survivor.id).encode())
+    hint = partial(table.storage.write, "snapshot/EARLIEST", str(survivor.id).encode())
+    is_full = False
+    try:
+        await hint()
+    except StorageFullError:  # Readers do without the hint until the deletes have made room for it.
+        is_full = True
+        await table.storage.delete("snapshot/EARLIEST")
     for snapshot in expired:
         await table.storage.delete(snapshot_path(snapshot.id))
     await map_concurrently(table.storage.delete, sorted(doomed))
     for path in doomed:
         table.metadata.forget(path.removeprefix("manifest/"))
+    if is_full:
+        await hint()
     return len(expired)
 
 
@@ -79,21 +88,27 @@ async def _expirable(versions: VersionSet, kept: range) -> list[Snapshot]:
     """The snapshots that may go, oldest first, and then the first that stays."""
     table = versions.files
     options = versions.schema.options
-    horizon_ms = table.runtime.steady_ms() - 1000 * options.snapshot_retention_s
+    now_ms = table.runtime.steady_ms()
+    horizon_ms = now_ms - 1000 * options.snapshot_retention_s
     latest = min(kept.stop - 1, versions.version.id)
-    limit = min(latest - options.snapshots_min + 1, kept.start + _SNAPSHOTS_PER_PASS)
+    limit = latest - options.snapshots_min + 1
     if limit <= kept.start:
         return []
     limit = min([limit, await _last_of_ours(versions, limit), *await _consumer_positions(table)])
     snapshots: list[Snapshot] = []
+    misdated: list[Snapshot] = []
     for number in range(kept.start, limit + 1):
-        snapshot = await table.metadata.snapshot(number)
+        snapshot = await table.metadata.snapshot(number) if len(snapshots) <= SNAPSHOTS_PER_PASS else None
         if snapshot is None:
             break
         # A snapshot's age counts from when its successor came: until then, readers could start on it.
         if snapshots and snapshot.time_ms > horizon_ms and number > latest - options.snapshots_max + 1:
-            break
-        snapshots.append(snapshot)
+            if snapshot.time_ms <= now_ms + CLOCK_SKEW_MS_MAX:
+                break
+            misdated.append(snapshot)  # It was written under a wrong clock, and is as old as the next one or older.
+        else:
+            snapshots += [*misdated, snapshot]
+            misdated = []
     return snapshots
 
 

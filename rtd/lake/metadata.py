@@ -128,6 +128,6 @@ class Metadata:
             return version
         ours = {key: text for key, text in holder.properties.items() if key.startswith(("rtd.", "realtime."))}
         path = offsets_path(ours)
-        buckets = await self.read(path, decode_offsets) if path else {}
+        buckets, more = await self.read(path, decode_offsets) if path else ({}, {})
         offsets = DurableOffsets(buckets, int(ours.get(FLOOR_PROPERTY, 0)))
-        return dataclasses.replace(version, properties=ours, offsets=offsets)
+        return dataclasses.replace(version, properties=ours | more, offsets=offsets)

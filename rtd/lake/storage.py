@@ -8,6 +8,8 @@ from collections.abc import Awaitable, Callable, Sequence
 from copy import copy
 from typing import Self, TypeVar
 
+import anyio
+
 from rtd.backend import Backend, Entry
 from rtd.backoff import Backoff, RetryPolicy
 from rtd.errors import CorruptionError, UnavailableError
@@ -19,6 +21,8 @@ log = logging.getLogger(__name__)
 
 RETRY_BRIEFLY = RetryPolicy(0.05, 1.0, give_up_s=5.0)
 """For work that a caller waits for. It outlasts a few seconds of S3's SlowDown."""
+RETRY_NEVER = RetryPolicy(0, 0, give_up_s=0)
+"""For a look that will be taken again anyway."""
 RETRY_FOREVER = RetryPolicy(0.05, 5.0)
 """For work that nobody should have to start over."""
 
@@ -118,10 +122,11 @@ class Storage:
                     fault = f"cannot {verb} {self.url}/{path}: {error}"
                     if error.errno in (errno.ENOSPC, errno.EDQUOT) and self.retry is not RETRY_FOREVER:
                         raise StorageFullError(fault) from error
+                    if (delay_s := backoff.next_delay_s()) is None:
+                        raise UnavailableError(fault) from error
                     if next(attempts).bit_count() == 1:
                         log.warning("%s; trying again", fault)
                     self._faults[backoff] = fault
-                    if not await backoff.pause():
-                        raise UnavailableError(fault) from error
+                await anyio.sleep(delay_s)
         finally:
             self._faults.pop(backoff, None)

@@ -141,6 +141,15 @@ class Version:
         return _Summary.of(self.buckets)
 
 
+def overwriting(base: Version) -> Edit:
+    """The edit that removes every file. Files that are staged to take their place are added to it."""
+    edit = Edit("OVERWRITE")
+    for bucket, files in base.buckets.items():
+        edit.entries += [ManifestEntry(False, bucket, files.total_buckets or -1, file) for file in files.files]
+        edit.indexes[bucket] = ()
+    return edit
+
+
 def apply(
     buckets: Mapping[BucketId, Bucket],
     entries: Iterable[ManifestEntry],

@@ -12,6 +12,7 @@ from rtd.backoff import RetryPolicy
 from rtd.errors import ConflictError, NotFoundError, UnsupportedError
 from rtd.format.buckets import BucketId
 from rtd.format.schema import TableSchema
+from rtd.format.snapshot import Snapshot
 from rtd.format.support import read_obstacle, write_obstacle
 from rtd.lake.commit import write_hints, write_metadata
 from rtd.lake.file_reader import DamagedFileError
@@ -55,6 +56,7 @@ class VersionSet:
         self._commit_user = f"rtd-{files.runtime.uuid()}"
         self._changing = anyio.Lock(fast_acquire=True)
         self._expired_below = 0
+        self._listing_fault: str | None = None
         self._pins: Counter[int] = Counter()
         # The damage that last stopped each bucket's work. Compactions and `discard_damaged` keep these up to date.
         self.failed_lifts: dict[BucketId, DamagedFileError] = {}
@@ -94,6 +96,7 @@ class VersionSet:
             snapshot = await files.metadata.snapshot(kept[-1]) if kept else None
             if kept and snapshot is None:
                 raise self._expired(kept[-1])
+            snapshot = await self._beyond_listing(snapshot)
             # Schemas are listed second, so that they include every one that the snapshot's files use.
             await files.load_schemas(list(await files.storage.numbers("schema")))
             schema = files.schema
@@ -103,6 +106,23 @@ class VersionSet:
                 async with self._unless_expired(snapshot.id if snapshot else 0):
                     self._version = await files.metadata.version(snapshot, self._version) if snapshot else Version()
             self._schema = schema
+
+    async def _beyond_listing(self, listed: Snapshot | None) -> Snapshot | None:
+        """The latest snapshot. Going by a listing that lags behind would take the table back in time."""
+        metadata = self.files.metadata
+        latest = listed
+        while successor := await metadata.snapshot(latest.id + 1 if latest else 1):
+            latest = successor
+        self._listing_fault = None
+        # Someone may have committed just now, but then a second listing has it.
+        if latest and latest is not listed and (await metadata.snapshot_ids()).stop <= latest.id:
+            self._listing_fault = f"storage's listing lags behind: it lacks snapshot {latest.id} of {self.name}"
+        return latest
+
+    @property
+    def listing_fault(self) -> str | None:
+        """Whether the last refresh found storage's listing out of date, which other engines may not cope with."""
+        return self._listing_fault
 
     def unload(self) -> None:
         """Free the list of files of a table that nobody uses. The next `refresh` reads it again."""
@@ -153,13 +173,13 @@ class VersionSet:
                 await files.storage.delete(path)
         raise StaleError(f"table {self.name} was changed by someone else after snapshot {base.id}")
 
-    async def is_current(self) -> bool:
+    async def is_current(self, retry: RetryPolicy = RETRY_BRIEFLY) -> bool:
         """Whether storage is as we last saw it. It takes three requests, side by side, and changes nothing."""
-        return await self._is_current(self.files)
+        return await self._is_current(self.files.retrying(retry))
 
-    async def has_successor(self) -> bool:
+    async def has_successor(self, retry: RetryPolicy) -> bool:
         """Whether the next snapshot exists. One request finds a recent commit, but not an alter or a drop."""
-        return await self.files.storage.exists(snapshot_path(self._version.id + 1))
+        return await self.files.storage.retrying(retry).exists(snapshot_path(self._version.id + 1))
 
     async def _is_current(self, files: TableFiles) -> bool:
         version = self._version

@@ -22,7 +22,7 @@ from rtd.rows.filters import Predicate
 from rtd.runtime import Runtime
 from rtd.units import KIB
 
-_COLUMN_OVERHEAD = 384
+_COLUMN_OVERHEAD = 192
 # Every so many small batches are joined, so that one-row writes cost readers and the budget little.
 _JOIN_COUNT = 16
 _JOIN_BYTES_MAX = 512 * KIB

@@ -7,6 +7,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
@@ -20,13 +21,15 @@ from rtd.lake.file_reader import INDEX, FileReader, Selection
 from rtd.lake.key_ranges import KeyRanges, Place
 from rtd.lake.report import ScanReport
 from rtd.realtime.read_ahead import Job, Step
-from rtd.realtime.view import TableView
 from rtd.rows.batches import concat, counted, keep
 from rtd.rows.filters import Predicate
 from rtd.rows.keys import SortedKeys, index_keys
 from rtd.rows.order import Indices
 from rtd.tasks import map_concurrently
 from rtd.units import MIB
+
+if TYPE_CHECKING:
+    from rtd.realtime.view import TableView
 
 _MERGE_BYTES_PER_FILE_MAX = 16 * MIB
 
@@ -35,7 +38,7 @@ class Scan:
     """What the buckets of one scan have in common. Their jobs add to `report` and `decoded_bytes`."""
 
     def __init__(
-        self, view: TableView, predicate: Predicate | None, columns: Sequence[str], report: ScanReport, *, eager: bool
+        self, view: "TableView", predicate: Predicate | None, columns: Sequence[str], report: ScanReport, *, eager: bool
     ) -> None:
         schema = view.engine.schema
         needed = {*columns, *(predicate.columns if predicate else ())}

@@ -1,7 +1,7 @@
 """One table's uncommitted rows and durable progress, shared by its writer and its scans."""
 
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -13,19 +13,19 @@ from rtd.format.buckets import BucketId
 from rtd.format.offsets import DurableOffsets, PartitionBucket, name_bucket
 from rtd.lake.versions import VersionSet
 from rtd.realtime.arrow_store import ArrowRealtimeStore
+from rtd.realtime.intake import Intake, Rows, SortedRows
 from rtd.realtime.layout import RealtimeSchemaLayout
 from rtd.realtime.progress import RealtimeCommitProgress
-from rtd.realtime.store import ReadView, RealtimeStore, StoreFactory, StoreStatistics
-from rtd.realtime.tickets import Ticket, Tickets
+from rtd.realtime.store import RealtimeStore, StoreFactory, StoreStatistics
+from rtd.realtime.tickets import Tickets
 from rtd.rows.merging import merge_engine
-
-Views = dict[BucketId, tuple[PartitionBucket, ReadView]]
+from rtd.rows.routing import count_by_bucket
 
 OFFSET_MAX = 2**63 - 1
-_BUCKET_OVERHEAD = 4096
+_BUCKET_OVERHEAD = 1536
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class BucketState:
     """Along a bucket's offsets lie its committed rows, then its prepared, sealed and building ones."""
 
@@ -39,12 +39,17 @@ class BucketState:
     end: int
     """Ahead of `readable_end` only while the store is taking a write."""
     next_sequence: int = 0
+    """For an append table, whose rows are numbered as they are flushed."""
+    building_bytes: int = 0
     held_for_readers: int = 0
     prepared: list[RealtimeCommitProgress] = field(default_factory=list)
 
 
 class RealtimeContext:
-    """Starts from the offsets that the table had when it was opened or last refreshed.
+    """Holds a table's uncommitted rows, starting from the offsets that it had when it was opened or last refreshed.
+
+    Only the context's one writer adds or removes rows, always on the event loop. Readers pin them through views. Once
+    the context has ended, by a failure or by `close`, it holds only what those views have pinned.
 
     `store_factory` makes the store of each bucket. By default that is an `ArrowRealtimeStore` that follows the table's
     `realtime.*` options, and spills to `spill_dir` or else the system's temporary folder.
@@ -60,13 +65,20 @@ class RealtimeContext:
         options = table.schema.options
         self.layout = RealtimeSchemaLayout(table.schema)
         self.durable_offsets: DurableOffsets = table.version.offsets
-        # The rest is for the writer and the scans.
+        # The rest is for the writer and the views.
         self.versions = table
         self.table = table.files
         self.engine = merge_engine(table.schema)
+        self.intake = Intake(table.files.budget)
         self.buckets: dict[BucketId, BucketState] = {}
         self.tickets = Tickets(table.files.runtime, options.view_ttl_s)
+        self.unsettled_views: dict[Callable[[], None], None] = {}
+        """For each view that takes its rows only as it reads them, the call that makes it take all of them."""
         self.has_writer = False
+        self.end = self.durable_offsets.end
+        """An offset above those of all rows that have been written."""
+        self._stores_building_bytes = 0
+        self._next_sequence = 0
         self._failure: BaseException | None = None
         self._new_store = store_factory or partial(
             ArrowRealtimeStore,
@@ -76,12 +88,37 @@ class RealtimeContext:
         )
 
     def statistics(self) -> StoreStatistics:
-        """The sum over all stores."""
-        return sum((state.store.statistics() for state in self.buckets.values()), StoreStatistics())
+        """The sum over all stores. Rows that have not reached theirs count as building."""
+        blocks = self.intake.blocks
+        size = sum(block.size for block in blocks)
+        unrouted = StoreStatistics(sum(len(block.rows.offsets) for block in blocks), size, memory_bytes=size)
+        return sum((state.store.statistics() for state in self.buckets.values()), unrouted)
+
+    async def statistics_by_bucket(self) -> dict[BucketId, StoreStatistics]:
+        """As `statistics`. The size of rows that have not reached their store is shared out by their number."""
+        figures = {bucket: state.store.statistics() for bucket, state in self.buckets.items()}
+        batches = [block.rows.batch for block in self.intake.blocks]
+        if batches:
+            size = self.intake.size
+            counts = await self.table.runtime.compute(partial(count_by_bucket, batches, self.engine.schema), size)
+            row_bytes = size // sum(counts.values())
+            for bucket, rows in counts.items():
+                unrouted = StoreStatistics(rows, rows * row_bytes, memory_bytes=rows * row_bytes)
+                figures[bucket] = figures[bucket] + unrouted if bucket in figures else unrouted
+        return figures
+
+    @property
+    def building_bytes(self) -> int:
+        """The memory of the rows that are not sealed. Unlike `statistics`, this asks no store."""
+        return self._stores_building_bytes + self.intake.size
 
     def close(self) -> None:
         """Give up all uncommitted rows. Open scans keep theirs."""
         self.invalidate(UnavailableError("it was closed"))
+
+    @property
+    def has_ended(self) -> bool:
+        return self._failure is not None
 
     def check(self) -> None:
         if self._failure is not None:
@@ -91,7 +128,7 @@ class RealtimeContext:
             ) from self._failure
 
     @contextmanager
-    def all_or_ended(self) -> Iterator[None]:
+    def ending_on_error(self) -> Iterator[None]:
         """Half-changed state is never used again: a failure or a cancellation in the block ends the context."""
         self.check()
         try:
@@ -103,52 +140,64 @@ class RealtimeContext:
     def invalidate(self, cause: BaseException) -> None:
         if self._failure is None:
             self._failure = cause
-        for state in list(self.buckets.values()):
-            state.store.release(OFFSET_MAX)
+        self.settle_views()
+        self.intake.clear()
+        for state in self.states():
             self.account(state)
+
+    async def sort(self, parts: Sequence[Rows], size: int) -> SortedRows:
+        """Sort rows by bucket, and give them sequence numbers above those of all rows that have been sorted before."""
+        first = max(self._next_sequence, self.versions.version.next_sequence)
+        self._next_sequence = first + sum(len(part.offsets) for part in parts)
+        return await self.table.runtime.compute(
+            lambda: SortedRows.of(Rows.joined(parts), self.engine.schema, self.layout, first), size
+        )
 
     def state_of(self, bucket: BucketId) -> BucketState:
         state = self.buckets.get(bucket)
         if state is None:
             name = name_bucket(self.engine.schema, bucket)
-            start, reservation = self.durable_offsets.of(name), self.table.budget.buffers.take(0)
+            start = self.durable_offsets.of(name)
+            reservation = self.table.budget.buffers.take(0)
             state = BucketState(bucket, name, self._new_store(self.layout), reservation, start, start, start, start)
             self.buckets[bucket] = state
         return state
 
-    def states(self, buckets: Iterable[BucketId] | None = None) -> list[BucketState]:
-        return [
-            self.buckets[bucket] for bucket in (self.buckets if buckets is None else buckets) if bucket in self.buckets
-        ]
-
-    def hold_views(self, ticket: Ticket, buckets: Iterable[BucketId] | None) -> Views:
-        views = {}
-        for state in self.states(buckets):
-            view = state.store.view()
-            views[state.id] = state.name, view
-            ticket.held.callback(self.account, state)
-            ticket.held.callback(view.close)
-        return views
+    def states(self) -> list[BucketState]:
+        return list(self.buckets.values())
 
     def adopt(self, offsets: DurableOffsets) -> None:
+        """Take up the offsets of a snapshot. `release_committed` then frees the rows that they cover."""
+        self.settle_views()
         self.durable_offsets = offsets
-        self.tickets.sweep()
-        for state in self.states():
-            end = offsets.of(state.name)
-            state.prepared = [progress for progress in state.prepared if progress.end > end]
-            state.prepared_end, state.sealed_end, state.readable_end, state.end = (
-                max(mark, end) for mark in (state.prepared_end, state.sealed_end, state.readable_end, state.end)
-            )
-            state.store.release(end)
-            self.account(state)
+        self.end = max(self.end, offsets.end)
+
+    def release_committed(self, state: BucketState) -> None:
+        end = self.durable_offsets.of(state.name)
+        state.prepared = [progress for progress in state.prepared if progress.end > end]
+        state.prepared_end = max(state.prepared_end, end)
+        state.sealed_end = max(state.sealed_end, end)
+        state.readable_end = max(state.readable_end, end)
+        state.end = max(state.end, end)
+        state.store.release(end)
+        self.account(state)
+
+    def settle_views(self) -> None:
+        """Have every open view take hold of all of its rows, before the stores change in a way that it would notice."""
+        for hold_all in list(self.unsettled_views):
+            hold_all()
 
     def account(self, state: BucketState) -> None:
         """Let the budget follow a store, and forget a bucket that has nothing left, so that idle ones cost nothing."""
+        if self.has_ended:
+            state.store.release(OFFSET_MAX)
         figures = state.store.statistics()
-        size, held = figures.memory_bytes, max(0, figures.memory_bytes - figures.building_bytes - figures.sealed_bytes)
+        held = max(0, figures.memory_bytes - figures.building_bytes - figures.sealed_bytes)
         self.table.budget.held_for_readers += held - state.held_for_readers
         state.held_for_readers = held
-        idle = not size and (self._failure is not None or state.end <= self.durable_offsets.of(state.name))
-        state.reservation.resize(0 if idle else size + _BUCKET_OVERHEAD)
-        if idle and self.buckets.get(state.id) is state:
+        self._stores_building_bytes += figures.building_bytes - state.building_bytes
+        state.building_bytes = figures.building_bytes
+        is_idle = not figures.memory_bytes and (self.has_ended or state.end <= self.durable_offsets.of(state.name))
+        state.reservation.resize(0 if is_idle else figures.memory_bytes + _BUCKET_OVERHEAD)
+        if is_idle and self.buckets.get(state.id) is state:
             del self.buckets[state.id]

@@ -30,18 +30,14 @@ class RealtimeSchemaLayout:
         self.commit = pa.schema([*system, *user])
         self.query = pa.schema([*(system or [kind]), *user])
 
-    def to_input(self, rows: pa.RecordBatch, offsets: NDArray[np.int64]) -> pa.RecordBatch:
-        return rows.add_column(0, _OFFSET, as_arrow(offsets))
-
     def to_store_write(
-        self, rows: pa.RecordBatch, kinds: NDArray[np.int8] | None, first_sequence: int
+        self, rows: pa.RecordBatch, kinds: NDArray[np.int8] | None, offsets: NDArray[np.int64], first_sequence: int
     ) -> pa.RecordBatch:
-        if not self.is_keyed:
-            return rows
-        sequences = np.arange(first_sequence, first_sequence + rows.num_rows)
-        kinds = np.zeros(rows.num_rows, np.int8) if kinds is None else kinds
-        sequence, kind = SYSTEM_FIELDS
-        return rows.add_column(0, kind.arrow, as_arrow(kinds)).add_column(0, sequence.arrow, as_arrow(sequences))
+        system = [as_arrow(offsets)]
+        if self.is_keyed:
+            sequences = np.arange(first_sequence, first_sequence + rows.num_rows)
+            system[:0] = [as_arrow(sequences), as_arrow(np.zeros(rows.num_rows, np.int8) if kinds is None else kinds)]
+        return pa.RecordBatch.from_arrays([*system, *rows.columns], schema=self.store_write)
 
     def to_commit(self, stored: pa.RecordBatch) -> pa.RecordBatch:
         return stored.remove_column(len(SYSTEM_FIELDS) if self.is_keyed else 0)

@@ -1,55 +1,60 @@
 """Rows by primary key, across memory, level 0 and the levels above."""
 
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator
 from contextlib import ExitStack, aclosing
-from functools import partial, reduce
+from functools import partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from rtd.format.buckets import BucketId
 from rtd.format.data_files import SYSTEM_FIELDS
 from rtd.format.schema import TableSchema
 from rtd.format.types import to_stored
-from rtd.format.words import as_arrow, flags, integers
+from rtd.format.words import as_arrow
 from rtd.lake.bucket_lookup import BucketLookup, TooWideError, cached_lookup
 from rtd.lake.point_reads import FEW_KEYS, NotCachedError
 from rtd.lake.report import ScanReport, SourceReport
 from rtd.lake.version import Version
+from rtd.realtime.memory import may_have_key
 from rtd.realtime.read_ahead import Job, Step, read_ahead
-from rtd.realtime.view import TableView
 from rtd.rows.batches import concat, retractions, size_of
 from rtd.rows.casting import conform_keys
 from rtd.rows.keys import Key
-from rtd.rows.order import Mask, rank
+from rtd.rows.order import rank
 from rtd.rows.routing import check_key_sizes, route
 from rtd.units import KIB
 
+if TYPE_CHECKING:
+    from rtd.realtime.view import TableView
+
 Wanted = list[tuple[BucketId, pa.RecordBatch]]
-Matcher = Callable[[pa.Array], Mask]
 
 # No more than this is copied out of the cache on the event loop, and without a reservation.
 _AT_ONCE_BYTES_MAX = 256 * KIB
 _GUESSED_ROW_BYTES = 4 * KIB
 
 
-def locate_keys(keys: pa.Table | pa.RecordBatch, schema: TableSchema, version: Version, hashed: bool) -> Wanted:
-    """The keys to look for in each bucket. Unless the table is `hashed` as rtd does it, any bucket may have them."""
+def locate_keys(
+    keys: pa.Table | pa.RecordBatch, schema: TableSchema, version: Version
+) -> tuple[pa.RecordBatch, Wanted]:
+    """The checked keys, and those to look for in each bucket. If rtd cannot tell their bucket, any may have them."""
     rows = conform_keys(keys, schema)
     check_key_sizes(rows, schema)
-    if not hashed and not set(schema.partition_keys) <= set(schema.primary_keys):
-        return [(bucket, rows) for bucket in version.buckets]
+    is_hashed = version.hashes_keys(schema)
+    if not is_hashed and not set(schema.partition_keys) <= set(schema.primary_keys):
+        return rows, [(bucket, rows) for bucket in version.buckets]
     order, buckets = route(rows, schema)
     wanted = [(bucket, rows if order is None else rows.take(as_arrow(order[at]))) for bucket, at in buckets]
-    if hashed:
-        return wanted
-    return [
+    if is_hashed:
+        return rows, wanted
+    return rows, [
         (other, part) for bucket, part in wanted for other in version.buckets if other.partition == bucket.partition
     ]
 
 
-async def lookup(view: TableView, wanted: Wanted) -> AsyncGenerator[pa.RecordBatch, None]:
+async def lookup(view: "TableView", wanted: Wanted) -> AsyncGenerator[pa.RecordBatch, None]:
     """The rows that exist, each once, in no particular order, and in batches that fit the budget. Close it when done.
 
     A few keys whose rows are cached or in memory are answered in one batch, with no task and no wait.
@@ -67,7 +72,7 @@ async def lookup(view: TableView, wanted: Wanted) -> AsyncGenerator[pa.RecordBat
                     yield rows
 
 
-async def _at_once(view: TableView, wanted: Wanted) -> tuple[pa.RecordBatch | None, Wanted]:
+async def _at_once(view: "TableView", wanted: Wanted) -> tuple[pa.RecordBatch | None, Wanted]:
     """The rows of the buckets that need no I/O and no merge, and the buckets that do."""
     found: list[pa.RecordBatch] = []
     left: Wanted = []
@@ -88,7 +93,7 @@ async def _at_once(view: TableView, wanted: Wanted) -> tuple[pa.RecordBatch | No
 
 
 def _newest_rows(
-    view: TableView, bucket: BucketId, wanted: pa.RecordBatch, in_memory: pa.RecordBatch | None
+    view: "TableView", bucket: BucketId, wanted: pa.RecordBatch, in_memory: pa.RecordBatch | None
 ) -> tuple[list[pa.RecordBatch], int]:
     """The live rows of a few keys, and a bound on their size. Raises `NotCachedError`."""
     schema = view.engine.schema
@@ -109,7 +114,7 @@ def _keys_of(rows: pa.RecordBatch, schema: TableSchema) -> list[Key]:
     return list(zip(*[to_stored(rows.column(name)) for name in schema.key_names], strict=True))
 
 
-async def _locate(view: TableView, bucket: BucketId, wanted: pa.RecordBatch, held: ExitStack) -> Step:
+async def _locate(view: "TableView", bucket: BucketId, wanted: pa.RecordBatch, held: ExitStack) -> Step:
     reader = await view.reader(bucket, None, ScanReport())
     keys = await view.table.runtime.compute(partial(reader.distinct_keys, wanted), 16 * wanted.num_rows)
     runs = []
@@ -141,49 +146,34 @@ async def _locate(view: TableView, bucket: BucketId, wanted: pa.RecordBatch, hel
     return Step(then=[job(slice(0, len(keys)), min(_GUESSED_ROW_BYTES * len(keys), bytes_max))])
 
 
-async def _in_memory(view: TableView, bucket: BucketId, wanted: pa.RecordBatch) -> pa.RecordBatch | None:
+async def _in_memory(view: "TableView", bucket: BucketId, wanted: pa.RecordBatch) -> pa.RecordBatch | None:
     """The uncommitted versions of these keys that can matter, oldest first, with the system columns."""
     stored = await view.stored(bucket, None, SourceReport())
     if not stored:
         return None
     schema = view.engine.schema
     count = sum(map(len, stored))
+    keys = wanted.select(schema.key_names) if schema.partition_keys else wanted
     if wanted.num_rows == 1 and view.engine.newest_wins:
-        search = partial(_last_in_memory, stored, wanted, schema.key_names)
+        search = partial(_last_in_memory, stored, keys)
         rows = await view.table.runtime.compute(search, count // 8 + 512 * len(stored))
     else:
-        search = partial(_all_in_memory, stored, wanted, schema.key_names)
+        search = partial(_all_in_memory, stored, keys)
         rows = await view.table.runtime.compute(search, 16 * wanted.num_rows + count)
     return None if rows is None or not rows.num_rows else view.to_query(rows, (*SYSTEM_FIELDS, *schema.fields))
 
 
-def _last_in_memory(
-    stored: list[pa.RecordBatch], wanted: pa.RecordBatch, names: Sequence[str]
-) -> pa.RecordBatch | None:
-    tests = [(name, _matcher(wanted.column(name))) for name in names]
+def _last_in_memory(stored: list[pa.RecordBatch], wanted: pa.RecordBatch) -> pa.RecordBatch | None:
     for batch in reversed(stored):
-        (hits,) = _matching(batch, tests).nonzero()
+        (hits,) = may_have_key(batch, wanted).nonzero()
         if len(hits):
             return batch.slice(int(hits[-1]), 1)
     return None
 
 
-def _matcher(values: pa.Array) -> Matcher:
-    if len(values) > 1:
-        return lambda column: flags(pc.is_in(column, values))
-    if pa.types.is_integer(values.type):
-        number = values[0].as_py()
-        return lambda column: integers(column) == number
-    return lambda column: flags(pc.equal(column, values[0]))
-
-
-def _matching(batch: pa.RecordBatch, tests: Sequence[tuple[str, Matcher]]) -> Mask:
-    return reduce(np.logical_and, [test(batch.column(name)) for name, test in tests])
-
-
-def _all_in_memory(stored: list[pa.RecordBatch], wanted: pa.RecordBatch, names: Sequence[str]) -> pa.RecordBatch:
-    keys = concat([batch.select(names) for batch in stored])
-    positions = np.flatnonzero(_matching(keys, [(name, _matcher(wanted.column(name))) for name in names]))
+def _all_in_memory(stored: list[pa.RecordBatch], wanted: pa.RecordBatch) -> pa.RecordBatch:
+    names = wanted.schema.names
+    positions = np.flatnonzero(may_have_key(concat([batch.select(names) for batch in stored]), wanted))
     starts = np.cumsum([0, *map(len, stored)])
     cuts = positions.searchsorted(starts)
     parts = [stored[at].take(positions[cuts[at] : cuts[at + 1]] - starts[at]) for at in np.flatnonzero(np.diff(cuts))]

@@ -1,15 +1,31 @@
-"""Opening a table without a daemon."""
+"""Opening a table without a daemon, or a view that another process holds."""
 
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping, Sequence
 from contextlib import asynccontextmanager
+from dataclasses import dataclass, replace
 from os import PathLike, fspath
 from typing import Any
 
+import pyarrow as pa
+
 from rtd.backend import open_backend
 from rtd.budget import Budget
+from rtd.errors import NotFoundError
+from rtd.format.buckets import BucketId
 from rtd.format.definition import TableDefinition
+from rtd.format.offsets import DurableOffsets
 from rtd.lake.catalog import Catalog
+from rtd.lake.files import TableFiles
+from rtd.lake.report import SourceReport
+from rtd.lake.storage import Storage
+from rtd.lake.version import Version
 from rtd.lake.versions import VersionSet
+from rtd.realtime.layout import RealtimeSchemaLayout
+from rtd.realtime.memory import Memory
+from rtd.realtime.tickets import Tickets
+from rtd.realtime.view import TableView
+from rtd.rows.filters import Predicate
+from rtd.rows.merging import merge_engine
 from rtd.runtime import Runtime
 from rtd.units import GIB
 
@@ -33,3 +49,63 @@ async def open_table(
         if create is not None:
             await catalog.create(name, TableDefinition.from_json(dict(create)))
         yield await catalog.open(name)
+
+
+ReadMemory = Callable[[str, int], Awaitable[Sequence[pa.RecordBatch]]]
+
+
+@asynccontextmanager
+async def open_view(
+    name: str, exported: Mapping[str, Any], read_memory: ReadMemory, *, memory_bytes: int = GIB
+) -> AsyncIterator[TableView]:
+    """The splits that `TableView.export` described, whatever has been committed since. The exporter must keep its view.
+
+    The files come from storage. `read_memory(partition, bucket)` must fetch what `export_memory` gives for the two.
+    """
+    gone = NotFoundError(
+        f"this process does not find table {name} at {exported['location']}: it has been dropped, "
+        "or the process does not share the daemon's storage"
+    )
+    async with open_backend(exported["location"]) as backend:
+        try:
+            files = await TableFiles.open(name, Storage(backend), Runtime(), Budget(memory_bytes))
+        except NotFoundError:
+            raise gone from None
+        if files.identity != exported["identity"]:
+            raise gone
+        await files.load_schemas(list(range(exported["schema_id"] + 1)))
+        schema = files.schemas[exported["schema_id"]]
+        version = Version()
+        if exported["snapshot_id"]:
+            version = await VersionSet(files).version_at(exported["snapshot_id"])
+            if await files.is_gone():  # A successor has the same snapshot numbers.
+                raise gone
+        splits = {BucketId(bytes.fromhex(split["partition"]), split["bucket"]): split for split in exported["splits"]}
+        version = replace(version, buckets={bucket: version.bucket(bucket) for bucket in splits})
+        memory = _RemoteMemory({bucket for bucket, split in splits.items() if split["has_memory"]}, read_memory)
+        ticket = Tickets(files.runtime, schema.options.view_ttl_s).issue(lambda: None)
+        engine = merge_engine(schema)
+        layout = RealtimeSchemaLayout(schema)
+        offset = exported["offset"]
+        with TableView(files, engine, version, ticket, offset, exported["skips_level_0"], memory, layout) as view:
+            yield view
+
+
+@dataclass(frozen=True)
+class _RemoteMemory:
+    """Rows that the exporter has already cut to those between its snapshot and its offset."""
+
+    _buckets: Collection[BucketId]
+    _read: ReadMemory
+
+    async def buckets(self) -> Collection[BucketId]:
+        return self._buckets
+
+    async def narrowed(self, keys: pa.RecordBatch) -> Memory:
+        return self
+
+    async def read(
+        self, bucket: BucketId, committed: DurableOffsets, hint: Predicate | None, report: SourceReport
+    ) -> list[pa.RecordBatch]:
+        batches = await self._read(bucket.partition.hex(), bucket.bucket) if bucket in self._buckets else ()
+        return [batch for batch in batches if batch.num_rows]

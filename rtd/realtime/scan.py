@@ -1,10 +1,10 @@
 """The union scan: levels above 0, level 0 and memory as one stream of batches."""
 
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Collection, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, field
 from types import TracebackType
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import pyarrow as pa
 
@@ -13,13 +13,13 @@ from rtd.format.buckets import BucketId
 from rtd.format.offsets import PartitionBucket, name_bucket
 from rtd.format.schema import TableSchema
 from rtd.lake.report import ScanReport
-from rtd.lake.versions import VersionSet
 from rtd.realtime.bucket_scan import BucketScan, Scan
-from rtd.realtime.context import RealtimeContext
 from rtd.realtime.pruning import is_settled_by_partition, matching_buckets
 from rtd.realtime.read_ahead import Job, read_ahead
-from rtd.realtime.view import TableView
 from rtd.rows.filters import Predicate, parse_filter
+
+if TYPE_CHECKING:
+    from rtd.realtime.view import TableView
 
 Batches = AsyncGenerator[pa.RecordBatch, None]
 
@@ -32,37 +32,19 @@ class Split:
     id: BucketId = field(repr=False)
 
 
-async def plan_scan(
-    source: RealtimeContext | VersionSet,
-    *,
-    where: str | None = None,
-    columns: Sequence[str] | None = None,
-    limit: int | None = None,
-    snapshot_id: int | None = None,
-    up_to: int | None = None,
-    committed: bool = False,
-) -> "ScanPlan":
-    """Pin one moment of a table, with a context's memory on top if one is given. Close the plan when done.
-
-    `snapshot_id` is Paimon's `scan.snapshot-id`. `up_to` hides rows in memory from that offset on. `committed` reads
-    what other engines see: no memory, and no level 0 where they skip it.
-    """
-    view = await TableView.pin(source, snapshot_id=snapshot_id, up_to=up_to, committed=committed)
-    try:
-        return await ScanPlan.of(view, where, columns, limit, owns_view=True)
-    except BaseException:
-        view.ticket.close()
-        raise
-
-
 class ScanPlan:
     """Iterate over it for all rows, or `read` its `splits` one by one. Only append tables have an order, per bucket."""
 
     def __init__(
-        self, view: TableView, predicate: Predicate | None, columns: Sequence[str], limit: int | None, owns_view: bool
+        self,
+        view: "TableView",
+        in_memory: Collection[BucketId],
+        predicate: Predicate | None,
+        columns: Sequence[str],
+        limit: int | None,
     ) -> None:
         schema = view.engine.schema
-        every = sorted({*view.version.buckets, *view.views})
+        every = sorted({*view.version.buckets, *in_memory})
         self._buckets = matching_buckets(every, view.version, schema, predicate)
         self.schema = pa.schema([schema.field(name).arrow for name in columns])
         self.snapshot_id = view.version.id or None
@@ -71,29 +53,30 @@ class ScanPlan:
         self.share = view.table.budget.scans
         self._view = view
         self._limit = limit
-        self._owns_view = owns_view
+        self._is_closed = False
         unsettled = None if predicate and is_settled_by_partition(schema, predicate) else predicate
         self._scan = Scan(view, unsettled, columns, self.report, eager=limit is None)
         self._open: list[Batches] = []
 
     @classmethod
     async def of(
-        cls,
-        view: TableView,
-        where: str | None,
-        columns: Sequence[str] | None,
-        limit: int | None,
-        owns_view: bool = False,
+        cls, view: "TableView", where: str | None, columns: Sequence[str] | None, limit: int | None
     ) -> "ScanPlan":
+        """The plan holds the view's rows until it is closed, even if the view is closed first."""
         schema = view.engine.schema
         if limit is not None and limit < 0:
             raise InvalidInputError(f"the limit is {limit}, and cannot be negative")
         names = _column_names(schema, columns)
 
         def plan() -> "ScanPlan":
-            return cls(view, None if where is None else parse_filter(where, schema), names, limit, owns_view)
+            return cls(view, in_memory, None if where is None else parse_filter(where, schema), names, limit)
 
-        return await view.table.runtime.compute(plan, None if where else 256 * len(view.version.buckets))
+        with view.ticket:
+            in_memory = await view.buckets_in_memory()
+            size = 256 * (len(view.version.buckets) + len(in_memory))
+            planned = await view.table.runtime.compute(plan, None if where else size)
+            view.ticket.hold()
+        return planned
 
     @property
     def splits(self) -> list[Split]:
@@ -112,7 +95,8 @@ class ScanPlan:
             while self._open:
                 await self._open.pop().aclose()
         finally:
-            if self._owns_view:
+            if not self._is_closed:
+                self._is_closed = True
                 self._view.ticket.close()
 
     async def __aenter__(self) -> Self:
@@ -125,7 +109,7 @@ class ScanPlan:
 
     async def _limited(self, buckets: Sequence[BucketId]) -> Batches:
         left = self._limit
-        with self._view.ticket.in_use():
+        with self._view.ticket:
             async with aclosing(self._batches(buckets)) as batches:
                 while left != 0 and (batch := await anext(batches, None)) is not None:
                     if left is not None:

@@ -1,45 +1,56 @@
-"""Tickets: what keeps a planned scan's memory and files in place, and lets go of them if it is abandoned."""
+"""Tickets: what keeps a view's memory and files in place, and lets go of them if the view is abandoned."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
 
 from rtd.errors import NotFoundError
 from rtd.runtime import Runtime
 
 
 class Ticket:
-    def __init__(self, office: "Tickets") -> None:
-        self.held = ExitStack()
-        self._office = office
-        self._used_ms = office.runtime.now_ms()
+    """Calls `release` once, when its last holder has closed it or it has lapsed, and no reader is left.
+
+    A view is the first holder, and each plan of it another. A `with` block is a reader, which keeps it from lapsing.
+    """
+
+    def __init__(self, registry: "Tickets", release: Callable[[], None]) -> None:
+        self._registry = registry
+        self._release = release
+        self._used_ms = registry.runtime.now_ms()
+        self._holders = 1
         self._readers = 0
         self._ended: str | None = None
 
-    @contextmanager
-    def in_use(self) -> Iterator[None]:
-        """While a reader is open the ticket cannot lapse, and closing it frees nothing."""
+    def __enter__(self) -> None:
         self.lapse_if_unused()
         if self._ended:
             raise NotFoundError(f"the scan's read-view ticket {self._ended}; plan the scan again")
         self._readers += 1
-        try:
-            yield
-        finally:
-            self._readers -= 1
-            self._used_ms = self._office.runtime.now_ms()
-            if self._ended:
-                self.close()
+
+    def __exit__(self, *_: object) -> None:
+        self._readers -= 1
+        if self._ended:
+            self._end(self._ended)
+        elif not self._readers:
+            self._used_ms = self._registry.runtime.now_ms()
+
+    def hold(self) -> None:
+        self._holders += 1
+
+    def close(self) -> None:
+        self._holders -= 1
+        if not self._holders:
+            self._end("was closed")
 
     def lapse_if_unused(self) -> None:
-        ttl_s = self._office.ttl_s
-        if not self._readers and self._office.runtime.now_ms() - self._used_ms > 1000 * ttl_s:
-            self.close(f"lapsed after {ttl_s:g} s without use (realtime.read-view-ttl)")
+        ttl_s = self._registry.ttl_s
+        if not self._readers and self._registry.runtime.now_ms() - self._used_ms > 1000 * ttl_s:
+            self._end(f"lapsed after {ttl_s:g} s without use (realtime.read-view-ttl)")
 
-    def close(self, reason: str = "was closed") -> None:
+    def _end(self, reason: str) -> None:
         self._ended = self._ended or reason
-        if not self._readers:
-            self._office.open.pop(self, None)
-            self.held.close()
+        if not self._readers and self in self._registry.open:
+            del self._registry.open[self]
+            self._release()
 
 
 class Tickets:
@@ -50,8 +61,8 @@ class Tickets:
         self.ttl_s = ttl_s
         self.open: dict[Ticket, None] = {}
 
-    def issue(self) -> Ticket:
-        ticket = Ticket(self)
+    def issue(self, release: Callable[[], None]) -> Ticket:
+        ticket = Ticket(self, release)
         self.open[ticket] = None
         return ticket
 

@@ -1,8 +1,11 @@
 """One moment of a table: its schema, a snapshot, and the memory on top of it."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Collection, Sequence
+from contextlib import aclosing, asynccontextmanager
+from copy import copy
 from dataclasses import dataclass, replace
-from typing import Self
+from functools import partial
+from typing import Any, Self
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -10,6 +13,7 @@ import pyarrow.compute as pc
 from rtd.errors import ConflictError
 from rtd.format.buckets import BucketId
 from rtd.format.kinds import SEQUENCE_NUMBER
+from rtd.format.schema import TableSchema
 from rtd.format.types import Field
 from rtd.lake.bucket_reader import BucketReader
 from rtd.lake.dead_rows import DeadRows
@@ -17,22 +21,52 @@ from rtd.lake.files import TableFiles
 from rtd.lake.report import ScanReport, SourceReport
 from rtd.lake.version import Bucket, Version
 from rtd.lake.versions import VersionSet
-from rtd.realtime.context import OFFSET_MAX, RealtimeContext, Views
+from rtd.realtime.context import OFFSET_MAX, RealtimeContext
+from rtd.realtime.layout import RealtimeSchemaLayout
+from rtd.realtime.lookup import locate_keys, lookup
+from rtd.realtime.memory import Memory, PinnedMemory
+from rtd.realtime.scan import ScanPlan, Split
 from rtd.realtime.tickets import Ticket, Tickets
 from rtd.rows.filters import Predicate
 from rtd.rows.merging import MergeEngine, merge_engine
 
 
-@dataclass(frozen=True)
+async def plan_scan(
+    source: RealtimeContext | VersionSet,
+    *,
+    where: str | None = None,
+    columns: Sequence[str] | None = None,
+    limit: int | None = None,
+    snapshot_id: int | None = None,
+    up_to: int | None = None,
+    committed: bool = False,
+) -> ScanPlan:
+    """Pin one moment of a table, with a context's memory on top if one is given. Close the plan when done.
+
+    `snapshot_id` is Paimon's `scan.snapshot-id`. `up_to` hides rows in memory from that offset on. `committed` reads
+    what other engines see: no memory, and no level 0 where they skip it.
+    """
+    with await TableView.pin(source, snapshot_id=snapshot_id, up_to=up_to, committed=committed) as view:
+        return await ScanPlan.of(view, where, columns, limit)
+
+
+@dataclass(slots=True)
 class TableView:
+    """A moment that never changes. Use it in a `with` block, whose end frees what no open plan still needs.
+
+    It holds no task, so the block may be left in another one. Its fields are for the scans and lookups that read it.
+    """
+
     table: TableFiles
-    context: RealtimeContext | None
     engine: MergeEngine
     version: Version
-    views: Views
-    up_to: int
-    hides_level_0: bool
     ticket: Ticket
+    offset: int
+    """With table-wide offsets, where the rows of this moment end."""
+    hides_level_0: bool = False
+    uncommitted: Memory | None = None
+    layout: RealtimeSchemaLayout | None = None
+    """That of the uncommitted rows."""
 
     @classmethod
     async def pin(
@@ -42,50 +76,112 @@ class TableView:
         snapshot_id: int | None = None,
         up_to: int | None = None,
         committed: bool = False,
-        buckets: Iterable[BucketId] | None = None,
         refresh: bool = True,
     ) -> Self:
-        """Pin memory first and the snapshot second. A commit in between then covers rows that the views still hold.
-
-        Close the moment's ticket when done. With `buckets`, no others may be read.
-        """
+        """Pin a moment, with the arguments of `plan_scan`. Without `refresh` or `snapshot_id`, this does no I/O."""
         if isinstance(source, RealtimeContext):
             source.check()
-            table, context, ticket = source.versions, None if committed else source, source.tickets.issue()
+            versions, tickets, context = source.versions, source.tickets, None if committed else source
         else:
-            table, context, ticket = (
-                source,
-                None,
-                Tickets(source.files.runtime, source.schema.options.view_ttl_s).issue(),
-            )
+            versions, tickets, context = source, Tickets(source.files.runtime, source.schema.options.view_ttl_s), None
+        # Memory comes first and the snapshot second. A commit in between then covers rows that memory still holds.
+        memory = PinnedMemory(context, OFFSET_MAX if up_to is None else up_to) if context else None
+        adopted = context.durable_offsets if context else None
+        has_rows = context is not None and bool(context.buckets or context.intake.blocks or context.durable_offsets.end)
+        pinned_id = None
+
+        def release() -> None:
+            if memory:
+                memory.close()
+            if pinned_id is not None:
+                versions.unpin(pinned_id)
+
         try:
-            views = context.hold_views(ticket, buckets) if context else {}
-            adopted = context.durable_offsets if context else None
             if refresh:
-                await table.refresh()
-            ticket.held.enter_context(table.pinned(table.version.id if snapshot_id is None else snapshot_id))
-            version = table.version if snapshot_id is None else await table.version_at(snapshot_id)
+                await versions.refresh()
+            pinned_id = versions.version.id if snapshot_id is None else snapshot_id
+            versions.pin(pinned_id)
+            version = versions.version if snapshot_id is None else await versions.version_at(snapshot_id)
             if adopted and adopted is not version.offsets and not version.offsets.covers(adopted):
                 raise ConflictError(
                     f"snapshot {version.id} is too old to put under the rows in memory, since later commits have taken "
                     "rows that lay between them; read it with committed=true to travel back in time"
                 )
         except BaseException:
-            ticket.close()
+            release()
             raise
-        schema = table.schema
-        if snapshot_id is not None and version.snapshot and not views and not (adopted and adopted.end):
-            schema = table.files.schemas[version.snapshot.schema_id]
+        schema = versions.schema
+        if snapshot_id is not None and version.snapshot and not has_rows:
+            schema = versions.files.schemas[version.snapshot.schema_id]
         engine = context.engine if context and context.engine.schema is schema else merge_engine(schema)
-        options = schema.options
-        merges = options.deletion_vectors and options.merge_on_read
-        hides = committed and bool(schema.key_names) and options.hides_level_0 and not merges
-        return cls(table.files, context, engine, version, views, OFFSET_MAX if up_to is None else up_to, hides, ticket)
+        offset = max(version.offsets.end, up_to if context and up_to is not None and up_to < OFFSET_MAX else 0)
+        hides_level_0 = committed and _others_skip_level_0(schema)
+        layout = context.layout if context else None
+        return cls(versions.files, engine, version, tickets.issue(release), offset, hides_level_0, memory, layout)
+
+    def __enter__(self) -> Self:
+        self.ticket.__enter__()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.ticket.close()
+        self.ticket.__exit__()
 
     @property
-    def offset(self) -> int:
-        """With table-wide offsets, where the rows of this moment end."""
-        return max(self.version.offsets.end, self.up_to if self.context and self.up_to < OFFSET_MAX else 0)
+    def schema(self) -> TableSchema:
+        return self.engine.schema
+
+    @asynccontextmanager
+    async def scan(
+        self, where: str | None = None, columns: Sequence[str] | None = None, limit: int | None = None
+    ) -> AsyncIterator[ScanPlan]:
+        async with await ScanPlan.of(self, where, columns, limit) as plan:
+            yield plan
+
+    async def count(self, where: str | None = None) -> int:
+        async with self.scan(where, ()) as batches:
+            return sum([batch.num_rows async for batch in batches])
+
+    async def lookup(self, keys: pa.Table | pa.RecordBatch) -> AsyncGenerator[pa.RecordBatch, None]:
+        """The rows that have these primary keys, each once, in no particular order. Close the generator when done."""
+        size = 0 if keys.num_rows <= 1 else 16 * keys.num_rows
+        keys, wanted = await self.table.runtime.compute(partial(locate_keys, keys, self.schema, self.version), size)
+        view = self
+        if self.uncommitted and (narrowed := await self.uncommitted.narrowed(keys)) is not self.uncommitted:
+            view = copy(self)
+            view.uncommitted = narrowed
+        async with aclosing(lookup(view, wanted)) as batches:
+            async for batch in batches:
+                yield batch
+
+    async def export(self, splits: Sequence[Split]) -> dict[str, Any]:
+        """What another process needs to read these splits with `open_view`, as JSON's types."""
+        in_memory = await self.buckets_in_memory()
+        return {
+            "location": self.table.storage.url,
+            "identity": self.table.identity,
+            "schema_id": self.schema.id,
+            "snapshot_id": self.version.id or None,
+            "offset": self.offset,
+            "skips_level_0": self.hides_level_0,
+            "splits": [
+                {"partition": split.id.partition.hex(), "bucket": split.id.bucket, "has_memory": split.id in in_memory}
+                for split in splits
+            ],
+        }
+
+    async def export_memory(self, partition: str, bucket: int) -> pa.Table | None:
+        """The uncommitted rows of an exported split, oldest first and unmerged, or `None` if it has no memory."""
+        split = BucketId(bytes.fromhex(partition), bucket)
+        if self.layout is None or split not in await self.buckets_in_memory():
+            return None
+        batches = [self.layout.to_commit(batch) for batch in await self.stored(split, None, SourceReport())]
+        return pa.Table.from_batches(batches, self.layout.commit)
+
+    # The rest is for scans and lookups.
+
+    async def buckets_in_memory(self) -> Collection[BucketId]:
+        return await self.uncommitted.buckets() if self.uncommitted else ()
 
     def files(self, bucket: BucketId) -> Bucket:
         files = self.version.bucket(bucket)
@@ -98,16 +194,12 @@ class TableView:
         )
 
     async def stored(self, bucket: BucketId, hint: Predicate | None, report: SourceReport) -> list[pa.RecordBatch]:
-        """The bucket's rows that the snapshot lacks, oldest first, as its store has them."""
-        if bucket not in self.views:
-            return []
-        name, view = self.views[bucket]
-        batches = view.read(self.version.offsets.of(name), self.up_to, hint, report)
-        return [batch async for batch in batches if batch.num_rows]
+        """The bucket's rows that the snapshot lacks, oldest first, in the store-write schema."""
+        return await self.uncommitted.read(bucket, self.version.offsets, hint, report) if self.uncommitted else []
 
     def to_query(self, stored: pa.RecordBatch, fields: Sequence[Field]) -> pa.RecordBatch:
-        assert self.context
-        return self.context.layout.to_query(stored, fields)
+        assert self.layout
+        return self.layout.to_query(stored, fields)
 
     async def memory(
         self, bucket: BucketId, fields: Sequence[Field], hint: Predicate | None, report: SourceReport
@@ -126,3 +218,8 @@ class TableView:
         if behind > 0:
             rows = rows.set_column(0, rows.schema.field(0), pc.add(rows.column(SEQUENCE_NUMBER), behind))
         return await reader.runs_of(rows)
+
+
+def _others_skip_level_0(schema: TableSchema) -> bool:
+    options = schema.options
+    return bool(schema.key_names) and options.hides_level_0 and not (options.deletion_vectors and options.merge_on_read)

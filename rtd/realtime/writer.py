@@ -3,60 +3,90 @@
 from collections.abc import Mapping, Sequence
 from functools import partial
 from types import TracebackType
-from typing import NamedTuple, Self
+from typing import Self
 
 import anyio
 import numpy as np
 import pyarrow as pa
-from numpy.typing import ArrayLike, NDArray
+from anyio.abc import TaskGroup
+from numpy.typing import ArrayLike
 
 from rtd.errors import ConflictError, InvalidInputError, UnsupportedError
-from rtd.format.buckets import BucketId
 from rtd.format.kinds import REALTIME_OFFSET, RowKind
 from rtd.format.offsets import name_bucket
-from rtd.format.words import as_arrow, contiguous, integers
+from rtd.format.words import contiguous, integers
 from rtd.lake import compaction
 from rtd.lake.versions import DEFAULT_POLICY, CommitPolicy, StaleError
 from rtd.realtime.admission import admit
+from rtd.realtime.bucket_tasks import Append, BucketTasks, Flush, Seal
 from rtd.realtime.context import OFFSET_MAX, RealtimeContext
-from rtd.realtime.flush import Flush
+from rtd.realtime.intake import Rows, SortedRows
 from rtd.realtime.progress import RealtimeCommitProgress, edit_for
 from rtd.rows.batches import copied
 from rtd.rows.casting import Changes
-from rtd.rows.routing import route
-from rtd.tasks import map_concurrently
+from rtd.units import KIB, MIB
 
 _COMMIT_ATTEMPTS = 10
-
-
-class Routed(NamedTuple):
-    """Checked rows of one bucket, in the input schema."""
-
-    bucket: BucketId
-    rows: pa.RecordBatch
-    kinds: NDArray[np.int8] | None
-    start: int
-    end: int
+# Rows are routed once each bucket would get this much, and the whole is worth a hand-off to a thread.
+_ROUTED_BYTES_PER_BUCKET = 64 * KIB
+_ROUTED_BYTES_MIN = MIB
+_RELEASES_PER_TURN = 512
 
 
 class RealtimeWriter:
     """A context has one writer at a time. Writes may go on while it seals, prepares and commits.
 
-    A failure or cancellation inside `write`, `seal` or `prepare_commit_with_progress` ends the writer and its context.
+    Its calls are made on one event loop. One lock orders the rows' way to the stores, and another lets one seal or
+    prepare run at a time. A failure or cancellation inside `write`, `seal` or `prepare_commit_with_progress` ends the
+    writer and its context.
+
+    With `tasks`, the rows of `apply` are routed to their buckets in the background, by tasks of that group. Without,
+    they are routed by the next seal. `policy` is for a program that owns the table, as the daemon does.
     """
 
-    def __init__(self, context: RealtimeContext, policy: CommitPolicy = DEFAULT_POLICY) -> None:
+    def __init__(
+        self, context: RealtimeContext, *, tasks: TaskGroup | None = None, policy: CommitPolicy = DEFAULT_POLICY
+    ) -> None:
         context.check()
         if obstacle := context.versions.write_obstacle():
             raise UnsupportedError(f"table {context.table.name} is read-only for rtd: {obstacle}")
         if context.has_writer:
             raise ConflictError("the context has a writer already; close that one first")
         context.has_writer = True
-        self._context, self._table, self._schema = context, context.versions, context.engine.schema
-        self.policy = policy
-        self._writing, self._preparing = anyio.Lock(fast_acquire=True), anyio.Lock(fast_acquire=True)
+        self._context = context
+        self._versions = context.versions
+        self._schema = context.engine.schema
+        self._tasks = tasks
+        self._policy = policy
+        self._buckets = BucketTasks(context, context.table.retrying(policy.retry), tasks)
+        self._routing = anyio.Lock(fast_acquire=True)
+        self._preparing = anyio.Lock(fast_acquire=True)
+        self._is_routing_in_background = False
+        self._routed_bytes = _ROUTED_BYTES_MIN
         self._prepared_up_to = 0
         self._closed = False
+
+    def check(self, batch: pa.RecordBatch | pa.Table, *, delete: bool = False) -> Changes:
+        """Check and cast rows for `apply`. They have the table's columns, and perhaps `_kind`.
+
+        It changes nothing, so any thread may call it, and a refusal leaves the writer as it was.
+        """
+        return admit(batch, self._context.engine, delete=delete)
+
+    def apply(self, changes: Changes, offset: int) -> None:
+        """Make checked rows readable at once, with table-wide offsets from `offset` on. It does not copy them."""
+        self._check_open()
+        context = self._context
+        end = offset + changes.rows.num_rows
+        if not context.end <= offset <= end < OFFSET_MAX:
+            raise InvalidInputError(f"offsets {offset} to {end} are not from {context.end} and below {OFFSET_MAX}")
+        if end == offset:
+            return
+        context.intake.add(Rows(changes.rows, changes.kinds, np.arange(offset, end)), offset, end)
+        context.end = end
+        if self._tasks and context.intake.size >= self._routed_bytes and not self._is_routing_in_background:
+            self._is_routing_in_background = True
+            self._tasks.start_soon(self._route_in_background)
 
     async def write(
         self, batch: pa.RecordBatch | pa.Table, kinds: ArrayLike | None = None, *, replay: bool = False
@@ -65,102 +95,109 @@ class RealtimeWriter:
 
         Offsets must rise strictly within each bucket. With `replay`, rows that are committed already are left out.
         """
-        self._check()
-        with self._context.all_or_ended():
-            async with self._writing:
-                checking = partial(self._checked, batch, kinds, replay)
-                for part in await self._table.files.runtime.compute(checking, batch.get_total_buffer_size()):
-                    await self.write_routed(part)
+        self._check_open()
+        context = self._context
+        size = batch.get_total_buffer_size()
+        with context.ending_on_error():
+            async with self._routing:
+                await self._route(OFFSET_MAX)
+                rows = await context.table.runtime.compute(partial(self._checked, batch, kinds), size)
+                by_bucket = await context.sort([rows], size)
+                by_bucket = await context.table.runtime.compute(partial(self._new_rows, by_bucket, replay), size)
+                if context.intake.blocks:
+                    raise ConflictError("rows were applied while a write was under way")
+                # Views cannot tell these rows from older ones by a table-wide offset, so they take their rows first.
+                context.settle_views()
+                context.end = max(context.end, int(rows.offsets.max(initial=-1)) + 1)
+                await self._buckets.run(Append(by_bucket), by_bucket.routes)
 
-    def _checked(self, batch: pa.RecordBatch | pa.Table, kinds: ArrayLike | None, replay: bool) -> list[Routed]:
+    def _checked(self, batch: pa.RecordBatch | pa.Table, kinds: ArrayLike | None) -> Rows:
         column = contiguous(batch.column(REALTIME_OFFSET)) if REALTIME_OFFSET in batch.schema.names else None
         if column is None or column.type != pa.int64() or column.null_count:
             raise InvalidInputError(f"the rows need an int64 column {REALTIME_OFFSET} without nulls")
-        offsets, numbers = integers(column), None if kinds is None else np.asarray(kinds)
+        offsets = integers(column)
+        numbers = None if kinds is None else np.asarray(kinds)
         if ((offsets < 0) | (offsets == OFFSET_MAX)).any():
             raise InvalidInputError(f"an offset must be at least 0 and below {OFFSET_MAX}")
         if numbers is not None and (numbers.shape != offsets.shape or not np.isin(numbers, list(RowKind)).all()):
             raise InvalidInputError("kinds must give one RowKind for each row")
         changes = admit(batch.drop_columns(REALTIME_OFFSET), self._context.engine, kinds=numbers)
-        parts = []
-        for part in self.route(Changes(copied(changes.rows), changes.kinds), offsets.copy()):
-            name, offsets = name_bucket(self._schema, part.bucket), integers(part.rows.column(REALTIME_OFFSET))
+        return Rows(copied(changes.rows), changes.kinds, offsets.copy())
+
+    def _new_rows(self, rows: SortedRows, replay: bool) -> SortedRows:
+        """Check each bucket's offsets, and in a replay leave out its committed rows."""
+        routes = {}
+        for bucket, place in rows.routes.items():
+            name = name_bucket(self._schema, bucket)
+            offsets = rows.rows.offsets[place]
             if (offsets[1:] <= offsets[:-1]).any():
                 raise InvalidInputError(f"the offsets of {name} do not rise strictly")
-            done = int(offsets.searchsorted(self._context.durable_offsets.of(name))) if replay else 0
-            if done < len(offsets):
-                rest = None if part.kinds is None else part.kinds[done:]
-                parts.append(Routed(part.bucket, part.rows.slice(done), rest, int(offsets[done]), part.end))
-        return parts
+            durable = self._context.durable_offsets.of(name)
+            done = int(offsets.searchsorted(durable)) if replay else 0
+            if done == len(offsets):
+                continue
+            state = self._context.buckets.get(bucket)
+            if offsets[done] < (end := state.end if state else durable):
+                raise InvalidInputError(f"offset {offsets[done]} of {name} is not above the last one, {end - 1}")
+            routes[bucket] = slice(place.start + done, place.stop)
+        return SortedRows(rows.rows, rows.stored, routes)
 
-    def route(self, changes: Changes, offsets: NDArray[np.int64]) -> list[Routed]:
-        """The first half of `write`, for rows that `admit` has passed. Changes nothing, so any thread may call it."""
-        order, buckets = route(changes.rows, self._schema)
-        rows, kinds = changes.rows, changes.kinds
-        if order is not None:
-            rows, offsets, kinds = rows.take(as_arrow(order)), offsets[order], None if kinds is None else kinds[order]
-        rows = self._context.layout.to_input(rows, offsets)
-        return [
-            Routed(
-                bucket,
-                rows if order is None else rows.slice(at.start, at.stop - at.start),
-                None if kinds is None else kinds[at],
-                int(offsets[at.start]),
-                int(offsets[at.stop - 1]) + 1,
-            )
-            for bucket, at in buckets
-        ]
-
-    async def write_routed(self, part: Routed) -> None:
-        """The second half of `write`. Different buckets may be written at the same time."""
+    async def _route_in_background(self) -> None:
         context = self._context
-        with context.all_or_ended():
-            state = context.state_of(part.bucket)
-            if part.start < state.end:
-                raise InvalidInputError(
-                    f"offset {part.start} of {state.name} is not above the last one, {state.end - 1}"
-                )
-            state.end, first = part.end, 0
-            if context.layout.is_keyed:
-                first = max(state.next_sequence, self._table.version.bucket(part.bucket).next_sequence)
-                state.next_sequence = first + part.rows.num_rows
-            await state.store.write(context.layout.to_store_write(part.rows, part.kinds, first))
-            state.readable_end = part.end
-            context.account(state)
+        try:
+            while context.intake.size >= self._routed_bytes:
+                async with self._routing:
+                    with context.ending_on_error():
+                        await self._route_some(OFFSET_MAX)
+        finally:
+            self._is_routing_in_background = False
+
+    async def _route(self, up_to: int) -> None:
+        """Move the rows below `up_to` that the intake has now to their stores. The caller holds `_routing`."""
+        intake = self._context.intake
+        up_to = min(up_to, self._context.end)
+        while intake.blocks and intake.blocks[0].start < up_to:
+            await self._route_some(up_to)
+
+    async def _route_some(self, up_to: int) -> None:
+        context = self._context
+        intake = context.intake
+        size = 0
+        for block in intake.blocks:
+            if block.start >= up_to or size >= self._routed_bytes:
+                break
+            size += block.size
+            intake.leaving += 1
+        blocks = intake.blocks[: intake.leaving]
+        if not blocks:
+            return
+        by_bucket = blocks[0].sorted if len(blocks) == 1 else None
+        by_bucket = by_bucket or await context.sort([block.rows for block in blocks], size)
+        await self._buckets.run(Append(by_bucket), by_bucket.routes)
+        intake.remove_leaving()
+        wanted = min(_ROUTED_BYTES_PER_BUCKET * len(by_bucket.routes), context.table.budget.buffers.limit // 16)
+        self._routed_bytes = max(wanted, _ROUTED_BYTES_MIN)
 
     async def seal(self, up_to: int | None = None) -> None:
         """Freeze the building rows, or those below `up_to`. Writes no table file and no snapshot."""
-        self._check()
-        with self._context.all_or_ended():
-            async with self._preparing:
-                await self._seal(up_to)
-
-    async def _seal(self, up_to: int | None) -> None:
-        cuts = [
-            (state, min(state.readable_end, OFFSET_MAX if up_to is None else up_to)) for state in self._context.states()
-        ]
-        for state, end in cuts:
-            if end > state.sealed_end:
-                await state.store.seal(end)
-                state.sealed_end = end
-                self._context.account(state)
+        await self._cut(Seal(OFFSET_MAX if up_to is None else up_to))
 
     async def prepare_commit_with_progress(self, up_to: int | None = None) -> list[RealtimeCommitProgress]:
         """Seal, and write all sealed rows, or those below `up_to`, as durable files. They stay readable in memory."""
-        self._check()
-        with self._context.all_or_ended():
+        progress = await self._cut(Flush(OFFSET_MAX if up_to is None else up_to))
+        self._prepared_up_to = max(self._prepared_up_to, up_to or 0)
+        return progress
+
+    async def _cut(self, command: Seal | Flush) -> list[RealtimeCommitProgress]:
+        self._check_open()
+        context = self._context
+        with context.ending_on_error():
             async with self._preparing:
-                await self._seal(up_to)
-                limit = OFFSET_MAX if up_to is None else up_to
-                due = [state for state in self._context.states() if state.prepared_end < min(state.sealed_end, limit)]
-                prepared = await map_concurrently(
-                    lambda state: Flush(self._context, state, self._table.files.retrying(self.policy.retry)).run(
-                        min(state.sealed_end, limit)
-                    ),
-                    due,
-                )
-                self._prepared_up_to = max(self._prepared_up_to, up_to or 0)
-                return [progress for progress in prepared if progress]
+                if context.intake.blocks:
+                    async with self._routing:
+                        await self._route(command.up_to)
+                due = [state.id for state in context.states() if state.prepared_end < state.readable_end]
+                return await self._buckets.run(command, due)
 
     async def commit_with_progress(
         self,
@@ -177,56 +214,64 @@ class RealtimeWriter:
         With table-wide offsets, `up_to` repeats that of the prepare, and records it for every bucket, idle ones too.
         `properties` go into the snapshot; those that start with `rtd.` or `realtime.` are reserved.
         """
-        self._check()
+        self._check_open()
         self._check_floor(progress, up_to or 0)
-        table = self._table
+        versions = self._versions
         for attempts_left in reversed(range(_COMMIT_ATTEMPTS)):
             try:
-                if edit := edit_for(table.version, progress, up_to or 0, self._context.layout.is_keyed):
+                if edit := edit_for(versions.version, progress, up_to or 0, self._context.layout.is_keyed):
                     edit.properties = properties or {}
-                    await table.commit(table.version, edit, self.policy)
+                    await versions.commit(versions.version, edit, self._policy)
                 if lift:
-                    (await compaction.lift(table, self.policy)).raise_damage()
+                    (await compaction.lift(versions, self._policy)).raise_damage()
                 break
             except StaleError:
-                if (
-                    not self.policy.rebases or not attempts_left
-                ):  # A daemon adopts the commits of others by rebuilding instead.
+                if not self._policy.rebases or not attempts_left:
                     raise
-                await table.refresh()
-        return table.version.id or None
+                await versions.refresh()
+        return versions.version.id or None
 
     def _check_floor(self, progress: Sequence[RealtimeCommitProgress], up_to: int) -> None:
+        committed = self._versions.version.offsets
         given = {(part.bucket, part.end) for part in progress}
         left_out = any(
             part.start < up_to and (part.bucket, part.end) not in given
             for state in self._context.states()
             for part in state.prepared
-            if part.end > self._table.version.offsets.of(part.bucket)
+            if part.end > committed.of(part.bucket)
         )
-        if left_out or up_to > max(self._prepared_up_to, self._table.version.offsets.floor):
+        if left_out or up_to > max(self._prepared_up_to, committed.floor):
             raise ConflictError(f"some rows below offset {up_to} are not prepared, or not among those being committed")
 
     async def refresh_committed_snapshot(self, snapshot_id: int | None = None) -> None:
         """Adopt the progress of a snapshot, by default the latest, and free the rows that it covers."""
-        self._check()
-        table, context = self._table, self._context
-        if self.policy.rebases:
-            await table.refresh()
-        with table.pinned(snapshot_id or 0):
-            version = table.version if snapshot_id is None else await table.version_at(snapshot_id)
+        self._check_open()
+        versions = self._versions
+        context = self._context
+        if self._policy.rebases:
+            await versions.refresh()
+        with versions.pinned(snapshot_id or 0):
+            version = versions.version if snapshot_id is None else await versions.version_at(snapshot_id)
         if not version.offsets.covers(context.durable_offsets):
             raise ConflictError(f"snapshot {version.id} is behind the progress that this context has adopted")
+        context.tickets.sweep()
         context.adopt(version.offsets)
+        for count, state in enumerate(context.states(), 1):
+            context.release_committed(state)
+            if count % _RELEASES_PER_TURN == 0:
+                await anyio.lowlevel.checkpoint()
 
     async def close(self) -> None:
         """Leave the context to another writer. With rows that are not prepared, this raises and ends the context."""
         if self._closed:
             return
-        self._closed, context = True, self._context
-        with context.all_or_ended():
-            async with self._writing, self._preparing:  # Calls that are under way finish first.
+        self._closed = True
+        context = self._context
+        with context.ending_on_error():
+            async with self._preparing, self._routing:  # Calls that are under way finish first.
                 states = context.states()
+            if context.intake.blocks:
+                raise ConflictError("the writer was closed with building rows that are not prepared")
             for state in states:
                 if state.prepared_end < state.end:
                     stage = "building" if state.sealed_end < state.end else "sealed"
@@ -246,7 +291,7 @@ class RealtimeWriter:
         else:
             self._context.invalidate(error)
 
-    def _check(self) -> None:
+    def _check_open(self) -> None:
         self._context.check()
         if self._closed:
             raise ConflictError("the writer is closed")

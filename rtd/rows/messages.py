@@ -79,7 +79,7 @@ def unpack(message: bytes, kind: type[Head]) -> tuple[Head, bytes]:
         raise ValueError(str(error)) from None
 
 
-def reply_with_row(found: pa.Table, fields: Sequence[Field]) -> Reply | None:
+def reply_with_row(found: pa.RecordBatch, fields: Sequence[Field]) -> Reply | None:
     """The reply to a `get`, or None if JSON cannot hold the row exactly and it must go as Arrow."""
     types = {}
     for field in fields:

@@ -14,12 +14,15 @@ from rtd.format.partitions import partition_folders
 from rtd.format.schema import TableSchema
 from rtd.format.types import DataType, Field, Stored, as_stored, to_stored
 from rtd.format.words import as_arrow, is_bytes
+from rtd.rows.batches import concat
 from rtd.rows.order import Indices, firsts, groups
 
 PARTITIONS_MAX = 10_000
 KEY_BYTES_MAX = 16 * 1024
 _FOLDER_BYTES_MAX = 255  # Of one name on a local disk.
 _PATH_BYTES_MAX = 512  # Leaves half of an S3 key to the warehouse, the table and the file.
+_SPELLED_BYTES_MAX = 41  # Of a number or a time. The longest is a decimal.
+_ESCAPED_BYTES = 3
 
 
 class Routes(NamedTuple):
@@ -53,6 +56,12 @@ def route(rows: pa.RecordBatch, schema: TableSchema) -> Routes:
     return Routes(order if len(starts) > 1 else None, list(zip(ids, map(slice, cuts, cuts[1:]), strict=True)))
 
 
+def count_by_bucket(batches: Sequence[pa.RecordBatch], schema: TableSchema) -> dict[BucketId, int]:
+    names = list(dict.fromkeys([*schema.partition_keys, *(field.name for field in schema.bucket_fields)]))
+    rows = concat([batch.select(names or schema.arrow.names[:1]) for batch in batches])
+    return {bucket: place.stop - place.start for bucket, place in route(rows, schema).buckets}
+
+
 def _bucket_of_first(rows: pa.RecordBatch, schema: TableSchema) -> BucketId:
     def first(fields: Sequence[Field]) -> tuple[list[Stored], list[DataType]]:
         return [as_stored(rows.column(field.name))[0].as_py() for field in fields], [field.type for field in fields]
@@ -69,7 +78,9 @@ def _partitions(rows: pa.RecordBatch, schema: TableSchema, at: Indices) -> list[
         return [EMPTY_ROW] * len(at)
     types = [field.type for field in schema.partition_fields]
     columns = [to_stored(rows.column(name).take(at)) for name in schema.partition_keys]
-    return [encode_row(values, types) for values in zip(*columns, strict=True)]
+    partitions = list(zip(*columns, strict=True))
+    encoded = {values: encode_row(values, types) for values in set(partitions)}
+    return [encoded[values] for values in partitions]
 
 
 def check_key_sizes(rows: pa.RecordBatch, schema: TableSchema) -> None:
@@ -85,6 +96,8 @@ def check_partitions(rows: pa.RecordBatch, schema: TableSchema) -> None:
     """Refuse now what storage would refuse at the commit, when it is too late to tell the writer."""
     if not schema.partition_keys or not rows.num_rows:
         return
+    if rows.num_rows <= PARTITIONS_MAX and _paths_surely_fit(rows, schema):
+        return
     order, starts = groups([rows.column(name) for name in schema.partition_keys])
     if len(starts) > PARTITIONS_MAX:
         raise TooLargeError(f"the request has {len(starts)} partitions, and the limit is {PARTITIONS_MAX}")
@@ -95,3 +108,16 @@ def check_partitions(rows: pa.RecordBatch, schema: TableSchema) -> None:
                 f"row {row + 1}, column {schema.partition_keys[sizes.index(max(sizes))]!r}: a partition's folder name "
                 f"has at most {_FOLDER_BYTES_MAX} bytes, and all of them together {_PATH_BYTES_MAX}"
             )
+
+
+def _paths_surely_fit(rows: pa.RecordBatch, schema: TableSchema) -> bool:
+    """Judges by the longest values alone, which spares most requests a look at each of their partitions."""
+    sizes = []
+    for name in schema.partition_keys:
+        column = rows.column(name)
+        longest = _SPELLED_BYTES_MAX
+        if is_bytes(column.type):
+            longest = pc.max(pc.binary_length(column)).as_py() or 0
+        longest = max(longest, len(schema.options.default_partition.encode()))
+        sizes.append(_ESCAPED_BYTES * (len(name.encode()) + longest) + 1)
+    return max(sizes) <= _FOLDER_BYTES_MAX and sum(sizes) <= _PATH_BYTES_MAX

@@ -83,5 +83,11 @@ class Call:
     send: Send
     streaming: bool = False  # Whether a status has gone out ahead of the rows.
 
+    def report_slow_client(self, timeout_s: float) -> None:
+        problem = f"dropped a client of {self.path} that had not kept up for {timeout_s:g} s"
+        log.warning("%s", problem)
+        if table := self.names.get("table"):
+            self.service.engine.report_slow_client(table, problem)
+
     def table(self) -> Awaitable[Table]:
         return self.service.engine.table(self.names["table"])

@@ -16,9 +16,8 @@ from pyroaring import BitMap
 
 from rtd.engine import Engine, Table
 from rtd.errors import ConflictError, InvalidInputError, NotFoundError, OverloadedError
-from rtd.format.buckets import BucketId
 from rtd.format.schema import TableSchema
-from rtd.realtime.view import TableView
+from rtd.realtime import Split, TableView
 from rtd.tasks import task_group
 from rtd.units import KIB, MIB
 
@@ -51,21 +50,22 @@ class Plan:
     def size(self) -> int:
         return _PLAN_BYTES + len(self.where or "")
 
-    def task_of(self, bucket: BucketId) -> int:
+    def task_of(self, split: Split) -> int:
         """The same in every run, so each bucket is read once even if an engine reuses a task's earlier result."""
-        return (zlib.crc32(bucket.partition) + bucket.bucket) % self.tasks
+        return (zlib.crc32(split.id.partition) + split.id.bucket) % self.tasks
 
 
 @dataclass(eq=False)
 class Lease:
     view: TableView
-    buckets_by_task: dict[int, list[BucketId]]
+    splits_by_task: dict[int, list[Split]]
+    has_memory: bool
     held: AsyncExitStack
     used_at: float
 
     @property
     def ttl_s(self) -> float:
-        return self.view.engine.schema.options.view_ttl_s
+        return self.view.schema.options.view_ttl_s
 
     @property
     def idle_s(self) -> float:
@@ -93,10 +93,10 @@ class Leases:
                 await self.end(*key)
 
     async def plan(self, table: Table, where: str | None, snapshot: int | None, committed: bool) -> Plan:
-        async with table.moment(snapshot, committed) as moment, moment.scan(where) as scan:
+        async with table.view(snapshot, committed) as view, view.scan(where) as scan:
             tasks = max(1, min(len(scan.splits), TASKS_MAX))
-        identity = moment.view.table.identity
-        plan = Plan(self._engine.runtime.uuid(), table.name, identity, moment.schema, where, snapshot, committed, tasks)
+        identity = view.table.identity
+        plan = Plan(self._engine.runtime.uuid(), table.name, identity, view.schema, where, snapshot, committed, tasks)
         self._plans[plan.id] = plan
         self._plans_bytes += plan.size
         while self._plans_bytes > _PLANS_BYTES_MAX:
@@ -137,20 +137,21 @@ class Leases:
     async def _grant(self, plan: Plan) -> Lease:
         table = await self._engine.table(plan.table)
         async with AsyncExitStack() as held:
-            moment = await held.enter_async_context(table.moment(plan.snapshot, plan.committed))
-            if (moment.view.table.identity, moment.schema.id) != (plan.identity, plan.schema.id):
+            view = await held.enter_async_context(table.view(plan.snapshot, plan.committed))
+            if (view.table.identity, view.schema.id) != (plan.identity, plan.schema.id):
                 raise ConflictError(f"table {plan.table} was altered or replaced after the plan; load the table again")
-            buckets_by_task = defaultdict(list)
-            async with moment.scan(plan.where) as scan:
+            splits_by_task = defaultdict(list)
+            async with view.scan(plan.where) as scan:
                 for split in scan.splits:
-                    buckets_by_task[plan.task_of(split.id)].append(split.id)
+                    splits_by_task[plan.task_of(split)].append(split)
+            has_memory = bool(await view.buckets_in_memory())
             while len(self._leases) >= LEASES_MAX:
                 if not await self._end_idlest():
                     raise OverloadedError(f"all {LEASES_MAX} leases are in use; try again shortly")
-            while moment.view.views and self._engine.budget.readers_crowd_writers:
+            while has_memory and self._engine.budget.readers_crowd_writers:
                 if not await self._end_idlest(with_memory=True):
                     raise OverloadedError("other reads are holding committed rows in memory; try again shortly")
-            return Lease(moment.view, dict(buckets_by_task), held.pop_all(), anyio.current_time())
+            return Lease(view, dict(splits_by_task), has_memory, held.pop_all(), anyio.current_time())
 
     async def _sweep(self) -> None:
         while True:
@@ -163,6 +164,6 @@ class Leases:
 
     async def _end_idlest(self, *, with_memory: bool = False) -> bool:
         for key, lease in self._leases.items():
-            if lease.view.views or not with_memory:
+            if lease.has_memory or not with_memory:
                 return lease.idle_s > GRACE_S and await self.end(*key)
         return False

@@ -1,12 +1,8 @@
 """Routes for engines that read a table's files themselves, and write from many tasks."""
 
-import pyarrow as pa
 from starlette.responses import Response
 
 from rtd.errors import InvalidInputError
-from rtd.format.buckets import BucketId
-from rtd.format.data_files import SYSTEM_FIELDS
-from rtd.lake.report import SourceReport
 from rtd.rows.media import JSON
 from rtd.server.access import Scope
 from rtd.server.bodies import read_document
@@ -41,23 +37,9 @@ async def plan_scan(call: Call) -> Response:
 
 async def hold_lease(call: Call) -> Response:
     lease = await call.service.leases.hold(*_lease_name(call))
-    view = lease.view
-    splits = [
-        {"partition": bucket.partition.hex(), "bucket": bucket.bucket, "has_memory": bucket in view.views}
-        for bucket in lease.buckets_by_task.get(call.query.get("task", -1), ())
-    ]
-    return json_reply(
-        {
-            "location": view.table.storage.url,
-            "identity": view.table.identity,
-            "schema_id": view.engine.schema.id,
-            "snapshot_id": view.version.id or None,
-            "offset": view.offset,
-            "skips_level_0": view.hides_level_0,
-            "ttl_s": lease.ttl_s,
-            "splits": splits,
-        }
-    )
+    with lease.view.ticket:
+        exported = await lease.view.export(lease.splits_by_task.get(call.query.get("task", -1), ()))
+    return json_reply(exported | {"ttl_s": lease.ttl_s})
 
 
 async def release_lease(call: Call) -> Response:
@@ -67,17 +49,15 @@ async def release_lease(call: Call) -> Response:
 async def read_memory(call: Call) -> None:
     media_type = negotiate(call.headers.get("accept"))
     view = call.service.leases.renew(*_lease_name(call)).view
-    try:
-        bucket = BucketId(bytes.fromhex(call.query["partition"]), call.query["bucket"])
-    except (KeyError, ValueError):
-        raise InvalidInputError("give the partition and the bucket of one of the lease's splits") from None
-    if bucket not in view.views:
-        raise InvalidInputError("the lease has no memory for this partition and bucket")
-    schema = view.engine.schema
-    fields = (*SYSTEM_FIELDS, *schema.fields) if schema.primary_keys else schema.fields
-    with view.ticket.in_use():
-        stream = RowStream(call, media_type, pa.schema([field.arrow for field in fields]), {})
-        for batch in await view.memory(bucket, fields, None, SourceReport()):
+    with view.ticket:
+        try:
+            rows = await view.export_memory(call.query["partition"], call.query["bucket"])
+        except (KeyError, ValueError):
+            raise InvalidInputError("give the partition and the bucket of one of the lease's splits") from None
+        if rows is None:
+            raise InvalidInputError("the lease has no memory for this partition and bucket")
+        stream = RowStream(call, media_type, rows.schema, {})
+        for batch in rows.to_batches():
             await stream.write(batch)
     await stream.finish()
 

@@ -1,11 +1,12 @@
 """Routes that write and read rows."""
 
 from collections.abc import Mapping
+from contextlib import AsyncExitStack, aclosing
 from typing import Any
 
 from starlette.responses import Response
 
-from rtd.errors import InvalidInputError, RtdError, UnavailableError
+from rtd.errors import InvalidInputError
 from rtd.rows.batches import empty
 from rtd.rows.decoding import QUERY_NAMES, ReadOptions
 from rtd.rows.decoding.options import DEFAULT_OPTIONS
@@ -69,11 +70,7 @@ async def write(call: Call) -> Response:
                 first_sequence=query.get("first_sequence"),
             )
     if query.get("ack") == "committed":
-        try:
-            await table.commit(result.offset)
-        except RtdError as error:
-            # Whatever the cause, a 4xx would say that nothing was kept.
-            raise UnavailableError(f"the rows are in the log, but not committed: {error}") from error
+        await table.commit_write(result)
     return json_reply({"rows": result.rows, "offset": result.offset, "duplicate": result.duplicate})
 
 
@@ -81,13 +78,16 @@ async def lookup(call: Call) -> None:
     media_type = negotiate(call.headers.get("accept"))
     table = await call.table()
     form = _form_of_body(call)
-    async with Body(call) as body:
-        found = await table.lookup(await body.rows(table.schema, *form))
-    with call.service.engine.budget.results.take(found.get_total_buffer_size()):
-        stream = RowStream(call, media_type, found.schema, {})
-        for batch in found.to_batches():
+    async with AsyncExitStack() as stack:
+        async with Body(call) as body:
+            keys = await body.rows(table.schema, *form)
+            batches = await stack.enter_async_context(aclosing(table.find(keys)))
+            batch = await anext(batches)
+        stream = RowStream(call, media_type, batch.schema, {})
+        await stream.write(batch)
+        async for batch in batches:
             await stream.write(batch)
-        await stream.finish()
+    await stream.finish()
 
 
 async def scan(call: Call) -> None:

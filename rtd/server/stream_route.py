@@ -7,13 +7,14 @@ as on a kept HTTP connection, and a client that wants more at once joins its cal
 import asyncio
 import logging
 import time
+from contextlib import aclosing
 
 import pyarrow as pa
 
 from rtd.engine import Table
 from rtd.errors import InvalidInputError, TooLargeError
 from rtd.rows import messages
-from rtd.rows.batches import concat, empty
+from rtd.rows.batches import concat, size_of
 from rtd.rows.casting.target import target_of
 from rtd.rows.decoding.ipc import END_OF_STREAM
 from rtd.rows.media import ARROW
@@ -50,7 +51,7 @@ async def stream(call: Call) -> None:
                     event = await call.receive()
             except TimeoutError:
                 if reply is not None:
-                    log.warning("dropped a client of %s that had not read for %g s", call.path, timeout_s)
+                    call.report_slow_client(timeout_s)
                 raise HangUp from None
             except OSError:  # This is how ASGI says that the client has left.
                 raise HangUp from None
@@ -119,18 +120,21 @@ async def _get(table: Table, key: dict[str, int | str] | None) -> bytes:
     return _as_arrow(found) if reply is None else messages.pack(reply)
 
 
-async def _lookup(table: Table, keys: pa.Table | pa.RecordBatch) -> pa.Table:
-    found = await table.lookup(keys)
-    # The first size is quick to find, but it counts the whole of the buffers that the rows are slices of.
-    if found.get_total_buffer_size() > REPLY_ROWS_BYTES_MAX and found.nbytes > REPLY_ROWS_BYTES_MAX:
-        raise TooLargeError(f"the rows pass {format_size(REPLY_ROWS_BYTES_MAX)}; look them up with POST .../lookup")
-    return found
+async def _lookup(table: Table, keys: pa.Table | pa.RecordBatch) -> pa.RecordBatch:
+    found = []
+    size = 0
+    async with aclosing(table.find(keys)) as batches:
+        async for batch in batches:
+            found.append(batch)
+            size += size_of(batch)
+            if size > REPLY_ROWS_BYTES_MAX:
+                limit = format_size(REPLY_ROWS_BYTES_MAX)
+                raise TooLargeError(f"the rows pass {limit}; look them up with POST .../lookup")
+    return concat(found)
 
 
-def _as_arrow(found: pa.Table) -> bytes:
-    batches = found.to_batches()
-    batch = concat(batches) if batches else empty(found.schema)
-    return messages.pack(Reply(200), found.schema.serialize(), batch.serialize(), END_OF_STREAM)
+def _as_arrow(rows: pa.RecordBatch) -> bytes:
+    return messages.pack(Reply(200), rows.schema.serialize(), rows.serialize(), END_OF_STREAM)
 
 
 ROUTES = (

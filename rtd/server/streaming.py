@@ -1,6 +1,5 @@
 """Sending rows in the format that the client asks for, at the pace that it reads."""
 
-import logging
 from collections.abc import Mapping, Sequence
 from functools import lru_cache, partial
 
@@ -14,8 +13,6 @@ from rtd.server.call import Call
 from rtd.server.replies import HangUp, HttpError
 from rtd.server.routing import Parameter
 from rtd.units import KIB, MIB
-
-log = logging.getLogger(__name__)
 
 ROW_TYPES = (NDJSON, ARROW, JSON, CSV, TSV, PARQUET)
 ESCAPE_FORMULAS = Parameter(
@@ -114,5 +111,5 @@ class RowStream:
                 await self._call.send({"type": "http.response.body", "body": piece, "more_body": more})
                 self._waited_s += anyio.current_time() - began
                 return
-        log.warning("dropped a client of %s that had not kept up for %g s", self._call.path, timeout_s)
+        self._call.report_slow_client(timeout_s)
         raise HangUp

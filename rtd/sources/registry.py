@@ -12,7 +12,6 @@ import anyio
 from anyio.abc import TaskGroup
 
 from rtd.engine import Engine
-from rtd.engine.disk import Disk
 from rtd.errors import (
     ConflictError,
     CorruptionError,
@@ -25,6 +24,7 @@ from rtd.sources.kinds import parse_source, source_class
 from rtd.sources.source import SourceSettings, SourceState
 from rtd.sources.supervisor import SourceSupervisor
 from rtd.tasks import task_group
+from rtd.wal import Disk
 
 log = logging.getLogger(__name__)
 

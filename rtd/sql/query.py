@@ -61,7 +61,7 @@ async def open_query(engine: Engine, text: str, time_limit_s: float) -> AsyncIte
         for reference in await worker.call(partial(sandbox.screen, text)):
             table = await _find_table(engine, ".".join(reference))
             if table.name not in datasets:
-                datasets[table.name] = MomentDataset(await moments.enter_async_context(table.moment()), scans)
+                datasets[table.name] = MomentDataset(await moments.enter_async_context(table.view()), scans)
             if views.setdefault(tuple(map(str.lower, reference)), datasets[table.name]) is not datasets[table.name]:
                 raise InvalidInputError(f"SQL ignores case, so one query cannot read {table.name} and its namesake")
         schema = await worker.call(partial(sandbox.start, views))

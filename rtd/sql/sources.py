@@ -10,8 +10,8 @@ import pyarrow.compute as pc
 import pyarrow.dataset
 
 from rtd.budget import Budget, Reservation, Share
-from rtd.engine import Moment
 from rtd.errors import UnavailableError
+from rtd.realtime import TableView
 from rtd.sql.pushdown import push_down
 
 Scan = AsyncGenerator[pa.RecordBatch, None]
@@ -81,13 +81,13 @@ class Scans:
 class MomentDataset(pyarrow.dataset.Dataset):  # type: ignore[misc]
     """DuckDB pushes filters only to subclasses of Arrow's dataset, and uses only these two of its members."""
 
-    def __init__(self, moment: Moment, scans: Scans) -> None:
-        self._moment = moment
+    def __init__(self, view: TableView, scans: Scans) -> None:
+        self._view = view
         self._scans = scans
 
     @property
     def schema(self) -> pa.Schema:
-        return self._moment.schema.arrow
+        return self._view.schema.arrow
 
     def scanner(self, columns: list[str] | None = None, filter: pc.Expression | None = None) -> "_Scanner":
         schema = pa.schema([self.schema.field(name) for name in (self.schema.names if columns is None else columns)])
@@ -95,7 +95,7 @@ class MomentDataset(pyarrow.dataset.Dataset):  # type: ignore[misc]
 
     def _batches(self, columns: list[str], condition: pc.Expression | None) -> Iterator[pa.RecordBatch]:
         """DuckDB does not look at a pushed filter again. rtd's scan narrows the rows, and the filter itself decides."""
-        where, tested = (None, set()) if condition is None else push_down(condition, self._moment.schema)
+        where, tested = (None, set()) if condition is None else push_down(condition, self._view.schema)
         needed = [name for name in self.schema.names if name in tested or name in columns]
         for batch in self._scans.pull(self._scan(where, needed or self.schema.names[:1])):
             if condition is None:
@@ -104,7 +104,7 @@ class MomentDataset(pyarrow.dataset.Dataset):  # type: ignore[misc]
                 yield from pa.Table.from_batches([batch]).filter(condition).select(columns).to_batches()
 
     async def _scan(self, where: str | None, columns: list[str]) -> Scan:
-        async with self._moment.scan(where, columns, None) as scan:
+        async with self._view.scan(where, columns, None) as scan:
             scan.share = self._scans.share
             async for batch in scan:
                 yield batch

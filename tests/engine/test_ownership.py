@@ -244,6 +244,7 @@ async def test_logged_rows_follow_an_alter_by_another_engine(world):
     _, table = await owner_with_a_log(world)
     schema = altered(table.schema, [{"rename": {"from": "v", "to": "w"}}, {"add": {"name": "v", "type": "INT"}}], 0)
     await (await lake_table(world)).files.storage.write(schema_path(1), schema.encode())
+    await anyio.sleep(12)
     assert await rows(table, columns=["k", "w", "v"]) == [(1, "a", None), (2, "a", None)]
 
 

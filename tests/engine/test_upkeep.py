@@ -3,10 +3,10 @@
 import anyio
 import pytest
 
-from rtd.engine.session import Session
 from rtd.errors import OverloadedError, UnavailableError
 from rtd.lake.compaction import Compaction
 from rtd.tasks import task_group
+from rtd.wal import Log
 from tests.simulation.faults import Fault
 from tests.simulation.scenes import appending, batch, keyed, lake_rows, numbered, rows, until
 from tests.simulation.world import simulated
@@ -110,13 +110,13 @@ async def test_a_write_that_a_whole_commit_overtakes_is_committed_in_its_turn(wo
     table = await keyed(await world.machine(commit_interval_s=10).start())
     await table.write(batch((1, "a")))
     await anyio.sleep(9)
-    apply = Session._apply
+    append = Log.append
 
     async def slowly(*arguments):
+        await append(*arguments)
         await anyio.sleep(3)
-        await apply(*arguments)
 
-    monkeypatch.setattr(Session, "_apply", slowly)
+    monkeypatch.setattr(Log, "append", slowly)
     await table.write(batch((2, "a")))
     await anyio.sleep(11)
     assert await lake_rows(world) == [(1, "a"), (2, "a")]
@@ -129,7 +129,7 @@ async def test_a_stop_gives_up_a_full_compaction_too(world, gate):
     await table.write(batch((1, "a")))
 
     async def compact():
-        with pytest.raises(UnavailableError, match="gave way"):
+        with pytest.raises(UnavailableError, match="the daemon is stopping"):
             await table.compact()
 
     async with task_group() as tasks:

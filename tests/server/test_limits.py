@@ -247,7 +247,7 @@ def test_a_client_that_reads_slowly_is_dropped_only_once_its_scan_keeps_writers_
         assert (broken_off(http, "scan"), budget.readers_crowd_writers) == (before, True)
         others = server.portal.call(budget.buffers.take, budget.buffers.limit - budget.buffers.used)
         try:
-            writing = pool.submit(http.post, f"{large}/rows", json=ROWS)
+            writing = pool.submit(write_arrow, http, large, wide_rows(0, 500))  # A tiny one would be let in.
             eventually(lambda: budget.buffers.stalls > stalls)
             with pytest.raises((IncompleteRead, ConnectionError)):
                 response.read()

@@ -5,7 +5,7 @@ import errno
 import os
 from dataclasses import dataclass, field
 
-from rtd.engine.disk import Disk
+from rtd.wal.disk import Disk
 from tests.simulation.faults import Fault
 
 _SECTOR_BYTES = 128  # Small, so that short records span several.
@@ -187,6 +187,15 @@ class FakeDisk(Disk):
             return inode
 
         return FakeFile(self, path, self._call("create", path, create, needs_room=True))
+
+    def rewrite_end(self, path, start, data):
+        def rewrite():
+            inode = self.drive.get(path)
+            inode.data[start:] = data
+            inode.unwritten = [(first, min(end, start)) for first, end in inode.unwritten if first < start]
+            inode.durable = bytes(inode.on_platter())
+
+        self._call("rewrite", path, rewrite)
 
     def read(self, path, start, size):
         return self._call("read", path, lambda: bytes(self.drive.get(path).data[start : start + size]))

@@ -98,9 +98,9 @@ class History:
         """Raises `AssertionError` if a promise is broken."""
         try:
             with (
-                patch("rtd.engine.upkeep._TIDY_SNAPSHOTS", 4),
+                patch("rtd.engine.upkeep._EXPIRY_SNAPSHOTS", 4),
                 self._slow_compactions(),
-                patch("rtd.engine.log._SEGMENT_BYTES_MAX", self.random.choice([1000, 1_000_000])),
+                patch("rtd.wal.log._SEGMENT_BYTES_MAX", self.random.choice([1000, 1_000_000])),
             ):
                 self.world.run(self._play)
         except Exception as error:
@@ -215,7 +215,7 @@ class History:
                 self.model.rows(request), producer=f"p{request.producer}", sequence=request.sequence
             )
             if commits:
-                await table.commit(result.offset)
+                await table.commit_write(result)
             return result
 
         self.acknowledged[request] = await self._call(machine, write)

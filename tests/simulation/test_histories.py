@@ -6,7 +6,8 @@ from dataclasses import replace
 
 import pytest
 
-from rtd.engine.ownership import Ownership
+from rtd.engine import running
+from rtd.engine.ownership import Owned
 from rtd.lake import expiry
 from rtd.lake.versions import VersionSet
 from tests.simulation.disk import FakeDisk, FakeFile
@@ -55,17 +56,17 @@ def without_folder_sync(patch):
 
 def without_fence(patch):
     """A daemon writes to a table that another one owns, and each trusts its own log."""
-    resume = Ownership.resume
+    resume = running.resume
+    held = {}
 
-    async def resume_own_log(ownership):
-        if ownership.log is None:
-            return await resume(ownership)
-        folder = ownership.log.folder
-        ownership.close()
-        return ownership._open(folder)
+    async def resume_own_log(versions, logs, claimant):
+        ownership = held.get(claimant) or await resume(versions, logs, claimant)
+        if isinstance(ownership, Owned):
+            held[claimant] = ownership
+        return ownership
 
     patch.setattr(VersionSet, "_check_fence", lambda *_: None)
-    patch.setattr(Ownership, "resume", resume_own_log)
+    patch.setattr(running, "resume", resume_own_log)
 
 
 def without_conditional_create(patch):
@@ -76,7 +77,7 @@ def without_conditional_create(patch):
 
 
 def without_deduplication(patch):
-    patch.setattr("rtd.engine.ingest.Group._duplicate", lambda *_: None)
+    patch.setattr("rtd.engine.pipeline._Group._duplicate", lambda *_: None)
 
 
 def with_greedy_expiry(patch):

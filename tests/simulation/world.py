@@ -16,9 +16,9 @@ import anyio
 
 from rtd.budget import Budget
 from rtd.engine import EngineSettings, open_engine
-from rtd.engine.export import logs_in
 from rtd.errors import UnavailableError
 from rtd.lake.catalog import Catalog
+from rtd.wal.export import logs_in
 from tests.simulation.clock import InlineRuntime, run_in_virtual_time
 from tests.simulation.disk import Drive, FakeDisk
 from tests.simulation.faults import Fault

@@ -149,7 +149,7 @@ def test_an_action_runs_again_after_its_lease_has_lapsed(db, server, load):
     frame = load(table)
     assert (len(frame.collect()), frame.rdd.count()) == (10, 10)
     table.commit()
-    eventually(lambda: not server.portal.call(server.engine.table, table.name)._lake.oldest_pin)
+    eventually(lambda: not server.portal.call(server.engine.table, table.name)._versions.oldest_pin)
     table.write(orders([10], 0))
     assert (len(frame.collect()), frame.rdd.count()) == (11, 11)
 

@@ -10,7 +10,6 @@ import pytest
 
 import rtd
 from rtd.engine import ledger
-from rtd.engine import table as engine_table
 from rtd.spark.daemon import Address
 from rtd.spark.delivery import Delivery
 from rtd.spark.fingerprints import fingerprint
@@ -117,8 +116,7 @@ def test_micro_batches_share_a_producer(table, task):
 
 
 def test_a_retry_fails_if_the_table_may_have_forgotten_the_first_attempt(table, task, monkeypatch):
-    for module in (ledger, engine_table):
-        monkeypatch.setattr(module, "PRODUCERS_MAX", 3)
+    monkeypatch.setattr(ledger, "PRODUCERS_MAX", 3)
     task.send(batches(range(5)))
     for other in "abc":
         replace(task, name=other).send(batches([9]))

@@ -74,7 +74,7 @@ def test_a_run_keeps_its_moment_and_the_next_has_a_new_one(server, db):
 def test_an_unused_lease_frees_its_memory_and_snapshot_and_is_never_granted_again(alone):
     server, db = alone
     table = in_three_places(db, **{"realtime.read-view-ttl": "2 s"})
-    lake = server.portal.call(server.engine.table, table.name)._lake
+    lake = server.portal.call(server.engine.table, table.name)._versions
     plan = plan_for(server, table)
     assert lake.oldest_pin is None
     server.http.put(lease_of(plan)).ok()

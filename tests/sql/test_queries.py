@@ -6,7 +6,7 @@ import pyarrow.csv
 import pytest
 
 import rtd
-from rtd.engine import Moment
+from rtd.realtime import TableView
 from rtd.sql import run_query
 from tests.support.daemon import running_server
 
@@ -16,7 +16,7 @@ ENDLESS = "select count(*) from range(1000000000000000) where hash(range) = 1"
 @pytest.fixture
 def scans(monkeypatch):
     """Each scan that a query makes: what it asked for, and the scan itself."""
-    made, original = [], Moment.scan
+    made, original = [], TableView.scan
 
     @asynccontextmanager
     async def recording(moment, where, columns, limit):
@@ -24,7 +24,7 @@ def scans(monkeypatch):
             made.append((where, columns, scan))
             yield scan
 
-    monkeypatch.setattr(Moment, "scan", recording)
+    monkeypatch.setattr(TableView, "scan", recording)
     return made
 
 
@@ -62,7 +62,7 @@ async def test_a_query_by_key_reads_only_that_keys_bucket_and_the_columns_it_nee
 
 
 async def test_every_mention_of_a_table_sees_one_moment(orders, ask, monkeypatch):
-    original, ids = Moment.scan, iter(range(1000, 2000))
+    original, ids = TableView.scan, iter(range(1000, 2000))
 
     @asynccontextmanager
     async def after_a_write(moment, *arguments):
@@ -70,7 +70,7 @@ async def test_every_mention_of_a_table_sees_one_moment(orders, ask, monkeypatch
         async with original(moment, *arguments) as scan:
             yield scan
 
-    monkeypatch.setattr(Moment, "scan", after_a_write)
+    monkeypatch.setattr(TableView, "scan", after_a_write)
     query = "select (select count(id) from orders), (select count(customer) from default.orders where id >= 0)"
     assert await ask(query) == [(1000, 1000)]
     assert await orders.count() == 1002
@@ -80,7 +80,7 @@ async def test_a_failed_scan_fails_the_query_with_its_own_error(orders, ask, mon
     def damaged(*_):
         raise rtd.CorruptionError("a damaged file")
 
-    monkeypatch.setattr(Moment, "scan", damaged)
+    monkeypatch.setattr(TableView, "scan", damaged)
     for query in ("from orders", "select count(*) from orders"):
         with pytest.raises(rtd.CorruptionError, match="a damaged file"):
             await ask(query)

@@ -61,6 +61,14 @@ def conform(
     return Changes(pa.RecordBatch.from_arrays(columns, schema=schema.arrow), kinds)
 
 
+def plain_form(declared: pa.Schema, schema: TableSchema) -> pa.Schema | None:
+    """If rows of this schema need no cast, the one object that stands for all such schemas that are equal to it."""
+    if declared.equals(schema.arrow):
+        return schema.arrow
+    nullable = target_of(schema).nullable
+    return nullable if declared.equals(nullable) else None
+
+
 def conform_keys(data: pa.Table | pa.RecordBatch, schema: TableSchema) -> pa.RecordBatch:
     """The primary-key columns alone, in the key's order. The table's other columns may be there, and are ignored."""
     if not schema.primary_keys:

@@ -8,10 +8,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rtd.engine.log_format import RECORD_MAGIC, Receipt, Record, encode_record, encode_segment_head
-from rtd.engine.log_reader import DamagedLogError, SegmentReader
 from rtd.format.definition import TableDefinition
 from rtd.rows.casting import Changes
+from rtd.wal.format import RECORD_MAGIC, LastWrite, Record, encode_record, encode_segment_head
+from rtd.wal.reader import DamagedLogError, SegmentReader
 from tests.support.tables import definition
 
 SCHEMA = TableDefinition.from_json(definition({"v": "BYTES"})).to_schema("id", 0)
@@ -33,7 +33,7 @@ def segment(requests, salt=SALT):
     for values in requests:
         rows = pa.record_batch([pa.array(values, pa.binary())], schema=SCHEMA.arrow)
         kinds = np.full(len(values), 3, np.int8) if len(values) % 2 else None
-        record = Record(offset, Changes(rows, kinds), {"p": Receipt(offset, 1, 2, 3)}, {"source": "é"})
+        record = Record(offset, Changes(rows, kinds), {"p": LastWrite(offset, 1, 2, 3)}, {"source": "é"})
         data, offset = data + b"".join(encode_record(record, salt)), record.end
         ends.append(len(data))
     return data, ends

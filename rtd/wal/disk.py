@@ -61,6 +61,14 @@ class Disk:
     def create(self, path: Path) -> File:
         return File(path)
 
+    def rewrite_end(self, path: Path, start: int, data: bytes) -> None:
+        """Write bytes over a file from `start` on, cut it off after them, and sync it."""
+        with path.open("r+b") as file:
+            file.seek(start)
+            file.write(data)
+            file.truncate()
+            _sync_data(file.fileno())
+
     def read(self, path: Path, start: int, size: int) -> bytes:
         with path.open("rb") as file:
             file.seek(start)

@@ -1,6 +1,7 @@
 """The disk space of all logs together, and the committed segments that are kept for followers while there is room."""
 
 import logging
+import math
 from collections import defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,14 +10,22 @@ from pathlib import Path
 
 import anyio
 
-from rtd.engine.settings import EngineSettings
-from rtd.engine.state import HISTORY, StateDirectory
 from rtd.errors import OverloadedError
 from rtd.runtime import Runtime
 from rtd.tasks import Signal
 from rtd.units import format_size
+from rtd.wal.directory import HISTORY, StateDirectory
 
 log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class LogLimits:
+    bytes_max: int
+    history_s: float
+    """How long committed segments are kept for followers."""
+    wait_s: float
+    """How long a write waits for room."""
 
 
 @dataclass(eq=False)
@@ -32,15 +41,21 @@ class Segment:
 
 
 class LogSpace:
-    def __init__(self, state: StateDirectory, runtime: Runtime, settings: EngineSettings) -> None:
-        self.limit = settings.log_bytes_max
+    """Each open log reports its size here, and hands over its committed segments. All calls are on the event loop."""
+
+    def __init__(self, state: StateDirectory, runtime: Runtime, limits: LogLimits) -> None:
+        self.limit = limits.bytes_max
         self.live_bytes = 0
         self.stalls = 0
         self.on_pressure: Callable[[], None] = lambda: None
         self.history: defaultdict[Path, deque[Segment]] = defaultdict(deque)
         """By the folder of the table, oldest first."""
         self._history_bytes = 0
-        self._state, self._runtime, self._settings = state, runtime, settings
+        self._oldest_ms = math.inf
+        """No segment of the history is older, so most commits need not look through it."""
+        self._state = state
+        self._runtime = runtime
+        self._limits = limits
         self._waiting = 0
         self._freed = Signal()
 
@@ -68,7 +83,7 @@ class LogSpace:
         self.stalls += 1
         self.on_pressure()
         try:
-            with anyio.move_on_after(self._settings.write_wait_s):
+            with anyio.move_on_after(self._limits.wait_s):
                 while self.live_bytes and self.live_bytes + size > self.limit:
                     await self._freed.wait()
                 return
@@ -84,6 +99,7 @@ class LogSpace:
     def keep(self, folder: Path, segment: Segment) -> None:
         self.history[folder].append(segment)
         self._history_bytes += segment.size
+        self._oldest_ms = min(self._oldest_ms, segment.committed_ms)
 
     def forget(self, parent: Path) -> None:
         """The history below this folder has been removed."""
@@ -92,11 +108,15 @@ class LogSpace:
 
     async def prune(self, everything: bool = False) -> None:
         """History gets a quarter of the limit, and gives way to live segments."""
-        horizon_ms = self._runtime.now_ms() - 1000 * self._settings.changes_retention_s
-        while queues := [queue for queue in self.history.values() if queue]:
-            oldest = min(queues, key=lambda queue: queue[0].committed_ms)
-            crowded = self._history_bytes > min(self.limit // 4, self.limit - self.live_bytes)
-            if not (everything or crowded or oldest[0].committed_ms <= horizon_ms):
+        horizon_ms = self._runtime.steady_ms() - 1000 * self._limits.history_s
+        while True:
+            is_crowded = self._history_bytes > min(self.limit // 4, self.limit - self.live_bytes)
+            if not (everything or is_crowded or self._oldest_ms <= horizon_ms):
+                return
+            queues = [queue for queue in self.history.values() if queue]
+            oldest = min(queues, key=lambda queue: queue[0].committed_ms, default=None)
+            self._oldest_ms = oldest[0].committed_ms if oldest else math.inf
+            if oldest is None or not (everything or is_crowded or self._oldest_ms <= horizon_ms):
                 return
             segment = oldest.popleft()
             self._history_bytes -= segment.size

@@ -5,18 +5,19 @@ import zlib
 from collections.abc import AsyncGenerator
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import anyio
 
-from rtd.engine.disk import Disk, File, is_disk_full
-from rtd.engine.log_format import Record, encode_record, encode_segment_head
-from rtd.engine.log_reader import SegmentReader
-from rtd.engine.log_space import LogSpace, Segment
-from rtd.engine.state import HISTORY
 from rtd.errors import UnavailableError
 from rtd.format.schema import TableSchema
 from rtd.runtime import Runtime
 from rtd.units import MIB
+from rtd.wal.directory import HISTORY
+from rtd.wal.disk import Disk, File, is_disk_full
+from rtd.wal.format import Record, encode_record, encode_segment_head
+from rtd.wal.reader import SegmentReader
+from rtd.wal.space import LogSpace, Segment
 
 logger = logging.getLogger(__name__)
 
@@ -31,16 +32,30 @@ def segment_paths(disk: Disk, folder: Path) -> list[Path]:
     return [folder / name for name in disk.names(folder) if name.endswith(".log") and name[:-4].isdecimal()]
 
 
-class Log:
-    """After any error but `DiskFullError` the disk's state is unknown, and the log must be replayed."""
+class LogName(NamedTuple):
+    table: str
+    identity: str
+    tenure: str
 
-    def __init__(self, folder: Path, disk: Disk, runtime: Runtime, space: LogSpace) -> None:
-        self.folder = folder
+
+class Log:
+    """One task appends while another rolls and trims, and a lock keeps those apart. Followers only read `segments`.
+
+    After any error but `DiskFullError` the disk's state is unknown, and the log must be opened and replayed again.
+    """
+
+    def __init__(self, name: LogName, folder: Path, disk: Disk, runtime: Runtime, space: LogSpace) -> None:
+        self.name = name
         self.segments: list[Segment] = []
-        self._disk, self._runtime, self._space = disk, runtime, space
+        self._folder = folder
+        self._disk = disk
+        self._runtime = runtime
+        self._space = space
         self._file: File | None = None
         self._salt = 0
         self._rolls = False
+        self._unsecured: tuple[Segment, range | None] | None = None
+        """The last segment of a replay, and where its last sound record lies."""
         self._lock = anyio.Lock(fast_acquire=True)
 
     @property
@@ -50,8 +65,8 @@ class Log:
     async def replay(self) -> AsyncGenerator[tuple[TableSchema, Record], None]:
         """The records that a former run left. A segment joins the log, and so can be trimmed, once it has been read."""
         # A torn segment whose removal was never synced could otherwise come back, behind a newer one.
-        await self._runtime.block(partial(self._disk.sync_folder, self.folder))
-        paths = await self._runtime.block(partial(segment_paths, self._disk, self.folder))
+        await self._runtime.block(partial(self._disk.sync_folder, self._folder))
+        paths = await self._runtime.block(partial(segment_paths, self._disk, self._folder))
         for path in paths:
             reader = SegmentReader(self._disk, may_be_torn=path == paths[-1])
             size = await self._runtime.block(partial(self._disk.size, path))
@@ -64,6 +79,36 @@ class Log:
             if reader.torn_bytes:
                 logger.warning("dropped a torn record of %d bytes from the end of %s", reader.torn_bytes, path)
             self._add(Segment(path, start, end, size))
+            self._unsecured = self.segments[-1], reader.last_record
+
+    async def secure(self) -> None:
+        """Make what was replayed durable, and cut off a torn end, so that new segments may follow.
+
+        Only the last record can have missed its sync. Linux does not try again to write pages whose sync has failed,
+        so the record is written over with the same bytes.
+        """
+        if self._unsecured is None:
+            return
+        segment, last_record = self._unsecured
+        try:
+            await self._runtime.block(partial(self._secure, segment.path, last_record))
+        except OSError as error:
+            if not is_disk_full(error):
+                raise
+            raise self._full(error) from error
+        size = last_record.stop if last_record else 0
+        self._space.adjust(size - segment.size)
+        segment.size = size
+        if last_record is None:
+            self.segments.remove(segment)
+        self._unsecured = None
+
+    def _secure(self, path: Path, last_record: range | None) -> None:
+        if last_record:
+            self._disk.rewrite_end(path, last_record.start, self._disk.read(path, last_record.start, len(last_record)))
+        else:
+            self._disk.remove(path)
+            self._disk.sync_folder(self._folder)
 
     def roll(self) -> None:
         """Begin a new segment with the next record, so that the commit now starting covers the old ones whole."""
@@ -83,7 +128,8 @@ class Log:
             self._rolls = False
             self._close_file()
             self._salt = zlib.crc32(self._runtime.uuid().encode())
-            path, head = self.folder / f"{record.offset:020}.log", encode_segment_head(schema, self._salt)
+            path = self._folder / f"{record.offset:020}.log"
+            head = encode_segment_head(schema, self._salt)
             # One of this name was begun already, if the disk was too full for its first record.
             if self.segments and self.segments[-1].path == path:
                 self._space.adjust(-self.segments.pop().size)
@@ -91,7 +137,8 @@ class Log:
             self._add(Segment(path, record.offset, record.offset, len(head)))
         segment = self.segments[-1]
         size = await self._runtime.block(partial(self._write, record, segment.size))
-        segment.size, segment.end = segment.size + size, record.end
+        segment.size += size
+        segment.end = record.end
         self._space.adjust(size)
 
     def _begin(self, path: Path, head: bytes) -> None:
@@ -99,13 +146,13 @@ class Log:
             self._file = self._disk.create(path)
             self._file.append([head])
             self._file.sync()
-            self._disk.sync_folder(self.folder)
+            self._disk.sync_folder(self._folder)
         except OSError as error:
             if not is_disk_full(error):
                 raise
             self._close_file()
             self._disk.remove(path)
-            self._disk.sync_folder(self.folder)
+            self._disk.sync_folder(self._folder)
             raise self._full(error) from error
 
     def _write(self, record: Record, size_before: int) -> int:
@@ -123,11 +170,11 @@ class Log:
         return sum(map(len, encoded))
 
     def _full(self, error: OSError) -> DiskFullError:
-        return DiskFullError(f"cannot write the log in {self.folder}: {error.strerror}; nothing was kept")
+        return DiskFullError(f"cannot write the log in {self._folder}: {error.strerror}; nothing was kept")
 
     async def trim(self, committed: int) -> None:
         """Hand the segments that a commit covers to the followers' history."""
-        history = self.folder.parent / HISTORY
+        history = self._folder.parent / HISTORY
         while self.segments and self.segments[0].end <= committed:
             async with self._lock:
                 if not self.segments or self.segments[0].end > committed:  # An append has come in between.
@@ -135,15 +182,15 @@ class Log:
                 segment = self.segments[0]
                 if len(self.segments) == 1:
                     self._close_file()
-                segment.committed_ms = self._runtime.now_ms()
+                segment.committed_ms = self._runtime.steady_ms()
                 target = history / segment.history_name()
                 with anyio.CancelScope(shield=True):  # A segment that has moved must be known to have.
                     kept = await self._runtime.block(partial(self._retire, segment, target))
                 self._space.adjust(-self.segments.pop(0).size)
                 if kept:
                     segment.path = target
-                    self._space.keep(self.folder.parent, segment)
-                await self._runtime.block(partial(self._disk.sync_folder, self.folder))
+                    self._space.keep(self._folder.parent, segment)
+                await self._runtime.block(partial(self._disk.sync_folder, self._folder))
         await self._space.prune()
 
     def _retire(self, segment: Segment, target: Path) -> bool:

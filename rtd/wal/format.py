@@ -14,10 +14,10 @@ import numpy as np
 import pyarrow as pa
 from zlib_ng.zlib_ng import crc32  # zlib's checksum, several times as fast.
 
-from rtd.engine.disk import Bytes
 from rtd.errors import CorruptionError, UnsupportedError
 from rtd.format.schema import TableSchema
 from rtd.rows.casting import Changes
+from rtd.wal.disk import Bytes
 
 _VERSION = 1
 _SEGMENT_MAGIC = b"rtd-log\n"
@@ -30,7 +30,7 @@ _RECORD = struct.Struct("<4sBBxxqqIII")  # Magic, type, has kinds, offset, rows,
 RECORD_HEAD_SIZE = _RECORD.size + 4
 
 
-class Receipt(NamedTuple):
+class LastWrite(NamedTuple):
     """A producer's latest request."""
 
     sequence: int
@@ -43,7 +43,7 @@ class Receipt(NamedTuple):
 class Record:
     offset: int
     changes: Changes
-    producers: Mapping[str, Receipt] = field(default_factory=dict)
+    producers: Mapping[str, LastWrite] = field(default_factory=dict)
     positions: Mapping[str, str] = field(default_factory=dict)
 
     @property
@@ -116,4 +116,6 @@ def decode_record(head: RecordHead, body: bytes, schema: TableSchema) -> Record 
     kinds = np.frombuffer(body, np.int8, head.rows, head.notes_size) if head.has_kinds else None
     front = head.notes_size + (head.rows if head.has_kinds else 0)
     rows = pa.ipc.read_record_batch(pa.py_buffer(body)[front + -front % 8 :], schema.arrow)
-    return Record(head.offset, Changes(rows, kinds), {name: Receipt(*of) for name, of in producers.items()}, positions)
+    return Record(
+        head.offset, Changes(rows, kinds), {name: LastWrite(*of) for name, of in producers.items()}, positions
+    )

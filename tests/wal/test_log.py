@@ -4,15 +4,14 @@ import anyio
 import pyarrow as pa
 import pytest
 
-from rtd.engine import EngineSettings
-from rtd.engine.disk import Disk
-from rtd.engine.log import DiskFullError, Log
-from rtd.engine.log_format import Record
-from rtd.engine.log_space import LogSpace, Segment
-from rtd.engine.state import StateDirectory
 from rtd.format.definition import TableDefinition
 from rtd.rows.casting import Changes
 from rtd.runtime import Runtime
+from rtd.wal.directory import StateDirectory
+from rtd.wal.disk import Disk
+from rtd.wal.format import Record
+from rtd.wal.log import DiskFullError, Log, LogName
+from rtd.wal.space import LogLimits, LogSpace, Segment
 from tests.support.tables import definition
 
 
@@ -24,7 +23,13 @@ class FullDisk(Disk):
 async def test_a_trim_copes_with_an_append_that_removes_the_empty_segment_first(tmp_path):
     schema = TableDefinition.from_json(definition({"v": "INT"})).to_schema("id", 0)
     disk, runtime = FullDisk(), Runtime()
-    log = Log(tmp_path, disk, runtime, LogSpace(StateDirectory(disk, tmp_path), runtime, EngineSettings("", tmp_path)))
+    log = Log(
+        LogName("db.t", "", ""),
+        tmp_path,
+        disk,
+        runtime,
+        LogSpace(StateDirectory(disk, tmp_path), runtime, LogLimits(2**30, 3600, 10)),
+    )
     log.segments.append(Segment(tmp_path / f"{0:020}.log", 0, 0, 0))
     record = Record(0, Changes(pa.record_batch([[1]], schema=schema.arrow), None))
 

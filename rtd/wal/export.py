@@ -6,11 +6,11 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from rtd.engine.disk import Disk
-from rtd.engine.feed import as_changes
-from rtd.engine.log import segment_paths
-from rtd.engine.log_reader import SegmentReader
-from rtd.engine.state import StateDirectory
+from rtd.wal.cursor import as_changes
+from rtd.wal.directory import StateDirectory
+from rtd.wal.disk import Disk
+from rtd.wal.log import segment_paths
+from rtd.wal.reader import SegmentReader
 
 
 @dataclass(frozen=True)

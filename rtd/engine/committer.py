@@ -1,0 +1,218 @@
+"""Committing a table's rows: when that is due, and its steps."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import anyio
+
+from rtd.engine.commands import Commit
+from rtd.engine.monitor import Monitor, Part
+from rtd.engine.pipeline import Pipeline
+from rtd.engine.shared import Shared
+from rtd.errors import CorruptionError
+from rtd.format.buckets import BucketId
+from rtd.lake import compaction
+from rtd.lake.storage import RETRY_FOREVER
+from rtd.lake.versions import CommitPolicy, VersionSet
+from rtd.realtime import RealtimeCommitProgress, RealtimeContext, RealtimeWriter
+from rtd.tasks import Signal
+from rtd.units import MIB
+from rtd.wal import Log
+
+_PLAIN_BYTES_MAX = 64 * MIB
+_SHARE_WORTH_A_COMMIT = 1000
+"""While others wait for room, a table commits early if it holds one part in this many."""
+
+
+class CommitFailedError(Exception):
+    """The session cannot go on, but the next one can serve at once."""
+
+    def __init__(self, error: Exception) -> None:
+        super().__init__(error)
+        self.error = error
+
+
+def patient(policy: CommitPolicy) -> CommitPolicy:
+    """A commit of rows waits out a storage outage, while writes go on."""
+    return replace(policy, retry=RETRY_FOREVER)
+
+
+class Committer:
+    """Cuts at the watermark, has the bucket tasks flush, publishes their files, and trims the log.
+
+    Only `commit` moves `committed`. Recovery calls it before the committer's task starts, and after that only the task
+    does. `files_lock` is held by whoever works out and publishes a change to the table's files.
+    """
+
+    def __init__(
+        self,
+        versions: VersionSet,
+        context: RealtimeContext,
+        writer: RealtimeWriter,
+        log: Log,
+        pipeline: Pipeline,
+        policy: CommitPolicy,
+        shared: Shared,
+        monitor: Monitor,
+    ) -> None:
+        self.committed = pipeline.watermark
+        """Where the rows that other engines can see end."""
+        self.files_lock = anyio.Lock(fast_acquire=True)
+        self.finished = Signal()
+        self._versions = versions
+        self._context = context
+        self._writer = writer
+        self._log = log
+        self._pipeline = pipeline
+        self._policy = patient(policy)
+        self._shared = shared
+        self._monitor = monitor
+        self._wake = Signal()
+        self._requests: list[Commit] = []
+        self._due = math.inf
+        self._not_before = -math.inf
+        self._dirty_since: float | None = None
+        self._is_first = True
+        self._touched: set[BucketId] = set()
+        self._hidden: dict[BucketId, tuple[int, int, CorruptionError]] = {}
+        """For each bucket that a damaged file keeps from being lifted, the offsets of the rows that wait there."""
+
+    def request(self, command: Commit, *, is_urgent: bool = False) -> None:
+        """Answer the command once its rows are committed. An urgent one cuts short the pause after a failed commit."""
+        if command.end <= self.committed and not self._is_first and not self._hidden:
+            self._answer(command)
+            return
+        self._requests = [*(other for other in self._requests if not other.reply.is_given), command]
+        if is_urgent:
+            self._not_before = -math.inf
+        self._wake.notify()
+
+    def take_back(self) -> list[Commit]:
+        """The requests that are not answered, once the task has ended."""
+        return self._requests
+
+    def take_touched(self) -> set[BucketId]:
+        """The buckets that have had new files since the last call."""
+        touched = self._touched
+        self._touched = set()
+        return touched
+
+    def note_progress(self) -> None:
+        if self._dirty_since is None and self._pipeline.watermark > self.committed:
+            self._dirty_since = anyio.current_time()
+            self._due = min(self._due, self._dirty_since + self._shared.settings.commit_interval_s)
+            self._monitor.uncommitted_since = self._monitor.uncommitted_since or self._dirty_since
+            self._wake.notify()
+        self.note_pressure()
+
+    def note_pressure(self) -> None:
+        if self.needs_flush:
+            self._wake.notify()
+
+    @property
+    def is_idle(self) -> bool:
+        return self.committed == self._pipeline.watermark and not self._is_first and not self._requests
+
+    @property
+    def needs_flush(self) -> bool:
+        """Whether memory or the log is filling, and a commit of this table would make a difference."""
+        if self._dirty_since is None:
+            return False
+        buffers = self._shared.budget.buffers
+        space = self._shared.logs.space
+        building_bytes = self._context.building_bytes
+        if self._pipeline.is_disk_full:
+            return True
+        if buffers.contended and building_bytes * _SHARE_WORTH_A_COMMIT >= buffers.limit:
+            return True
+        if 2 * buffers.used > buffers.limit and 10 * building_bytes > buffers.used:
+            return True
+        if space.contended or (2 * space.live_bytes > space.limit and 10 * self._log.size > space.live_bytes):
+            return True
+        # Rows that need no sort gain nothing by waiting for more than a file's worth.
+        is_large = building_bytes >= _PLAIN_BYTES_MAX
+        return is_large and not self._versions.schema.key_names and len(self._context.buckets) == 1
+
+    def begin(self, delay_s: float) -> None:
+        """Once the log is replayed, plan a first commit if an earlier session has left anything to finish."""
+        self._not_before = anyio.current_time() + delay_s
+        self._is_first = bool(self._log.segments) or compaction.needs_lift(self._versions)
+        if self._is_first:
+            self._due = -math.inf
+        else:
+            self._monitor.uncommitted_since = None
+            self._monitor.clear(Part.COMMIT)
+
+    async def run(self, outruns_compaction: Callable[[], bool]) -> None:
+        """Commit whenever that is due. While commits outrun compaction, full buffers make writers wait instead."""
+        while True:
+            is_wanted = self._requests or (self.needs_flush and not outruns_compaction())
+            due = max(self._not_before, -math.inf if is_wanted else self._due)
+            if anyio.current_time() < due:
+                with anyio.CancelScope(deadline=due):
+                    await self._wake.wait()
+                continue
+            if not is_wanted:
+                await self._shared.wait_for_turn()
+            try:
+                await self.commit()
+            except Exception as error:
+                raise CommitFailedError(error) from error
+            await anyio.lowlevel.checkpoint()
+
+    async def commit(self) -> None:
+        """Make every acknowledged row visible to other engines."""
+        async with self.files_lock:
+            cut = self._pipeline.watermark
+            properties = self._pipeline.ledger.properties(self._shared.runtime.steady_ms())
+            self._dirty_since = None
+            self._due = math.inf
+            self._log.roll()
+            progress: Sequence[RealtimeCommitProgress] = ()
+            if cut > self.committed:
+                progress = await self._writer.prepare_commit_with_progress(cut)
+                await self._writer.commit_with_progress(progress, lift=False, up_to=cut, properties=properties)
+                await self._writer.refresh_committed_snapshot()
+                self._touched.update(entry.bucket for part in progress for entry in part.files)
+                self._monitor.counters.commits += 1
+            await self._lift(progress)
+            await self._log.trim(cut)
+        self.committed = cut
+        self._is_first = False
+        self._monitor.uncommitted_since = self._dirty_since
+        self._monitor.clear(Part.COMMIT)
+        for command in self._requests:
+            if command.end <= cut:
+                self._answer(command)
+        self._requests = [command for command in self._requests if not command.reply.is_given]
+        self.finished.notify()
+
+    async def _lift(self, progress: Sequence[RealtimeCommitProgress]) -> None:
+        if not compaction.needs_lift(self._versions):
+            self._hidden = {}
+            return
+        outcome = await compaction.lift(self._versions, self._policy)
+        self._touched |= outcome.changed
+        new = {part.files[0].bucket: part for part in progress if part.files} if outcome.damaged else {}
+        hidden: dict[BucketId, tuple[int, int, CorruptionError]] = {}
+        for bucket, error in outcome.damaged.items():
+            # Of the rows from before this session, it is not known which wait there.
+            start, end, _ = self._hidden.get(bucket, (0, self.committed if self._is_first else 0, error))
+            if part := new.get(bucket):
+                start = start if end else part.start
+                end = part.end
+            hidden[bucket] = start, end, error
+        self._hidden = hidden
+
+    def _answer(self, command: Commit) -> None:
+        for start, end, error in self._hidden.values():
+            if max(start, command.start) < min(end, command.end):
+                command.fail(
+                    CorruptionError(
+                        "the rows are kept, but other engines will not see those that share a bucket with a damaged "
+                        f"file until it is restored or `rtd repair {self._versions.name}` drops it: {error}"
+                    )
+                )
+                return
+        command.reply.succeed(self._versions.version.id or None)

@@ -1,0 +1,183 @@
+"""The uncommitted rows that one view sees."""
+
+from collections.abc import Collection, Sequence
+from functools import partial
+from typing import Protocol
+
+import anyio
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from rtd.format.buckets import BucketId
+from rtd.format.offsets import DurableOffsets, name_bucket
+from rtd.format.words import flags, integers
+from rtd.lake.report import SourceReport
+from rtd.realtime.context import BucketState, RealtimeContext
+from rtd.realtime.intake import Block, Rows, SortedRows
+from rtd.realtime.store import ReadView
+from rtd.rows.filters import Predicate
+from rtd.rows.order import Mask
+
+
+class Memory(Protocol):
+    async def buckets(self) -> Collection[BucketId]:
+        """The buckets that may have rows here."""
+
+    async def narrowed(self, keys: pa.RecordBatch) -> "Memory":
+        """Memory that has every version of these primary keys, and may be cheaper to read. It need not be closed."""
+
+    async def read(
+        self, bucket: BucketId, committed: DurableOffsets, hint: Predicate | None, report: SourceReport
+    ) -> list[pa.RecordBatch]:
+        """The bucket's rows beyond the committed ones, oldest first. Those that fail `hint` may be left out."""
+
+
+class PinnedMemory:
+    """A context's rows below `up_to`, as they were when this was made, and until it is closed.
+
+    Making one costs the same however many buckets there are. It takes a store's view only when that bucket is read,
+    or when the context is about to release rows.
+    """
+
+    def __init__(self, context: RealtimeContext, up_to: int) -> None:
+        self._context = context
+        self._up_to = up_to
+        self._blocks = context.intake.blocks.copy()
+        for block in self._blocks:
+            block.hold()
+        # The stores go on taking rows: those of these blocks, and later ones.
+        self._stored_end = min(up_to, self._blocks[0].start if self._blocks else context.end)
+        self._views: dict[BucketId, tuple[BucketState, ReadView]] = {}
+        self._holds_all = False
+        self._sorting: anyio.Lock | None = None
+        context.unsettled_views[self.hold_all] = None
+
+    def hold_all(self) -> None:
+        if not self._holds_all:
+            for bucket in self._context.buckets:
+                self._view_of(bucket)
+            self._holds_all = True
+            del self._context.unsettled_views[self.hold_all]
+
+    def close(self) -> None:
+        context = self._context
+        context.unsettled_views.pop(self.hold_all, None)
+        self._holds_all = True
+        for block in self._blocks:
+            block.let_go()
+        self._blocks = []
+        for state, view in self._views.values():
+            view.close()
+            context.account(state)
+        self._views = {}
+
+    async def buckets(self) -> Collection[BucketId]:
+        self.hold_all()
+        unrouted = await self._sorted()
+        return {*self._views, *(unrouted.routes if unrouted else ())}
+
+    async def narrowed(self, keys: pa.RecordBatch) -> Memory:
+        if not self._blocks or self._is_sorted:
+            return self
+        context = self._context
+        parts = [block.rows for block in self._blocks]
+        size = sum(len(part.offsets) for part in parts) + 16 * keys.num_rows
+        found = await context.table.runtime.compute(partial(_with_keys, parts, keys), size)
+        return _NarrowedMemory(self, await context.sort(found, 64 * keys.num_rows) if found else None)
+
+    async def read(
+        self, bucket: BucketId, committed: DurableOffsets, hint: Predicate | None, report: SourceReport
+    ) -> list[pa.RecordBatch]:
+        return await self.read_with(await self._sorted(), bucket, committed, hint, report)
+
+    async def read_with(
+        self,
+        unrouted: SortedRows | None,
+        bucket: BucketId,
+        committed: DurableOffsets,
+        hint: Predicate | None,
+        report: SourceReport,
+    ) -> list[pa.RecordBatch]:
+        batches = []
+        if held := self._view_of(bucket):
+            state, view = held
+            stored = view.read(committed.of(state.name), self._stored_end, hint, report)
+            batches = [batch async for batch in stored if batch.num_rows]
+        if unrouted and bucket in unrouted.routes:
+            start = committed.floor
+            if committed.end > self._stored_end:  # Only then is the bucket's name worth working out.
+                start = committed.of(name_bucket(self._context.engine.schema, bucket))
+            if (batch := unrouted.between(bucket, start, self._up_to)) is not None:
+                batches.append(batch)
+        return batches
+
+    def _view_of(self, bucket: BucketId) -> tuple[BucketState, ReadView] | None:
+        held = self._views.get(bucket)
+        if held is None and not self._holds_all and (state := self._context.buckets.get(bucket)):
+            held = self._views[bucket] = state, state.store.view()
+        return held
+
+    @property
+    def _is_sorted(self) -> bool:
+        return len(self._blocks) == 1 and self._blocks[0].sorted is not None
+
+    async def _sorted(self) -> SortedRows | None:
+        if self._blocks and not self._is_sorted:
+            self._sorting = self._sorting or anyio.Lock(fast_acquire=True)
+            async with self._sorting:
+                if self._blocks and not self._is_sorted:
+                    await self._sort()
+        return self._blocks[0].sorted if self._blocks else None
+
+    async def _sort(self) -> None:
+        context = self._context
+        blocks = self._blocks
+        size = sum(block.size for block in blocks)
+        with context.table.budget.buffers.take(size):
+            by_bucket = await context.sort([block.rows for block in blocks], size)
+        copy = Block(context.table.budget, by_bucket.rows, blocks[0].start, blocks[-1].end, by_bucket)
+        copy.hold()
+        self._blocks = [copy]
+        for block in blocks:
+            block.let_go()
+        context.intake.offer(blocks, copy)
+
+
+class _NarrowedMemory:
+    def __init__(self, whole: PinnedMemory, unrouted: SortedRows | None) -> None:
+        self._whole = whole
+        self._unrouted = unrouted
+
+    async def buckets(self) -> Collection[BucketId]:
+        return await self._whole.buckets()
+
+    async def narrowed(self, keys: pa.RecordBatch) -> Memory:
+        return self
+
+    async def read(
+        self, bucket: BucketId, committed: DurableOffsets, hint: Predicate | None, report: SourceReport
+    ) -> list[pa.RecordBatch]:
+        return await self._whole.read_with(self._unrouted, bucket, committed, hint, report)
+
+
+def _with_keys(parts: Sequence[Rows], keys: pa.RecordBatch) -> list[Rows]:
+    found = []
+    for part in parts:
+        (positions,) = may_have_key(part.batch, keys).nonzero()
+        if len(positions):
+            found.append(part.take(positions))
+    return found
+
+
+def may_have_key(rows: pa.RecordBatch, keys: pa.RecordBatch) -> Mask:
+    """The rows in which each key column has a value of some key. That is exact for one key, or for one column."""
+    masks = [_is_in(rows.column(name), values) for name, values in zip(keys.schema.names, keys.columns, strict=True)]
+    return masks[0] if len(masks) == 1 else np.logical_and.reduce(masks)
+
+
+def _is_in(column: pa.Array, values: pa.Array) -> Mask:
+    if len(values) == 1 and pa.types.is_integer(values.type):
+        mask: Mask = integers(column) == values[0].as_py()
+        return mask
+    return flags(pc.is_in(column, values))
