@@ -20,6 +20,7 @@ from rtd.server.replies import json_reply
 from rtd.server.routing import Parameter, Route, find_parameter
 from rtd.server.shapes import ANYTHING, BOOLEAN, INTEGER, TEXT, list_of, record
 from rtd.server.streaming import ESCAPE_FORMULAS, ROW_TYPES, RowStream, negotiate
+from rtd.sources.debezium import give_way_to_events
 
 # The others are no valid document until they end.
 _FOLLOWABLE_TYPES = (NDJSON, ARROW, CSV, TSV)
@@ -62,8 +63,10 @@ async def write(call: Call) -> Response:
             raise InvalidInputError(f"{table.name} has no primary key to upsert by; leave out op to append")
         form = _form_of_body(call)
         async with Body(call) as body:
+            rows = await body.rows(table.schema, *form)
+            await give_way_to_events(call.service.engine, table)
             result = await table.write(
-                await body.rows(table.schema, *form),
+                rows,
                 delete=query.get("op") == "delete",
                 producer=query.get("producer"),
                 sequence=query.get("sequence"),

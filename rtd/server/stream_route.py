@@ -25,6 +25,7 @@ from rtd.server.call import Call
 from rtd.server.listener import STOP_GRACE_S
 from rtd.server.replies import BROKEN, HangUp, shortened
 from rtd.server.routing import Route
+from rtd.sources.debezium import give_way_to_events
 from rtd.units import format_size
 
 log = logging.getLogger(__name__)
@@ -80,6 +81,7 @@ async def _answer(call: Call, message: bytes | None) -> bytes:
                 if request.op == "lookup":
                     reply = _as_arrow(await _lookup(table, batch))
                 else:
+                    await give_way_to_events(service.engine, table)
                     reply = await _write(table, request, batch)
         status = 200
         return reply

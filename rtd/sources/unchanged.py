@@ -47,7 +47,7 @@ async def fill_unchanged(
 
     `rows` are changes in order, with or without `_kind`, and hold null in the marked cells. Marks on retractions are
     ignored. `old_keys` has for every row the key that it had before, if any key changed; the old key's delete may come
-    before or after the new row. Nothing else may write these keys until the result is written.
+    before or after the new row. The result is stale once anything else has written these keys.
 
     Raises `NoEarlierRowError`, or `TooLargeError` if the result would not fit in one write: then pass fewer rows.
     """

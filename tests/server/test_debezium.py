@@ -1,8 +1,12 @@
+import asyncio
 import gzip
 import itertools
 
+import numpy as np
+import pyarrow as pa
 import pytest
 
+import rtd
 from tests.support.debezium import MEDIA_TYPE, UNAVAILABLE, b64, envelope, keyed, lines
 from tests.support.tables import definition
 
@@ -94,3 +98,23 @@ def test_settings_are_parameters_of_this_media_type_alone(http):
         f"{table.path}/rows", body=gzip.compress(lines(event)), headers=headers, **{"decimal-mode": "string"}
     ).ok()
     assert table.rows == [(1, 1234)]
+
+
+async def test_a_steady_flow_of_other_writes_does_not_keep_placeholders_out(server, http, orders):
+    http.post(f"{orders}/rows", json={"id": 1, "note": "large"}).ok()
+
+    def send_events():
+        for n in range(10):
+            body = lines({"id": 1, "note": UNAVAILABLE, "n": n})
+            http.post(f"{orders}/rows", body=body, headers={"content-type": MEDIA_TYPE}).ok()
+
+    async def keep_writing(rows):
+        while not sending.done():
+            await table.write(pa.table({"id": np.arange(2, rows)}))
+
+    async with rtd.connect(server.url) as db:
+        table = db.table(orders.rpartition("/")[2])
+        sending = asyncio.ensure_future(asyncio.to_thread(send_events))
+        # The last of them is too large for the stream, and takes the route.
+        await asyncio.gather(sending, *map(keep_writing, [3] * 8 + [20_000]))
+        assert await table.get(id=1) == {"id": 1, "note": "large", "n": 9}

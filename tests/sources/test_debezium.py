@@ -1,7 +1,10 @@
 import anyio
+import pyarrow as pa
 import pytest
 
+from rtd.errors import OverloadedError
 from rtd.rows.debezium import EventOptions, decode_body
+from rtd.sources import debezium
 from rtd.sources.debezium import write_events
 from tests.support.debezium import UNAVAILABLE, lines
 from tests.support.tables import create, read, running, tuples
@@ -27,3 +30,31 @@ async def test_concurrent_writes_never_fill_from_a_stale_row(tmp_path, first_cal
                 if first_caller_leaves:
                     scope.cancel()
             assert tuples(await read(table)) == [(1, turn, turn)]
+
+
+@pytest.mark.parametrize("overtakings", [1, 3, None])
+async def test_a_write_that_comes_between_the_fill_and_the_events_is_not_undone(tmp_path, monkeypatch, overtakings):
+    fill = debezium.fill_unchanged
+    written = ["old"]
+
+    async def overtaken(engine, table, *rest):
+        rows = await fill(engine, table, *rest)
+        if len(written) - 1 != overtakings:
+            written.append(f"other {len(written)}")
+            await table.write(pa.table({"id": [1], "a": ["other"], "b": written[-1:]}))
+        return rows
+
+    monkeypatch.setattr(debezium, "fill_unchanged", overtaken)
+    async with running(tmp_path, write_wait_s=10 if overtakings else 0.5) as engine:
+        table = await create(engine, {"id": "INT", "a": "STRING", "b": "STRING"}, ["id"])
+        await table.write(pa.table({"id": [1], "a": written, "b": written}))
+        body = lines({"id": 1, "a": "new", "b": UNAVAILABLE})
+        events = decode_body(body, table.schema, EventOptions(), limit_bytes=1 << 20)
+        if overtakings:
+            await write_events(engine, table, events)
+        else:
+            with pytest.raises(OverloadedError, match="other writes"):
+                await write_events(engine, table, events)
+        assert tuples(await read(table)) == [(1, "new" if overtakings else "other", written[-1])]
+        with anyio.fail_after(30):
+            await debezium.give_way_to_events(engine, table)
