@@ -33,7 +33,7 @@ async def hold_snapshots_from(table: TableFiles, snapshot_id: int) -> None:
 async def expire(versions: VersionSet) -> int:
     """Remove some of the snapshots that the table's options let go, and return how many."""
     table = versions.files
-    kept = await table.metadata.snapshot_ids()
+    kept = await versions.kept_snapshots()
     snapshots = await _expirable(versions, kept)
     if len(snapshots) < 2:
         return 0
@@ -192,7 +192,7 @@ async def remove_orphans(versions: VersionSet, suspects: Iterable[str]) -> int:
     """Remove those of the `old_files` that nothing names: failed commits and compactions leave them behind."""
     table = versions.files
     orphans = set(suspects)
-    kept = await table.metadata.snapshot_ids()
+    kept = await versions.kept_snapshots()
 
     async def spare(number: int) -> None:
         if not orphans:  # As a rule the oldest snapshots account for every old file, and commits wait for this.

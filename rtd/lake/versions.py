@@ -115,13 +115,25 @@ class VersionSet:
             latest = successor
         self._listing_fault = None
         # Someone may have committed just now, but then a second listing has it.
-        if latest and latest is not listed and (await metadata.snapshot_ids()).stop <= latest.id:
-            self._listing_fault = f"storage's listing lags behind: it lacks snapshot {latest.id} of {self.name}"
+        if latest and latest is not listed:
+            await self._listed_up_to(latest.id)
         return latest
+
+    async def kept_snapshots(self) -> range:
+        """Their numbers, with those that we know of and a lagging listing lacks."""
+        return await self._listed_up_to(self._version.id)
+
+    async def _listed_up_to(self, known: int) -> range:
+        listed = await self.files.metadata.snapshot_ids()
+        self._listing_fault = None
+        if not known or known < listed.stop:
+            return listed
+        self._listing_fault = f"storage's listing lags behind: it lacks snapshot {known} of {self.name}"
+        return range(listed.start if listed else 1, known + 1)
 
     @property
     def listing_fault(self) -> str | None:
-        """Whether the last refresh found storage's listing out of date, which other engines may not cope with."""
+        """Whether storage's last listing was out of date, which other engines may not cope with."""
         return self._listing_fault
 
     def unload(self) -> None:
