@@ -113,6 +113,9 @@ class EngineTransport:
     async def check(self, table: str) -> list[str]:
         return await (await self.engine.table(table)).check()
 
+    async def repair(self, table: str) -> list[str]:
+        return await (await self.engine.table(table)).repair()
+
     async def commit(self, table: str) -> int | None:
         return await (await self.engine.table(table)).commit()
 

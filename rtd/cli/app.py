@@ -42,6 +42,7 @@ for _command in (
     tables.compact,
     tables.snapshots,
     tables.check,
+    tables.repair,
     tables.takeover,
     mirror.mirror,
 ):

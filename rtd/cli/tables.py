@@ -9,7 +9,7 @@ from typer import Argument, Option
 
 from rtd.cli.connection import TableName, Url, open_database, split_names, split_pairs
 from rtd.cli.formats import FormatOption
-from rtd.cli.terminal import confirm, printable
+from rtd.cli.terminal import confirm, printable, will_ask
 from rtd.errors import CorruptionError, InvalidInputError
 
 Yes = Annotated[bool, Option("--yes", "-y", help="Do not ask for confirmation.")]
@@ -127,6 +127,24 @@ def check(table: TableName, url: Url = None) -> None:
     if problems:
         raise CorruptionError(f"{table} has {len(problems)} problem{'s' * (len(problems) > 1)}")
     _say(f"{table} is sound")
+
+
+def repair(table: TableName, yes: Yes = False, url: Url = None) -> None:
+    """Discard a table's unreadable files. Their rows are lost."""
+    with open_database(url) as db:
+        if will_ask(yes=yes):
+            problems = db.table(table).check()
+            if not problems:
+                _say(f"{table} is sound")
+                return
+            for problem in problems:
+                print(printable(problem), file=sys.stderr)
+            confirm(f"Discard those files of {table} that cannot be read, and lose their rows?", yes=yes)
+        discarded = db.table(table).repair()
+    for name in discarded:
+        _say(f"discarded {name}")
+    if not discarded:
+        _say(f"{table} has no unreadable file")
 
 
 def takeover(table: TableName, yes: Yes = False, url: Url = None) -> None:

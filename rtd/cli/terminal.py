@@ -16,7 +16,11 @@ def printable(text: str) -> str:
     return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
-def confirm(question: str, *, yes: bool) -> None:
+def will_ask(*, yes: bool) -> bool:
     """Ask only on a terminal: a script has decided already."""
-    if not yes and sys.stdin.isatty() and not typer.confirm(printable(question), err=True):
+    return not yes and sys.stdin.isatty()
+
+
+def confirm(question: str, *, yes: bool) -> None:
+    if will_ask(yes=yes) and not typer.confirm(printable(question), err=True):
         raise InvalidInputError("cancelled; nothing was changed")

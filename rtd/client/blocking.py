@@ -147,6 +147,7 @@ class BlockingTable(_Blocking[Table]):
     describe = _waiting(Table.describe)
     snapshots = _waiting(Table.snapshots)
     check = _waiting(Table.check)
+    repair = _waiting(Table.repair)
     takeover = _waiting(Table.takeover)
     progress = _waiting(Table.progress)
 

@@ -78,6 +78,9 @@ class HttpTransport:
     async def check(self, table: str) -> list[str]:
         return list((await self._http.call("POST", table_path(table, "/check"), timeouts=PATIENT))["problems"])
 
+    async def repair(self, table: str) -> list[str]:
+        return list((await self._http.call("POST", table_path(table, "/repair"), timeouts=PATIENT))["discarded"])
+
     async def commit(self, table: str) -> int | None:
         return await self._snapshot_after(table_path(table, "/commit"))
 

@@ -142,6 +142,13 @@ class Table:
         """Where the table's files break the format's rules. Empty if they are sound."""
         return await self._session.retry(lambda transport: transport.check(self.name))
 
+    async def repair(self) -> list[str]:
+        """Discard the files that cannot be read, and with them their rows, for good. Returns their names.
+
+        Never retried: a second attempt would report that nothing was lost.
+        """
+        return await self._session.transport.repair(self.name)
+
     async def takeover(self) -> int | None:
         """Claim the table from a dead owner, whose uncommitted rows stay in its own log. Returns the snapshot's id."""
         return await self._session.retry(lambda transport: transport.takeover(self.name))

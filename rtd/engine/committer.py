@@ -20,6 +20,7 @@ from rtd.tasks import Signal
 from rtd.units import MIB
 from rtd.wal import Log
 
+_LIFT_RETRY_S = 300.0
 _PLAIN_BYTES_MAX = 64 * MIB
 _SHARE_WORTH_A_COMMIT = 1000
 """While others wait for room, a table commits early if it holds one part in this many."""
@@ -204,6 +205,8 @@ class Committer:
                 end = part.end
             hidden[bucket] = start, end, error
         self._hidden = hidden
+        if hidden:  # The file may be put back, and no further write may come.
+            self._due = min(self._due, anyio.current_time() + _LIFT_RETRY_S)
 
     def _answer(self, command: Commit) -> None:
         for start, end, error in self._hidden.values():

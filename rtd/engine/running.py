@@ -47,6 +47,7 @@ from rtd.engine.watcher import Watcher
 from rtd.errors import CorruptionError, NotFoundError, RtdError, UnavailableError
 from rtd.format.alteration import altered
 from rtd.format.offsets import DurableOffsets
+from rtd.lake.compaction import needs_lift
 from rtd.lake.version import overwriting
 from rtd.lake.versions import StaleError, VersionSet
 from rtd.tasks import task_group
@@ -329,7 +330,7 @@ class RunningTable:
     # The commands.
 
     async def _carry_out(self, command: Command, session: Session) -> Ending | None:
-        if isinstance(command, Write | Compact | Repair | Replace) and not isinstance(session.ownership, Owned):
+        if not isinstance(session.ownership, Owned) and self._needs_tenure(command, session):
             return await self._claim(session)  # The command stays for the next session.
         match command:
             case Write():
@@ -349,6 +350,12 @@ class RunningTable:
             case Stop():
                 return await self._stop(command, session)
         return None
+
+    def _needs_tenure(self, command: Command, session: Session) -> bool:
+        if isinstance(command, Commit) and isinstance(session.ownership, Unowned) and session.writer:
+            # An earlier owner may have stopped with rows that a damaged file kept from other engines.
+            return session.committed > 0 and needs_lift(self.versions)
+        return isinstance(command, Write | Compact | Repair | Replace)
 
     async def _write(self, session: Session) -> None:
         if session.stages is None:

@@ -95,7 +95,7 @@ class Session:
     @property
     def is_idle(self) -> bool:
         """Whether closing the table would interrupt nothing, and leave nothing undone."""
-        if self.context.tickets.open or self._versions.oldest_pin:
+        if self.context.tickets.open or self._versions.oldest_pin or (self.stages and self._versions.failed_lifts):
             return False
         stages = self.stages
         return stages is None or (stages.pipeline.is_idle and stages.committer.is_idle and stages.upkeep.is_idle)

@@ -181,7 +181,7 @@ class Table:
         """Returns the snapshot's id once other engines can see every row below `offset`, by default all so far."""
         losses = self._shared.logs.losses(self.name)
         session = await self._serving()
-        return await self._perform(Commit(session.committed, session.watermark if offset is None else offset, losses))
+        return await self._perform(Commit(0, session.watermark if offset is None else offset, losses))
 
     async def compact(self) -> int | None:
         """Commit, and then merge every bucket into one run without dead rows or tombstones."""

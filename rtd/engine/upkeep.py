@@ -168,7 +168,10 @@ class Upkeep:
                 async with self._committer.files_lock:
                     with self._versions.pinned(self._versions.version.id):
                         command.discarded += await damage.discard_damaged(self._versions, self._policy)
+                for name in command.discarded:
+                    log.warning("table %s: discarded %s, which cannot be read", self._versions.name, name)
                 self._monitor.clear(Part.READ)
+                self._monitor.clear(Part.COMPACTION)
             elif outcome := await self._compact(partial(compaction.everything, self._versions, self._policy)):
                 outcome.raise_damage()
             else:

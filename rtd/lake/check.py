@@ -19,8 +19,9 @@ from rtd.format.stats import measure
 from rtd.format.types import Stored
 from rtd.format.words import integers
 from rtd.lake.bucket_reader import BucketReader
+from rtd.lake.damage import read_through
 from rtd.lake.dead_rows import DeadRows, forget_vectors
-from rtd.lake.file_reader import FileReader
+from rtd.lake.file_reader import DamagedFileError, FileReader
 from rtd.lake.file_writer import file_bytes_max
 from rtd.lake.files import TableFiles
 from rtd.lake.version import Bucket, Version
@@ -48,6 +49,7 @@ async def check_table(versions: VersionSet) -> list[str]:
                         problems.append(f"{folder}: {problem}")
             except (CorruptionError, UnsupportedError) as error:
                 problems.append(f"{folder}: {error}")
+                problems += [f"{folder}: {other}" async for other in _damage_beside(error, table, bucket, files)]
     return list(dict.fromkeys(problems))[:_PROBLEMS_MAX]
 
 
@@ -96,6 +98,20 @@ async def _check_bucket(table: TableFiles, bucket: BucketId, files: Bucket, is_h
             async for rows in ranges:
                 if len(await table.runtime.compute(partial(reader.distinct_keys, rows), bulk=True)) < rows.num_rows:
                     yield "a key has more than one live row above level 0"
+
+
+async def _damage_beside(
+    found: Exception, table: TableFiles, bucket: BucketId, files: Bucket
+) -> AsyncIterator[DamagedFileError]:
+    """A damaged file ends its bucket's check. Whoever is to restore or discard it must hear of the others too."""
+    if not isinstance(found, DamagedFileError):
+        return
+    for file in files.files:
+        try:
+            if file.name != found.file_name:
+                await read_through(table, bucket, file)
+        except DamagedFileError as error:
+            yield error
 
 
 def _check_levels(reader: BucketReader) -> Iterator[str]:

@@ -61,6 +61,10 @@ async def check(call: Call) -> Response:
     return json_reply({"problems": list(map(call.service.redact, await (await call.table()).check()))})
 
 
+async def repair(call: Call) -> Response:
+    return json_reply({"discarded": await (await call.table()).repair()})
+
+
 async def snapshots(call: Call) -> Response:
     return json_reply({"snapshots": await (await call.table()).snapshots()})
 
@@ -138,6 +142,14 @@ ROUTES = (
         check,
         "Verify the table's files against the format's rules",
         gives={JSON: record(problems=list_of(TEXT))},
+    ),
+    Route(
+        "POST",
+        "/v1/tables/{table}/repair",
+        Scope.ADMIN,
+        repair,
+        "Discard the files that cannot be read, with their rows",
+        gives={JSON: record(discarded=list_of(TEXT))},
     ),
     Route(
         "GET",

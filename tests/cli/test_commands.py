@@ -210,6 +210,19 @@ def test_dropping_asks_on_a_terminal(server, db, notes):
     assert on_terminal(server, "drop", "notes", "--yes") == (0, "notes is dropped\n")
 
 
+def test_repairing_names_the_files_and_asks_on_a_terminal(server, notes, run, tmp_path):
+    notes.commit()
+    assert on_terminal(server, "repair", "notes") == (0, "notes is sound\n")
+    (file,) = (tmp_path / "warehouse").rglob("data-*.parquet")
+    file.write_bytes(b"cut")
+    status, shown = on_terminal(server, "repair", "notes", typed=b"n\n")
+    assert status == 1
+    assert shown.index(file.name) < shown.index("lose their rows?")
+    assert notes.check() != []
+    assert run("repair", "notes").text == f"discarded {file.name}\n"
+    assert run("repair", "notes").text == "notes has no unreadable file\n"
+
+
 @pytest.mark.parametrize("format", ["csv", "table"])
 def test_a_closed_pipe_is_quiet(server, db, format):
     db.create_table("t", {"n": "BIGINT"}).write(pa.table({"n": np.arange(300_000)}))

@@ -247,3 +247,12 @@ async def test_a_polars_schema_one_dict_and_a_list_of_batches_are_taken(db):
     for kind in (pl.Object, pl.Duration("us")):
         with pytest.raises(rtd.RtdError, match="column 'v'"):
             await db.create_table("u", {"v": kind})
+
+
+async def test_a_repair_returns_the_files_that_it_discarded(orders, tmp_path):
+    await orders.write([{"id": 1}])
+    await orders.commit()
+    (file,) = tmp_path.rglob("data-*.parquet")
+    file.unlink()
+    assert await orders.repair() == [file.name]
+    assert await orders.count() == 0

@@ -19,7 +19,7 @@ NEEDS = {
     "stream "
     "plan_scan hold_lease release_lease read_memory producer_horizon list_sources describe_source",
     "write": "write commit",
-    "admin": "create alter drop compact takeover add_source restart_source remove_source",
+    "admin": "create alter drop compact repair takeover add_source restart_source remove_source",
 }
 
 
