@@ -48,7 +48,8 @@ def bind(address: Address, timeout_s: float) -> Iterator[socket.socket]:
         for option, value in (
             ("TCP_KEEPIDLE", probe_s),
             ("TCP_KEEPINTVL", probe_s),
-            ("TCP_USER_TIMEOUT", timeout_s * 1e3),
+            # Later than a reply's own deadline, which also names the slow client among the table's problems.
+            ("TCP_USER_TIMEOUT", 2 * timeout_s * 1e3),
         ):
             if hasattr(socket, option):
                 listener.setsockopt(socket.IPPROTO_TCP, getattr(socket, option), min(int(value), 2**31 - 1))
@@ -132,7 +133,7 @@ class _Connection(HttpToolsProtocol):
         return cycle.send(message)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        # The kernel gives up on a client that takes no data at about the time when the request itself would.
+        # The kernel has given up on the client, which no handler learns of.
         if isinstance(exc, TimeoutError) and self.cycle is not None and not self.cycle.response_complete:
             log.warning("dropped a client of %s that had stopped reading or answering", self.cycle.scope["path"])
         super().connection_lost(exc)
