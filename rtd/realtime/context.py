@@ -69,7 +69,7 @@ class RealtimeContext:
         self.versions = table
         self.table = table.files
         self.engine = merge_engine(table.schema)
-        self.intake = Intake(table.files.budget)
+        self.intake = Intake(table.files.budget, table.schema.primary_keys)
         self.buckets: dict[BucketId, BucketState] = {}
         self.tickets = Tickets(table.files.runtime, options.view_ttl_s)
         self.unsettled_views: dict[Callable[[], None], None] = {}

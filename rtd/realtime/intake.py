@@ -4,8 +4,10 @@ Sorting each request into its buckets would cost a small batch for every bucket 
 here in order of arrival, for the whole table, and are sorted by bucket many at a time.
 """
 
-from collections.abc import Sequence
+import bisect
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Self
 
 import numpy as np
@@ -15,9 +17,11 @@ from numpy.typing import NDArray
 from rtd.budget import Budget
 from rtd.format.buckets import BucketId
 from rtd.format.schema import TableSchema
+from rtd.format.types import to_stored
 from rtd.format.words import as_arrow
 from rtd.realtime.layout import RealtimeSchemaLayout
 from rtd.rows.batches import concat, size_of
+from rtd.rows.keys import Key
 from rtd.rows.routing import route
 from rtd.units import KIB
 
@@ -29,11 +33,18 @@ _ROUTE_OVERHEAD = 256
 # Small blocks are joined after this many writes, so that one-row writes cost readers and the budget little.
 _JOIN_COUNT = 16
 _JOIN_BYTES_MAX = 512 * KIB
+_BULK_ROWS = 512
+_BULK_BYTES = 64 * KIB
+_INDEXED_AT_ONCE = 8192
+# What Python's objects take for an entry of the index, and for each value of its key.
+_INDEX_ENTRY_BYTES = 112
+_INDEX_VALUE_BYTES = 48
+_END = attrgetter("end")
 
 
 @dataclass(frozen=True, slots=True)
 class Rows:
-    """Checked rows in the table's schema, each with its kind and offset. Within a bucket their offsets rise."""
+    """Checked rows in the table's schema, each with its kind and offset."""
 
     batch: pa.RecordBatch
     kinds: NDArray[np.int8] | None
@@ -122,27 +133,43 @@ class Block:
 class Intake:
     """A context's unrouted rows, as blocks in order of offset. Their offsets are above those of every store's rows.
 
-    The writer adds at the end, and removes from the start what the stores have taken. Anyone on the event loop may
-    have blocks replaced by one that holds the same rows, except those that are `leaving` for the stores.
+    The writer adds at the end, and removes from the start what the stores have taken. Readers hold blocks, and leave
+    two things here for one another: a copy that is sorted by bucket, and an index of the keys. All is on the loop.
     """
 
-    def __init__(self, budget: Budget) -> None:
+    def __init__(self, budget: Budget, key_names: Sequence[str]) -> None:
         self.blocks: list[Block] = []
         self.size = 0
         self.leaving = 0
         """How many of the first blocks are being routed."""
+        self.sorted_copy: Block | None = None
+        """All of the blocks as one, until they next change."""
         self._budget = budget
+        self._key_names = key_names
+        self._bulk_end = 0
         self._unjoined = 0
+        self._newest: dict[Key, int] = {}
+        """The offset of each key's last row below `_indexed_end`."""
+        self._indexed_end = 0
+        self._index_reservation = budget.buffers.take(0)
+
+    @property
+    def has_bulk_rows(self) -> bool:
+        """Whether any of the rows came in a large write."""
+        return bool(self.blocks) and self._bulk_end > self.blocks[0].start
 
     def add(self, rows: Rows, start: int, end: int) -> None:
         block = Block(self._budget, rows, start, end)
         self.blocks.append(block)
         self.size += block.size
+        self._drop_sorted_copy()
+        if end - start > _BULK_ROWS or block.size > _BULK_BYTES:
+            self._bulk_end = end
         self._unjoined += 1
         if self._unjoined >= _JOIN_COUNT:
-            self.join_small_blocks()
+            self._join_small_blocks()
 
-    def join_small_blocks(self) -> None:
+    def _join_small_blocks(self) -> None:
         """Join the last blocks. An older one is copied again only if that makes it half as large again."""
         blocks = self.blocks
         first = len(blocks)
@@ -157,20 +184,68 @@ class Intake:
             rows = Rows.joined([block.rows for block in blocks[first:]])
             self._replace(first, len(blocks), [Block(self._budget, rows, blocks[first].start, blocks[-1].end)])
 
-    def offer(self, originals: Sequence[Block], by_bucket: Block) -> None:
-        """Keep a sorted copy of the first blocks in their place, so that the next reader need not sort them."""
-        if not self.leaving and self.blocks[: len(originals)] == originals:
-            self._replace(0, len(originals), [by_bucket])
+    def share(self, by_bucket: Block) -> None:
+        """Keep a reader's sorted copy for other readers, if it is still up to date."""
+        blocks = self.blocks
+        if blocks and (blocks[0].start, blocks[-1].end) == (by_bucket.start, by_bucket.end) and not self.sorted_copy:
+            self.sorted_copy = by_bucket
         else:
             by_bucket.retire()
+
+    def newest(self, keys: Iterable[Key]) -> dict[Key, pa.RecordBatch | None] | None:
+        """The last row here of each of these primary keys that has any, with `None` for a retraction.
+
+        It is for rows that came in small writes, whose cost was for each row already. Otherwise it returns `None`, as
+        it does while the index is still catching up.
+        """
+        if self.has_bulk_rows or not self._catch_up():
+            return None
+        found: dict[Key, pa.RecordBatch | None] = {}
+        for key in keys:
+            if (offset := self._newest.get(key)) is not None:
+                rows = self._block_at(offset).rows
+                row = bisect.bisect_left(rows.offsets.data, offset)
+                is_retraction = rows.kinds is not None and rows.kinds[row] & 1
+                found[key] = None if is_retraction else rows.batch.slice(row, 1)
+        return found
+
+    def _catch_up(self) -> bool:
+        """Index a few more rows, and say whether that was all."""
+        left = _INDEXED_AT_ONCE
+        while self.blocks and self._indexed_end < self.blocks[-1].end:
+            if left <= 0:
+                return False
+            block = self._block_at(self._indexed_end)
+            first = bisect.bisect_left(block.rows.offsets.data, self._indexed_end)
+            offsets = block.rows.offsets[first : first + left].tolist()
+            columns = [block.rows.batch.column(name).slice(first, len(offsets)) for name in self._key_names]
+            self._newest.update(zip(zip(*map(to_stored, columns), strict=True), offsets, strict=True))
+            size = sum(_INDEX_VALUE_BYTES * len(column) + column.nbytes for column in columns)
+            self._index_reservation.resize(self._index_reservation.size + size + _INDEX_ENTRY_BYTES * len(offsets))
+            self._indexed_end = offsets[-1] + 1
+            left -= len(offsets)
+        return True
+
+    def _block_at(self, offset: int) -> Block:
+        """The first block that ends above an offset."""
+        return self.blocks[bisect.bisect_right(self.blocks, offset, key=_END)]
 
     def remove_leaving(self) -> None:
         self._replace(0, self.leaving, [])
         self.leaving = 0
+        self._drop_sorted_copy()
+        self._newest = {}
+        self._indexed_end = 0
+        self._index_reservation.release()
 
     def clear(self) -> None:
         self.leaving = len(self.blocks)
         self.remove_leaving()
+
+    def _drop_sorted_copy(self) -> None:
+        if self.sorted_copy:
+            self.sorted_copy.retire()
+            self.sorted_copy = None
 
     def _replace(self, start: int, end: int, blocks: list[Block]) -> None:
         for block in self.blocks[start:end]:

@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncGenerator
 from contextlib import ExitStack, aclosing
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -17,74 +18,107 @@ from rtd.lake.bucket_lookup import BucketLookup, TooWideError, cached_lookup
 from rtd.lake.point_reads import FEW_KEYS, NotCachedError
 from rtd.lake.report import ScanReport, SourceReport
 from rtd.lake.version import Version
-from rtd.realtime.memory import may_have_key
+from rtd.realtime.memory import may_have_key, positions_with_keys
 from rtd.realtime.read_ahead import Job, Step, read_ahead
 from rtd.rows.batches import concat, retractions, size_of
 from rtd.rows.casting import conform_keys
 from rtd.rows.keys import Key
 from rtd.rows.order import rank
-from rtd.rows.routing import check_key_sizes, route
+from rtd.rows.routing import check_key_sizes, route, route_keys
 from rtd.units import KIB
 
 if TYPE_CHECKING:
     from rtd.realtime.view import TableView
 
-Wanted = list[tuple[BucketId, pa.RecordBatch]]
 
 # No more than this is copied out of the cache on the event loop, and without a reservation.
 _AT_ONCE_BYTES_MAX = 256 * KIB
 _GUESSED_ROW_BYTES = 4 * KIB
 
 
-def locate_keys(
-    keys: pa.Table | pa.RecordBatch, schema: TableSchema, version: Version
-) -> tuple[pa.RecordBatch, Wanted]:
-    """The checked keys, and those to look for in each bucket. If rtd cannot tell their bucket, any may have them."""
-    rows = conform_keys(keys, schema)
-    check_key_sizes(rows, schema)
-    is_hashed = version.hashes_keys(schema)
-    if not is_hashed and not set(schema.partition_keys) <= set(schema.primary_keys):
-        return rows, [(bucket, rows) for bucket in version.buckets]
-    order, buckets = route(rows, schema)
-    wanted = [(bucket, rows if order is None else rows.take(as_arrow(order[at]))) for bucket, at in buckets]
-    if is_hashed:
-        return rows, wanted
-    return rows, [
-        (other, part) for bucket, part in wanted for other in version.buckets if other.partition == bucket.partition
-    ]
-
-
-async def lookup(view: "TableView", wanted: Wanted) -> AsyncGenerator[pa.RecordBatch, None]:
+async def lookup(view: "TableView", keys: pa.Table | pa.RecordBatch) -> AsyncGenerator[pa.RecordBatch, None]:
     """The rows that exist, each once, in no particular order, and in batches that fit the budget. Close it when done.
 
     A few keys whose rows are cached or in memory are answered in one batch, with no task and no wait.
     """
-    if sum(keys.num_rows for _, keys in wanted) <= FEW_KEYS:
-        rows, wanted = await _at_once(view, wanted)
+    compute = view.table.runtime.compute
+    schema = view.engine.schema
+    is_few = keys.num_rows <= FEW_KEYS
+    keys = _checked(keys, schema) if is_few else await compute(partial(_checked, keys, schema), 16 * keys.num_rows)
+    if is_few and view.version.hashes_keys(schema) and _names_partition(schema):
+        rows, left = await _at_once(view, keys)
         if rows is not None:
             yield rows
-    if wanted:
-        budget = view.table.budget
-        with ExitStack() as held:
-            jobs = [Job(4 * size_of(keys), partial(_locate, view, bucket, keys, held)) for bucket, keys in wanted]
-            async with aclosing(read_ahead(jobs, budget.scans, budget.results)) as batches:
-                async for rows in batches:
-                    yield rows
+        if not left:
+            return
+        keys = keys.take(as_arrow(np.array(left)))
+    wanted = await compute(partial(_by_bucket, keys, schema, view.version), 16 * keys.num_rows)
+    if view.uncommitted:
+        view = replace(view, uncommitted=await view.uncommitted.narrowed(keys))
+    budget = view.table.budget
+    with ExitStack() as held:
+        jobs = [Job(4 * size_of(part), partial(_locate, view, bucket, part, held)) for bucket, part in wanted]
+        async with aclosing(read_ahead(jobs, budget.scans, budget.results)) as batches:
+            async for rows in batches:
+                yield rows
 
 
-async def _at_once(view: "TableView", wanted: Wanted) -> tuple[pa.RecordBatch | None, Wanted]:
-    """The rows of the buckets that need no I/O and no merge, and the buckets that do."""
+def _checked(keys: pa.Table | pa.RecordBatch, schema: TableSchema) -> pa.RecordBatch:
+    rows = conform_keys(keys, schema)
+    check_key_sizes(rows, schema)
+    return rows
+
+
+def _names_partition(schema: TableSchema) -> bool:
+    """Whether a primary key says which partition its row is in. Other engines can make tables where it does not."""
+    return all(name in schema.primary_keys for name in schema.partition_keys)
+
+
+def _by_bucket(keys: pa.RecordBatch, schema: TableSchema, version: Version) -> list[tuple[BucketId, pa.RecordBatch]]:
+    """The keys to look for in each bucket. If rtd cannot tell their bucket, any may have them."""
+    if not _names_partition(schema):
+        return [(bucket, keys) for bucket in version.buckets]
+    order, buckets = route(keys, schema)
+    wanted = [(bucket, keys if order is None else keys.take(as_arrow(order[at]))) for bucket, at in buckets]
+    if version.hashes_keys(schema):
+        return wanted
+    return [
+        (other, part) for bucket, part in wanted for other in version.buckets if other.partition == bucket.partition
+    ]
+
+
+async def _at_once(view: "TableView", keys: pa.RecordBatch) -> tuple[pa.RecordBatch | None, list[int]]:
+    """The rows of those keys that need no I/O and no merge, and the positions of the keys that do.
+
+    Each call into Arrow costs as much as Python takes for a key, so a few keys are handled as Python's values.
+    """
+    schema = view.engine.schema
+    positions = {key: at for at, key in enumerate(zip(*map(to_stored, keys.columns), strict=True))}
     found: list[pa.RecordBatch] = []
-    left: Wanted = []
+    left: list[int] = []
+    memory = view.uncommitted
+    if memory and (newest := memory.newest(positions)):
+        memory = newest.rest
+        for key, row in newest.rows.items():
+            at = positions.pop(key)
+            if not view.engine.newest_wins:
+                left.append(at)
+            elif row is not None:
+                found.append(row)
+    elif memory:
+        memory = await memory.narrowed(keys)
     room = _AT_ONCE_BYTES_MAX
-    for bucket, keys in wanted:
+    for bucket, primary_keys in route_keys(positions, schema).items():
+        in_memory = None
+        if memory and (stored := await memory.read(bucket, view.version.offsets, None, SourceReport())):
+            places = np.array([positions[key] for key in primary_keys])
+            in_memory = await _versions_in(view, stored, keys if len(keys) == 1 else keys.take(as_arrow(places)))
         try:
-            rows, size = _newest_rows(view, bucket, keys, await _in_memory(view, bucket, keys))
+            rows, size = _newest_rows(view, bucket, primary_keys, in_memory)
         except NotCachedError:
-            left.append((bucket, keys))
-            continue
+            rows, size = [], room + 1
         if size > room:
-            left.append((bucket, keys))
+            left += [positions[key] for key in primary_keys]
         else:
             found += rows
             room -= size
@@ -93,16 +127,20 @@ async def _at_once(view: "TableView", wanted: Wanted) -> tuple[pa.RecordBatch | 
 
 
 def _newest_rows(
-    view: "TableView", bucket: BucketId, wanted: pa.RecordBatch, in_memory: pa.RecordBatch | None
+    view: "TableView", bucket: BucketId, primary_keys: list[Key], in_memory: pa.RecordBatch | None
 ) -> tuple[list[pa.RecordBatch], int]:
-    """The live rows of a few keys, and a bound on their size. Raises `NotCachedError`."""
+    """The live rows of a few distinct keys, and about their size. Raises `NotCachedError`."""
     schema = view.engine.schema
-    keys = dict.fromkeys(_keys_of(wanted, schema))
+    keys = primary_keys
+    if schema.partition_keys:
+        places = [schema.primary_keys.index(name) for name in schema.key_names]
+        keys = [tuple(key[at] for at in places) for key in primary_keys]
     if in_memory is None:
-        return cached_lookup(view.table, view.engine, bucket, view.files(bucket), list(keys))
+        return cached_lookup(view.table, view.engine, bucket, view.files(bucket), keys)
     if not view.engine.newest_wins:
         raise NotCachedError
-    newest = {key: row for row, key in enumerate(_keys_of(in_memory, schema))}
+    columns = [to_stored(in_memory.column(name)) for name in schema.key_names]
+    newest = {key: row for row, key in enumerate(zip(*columns, strict=True))}
     others = [key for key in keys if key not in newest]
     rows, size = cached_lookup(view.table, view.engine, bucket, view.files(bucket), others)
     is_gone = retractions(in_memory)
@@ -110,15 +148,12 @@ def _newest_rows(
     return [*rows, *(values.slice(row, 1) for row in newest.values() if not is_gone[row])], size + size_of(values)
 
 
-def _keys_of(rows: pa.RecordBatch, schema: TableSchema) -> list[Key]:
-    return list(zip(*[to_stored(rows.column(name)) for name in schema.key_names], strict=True))
-
-
 async def _locate(view: "TableView", bucket: BucketId, wanted: pa.RecordBatch, held: ExitStack) -> Step:
     reader = await view.reader(bucket, None, ScanReport())
     keys = await view.table.runtime.compute(partial(reader.distinct_keys, wanted), 16 * wanted.num_rows)
     runs = []
-    if (in_memory := await _in_memory(view, bucket, wanted)) is not None:
+    stored = await view.stored(bucket, None, SourceReport())
+    if (in_memory := await _versions_in(view, stored, wanted)) is not None:
         # The copy of uncommitted rows counts with them.
         held.enter_context(view.table.budget.buffers.take(size_of(in_memory)))
         runs = await view.runs(bucket, reader, in_memory)
@@ -146,9 +181,10 @@ async def _locate(view: "TableView", bucket: BucketId, wanted: pa.RecordBatch, h
     return Step(then=[job(slice(0, len(keys)), min(_GUESSED_ROW_BYTES * len(keys), bytes_max))])
 
 
-async def _in_memory(view: "TableView", bucket: BucketId, wanted: pa.RecordBatch) -> pa.RecordBatch | None:
-    """The uncommitted versions of these keys that can matter, oldest first, with the system columns."""
-    stored = await view.stored(bucket, None, SourceReport())
+async def _versions_in(
+    view: "TableView", stored: list[pa.RecordBatch], wanted: pa.RecordBatch
+) -> pa.RecordBatch | None:
+    """The versions of these keys that can matter among a bucket's uncommitted rows, with the system columns."""
     if not stored:
         return None
     schema = view.engine.schema
@@ -173,10 +209,7 @@ def _last_in_memory(stored: list[pa.RecordBatch], wanted: pa.RecordBatch) -> pa.
 
 def _all_in_memory(stored: list[pa.RecordBatch], wanted: pa.RecordBatch) -> pa.RecordBatch:
     names = wanted.schema.names
-    positions = np.flatnonzero(may_have_key(concat([batch.select(names) for batch in stored]), wanted))
-    starts = np.cumsum([0, *map(len, stored)])
-    cuts = positions.searchsorted(starts)
-    parts = [stored[at].take(positions[cuts[at] : cuts[at + 1]] - starts[at]) for at in np.flatnonzero(np.diff(cuts))]
+    parts = [stored[at].take(as_arrow(positions)) for at, positions in positions_with_keys(stored, wanted)]
     rows = concat(parts) if parts else stored[0].slice(0, 0)
     if len(names) == 1 or wanted.num_rows == 1 or not parts:
         return rows

@@ -1,8 +1,8 @@
 """The uncommitted rows that one view sees."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from functools import partial
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import anyio
 import numpy as np
@@ -16,13 +16,18 @@ from rtd.lake.report import SourceReport
 from rtd.realtime.context import BucketState, RealtimeContext
 from rtd.realtime.intake import Block, Rows, SortedRows
 from rtd.realtime.store import ReadView
+from rtd.rows.batches import concat
 from rtd.rows.filters import Predicate
-from rtd.rows.order import Mask
+from rtd.rows.keys import Key
+from rtd.rows.order import Indices, Mask
 
 
 class Memory(Protocol):
     async def buckets(self) -> Collection[BucketId]:
         """The buckets that may have rows here."""
+
+    def newest(self, keys: Iterable[Key]) -> "Newest | None":
+        """What can be said of a few primary keys without a search, if anything."""
 
     async def narrowed(self, keys: pa.RecordBatch) -> "Memory":
         """Memory that has every version of these primary keys, and may be cheaper to read. It need not be closed."""
@@ -31,6 +36,13 @@ class Memory(Protocol):
         self, bucket: BucketId, committed: DurableOffsets, hint: Predicate | None, report: SourceReport
     ) -> list[pa.RecordBatch]:
         """The bucket's rows beyond the committed ones, oldest first. Those that fail `hint` may be left out."""
+
+
+class Newest(NamedTuple):
+    rows: dict[Key, pa.RecordBatch | None]
+    """The newest version of some of the keys, with the table's columns, or `None` if it is a retraction."""
+    rest: Memory | None
+    """Memory that has every version of the other keys, or `None` if they have none."""
 
 
 class PinnedMemory:
@@ -76,6 +88,16 @@ class PinnedMemory:
         self.hold_all()
         unrouted = await self._sorted()
         return {*self._views, *(unrouted.routes if unrouted else ())}
+
+    def newest(self, keys: Iterable[Key]) -> Newest | None:
+        context = self._context
+        rows: dict[Key, pa.RecordBatch | None] | None = {}
+        if self._blocks:  # The index answers for the intake as it is now.
+            is_current = self._blocks == context.intake.blocks and self._up_to >= context.end
+            rows = context.intake.newest(keys) if is_current else None
+        if rows is None:
+            return None
+        return Newest(rows, _NarrowedMemory(self, None) if self._views or context.buckets else None)
 
     async def narrowed(self, keys: pa.RecordBatch) -> Memory:
         if not self._blocks or self._is_sorted:
@@ -133,15 +155,19 @@ class PinnedMemory:
     async def _sort(self) -> None:
         context = self._context
         blocks = self._blocks
-        size = sum(block.size for block in blocks)
-        with context.table.budget.buffers.take(size):
-            by_bucket = await context.sort([block.rows for block in blocks], size)
-        copy = Block(context.table.budget, by_bucket.rows, blocks[0].start, blocks[-1].end, by_bucket)
-        copy.hold()
+        copy = context.intake.sorted_copy
+        if copy and (copy.start, copy.end) == (blocks[0].start, blocks[-1].end):
+            copy.hold()
+        else:
+            size = sum(block.size for block in blocks)
+            with context.table.budget.buffers.take(size):
+                by_bucket = await context.sort([block.rows for block in blocks], size)
+            copy = Block(context.table.budget, by_bucket.rows, blocks[0].start, blocks[-1].end, by_bucket)
+            copy.hold()
+            context.intake.share(copy)
         self._blocks = [copy]
         for block in blocks:
             block.let_go()
-        context.intake.offer(blocks, copy)
 
 
 class _NarrowedMemory:
@@ -151,6 +177,9 @@ class _NarrowedMemory:
 
     async def buckets(self) -> Collection[BucketId]:
         return await self._whole.buckets()
+
+    def newest(self, keys: Iterable[Key]) -> Newest | None:
+        return None
 
     async def narrowed(self, keys: pa.RecordBatch) -> Memory:
         return self
@@ -162,12 +191,17 @@ class _NarrowedMemory:
 
 
 def _with_keys(parts: Sequence[Rows], keys: pa.RecordBatch) -> list[Rows]:
-    found = []
-    for part in parts:
-        (positions,) = may_have_key(part.batch, keys).nonzero()
-        if len(positions):
-            found.append(part.take(positions))
-    return found
+    places = positions_with_keys([part.batch for part in parts], keys)
+    return [parts[number].take(positions) for number, positions in places]
+
+
+def positions_with_keys(batches: Sequence[pa.RecordBatch], keys: pa.RecordBatch) -> list[tuple[int, Indices]]:
+    """The number of each batch in which `may_have_key` finds rows, and their positions. It is one search in all."""
+    names = keys.schema.names
+    positions = np.flatnonzero(may_have_key(concat([batch.select(names) for batch in batches]), keys))
+    starts = np.cumsum([0, *map(len, batches)])
+    cuts = positions.searchsorted(starts)
+    return [(at, positions[cuts[at] : cuts[at + 1]] - starts[at]) for at in np.flatnonzero(np.diff(cuts)).tolist()]
 
 
 def may_have_key(rows: pa.RecordBatch, keys: pa.RecordBatch) -> Mask:

@@ -1,6 +1,6 @@
 """Opening a table without a daemon, or a view that another process holds."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
 from os import PathLike, fspath
@@ -25,6 +25,7 @@ from rtd.realtime.memory import Memory
 from rtd.realtime.tickets import Tickets
 from rtd.realtime.view import TableView
 from rtd.rows.filters import Predicate
+from rtd.rows.keys import Key
 from rtd.rows.merging import merge_engine
 from rtd.runtime import Runtime
 from rtd.units import GIB
@@ -100,6 +101,9 @@ class _RemoteMemory:
 
     async def buckets(self) -> Collection[BucketId]:
         return self._buckets
+
+    def newest(self, keys: Iterable[Key]) -> None:
+        return None
 
     async def narrowed(self, keys: pa.RecordBatch) -> Memory:
         return self

@@ -1,10 +1,8 @@
 """One moment of a table: its schema, a snapshot, and the memory on top of it."""
 
 from collections.abc import AsyncGenerator, AsyncIterator, Collection, Sequence
-from contextlib import aclosing, asynccontextmanager
-from copy import copy
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any, Self
 
 import pyarrow as pa
@@ -23,7 +21,7 @@ from rtd.lake.version import Bucket, Version
 from rtd.lake.versions import VersionSet
 from rtd.realtime.context import OFFSET_MAX, RealtimeContext
 from rtd.realtime.layout import RealtimeSchemaLayout
-from rtd.realtime.lookup import locate_keys, lookup
+from rtd.realtime.lookup import lookup
 from rtd.realtime.memory import Memory, PinnedMemory
 from rtd.realtime.scan import ScanPlan, Split
 from rtd.realtime.tickets import Ticket, Tickets
@@ -142,17 +140,9 @@ class TableView:
         async with self.scan(where, ()) as batches:
             return sum([batch.num_rows async for batch in batches])
 
-    async def lookup(self, keys: pa.Table | pa.RecordBatch) -> AsyncGenerator[pa.RecordBatch, None]:
+    def lookup(self, keys: pa.Table | pa.RecordBatch) -> AsyncGenerator[pa.RecordBatch, None]:
         """The rows that have these primary keys, each once, in no particular order. Close the generator when done."""
-        size = 0 if keys.num_rows <= 1 else 16 * keys.num_rows
-        keys, wanted = await self.table.runtime.compute(partial(locate_keys, keys, self.schema, self.version), size)
-        view = self
-        if self.uncommitted and (narrowed := await self.uncommitted.narrowed(keys)) is not self.uncommitted:
-            view = copy(self)
-            view.uncommitted = narrowed
-        async with aclosing(lookup(view, wanted)) as batches:
-            async for batch in batches:
-                yield batch
+        return lookup(self, keys)
 
     async def export(self, splits: Sequence[Split]) -> dict[str, Any]:
         """What another process needs to read these splits with `open_view`, as JSON's types."""

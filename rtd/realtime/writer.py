@@ -84,7 +84,7 @@ class RealtimeWriter:
             return
         context.intake.add(Rows(changes.rows, changes.kinds, np.arange(offset, end)), offset, end)
         context.end = end
-        if self._tasks and context.intake.size >= self._routed_bytes and not self._is_routing_in_background:
+        if self._tasks and not self._is_routing_in_background and self._is_due_for_routing:
             self._is_routing_in_background = True
             self._tasks.start_soon(self._route_in_background)
 
@@ -142,10 +142,20 @@ class RealtimeWriter:
             routes[bucket] = slice(place.start + done, place.stop)
         return SortedRows(rows.rows, rows.stored, routes)
 
+    @property
+    def _is_due_for_routing(self) -> bool:
+        """The rows of small writes stay longer, since lookups find them more quickly in the intake than in a store."""
+        intake = self._context.intake
+        return intake.size >= self._routed_bytes and (intake.has_bulk_rows or intake.size >= self._intake_bytes_max)
+
+    @property
+    def _intake_bytes_max(self) -> int:
+        return self._context.table.budget.buffers.limit // 16
+
     async def _route_in_background(self) -> None:
         context = self._context
         try:
-            while context.intake.size >= self._routed_bytes:
+            while self._is_due_for_routing:
                 async with self._routing:
                     with context.ending_on_error():
                         await self._route_some(OFFSET_MAX)
@@ -164,18 +174,17 @@ class RealtimeWriter:
         intake = context.intake
         size = 0
         for block in intake.blocks:
-            if block.start >= up_to or size >= self._routed_bytes:
+            if block.start >= up_to or size >= self._intake_bytes_max:
                 break
             size += block.size
             intake.leaving += 1
         blocks = intake.blocks[: intake.leaving]
         if not blocks:
             return
-        by_bucket = blocks[0].sorted if len(blocks) == 1 else None
-        by_bucket = by_bucket or await context.sort([block.rows for block in blocks], size)
+        by_bucket = await context.sort([block.rows for block in blocks], size)
         await self._buckets.run(Append(by_bucket), by_bucket.routes)
         intake.remove_leaving()
-        wanted = min(_ROUTED_BYTES_PER_BUCKET * len(by_bucket.routes), context.table.budget.buffers.limit // 16)
+        wanted = min(_ROUTED_BYTES_PER_BUCKET * len(by_bucket.routes), self._intake_bytes_max)
         self._routed_bytes = max(wanted, _ROUTED_BYTES_MIN)
 
     async def seal(self, up_to: int | None = None) -> None:

@@ -1,6 +1,6 @@
 """Which partition and bucket each row belongs to."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +15,7 @@ from rtd.format.schema import TableSchema
 from rtd.format.types import DataType, Field, Stored, as_stored, to_stored
 from rtd.format.words import as_arrow, is_bytes
 from rtd.rows.batches import concat
+from rtd.rows.keys import Key
 from rtd.rows.order import Indices, firsts, groups
 
 PARTITIONS_MAX = 10_000
@@ -54,6 +55,21 @@ def route(rows: pa.RecordBatch, schema: TableSchema) -> Routes:
     leaders, cuts = order[starts], [*starts.tolist(), count]
     ids = map(BucketId, _partitions(rows, schema, leaders), numbers[leaders].tolist())
     return Routes(order if len(starts) > 1 else None, list(zip(ids, map(slice, cuts, cuts[1:]), strict=True)))
+
+
+def route_keys(keys: Iterable[Key], schema: TableSchema) -> dict[BucketId, list[Key]]:
+    """Group a few primary keys by bucket. Their hashes would be lost in NumPy's cost for each call."""
+    buckets = schema.options.buckets
+    partition_places = [schema.primary_keys.index(name) for name in schema.partition_keys]
+    partition_types = [field.type for field in schema.partition_fields]
+    hashed_places = [schema.primary_keys.index(field.name) for field in schema.bucket_fields]
+    hashed_types = [field.type for field in schema.bucket_fields]
+    routes: dict[tuple[bytes, int], list[Key]] = {}
+    for key in keys:
+        partition = encode_row([key[at] for at in partition_places], partition_types) if partition_types else EMPTY_ROW
+        number = bucket_number([key[at] for at in hashed_places], hashed_types, buckets) if buckets > 1 else 0
+        routes.setdefault((partition, number), []).append(key)
+    return {BucketId(*bucket): routed for bucket, routed in routes.items()}
 
 
 def count_by_bucket(batches: Sequence[pa.RecordBatch], schema: TableSchema) -> dict[BucketId, int]:
