@@ -11,6 +11,7 @@ from typing import TypeVar
 
 import anyio
 
+from rtd.tasks import loop_time
 from rtd.units import KIB
 
 T = TypeVar("T")
@@ -55,7 +56,7 @@ class Runtime:
 
         Whatever is deleted or forgotten for its age goes by this, so that a clock which is briefly wrong costs nothing.
         """
-        loop_ms = int(1000 * anyio.current_time())
+        loop_ms = int(1000 * loop_time())
         skew_ms = self.now_ms() - loop_ms
         if self._skew_ms is not None and skew_ms - self._skew_ms > _CLOCK_JUMP_MS:
             if self._jumped_at_ms is None:

@@ -20,6 +20,11 @@ R = TypeVar("R")
 log = logging.getLogger(__name__)
 
 
+def loop_time() -> float:
+    """As `anyio.current_time`, at a tenth of the cost, for the paths that every request takes."""
+    return asyncio.get_running_loop().time()
+
+
 @asynccontextmanager
 async def task_group() -> AsyncIterator[TaskGroup]:
     """A task group that raises one error as it is, so that callers can catch it by type.

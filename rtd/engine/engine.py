@@ -98,6 +98,7 @@ class Engine:
         self._catalog = catalog
         self._tasks = tasks
         self._known: dict[str, RunningTable] = {}
+        self._handles: dict[str, Table] = {}
         self._unopened: dict[str, str] = {}
         self._locks: WeakValueDictionary[str, anyio.Lock] = WeakValueDictionary()
         self._recovered = anyio.Event()
@@ -153,7 +154,7 @@ class Engine:
             name = full_name(name)
             async with self._lock(name):
                 running = await self._open(name)
-        return Table(running)
+        return self._handles[running.name]
 
     async def drop_table(self, name: str) -> None:
         name = full_name(name)
@@ -183,7 +184,7 @@ class Engine:
         except (UnsupportedError, CorruptionError) as error:
             log.warning("dropping a table that cannot be read: %s", error)
             return None
-        await Table(running).describe()  # This has the watcher look at who owns the table, unless it is failing.
+        await self._handles[name].describe()  # This has the watcher look at who owns the table, unless it is failing.
         check_free(running.state.ownership, name)
         return running
 
@@ -197,16 +198,18 @@ class Engine:
         running = self._known.get(name)
         if running and isinstance(running.state.lifecycle, Closed):
             with suppress(NotFoundError):  # It was dropped while it was closed, and the name may be a new table's.
-                await Table(running).describe()
+                await self._handles[name].describe()
         if name not in self._known:
             versions = await self._catalog.open(name)
             if self._is_stopping:
                 raise UnavailableError("the daemon is stopping")
             self._known[name] = RunningTable(versions, self._shared, self._tasks, self._forget)
+            self._handles[name] = Table(self._known[name])
         return self._known[name]
 
     def _forget(self, running: RunningTable) -> None:
         del self._known[running.name]
+        del self._handles[running.name]
         if running.state.lifecycle == Dropped(by_another=True) and not self._is_stopping:
             self._tasks.start_soon(self._keep_opening, running.name)
 

@@ -9,7 +9,7 @@ import anyio
 import pyarrow as pa
 
 from rtd.budget import Reservation
-from rtd.engine import reporting
+from rtd.engine import lookups, reporting
 from rtd.engine.commands import (
     Alter,
     Commit,
@@ -63,13 +63,14 @@ _REWRITE_WAIT_S = 86400.0
 
 
 class Table:
-    """It holds no state of its own, and may be kept for as long as the table exists."""
+    """It holds none of the table's state, and may be kept for as long as the table exists."""
 
     def __init__(self, running: RunningTable) -> None:
         self.name = running.name
         self._running = running
         self._versions = running.versions
         self._shared = running.shared
+        self._lookups = lookups.JoinedLookups(self._find_alone)
 
     @property
     def schema(self) -> TableSchema:
@@ -263,11 +264,25 @@ class Table:
         async with self.view(committed=committed) as view:
             return await view.count(where)
 
-    async def find(self, keys: pa.Table | pa.RecordBatch) -> AsyncGenerator[pa.RecordBatch, None]:
+    def find(self, keys: pa.Table | pa.RecordBatch) -> AsyncGenerator[pa.RecordBatch, None]:
         """The rows that have these keys, in at least one batch. Close the generator when done.
 
         Only another engine's commit may be missed, for the time between two looks at storage.
         """
+        if keys.num_rows <= lookups.KEYS_MAX and not self._lookups.is_first_in_turn():
+            return self._find_in_company(keys)
+        return self._find_alone(keys)
+
+    async def _find_in_company(self, keys: pa.Table | pa.RecordBatch) -> AsyncGenerator[pa.RecordBatch, None]:
+        schema = (await self._serving(_LOOKUP_AGE_S_MAX)).schema
+        if (rows := await self._lookups.join(keys, schema)) is not None:
+            yield rows
+            return
+        async with aclosing(self._find_alone(keys)) as batches:
+            async for batch in batches:
+                yield batch
+
+    async def _find_alone(self, keys: pa.Table | pa.RecordBatch) -> AsyncGenerator[pa.RecordBatch, None]:
         try:
             with await self._pin(await self._serving(_LOOKUP_AGE_S_MAX)) as view:
                 is_empty = True

@@ -9,7 +9,7 @@ import anyio
 from rtd.errors import RtdError, UnavailableError
 from rtd.lake.storage import RETRY_BRIEFLY, RETRY_NEVER
 from rtd.lake.versions import StaleError, VersionSet
-from rtd.tasks import Signal
+from rtd.tasks import Signal, loop_time
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ class Watcher:
     """
 
     def __init__(self, versions: VersionSet, changed: Signal) -> None:
-        self.used_at = anyio.current_time()
+        self.used_at = loop_time()
         self._versions = versions
         self._changed = changed
         self._wake = Signal()
@@ -37,12 +37,12 @@ class Watcher:
         self._seen = 0
         self._error: RtdError | None = None
         """Why the last look failed, if it did."""
-        self._looked_at = anyio.current_time()
+        self._looked_at = loop_time()
         self._looked_fully_at = self._looked_at
 
     def ask_as_owner(self) -> int:
         """An owner's view is the true one unless someone else has written, so it seldom needs to wait."""
-        age_s = anyio.current_time() - self._looked_at
+        age_s = loop_time() - self._looked_at
         if age_s < _LOOK_AHEAD_S:
             return 0
         is_under_way = self._begun > self._seen
@@ -52,7 +52,7 @@ class Watcher:
 
     def ask(self, age_max_s: float) -> int:
         """For a table that we do not own, of which storage alone has the truth."""
-        is_recent = not self._error and anyio.current_time() - self._looked_at < age_max_s
+        is_recent = not self._error and loop_time() - self._looked_at < age_max_s
         return 0 if is_recent else self._want_next()
 
     def _want_next(self) -> int:
@@ -61,7 +61,7 @@ class Watcher:
         return self._wanted
 
     def note_use(self) -> None:
-        self.used_at = anyio.current_time()
+        self.used_at = loop_time()
 
     def has_seen(self, look: int) -> bool:
         return self._seen >= look
@@ -90,7 +90,7 @@ class Watcher:
             due = math.inf
             if is_owner:  # Rows in the log would be lost to a takeover, and the operator should soon hear of that.
                 due = self._looked_at + (OWNER_LAG_S_MAX if has_uncommitted_rows() else _IDLE_INTERVAL_S)
-            if self._wanted > self._seen or anyio.current_time() >= due:
+            if self._wanted > self._seen or loop_time() >= due:
                 await (self._look_as_owner() if is_owner else self._look())
             else:
                 with anyio.CancelScope(deadline=due):
@@ -112,7 +112,7 @@ class Watcher:
             cause = str(error) or "storage does not answer"
             if not self._error:
                 log.warning("cannot look for other commits to %s: %s", self._versions.name, cause)
-            self._finish(anyio.current_time(), UnavailableError(cause))
+            self._finish(loop_time(), UnavailableError(cause))
         else:
             self._finish(began, None)
 
@@ -147,7 +147,7 @@ class Watcher:
 
     def _begin(self) -> float:
         self._begun += 1
-        return anyio.current_time()
+        return loop_time()
 
     def _finish(self, looked_at: float, error: RtdError | None) -> None:
         self._seen = self._begun

@@ -3,6 +3,7 @@
 The rows are never laid out. Their 8-byte words are made column by column, in the order that the hash reads them.
 """
 
+import struct
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -23,6 +24,7 @@ from rtd.format.types import TIMESTAMPS, DataType, Stored
 from rtd.format.words import ALL, ByteWords, Rows, Words, flags, integers, is_bytes
 
 _SEED = 42
+_ONE_BIGINT = struct.Struct("<8xq")
 _Hashes = NDArray[np.uint32]
 _Variable = Iterable[tuple[Rows, Words]]
 
@@ -36,6 +38,8 @@ class BucketId(NamedTuple):
 
 def bucket_number(key: Sequence[Stored], types: Sequence[DataType], buckets: int) -> int:
     """For one key, whose hash would be lost in NumPy's cost per call."""
+    if len(types) == 1 and types[0].root == "BIGINT" and key[0] is not None:  # The commonest key, laid out directly.
+        return abs(mmh3.hash(_ONE_BIGINT.pack(key[0]), _SEED)) % buckets
     return abs(mmh3.hash(encode_row(key, types)[PREFIX_SIZE:], _SEED)) % buckets
 
 

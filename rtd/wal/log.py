@@ -1,5 +1,6 @@
 """One table's write-ahead log during one tenure: a folder of segments, each named after its first offset."""
 
+import asyncio
 import logging
 import zlib
 from collections.abc import AsyncGenerator
@@ -56,7 +57,7 @@ class Log:
         self._rolls = False
         self._unsecured: tuple[Segment, range | None] | None = None
         """The last segment of a replay, and where its last sound record lies."""
-        self._lock = anyio.Lock(fast_acquire=True)
+        self._lock = asyncio.Lock()
 
     @property
     def size(self) -> int:

@@ -95,7 +95,7 @@ def test_partitions_that_share_a_folder_keep_their_own_offsets():
     schema, values = partitioned_by("STRING"), [None, "", " ", "__DEFAULT_PARTITION__", "\\__DEFAULT_PARTITION__"]
     buckets = [BucketId(encode_row([value], [parse_type("STRING")]), 0) for value in values]
     offsets = {name_bucket(schema, bucket): at for at, bucket in enumerate(buckets)}
-    assert list(decode_offsets(encode_offsets(offsets)).values()) == [0, 1, 2, 3, 4]
+    assert list(decode_offsets(encode_offsets(offsets))[0].values()) == [0, 1, 2, 3, 4]
 
 
 def test_a_number_that_is_spelled_like_the_default_partition_is_not_null():
