@@ -109,7 +109,7 @@ class RunningTable:
     def open(self) -> None:
         """Wake the table if it is closed."""
         if isinstance(self._state.lifecycle, Closed):
-            self._start(Restart())
+            self._start(Restart(reload=not log_of(self._state.ownership)))
 
     def post(self, command: Command) -> None:
         self.open()
@@ -157,7 +157,9 @@ class RunningTable:
                 lifecycle = await self._run_sessions(restart)
         finally:
             if isinstance(lifecycle, Closed) and not self._abort[0].cancel_called:
-                self.versions.unload()
+                # An owner keeps its list of files, so that it can open again and take writes while storage is down.
+                if not log_of(self._state.ownership):
+                    self.versions.unload()
                 self._enter(lifecycle)
             else:
                 self._end(lifecycle if isinstance(lifecycle, Stopped | Dropped) else self._abort[1])
