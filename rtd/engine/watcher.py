@@ -16,6 +16,7 @@ log = logging.getLogger(__name__)
 OWNER_LAG_S_MAX = 2.0
 """How far an owner that can reach storage may be behind another engine's commit."""
 _LOOK_AHEAD_S = 1.0  # While requests keep coming, looks begin this early, so that none has to wait.
+_SLOW_LOOK_S_MAX = 30.0
 _IDLE_INTERVAL_S = 900.0
 _FULL_LOOK_INTERVAL_S = 10.0
 
@@ -100,9 +101,15 @@ class Watcher:
         self._wake.notify()
 
     async def _look_as_owner(self) -> None:
+        if not await self._look_within(OWNER_LAG_S_MAX):
+            # Requests wait no longer, but storage that is always this slow must be heard all the same.
+            await self._look_within(_SLOW_LOOK_S_MAX)
+
+    async def _look_within(self, timeout_s: float) -> bool:
+        """Whether the look ended in time, be it with an error."""
         began = self._begin()
         try:
-            with anyio.fail_after(OWNER_LAG_S_MAX):
+            with anyio.fail_after(timeout_s):
                 # A commit of our own is about to find out as much.
                 if not self._versions.is_changing:
                     await self._compare(began, is_owner=True)
@@ -113,8 +120,9 @@ class Watcher:
             if not self._error:
                 log.warning("cannot look for other commits to %s: %s", self._versions.name, cause)
             self._finish(loop_time(), UnavailableError(cause))
-        else:
-            self._finish(began, None)
+            return not isinstance(error, TimeoutError)
+        self._finish(began, None)
+        return True
 
     async def _look(self) -> None:
         began = self._begin()
