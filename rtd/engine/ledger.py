@@ -73,9 +73,13 @@ class Ledger:
 
 
 def _recent(producers: Mapping[str, LastWrite], now_ms: int, idle_s: float) -> dict[str, LastWrite]:
-    """A write that is dated in the future was made under a wrong clock, and counts from now."""
+    """A write that is dated in the future, or long overdue to be forgotten, counts from now.
+
+    Either its clock or ours may be wrong, and to remember a producer for too long does no harm.
+    """
+    plausible = range(now_ms - 2000 * PRODUCER_IDLE_S, now_ms + 1)
     return {
-        name: last if last.time_ms <= now_ms else last._replace(time_ms=now_ms)
+        name: last if last.time_ms in plausible else last._replace(time_ms=now_ms)
         for name, last in producers.items()
-        if last.time_ms > now_ms - 1000 * idle_s
+        if last.time_ms > now_ms - 1000 * idle_s or last.time_ms not in plausible
     }

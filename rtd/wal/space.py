@@ -97,6 +97,10 @@ class LogSpace:
             self._freed.notify()
 
     def keep(self, folder: Path, segment: Segment) -> None:
+        for earlier in reversed(self.history[folder]):  # One that a wrong clock dated must not hold up the rest.
+            if earlier.committed_ms <= segment.committed_ms:
+                break
+            earlier.committed_ms = segment.committed_ms
         self.history[folder].append(segment)
         self._history_bytes += segment.size
         self._oldest_ms = min(self._oldest_ms, segment.committed_ms)
