@@ -148,6 +148,8 @@ class Session:
             if isinstance(self.ownership, Owned):
                 self._tasks.start_soon(stages.pipeline.run)
                 self._tasks.start_soon(stages.upkeep.run)
+            else:
+                self._tasks.start_soon(stages.upkeep.run_before_claim)
 
     def close(self) -> list[Command]:
         """Free everything, once the tasks have ended. Returns the commands that they have left unanswered."""

@@ -109,6 +109,11 @@ class Upkeep:
                 self._wake.notify()
                 await self._committer.finished.wait()
 
+    async def run_before_claim(self) -> None:
+        """A claim ends the session, as a rule at once. If a full disk keeps it from that, expiry must make room."""
+        await anyio.sleep(_RETRY_S)
+        await self._expire_when_due()
+
     async def _compact_when_due(self) -> None:
         due = self._schedule.due
         while True:
