@@ -60,6 +60,8 @@ async def map_concurrently(work: Callable[[T], Awaitable[R]], items: Iterable[T]
     async def worker() -> None:
         for number, item in waiting:
             results[number] = await work(item)
+            if len(numbered) > limit:  # The work may never wait, and thousands of items would then stall the loop.
+                await asyncio.sleep(0)
 
     async with task_group() as group:
         for _ in range(min(limit, len(numbered))):

@@ -28,8 +28,9 @@ _KEY_ID_BASE = 1073741823
 _NESTED_ID_BASE = 536870911
 
 # A row group is the unit of a read: small enough for a lookup, large enough to spread Python's cost per call.
-ROW_GROUP_ROWS = 64 * 1024
-ROW_GROUP_BYTES = 6 * MIB
+ROW_GROUP_ROWS = 32 * 1024
+ROW_GROUP_BYTES = 4 * MIB
+_PAGE_ROWS = 8192  # A page is the unit of compression. One of this size stays in the processor's cache.
 _SAMPLE_ROWS = 1024
 # In a smaller file the samples would cost more than the dictionaries save.
 _DICTIONARY_ROWS_MIN = 4 * _SAMPLE_ROWS
@@ -130,6 +131,7 @@ def _encode_parquet(rows: pa.Table, schema: TableSchema, group_bytes: int) -> tu
         use_dictionary=[name for name, column in zip(layout.arrow.names, columns, strict=True) if _repeats(column)],
         write_statistics=with_statistics,
         data_page_version="1.0",  # Java 0.9 cannot read the booleans of later pages.
+        max_rows_per_page=_PAGE_ROWS,
         write_batch_size=8192,
         write_page_checksum=True,
         store_decimal_as_integer=True,

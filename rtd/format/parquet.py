@@ -31,11 +31,13 @@ def footer_size(tail: bytes) -> int:
 class Footer:
     """A file's row groups and top-level columns."""
 
-    def __init__(self, tail: bytes, file_size: int) -> None:
+    def __init__(self, tail: bytes, file_size: int, *, is_trusted: bool = False) -> None:
+        """Only bytes that never left this process are trusted. That saves a check as slow as writing a small file."""
         try:
             self._metadata = pq.read_metadata(pa.BufferReader(tail))
             self.schema: pa.Schema = self._metadata.schema.to_arrow_schema()
-            _check_column_chunks(self._metadata, file_size)
+            if not is_trusted:
+                _check_column_chunks(self._metadata, file_size)
         except (pa.ArrowException, OSError, UnicodeError) as error:
             raise CorruptionError(f"the Parquet footer is damaged: {error}") from error
         self._file_size = file_size

@@ -16,6 +16,7 @@ from rtd.lake.file_writer import FileWriter, file_bytes_max, is_full
 from rtd.lake.files import TableFiles
 from rtd.lake.picking import Pick
 from rtd.lake.version import Bucket, Edit
+from rtd.rows.keys import Key
 from rtd.rows.merging import merge_engine
 
 _EXPANSION = 8  # How much larger rows may be in memory than in a file, for the purpose of reserving.
@@ -106,7 +107,8 @@ class BucketCompaction:
     async def _merge(self, pick: Pick, inputs: list[FileReader]) -> None:
         """Rewrite the files that overlap or are small. Any other moves to the new level as it is."""
         lifts = self._options.hides_level_0 and any(file.level == 0 for file in pick.files)
-        above = [file for file in self._reader.files if lifts and file not in inputs]
+        picked = set(inputs)
+        above = [file for file in self._reader.files if file not in picked] if lifts else []
         waiting: list[FileReader] = []
         sections = _sections(inputs)
         for first, *others in sections:
@@ -136,6 +138,8 @@ class BucketCompaction:
             self._moved.append((file.file, pick.level))
 
     async def _rewrite(self, inputs: list[FileReader], pick: Pick, above: Sequence[FileReader]) -> None:
+        if not inputs:
+            return
         reader = self._reader
         writer = FileWriter(self._table, reader.schema, self._bucket, level=pick.level)
         async with aclosing(reader.key_ranges(inputs, base=above)) as ranges:
@@ -155,11 +159,15 @@ class BucketCompaction:
 def _sections(files: Iterable[FileReader]) -> list[list[FileReader]]:
     """Groups of files that overlap one another and no other group, in key order."""
     sections: list[list[FileReader]] = []
+    highest: Key = ()
     for file in sorted(files, key=lambda file: file.key_range):
-        if sections and file.key_range[0] <= max(other.key_range[1] for other in sections[-1]):
+        low, high = file.key_range
+        if sections and low <= highest:
             sections[-1].append(file)
+            highest = max(highest, high)
         else:
             sections.append([file])
+            highest = high
     return sections
 
 

@@ -9,6 +9,7 @@ deletion vectors are kept, and otherwise the oldest run. The *overlay* is everyt
 3. What is left of the base is final, so it needs no sort and any filter may be pushed into it.
 """
 
+import heapq
 from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -32,7 +33,7 @@ from rtd.lake.report import ScanReport
 from rtd.lake.version import Bucket
 from rtd.rows.batches import concat, keep, retractions
 from rtd.rows.filters import Predicate
-from rtd.rows.keys import SortedKeys
+from rtd.rows.keys import Key, SortedKeys
 from rtd.rows.merging import MergeEngine
 from rtd.rows.order import Indices
 from rtd.tasks import map_concurrently
@@ -239,12 +240,16 @@ def live(merged: pa.RecordBatch) -> pa.RecordBatch:
 def chain_runs(files: Iterable[FileReader]) -> list[list[FileReader]]:
     """Files as few chains, each in key order and without overlap. Oldest first, roughly, which saves merges a sort."""
     chains: list[list[FileReader]] = []
+    ends: list[tuple[Key, int]] = []  # A heap of each chain's last key and its number.
     for reader in sorted(files, key=lambda reader: reader.key_range):
-        chain = next((chain for chain in chains if chain[-1].key_range[1] < reader.key_range[0]), None)
-        if chain is None:
-            chains.append([reader])
+        low, high = reader.key_range
+        if ends and ends[0][0] < low:
+            number = heapq.heappop(ends)[1]
         else:
-            chain.append(reader)
+            number = len(chains)
+            chains.append([])
+        chains[number].append(reader)
+        heapq.heappush(ends, (high, number))
     return sorted(chains, key=lambda chain: chain[0].file.max_sequence)
 
 

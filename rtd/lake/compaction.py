@@ -8,8 +8,6 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
-import anyio
-
 from rtd.format.buckets import BucketId
 from rtd.lake.bucket_compaction import BucketCompaction
 from rtd.lake.damage import read_through
@@ -28,8 +26,11 @@ from rtd.lake.version import Bucket, Edit, Version
 from rtd.lake.versions import DEFAULT_POLICY, CommitPolicy, StaleError, VersionSet
 from rtd.rows.merging import merge_engine
 from rtd.tasks import map_concurrently
+from rtd.units import MIB
 
 _BUCKETS_AT_ONCE = 32
+_BUCKETS_IN_A_STEP = 512
+_SMALL_BUCKET_BYTES = MIB
 
 
 class Outcome(NamedTuple):
@@ -116,8 +117,6 @@ class Compaction:
             except DamagedFileError as error:
                 self._damaged[bucket] = error
                 del self._parts[bucket]
-            if len(self._parts) > _BUCKETS_AT_ONCE:  # A small bucket's step may never wait, and there may be thousands.
-                await anyio.lowlevel.checkpoint()
 
         await map_concurrently(contained, self._parts, _BUCKETS_AT_ONCE)
 
@@ -146,28 +145,33 @@ async def lift(versions: VersionSet, policy: CommitPolicy = DEFAULT_POLICY) -> O
 
 
 def next_step(versions: VersionSet, candidates: set[BucketId], policy: CommitPolicy = DEFAULT_POLICY) -> Compaction:
-    """One step of background work, in the buckets with the most runs. Sound buckets leave `candidates`."""
-    schema, now_ms = versions.schema, versions.files.runtime.now_ms()
-    folds_retractions = merge_engine(schema).folds_retractions
-    if versions.schema.has_lifts:
-        moves = {
-            bucket: pick_closing_gaps(versions.version.bucket(bucket), schema.options) for bucket in sorted(candidates)
-        }
+    """One step of background work, in the buckets with the most runs. Those that need none leave `candidates`."""
+    schema = versions.schema
+    version = versions.version
+    table = versions.files
+    # The level 0 of such a bucket would be part of any pick, and would keep commits waiting.
+    candidates.difference_update(versions.failed_lifts)
+    if schema.has_lifts:
+        moves = {bucket: pick_closing_gaps(version.bucket(bucket), schema.options) for bucket in sorted(candidates)}
         if any(moves.values()):
             return Compaction(versions, {bucket: picks for bucket, picks in moves.items() if picks}, policy)
+    folds_retractions = merge_engine(schema).folds_retractions
+    now_ms = table.runtime.now_ms()
     picks: dict[BucketId, list[Pick]] = {}
     size = 0
-    for bucket in sorted(candidates, key=lambda bucket: (-len(versions.version.bucket(bucket).runs), bucket)):
-        files = versions.version.bucket(bucket)
-        if bucket in versions.failed_lifts:  # Its level 0 would be part of any pick, and would keep commits waiting.
-            pick = None
-        elif schema.key_names:
-            pick = pick_universal(files, schema.options, folds_retractions, now_ms)
+    for bucket in sorted(candidates, key=lambda bucket: (-len(version.bucket(bucket).runs), bucket)):
+        if size >= file_bytes_max(table) or len(picks) == _BUCKETS_IN_A_STEP:
+            break
+        files = version.bucket(bucket)
+        if schema.key_names:
+            # For small buckets the snapshot is most of the cost, so those that are nearly due share this one.
+            early = bool(picks) and sum(file.size for file in files.files) <= _SMALL_BUCKET_BYTES
+            pick = pick_universal(files, schema.options, folds_retractions, now_ms, early=early)
         else:
-            pick = pick_small_files(files, schema.options.small_files_min, partial(is_full, versions.files))
+            pick = pick_small_files(files, schema.options.small_files_min, partial(is_full, table))
         if pick is None:
             candidates.discard(bucket)
-        elif size < file_bytes_max(versions.files):
+        else:
             picks[bucket] = [pick]
             size += sum(file.size for file in pick.files)
     return Compaction(versions, picks, policy)

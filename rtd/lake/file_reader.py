@@ -55,10 +55,10 @@ class OpenFile:
     """A small file is fetched whole, in one request."""
 
     @classmethod
-    def of(cls, data: bytes | memoryview, size: int) -> "OpenFile":
+    def of(cls, data: bytes | memoryview, size: int, *, is_trusted: bool = False) -> "OpenFile":
         """From the file's last bytes, which include all of its footer."""
         tail = bytes(data[-footer_size(bytes(data[-8:])) :])
-        return cls(Footer(tail, size), bytes(data) if size <= _WHOLE_FILE_BYTES else None)
+        return cls(Footer(tail, size, is_trusted=is_trusted), bytes(data) if size <= _WHOLE_FILE_BYTES else None)
 
     @property
     def nbytes(self) -> int:

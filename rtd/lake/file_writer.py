@@ -151,7 +151,7 @@ class FileWriter:
             # Later commits look for their keys in this file. Indexing a copy of them now saves reading it back.
             index = index_keys(SortedKeys([pa.concat_arrays(rows.column(key).chunks) for key in schema.key_names]))
         content = memoryview(data).cast("B")
-        opened = None if self._changelog else OpenFile.of(content, file.size)
+        opened = None if self._changelog else OpenFile.of(content, file.size, is_trusted=True)
         return _Encoded(content, replace(file, source=1) if self._level else file, opened, index)
 
     async def _store(self, encoded: _Encoded) -> DataFile:

@@ -9,6 +9,8 @@ from rtd.format.manifests import DataFile
 from rtd.format.options import TableOptions
 from rtd.lake.version import Bucket, Run
 
+_DEAD_ROWS_MIN = 512  # Fewer take less room than the files of the snapshot that would remove them.
+
 
 class Pick(NamedTuple):
     files: tuple[DataFile, ...]
@@ -42,18 +44,25 @@ def pick_closing_gaps(bucket: Bucket, options: TableOptions) -> list[Pick]:
     return [Pick(run, level, only_moves=True) for run, level in targets if run[0].level < level]
 
 
-def pick_universal(bucket: Bucket, options: TableOptions, folds_retractions: bool, now_ms: int) -> Pick | None:
-    """Paimon's universal compaction. Where level 0 is hidden, it also keeps a level free for the next lift."""
-    is_worn = options.hides_level_0 and 2 * sum(bucket.dead_rows.values()) > sum(file.rows for file in bucket.files)
+def pick_universal(
+    bucket: Bucket, options: TableOptions, folds_retractions: bool, now_ms: int, *, early: bool = False
+) -> Pick | None:
+    """Paimon's universal compaction. Where level 0 is hidden, it also keeps a level free for the next lift.
+
+    With `early`, a bucket that is nearly due counts as due.
+    """
+    dead_rows = sum(bucket.dead_rows.values()) if options.hides_level_0 else 0
+    is_worn = dead_rows >= _DEAD_ROWS_MIN and 2 * dead_rows > sum(file.rows for file in bucket.files)
     crowded = options.hides_level_0 and len(bucket.runs) > 1 and bucket.runs[0][0].level == 1
     if crowded and len(bucket.runs) > 2:  # Level 1 is left to the lifts, so that commits need not wait.
         bucket = replace(bucket, files=tuple(file for file in bucket.files if file.level > 1))
     if is_worn:
         return pick_everything(bucket, options)
     runs = bucket.runs
-    if len(runs) < max(options.compaction_trigger, 2) and not crowded:
+    trigger = options.compaction_trigger - (options.compaction_trigger // 4 if early else 0)
+    if len(runs) < max(trigger, 2) and not crowded:
         return None
-    pick = _newest(bucket, _universal_count([_size(run) for run in runs], options), options)
+    pick = _newest(bucket, _universal_count([_size(run) for run in runs], trigger, options), options)
     tombstones = [file for file in pick.files if file.retractions != 0]
     if tombstones and not folds_retractions:
         pick = _newest(bucket, len(runs), options)
@@ -68,10 +77,10 @@ def pick_universal(bucket: Bucket, options: TableOptions, folds_retractions: boo
     return pick._replace(drops_tombstones=True)
 
 
-def _universal_count(sizes: Sequence[int], options: TableOptions) -> int:
+def _universal_count(sizes: Sequence[int], trigger: int, options: TableOptions) -> int:
     if 100 * sum(sizes[:-1]) > options.amplification_percent * sizes[-1]:
         return len(sizes)
-    count = max(2, len(sizes) - options.compaction_trigger + 2)
+    count = max(2, len(sizes) - trigger + 2)
     while count < len(sizes) and 100 * sizes[count] <= (100 + options.size_ratio_percent) * sum(sizes[:count]):
         count += 1
     return count

@@ -1,11 +1,14 @@
 """Compaction's cost, shown by counts."""
 
+import asyncio
+
 import numpy as np
 import pyarrow as pa
 import pytest
 
 from rtd.lake import compaction
 from rtd.lake.check import check_table
+from rtd.lake.file_reader import FileReader
 from rtd.realtime import RealtimeContext, RealtimeWriter, open_table
 from rtd.rows.merging.picking import Deduplicate
 from rtd.units import MIB
@@ -171,6 +174,48 @@ async def test_a_flush_makes_do_with_the_memory_that_a_compaction_leaves(tmp_pat
         with budget.compactions.take(budget.compactions.limit), budget.upkeep.take(budget.compactions.limit):
             await Counted(table).commit(keys, compact=False)
         assert sorted((await scan(table, committed=True))["k"].to_pylist()) == sorted(keys)
+
+
+async def test_small_buckets_that_are_nearly_due_share_one_compaction(tmp_path):
+    async with opened(tmp_path, bucket="4") as table:
+        t = Counted(table)
+        random = np.random.default_rng(0)
+        await t.commit(np.arange(1000))
+        for _ in range(40):
+            await t.commit(random.choice(1000, 10, replace=False))
+        assert table.version.id - 2 * 41 <= 8  # Each commit is two snapshots.
+
+
+async def test_hundreds_of_steps_of_one_key_cost_linear_work_and_let_other_tasks_run(tmp_path, monkeypatch):
+    steps = 200
+    options = {"bucket": "1", "merge-engine": "aggregation", "fields.v.aggregate-function": "product"}
+    create = definition({"k": "INT", "v": "DOUBLE"}, ["k"], options=options)
+    async with open_table(tmp_path, "t", create=create) as table:
+        writer = RealtimeWriter(RealtimeContext(table))
+        rows = pa.table({"_REALTIME_OFFSET": np.arange(steps + 1), "k": [1] * (steps + 1), "v": [2.0] * (steps + 1)})
+        await writer.write(rows, [0] + [1, 2] * (steps // 2))
+        await writer.commit_with_progress(await writer.prepare_commit_with_progress())
+        key_range, read = FileReader.key_range.func, FileReader.read
+        comparisons, reads_in_turn = [], [0]
+
+        def counted_read(*arguments, **named):
+            reads_in_turn[-1] += 1
+            return read(*arguments, **named)
+
+        async def count_turns():
+            while True:
+                await asyncio.sleep(0)
+                reads_in_turn.append(0)
+
+        monkeypatch.setattr(FileReader, "key_range", property(lambda file: comparisons.append(1) or key_range(file)))
+        monkeypatch.setattr(FileReader, "read", counted_read)
+        counting = asyncio.create_task(count_turns())
+        await compaction.everything(table).run()
+        counting.cancel()
+        assert sum(reads_in_turn) == steps + 1
+        assert max(reads_in_turn) <= 16
+        assert len(comparisons) <= 8 * steps
+        assert tuples(await scan(table, committed=True)) == [(1, 2.0)]
 
 
 async def test_a_merge_of_many_runs_sorts_few_rows_at_a_time(tmp_path, monkeypatch):
