@@ -183,7 +183,7 @@ def _save(path: Path, sources: Mapping[str, Any]) -> None:
     disk.remove(draft)
     file = disk.create(draft)
     try:
-        file.append([json.dumps({"version": _VERSION, "sources": sources}, indent=2).encode()])
+        file.write(0, [json.dumps({"version": _VERSION, "sources": sources}, indent=2).encode()])
         file.sync()
     finally:
         file.close()

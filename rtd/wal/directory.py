@@ -83,7 +83,7 @@ def _identify(disk: Disk, root: Path, new_id: str) -> str:
         draft = path.with_suffix(".tmp")
         file = disk.create(draft)
         try:
-            file.append([json.dumps({"version": _VERSION, "id": new_id}).encode()])
+            file.write(0, [json.dumps({"version": _VERSION, "id": new_id}).encode()])
             file.sync()
         finally:
             file.close()

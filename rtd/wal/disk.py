@@ -16,16 +16,17 @@ def is_disk_full(error: OSError) -> bool:
 
 
 class File:
-    """Open for appending. Nothing written is safe until `sync`."""
+    """A new file. Nothing written is safe until `sync`."""
 
     def __init__(self, path: Path) -> None:
-        self._descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_TRUNC | os.O_CLOEXEC, 0o600)
+        self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_CLOEXEC, 0o600)
 
-    def append(self, parts: Sequence[Bytes]) -> None:
-        written = os.writev(self._descriptor, parts)
-        rest = memoryview(b"".join(parts))[written:] if written < sum(map(len, parts)) else b""
-        while rest:
-            rest = rest[os.write(self._descriptor, rest) :]
+    def write(self, start: int, parts: Sequence[Bytes]) -> None:
+        written = os.pwritev(self._descriptor, parts, start)
+        if written < sum(map(len, parts)):
+            data = memoryview(b"".join(parts))
+            while written < len(data):
+                written += os.pwrite(self._descriptor, data[written:], start + written)
 
     def sync(self) -> None:
         _sync_data(self._descriptor)

@@ -13,7 +13,7 @@ import anyio
 from rtd.errors import UnavailableError
 from rtd.format.schema import TableSchema
 from rtd.runtime import Runtime
-from rtd.units import MIB
+from rtd.units import KIB, MIB
 from rtd.wal.directory import HISTORY
 from rtd.wal.disk import Disk, File, is_disk_full
 from rtd.wal.format import Record, encode_record, encode_segment_head
@@ -23,6 +23,11 @@ from rtd.wal.space import LogSpace, Segment
 logger = logging.getLogger(__name__)
 
 _SEGMENT_BYTES_MAX = 64 * MIB
+# A sync that makes a file grow must wait for the file system's journal, and one over existing bytes need not. So once
+# small records keep coming, the segment is padded with zeros for the next ones to overwrite.
+_SMALL_RECORD_BYTES = 16 * KIB
+_SMALL_RECORDS_UNPADDED = 32
+_PADDING = bytes(256 * KIB)
 
 
 class DiskFullError(UnavailableError):
@@ -55,6 +60,9 @@ class Log:
         self._file: File | None = None
         self._salt = 0
         self._rolls = False
+        self._small_records = 0
+        self._padded_end = 0
+        """Where the zeros after the open segment's records end, if it has been padded."""
         self._unsecured: tuple[Segment, range | None] | None = None
         """The last segment of a replay, and where its last sound record lies."""
         self._lock = asyncio.Lock()
@@ -127,6 +135,8 @@ class Log:
     async def _append(self, record: Record, schema: TableSchema) -> None:
         if self._file is None or self._rolls or self.segments[-1].size >= _SEGMENT_BYTES_MAX:
             self._rolls = False
+            if self._padded_end:  # Only the last segment may go on beyond its last record.
+                await self._runtime.block(partial(self._cut_off, self.segments[-1].size))
             self._close_file()
             self._salt = zlib.crc32(self._runtime.uuid().encode())
             path = self._folder / f"{record.offset:020}.log"
@@ -145,7 +155,7 @@ class Log:
     def _begin(self, path: Path, head: bytes) -> None:
         try:
             self._file = self._disk.create(path)
-            self._file.append([head])
+            self._file.write(0, [head])
             self._file.sync()
             self._disk.sync_folder(self._folder)
         except OSError as error:
@@ -159,16 +169,27 @@ class Log:
     def _write(self, record: Record, size_before: int) -> int:
         assert self._file
         encoded = encode_record(record, self._salt)
+        size = sum(map(len, encoded))
+        self._small_records = self._small_records + 1 if size <= _SMALL_RECORD_BYTES else 0
+        if self._small_records > _SMALL_RECORDS_UNPADDED and size_before + size > self._padded_end:
+            encoded.append(_PADDING)
+            self._padded_end = size_before + size + len(_PADDING)
         try:
-            self._file.append(encoded)
+            self._file.write(size_before, encoded)
             self._file.sync()
         except OSError as error:
             if not is_disk_full(error):
                 raise
-            self._file.truncate(size_before)
-            self._file.sync()
+            self._cut_off(size_before)
             raise self._full(error) from error
-        return sum(map(len, encoded))
+        return size
+
+    def _cut_off(self, size: int) -> None:
+        assert self._file
+        self._file.truncate(size)
+        self._file.sync()
+        self._padded_end = 0
+        self._small_records = 0
 
     def _full(self, error: OSError) -> DiskFullError:
         return DiskFullError(f"cannot write the log in {self._folder}: {error.strerror}; nothing was kept")
@@ -182,6 +203,8 @@ class Log:
                     break
                 segment = self.segments[0]
                 if len(self.segments) == 1:
+                    if self._padded_end:
+                        await self._runtime.block(partial(self._cut_off, segment.size))
                     self._close_file()
                 segment.committed_ms = self._runtime.steady_ms()
                 target = history / segment.history_name()
@@ -218,6 +241,8 @@ class Log:
         self._space.adjust(segment.size)
 
     def _close_file(self) -> None:
-        file, self._file = self._file, None
+        file = self._file
+        self._file = None
+        self._small_records = 0
         if file:
             file.close()

@@ -72,7 +72,10 @@ class SegmentReader:
             record = head and self._record(path, head)
             if not record:
                 if not records:
-                    self._end_early(path, size, record_end < size if head else self._has_later_record(path, size))
+                    more_follows = (
+                        self._has_data(path, record_end, size) if head else self._has_later_record(path, size)
+                    )
+                    self._end_early(path, size, more_follows)
                 break
             records.append(record)
             self.last_record = range(self.position, record_end)
@@ -103,7 +106,8 @@ class SegmentReader:
     def _end_early(self, path: Path, size: int, more_follows: bool) -> None:
         if more_follows or not self._may_be_torn:
             raise self._damaged(path)
-        self.torn_bytes = size - self.position
+        if self._has_data(path, self.position, size):
+            self.torn_bytes = size - self.position
         self.position = size
 
     def _damaged(self, path: Path) -> DamagedLogError:
@@ -111,6 +115,10 @@ class SegmentReader:
             f"the log {path} is damaged at byte {self.position}, before its end; `rtd log export` gets the rows "
             "before that out, and `rtd takeover` sets the log aside and carries on without the rest"
         )
+
+    def _has_data(self, path: Path, start: int, size: int) -> bool:
+        """Whether anything but padding follows."""
+        return any(self._disk.read(path, window, MIB).strip(b"\0") for window in range(start, size, MIB))
 
     def _has_later_record(self, path: Path, size: int) -> bool:
         at: int | None = self.position

@@ -1,6 +1,7 @@
 """Restarts, torn logs and retries."""
 
 import errno
+from contextlib import suppress
 
 import anyio
 import pyarrow as pa
@@ -363,3 +364,24 @@ async def test_the_state_directory_of_a_newer_version_is_refused(tmp_path):
     with pytest.raises(UnsupportedError, match="a newer rtd"):
         async with running(tmp_path):
             pass
+
+
+@pytest.mark.parametrize("fault", [Fault.KILL, Fault.POWER, Fault.ERROR])
+@pytest.mark.parametrize("step", ["append", "sync", "truncate"])
+@simulated
+async def test_small_records_overwrite_padding_and_a_fault_there_loses_none(world, step, fault):
+    machine = world.machine()
+    table = await appending(await machine.start())
+    sizes = set()
+    for key in range(80):
+        await table.write(batch((key, "x")))
+        sizes |= {len(inode.data) for inode in segments(machine).values()}
+    assert len(sizes) < 40, "each write made the file grow"
+    strike = world.inject(fault, f"disk {step} ")
+    with suppress(UnavailableError):
+        await machine.process.call(lambda _: table.commit() if step == "truncate" else table.write(batch((80, "x"))))
+    assert strike.hits
+    engine = await machine.restart()
+    assert (await keys(await engine.table("t")))[:80] == list(range(80))
+    assert engine.problems() == {}
+    assert max(len(inode.data) for inode in machine.drive.files(STATE).values()) < 64 * 1024

@@ -19,6 +19,7 @@ def _error(number, path=None):
 class Inode:
     data: bytearray = field(default_factory=bytearray)
     durable: bytes = b""
+    dirty: list = field(default_factory=list)
     unwritten: list = field(default_factory=list)
     """Ranges whose fsync failed. As on Linux they can still be read, but no later fsync writes them."""
 
@@ -99,14 +100,18 @@ class Drive:
                 self._restore(child, random)
             return
         data, safe = node.on_platter(), len(node.durable)
-        if not data.startswith(node.durable):  # It was truncated since the last sync.
-            data = random.choice([bytearray(node.durable), data])
+        for start in range(0, min(safe, len(data)), _SECTOR_BYTES) if not data.startswith(node.durable) else ():
+            end = min(start + _SECTOR_BYTES, safe, len(data))
+            if data[start:end] != node.durable[start:end] and random.random() < 0.5:  # It was overwritten.
+                data[start:end] = node.durable[start:end]
+        if len(data) < safe:  # It was truncated since the last sync.
+            data = random.choice([data + node.durable[len(data) :], data])
         elif len(data) > safe:
             del data[random.choice([safe, random.randint(safe, len(data)), len(data)]) :]
             for start in range(safe, len(data), _SECTOR_BYTES) if random.random() < 0.5 else ():
                 if random.random() < 0.3:
                     data[start : start + _SECTOR_BYTES] = bytes(len(data[start : start + _SECTOR_BYTES]))
-        node.data, node.durable, node.unwritten = data, bytes(data), []
+        node.data, node.durable, node.dirty, node.unwritten = data, bytes(data), [], []
 
 
 class FakeFile:
@@ -114,12 +119,14 @@ class FakeFile:
         self._disk, self.path, self._inode = disk, path, inode
         disk.open_files += 1
 
-    def append(self, parts):
-        data = b"".join(parts)
-        if error := self._disk.step("append", self.path, needs_room=True):
-            self._inode.data += data[: self._disk.random.randrange(len(data))]
+    def write(self, start, parts):
+        data, inode = b"".join(parts), self._inode
+        if error := self._disk.step("append", self.path, needs_room=start + len(data) > len(inode.data)):
+            data = data[: self._disk.random.randrange(len(data))]
+        inode.data[start : start + len(data)] = data
+        inode.dirty.append((start, start + len(data)))
+        if error:
             raise error
-        self._inode.data += data
 
     def sync(self):
         inode = self._inode
@@ -127,9 +134,9 @@ class FakeFile:
             error = self._disk.step("sync", self.path)
         except OSError:
             if self._disk.process.is_alive:
-                inode.unwritten.append((len(inode.durable), len(inode.data)))
+                inode.unwritten += inode.dirty
             raise
-        inode.durable = bytes(inode.on_platter())
+        inode.durable, inode.dirty = bytes(inode.on_platter()), []
         if error:
             raise error
 
@@ -183,7 +190,7 @@ class FakeDisk(Disk):
             if self.drive.find(path) is None:
                 self.drive.link((path, Inode()))
             inode = self.drive.get(path)
-            inode.data, inode.unwritten = bytearray(), []
+            inode.data, inode.durable, inode.dirty, inode.unwritten = bytearray(), b"", [], []
             return inode
 
         return FakeFile(self, path, self._call("create", path, create, needs_room=True))
