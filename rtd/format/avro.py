@@ -90,6 +90,11 @@ def decode(data: bytes, convert: Callable[[Any], T]) -> list[T]:
     if data.startswith(b"ORC"):
         raise UnsupportedError("rtd reads Avro manifests only, and this table has manifest.format=orc")
     try:
-        return [convert(item) for item in fastavro.reader(io.BytesIO(data))]
+        items: list[T] = []
+        for block in fastavro.block_reader(io.BytesIO(data)):
+            items += map(convert, block)
+            if block.bytes_.read(1):  # type: ignore[attr-defined]
+                raise ValueError("a block has more records than it counts")
+        return items
     except Exception as error:  # Avro and its codecs share no base class.
         raise CorruptionError(f"not a Paimon manifest: {error!r}") from error

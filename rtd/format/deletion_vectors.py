@@ -121,6 +121,9 @@ def _index_to_record(index: IndexFile) -> Record:
 def _index_from_record(line: Record) -> IndexFile:
     listed = line.get("_DELETIONS_VECTORS_RANGES")
     ranges = {place["f0"]: VectorRange(place["f1"], place["f2"], place.get("_CARDINALITY")) for place in listed or ()}
+    is_vectors = line["_INDEX_TYPE"] == DELETION_VECTORS
+    if len({place.offset for place in ranges.values()}) != (line["_ROW_COUNT"] if is_vectors else 0):
+        raise ValueError(f"{line['_FILE_NAME']} has the wrong number of deletion vectors for its type and row count")
     return IndexFile(
         bucket=BucketId(line["_PARTITION"], line["_BUCKET"]),
         type=line["_INDEX_TYPE"],

@@ -5,21 +5,33 @@ import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from decimal import Decimal
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+from numpy.typing import NDArray
 
 from rtd.errors import CorruptionError, UnsupportedError
 from rtd.format.bounds import Bounds
+from rtd.format.thrift import I32, STRUCT, ThriftReader
 from rtd.format.types import DataType, Stored
-from rtd.format.words import contiguous, flags, is_bytes
+from rtd.format.words import contiguous, flags, integers, is_bytes
 
 Range = tuple[int, int]
 Pieces = Mapping[int, bytes]
 """Parts of a file, by the position where each starts."""
 
 _CODED_ROWS_MIN = 1024
+_PAGED_ROWS_MAX = 8
+_PAGED_GROUP_ROWS_MIN = 16 * 1024
+
+# Fields of a page header, as parquet.thrift numbers them.
+_STORED_BYTES = (3, I32)
+_DATA_PAGE = (5, STRUCT)
+_DICTIONARY_PAGE = (7, STRUCT)
+_DATA_PAGE_V2 = (8, STRUCT)
+_VALUE_COUNT = (1, I32)
 
 
 def footer_size(tail: bytes) -> int:
@@ -67,13 +79,16 @@ class Footer:
         """The bytes that hold these columns, joined where no more than `gap` bytes lie between."""
         ranges: list[Range] = []
         for leaf in sorted(leaf for name in names for leaf in self._leaves[name]):
-            chunk = self._groups[group].column(leaf)
-            start = min(chunk.data_page_offset, chunk.dictionary_page_offset or chunk.data_page_offset)
-            end = start + chunk.total_compressed_size
+            start, end = self._span(group, leaf)
             if ranges and 0 <= start - ranges[-1][1] <= gap:
                 start = ranges.pop()[0]
             ranges.append((start, end))
         return ranges
+
+    def _span(self, group: int, leaf: int) -> Range:
+        chunk = self._groups[group].column(leaf)
+        start = min(chunk.data_page_offset, chunk.dictionary_page_offset or chunk.data_page_offset)
+        return start, start + chunk.total_compressed_size
 
     def bounds(self, group: int, name: str, kind: DataType) -> Bounds:
         """What Parquet's own statistics say. Those of floats take no account of NaN."""
@@ -92,22 +107,61 @@ class Footer:
     def decode(
         self, pieces: Pieces, group: int, names: Sequence[str], rows: pa.Array | None = None
     ) -> dict[str, pa.Array]:
-        """These columns of a row group. With `rows`, only the values at those indices."""
+        """These columns of a row group. With `rows`, only the values at those rising indices."""
+        try:
+            columns: dict[str, pa.Array] = {}
+            if rows is not None and len(rows) <= _PAGED_ROWS_MAX and self.rows(group) >= _PAGED_GROUP_ROWS_MIN:
+                paged = {name: self._decode_pages(pieces, group, name, integers(rows)) for name in names}
+                columns = {name: column for name, column in paged.items() if column is not None}
+            if rest := [name for name in names if name not in columns]:
+                columns |= self._decode_chunks(pieces, group, rest, rows)
+            return columns
+        except (pa.ArrowException, OSError) as error:
+            raise CorruptionError(f"row group {group} is damaged: {error}") from error
+
+    def _decode_chunks(
+        self, pieces: Pieces, group: int, names: Sequence[str], rows: pa.Array | None
+    ) -> dict[str, pa.Array]:
         leaves = sorted(leaf for name in names for leaf in self._leaves[name])
         # Strings of a few distinct values are thinned as numbers, and spelt out afterwards.
         coded = [self._leaves[name][0] for name in names if self._has_few_strings(group, name)]
-        try:
-            table = self._read(pieces, group, leaves, "ns", coded)
-            if old := [leaf for leaf in leaves if leaf in self._int96]:
-                table = _mend_overflow(table, self._read(pieces, group, old, "us", []))
-            if table.num_rows != self.rows(group):
-                raise CorruptionError(f"row group {group} has {table.num_rows} rows, and not {self.rows(group)}")
-            return {
-                name: _chosen(contiguous(column), rows)
-                for name, column in zip(table.column_names, table.columns, strict=True)
-            }
-        except (pa.ArrowException, OSError) as error:
-            raise CorruptionError(f"row group {group} is damaged: {error}") from error
+        table = self._reader(pieces, coded).read_row_group(group, leaves, use_threads=False)
+        if old := [leaf for leaf in leaves if leaf in self._int96]:
+            micros = self._reader(pieces, int96_unit="us").read_row_group(group, old, use_threads=False)
+            table = _mend_overflow(table, micros)
+        if table.num_rows != self.rows(group):
+            raise CorruptionError(f"row group {group} has {table.num_rows} rows, and not {self.rows(group)}")
+        return {name: _chosen(contiguous(table.column(name)), rows) for name in names}
+
+    def _decode_pages(self, pieces: Pieces, group: int, name: str, rows: NDArray[np.intp]) -> pa.Array | None:
+        """A few values of a flat column from just the pages that hold them, or `None` if that would not pay.
+
+        Arrow cannot skip pages. But each stands alone, so it is shown a chunk that has the wanted ones first.
+        """
+        leaf = self._leaves[name][0]
+        if pa.types.is_nested(self.schema.field(name).type) or leaf in self._int96:
+            return None
+        start, end = self._span(group, leaf)
+        file = _SparseFile(pieces, self._file_size)
+        file.seek(start)
+        chunk = file.read(end - start)
+        pages = _data_pages(chunk, self.rows(group))
+        first_rows = [page.first_row for page in pages]
+        places = [(bisect.bisect_right(first_rows, row) - 1, row) for row in rows.tolist()]
+        wanted = dict.fromkeys(number for number, _ in places)
+        if not pages or 2 * len(wanted) > len(pages):
+            return None
+        shifts = {}
+        count = 0
+        for number in wanted:
+            shifts[number] = count - pages[number].first_row
+            count += pages[number].rows
+        order = [*wanted, *(number for number in range(len(pages)) if number not in wanted)]
+        shown = b"".join([chunk[: pages[0].span.start], *(chunk[pages[number].span] for number in order)])
+        indices = [row + shifts[number] for number, row in places]
+        batches = self._reader({start: shown}).iter_batches(indices[-1] + 1, [group], [leaf], use_threads=False)
+        batch = next(batches, None)
+        return batch.column(0).take(indices) if batch is not None and len(batch) > indices[-1] else None
 
     def _has_few_strings(self, group: int, name: str) -> bool:
         if self.rows(group) < _CODED_ROWS_MIN or not is_bytes(self.schema.field(name).type):
@@ -115,7 +169,7 @@ class Footer:
         chunk = self._groups[group].column(self._leaves[name][0])
         return bool(chunk.has_dictionary_page and chunk.total_uncompressed_size < 2 * chunk.num_values)
 
-    def _read(self, pieces: Pieces, group: int, leaves: list[int], int96_unit: str, coded: list[int]) -> pa.Table:
+    def _reader(self, pieces: Pieces, coded: Sequence[int] = (), int96_unit: str = "ns") -> pq.ParquetReader:
         reader = pq.ParquetReader()
         reader.open(
             _SparseFile(pieces, self._file_size),
@@ -125,7 +179,35 @@ class Footer:
             coerce_int96_timestamp_unit=int96_unit,
             page_checksum_verification=True,
         )
-        return reader.read_row_group(group, column_indices=leaves, use_threads=False)
+        return reader
+
+
+class _Page(NamedTuple):
+    span: slice
+    """Its bytes in the column chunk, header included."""
+    first_row: int
+    rows: int
+
+
+def _data_pages(chunk: memoryview, rows: int) -> list[_Page]:
+    """The pages of a flat column, after its dictionary. There are none if the chunk is in any way unusual."""
+    reader = ThriftReader(chunk, 0)
+    pages: list[_Page] = []
+    first_row = 0
+    try:
+        while (start := reader.position) < len(chunk):
+            header = reader.struct()
+            if header[_STORED_BYTES] < 0:
+                return []
+            reader.position += header[_STORED_BYTES]
+            if start or _DICTIONARY_PAGE not in header:
+                count = (header.get(_DATA_PAGE_V2) or header[_DATA_PAGE])[_VALUE_COUNT]
+                pages.append(_Page(slice(start, reader.position), first_row, count))
+                first_row += count
+    except (LookupError, ValueError):  # Arrow then reads the whole chunk, and says what is wrong with it.
+        return []
+    is_whole = reader.position == len(chunk) and first_row == rows
+    return pages if is_whole and all(page.rows > 0 for page in pages) else []
 
 
 def _chosen(column: pa.Array, rows: pa.Array | None) -> pa.Array:

@@ -1,7 +1,7 @@
 """A snapshot, as `snapshot/snapshot-N` and tags hold it. Its appearance is the commit."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -37,11 +37,35 @@ class Snapshot:
     def decode(cls, data: bytes) -> "Snapshot":
         try:
             document = json.loads(data)
-            return cls(**{name: document[key] for name, key in _KEYS.items() if document.get(key) is not None})
+            check_spelling(document, _KEYS.values())
+            snapshot = cls(**{name: document[key] for name, key in _KEYS.items() if document.get(key) is not None})
+            snapshot._check_types()
         except (ValueError, TypeError, AttributeError) as error:
             raise CorruptionError(f"not a Paimon snapshot: {error!r}") from error
+        return snapshot
+
+    def _check_types(self) -> None:
+        for name, key in _KEYS.items():
+            value = getattr(self, name)
+            if value is not None and type(value) is not _TYPES.get(name, int):
+                raise TypeError(f"{key} is {value!r}")
+        if not all(isinstance(text, str) for text in self.properties.values()):
+            raise TypeError("a property is not a string")
 
 
+def check_spelling(given: Collection[str], known: Iterable[str]) -> None:
+    """Unknown keys are ignored, for later versions' sake. But one a letter away from an absent key is damage."""
+    for key in known:
+        for other in () if key in given else given:
+            if len(other) == len(key) and sum(ours != theirs for ours, theirs in zip(key, other, strict=True)) == 1:
+                raise CorruptionError(f"it has {other!r} in place of {key!r}")
+
+
+_TYPES: dict[str, type] = {
+    **dict.fromkeys(("base_list", "delta_list", "changelog_list", "index_manifest"), str),
+    **dict.fromkeys(("commit_user", "kind", "statistics"), str),
+    "properties": dict,
+}
 _KEYS = {
     "id": "id",
     "schema_id": "schemaId",

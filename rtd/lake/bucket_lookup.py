@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple, Self
 
+import anyio
 import numpy as np
 import pyarrow as pa
 
@@ -13,13 +14,15 @@ from rtd.lake.bucket_reader import BucketReader, live, sides
 from rtd.lake.dead_rows import DeadRows
 from rtd.lake.file_reader import DamagedFileError, FileReader
 from rtd.lake.files import TableFiles
-from rtd.lake.point_reads import NotCachedError, cached_positions, cached_rows, find_keys, read_rows
+from rtd.lake.point_reads import UNKNOWN, NotCachedError, cached_positions, cached_rows, find_keys, read_rows
 from rtd.lake.version import Bucket
 from rtd.rows.batches import concat, size_of
 from rtd.rows.keys import Key, SortedKeys, index_keys
 from rtd.rows.merging import MergeEngine
 from rtd.rows.order import Indices
 from rtd.tasks import map_concurrently
+
+_ONE_BY_ONE_S = 0.03
 
 
 class TooWideError(Exception):
@@ -36,7 +39,7 @@ class _Hits(NamedTuple):
 def cached_lookup(
     table: TableFiles, engine: MergeEngine, bucket: BucketId, files: Bucket, keys: Sequence[Key]
 ) -> tuple[list[pa.RecordBatch], int]:
-    """Slices of the cache with the live rows of a few distinct keys, and a bound on their size.
+    """Slices of the cache with the live rows of a few distinct keys, and about their size.
 
     It goes from the newest file to the oldest, and stops at each key's first hit. Raises `NotCachedError` if that needs
     I/O or a merge.
@@ -49,18 +52,23 @@ def cached_lookup(
     found: list[pa.RecordBatch] = []
     size = 0
     left = dict.fromkeys(keys)
+    doubtful: set[Key] = set()
     readers = sides(table, engine.schema, bucket, files)
     for number, file in enumerate(readers.files):
         low, high = file.key_range
         sought = [key for key in left if low <= key <= high]
+        in_overlay = number < len(readers.overlay)
         positions = []
         for key, position in zip(sought, cached_positions(file, sought) if sought else (), strict=True):
-            if position is not None and not dead.has(file.file.name, position):
+            if position == UNKNOWN:
+                if in_overlay:
+                    raise NotCachedError
+                doubtful.add(key)  # The base has a key alive only once, so a later hit settles it.
+            elif position is not None and not dead.has(file.file.name, position):
                 positions.append(position)
                 del left[key]
         if not positions:
             continue
-        in_overlay = number < len(readers.overlay)
         if in_overlay and not engine.newest_wins:
             raise NotCachedError
         with_system = in_overlay or not engine.newest_wins
@@ -72,6 +80,8 @@ def cached_lookup(
         size += rows_size
         if not left:
             break
+    if not doubtful.isdisjoint(left):
+        raise NotCachedError
     return found, size
 
 
@@ -96,42 +106,12 @@ class BucketLookup:
     async def locate(
         cls, table: TableFiles, reader: BucketReader, keys: SortedKeys, memory: Sequence[pa.RecordBatch]
     ) -> Self:
-        """Search all files side by side. `memory` has the sorted runs of the keys' uncommitted versions."""
-        compute = partial(table.runtime.compute, size=8 * len(keys))
-        newest_wins = reader.engine.newest_wins
-        is_settled = np.zeros(len(keys), np.bool_)
-        for run in memory if newest_wins else ():
-            rows, _ = await compute(partial(_common_keys, keys, _keys_of(run, reader)))
-            is_settled[rows] = True
-        (open_rows,) = (~is_settled).nonzero()
-        sought = keys if len(open_rows) == len(keys) else await compute(partial(keys.take, open_rows))
-        damaged: list[tuple[FileReader, DamagedFileError]] = []
-
-        async def search(file: FileReader) -> _Hits | None:
-            try:
-                rows, positions = await find_keys(file, sought, bulk=False)
-            except DamagedFileError as error:
-                if file in reader.overlay:
-                    raise
-                damaged.append((file, error))
-                return None
-            alive = await compute(partial(reader.dead.alive, file.file.name, positions))
-            return _Hits(file, open_rows[rows[positions.searchsorted(alive)]], alive) if len(alive) else None
-
-        hits = []
-        files = [file for file in reader.files if (part := sought.between(*file.key_range)).start < part.stop]
-        for found in filter(None, await map_concurrently(search, files)):
-            in_base = found.file not in reader.overlay
-            needed = ~is_settled[found.rows] if in_base and newest_wins else np.ones(len(found.rows), np.bool_)
-            if needed.any():
-                hits.append(_Hits(found.file, found.rows[needed], found.positions[needed]))
-            if in_base or newest_wins:
-                is_settled[found.rows] = True
-        # The base has each key at most once, so a key that another of its files has alive is not in a damaged one.
-        for file, error in damaged:
-            if not is_settled[keys.between(*file.key_range)].all():
-                raise error
-        return cls(table, reader, keys, hits[::-1], memory)
+        """`memory` has the sorted runs of the keys' uncommitted versions."""
+        search = _Search(table, reader, keys)
+        for run in memory if reader.engine.newest_wins else ():
+            await search.settle(_keys_of(run, reader))
+        overlay = await search.in_overlay()
+        return cls(table, reader, keys, [*await search.in_base(), *overlay], memory)
 
     async def rows(self, part: slice, bytes_max: int | None) -> pa.RecordBatch | None:
         """The live rows of a part of the keys. Raises `TooWideError` once their versions have passed `bytes_max`."""
@@ -167,6 +147,64 @@ class BucketLookup:
             return concat(final)
 
         return await self._compute(finish, size) if final or versions else None
+
+
+class _Search:
+    """The search for some keys, from newer sources to older. A key is *settled* once no other file can matter to it."""
+
+    def __init__(self, table: TableFiles, reader: BucketReader, keys: SortedKeys) -> None:
+        self._compute = partial(table.runtime.compute, size=8 * len(keys))
+        self._reader = reader
+        self._keys = keys
+        self._is_settled = np.zeros(len(keys), np.bool_)
+
+    async def settle(self, newer: SortedKeys) -> None:
+        rows, _ = await self._compute(partial(_common_keys, self._keys, newer))
+        self._is_settled[rows] = True
+
+    async def in_overlay(self) -> list[_Hits]:
+        """Oldest first. Only a merge can tell which of these versions wins, so all are needed."""
+        files = [file for file in reversed(self._reader.overlay) if self._may_matter(file)]
+        found = [hits for hits in await map_concurrently(self._in_file, files) if hits]
+        for hits in found if self._reader.engine.newest_wins else ():
+            self._is_settled[hits.rows] = True
+        return found
+
+    async def in_base(self) -> list[_Hits]:
+        """The base has each key alive at most once. So the fullest files come first, and the rest may not be needed."""
+        found: list[_Hits] = []
+        damaged: list[tuple[FileReader, DamagedFileError]] = []
+
+        async def search(file: FileReader) -> None:
+            try:
+                hits = await self._in_file(file) if self._may_matter(file) else None
+            except DamagedFileError as error:
+                damaged.append((file, error))
+                return
+            if hits:
+                found.append(hits)
+                self._is_settled[hits.rows] = True
+
+        files = [file for file in self._reader.base if self._may_matter(file)]
+        files.sort(key=lambda file: self._reader.dead.count(file.file.name) - file.file.rows)
+        # One key is worth one file at a time, unless storage is slow.
+        deadline = anyio.current_time() + _ONE_BY_ONE_S
+        while len(self._keys) == 1 and files and anyio.current_time() < deadline:
+            await search(files.pop(0))
+        await map_concurrently(search, files)
+        for file, error in damaged:
+            if self._may_matter(file):
+                raise error
+        return found
+
+    def _may_matter(self, file: FileReader) -> bool:
+        return not self._is_settled[self._keys.between(*file.key_range)].all()
+
+    async def _in_file(self, file: FileReader) -> _Hits | None:
+        rows, positions = await find_keys(file, self._keys, bulk=False)
+        is_open = ~self._is_settled[rows]
+        alive = await self._compute(partial(self._reader.dead.alive, file.file.name, positions[is_open]))
+        return _Hits(file, rows[positions.searchsorted(alive)], alive) if len(alive) else None
 
 
 def _keys_of(run: pa.RecordBatch, reader: BucketReader) -> SortedKeys:

@@ -56,15 +56,12 @@ async def check_table(versions: VersionSet) -> list[str]:
 async def _check_metadata(table: TableFiles, version: Version) -> AsyncIterator[str]:
     if version.snapshot is None:
         return
-    rows = sum(file.rows for bucket in version.buckets.values() for file in bucket.files)
-    if version.snapshot.total_rows not in (rows, None):
-        yield f"snapshot {version.id} counts {version.snapshot.total_rows} rows, and its files have {rows}"
     try:
         for manifest in await table.metadata.manifests(version.snapshot):
             table.metadata.forget(manifest.name)
             async for problem in _check_manifest(table, manifest):
                 yield f"manifest/{manifest.name}: {problem}"
-        await table.metadata.indexes(version.snapshot.index_manifest)
+        await table.metadata.version(await table.metadata.snapshot(version.id) or version.snapshot, version)
     except CorruptionError as error:
         yield str(error)
 
@@ -85,16 +82,28 @@ async def _check_manifest(table: TableFiles, manifest: Manifest) -> AsyncIterato
 
 async def _check_bucket(table: TableFiles, bucket: BucketId, files: Bucket, is_hashed: bool) -> AsyncIterator[str]:
     forget_vectors(table, files)
-    dead = await DeadRows.load(table, bucket, files)
+    has_vectors = True
+    try:
+        dead = await DeadRows.load(table, bucket, files)
+    except DamagedFileError as error:
+        yield str(error)
+        has_vectors = False
+        dead = DeadRows(table, bucket, files, {})
     reader = BucketReader(table, merge_engine(table.schema), bucket, files, dead, bulk=True)
-    for problem in (*_check_levels(reader), *_check_vectors(reader, files)):
+    for problem in _check_levels(reader):
         yield problem
+    readable = []
     for file in reader.files:
         file.forget()  # What matters is the bytes in storage.
-        async for problem in _FileCheck(table, reader, bucket, file, is_hashed).run():
-            yield f"{file.file.name} {problem}"
-    if reader.schema.key_names and reader.schema.options.hides_level_0:
-        async with aclosing(reader.key_ranges([file for file in reader.files if file.file.level])) as ranges:
+        try:
+            async for problem in _FileCheck(table, reader, bucket, file, is_hashed).run():
+                yield f"{file.file.name} {problem}"
+        except (DamagedFileError, UnsupportedError) as error:
+            yield str(error)
+        else:
+            readable.append(file)
+    if has_vectors and reader.schema.key_names and reader.schema.options.hides_level_0:
+        async with aclosing(reader.key_ranges([file for file in readable if file.file.level])) as ranges:
             async for rows in ranges:
                 if len(await table.runtime.compute(partial(reader.distinct_keys, rows), bulk=True)) < rows.num_rows:
                     yield "a key has more than one live row above level 0"
@@ -125,17 +134,6 @@ def _check_levels(reader: BucketReader) -> Iterator[str]:
             yield f"{file.name} holds retractions at level {file.level}, where none may be"
 
 
-def _check_vectors(reader: BucketReader, files: Bucket) -> Iterator[str]:
-    rows = {file.name: file.rows for file in files.files}
-    for index in files.indexes if reader.schema.options.deletion_vectors else ():
-        for name, place in (index.ranges or {}).items():
-            count = reader.dead.count(name)
-            if name not in rows:
-                yield f"{index.name} has a deletion vector for {name}, which is not a live file"
-            elif place.dead_rows not in (count, None) or len(reader.dead.between(name, 0, rows[name])) != count:
-                yield f"the deletion vector of {name} has the wrong count, or rows beyond the file's end"
-
-
 class _FileCheck:
     def __init__(
         self, table: TableFiles, reader: BucketReader, bucket: BucketId, file: FileReader, is_hashed: bool
@@ -146,7 +144,7 @@ class _FileCheck:
         self._columns = [field for field in reader.schema.fields if written.get(field.id, field).type == field.type]
         self._fields = [*SYSTEM_FIELDS, *self._columns] if reader.schema.key_names else self._columns
         self._is_hashed = is_hashed
-        self._rows = self._retractions = 0
+        self._retractions = 0
         self._nulls = {field.name: 0 for field in self._columns}
         self._ends: list[Key] = []
 
@@ -157,8 +155,6 @@ class _FileCheck:
             rows = await reader.read(opened, group, self._fields, bulk=True)
             for problem in await self._table.runtime.compute(partial(list[str], self._check_rows(rows)), bulk=True):
                 yield problem
-        if self._rows != file.rows:
-            yield f"has {self._rows} rows, and its manifest says {file.rows}"
         if file.retractions not in (self._retractions, None):
             yield f"has {self._retractions} retractions, and its manifest says {file.retractions}"
         if self._ends and (self._ends[0] < reader.key_range[0] or self._ends[-1] > reader.key_range[1]):
@@ -170,7 +166,6 @@ class _FileCheck:
     def _check_rows(self, rows: pa.RecordBatch) -> Iterator[str]:
         if not rows.num_rows:
             return
-        self._rows += rows.num_rows
         for field in self._columns:
             found = measure(rows.column(field.name), field.type)
             self._nulls[field.name] += found.nulls or 0

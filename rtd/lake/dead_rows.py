@@ -44,7 +44,7 @@ class DeadRows:
     async def load(cls, table: TableFiles, bucket: BucketId, files: Bucket) -> Self:
         vectors: dict[str, BitMap] = {}
         for index in _vector_files(table, files):
-            read = partial(_read, table, index)
+            read = partial(_read, table, index, files)
             loaded = await table.cache.get_or_load(_VECTORS, index.name, read, size=2 * index.size, waits=False)
             vectors |= loaded.by_file
         return cls(table, bucket, files, vectors)
@@ -114,17 +114,27 @@ def _vector_files(table: TableFiles, files: Bucket) -> list[IndexFile]:
     return [index for index in files.indexes if index.type == DELETION_VECTORS]
 
 
-async def _read(table: TableFiles, index: IndexFile) -> _Vectors:
+async def _read(table: TableFiles, index: IndexFile, files: Bucket) -> _Vectors:
     if index.external_path:
         raise UnsupportedError(f"the index file {index.name} lies outside the folder of {table.name}")
     path = table.index_path(index.bucket, index.name)
     try:
-        vectors = await table.metadata.read(path, partial(decode_vectors, index=index))
+        vectors = await table.metadata.read(path, partial(_decode, index, files))
     except MissingFileError as error:
         raise LostFileError(str(error), index.bucket, index.name) from error
     except CorruptionError as error:
         raise DamagedFileError(str(error), index.bucket, index.name) from error
     return _sized(vectors, index)
+
+
+def _decode(index: IndexFile, files: Bucket, data: bytes) -> dict[str, BitMap]:
+    vectors = decode_vectors(data, index)
+    rows = {file.name: file.rows for file in files.files}
+    for name, place in (index.ranges or {}).items():
+        dead = vectors[name]
+        if place.dead_rows not in (len(dead), None) or (dead and name in rows and dead.max() >= rows[name]):
+            raise CorruptionError(f"the deletion vector of {name} has the wrong count, or rows beyond the file's end")
+    return vectors
 
 
 def _sized(vectors: dict[str, BitMap], index: IndexFile) -> _Vectors:

@@ -17,7 +17,7 @@ from rtd.format.manifests import DataFile
 from rtd.format.parquet import Footer, Pieces, Range, footer_size
 from rtd.format.schema import TableSchema
 from rtd.format.types import FLOATS, Field, stored_type
-from rtd.format.words import as_arrow
+from rtd.format.words import Words, as_arrow
 from rtd.lake.file_cache import Kind
 from rtd.lake.files import TableFiles
 from rtd.lake.storage import MissingFileError
@@ -73,6 +73,10 @@ class Selection(NamedTuple):
     choose: Callable[[pa.RecordBatch], Indices]
     """Given those columns, in a worker thread, it returns rising indices."""
 
+    @classmethod
+    def at(cls, indices: Indices) -> "Selection":
+        return cls((), lambda _: indices)
+
 
 class CachedRows(NamedTuple):
     rows: pa.RecordBatch
@@ -92,6 +96,7 @@ def _batch_bytes(rows: pa.RecordBatch) -> int:
 FOOTER: Kind[OpenFile] = Kind("footer", lambda opened: opened.nbytes)
 INDEX: Kind[KeyIndex] = Kind("index of all keys", lambda index: index.nbytes)
 HASHES: Kind[KeyHashes] = Kind("hashes of all keys", lambda hashes: hashes.nbytes)
+FINGERPRINTS: Kind[Words] = Kind("fingerprints of all keys", lambda words: words.nbytes)
 GROUP_INDEX: Kind[KeyIndex] = Kind("index of a row group's keys", lambda index: index.nbytes)
 GROUP_ROWS: Kind[CachedRows] = Kind("row group for lookups", lambda cached: _batch_bytes(cached.rows))
 KEPT_ROWS: Kind[KeptRows] = Kind("rows looked up", lambda kept: kept.positions.nbytes + _batch_bytes(kept.rows))
@@ -217,6 +222,7 @@ class FileReader:
         cache.discard(FOOTER, name)
         cache.discard(INDEX, name)
         cache.discard(HASHES, name)
+        cache.discard(FINGERPRINTS, name)
         cache.discard(_WAS_SCANNED, name)
 
     def decoded_size(self, footer: Footer, group: int, fields: Sequence[Field]) -> int:
@@ -280,12 +286,8 @@ class FileReader:
 
     async def take(self, positions: Indices, fields: Sequence[Field]) -> list[pa.RecordBatch]:
         """The rows at these rising positions, from storage."""
-
-        def at(indices: Indices) -> Selection:
-            return Selection((), lambda _: indices)
-
         opened = await self.open()
-        return [await self.read(opened, group, fields, at(indices)) for group, indices in by_group(opened, positions)]
+        return [await self.read(opened, group, fields, Selection.at(at)) for group, at in by_group(opened, positions)]
 
     async def key_index(self, *, bulk: bool) -> KeyIndex:
         """An index of all the file's keys."""

@@ -49,7 +49,7 @@ class TableFiles:
 
     @cached_property
     def metadata(self) -> Metadata:
-        return Metadata(self.storage, self.runtime, self.cache)
+        return Metadata(self.storage, self.runtime, self.cache, self.schemas)
 
     @property
     def schema(self) -> TableSchema:

@@ -1,8 +1,10 @@
 """Reading a table's metadata files, and building a version from them."""
 
 import dataclasses
+import logging
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import TypeVar
 
 from rtd.errors import ConflictError, CorruptionError
@@ -11,14 +13,16 @@ from rtd.format.deletion_vectors import IndexFile, decode_index_manifest
 from rtd.format.manifests import Manifest, ManifestEntry, decode_manifest, decode_manifest_list
 from rtd.format.offsets import OFFSETS_PROPERTY, DurableOffsets, decode_offsets
 from rtd.format.schema import TableSchema
-from rtd.format.snapshot import Snapshot
+from rtd.format.snapshot import Snapshot, check_spelling
 from rtd.lake.file_cache import FileCache, Kind
 from rtd.lake.storage import MissingFileError, Storage
-from rtd.lake.version import FLOOR_PROPERTY, Version, apply
+from rtd.lake.version import FLOOR_PROPERTY, TENURE_PROPERTY, Version, apply
 from rtd.runtime import Runtime
 from rtd.tasks import map_concurrently
 
 T = TypeVar("T")
+
+log = logging.getLogger(__name__)
 
 DROP_MARKER = "_rtd-dropped"
 
@@ -45,11 +49,27 @@ def has_our_properties(snapshot: Snapshot) -> bool:
     return OFFSETS_PROPERTY in snapshot.properties or FLOOR_PROPERTY in snapshot.properties
 
 
+def _decode_snapshot(number: int, data: bytes) -> Snapshot:
+    snapshot = Snapshot.decode(data)
+    if snapshot.id != number:
+        raise CorruptionError(f"it calls itself snapshot {snapshot.id}")
+    check_spelling(snapshot.properties, (OFFSETS_PROPERTY, FLOOR_PROPERTY, TENURE_PROPERTY))
+    floor = snapshot.properties.get(FLOOR_PROPERTY, "0")
+    if not (floor.isascii() and floor.isdigit()):
+        raise CorruptionError(f"its {FLOOR_PROPERTY} is {floor!r}")
+    return snapshot
+
+
 class Metadata:
-    def __init__(self, storage: Storage, runtime: Runtime, cache: FileCache) -> None:
+    """Reads one table's metadata files. It changes nothing but the cache. `schemas` is the table's growing map."""
+
+    def __init__(
+        self, storage: Storage, runtime: Runtime, cache: FileCache, schemas: Mapping[int, TableSchema]
+    ) -> None:
         self._storage = storage
         self._runtime = runtime
         self._cache = cache
+        self._schemas = schemas
 
     async def read(self, path: str, decode: Callable[[bytes], T], expansion: int = 1) -> T:
         data = await self._storage.read(path)
@@ -63,7 +83,7 @@ class Metadata:
 
     async def snapshot(self, number: int) -> Snapshot | None:
         try:
-            return await self.read(snapshot_path(number), Snapshot.decode)
+            return await self.read(snapshot_path(number), partial(_decode_snapshot, number))
         except MissingFileError:
             return None
 
@@ -119,6 +139,7 @@ class Metadata:
     async def version(self, snapshot: Snapshot, earlier: Version | None = None) -> Version:
         """A snapshot with our latest properties at or before it. The walk back ends early at a known version."""
         version = await self.files(snapshot)
+        await self._check(snapshot, version)
         holder: Snapshot | None = snapshot
         while holder and not has_our_properties(holder):
             if earlier and earlier.snapshot == holder:
@@ -131,3 +152,38 @@ class Metadata:
         buckets, more = await self.read(path, decode_offsets) if path else ({}, {})
         offsets = DurableOffsets(buckets, int(ours.get(FLOOR_PROPERTY, 0)))
         return dataclasses.replace(version, properties=ours | more, offsets=offsets)
+
+    async def _check(self, snapshot: Snapshot, version: Version) -> None:
+        """No metadata file has a checksum, so refuse a version that contradicts itself: it would give wrong rows."""
+        place = f"{self._storage.url}/{snapshot_path(snapshot.id)}"
+        has_vectors = self._schemas[max(self._schemas)].options.deletion_vectors
+        size = _ENTRY_BYTES * len(version.buckets)
+        if fault := await self._runtime.compute(partial(_contradiction, snapshot, version, has_vectors), size):
+            raise CorruptionError(f"{place}: {fault}")
+        may_have_lost_vectors = has_vectors and snapshot.kind != "OVERWRITE" and version.buckets
+        if may_have_lost_vectors and not any(files.indexes for files in version.buckets.values()):
+            for index in await self._indexes_before(snapshot):
+                if kept := [name for name in index.ranges or () if version.bucket(index.bucket).has(name)]:
+                    raise CorruptionError(f"{place}: it has lost the deletion vector that {kept[0]} had before")
+
+    async def _indexes_before(self, snapshot: Snapshot) -> list[IndexFile]:
+        try:
+            before = await self.snapshot(snapshot.id - 1) if snapshot.id > 1 else None
+            return await self.indexes(before.index_manifest) if before else []
+        except CorruptionError as error:
+            # It may be expiring, and in any case its damage is not this snapshot's.
+            log.info("cannot compare snapshot %d with the one before: %s", snapshot.id, error)
+            return []
+
+
+def _contradiction(snapshot: Snapshot, version: Version, has_vectors: bool) -> str | None:
+    rows = sum(file.rows for files in version.buckets.values() for file in files.files)
+    if snapshot.total_rows not in (rows, None):
+        return f"it counts {snapshot.total_rows} rows, and its files have {rows}"
+    for files in version.buckets.values() if has_vectors else ():
+        without_vector = {file.name for file in files.files}
+        for name in (name for index in files.indexes for name in index.ranges or ()):
+            if name not in without_vector:
+                return f"{snapshot.index_manifest} has a deletion vector for {name}, which is not live or has another"
+            without_vector.remove(name)
+    return None

@@ -13,8 +13,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rtd.format.data_files import SYSTEM_FIELDS
-from rtd.format.words import is_bytes
+from rtd.format.words import Words, is_bytes
 from rtd.lake.file_reader import (
+    FINGERPRINTS,
     FOOTER,
     GROUP_INDEX,
     GROUP_ROWS,
@@ -25,18 +26,23 @@ from rtd.lake.file_reader import (
     FileReader,
     KeptRows,
     OpenFile,
+    Selection,
     by_group,
 )
 from rtd.rows.batches import concat, pick, size_of
 from rtd.rows.keys import Key, KeyHashes, KeyIndex, SortedKeys, index_keys, same_keys
 from rtd.rows.order import Indices
+from rtd.runtime import CORES
 from rtd.tasks import map_concurrently
 from rtd.units import MIB
 
 FEW_KEYS = 128
 """Up to this many, a loop in Python is quicker than the fixed cost of NumPy's calls."""
 
+UNKNOWN = -1
+
 _KEPT_BYTES_MAX = MIB
+_SMALL_GROUP_BYTES = 2 * MIB
 _NOWHERE: Indices = np.empty(0, np.intp)
 
 
@@ -83,16 +89,29 @@ async def _find_by_range(
 async def _find_by_hash(
     file: FileReader, hashes: KeyHashes, keys: SortedKeys, part: slice, bulk: bool
 ) -> tuple[Indices, Indices]:
-    """Keys that are new cost no I/O. The others are confirmed in the row groups that their hashes name."""
+    """Keys that are new cost no I/O. The others are confirmed in the row groups that their hashes name.
+
+    If that would take most of the file, it is read once for its fingerprints, and those confirm from then on.
+    """
     compute = partial(file.table.runtime.compute, bulk=bulk)
     rounds = await compute(lambda: list(hashes.candidates(keys, part)), 8 * len(keys))
     if not rounds:
         return _NOWHERE, _NOWHERE
-    opened = await file.open()
     rows, positions = _joined(rounds)
     order = positions.argsort()
     rows = rows[order]
     positions = positions[order]
+
+    async def confirm_by(stored: Words) -> tuple[Indices, Indices]:
+        same = await compute(lambda: keys.fingerprints()[rows] == stored[positions], 64 * len(keys))
+        return rows[same], positions[same]
+
+    if (known := file.table.cache.get(FINGERPRINTS, file.file.name)) is not None:
+        return await confirm_by(known)
+    opened = await file.open()
+    groups = by_group(opened, positions)
+    if 2 * len(groups) > len(opened.footer.groups):
+        return await confirm_by(await _fingerprints(file, opened, bulk))
 
     async def confirm(group_and_indices: tuple[int, Indices]) -> tuple[Indices, Indices]:
         group, indices = group_and_indices
@@ -102,7 +121,22 @@ async def _find_by_hash(
         same = await compute(partial(same_keys, keys, sought, stored, indices), 64 * len(indices))
         return sought[same], indices[same] + start
 
-    return _joined(await map_concurrently(confirm, by_group(opened, positions)))
+    return _joined(await map_concurrently(confirm, groups))
+
+
+async def _fingerprints(file: FileReader, opened: OpenFile, bulk: bool) -> Words:
+    fields = file.schema.key_fields
+    groups = opened.footer.groups
+
+    async def of_group(group: int) -> Words:
+        rows = await file.read(opened, group, fields, bulk=bulk)
+        return await file.table.runtime.compute(SortedKeys(rows.columns).fingerprints, size_of(rows), bulk=bulk)
+
+    async def load() -> Words:
+        return np.concatenate(await map_concurrently(of_group, groups, CORES))
+
+    size = 16 * file.file.rows + 2 * CORES * file.decoded_size(opened.footer, 0, fields)
+    return await file.table.cache.get_or_load(FINGERPRINTS, file.file.name, load, size=size, waits=not bulk)
 
 
 def _joined(parts: Sequence[tuple[Indices, Indices]]) -> tuple[Indices, Indices]:
@@ -126,11 +160,13 @@ async def _group_index(file: FileReader, opened: OpenFile, group: int, bulk: boo
 
 
 def cached_positions(file: FileReader, keys: Sequence[Key]) -> list[int | None]:
-    """The position of each of a few keys, dead or alive. Raises `NotCachedError`."""
+    """The position of each of a few keys, dead or alive. It is `UNKNOWN` where only I/O could tell."""
     cache = file.table.cache
     if index := cache.get(INDEX, file.file.name):
         return [index.position(key) for key in keys]
-    opened = _cached_footer(file)
+    opened = cache.get(FOOTER, file.file.name)
+    if opened is None:
+        return [UNKNOWN] * len(keys)
     ranges = file.group_key_ranges(opened.footer)
 
     def position(key: Key) -> int | None:
@@ -138,7 +174,7 @@ def cached_positions(file: FileReader, keys: Sequence[Key]) -> list[int | None]:
             if low <= key <= high:
                 group_index = cache.get(GROUP_INDEX, file.file.name, group)
                 if group_index is None:
-                    raise NotCachedError
+                    return UNKNOWN
                 if (at := group_index.position(key)) is not None:
                     return opened.footer.starts[group] + at
         return None
@@ -147,25 +183,30 @@ def cached_positions(file: FileReader, keys: Sequence[Key]) -> list[int | None]:
 
 
 def cached_rows(file: FileReader, positions: Sequence[int], *, with_system: bool) -> tuple[list[pa.RecordBatch], int]:
-    """A slice of the cache for each of a few positions, and a bound on their size. Raises `NotCachedError`."""
-    starts = _cached_footer(file).footer.starts
+    """A slice of the cache for each of a few positions, and about their size. Raises `NotCachedError`."""
+    cache = file.table.cache
+    opened = cache.get(FOOTER, file.file.name)
+    if opened is None:
+        raise NotCachedError
+    starts = opened.footer.starts
+    groups: dict[int, CachedRows | None] = {}
     rows = []
     size = 0
     for position in positions:
         group = bisect.bisect_right(starts, position) - 1
-        cached = file.table.cache.get(GROUP_ROWS, file.file.name, (file.schema.id, with_system, group))
-        if cached is None:
+        if group not in groups:
+            groups[group] = cache.get(GROUP_ROWS, file.file.name, (file.schema.id, with_system, group))
+        if cached := groups[group]:
+            rows.append(cached.rows.slice(position - starts[group], 1))
+            size += cached.row_bytes_max
+            continue
+        kept = cache.get(KEPT_ROWS, file.file.name, (file.schema.id, with_system))
+        at = int(kept.positions.searchsorted(position)) if kept else 0
+        if kept is None or at == len(kept.positions) or kept.positions[at] != position:
             raise NotCachedError
-        rows.append(cached.rows.slice(position - starts[group], 1))
-        size += cached.row_bytes_max
+        rows.append(kept.rows.slice(at, 1))
+        size += kept.rows.get_total_buffer_size() // len(kept.positions)
     return rows, size
-
-
-def _cached_footer(file: FileReader) -> OpenFile:
-    opened = file.table.cache.get(FOOTER, file.file.name)
-    if opened is None:
-        raise NotCachedError
-    return opened
 
 
 async def read_rows(
@@ -182,7 +223,7 @@ async def read_rows(
     known = kept.positions if kept else _NOWHERE
     missing = positions[known.take(known.searchsorted(positions), mode="clip") != positions] if kept else positions
     if kept is None or len(missing):
-        parts = [*([kept.rows] if kept else []), *await _through_groups(file, missing, count_bytes, with_system)]
+        parts = [*([kept.rows] if kept else []), *await _read(file, missing, known, count_bytes, with_system)]
         known = np.concatenate([known, missing])
         order = np.argsort(known, kind="stable")
         size = sum(map(size_of, parts))
@@ -195,32 +236,37 @@ async def read_rows(
     return await compute(partial(pick, kept.rows, kept.positions.searchsorted(positions)), size)
 
 
-async def _through_groups(
-    file: FileReader, positions: Indices, count_bytes: Callable[[int], None], with_system: bool
+async def _read(
+    file: FileReader, positions: Indices, earlier: Indices, count_bytes: Callable[[int], None], with_system: bool
 ) -> list[pa.RecordBatch]:
+    """A row group is decoded whole, and cached, once a second of its rows is wanted. `earlier` were wanted before."""
+    cache = file.table.cache
+    compute = file.table.runtime.compute
     opened = await file.open()
     fields = (*(SYSTEM_FIELDS if with_system else ()), *file.schema.fields)
 
     async def load(group: int) -> CachedRows:
         rows = await file.read(opened, group, fields)
-        return CachedRows(rows, await file.table.runtime.compute(partial(_row_bytes_max, rows), rows.num_rows // 4))
+        return CachedRows(rows, await compute(partial(_row_bytes_max, rows), rows.num_rows // 4))
 
-    async def take(group_and_indices: tuple[int, Indices]) -> pa.RecordBatch:
-        group, indices = group_and_indices
+    async def take(group: int, indices: Indices) -> pa.RecordBatch:
         part = (file.schema.id, with_system, group)
-        cached = file.table.cache.get(GROUP_ROWS, file.file.name, part)
+        cached = cache.get(GROUP_ROWS, file.file.name, part)
         if cached is None:
             size = 2 * file.decoded_size(opened.footer, group, fields)
-            cached = await file.table.cache.get_or_load(
-                GROUP_ROWS, file.file.name, partial(load, group), part, size=size
-            )
-        rows = await file.table.runtime.compute(
-            partial(pick, cached.rows, indices), cached.row_bytes_max * len(indices)
-        )
+            first, end = earlier.searchsorted(opened.footer.starts[group : group + 2])
+            if len(indices) == 1 and first == end and size > _SMALL_GROUP_BYTES:
+                with await file.table.budget.loads.reserve(size):
+                    return await file.read(opened, group, fields, Selection.at(indices))
+            cached = await cache.get_or_load(GROUP_ROWS, file.file.name, partial(load, group), part, size=size)
+        return await compute(partial(pick, cached.rows, indices), cached.row_bytes_max * len(indices))
+
+    async def take_and_count(group_and_indices: tuple[int, Indices]) -> pa.RecordBatch:
+        rows = await take(*group_and_indices)
         count_bytes(size_of(rows))
         return rows
 
-    return await map_concurrently(take, by_group(opened, positions))
+    return await map_concurrently(take_and_count, by_group(opened, positions))
 
 
 def _row_bytes_max(rows: pa.RecordBatch) -> int:

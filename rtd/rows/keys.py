@@ -1,7 +1,10 @@
 """Finding keys among sorted keys."""
 
 import bisect
+import hashlib
+import secrets
 from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache
 from typing import Any, Literal, Self, cast
 
 import numpy as np
@@ -10,7 +13,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from rtd.format.types import Stored, as_stored
-from rtd.format.words import ByteWords, Words, as_arrow, contiguous, flags, integers, is_bytes
+from rtd.format.words import ALL, ByteWords, Rows, Words, as_arrow, contiguous, flags, integers, is_bytes
 from rtd.rows.order import Indices, Mask, firsts, groups
 
 Key = tuple[Stored, ...]
@@ -19,16 +22,18 @@ _ODD = np.uint64(0x9E3779B97F4A7C15)
 _HASHED_AT_ONCE = 16 * 1024  # So many keys stay in the processor's cache from one word to the next.
 # Hashing this many keys takes as long as one binary search in Python.
 _HASHED_FOR_ONE_SEARCH = 256
+_FINGERPRINT_SECRET = secrets.token_bytes(32)
 
 
 class SortedKeys:
-    """Key columns in key order."""
+    """Key columns in key order. What it works out from them it keeps, and threads may do so twice without harm."""
 
     def __init__(self, columns: Sequence[pa.Array | pa.ChunkedArray]) -> None:
         self.columns: list[pa.Array] = [as_stored(contiguous(column)) for column in columns]
         plain = len(self.columns) == 1 and pa.types.is_integer(self.columns[0].type)
         self.integers: NDArray[Any] | None = integers(self.columns[0]) if plain else None
         self._by_hash: Words | None = None
+        self._fingerprints: Words | None = None
         self._getters: list[Callable[[int], Any]] | None = None
 
     @classmethod
@@ -96,6 +101,21 @@ class SortedKeys:
             self._by_hash = entries
         return self._by_hash
 
+    def fingerprints(self) -> Words:
+        """64 bits for each key. Two different keys share them with a chance of 2**-64, whatever the keys are.
+
+        Each half is a multilinear hash of the key's 32-bit words, a strongly universal family. Its factors are this
+        process's secret, so the values must never be stored or shown.
+        """
+        if self._fingerprints is None:
+            sums = np.tile(_factors(-1, 0)[0], len(self))
+            for number, column in enumerate(self.columns):
+                for place, (rows, words) in enumerate(_words(column)):
+                    low, high = _factors(number, place)
+                    sums[:, rows] += low * (words & 0xFFFFFFFF) + high * (words >> 32)
+            self._fingerprints = sums[0] >> 32 << 32 | sums[1] >> 32
+        return self._fingerprints
+
 
 def _getter(column: pa.Array) -> Callable[[int], Any]:
     """Reads single values several times faster than Arrow's scalars do. Text comes as bytes, which sort the same."""
@@ -115,17 +135,22 @@ def _view(values: NDArray[Any]) -> Sequence[int]:
     return cast(Sequence[int], raw.cast(values.dtype.char))
 
 
+def _words(column: pa.Array) -> Iterator[tuple[Rows, Words]]:
+    """Each word of a column's values in turn, for the rows that have it. Text begins with its length."""
+    if is_bytes(column.type):
+        text = ByteWords(column)
+        yield ALL, text.lengths.view(np.uint64)
+        yield from text.all_words()
+    else:
+        for values in np.atleast_2d(integers(column).T):
+            yield ALL, values.astype(np.uint64)
+
+
 def _hash(columns: Sequence[pa.Array]) -> Words:
     hashes = np.zeros(len(columns[0]), np.uint64)
     for column in columns:
-        if is_bytes(column.type):
-            text = ByteWords(column)
-            hashes = _mix(hashes, text.lengths.view(np.uint64))
-            for rows, words in text.all_words():
-                hashes[rows] = _mix(hashes[rows], words)
-        else:
-            for values in np.atleast_2d(integers(column).T):
-                hashes = _mix(hashes, values.astype(np.uint64))
+        for rows, words in _words(column):
+            hashes[rows] = _mix(hashes[rows], words)
     return hashes * _ODD
 
 
@@ -134,6 +159,13 @@ def _mix(hashes: Words, words: Words) -> Words:
     mixed *= _ODD
     mixed ^= mixed >> 32
     return mixed
+
+
+@lru_cache(4096)
+def _factors(column: int, place: int) -> Words:
+    """For the low and the high half of one word, a factor in each of the two hashes."""
+    digest = hashlib.blake2b(f"{column} {place}".encode(), digest_size=32, key=_FINGERPRINT_SECRET).digest()
+    return np.frombuffer(digest, np.uint64).reshape(2, 2, 1)
 
 
 class IntegerIndex:
@@ -172,7 +204,7 @@ class IntegerIndex:
 
 
 class KeyHashes:
-    """Eight bytes for each key, whatever its size. They rule keys out, but only the keys themselves confirm a match."""
+    """Eight bytes for each key, whatever its size. They rule keys out, but a match has yet to be confirmed."""
 
     def __init__(self, keys: SortedKeys) -> None:
         self._entries = keys.by_hash()

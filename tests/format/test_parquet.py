@@ -1,10 +1,12 @@
-"""Damaged footers."""
+"""Damaged footers, and decoding single pages."""
 
 import gc
 import weakref
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+import pytest
 
 from rtd.errors import CorruptionError
 from rtd.format.parquet import Footer, footer_size
@@ -45,3 +47,28 @@ def test_checking_a_footer_keeps_nothing_alive():
     footer = weakref.ref(Footer(data[-footer_size(data) :], len(data)))
     gc.collect()
     assert footer() is None
+
+
+@pytest.mark.parametrize("version", ["1.0", "2.0"])
+@pytest.mark.parametrize("rows", [[0], [19_999], [999, 1000], [3, 7500, 7501, 18_000]])
+def test_a_few_rows_are_decoded_from_their_pages_alone(version, rows):
+    numbers = np.arange(20_000)
+    table = pa.table(
+        {
+            "nullable": pa.array(numbers, mask=numbers % 3 == 0),
+            "flag": numbers % 7 == 0,
+            "few": pa.array(numbers % 5).cast(pa.string()),
+            "outgrows its dictionary": pa.array(numbers * 1_000_003).cast(pa.string()),
+            "nested": pa.FixedSizeListArray.from_arrays(pa.array(numbers), 1).cast(pa.list_(pa.int64())),
+        }
+    )
+    sink = pa.BufferOutputStream()
+    options = {"max_rows_per_page": 1000, "dictionary_pagesize_limit": 20_000, "data_page_version": version}
+    pq.write_table(table, sink, compression="none", write_page_checksum=True, store_schema=False, **options)
+    # A page that none of the rows needs fails its checksum.
+    data = sink.getvalue().to_pybytes().replace(b"%d" % (12_345 * 1_000_003), b"x" * 11)
+    footer = Footer(data[-footer_size(data) :], len(data))
+    columns = footer.decode({0: data}, 0, table.column_names, pa.array(rows))
+    assert {name: column.to_pylist() for name, column in columns.items()} == table.take(rows).to_pydict()
+    with pytest.raises(CorruptionError):
+        footer.decode({0: data}, 0, table.column_names, pa.array([12_345]))

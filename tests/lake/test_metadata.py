@@ -1,0 +1,99 @@
+"""Metadata has no checksums, so a table must be refused wherever it contradicts itself."""
+
+import json
+
+import pyarrow as pa
+import pytest
+
+from rtd.errors import CorruptionError, RtdError
+from rtd.format.definition import TableDefinition
+from rtd.format.deletion_vectors import decode_index_manifest
+from rtd.format.snapshot import Snapshot
+from rtd.lake.check import check_table
+from tests.simulation.world import simulated
+from tests.support.reading import commit_rows
+from tests.support.tables import definition, scan, tuples
+
+ROWS = sorted(((key, 2 if key < 4 else 1 if key < 8 else 0) for key in range(12)), key=repr)
+
+
+async def with_vectors(world):
+    """Two buckets, each with two files that have dead rows."""
+    catalog = world.catalog()
+    columns = {"k": "INT", "v": "INT"}
+    await catalog.create("t", TableDefinition.from_json(definition(columns, ["k"], options={"bucket": "2"})))
+    table = await catalog.open("t")
+    for value, count in enumerate((12, 8, 4)):
+        await commit_rows(table, {"k": range(count), "v": pa.repeat(value, count)})
+    return catalog, table
+
+
+def path_of(table, name):
+    snapshot = table.version.snapshot
+    inside = {"snapshot": f"snapshot/snapshot-{snapshot.id}", "index": f"manifest/{snapshot.index_manifest}"}
+    return f"default.db/t/{inside[name]}"
+
+
+@pytest.mark.parametrize(("name", "decode"), [("snapshot", Snapshot.decode), ("index", decode_index_manifest)])
+@simulated
+async def test_no_flipped_bit_brings_replaced_rows_back(world, name, decode):
+    catalog, table = await with_vectors(world)
+    path = path_of(table, name)
+    sound = world.store.files[path]
+    decoded = decode(sound)
+    buckets = table.version.buckets
+    refused = 0
+    for bit in range(8 * len(sound)):
+        data = bytearray(sound)
+        data[bit // 8] ^= 1 << bit % 8
+        world.store.files[path] = bytes(data)
+        try:
+            # Many flips change nothing that is decoded, or nothing that a scan goes by.
+            if decode(bytes(data)) != decoded and (opened := await catalog.open("t")).version.buckets != buckets:
+                assert tuples(await scan(opened)) == ROWS, bit
+        except RtdError:
+            refused += 1
+    assert refused > 4 * len(sound)
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda snapshot: snapshot.pop("indexManifest"), "lost the deletion vector"),
+        (lambda snapshot: snapshot.update(totalRecordCount=20), "counts 20 rows"),
+        (lambda snapshot: snapshot.update(id=1), "calls itself snapshot 1"),
+        (lambda snapshot: snapshot.update(timeMillis="soon"), "timeMillis"),
+        (lambda snapshot: snapshot.update(properties={"rtd.ofgset": "1"}), "in place of 'rtd.offset'"),
+    ],
+)
+@simulated
+async def test_a_snapshot_that_contradicts_itself_is_refused(world, edit, message):
+    catalog, table = await with_vectors(world)
+    path = path_of(table, "snapshot")
+    snapshot = json.loads(world.store.files[path])
+    edit(snapshot)
+    world.store.files[path] = json.dumps(snapshot).encode()
+    with pytest.raises(CorruptionError, match=message):
+        await catalog.open("t")
+
+
+@simulated
+async def test_keys_of_later_versions_are_ignored(world):
+    catalog, table = await with_vectors(world)
+    path = path_of(table, "snapshot")
+    world.store.files[path] = json.dumps(json.loads(world.store.files[path]) | {"uuid": "x", "ix": 1}).encode()
+    assert tuples(await scan(await catalog.open("t"))) == ROWS
+
+
+@simulated
+async def test_check_names_every_damaged_file(world):
+    _, table = await with_vectors(world)
+    names = [file.name for files in table.version.buckets.values() for file in (*files.files, *files.indexes)]
+    for number, name in enumerate(names):
+        (path,) = (path for path in world.store.files if path.endswith(name))
+        if number % 2:
+            del world.store.files[path]
+        else:
+            world.store.files[path] = world.store.files[path][:-3]
+    problems = await check_table(table)
+    assert [sum(name in problem for problem in problems) for name in names] == [1] * len(names)
