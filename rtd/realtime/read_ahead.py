@@ -14,6 +14,7 @@ from rtd.units import KIB
 
 _WINDOW_MAX = 32
 _PIECE_BYTES_MIN = 128 * KIB
+_SMALL_JOB_BYTES = 128 * KIB
 
 
 class Job(NamedTuple):
@@ -88,11 +89,16 @@ class _ReadAhead:
         if not self._runs:
             lane = self._next_lane()
             assert lane
-            self._start(lane, await self._share.reserve(self._size(lane.waiting[0])))
+            self._start(lane, await self._reserve(lane.waiting[0]))
         elif self._runs[0].was_dropped:
             self._window = 1
             self._offer_all()
-            self._runs[0].start(await self._share.reserve(self._size(self._runs[0].job)))
+            self._runs[0].start(await self._reserve(self._runs[0].job))
+
+    async def _reserve(self, job: Job) -> Reservation:
+        """A small job is only counted, so that a lookup does not queue behind scans. A stream has one at a time."""
+        size = self._size(job)
+        return self._share.take(size) if job.size <= _SMALL_JOB_BYTES else await self._share.reserve(size)
 
     def _offer_all(self) -> None:
         for run in self._runs:

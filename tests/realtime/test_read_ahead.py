@@ -87,3 +87,14 @@ async def test_an_error_comes_in_its_turn(world):
     with pytest.raises(OSError, match="broken"):
         await anext(batches)
     assert budget.reserved == 0
+
+
+@simulated
+async def test_a_small_job_does_not_wait_for_a_full_share(world):
+    async def one_row():
+        return Step(pa.record_batch({"n": [1]}))
+
+    budget = Budget(256 * MIB)
+    budget.scans.take(budget.scans.limit)
+    assert [len(batch) async for batch in read_ahead([Job(1000, one_row)] * 2, budget.scans, budget.results)] == [1, 1]
+    assert budget.scans.stalls == 0
