@@ -104,7 +104,7 @@ class Flush:
 
         No key is in a run twice, and the bucket's other files hold only older or only newer rows, so no order is lost.
         """
-        run = self._context.engine.merge(concat(batches))
+        run = self._context.engine.merge_batches(batches)
         newest = np.full(run.num_rows, batches[-1].column(SEQUENCE_NUMBER)[-1].as_py(), np.int64)
         at = run.schema.get_field_index(SEQUENCE_NUMBER)
         return run.set_column(at, run.schema.field(at), as_arrow(newest))

@@ -9,8 +9,10 @@ import pyarrow.parquet as pq
 import pytest
 
 from rtd.format import deletion_vectors
+from rtd.format.definition import TableDefinition
 from rtd.lake.version import Bucket
-from rtd.realtime import RealtimeContext, RealtimeWriter, open_table
+from rtd.realtime import RealtimeContext, RealtimeSchemaLayout, RealtimeWriter, open_table
+from rtd.rows.merging import merge_engine
 from tests.support.tables import definition, scan
 
 
@@ -86,3 +88,15 @@ async def test_a_tiny_commit_costs_the_same_whatever_the_size_of_the_table(days,
     assert len(index_lines) == 1
     assert len(looked_at) <= 3  # One bucket: before the commit, after it, and after the lift.
     assert len(await scan(days.table, committed=True)) == 180
+
+
+@pytest.mark.parametrize("options", [{}, {"sequence.field": "v"}, {"ignore-delete": "true"}])
+def test_merging_column_by_column_gives_the_rows_of_a_plain_merge(options):
+    columns = {"k": "INT", "v": "INT", "s": "STRING"}
+    schema = TableDefinition.from_json(definition(columns, ["k"], options=options)).to_schema("", 0)
+    random, count = np.random.default_rng(0), 40_000
+    values = [random.integers(limit, size=count) for limit in (4, 9000, 5)]
+    texts = pa.array(np.arange(count).astype(str), mask=np.arange(count) % 7 == 0)
+    rows = pa.record_batch([np.arange(count), *values, texts], schema=RealtimeSchemaLayout(schema).commit)
+    engine = merge_engine(schema)
+    assert engine.merge_batches([rows.slice(0, 15_000), rows.slice(15_000)]) == engine.merge(rows)

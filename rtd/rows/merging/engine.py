@@ -1,6 +1,7 @@
 """What every merge engine offers."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -9,7 +10,7 @@ from numpy.typing import NDArray
 from rtd.errors import InvalidInputError
 from rtd.format.kinds import KIND_SPELLINGS
 from rtd.format.schema import TableSchema
-from rtd.rows.batches import keep, retractions
+from rtd.rows.batches import concat, keep, retractions
 from rtd.rows.order import Mask
 
 
@@ -27,6 +28,10 @@ class MergeEngine(ABC):
     @abstractmethod
     def merge(self, rows: pa.RecordBatch) -> pa.RecordBatch:
         """One row for each key, in key order. A retraction among them means that the key is absent. Never raises."""
+
+    def merge_batches(self, batches: Sequence[pa.RecordBatch]) -> pa.RecordBatch:
+        """As `merge`, of the batches joined. They hold all of the table's columns."""
+        return self.merge(concat(batches))
 
     @abstractmethod
     def check(self, rows: pa.RecordBatch, kinds: NDArray[np.int8]) -> None:
