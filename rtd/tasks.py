@@ -19,6 +19,8 @@ R = TypeVar("R")
 
 log = logging.getLogger(__name__)
 
+_TIME_RAN_OUT = TimeoutError()
+
 
 def loop_time() -> float:
     """As `anyio.current_time`, at a tenth of the cost, for the paths that every request takes."""
@@ -96,12 +98,14 @@ class Reply(Generic[T]):
         """If the time runs out first, the error of `too_late` becomes the answer."""
         timer = None
         if timeout_s is not None:
-            timer = asyncio.get_running_loop().call_later(timeout_s, lambda: self.fail(too_late()))
+            timer = asyncio.get_running_loop().call_later(timeout_s, self.fail, _TIME_RAN_OUT)
         try:
             await self._given.wait()
         finally:
             if timer:
                 timer.cancel()
+        if self._error is _TIME_RAN_OUT:  # The error is made here, since the timer's callback runs outside any task.
+            self._error = too_late()
         if self._error is not None:
             raise self._error
         return self._value

@@ -24,7 +24,7 @@ from rtd.engine.commands import (
     WriteResult,
 )
 from rtd.engine.feed import ChangeFeed
-from rtd.engine.monitor import Part
+from rtd.engine.monitor import BRIEFLY_S, Part
 from rtd.engine.ownership import Owned, check_free, check_writable, log_of
 from rtd.engine.running import RunningTable
 from rtd.engine.session import Session
@@ -161,7 +161,10 @@ class Table:
         return await buffers.reserve(size)
 
     def _write_is_late(self) -> RtdError:
-        cause = reporting.problem(self._running) or "the log's disk is slow"
+        cause = reporting.problem(self._running)
+        if cause is None:
+            cause = "the log's disk is slow"
+            self._running.monitor.report(Part.LOG, cause, BRIEFLY_S)
         return UnavailableError(f"the write to {self.name} may or may not have been kept: {cause}")
 
     async def progress(self, producer: str) -> int | None:
@@ -347,6 +350,7 @@ class Table:
             self._report_damage(problems[0])
         else:
             self._running.monitor.clear(Part.READ)
+            self._versions.failed_compactions.clear()
         return problems
 
     def _report_damage(self, cause: object) -> None:

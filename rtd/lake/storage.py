@@ -14,6 +14,7 @@ from rtd.backend import Backend, Entry
 from rtd.backoff import Backoff, RetryPolicy
 from rtd.errors import CorruptionError, UnavailableError
 from rtd.tasks import map_concurrently
+from rtd.units import KIB
 
 T = TypeVar("T")
 
@@ -25,6 +26,10 @@ RETRY_NEVER = RetryPolicy(0, 0, give_up_s=0)
 """For a look that will be taken again anyway."""
 RETRY_FOREVER = RetryPolicy(0.05, 5.0)
 """For work that nobody should have to start over."""
+
+# A backend should time out sooner by itself. This is for a plugin that would wait for ever.
+_CALL_S_MAX = 300
+_BYTES_PER_S_MIN = 64 * KIB
 
 
 class MissingFileError(CorruptionError):
@@ -58,7 +63,10 @@ class Storage:
 
     async def read(self, path: str, start: int = 0, end: int | None = None) -> bytes:
         try:
-            return await self._retry("read", path, lambda at: self.backend.read(at, start, end), FileNotFoundError)
+            size = 0 if end is None else end - start
+            return await self._retry(
+                "read", path, lambda at: self.backend.read(at, start, end), FileNotFoundError, size
+            )
         except FileNotFoundError as error:
             raise MissingFileError(f"{self.url}/{path} is missing") from error
 
@@ -73,7 +81,7 @@ class Storage:
         return await self.read_if_present(path) is not None
 
     async def write(self, path: str, data: bytes | memoryview) -> None:
-        await self._retry("write", path, lambda at: self.backend.write(at, data))
+        await self._retry("write", path, lambda at: self.backend.write(at, data), size=len(data))
 
     async def create(self, path: str, data: bytes) -> bool:
         """Whether the file now holds these bytes. One that exists may be our own attempt, whose reply was lost."""
@@ -107,15 +115,23 @@ class Storage:
         await self._retry("delete", path, self.backend.delete)
 
     async def _retry(
-        self, verb: str, path: str, call: Callable[[str], Awaitable[T]], answer: type[OSError] | None = None
+        self,
+        verb: str,
+        path: str,
+        call: Callable[[str], Awaitable[T]],
+        answer: type[OSError] | None = None,
+        size: int = 0,
     ) -> T:
-        """`answer` is the one error that is a reply and not a fault."""
+        """`answer` is the one error that is a reply and not a fault. `size` is the bytes to be moved, if known."""
+        timeout_s = _CALL_S_MAX + size // _BYTES_PER_S_MIN
         backoff = Backoff(self.retry, self._jitter)
         attempts = itertools.count(1)
         try:
             while True:
                 try:
-                    return await call((self._prefix + path).removesuffix("/"))
+                    with anyio.move_on_after(timeout_s):
+                        return await call((self._prefix + path).removesuffix("/"))
+                    raise TimeoutError(f"there was no answer in {timeout_s} s")
                 except OSError as error:
                     if answer and isinstance(error, answer):
                         raise

@@ -58,7 +58,7 @@ class VersionSet:
         self._expired_below = 0
         self._listing_fault: str | None = None
         self._pins: Counter[int] = Counter()
-        # The damage that last stopped each bucket's work. Compactions and `discard_damaged` keep these up to date.
+        # The damage that last stopped each bucket's work. Whoever reads the files again keeps these up to date.
         self.failed_lifts: dict[BucketId, DamagedFileError] = {}
         self.failed_compactions: dict[BucketId, DamagedFileError] = {}
 
