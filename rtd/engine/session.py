@@ -95,8 +95,11 @@ class Session:
     @property
     def is_idle(self) -> bool:
         """Whether closing the table would interrupt nothing, and leave nothing undone."""
-        if self.context.tickets.open or self._versions.oldest_pin or (self.stages and self._versions.failed_lifts):
+        versions = self._versions
+        if self.context.tickets.open or versions.oldest_pin:
             return False
+        if self._monitor.problems() or (self.stages and (versions.failed_lifts or versions.failed_compactions)):
+            return False  # A closed table shows no problem.
         stages = self.stages
         return stages is None or (stages.pipeline.is_idle and stages.committer.is_idle and stages.upkeep.is_idle)
 

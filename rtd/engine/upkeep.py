@@ -84,7 +84,7 @@ class Upkeep:
         return list(self._requests)
 
     def give_way(self) -> None:
-        """Give up a compaction that keeps commits waiting. What it has written is left to the sweep."""
+        """Give up a compaction or a repair that keeps commits waiting. What it has written is left to the sweep."""
         if self._blocking_rewrite:
             self._blocking_rewrite.cancel()
 
@@ -170,13 +170,7 @@ class Upkeep:
             return
         try:
             if isinstance(command, Repair):
-                async with self._committer.files_lock:
-                    with self._versions.pinned(self._versions.version.id):
-                        command.discarded += await damage.discard_damaged(self._versions, self._policy)
-                for name in command.discarded:
-                    log.warning("table %s: discarded %s, which cannot be read", self._versions.name, name)
-                self._monitor.clear(Part.READ)
-                self._monitor.clear(Part.COMPACTION)
+                await self._repair(command)
             elif outcome := await self._compact(partial(compaction.everything, self._versions, self._policy)):
                 outcome.raise_damage()
             else:
@@ -190,6 +184,23 @@ class Upkeep:
             command.fail(error)
         command.reply.succeed(self._versions.version.id or None)
         self._wake.notify()
+
+    async def _repair(self, command: Repair) -> None:
+        versions = self._versions
+        try:
+            async with self._committer.files_lock:
+                with versions.pinned(versions.version.id), anyio.CancelScope() as reading:
+                    self._blocking_rewrite = reading
+                    command.discarded += await damage.discard_damaged(versions, self._policy)
+        finally:
+            self._blocking_rewrite = None
+        if reading.cancelled_caught:
+            command.fail(UnavailableError(f"the repair of {versions.name} gave way to a stop or a change"))
+            return
+        for name in command.discarded:
+            log.warning("table %s: discarded %s, which cannot be read", versions.name, name)
+        self._monitor.clear(Part.READ)
+        self._monitor.clear(Part.COMPACTION)
 
     async def _compact_a_step(self) -> float:
         outcome = await self._compact(partial(compaction.next_step, self._versions, self._candidates, self._policy))

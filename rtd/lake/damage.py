@@ -3,6 +3,8 @@
 from collections.abc import Collection
 from dataclasses import replace
 
+import anyio
+
 from rtd.format.buckets import BucketId
 from rtd.format.data_files import SYSTEM_FIELDS
 from rtd.format.deletion_vectors import DELETION_VECTORS
@@ -53,7 +55,8 @@ async def discard_damaged(
     found = await map_concurrently(lambda bucket: _discard_in(table, bucket, base.bucket(bucket), edit), chosen)
     names = sorted(name for in_bucket in found for name in in_bucket)
     if names:
-        await versions.commit(base, edit, policy)
+        with anyio.CancelScope(shield=True):  # If the rows go, the caller must hear which files had them.
+            await versions.commit(base, edit, policy)
     for bucket in chosen:
         versions.failed_lifts.pop(bucket, None)
         versions.failed_compactions.pop(bucket, None)

@@ -6,8 +6,10 @@ import anyio
 import pyarrow as pa
 import pytest
 
-from rtd.errors import ConflictError, CorruptionError
-from tests.simulation.scenes import FOLDER, rows
+from rtd.errors import ConflictError, CorruptionError, UnavailableError
+from rtd.tasks import task_group
+from tests.simulation.faults import Fault
+from tests.simulation.scenes import FOLDER, rows, until
 from tests.simulation.world import simulated
 from tests.support.daemon import running_server
 from tests.support.tables import create, definition
@@ -163,6 +165,50 @@ async def test_a_table_without_lifts_commits_beside_damage_and_compacts_the_rest
     assert await table.repair() == [scene.name]
     assert await rows(table) == sorted([(1, 3, "new"), (2, 3, "new"), *OTHERS])
     assert scene.engine.problems() == {}
+
+
+@simulated
+async def test_damage_that_a_compaction_met_shows_until_a_check_finds_the_file_restored(world):
+    scene = await Damaged.start(world, key=())
+    await scene.table.write(changes((1, 3, "new")))
+    with pytest.raises(CorruptionError):
+        await scene.table.compact()
+    await anyio.sleep(3 * 3600)
+    assert scene.name in scene.engine.problems()["default.t"]
+    world.store.write(scene.path, scene.backup)
+    assert await scene.table.check() == []
+    assert scene.engine.problems() == {}
+
+
+@simulated
+async def test_damage_that_a_read_met_shows_for_an_hour(world):
+    scene = await Damaged.start(world)
+    with pytest.raises(CorruptionError):
+        await rows(scene.table)
+    await anyio.sleep(3500)
+    assert scene.name in scene.engine.problems()["default.t"]
+
+
+@simulated
+async def test_an_alter_behind_a_long_repair_holds_up_no_write(world):
+    scene = await Damaged.start(world)
+    table = scene.table
+    await table.write(changes((2, 1, "new")))
+    world.random.uniform = lambda low, high: high
+    reading = world.inject(Fault.PAUSE, "a store read .*/p=3/.*/data-")
+
+    async def repair():
+        with pytest.raises(UnavailableError, match="gave way"):
+            await table.repair()
+
+    async with task_group() as tasks:
+        tasks.start_soon(repair)
+        await until(lambda: reading.hits)
+        tasks.start_soon(table.alter, [{"add": {"name": "note", "type": "STRING"}}])
+        await anyio.sleep(0.1)
+        with anyio.fail_after(5):
+            await table.write(changes((2, 2, "new")))
+    assert await table.repair() == [scene.name]
 
 
 @simulated
