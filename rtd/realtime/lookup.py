@@ -43,24 +43,25 @@ async def lookup(view: "TableView", keys: pa.Table | pa.RecordBatch) -> AsyncGen
     """
     compute = view.table.runtime.compute
     schema = view.engine.schema
-    is_few = keys.num_rows <= FEW_KEYS
-    keys = _checked(keys, schema) if is_few else await compute(partial(_checked, keys, schema), 16 * keys.num_rows)
-    if is_few and view.version.hashes_keys(schema) and _names_partition(schema):
-        rows, left = await _at_once(view, keys)
-        if rows is not None:
-            yield rows
-        if not left:
-            return
-        keys = keys.take(as_arrow(np.array(left)))
-    wanted = await compute(partial(_by_bucket, keys, schema, view.version), 16 * keys.num_rows)
-    if view.uncommitted:
-        view = replace(view, uncommitted=await view.uncommitted.narrowed(keys))
-    budget = view.table.budget
-    with ExitStack() as held:
-        jobs = [Job(4 * size_of(part), partial(_locate, view, bucket, part, held)) for bucket, part in wanted]
-        async with aclosing(read_ahead(jobs, budget.scans, budget.results)) as batches:
-            async for rows in batches:
+    with view.ticket:
+        is_few = keys.num_rows <= FEW_KEYS
+        keys = _checked(keys, schema) if is_few else await compute(partial(_checked, keys, schema), 16 * keys.num_rows)
+        if is_few and view.version.hashes_keys(schema) and _names_partition(schema):
+            rows, left = await _at_once(view, keys)
+            if rows is not None:
                 yield rows
+            if not left:
+                return
+            keys = keys.take(as_arrow(np.array(left)))
+        wanted = await compute(partial(_by_bucket, keys, schema, view.version), 16 * keys.num_rows)
+        if view.uncommitted:
+            view = replace(view, uncommitted=await view.uncommitted.narrowed(keys))
+        budget = view.table.budget
+        with ExitStack() as held:
+            jobs = [Job(4 * size_of(part), partial(_locate, view, bucket, part, held)) for bucket, part in wanted]
+            async with aclosing(read_ahead(jobs, budget.scans, budget.results)) as batches:
+                async for rows in batches:
+                    yield rows
 
 
 def _checked(keys: pa.Table | pa.RecordBatch, schema: TableSchema) -> pa.RecordBatch:
