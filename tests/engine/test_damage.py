@@ -225,6 +225,54 @@ async def test_a_check_names_every_file_that_a_repair_would_discard(world):
 
 
 @simulated
+async def test_a_repair_works_lost_deletion_vectors_out_again(world):
+    machine = world.machine()
+    await three_partitions(machine)
+    await (await (await machine.start()).table("t")).write(changes((1, 1, "new")))
+    await machine.stop()
+    (path,) = (path for path in world.store.files if path.startswith(f"{FOLDER}/index/"))
+    world.store.delete(path)
+    engine = await machine.start()
+    table = await engine.table("t")
+    await table.write(changes((1, 2, "new"), (2, 3, "new")))
+    with pytest.raises(CorruptionError, match=Path(path).name):
+        await table.commit()
+    assert await table.repair() == [Path(path).name]
+    assert await rows(table, committed=True) == sorted([(1, 1, "new"), (1, 2, "new"), (2, 3, "new"), *OTHERS])
+    assert (await table.check(), engine.problems()) == ([], {})
+
+
+@simulated
+async def test_an_outage_is_not_taken_for_damage(world):
+    machine = world.machine()
+    await three_partitions(machine)
+    table = await (await machine.start()).table("t")
+    world.inject(Fault.ERROR, "a store read .*/data-", times=None)
+    with pytest.raises(UnavailableError, match="out of reach"):
+        await table.repair()
+    world.heal()
+    assert await table.count() == 6
+
+
+@pytest.mark.parametrize("fault", [Fault.LOST_REPLY, Fault.LATE, Fault.POWER])
+@simulated
+async def test_a_fault_at_a_repairs_snapshot_loses_no_other_row(world, fault):
+    scene = await Damaged.start(world)
+    await scene.upsert()
+    await scene.table.write(changes((1, 3, "uncommitted")))
+    struck = world.inject(fault, "a store create .*snapshot-")
+    if fault == Fault.POWER:
+        with pytest.raises(UnavailableError):
+            await scene.machine.process.call(lambda _: scene.table.repair())
+        await scene.use(await scene.machine.start())
+        await scene.table.repair()
+    else:
+        assert await scene.table.repair() == [scene.name]
+    assert struck.hits
+    assert await rows(scene.table, committed=True) == [(1, 1, "new"), (1, 3, "uncommitted"), *OTHERS]
+
+
+@simulated
 async def test_only_the_owner_may_repair(world):
     scene = await Damaged.start(world)
     await scene.upsert()

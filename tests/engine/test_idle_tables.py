@@ -5,6 +5,7 @@ import asyncio
 import anyio
 import pytest
 
+from rtd.engine.running import RunningTable
 from rtd.errors import ConflictError, NotFoundError
 from rtd.tasks import task_group
 from tests.simulation.scenes import appending, batch, foreign_commit, keyed, keys, lake_rows, until
@@ -137,6 +138,28 @@ async def test_a_closed_table_sees_what_others_did_meanwhile(world):
     assert (await (await engine.table("t")).describe())["primary_key"] == []
     with pytest.raises(NotFoundError):
         await keys(table)
+
+
+@pytest.mark.parametrize("delay_s", [0, 0.0005, 0.002, 0.01])
+@simulated
+async def test_a_write_that_meets_the_closing_is_acknowledged(world, monkeypatch, delay_s):
+    engine, table = await written(world.machine())
+    close = RunningTable._close
+    closing = anyio.Event()
+
+    def noted(*arguments):
+        if ending := close(*arguments):
+            closing.set()
+        return ending
+
+    monkeypatch.setattr(RunningTable, "_close", noted)
+    await closing.wait()
+    if delay_s:
+        await anyio.sleep(delay_s)
+    with anyio.fail_after(1):
+        await table.write(batch((2, "a")))
+    assert await keys(table) == [1, 2]
+    assert engine.problems() == {}
 
 
 @simulated

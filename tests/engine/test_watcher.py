@@ -4,9 +4,10 @@ import anyio
 import pyarrow as pa
 import pytest
 
-from rtd.errors import ConflictError
+from rtd.errors import ConflictError, NotFoundError
+from rtd.format.alteration import altered
 from rtd.tasks import task_group
-from tests.simulation.scenes import EXPIRE_HARD, batch, foreign_commit, keyed, keys, snapshot_ids
+from tests.simulation.scenes import EXPIRE_HARD, FOLDER, batch, foreign_commit, keyed, keys, snapshot_ids
 from tests.simulation.world import simulated
 
 
@@ -53,6 +54,21 @@ async def test_an_owner_is_at_most_two_seconds_behind_a_commit_or_a_takeover(wor
     await after(rival.takeover())
     with pytest.raises(ConflictError, match="owned by"):
         await table.write(batch((3, "a")))
+
+
+@simulated
+async def test_an_owner_in_use_notices_another_engines_alter_and_drop_in_about_ten_seconds(world):
+    table = await owned(world)
+    await use(table, 3)
+    schema = altered(table.schema, [{"add": {"name": "note", "type": "STRING"}}], 0)
+    world.store.write(f"{FOLDER}/schema/schema-1", schema.encode())
+    await use(table, 11.5)
+    assert table.schema.arrow.names == ["k", "v", "note"]
+
+    for path in list(world.store.files):
+        world.store.delete(path)
+    with pytest.raises(NotFoundError):
+        await use(table, 11.5)
 
 
 @simulated
