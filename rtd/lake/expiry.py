@@ -50,8 +50,7 @@ async def expire(versions: VersionSet) -> int:
     doomed = await _gather(partial(_named_by, table), expired)
     doomed |= await _gather(partial(_removed_by, table), snapshots[1:])
     doomed -= await _named_by(table, survivor) | await _tagged(table)
-    if path := offsets_path(versions.version.properties):
-        doomed.discard(path)
+    doomed.discard(await _offsets_in_use_from(versions, survivor) or "")
 
     # Snapshots go first, so that none ever names a missing file. A crash after that leaves only orphans.
     hint = partial(table.storage.write, "snapshot/EARLIEST", str(survivor.id).encode())
@@ -69,6 +68,14 @@ async def expire(versions: VersionSet) -> int:
     if is_full:
         await hint()
     return len(expired)
+
+
+async def _offsets_in_use_from(versions: VersionSet, first: Snapshot) -> str | None:
+    """Another engine's snapshot names no file of offsets, but our next one may name the same as our last."""
+    snapshot: Snapshot | None = first
+    while snapshot and not has_our_properties(snapshot) and versions.version.properties:
+        snapshot = await versions.files.metadata.snapshot(snapshot.id + 1)
+    return offsets_path(snapshot.properties if snapshot else versions.version.properties)
 
 
 async def _gather(paths_of: Callable[[Snapshot], Awaitable[set[str]]], snapshots: Sequence[Snapshot]) -> set[str]:

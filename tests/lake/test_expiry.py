@@ -4,6 +4,7 @@ import anyio
 import pytest
 
 from rtd.errors import CorruptionError, NotFoundError, UnavailableError, UnsupportedError
+from rtd.format.offsets import DurableOffsets
 from rtd.lake import compaction
 from rtd.lake.check import check_table
 from rtd.lake.expiry import ORPHAN_AGE_S, expire, old_files, remove_orphans
@@ -14,6 +15,7 @@ from tests.simulation.scenes import (
     FOLDER,
     add,
     batch,
+    foreign_commit,
     keyed,
     lake_rows,
     lake_table,
@@ -203,3 +205,23 @@ async def test_the_daemon_removes_orphans_by_itself(world):
     await (await keyed(await world.machine().start())).write(batch((1, "x")))
     await anyio.sleep(3700)
     assert not any(path.endswith(orphan.file.name) for path in world.store.files)
+
+
+@simulated
+async def test_expiry_up_to_another_engines_snapshot_spares_the_offsets_that_a_later_one_names(world):
+    Auditor(world)
+    table = await lake_table(world, EXPIRE_HARD, key=())
+
+    async def commit_with_offsets():
+        edit = await staged(table, (0, "0"))
+        edit.offsets = DurableOffsets({}, table.version.offsets.end + 1)
+        await table.commit(table.version, edit)
+
+    await commit_with_offsets()
+    await foreign_commit(world, (1, "1"))
+    await anyio.sleep(2)
+    await table.refresh()
+    await compaction.everything(table).run()
+    await commit_with_offsets()
+    assert await expire(table) == 1
+    assert (await table.version_at(3)).offsets.end == 1
