@@ -25,6 +25,13 @@ from rtd.units import MIB
 from rtd.wal import DiskFullError, LastWrite, Log, Record
 
 _GROUP_BYTES_MAX = 4 * MIB
+_REQUEST_OVERHEAD = 512
+_SYSTEM_BYTES_PER_ROW = 17
+
+
+def overhead_of(rows: pa.RecordBatch) -> int:
+    """The memory that publishing these rows takes, beyond their own bytes."""
+    return _SYSTEM_BYTES_PER_ROW * len(rows) + _REQUEST_OVERHEAD
 
 
 class Pipeline:

@@ -18,12 +18,13 @@ from rtd.engine.committer import Committer, patient
 from rtd.engine.ledger import Ledger
 from rtd.engine.monitor import Monitor
 from rtd.engine.ownership import Owned, Ownership, check_version, check_writable, log_of, policy_of
-from rtd.engine.pipeline import Pipeline
+from rtd.engine.pipeline import Pipeline, overhead_of
 from rtd.engine.shared import Shared
 from rtd.engine.upkeep import Schedule, Upkeep
 from rtd.engine.watcher import Watcher
 from rtd.lake.versions import VersionSet
 from rtd.realtime import ArrowRealtimeStore, RealtimeContext, RealtimeWriter
+from rtd.rows.batches import size_of
 from rtd.rows.evolution import evolve_batch
 from rtd.wal import DamagedLogError, DiskFullError, Log
 
@@ -64,6 +65,7 @@ class Session:
         self._watcher = watcher
         self._monitor = monitor
         self._tasks = tasks
+        self._buffers = shared.budget.buffers
         policy = policy_of(ownership)
         name = log_of(ownership)
         self._log = shared.logs.open(name) if name else None
@@ -138,9 +140,11 @@ class Session:
                 if schema.id != self.schema.id:  # Another engine altered the table.
                     rows = evolve_batch(record.changes.rows, schema.by_id, self.schema.fields)
                     record = replace(record, changes=replace(record.changes, rows=rows))
-                self.stages.pipeline.publish(record)
-                if self.stages.committer.needs_flush:
+                # A commit needs storage, so only the lack of memory is a reason to put off serving for one.
+                size = size_of(record.changes.rows) + overhead_of(record.changes.rows)
+                if self._buffers.used + size > self._buffers.limit and self.stages.committer.needs_flush:
                     await self.stages.committer.commit()
+                self.stages.pipeline.publish(record)
         return None
 
     def start(self, commit_delay_s: float) -> None:

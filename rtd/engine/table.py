@@ -26,6 +26,7 @@ from rtd.engine.commands import (
 from rtd.engine.feed import ChangeFeed
 from rtd.engine.monitor import BRIEFLY_S, Part
 from rtd.engine.ownership import Owned, check_free, check_writable, log_of
+from rtd.engine.pipeline import overhead_of
 from rtd.engine.running import RunningTable
 from rtd.engine.session import Session
 from rtd.engine.state import Closed, Failed, Serving, refusal
@@ -48,8 +49,6 @@ from rtd.tasks import map_concurrently
 from rtd.units import KIB, format_size
 
 PRODUCER_LENGTH_MAX = 200
-_REQUEST_OVERHEAD = 512
-_SYSTEM_BYTES_PER_ROW = 17
 _UNCHECKED_BYTES_MAX = 2 * KIB
 _SMALL_WRITE_BYTES = 64 * KIB
 _LOOKUP_AGE_S_MAX = 0.1
@@ -152,7 +151,7 @@ class Table:
             limit = format_size(budget.request_bytes_max)
             raise TooLargeError(f"the rows take {format_size(size)}, and the limit for one request is {limit}")
         await self._shared.logs.space.wait_for_room(size)
-        size += _SYSTEM_BYTES_PER_ROW * rows.num_rows + _REQUEST_OVERHEAD
+        size += overhead_of(rows)
         buffers = budget.buffers
         # A table that holds next to nothing may overdraw a little, so that a busy or stuck one cannot keep it out.
         is_modest = size <= _SMALL_WRITE_BYTES and 100 * (session.context.building_bytes + size) <= buffers.limit

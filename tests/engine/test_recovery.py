@@ -8,7 +8,7 @@ import pyarrow as pa
 import pytest
 
 from rtd.engine.ledger import PRODUCER_IDLE_S
-from rtd.errors import ConflictError, UnavailableError, UnsupportedError
+from rtd.errors import ConflictError, OverloadedError, UnavailableError, UnsupportedError
 from rtd.tasks import task_group
 from rtd.units import MIB
 from tests.simulation.faults import Fault
@@ -385,3 +385,18 @@ async def test_small_records_overwrite_padding_and_a_fault_there_loses_none(worl
     assert (await keys(await engine.table("t")))[:80] == list(range(80))
     assert engine.problems() == {}
     assert max(len(inode.data) for inode in machine.drive.files(STATE).values()) < 64 * 1024
+
+
+@pytest.mark.parametrize("settings", [{"log_bytes_max": 5 * MIB}, {"memory_bytes": 16 * MIB}])
+@simulated
+async def test_what_filled_the_log_or_memory_in_an_outage_is_served_after_a_restart(world, settings):
+    machine = world.machine(**settings)
+    table = await appending(await machine.start())
+    await table.write(batch((-1, "x")))
+    world.inject(Fault.ERROR, "store (write|create) default.db/t/", times=None)
+    count = 1
+    with suppress(OverloadedError):
+        while True:
+            await table.write(numbered(count, count + 100, "x" * 2000))
+            count += 100
+    assert await (await (await machine.restart()).table("t")).count() == count
