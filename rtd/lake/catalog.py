@@ -7,8 +7,9 @@ from rtd.backend import Backend
 from rtd.budget import Budget
 from rtd.errors import ConflictError, InvalidInputError, NotFoundError, UnsupportedError
 from rtd.format.definition import TableDefinition
+from rtd.format.snapshot import Snapshot
 from rtd.lake.files import TableFiles
-from rtd.lake.metadata import DROP_MARKER, schema_path
+from rtd.lake.metadata import DROP_MARKER, schema_path, snapshot_path
 from rtd.lake.storage import Storage
 from rtd.lake.versions import VersionSet
 from rtd.runtime import Runtime
@@ -33,6 +34,23 @@ def full_name(name: str) -> str:
 
 def _is_part(text: str) -> bool:
     return bool(_PART.fullmatch(text)) and len(text.encode()) <= _PART_BYTES_MAX
+
+
+async def _remove_latecomers(storage: Storage) -> None:
+    """A snapshot or a schema that was on its way during a drop may have arrived after it. No new table must inherit it.
+
+    While any snapshot has its manifest lists, this is a table that has lost its first schema, and all of it is left.
+    """
+    snapshots = [snapshot_path(number) for number in await storage.numbers("snapshot")]
+    schemas = [schema_path(number) for number in await storage.numbers("schema") if number]
+    if not (snapshots or schemas) or await storage.exists(schema_path(0)):
+        return
+    for path in snapshots:
+        snapshot = Snapshot.decode(await storage.read(path))
+        lists = [f"manifest/{name}" for name in (snapshot.base_list, snapshot.delta_list)]
+        if all(await map_concurrently(storage.exists, lists)):
+            return
+    await map_concurrently(storage.delete, [*snapshots, *schemas])
 
 
 class Catalog:
@@ -82,6 +100,7 @@ class Catalog:
         schema = definition.to_schema(self._runtime.uuid(), self._runtime.now_ms())
         await self.finish_drop(name)
         storage = self._storage(name)
+        await _remove_latecomers(storage)
         if await storage.create(schema_path(0), schema.encode()):
             return True
         existing = await self._load(name)

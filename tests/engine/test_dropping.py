@@ -115,3 +115,26 @@ async def test_a_table_can_be_dropped_while_the_disk_is_full(world):
     machine.drive.is_full = True
     await engine.drop_table("t")
     assert world.store.files == {}
+
+
+@pytest.mark.parametrize("late", ["snapshot/snapshot-2", "schema/schema-1"])
+@simulated
+async def test_a_new_table_inherits_nothing_that_arrived_after_the_drop(world, late):
+    engine, table = await written(world.machine())
+    await table.alter([{"add": {"name": "old", "type": "INT"}}])
+    data = world.store.read(f"{FOLDER}/{late}")
+    await engine.drop_table("t")
+    world.store.write(f"{FOLDER}/{late}", data)
+    table = await appending(engine)
+    assert (await keys(table), table.schema.arrow.names) == ([], ["k", "v"])
+
+
+@simulated
+async def test_creating_a_table_deletes_no_snapshot_that_still_has_its_files(world):
+    machine = world.machine()
+    await written(machine)
+    await machine.stop()
+    files = set(world.store.files)
+    world.store.delete(f"{FOLDER}/schema/schema-0")
+    await appending(await machine.start())
+    assert set(world.store.files) == files
