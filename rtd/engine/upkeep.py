@@ -5,6 +5,7 @@ import math
 from collections import deque
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
+from dataclasses import replace
 from functools import partial
 
 import anyio
@@ -16,6 +17,7 @@ from rtd.engine.shared import Shared
 from rtd.errors import NotFoundError, RtdError, UnavailableError
 from rtd.lake import compaction, damage, expiry
 from rtd.lake.compaction import Compaction, Outcome
+from rtd.lake.storage import RETRY_FOREVER
 from rtd.lake.versions import CommitPolicy, StaleError, VersionSet
 from rtd.realtime import RealtimeContext
 from rtd.tasks import Signal, task_group
@@ -61,7 +63,8 @@ class Upkeep:
         self._versions = versions
         self._context = context
         self._committer = committer
-        self._policy = policy
+        # A snapshot of ours that landed unknown to us would restart the table, perhaps in the midst of an outage.
+        self._policy = replace(policy, final_retry=RETRY_FOREVER)
         self._schedule = schedule
         self._shared = shared
         self._monitor = monitor

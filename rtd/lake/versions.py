@@ -36,6 +36,8 @@ class CommitPolicy:
     rebases: bool = True
     """Whether a writer that finds someone else's commit catches up and tries again, or leaves that to its caller."""
     retry: RetryPolicy = RETRY_BRIEFLY
+    final_retry: RetryPolicy | None = None
+    """Replaces `retry` from the moment that the snapshot is sent, after which giving up leaves the outcome unknown."""
 
 
 DEFAULT_POLICY = CommitPolicy()
@@ -153,7 +155,9 @@ class VersionSet:
                 self._check_fence(policy)
             async with self._unless_expired(base.id):
                 successor = await write_metadata(files, self._schema, base, edit, self._commit_user)
-            await self._publish(files, base, successor)
+            if not await self._is_current(files):
+                raise self._changed_after(base)
+            await self._publish(self.files.retrying(policy.final_retry or policy.retry), base, successor)
             self._version = successor
             await write_hints(files, successor.id)
             return successor
@@ -175,15 +179,15 @@ class VersionSet:
             raise ConflictError(f"table {self.name} is owned by the daemon at {properties.get(OWNER_NAME_PROPERTY)}")
 
     async def _publish(self, files: TableFiles, base: Version, successor: Version) -> None:
-        """A number that was used and then expired can be created again, so look at its predecessor on both sides."""
+        """A number that was used and then expired can be created again, so its predecessor is looked at again."""
         assert successor.snapshot
         path = snapshot_path(successor.id)
-        if await self._is_current(files) and await files.storage.create(path, successor.snapshot.encode()):
+        if await files.storage.create(path, successor.snapshot.encode()):
             if await _still_has(files, base):
                 return
             if await _is_stray(files, successor.id):
                 await files.storage.delete(path)
-        raise StaleError(f"table {self.name} was changed by someone else after snapshot {base.id}")
+        raise self._changed_after(base)
 
     async def is_current(self, retry: RetryPolicy = RETRY_BRIEFLY) -> bool:
         """Whether storage is as we last saw it. It takes three requests, side by side, and changes nothing."""
@@ -268,6 +272,9 @@ class VersionSet:
             if await self.files.storage.exists(snapshot_path(snapshot_id)):
                 raise
             raise self._expired(snapshot_id) from error
+
+    def _changed_after(self, base: Version) -> StaleError:
+        return StaleError(f"table {self.name} was changed by someone else after snapshot {base.id}")
 
     def _expired(self, snapshot_id: int) -> StaleError:
         return StaleError(f"snapshot {snapshot_id} of {self.name} was removed while it was being read")

@@ -1,5 +1,7 @@
 """A failed alter, a failed chore or a store that misbehaves stops nothing else, and shows under `problems`."""
 
+from contextlib import suppress
+
 import anyio
 import pytest
 
@@ -256,3 +258,29 @@ async def test_a_first_write_and_an_alter_wait_out_three_seconds_of_slow_down(wo
         slow_down(world)
         await request()
     assert await lake_rows(world) == [(1, "a", None)]
+
+
+@simulated
+async def test_a_compaction_whose_outcome_an_outage_hides_takes_the_table_out_of_no_service(world):
+    machine = world.machine()
+    table = await keyed(await machine.start())
+    for key in range(2):
+        await table.write(batch((key, "x")))
+        await table.commit()
+    lost = world.inject(Fault.LOST_REPLY, "store create .*/snapshot-", times=None)
+    async with task_group() as tasks:
+        tasks.start_soon(compact_if_possible, table)
+        await until(lambda: lost.hits)
+        await anyio.sleep(10)
+        world.inject(Fault.ERROR, "store list", times=None)  # Loading the table again would now fail.
+        for key in range(2, 12):
+            with anyio.fail_after(2.5):
+                await table.write(batch((key, "x")))
+            await anyio.sleep(1)
+        world.heal()
+    assert await keys(table) == list(range(12))
+
+
+async def compact_if_possible(table):
+    with suppress(UnavailableError):
+        await table.compact()
