@@ -4,7 +4,7 @@ import argparse
 
 from tests.simulation.campaign import report
 from tests.simulation.faults import Fault
-from tests.simulation.history import Plan
+from tests.simulation.plan import Plan
 from tests.simulation.sweep import SCRIPTS, at_each_step
 
 parser = argparse.ArgumentParser("python -m tests.simulation", description=__doc__)

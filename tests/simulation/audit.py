@@ -8,6 +8,10 @@ import pyarrow.parquet as pq
 from rtd.format.deletion_vectors import decode_index_manifest
 from rtd.format.manifests import decode_manifest, decode_manifest_list
 from rtd.format.snapshot import Snapshot
+from rtd.lake.metadata import DROP_MARKER
+from tests.simulation.scenes import FOLDER
+
+_COLLECTABLE = re.compile(r"data-|manifest-|index-|.*\.offsets")
 
 
 def _name(path):
@@ -20,27 +24,56 @@ def _read_parquet(data):
 
 
 class Auditor:
-    """For a store with one table. `on_snapshot` gets the (k, v) of each stored row, by level."""
+    """Watches the table t. `on_snapshot` gets the (k, v) of each stored row, by level."""
 
-    def __init__(self, world, on_snapshot=None):
+    def __init__(self, world, on_snapshot=None, on_creation=lambda: None):
         self.latest = 0
-        self._world, self._on_snapshot = world, on_snapshot
-        self._paths, self._decoded, self._needs = {}, {}, {}
+        self.schema_id = 0
+        self._world = world
+        self._on_snapshot = on_snapshot
+        self._on_creation = on_creation
+        self._is_dropped = False
+        self._paths = {}
+        self._decoded = {}
+        self._needs = {}
         world.store.on_change = self._note
 
+    def orphans(self):
+        """The data and metadata files that no snapshot names."""
+        named = set().union(*self._needs.values())
+        return sorted(filter(_COLLECTABLE.match, self._paths.keys() - named))
+
     def _note(self, path):
-        name, exists = _name(path), path in self._world.store.files
+        if not path.startswith(f"{FOLDER}/"):
+            return
+        name = _name(path)
+        exists = path in self._world.store.files
         try:
             if not exists:
                 self._note_removal(name)
                 return
             assert name not in self._needs, f"{name} was overwritten"
             self._paths[name] = path
+            if name == DROP_MARKER:
+                self._is_dropped = True
+                self._needs = {}
+            elif name == "schema-0":
+                self._note_creation()
+            elif name.startswith("schema-"):
+                self.schema_id = int(name[7:])
             # A number that has been used before is a stray, which no reader takes for a commit.
-            if re.fullmatch(r"snapshot-\d+", name) and int(name[9:]) > self.latest:
+            elif re.fullmatch(r"snapshot-\d+", name) and int(name[9:]) > self.latest:
                 self._note_snapshot(name)
         except AssertionError as error:
             self._world.bugs.append(error)
+
+    def _note_creation(self):
+        inherited = [name for name in self._paths if re.fullmatch(r"snapshot-\d+|schema-[1-9]\d*", name)]
+        assert not inherited, f"a new table has {inherited} of a dropped one"
+        self._is_dropped = False
+        self.latest = 0
+        self.schema_id = 0
+        self._on_creation()
 
     def _note_removal(self, name):
         del self._paths[name]
@@ -51,7 +84,10 @@ class Auditor:
     def _note_snapshot(self, name):
         snapshot, needs = Snapshot.decode(self._world.store.files[self._paths[name]]), set()
         assert snapshot.id == self.latest + 1, f"{name} follows snapshot {self.latest}"
-        self.latest, self._needs[name] = snapshot.id, needs
+        self.latest = snapshot.id
+        if self._is_dropped:  # It was on its way when the drop began.
+            return
+        self._needs[name] = needs
 
         def need(file, decode=None):
             assert file in self._paths, f"{name} names the missing file {file}"

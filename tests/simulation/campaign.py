@@ -15,10 +15,13 @@ def play(plan):
     except Exception:
         return Counter(histories=1, failures=1), traceback.format_exc()
     world = history.world
-    figures = Counter(histories=1, steps=len(world.steps), requests=len(history.acknowledged))
-    figures["duplicates"] = sum(result.duplicate for result in history.acknowledged.values())
-    figures["snapshots"] = history.auditor.latest
-    figures["compactions that a commit passed"] = history.compactions_passed
+    lifetimes = history.clients.lifetimes
+    results = [result for life in lifetimes for result in life.acknowledged.values()]
+    figures = history.figures + history.service.judged
+    figures.update(histories=1, steps=len(world.steps), requests=len(results), drops=len(lifetimes) - 1)
+    figures["duplicates"] = sum(result.duplicate for result in results)
+    figures["snapshots"] = history.clients.auditor.latest
+    figures["tables truncated"] = sum(life.is_truncated for life in lifetimes)
     figures["histories with expiry"] = any(" delete " in step and "/snapshot-" in step for step in world.steps)
     figures["logs set aside"] = sum(len(machine.logs(set_aside=True)) for machine in history.machines)
     figures.update(f"{fault} faults" for fault in world.faults.values())

@@ -43,18 +43,26 @@ class Model:
     def definition(self, options):
         partition = ["p"] if self._partitioned else []
         key = [] if self.kind == "append" else ["k", *partition]
-        columns = {"k": "BIGINT", "p": "BIGINT", "v": "BIGINT"}
+        columns = {"k": "BIGINT NOT NULL", "p": "BIGINT", "v": "BIGINT"}
         return definition(columns, key, partition, KINDS[self.kind] | options)
 
     def _deletes(self, request):
         return self.kind in ("deletion-vectors", "merge-on-read") and request.sequence % 3 == 2
 
+    def _keys(self, request):
+        return [*range(OWN_ROWS * request.number, OWN_ROWS * (request.number + 1)), request.producer]
+
     def rows(self, request):
-        keys = [*range(OWN_ROWS * request.number, OWN_ROWS * (request.number + 1)), request.producer]
+        keys = self._keys(request)
         columns = {"k": keys, "p": [key % 2 for key in keys], "v": [request.number] * len(keys)}
         if self._deletes(request):
             columns["_kind"] = ["+I"] * OWN_ROWS + ["-D"]
         return pa.record_batch(columns)
+
+    def keys(self, requests):
+        """Every key that these requests touch."""
+        keys = sorted({key for request in requests for key in self._keys(request)})
+        return pa.record_batch({"k": keys} | ({"p": [key % 2 for key in keys]} if self._partitioned else {}))
 
     def requests_in(self, rows):
         """The requests whose own rows are among these (k, v). Each must be there whole and once."""

@@ -72,14 +72,18 @@ async def lake_rows(world, **arguments):
 
 async def staged(table, *pairs, delete=False):
     """An edit that adds these rows, whose files are written."""
+    return await staged_rows(table, batch(*pairs), [RowKind.DELETE] * len(pairs) if delete else None)
+
+
+async def staged_rows(table, rows, kinds=None):
     context = RealtimeContext(table)
     start = table.version.offsets.end
-    changes = batch(*pairs).append_column(REALTIME_OFFSET, pa.array(range(start, start + len(pairs))))
+    changes = rows.append_column(REALTIME_OFFSET, pa.array(range(start, start + len(rows))))
     async with RealtimeWriter(context) as writer:
-        await writer.write(changes, [RowKind.DELETE] * len(pairs) if delete else None)
+        await writer.write(changes, kinds)
         progress = await writer.prepare_commit_with_progress()
-    (part,) = progress
-    return Edit("APPEND", list(part.files), list(part.changelog))
+    files = [entry for part in progress for entry in part.files]
+    return Edit("APPEND", files, [entry for part in progress for entry in part.changelog])
 
 
 async def add(table, *pairs, delete=False):
@@ -87,8 +91,12 @@ async def add(table, *pairs, delete=False):
     await compaction.lift(table)
 
 
-async def foreign_commit(world, *pairs, delete=False):
-    """Commit as Spark would: with no regard for an owner, and with none of rtd's properties."""
+async def foreign_table(world):
+    """The table as Spark commits to it: with no regard for an owner, and with none of rtd's properties."""
     table = await lake_table(world, user="spark")
     table._version = replace(table.version, properties={}, offsets=DurableOffsets())
-    await add(table, *pairs, delete=delete)
+    return table
+
+
+async def foreign_commit(world, *pairs, delete=False):
+    await add(await foreign_table(world), *pairs, delete=delete)

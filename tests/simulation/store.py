@@ -14,6 +14,8 @@ class Store:
         self.files = {}
         self.modified_ms = {}
         self.requests = 0
+        self.on_their_way = 0
+        """The requests that would change something, and have been sent but have not arrived."""
         self.on_change = lambda path: None
 
     def read(self, path, start=0, end=None):
@@ -73,13 +75,16 @@ class FakeBackend:
         fault = process.step("store", verb, path)
         if fault == Fault.PAUSE:
             await asyncio.sleep(random.uniform(1, 30))
-        if not process.is_alive or process.machine.is_cut_off or fault == Fault.ERROR:
+        if not process.is_alive or not process.reaches(path) or fault == Fault.ERROR:
             await asyncio.sleep(0.05 if process.is_alive else 30)
             raise ConnectionError("the store is out of reach")
         reply = loop.create_future()
+        is_change = verb not in ("read", "list")
+        self._store.on_their_way += is_change
 
         def arrive():
             self._store.requests += 1
+            self._store.on_their_way -= is_change
             try:
                 outcome = getattr(self._store, verb)(path, *arguments), None
             except OSError as error:

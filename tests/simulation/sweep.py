@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from tests.simulation.history import History, Plan
+from tests.simulation.history import History
+from tests.simulation.plan import Plan
 
 SCRIPTS = {
     "short": Plan(1, "append", producers=1, requests=2),

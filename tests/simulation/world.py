@@ -10,7 +10,6 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 from random import Random
-from types import SimpleNamespace
 
 import anyio
 
@@ -44,6 +43,9 @@ class Rule:
         self.hits += self.skip < 0
         return self.skip < 0
 
+    def withdraw(self):
+        self.times = self.hits
+
 
 class World:
     def __init__(self, seed=0):
@@ -57,6 +59,9 @@ class World:
         self.bugs = []
         """Errors that nothing expected, from wherever they could not be raised."""
         self.fault_at = lambda number: None
+        self.spared = None
+        """A regex for the steps and paths that `fault_at` is not asked about, and that no outage cuts off."""
+        self._calm = None
         self._rules = []
         self._processes = []
 
@@ -74,13 +79,29 @@ class World:
         self._rules.append(Rule(fault, pattern, times, skip))
         return self._rules[-1]
 
+    @contextmanager
+    def only(self, fault, pattern, *, on):
+        """In the block these steps are all struck, and `fault_at` strikes no other step of the machine."""
+        rule = self.inject(fault, pattern, times=None)
+        self._calm = on.name
+        try:
+            yield
+        finally:
+            rule.withdraw()
+            self._calm = None
+
+    def spares(self, description):
+        return bool(self.spared and re.search(self.spared, description))
+
     def heal(self):
         self._rules, self.fault_at = [], lambda number: None
 
     def step(self, description):
         number = len(self.steps)
         self.steps.append(description)
-        fault = next((rule.fault for rule in self._rules if rule.claims(description)), None) or self.fault_at(number)
+        fault = next((rule.fault for rule in self._rules if rule.claims(description)), None)
+        if not fault and not self.spares(description) and description.partition(" ")[0] != self._calm:
+            fault = self.fault_at(number)
         if fault:
             self.faults[number] = fault
         return fault
@@ -181,7 +202,9 @@ class _Bystander:
     """Stands in for a process that no fault strikes."""
 
     is_alive = True
-    machine = SimpleNamespace(is_cut_off=False)
+
+    def reaches(self, _):
+        return True
 
     def step(self, *_):
         return None
@@ -254,6 +277,9 @@ class Process:
         self._leaving.set()
         for scope in self._calls:
             scope.cancel()
+
+    def reaches(self, path):
+        return not self.machine.is_cut_off or self.machine.world.spares(path)
 
     def step(self, device, verb, path):
         if not self.is_alive:

@@ -1,0 +1,66 @@
+"""What a history is made of, and how a seed chooses that."""
+
+from dataclasses import dataclass
+from random import Random
+
+from tests.simulation.faults import Fault
+from tests.simulation.model import KINDS
+
+_CHORES = ("commit", "compact", "alter", "truncate", "foreign commit", "burst", "cut off", "rest")
+_RESTARTS = ("stop", "kill", "power", "read-only restart")
+
+
+@dataclass(frozen=True)
+class Plan:
+    seed: int
+    kind: str
+    partitioned: bool = False
+    machines: int = 1
+    producers: int = 2
+    requests: int = 2
+    chores: tuple[str, ...] = ()
+    fault_rate: float = 0
+    fault_kinds: tuple[Fault, ...] = tuple(Fault)
+    fault_devices: tuple[str, ...] = ("disk", "store")
+    is_cramped: bool = False
+    """Whether the log and the memory hold only a few requests."""
+    compaction_s: float = 0
+    """How long each compaction is held up, so that commits pass it."""
+    levels: int = 14
+    has_neighbour: bool = False
+    """Whether the first machine has a second table, whose steps no fault strikes."""
+    sweeps: bool = False
+    """Whether orphans are removed every few seconds."""
+    closes: bool = False
+    """Whether tables are closed after a second without use."""
+    routes_early: bool = False
+    """Whether even a request or two are routed to their buckets in the background."""
+    only_fault: tuple[int, Fault] | None = None
+
+    @classmethod
+    def of(cls, seed):
+        random = Random(f"plan {seed}")
+        machines = random.choice([1, 1, 2])
+        # Nothing fences the deletes of a drop, so it is safe only where no other daemon uses the name.
+        chores = _CHORES + _RESTARTS + (("takeover",) * 4 if machines == 2 else ("drop",))
+        is_cramped = random.random() < 0.15
+        return cls(
+            seed,
+            random.choice(list(KINDS)),
+            partitioned=random.random() < 0.2,
+            machines=machines,
+            producers=random.randint(1, 3),
+            requests=random.randint(2, 4),
+            chores=tuple(random.choices(chores, k=random.randint(1, 4))),
+            fault_rate=random.choice([0.003, 0.01, 0.02, 0.05]),
+            fault_kinds=tuple(random.sample(list(Fault), random.randint(1, len(Fault)))),
+            fault_devices=("store",) if random.random() < 0.2 else ("disk", "store"),
+            is_cramped=is_cramped,
+            compaction_s=random.choice([0, 2, 6]),
+            levels=random.choice([4, 14]),
+            # The log's limit is one for all tables, so a table that fills it does hold up the others.
+            has_neighbour=not is_cramped and random.random() < 0.2,
+            sweeps=random.random() < 0.12,
+            closes=random.random() < 0.12,
+            routes_early=random.random() < 0.5,
+        )
