@@ -95,7 +95,7 @@ class BucketScan:
 
     async def open(self) -> Step:
         scan = self._scan
-        reader = await scan.view.reader(self._bucket, scan.merge_fields, scan.report)
+        reader = await scan.view.reader(self._bucket, scan.merge_fields, scan.report, scan.on_keys)
         self._reader = reader
         self._hidden = reader.dead.copy()
         self._base = reader.matching(reader.base, scan.predicate)

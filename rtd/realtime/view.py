@@ -13,7 +13,7 @@ from rtd.format.buckets import BucketId
 from rtd.format.kinds import SEQUENCE_NUMBER
 from rtd.format.schema import TableSchema
 from rtd.format.types import Field
-from rtd.lake.bucket_reader import BucketReader
+from rtd.lake.bucket_reader import BucketReader, sides
 from rtd.lake.dead_rows import DeadRows
 from rtd.lake.files import TableFiles
 from rtd.lake.report import ScanReport, SourceReport
@@ -177,11 +177,16 @@ class TableView:
         files = self.version.bucket(bucket)
         return replace(files, files=tuple(file for file in files.files if file.level)) if self.hides_level_0 else files
 
-    async def reader(self, bucket: BucketId, fields: Sequence[Field] | None, report: ScanReport) -> BucketReader:
+    async def reader(
+        self, bucket: BucketId, fields: Sequence[Field] | None, report: ScanReport, on_keys: Predicate | None = None
+    ) -> BucketReader:
+        """A caller that reads only files which may match `on_keys` is spared the deletion vectors, if none may."""
         files = self.files(bucket)
-        return BucketReader(
-            self.table, self.engine, bucket, files, await DeadRows.load(self.table, bucket, files), fields, report
-        )
+        if any(file.may_match(on_keys) for file in sides(self.table, self.engine.schema, bucket, files).files):
+            dead = await DeadRows.load(self.table, bucket, files)
+        else:
+            dead = DeadRows(self.table, bucket, files, {})
+        return BucketReader(self.table, self.engine, bucket, files, dead, fields, report)
 
     async def stored(self, bucket: BucketId, hint: Predicate | None, report: SourceReport) -> list[pa.RecordBatch]:
         """The bucket's rows that the snapshot lacks, oldest first, in the store-write schema."""

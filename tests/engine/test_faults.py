@@ -284,3 +284,17 @@ async def test_a_compaction_whose_outcome_an_outage_hides_takes_the_table_out_of
 async def compact_if_possible(table):
     with suppress(UnavailableError):
         await table.compact()
+
+
+@simulated
+async def test_a_scan_of_keys_that_no_file_can_hold_needs_no_storage(world):
+    machine = world.machine()
+    table = await keyed(await machine.start(), {"deletion-vectors.enabled": "true"})
+    for written in (batch((1, "a"), (2, "a")), batch((1, "b"))):
+        await table.write(written)
+        await table.commit()
+    assert any("/index/index-" in path for path in world.store.files)
+    table = await (await machine.restart()).table("t")
+    await table.write(batch((9, "x")))
+    machine.is_cut_off = True
+    assert await keys(table, where="k > 5") == [9]
