@@ -28,9 +28,7 @@ class Runs:
     def flush(self, rows):
         given = pa.schema([*(field.with_nullable(True) for field in self.engine.schema.arrow), ("_kind", pa.string())])
         changes = admit(pa.Table.from_pylist(rows, given), self.engine)
-        stored = self.layout.to_store_write(
-            self.layout.to_input(changes.rows, np.arange(len(rows))), changes.kinds, self.count
-        )
+        stored = self.layout.to_store_write(changes.rows, changes.kinds, np.arange(len(rows)), self.count)
         self.count += len(rows)
         self.runs += self.engine.runs(self.layout.to_commit(stored), self.merged() if self.runs else None)
 
