@@ -5,6 +5,7 @@ import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from decimal import Decimal
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -63,23 +64,28 @@ class Footer:
         self.nbytes = 2048 + 1024 * ends[-1] * (len(self._groups) + 1)
         """Roughly what the parsed footer takes in memory."""
 
+    @cached_property
+    def _strings(self) -> set[str]:
+        return {field.name for field in self.schema if is_bytes(field.type)}
+
     @property
     def groups(self) -> range:
         return range(len(self._groups))
 
-    def rows(self, group: int) -> int:
-        return self.starts[group + 1] - self.starts[group]
+    def rows(self, group: int, count: int = 1) -> int:
+        """Here and below, `count` is a number of adjacent row groups, from `group` on."""
+        return self.starts[group + count] - self.starts[group]
 
     def decoded_size(self, group: int, names: Iterable[str]) -> int:
         """An estimate. A dictionary hides the true size, so each value counts for at least eight bytes."""
         chunks = [self._groups[group].column(leaf) for name in names for leaf in self._leaves[name]]
         return sum(max(chunk.total_uncompressed_size, 8 * chunk.num_values) for chunk in chunks)
 
-    def ranges(self, group: int, names: Iterable[str], gap: int) -> list[Range]:
+    def ranges(self, group: int, names: Iterable[str], gap: int, count: int = 1) -> list[Range]:
         """The bytes that hold these columns, joined where no more than `gap` bytes lie between."""
         ranges: list[Range] = []
-        for leaf in sorted(leaf for name in names for leaf in self._leaves[name]):
-            start, end = self._span(group, leaf)
+        leaves = sorted(leaf for name in names for leaf in self._leaves[name])
+        for start, end in (self._span(number, leaf) for number in range(group, group + count) for leaf in leaves):
             if ranges and 0 <= start - ranges[-1][1] <= gap:
                 start = ranges.pop()[0]
             ranges.append((start, end))
@@ -105,32 +111,34 @@ class Footer:
         return Bounds(_stored(statistics.min_raw, kind), _stored(statistics.max_raw, kind), nulls, rows)
 
     def decode(
-        self, pieces: Pieces, group: int, names: Sequence[str], rows: pa.Array | None = None
+        self, pieces: Pieces, group: int, names: Sequence[str], rows: pa.Array | None = None, count: int = 1
     ) -> dict[str, pa.Array]:
         """These columns of a row group. With `rows`, only the values at those rising indices."""
         try:
             columns: dict[str, pa.Array] = {}
-            if rows is not None and len(rows) <= _PAGED_ROWS_MAX and self.rows(group) >= _PAGED_GROUP_ROWS_MIN:
+            may_skip_pages = count == 1 and self.rows(group) >= _PAGED_GROUP_ROWS_MIN
+            if may_skip_pages and rows is not None and len(rows) <= _PAGED_ROWS_MAX:
                 paged = {name: self._decode_pages(pieces, group, name, integers(rows)) for name in names}
                 columns = {name: column for name, column in paged.items() if column is not None}
             if rest := [name for name in names if name not in columns]:
-                columns |= self._decode_chunks(pieces, group, rest, rows)
+                columns |= self._decode_chunks(pieces, group, rest, rows, count)
             return columns
         except (pa.ArrowException, OSError) as error:
             raise CorruptionError(f"row group {group} is damaged: {error}") from error
 
     def _decode_chunks(
-        self, pieces: Pieces, group: int, names: Sequence[str], rows: pa.Array | None
+        self, pieces: Pieces, group: int, names: Sequence[str], rows: pa.Array | None, count: int
     ) -> dict[str, pa.Array]:
         leaves = sorted(leaf for name in names for leaf in self._leaves[name])
         # Strings of a few distinct values are thinned as numbers, and spelt out afterwards.
         coded = [self._leaves[name][0] for name in names if self._has_few_strings(group, name)]
-        table = self._reader(pieces, coded).read_row_group(group, leaves, use_threads=False)
+        groups = list(range(group, group + count))
+        table = self._reader(pieces, coded).read_row_groups(groups, leaves, use_threads=False)
         if old := [leaf for leaf in leaves if leaf in self._int96]:
-            micros = self._reader(pieces, int96_unit="us").read_row_group(group, old, use_threads=False)
+            micros = self._reader(pieces, int96_unit="us").read_row_groups(groups, old, use_threads=False)
             table = _mend_overflow(table, micros)
-        if table.num_rows != self.rows(group):
-            raise CorruptionError(f"row group {group} has {table.num_rows} rows, and not {self.rows(group)}")
+        if table.num_rows != self.rows(group, count):
+            raise CorruptionError(f"row group {group} has another number of rows than the footer says")
         return {name: _chosen(contiguous(table.column(name)), rows) for name in names}
 
     def _decode_pages(self, pieces: Pieces, group: int, name: str, rows: NDArray[np.intp]) -> pa.Array | None:
@@ -164,7 +172,7 @@ class Footer:
         return batch.column(0).take(indices) if batch is not None and len(batch) > indices[-1] else None
 
     def _has_few_strings(self, group: int, name: str) -> bool:
-        if self.rows(group) < _CODED_ROWS_MIN or not is_bytes(self.schema.field(name).type):
+        if name not in self._strings or self.rows(group) < _CODED_ROWS_MIN:
             return False
         chunk = self._groups[group].column(self._leaves[name][0])
         return bool(chunk.has_dictionary_page and chunk.total_uncompressed_size < 2 * chunk.num_values)

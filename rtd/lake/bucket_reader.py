@@ -122,7 +122,7 @@ class BucketReader:
         opened = await reader.open()
         selection = surviving(reader, opened, group, self.dead, predicate)
         rows = await reader.read(opened, group, fields, selection, bulk=self._bulk)
-        self.report.of_level(reader.file.level).count_part(opened.footer.rows(group), rows.num_rows)
+        self.report.of_level(reader.file.level).count_parts(1, opened.footer.rows(group), rows.num_rows)
         return rows
 
     async def stream(self, files: Iterable[FileReader], fields: Sequence[Field]) -> Source:
@@ -218,10 +218,11 @@ class BucketReader:
 
 
 def surviving(
-    reader: FileReader, opened: OpenFile, group: int, dead: DeadRows, predicate: Predicate | None
+    reader: FileReader, opened: OpenFile, group: int, dead: DeadRows, predicate: Predicate | None, count: int = 1
 ) -> Selection:
-    """The rows of a row group that are not dead, and that pass the predicate."""
-    start, end = opened.footer.starts[group : group + 2]
+    """The rows of `count` adjacent row groups that are not dead, and that pass the predicate."""
+    start = opened.footer.starts[group]
+    end = opened.footer.starts[group + count]
 
     def choose(rows: pa.RecordBatch) -> Indices:
         mask = np.ones(end - start, np.bool_) if predicate is None else flags(predicate.mask(rows)).copy()

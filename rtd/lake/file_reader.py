@@ -235,24 +235,26 @@ class FileReader:
         fields: Sequence[Field],
         selection: Selection | None = None,
         *,
+        count: int = 1,
         bulk: bool = False,
     ) -> pa.RecordBatch:
-        """These fields of one row group, from storage."""
+        """These fields of one row group, or of `count` adjacent ones, from storage."""
         footer = opened.footer
         names = self._names(_needed(fields, selection))
+        total = footer.rows(group, count)
         pieces: Pieces = {0: opened.content} if opened.content else {}
         if not pieces:
-            ranges = footer.ranges(group, names, _GAP_BYTES)
+            ranges = footer.ranges(group, names, _GAP_BYTES, count)
             pieces = dict(zip((start for start, _ in ranges), await map_concurrently(self._fetch, ranges), strict=True))
 
         def decode(wanted: Sequence[Field], rows: pa.Array | None) -> list[pa.Array]:
             stored = self._names(wanted)
-            columns = footer.decode(pieces, group, stored, rows) if stored else {}
-            return evolve(columns, footer.rows(group) if rows is None else len(rows), self._written_fields, wanted)
+            columns = footer.decode(pieces, group, stored, rows, count) if stored else {}
+            return evolve(columns, total if rows is None else len(rows), self._written_fields, wanted)
 
-        work = partial(_selected, decode, footer.rows(group), fields, selection)
+        work = partial(_selected, decode, total, fields, selection)
         try:
-            return await self.table.runtime.compute(work, footer.decoded_size(group, names), bulk=bulk)
+            return await self.table.runtime.compute(work, count * footer.decoded_size(group, names), bulk=bulk)
         except CorruptionError as error:
             raise self._damaged(error) from error
 

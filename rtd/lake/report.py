@@ -15,8 +15,8 @@ class SourceReport:
     rows_passed: int = 0
     """The rows left after deletion vectors and whatever part of the filter was pushed into this source."""
 
-    def count_part(self, rows_read: int, rows_passed: int) -> None:
-        self.parts_read += 1
+    def count_parts(self, parts: int, rows_read: int, rows_passed: int) -> None:
+        self.parts_read += parts
         self.rows_read += rows_read
         self.rows_passed += rows_passed
 

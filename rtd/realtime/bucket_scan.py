@@ -2,12 +2,12 @@
 
 1. `open` fetches the deletion vectors and the footers.
 2. In a primary-key table the overlay is merged, a range of keys to a job. That shows what it replaces in the base.
-3. Each row group of the base is a job of its own.
+3. The base is read, one or a few row groups to a job.
 """
 
 from collections.abc import Sequence
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -32,6 +32,14 @@ if TYPE_CHECKING:
     from rtd.realtime.view import TableView
 
 _MERGE_BYTES_PER_FILE_MAX = 16 * MIB
+_JOINED_BYTES_MAX = 7 * MIB
+_JOINED_GROUPS_MAX = 3  # A dictionary can hide most of a group's size.
+
+
+class _Span(NamedTuple):
+    group: int
+    groups: int
+    size: int
 
 
 class Scan:
@@ -235,18 +243,32 @@ class BucketScan:
         groups = self._reader.matching_groups(file, opened, scan.predicate)
         sizes = [file.decoded_size(opened.footer, group, scan.base_fields) for group in groups]
         scan.decoded_bytes += sum(sizes)
-        return [Job(2 * size, partial(self._group, file, group)) for group, size in zip(groups, sizes, strict=True)]
+        # Python's cost is by the job, so adjacent groups share one. The cache has them one by one, for later scans.
+        may_join = scan.eager and file not in self._scanned_before
+        bytes_max = min(_JOINED_BYTES_MAX, self._share.limit // 16) if may_join else 0
+        spans: list[_Span] = []
+        for group, size in zip(groups, sizes, strict=True):
+            last = spans[-1] if spans else None
+            has_room = last and last.groups < _JOINED_GROUPS_MAX and last.size + size <= bytes_max
+            if last and has_room and last.group + last.groups == group:
+                spans[-1] = _Span(last.group, last.groups + 1, last.size + size)
+            else:
+                spans.append(_Span(group, 1, size))
+        return [Job(2 * span.size, partial(self._groups, file, span.group, span.groups)) for span in spans]
 
-    async def _group(self, file: FileReader, group: int) -> Step:
+    async def _groups(self, file: FileReader, group: int, count: int) -> Step:
         scan = self._scan
         opened = await file.open()
-        selection = surviving(file, opened, group, self._hidden, scan.predicate)
+        selection = surviving(file, opened, group, self._hidden, scan.predicate, count)
         if self._newer_keys and file in self._compared:
             selection = _without_keys(selection, file, list(self._newer_keys.values()))
-        # Rows are worth keeping once they are wanted again, and only if the next scan could find all of them.
-        keeps = file in self._scanned_before and scan.decoded_bytes <= self._table.budget.cache.spare_room
-        rows = await file.scan(opened, group, scan.fields, selection, keeps=keeps)
-        scan.report.of_level(file.file.level).count_part(opened.footer.rows(group), rows.num_rows)
+        if file in self._scanned_before:
+            # Rows are worth keeping once they are wanted again, and only if the next scan could find all of them.
+            keeps = scan.decoded_bytes <= self._table.budget.cache.spare_room
+            rows = await file.scan(opened, group, scan.fields, selection, keeps=keeps)
+        else:
+            rows = await file.read(opened, group, scan.fields, selection, count=count)
+        scan.report.of_level(file.file.level).count_parts(count, opened.footer.rows(group, count), rows.num_rows)
         return Step(rows)
 
 

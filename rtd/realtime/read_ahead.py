@@ -41,7 +41,7 @@ async def read_ahead(
     ahead = _ReadAhead(jobs, share, results, eager)
     try:
         while (rows := await ahead.next_rows()) is not None:
-            with results.take(size_of(rows)):
+            with results.take(ahead.handed_bytes):
                 yield rows
     finally:
         await ahead.close()
@@ -57,6 +57,8 @@ class _ReadAhead:
     """
 
     def __init__(self, jobs: Iterable[Job], share: Share, results: Share, eager: bool) -> None:
+        self.handed_bytes = 0
+        """The size of the rows that `next_rows` last returned."""
         self._share = share
         self._results = results
         self._eager = eager
@@ -75,6 +77,7 @@ class _ReadAhead:
             await first.wait()
             # The more consumers are holding rows, the less the next one gets, so that all together stay within bounds.
             rows = first.take_rows(max(_PIECE_BYTES_MIN, (self._results.limit - self._results.used) // 2))
+            self.handed_bytes = first.taken_bytes
             if first.is_spent:
                 self._retire(self._runs.popleft(), had_rows=rows is not None)
             if rows is not None and rows.num_rows:
@@ -170,6 +173,7 @@ class _Run:
         self.then: Sequence[Job] = ()
         self.was_dropped = False
         self.is_spent = False
+        self.taken_bytes = 0
         self._rows: pa.RecordBatch | None = None
         self._error: Exception | None = None
         self._taken = 0
@@ -182,7 +186,8 @@ class _Run:
 
     def hold(self) -> None:
         self._is_held = True
-        self.reservation.withdraw()
+        if self._rows is not None:
+            self.reservation.withdraw()
 
     def offer(self) -> None:
         self._is_held = False
@@ -201,10 +206,12 @@ class _Run:
         size = self.reservation.size
         if rows is None or not rows.num_rows or (not self._taken and size <= bytes_max):
             self.is_spent = True
+            self.taken_bytes = size
             return rows
         # A slice would keep all the rows in memory.
         piece = copied(rows.slice(self._taken, max(1, rows.num_rows * bytes_max // size)))
         self._taken += piece.num_rows
+        self.taken_bytes = piece.get_total_buffer_size()
         self.is_spent = self._taken == rows.num_rows
         return piece
 

@@ -46,9 +46,9 @@ def decoded(monkeypatch):
     calls = []
     decode = Footer.decode
 
-    def record(footer, pieces, group, names, rows=None):
-        calls.extend((footer.starts[-1], group, name) for name in names)
-        return decode(footer, pieces, group, names, rows)
+    def record(footer, pieces, group, names, rows, count):
+        calls.extend((footer.starts[-1], group + more, name) for more in range(count) for name in names)
+        return decode(footer, pieces, group, names, rows, count)
 
     monkeypatch.setattr(Footer, "decode", record)
     return calls
@@ -119,7 +119,8 @@ async def test_a_first_scan_decodes_each_column_once_though_level_0_replaces_row
         assert table.files.budget.reserved == 0
 
 
-async def test_a_row_group_in_which_nothing_passes_decodes_only_the_filter_s_column(tmp_path, decoded):
+async def test_a_row_group_in_which_nothing_passes_decodes_only_the_filter_s_column(tmp_path, decoded, monkeypatch):
+    monkeypatch.setattr("rtd.realtime.bucket_scan._JOINED_BYTES_MAX", 0)
     filled = await Filled(tmp_path).fill()
     async with filled.open() as table:
         assert (await scan(table, where=f"n = {noise(ROWS)[31_000]}"))["v"].to_pylist() == [31_000]
@@ -221,3 +222,15 @@ async def test_a_damaged_file_fails_only_the_reads_that_need_it(tmp_path, damage
                 await read()
             assert (raised.value.file_name, [raised.value.bucket]) == (path.name, list(table.version.buckets))
         assert table.files.budget.reserved == 0
+
+
+async def test_a_first_scan_reads_adjacent_row_groups_together(tmp_path):
+    create = definition({"k": "BIGINT", "word": "STRING"}, ["k"], options={"bucket": "1"})
+    keys = np.arange(ROWS)
+    rows = pa.table({"k": keys, "word": pa.array(keys // 700).cast(pa.string())})  # Each group's dictionary differs.
+    async with open_table(tmp_path, "t", create=create) as table:
+        await commit_rows(table, rows)
+    async with open_table(tmp_path, "t") as table:
+        found = await scan(table, where="k % 2 = 0")
+    assert found.to_pydict() == rows.take(keys[::2]).to_pydict()
+    assert len(found.to_batches()) == ROWS // GROUP_ROWS // 3
