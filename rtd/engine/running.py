@@ -418,9 +418,12 @@ class RunningTable:
             # have landed, the tenure counts as given up: claiming the next one shuts out a snapshot still on its way.
             claimant = self._claimant
             self._claimant = self.shared.runtime.uuid()
+            sent = self.versions.snapshots_sent
             try:
                 await self.versions.commit(base, edit, policy_of(session.ownership))
             except UnavailableError as error:
+                if self.versions.snapshots_sent == sent:
+                    self._claimant = claimant
                 command.fail(error)
             else:
                 self._claimant = claimant

@@ -58,6 +58,7 @@ class VersionSet:
         self._commit_user = f"rtd-{files.runtime.uuid()}"
         self._changing = anyio.Lock(fast_acquire=True)
         self._expired_below = 0
+        self._snapshots_sent = 0
         self._listing_fault: str | None = None
         self._pins: Counter[int] = Counter()
         # The damage that last stopped each bucket's work. Whoever reads the files again keeps these up to date.
@@ -82,6 +83,11 @@ class VersionSet:
     def is_changing(self) -> bool:
         """Whether a commit or a refresh is under way, so that storage may be ahead of `version`."""
         return self._changing.locked()
+
+    @property
+    def snapshots_sent(self) -> int:
+        """A commit that fails without raising this count has surely had no effect."""
+        return self._snapshots_sent
 
     async def settled(self) -> None:
         """Wait for the commit or refresh that is under way."""
@@ -157,6 +163,7 @@ class VersionSet:
                 successor = await write_metadata(files, self._schema, base, edit, self._commit_user)
             if not await self._is_current(files):
                 raise self._changed_after(base)
+            self._snapshots_sent += 1
             await self._publish(self.files.retrying(policy.final_retry or policy.retry), base, successor)
             self._version = successor
             await write_hints(files, successor.id)

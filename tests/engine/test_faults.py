@@ -298,3 +298,17 @@ async def test_a_scan_of_keys_that_no_file_can_hold_needs_no_storage(world):
     await table.write(batch((9, "x")))
     machine.is_cut_off = True
     assert await keys(table, where="k > 5") == [9]
+
+
+@simulated
+async def test_writes_go_on_after_a_truncate_that_an_outage_stopped_before_its_snapshot(world):
+    machine = world.machine()
+    table = await keyed(await machine.start())
+    await table.write(batch((1, "x")))
+    await table.commit()
+    machine.is_cut_off = True
+    with pytest.raises(UnavailableError):
+        await table.truncate()
+    await table.write(batch((2, "x")))
+    machine.is_cut_off = False
+    assert await keys(table) == [1, 2]
