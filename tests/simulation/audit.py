@@ -26,12 +26,12 @@ def _read_parquet(data):
 class Auditor:
     """Watches the table t. `on_snapshot` gets the (k, v) of each stored row, by level."""
 
-    def __init__(self, world, on_snapshot=None, on_creation=lambda: None):
+    def __init__(self, world, on_snapshot=None, on_schema=lambda number: None):
         self.latest = 0
         self.schema_id = 0
         self._world = world
         self._on_snapshot = on_snapshot
-        self._on_creation = on_creation
+        self._on_schema = on_schema
         self._is_dropped = False
         self._paths = {}
         self._decoded = {}
@@ -57,10 +57,11 @@ class Auditor:
             if name == DROP_MARKER:
                 self._is_dropped = True
                 self._needs = {}
-            elif name == "schema-0":
-                self._note_creation()
             elif name.startswith("schema-"):
                 self.schema_id = int(name[7:])
+                if not self.schema_id:
+                    self._note_creation()
+                self._on_schema(self.schema_id)
             # A number that has been used before is a stray, which no reader takes for a commit.
             elif re.fullmatch(r"snapshot-\d+", name) and int(name[9:]) > self.latest:
                 self._note_snapshot(name)
@@ -72,8 +73,6 @@ class Auditor:
         assert not inherited, f"a new table has {inherited} of a dropped one"
         self._is_dropped = False
         self.latest = 0
-        self.schema_id = 0
-        self._on_creation()
 
     def _note_removal(self, name):
         del self._paths[name]

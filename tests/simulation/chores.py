@@ -50,7 +50,7 @@ class Chores:
         columns = [f"a{number}", f"b{number}"]
         life.alters.append(set(columns))
         changes = [{"add": {"name": column, "type": "INT"}} for column in columns]
-        with self._service.excusing(self._machines):
+        with self._service.pausing_writes(machine):
             await self._clients.call(machine, lambda table: table.alter(changes))
         life.columns[machine].update(columns)
 
@@ -58,11 +58,15 @@ class Chores:
         life = self._clients.life
         before = life.committed | (set() if life.is_taken_over else life.present[machine])
         life.truncates_in_doubt += 1
+        first_step = len(self._world.steps)
         try:
-            with self._service.excusing(self._machines):
+            with self._service.pausing_writes(machine):
                 await self._clients.call(machine, lambda table: table.truncate())
         except RtdError as error:
             life.truncates_in_doubt -= error.status < 500
+            # A snapshot that may still arrive would take the offset of the next write, so none can be taken.
+            if any(f"create {FOLDER}/snapshot/" in step for step in self._world.steps[first_step:]):
+                self._service.excuse(machine)
             raise
         life.truncates_in_doubt -= 1
         assert before <= life.erased.keys(), f"a truncate has left {sorted(before - life.erased.keys())}"
@@ -87,13 +91,12 @@ class Chores:
         life = self._clients.life
         request = requests_of(number)[0]
         self._clients.in_doubt[request] += 1
-        with self._service.excusing(self._machines):
-            while request not in life.visible_outside and request not in life.erased:
-                with suppress(StaleError, MissingFileError):  # The owner has committed or expired in between.
-                    table = await foreign_table(self._world)
-                    if request not in life.committed:
-                        await table.commit(table.version, await staged_rows(table, self._model.rows(request)))
-                    await compaction.lift(table)
+        while request not in life.visible_outside and request not in life.erased:
+            with suppress(StaleError, MissingFileError):  # The owner has committed or expired in between.
+                table = await foreign_table(self._world)
+                if request not in life.committed:
+                    await table.commit(table.version, await staged_rows(table, self._model.rows(request)))
+                await compaction.lift(table)
 
     async def burst(self, machine, number):
         """Small writes that arrive at once are checked together, and the bad one must fail alone."""
@@ -110,7 +113,7 @@ class Chores:
 
     async def takeover(self, machine, _):
         self._clients.life.is_taken_over = True
-        with self._service.excusing(self._machines):
+        with self._service.pausing_writes(machine):
             await self._clients.call(machine, lambda table: table.takeover())
 
     async def stop(self, machine, _):

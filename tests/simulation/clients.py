@@ -9,6 +9,7 @@ import pyarrow as pa
 from rtd.errors import ConflictError, InvalidInputError, NotFoundError, RtdError
 from rtd.format.definition import TableDefinition
 from rtd.lake.storage import MissingFileError
+from rtd.lake.version import TENURE_PROPERTY
 from rtd.tasks import Signal
 from tests.simulation.audit import Auditor
 from tests.simulation.lifetime import Expected, Lifetime
@@ -27,7 +28,7 @@ class Clients:
     """A new lifetime begins whenever the store gets a first schema for the table."""
 
     def __init__(self, plan, world, model, machines, service):
-        self.auditor = Auditor(world, self._note_snapshot, self._note_creation)
+        self.auditor = Auditor(world, self._note_snapshot, self._note_schema)
         self.lifetimes = []
         self.all_requests = []
         """Every request that the history may ever make, so that a lookup can ask for all keys."""
@@ -39,16 +40,24 @@ class Clients:
         self._machines = machines
         self._service = service
         self._written = Signal()
+        self._tenure = None
 
     @property
     def life(self):
         return self.lifetimes[-1]
 
-    def _note_creation(self):
-        assert not self.lifetimes or self.life.is_being_dropped, "the table was created twice"
-        self.lifetimes.append(Lifetime(self._model))
+    def _note_schema(self, number):
+        self._service.note_outside_change()
+        if number == 0:
+            assert not self.lifetimes or self.life.is_being_dropped, "the table was created twice"
+            self.lifetimes.append(Lifetime(self._model))
 
     def _note_snapshot(self, snapshot, files):
+        # Another engine's snapshot names no tenure, and a takeover's a new one.
+        tenure = snapshot.properties.get(TENURE_PROPERTY)
+        if tenure is None or tenure != self._tenure:
+            self._service.note_outside_change()
+        self._tenure = tenure
         self.life.note_snapshot(snapshot, files)
         self._check_not_refused(self.life.committed)
 

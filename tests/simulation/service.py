@@ -30,6 +30,7 @@ class Service:
         self._duties = {}
         """The process that is on duty, and since when."""
         self._excused_until = defaultdict(float)
+        self._paused_until = defaultdict(float)
         self._full_disks = Counter()
         self._struck = Signal()
 
@@ -51,6 +52,22 @@ class Service:
     def is_on_duty(self, machine, table="t"):
         duty = self._duties.get((machine, table))
         return duty is not None and duty[0].is_alive
+
+    def note_outside_change(self):
+        """A daemon that did not make the change has to load the table again."""
+        self._duties = {key: duty for key, duty in self._duties.items() if key[1] != "t"}
+
+    @contextmanager
+    def pausing_writes(self, machine):
+        """Writes to t may wait for the block, and their bound counts from its end."""
+        self._paused_until[machine, "t", "write"] = math.inf
+        try:
+            yield
+        except anyio.get_cancelled_exc_class():  # The daemon is still at it.
+            self.excuse(machine)
+            raise
+        finally:
+            self._paused_until[machine, "t", "write"] = anyio.current_time()
 
     def excuse(self, machine, table="t", for_s=0):
         self._duties.pop((machine, table), None)
@@ -84,7 +101,7 @@ class Service:
             has_room = not self._is_cramped and full_disks == self._full_disks[machine]
             is_on_duty = self.is_on_duty(machine, table) and duty is self._duties.get((machine, table))
             if is_on_duty and (has_room or verb != "write") and applies():
-                took_s = anyio.current_time() - began
+                took_s = anyio.current_time() - max(began, self._paused_until[machine, table, verb])
                 call = f"out of service: a {verb} of {table} on {machine.name} at {began:.1f} s"
                 assert not failure, f"{call} failed: {failure}"
                 assert took_s <= _BOUNDS_S[table], f"{call} took {took_s:.1f} s"
