@@ -167,6 +167,10 @@ def sweeping_beside_a_commit(patch):
     patch.setattr(Upkeep, "_remove_orphans", sweep)
 
 
+def without_sweeping(patch):
+    patch.setattr(expiry, "_is_collectable", lambda _: False)
+
+
 def failing_small_writes_together(patch):
     patch.setattr("rtd.engine.pipeline.InvalidInputError", ())
 
@@ -193,6 +197,7 @@ OUTAGES = Plan(0, "append", requests=4, fault_rate=0.05, fault_kinds=(Fault.OUTA
         (committing_before_serving, RESTARTS, "out of service after a restart"),
         (with_one_commit_at_a_time, replace(OUTAGES, has_neighbour=True), "out of service: a commit of u"),
         (sweeping_beside_a_commit, replace(OUTAGES, sweeps=True, fault_kinds=(Fault.PAUSE,)), "names the missing file"),
+        (without_sweeping, Plan(0, "append", sweeps=True), "orphans are left"),
         (failing_small_writes_together, Plan(0, "sum", chores=("burst",)), "null is not allowed"),
     ],
 )
