@@ -22,6 +22,7 @@ from rtd.wal import Log
 
 _LIFT_RETRY_S = 300.0
 _PLAIN_BYTES_MAX = 64 * MIB
+_THIN_BUCKET_BYTES = MIB
 _SHARE_WORTH_A_COMMIT = 1000
 """While others wait for room, a table commits early if it holds one part in this many."""
 
@@ -127,7 +128,9 @@ class Committer:
             return True
         if buffers.contended and building_bytes * _SHARE_WORTH_A_COMMIT >= buffers.limit:
             return True
-        if 2 * buffers.used > buffers.limit and 10 * building_bytes > buffers.used:
+        # A commit costs a file for each bucket, so rows that are spread thinly are left to gather for longer.
+        is_thin = building_bytes < _THIN_BUCKET_BYTES * len(self._context.buckets)
+        if buffers.used > (0.75 if is_thin else 0.5) * buffers.limit and 10 * building_bytes > buffers.used:
             return True
         if space.contended or (2 * space.live_bytes > space.limit and 10 * self._log.size > space.live_bytes):
             return True
