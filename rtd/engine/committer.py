@@ -82,7 +82,9 @@ class Committer:
 
     def request(self, command: Commit, *, is_urgent: bool = False) -> None:
         """Answer the command once its rows are committed. An urgent one cuts short the pause after a failed commit."""
-        if command.end <= self.committed and not self._is_first and not self._hidden:
+        # A write that found the disk full may have left a segment without rows, which only a commit trims.
+        has_empty_segment = any(segment.end <= self.committed for segment in self._log.segments[:1])
+        if command.end <= self.committed and not (self._is_first or self._hidden or has_empty_segment):
             self._answer(command)
             return
         self._requests = [*(other for other in self._requests if not other.reply.is_given), command]

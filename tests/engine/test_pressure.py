@@ -197,3 +197,18 @@ async def test_cancelled_writes_and_abandoned_scans_hold_nothing(world):
     await table.commit()
     assert await table.count() % 10 == 0
     assert engine.budget.reserved == 0
+
+
+@simulated
+async def test_a_stop_sets_no_log_aside_whose_only_write_found_the_disk_full(world):
+    machine = world.machine()
+    engine = await machine.start()
+    table = await keyed(engine)
+    await table.takeover()
+    await table.count()
+    world.inject(Fault.OUTAGE, r"disk sync-folder .*/1-[^/]*$")
+    with pytest.raises(UnavailableError, match="nothing was kept"):
+        await table.write(batch((1, "x")))
+    await machine.stop()
+    assert engine.left_uncommitted == []
+    assert machine.logs(set_aside=True) == machine.logs(set_aside=False) == []
