@@ -30,6 +30,7 @@ from tests.simulation.world import World
 
 _FAULTY_S_MAX = 90
 _RECOVERY_S_MAX = 300
+_PAUSE_S_MAX = 31
 _PROBES = [Request(9, sequence) for sequence in range(2)]
 _PLANTED_ORPHAN = f"{FOLDER}/manifest/manifest-orphan"
 
@@ -260,7 +261,9 @@ class History:
         life = clients.life
         if self.plan.sweeps:
             self.world.store.write(_PLANTED_ORPHAN, b"")
-        await anyio.sleep(LATE_S_MAX)
+        # A write whose caller has given up may still be held by a pause, and must not land after the last commit.
+        is_any_abandoned = (+clients.in_doubt).keys() - life.acknowledged.keys() - life.committed
+        await anyio.sleep(_PAUSE_S_MAX if is_any_abandoned else LATE_S_MAX)
         for machine in self.machines:
             await clients.persist(lambda _, machine=machine: self._settle(machine))
         for machine in self.machines:
