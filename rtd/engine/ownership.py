@@ -8,13 +8,16 @@ A tenure's name is its epoch and a *claimant*: a random id that a running table 
 claim of its own, even one whose reply was lost. Taking a new id gives the tenure up.
 """
 
+import logging
 from dataclasses import dataclass
 
 from rtd.errors import ConflictError, UnsupportedError
 from rtd.lake.expiry import hold_snapshots_from
 from rtd.lake.version import FLOOR_PROPERTY, OWNER_NAME_PROPERTY, TENURE_PROPERTY, Edit
 from rtd.lake.versions import CommitPolicy, VersionSet
-from rtd.wal import LogName, Logs
+from rtd.wal import DiskFullError, LogName, Logs
+
+logger = logging.getLogger(__name__)
 
 _VERSION = "1"
 _VERSION_PROPERTY = "rtd.version"
@@ -91,7 +94,11 @@ async def resume(versions: VersionSet, logs: Logs, claimant: str) -> Ownership:
         elif name.tenure == tenure:
             ownership = Owned(name) if claimed_by == claimant else Inherited(name)
         elif not epoch.isdecimal() or int(epoch) <= _epoch(versions):
-            await logs.set_aside(name, f"the table has since been claimed by {owner or 'another daemon'}")
+            reason = f"the table has since been claimed by {owner or 'another daemon'}"
+            try:
+                await logs.set_aside(name, reason)
+            except DiskFullError as error:  # No snapshot can name this log again, so it may wait for a later session.
+                logger.error("%s. It may hold acknowledged rows that are not in the table, since %s", error, reason)
         else:  # A claim whose outcome was unknown can still land, so an empty log must wait for it.
             await logs.set_aside(name, "storage has no record of its claim", keep_empty=True)
     return ownership

@@ -98,7 +98,12 @@ class Logs:
         folder = self._folder(name)
         if await self._runtime.block(partial(segment_paths, state.disk, folder)):
             self._losses[name.table] += 1  # First, since a move that fails may have happened all the same.
-            target = await self._runtime.block(partial(state.set_aside, name.table, folder))
+            try:
+                target = await self._runtime.block(partial(state.set_aside, name.table, folder))
+            except OSError as error:
+                if not is_disk_full(error):
+                    raise
+                raise DiskFullError(f"cannot set the log in {folder} aside: {error.strerror}") from error
             logger.error(
                 "set a log of %s aside, because %s. It may hold acknowledged rows that are not in the table. "
                 "It is now at %s, and `rtd log export` gets its rows out",

@@ -11,7 +11,7 @@ from rtd.errors import OverloadedError, TooLargeError, UnavailableError
 from rtd.tasks import map_concurrently, task_group
 from rtd.units import KIB, MIB
 from tests.simulation.faults import Fault
-from tests.simulation.scenes import appending, batch, keyed, keys, lake_rows, numbered, snapshot_ids, until
+from tests.simulation.scenes import appending, batch, keyed, keys, lake_rows, logged_keys, numbered, snapshot_ids, until
 from tests.simulation.world import STATE, simulated
 from tests.support.daemon import Daemon
 
@@ -212,3 +212,18 @@ async def test_a_stop_sets_no_log_aside_whose_only_write_found_the_disk_full(wor
     await machine.stop()
     assert engine.left_uncommitted == []
     assert machine.logs(set_aside=True) == machine.logs(set_aside=False) == []
+
+
+@simulated
+async def test_a_former_owner_serves_reads_while_its_disk_has_no_room_to_set_its_log_aside(world):
+    machine = world.machine()
+    await (await keyed(await machine.start())).write(batch((1, "x")))
+    machine.crash()
+    successor = await (await world.machine("b").start()).table("t")
+    await successor.takeover()
+    await successor.commit_write(await successor.write(batch((2, "x"))))
+    machine.drive.is_full = True
+    assert await keys(await (await machine.start()).table("t")) == [2]
+    machine.drive.is_full = False
+    await machine.restart()
+    assert logged_keys(machine.logs(set_aside=True)) == [1]

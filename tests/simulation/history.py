@@ -277,6 +277,9 @@ class History:
         aside = [log for machine in self.machines for log in machine.logs(set_aside=True)]
         is_explained = life.is_taken_over or len(clients.lifetimes) > 1
         assert is_explained or not aside, f"set aside without a takeover or a drop: {aside}"
+        for machine in self.machines:  # On a full disk a former owner's log stays where it is, and an error names it.
+            logs = machine.logs(set_aside=False)
+            aside += [log for log in logs if any(f"log in {log.path} aside" in said for said in self.world.messages)]
         for log in aside if life.is_taken_over else ():
             found |= self.model.requests_in(pairs(log.changes()))
         lost = life.acknowledged.keys() - found - life.erased.keys()
