@@ -31,7 +31,7 @@ _PER_TABLE = (
     (GaugeMetricFamily, "offset", "offset", "The end of the acknowledged rows."),
     (GaugeMetricFamily, "committed_offset", "committed_offset", "The end of the committed rows."),
 )
-SHARES = ("requests", "buffers", "scans", "upkeep", "queries")
+SHARES = ("requests", "buffers", "scans", "upkeep", "queries", "loads", "results")
 
 
 class Metrics:

@@ -5,18 +5,31 @@ import os
 import re
 import shutil
 import subprocess
+from importlib.resources import files
 from pathlib import Path
 
 import jsonschema
 import openapi_spec_validator
 from prometheus_client.parser import text_string_to_metric_families
 
+from rtd.budget import Budget, Share
 from rtd.rows.media import JSON
 from rtd.server.app import ROUTES
 from rtd.units import MIB
 from tests.server.samples import ORDERS, ROWS, metric
 from tests.support.daemon import Daemon, running_server
 from tests.support.prerequisites import ROOT, require
+
+
+def test_every_share_of_the_budget_is_shown(http):
+    budget = Budget(64 * MIB)
+    limits = {name: share.limit for name, share in vars(budget).items() if isinstance(share, Share)}
+    del limits["compactions"]  # It is a part of upkeep.
+    shown = http.get("/v1/status").ok()["memory"]["shares"]
+    assert {name: share["limit"] for name, share in shown.items()} == limits
+    assert {name: metric(http, "rtd_memory_limit_bytes", share=name) for name in limits} == limits
+    styles = (files("rtd.server") / "page" / "status.css").read_text()
+    assert [name for name in limits if f".{name} {{ --ink" not in styles] == []
 
 
 def test_metrics_follow_writes_duplicates_and_commits(http, orders):
