@@ -121,9 +121,12 @@ def _index_to_record(index: IndexFile) -> Record:
 def _index_from_record(line: Record) -> IndexFile:
     listed = line.get("_DELETIONS_VECTORS_RANGES")
     ranges = {place["f0"]: VectorRange(place["f1"], place["f2"], place.get("_CARDINALITY")) for place in listed or ()}
+    if len({place.offset for place in ranges.values()}) != len(listed or ()):
+        raise ValueError(f"{line['_FILE_NAME']} lists a data file or a deletion vector twice")
+    # A writer may count the vectors wrongly, so the row count only tells whether there should be any.
     is_vectors = line["_INDEX_TYPE"] == DELETION_VECTORS
-    if len({place.offset for place in ranges.values()}) != (line["_ROW_COUNT"] if is_vectors else 0):
-        raise ValueError(f"{line['_FILE_NAME']} has the wrong number of deletion vectors for its type and row count")
+    if (ranges and not is_vectors) or (is_vectors and line["_ROW_COUNT"] and not ranges):
+        raise ValueError(f"the type and row count of {line['_FILE_NAME']} do not fit its deletion vectors")
     return IndexFile(
         bucket=BucketId(line["_PARTITION"], line["_BUCKET"]),
         type=line["_INDEX_TYPE"],

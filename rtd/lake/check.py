@@ -56,6 +56,8 @@ async def check_table(versions: VersionSet) -> list[str]:
 async def _check_metadata(table: TableFiles, version: Version) -> AsyncIterator[str]:
     if version.snapshot is None:
         return
+    if version.snapshot.total_rows not in (version.rows, None):
+        yield f"snapshot {version.id} counts {version.snapshot.total_rows} rows, and its files have {version.rows}"
     try:
         for manifest in await table.metadata.manifests(version.snapshot):
             table.metadata.forget(manifest.name)

@@ -60,10 +60,7 @@ class _Draft:
         delta = await self._manifest(edit.entries)
         changelog = await self._manifest(edit.changelog)
         properties = self._properties()
-        delta_rows = sum(entry.file.rows if entry.adds else -entry.file.rows for entry in edit.entries)
-        rows_before = previous.total_rows if previous else 0
-        if rows_before is None:
-            rows_before = sum(file.rows for bucket in base.buckets.values() for file in bucket.files)
+        delta_rows = edit.delta_rows
         snapshot = Snapshot(
             id=base.id + 1,
             schema_id=self._schema.id,
@@ -76,7 +73,7 @@ class _Draft:
             commit_identifier=self._identifier(),
             kind=edit.kind,
             time_ms=self._time_ms(),
-            total_rows=rows_before + delta_rows,
+            total_rows=base.rows + delta_rows,
             delta_rows=delta_rows,
             watermark=previous.watermark if previous else None,
             statistics=previous.statistics if previous and previous.schema_id == self._schema.id else None,

@@ -158,13 +158,53 @@ class Metadata:
         place = f"{self._storage.url}/{snapshot_path(snapshot.id)}"
         has_vectors = self._schemas[max(self._schemas)].options.deletion_vectors
         size = _ENTRY_BYTES * len(version.buckets)
-        if fault := await self._runtime.compute(partial(_contradiction, snapshot, version, has_vectors), size):
+        if has_vectors and (fault := await self._runtime.compute(partial(_stray_vector, snapshot, version), size)):
             raise CorruptionError(f"{place}: {fault}")
+        rows = await self._runtime.compute(lambda: version.rows, size)
+        if snapshot.total_rows not in (rows, None):
+            # Some writers count wrongly, and others carry their totals forward. So this alone is no proof of damage.
+            miscount = f"{place}: it counts {snapshot.total_rows} rows, and its files have {rows}"
+            if cause := await self._damaged_manifest(version) or await self._mistaken_list(snapshot, rows):
+                raise CorruptionError(f"{miscount}, since {cause}")
+            log.warning("%s; going by the files", miscount)
         may_have_lost_vectors = has_vectors and snapshot.kind != "OVERWRITE" and version.buckets
         if may_have_lost_vectors and not any(files.indexes for files in version.buckets.values()):
             for index in await self._indexes_before(snapshot):
                 if kept := [name for name in index.ranges or () if version.bucket(index.bucket).has(name)]:
                     raise CorruptionError(f"{place}: it has lost the deletion vector that {kept[0]} had before")
+
+    async def _damaged_manifest(self, version: Version) -> str | None:
+        entries = await map_concurrently(self._entries, version.manifests)
+        return await self._runtime.compute(
+            partial(_manifest_fault, version.manifests, entries), _ENTRY_BYTES * sum(map(len, entries))
+        )
+
+    async def _mistaken_list(self, snapshot: Snapshot, rows: int) -> str | None:
+        """Other engines number their lists, so a flipped bit can name another. The right one then gives the total."""
+        for entry in await self._storage.list("manifest"):
+            mended = []
+            if _is_one_bit_away(entry.name, snapshot.base_list):
+                mended.append(dataclasses.replace(snapshot, base_list=entry.name))
+            if _is_one_bit_away(entry.name, snapshot.delta_list):
+                mended.append(dataclasses.replace(snapshot, delta_list=entry.name))
+            for candidate in mended:
+                if await self._miscount(candidate) == 0 and not await self._inherits_miscount(snapshot, rows):
+                    return f"the name of {entry.name} is damaged in it"
+        return None
+
+    async def _inherits_miscount(self, snapshot: Snapshot, rows: int) -> bool:
+        """Where commits are of one size, another list may give a wrong total by chance."""
+        before = await self.snapshot(snapshot.id - 1) if snapshot.id > 1 else None
+        miscount = await self._miscount(before) if before else None
+        return miscount is not None and snapshot.total_rows == rows + miscount
+
+    async def _miscount(self, snapshot: Snapshot) -> int | None:
+        """By how much a snapshot's total exceeds the rows of its files, if it has one and its lists fit together."""
+        try:
+            return None if snapshot.total_rows is None else snapshot.total_rows - (await self.files(snapshot)).rows
+        except CorruptionError as error:
+            log.debug("cannot count the rows of %s and %s: %s", snapshot.base_list, snapshot.delta_list, error)
+            return None
 
     async def _indexes_before(self, snapshot: Snapshot) -> list[IndexFile]:
         try:
@@ -176,11 +216,24 @@ class Metadata:
             return []
 
 
-def _contradiction(snapshot: Snapshot, version: Version, has_vectors: bool) -> str | None:
-    rows = sum(file.rows for files in version.buckets.values() for file in files.files)
-    if snapshot.total_rows not in (rows, None):
-        return f"it counts {snapshot.total_rows} rows, and its files have {rows}"
-    for files in version.buckets.values() if has_vectors else ():
+def _is_one_bit_away(name: str, other: str) -> bool:
+    difference = int.from_bytes(name.encode()) ^ int.from_bytes(other.encode())
+    return difference.bit_count() == 1
+
+
+def _manifest_fault(manifests: Sequence[Manifest], entries: Sequence[Sequence[ManifestEntry]]) -> str | None:
+    added = {entry.identity for listed in entries for entry in listed if entry.adds}
+    for manifest, listed in zip(manifests, entries, strict=True):
+        removed = [entry for entry in listed if not entry.adds]
+        if (len(listed) - len(removed), len(removed)) != (manifest.added, manifest.deleted):
+            return f"{manifest.name} has other entries than its list says"
+        if unknown := [entry.file.name for entry in removed if entry.identity not in added]:
+            return f"{manifest.name} removes {unknown[0]}, which was never added"
+    return None
+
+
+def _stray_vector(snapshot: Snapshot, version: Version) -> str | None:
+    for files in version.buckets.values():
         without_vector = {file.name for file in files.files}
         for name in (name for index in files.indexes for name in index.ranges or ()):
             if name not in without_vector:

@@ -75,11 +75,16 @@ class Edit:
     properties: Mapping[str, str | None] = field(default_factory=dict)
     """Changes to the properties that rtd carries from snapshot to snapshot. `None` removes one."""
 
+    @property
+    def delta_rows(self) -> int:
+        return sum(entry.file.rows if entry.adds else -entry.file.rows for entry in self.entries)
+
 
 class _Summary(NamedTuple):
     bucket_counts: frozenset[int | None]
     next_sequence: int
     with_level_0: frozenset[BucketId]
+    rows: int
 
     @classmethod
     def of(cls, buckets: Mapping[BucketId, Bucket]) -> "_Summary":
@@ -87,6 +92,7 @@ class _Summary(NamedTuple):
             frozenset(files.total_buckets for files in buckets.values()),
             max((files.next_sequence for files in buckets.values()), default=0),
             frozenset(bucket for bucket, files in buckets.items() if files.level_0_runs),
+            sum(file.rows for files in buckets.values() for file in files.files),
         )
 
 
@@ -123,6 +129,11 @@ class Version:
         """The buckets that have files at level 0."""
         return self._summary.with_level_0
 
+    @property
+    def rows(self) -> int:
+        """Those of all files, dead or alive. Unlike a snapshot's total, this does not depend on who wrote it."""
+        return self._summary.rows
+
     def inherit_summary(self, base: "Version", edit: Edit) -> None:
         """Work out the table-wide figures from those before an edit, so that untouched buckets cost nothing."""
         touched = {entry.bucket for entry in edit.entries}
@@ -134,6 +145,7 @@ class Version:
                 before.bucket_counts | changed.bucket_counts,
                 max(before.next_sequence, changed.next_sequence),
                 before.with_level_0 - touched | changed.with_level_0,
+                before.rows + edit.delta_rows,
             )
 
     @cached_property

@@ -1,13 +1,15 @@
 """Metadata has no checksums, so a table must be refused wherever it contradicts itself."""
 
 import json
+from dataclasses import replace
 
 import pyarrow as pa
 import pytest
 
 from rtd.errors import CorruptionError, RtdError
 from rtd.format.definition import TableDefinition
-from rtd.format.deletion_vectors import decode_index_manifest
+from rtd.format.deletion_vectors import decode_index_manifest, encode_index_line, encode_index_manifest
+from rtd.format.manifests import decode_manifest, encode_manifest
 from rtd.format.snapshot import Snapshot
 from rtd.lake.check import check_table
 from tests.simulation.world import simulated
@@ -60,7 +62,6 @@ async def test_no_flipped_bit_brings_replaced_rows_back(world, name, decode):
     ("edit", "message"),
     [
         (lambda snapshot: snapshot.pop("indexManifest"), "lost the deletion vector"),
-        (lambda snapshot: snapshot.update(totalRecordCount=20), "counts 20 rows"),
         (lambda snapshot: snapshot.update(id=1), "calls itself snapshot 1"),
         (lambda snapshot: snapshot.update(timeMillis="soon"), "timeMillis"),
         (lambda snapshot: snapshot.update(properties={"rtd.ofgset": "1"}), "in place of 'rtd.offset'"),
@@ -75,6 +76,85 @@ async def test_a_snapshot_that_contradicts_itself_is_refused(world, edit, messag
     world.store.files[path] = json.dumps(snapshot).encode()
     with pytest.raises(CorruptionError, match=message):
         await catalog.open("t")
+
+
+def change_snapshot(world, number, **changes):
+    path = f"default.db/t/snapshot/snapshot-{number}"
+    world.store.files[path] = json.dumps(json.loads(world.store.files[path]) | changes).encode()
+
+
+async def with_numbered_lists(world, miscount=0):
+    """Four appends of ten rows, whose lists are named as Java names them."""
+    catalog = world.catalog()
+    await catalog.create("t", TableDefinition.from_json(definition({"k": "INT"}, [])))
+    table = await catalog.open("t")
+    snapshots = []
+    for number in range(4):
+        await commit_rows(table, {"k": range(10 * number, 10 * number + 10)})
+        snapshots.append(table.version.snapshot)
+    storage = table.files.storage
+    for number, snapshot in enumerate(snapshots):
+        base = f"list-{2 * number}"
+        delta = f"list-{2 * number + 1}"
+        for old, new in ((snapshot.base_list, base), (snapshot.delta_list, delta)):
+            await storage.write(f"manifest/{new}", await storage.read(f"manifest/{old}"))
+        total = snapshot.total_rows + miscount
+        change_snapshot(world, snapshot.id, baseManifestList=base, deltaManifestList=delta, totalRecordCount=total)
+    return catalog
+
+
+@simulated
+async def test_a_wrong_total_is_reported_by_check_and_put_right_by_the_next_commit(world):
+    catalog, table = await with_vectors(world)
+    number = table.version.id
+    change_snapshot(world, number, totalRecordCount=20, deltaRecordCount=7)
+    table = await catalog.open("t")
+    assert tuples(await scan(table)) == ROWS
+    assert await check_table(table) == [f"snapshot {number} counts 20 rows, and its files have 24"]
+    await commit_rows(table, {"k": [100], "v": [0]})
+    assert table.version.snapshot.total_rows == 25
+    assert await check_table(table) == []
+
+
+@simulated
+async def test_a_wrong_total_that_was_carried_forward_opens_though_another_list_would_give_it(world):
+    catalog = await with_numbered_lists(world, miscount=-10)
+    assert len(await scan(await catalog.open("t"))) == 40
+
+
+@pytest.mark.parametrize(("key", "right"), [("baseManifestList", 6), ("deltaManifestList", 7)])
+@pytest.mark.parametrize("bit", [1, 2, 4])
+@simulated
+async def test_a_flipped_bit_that_names_another_list_is_refused(world, key, right, bit):
+    catalog = await with_numbered_lists(world)
+    change_snapshot(world, 4, **{key: f"list-{right ^ bit}"})
+    with pytest.raises(CorruptionError, match=f"the name of list-{right} is damaged|added twice"):
+        await catalog.open("t")
+
+
+@pytest.mark.parametrize("message", ["other entries than its list says", "never added"])
+@simulated
+async def test_a_wrong_total_is_refused_if_a_manifest_is_damaged(world, message):
+    _, table = await with_vectors(world)
+    name = table.version.manifests[-1].name
+    path = f"default.db/t/manifest/{name}"
+    entries = decode_manifest(world.store.files[path])
+    at = next(at for at, entry in enumerate(entries) if not entry.adds)
+    if message == "never added":
+        entries[at] = entries[at]._replace(file=replace(entries[at].file, name="other.parquet"))
+    else:
+        del entries[at]
+    world.store.files[path] = encode_manifest(name, entries, table.schema)[0]
+    with pytest.raises(CorruptionError, match=message):
+        await world.catalog().open("t")
+
+
+@simulated
+async def test_a_wrong_number_of_vectors_in_an_index_manifest_does_no_harm(world):
+    catalog, table = await with_vectors(world)
+    indexes = [replace(index, rows=9) for files in table.version.buckets.values() for index in files.indexes]
+    world.store.files[path_of(table, "index")] = encode_index_manifest(list(map(encode_index_line, indexes)))
+    assert tuples(await scan(await catalog.open("t"))) == ROWS
 
 
 @simulated
