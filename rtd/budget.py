@@ -4,7 +4,7 @@ Each kind of work reserves from a share of its own, so that writers can never st
 The cache lives in whatever the shares are not using, and gives way when they need it.
 """
 
-from collections import OrderedDict, deque
+from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from types import TracebackType
 from typing import Any, Self
@@ -17,6 +17,12 @@ from rtd.units import GIB, MIB, format_size
 
 # Offered memory is taken back only after this long, so that work which is merely between two steps keeps its own.
 _IDLE_S = 0.25
+# Nothing signals that work has become stuck, or is no longer, so those who wait look again this often.
+_RECHECK_S = 1.0
+_STUCK_RECHECK_S = 30.0
+
+IsStuck = Callable[[], object]
+"""Gives something true while a table's work cannot get on."""
 
 
 class Cache:
@@ -65,9 +71,12 @@ class Share:
     """A part of the budget, granted in order of arrival. Any task on the event loop may reserve from it.
 
     A holder that could do without its memory may offer it, and loses it when others need the room.
+
+    Work that is stuck loses its place in the queue for as long. Up to `overdraft` bytes that it holds keep only other
+    stuck work waiting.
     """
 
-    def __init__(self, name: str, limit: int, cache: Cache, wait_s: float | None) -> None:
+    def __init__(self, name: str, limit: int, cache: Cache, wait_s: float | None, overdraft: int = 0) -> None:
         self.name = name
         self.limit = limit
         self.used = 0
@@ -75,21 +84,31 @@ class Share:
         self.on_pressure: Callable[[], None] = lambda: None
         self.offers: dict[Reservation, tuple[float, Callable[[], None]]] = {}
         """Since when each has been on offer, oldest first, and what frees its memory."""
+        self.may_stick: dict[Reservation, IsStuck] = {}
+        self._overdraft = overdraft
         self._cache = cache
         self._wait_s = wait_s
-        self._queue: deque[object] = deque()
+        self._queue: dict[object, IsStuck | None] = {}
         self._changed = Signal()
 
     @property
     def contended(self) -> bool:
         return bool(self._queue)
 
-    async def reserve(self, size: int) -> "Reservation":
-        """Wait for room, or raise `OverloadedError`. Work larger than the share takes all of it, and so runs alone."""
+    async def reserve(
+        self, size: int, is_stuck: IsStuck | None = None, headroom: Callable[[], int] = lambda: 0
+    ) -> "Reservation":
+        """Wait for room, or raise `OverloadedError`. Work larger than the share takes all of it, and so runs alone.
+
+        `headroom` gives the bytes that must stay free besides.
+        """
         size = min(size, self.limit)
-        if size and (self._queue or not self._make_room(self.limit - size)):
-            await self._wait_for(size)
-        return self.take(size)
+        if size and (self._queue or not self._make_room(self.limit - size - headroom())):
+            await self._wait_for(size, is_stuck, headroom)
+        reservation = self.take(size)
+        if is_stuck and self._overdraft:
+            self.may_stick[reservation] = is_stuck
+        return reservation
 
     def reserve_spare(self, size: int) -> "Reservation | None":
         """For work that is only ahead of its time. It never waits, and leaves a quarter of the share to the rest."""
@@ -112,21 +131,35 @@ class Share:
         reservation.resize(size)
         return reservation
 
-    async def _wait_for(self, size: int) -> None:
+    async def _wait_for(self, size: int, is_stuck: IsStuck | None, headroom: Callable[[], int]) -> None:
         turn = object()
-        self._queue.append(turn)
+        self._queue[turn] = is_stuck
         self.stalls += 1
         self.on_pressure()
         try:
             with anyio.move_on_after(self._wait_s):
-                while self._queue[0] is not turn or not self._make_room(self.limit - size):
-                    with anyio.move_on_after(_IDLE_S if self.offers else None):
+                while True:
+                    stuck = is_stuck and is_stuck()
+                    if self._is_next(turn):
+                        overlooked = 0 if stuck else self._held_by_stuck_work()
+                        if self._make_room(self.limit + overlooked - size - headroom()):
+                            return
+                    recheck_s = _STUCK_RECHECK_S if stuck else _RECHECK_S
+                    with anyio.move_on_after(_IDLE_S if self.offers else recheck_s):
                         await self._changed.wait()
-                return
         finally:
-            self._queue.remove(turn)
+            del self._queue[turn]
             self._changed.notify()
         raise OverloadedError(f"the memory for {self.name} ({format_size(self.limit)}) is in use; try again shortly")
+
+    def _is_next(self, turn: object) -> bool:
+        for other, is_stuck in self._queue.items():
+            if other is turn or not (is_stuck and is_stuck()):
+                return other is turn
+        return False
+
+    def _held_by_stuck_work(self) -> int:
+        return min(self._overdraft, sum(held.size for held, is_stuck in self.may_stick.items() if is_stuck()))
 
     def adjust(self, change: int) -> None:
         self.used += change
@@ -159,6 +192,7 @@ class Reservation:
 
     def release(self) -> None:
         self.withdraw()
+        self._share.may_stick.pop(self, None)
         self.resize(0)
 
     def __enter__(self) -> Self:
@@ -176,7 +210,8 @@ class Budget:
         # A bucket's rows are merged as single Arrow arrays, whose offsets have 31 bits.
         self.buffers = Share("uncommitted rows", min(total * 40 // 100, 1536 * MIB), self.cache, wait_s)
         self.scans = Share("scans", total * 12 // 100, self.cache, wait_s)
-        self.upkeep = Share("commits and compaction", total * 25 // 100, self.cache, None)
+        # One table that is stuck on storage may hold all of this share, and the others must still commit.
+        self.upkeep = Share("commits and compaction", total // 4, self.cache, None, overdraft=total // 4)
         self.compactions = Share("compaction", self.upkeep.limit // 2, self.cache, None)
         """A part of `upkeep`, reserved before it. The rest is left to commits, however long a compaction runs."""
         # DuckDB holds its memory while it waits for scans, so it cannot have it from theirs.
@@ -193,6 +228,11 @@ class Budget:
     def left_to_commits(self) -> int:
         """The most of `upkeep` that can be had without waiting for a compaction."""
         return self.upkeep.limit - self.compactions.used
+
+    @property
+    def buffers_ceiling(self) -> int:
+        """How far small writes may overdraw `buffers`."""
+        return self.buffers.limit * 9 // 8
 
     @property
     def readers_crowd_writers(self) -> bool:

@@ -41,7 +41,7 @@ def patient(policy: CommitPolicy) -> CommitPolicy:
 
 
 class Committer:
-    """Cuts at the watermark, has the bucket tasks flush, publishes their files, and trims the log.
+    """Cuts at the watermark, has the writer flush, publishes the files, and trims the log.
 
     Only `commit` moves `committed`. Recovery calls it before the committer's task starts, and after that only the task
     does. `files_lock` is held by whoever works out and publishes a change to the table's files.
@@ -119,6 +119,11 @@ class Committer:
         return self.committed == self._pipeline.watermark and not self._is_first and not self._requests
 
     @property
+    def is_backing_off(self) -> bool:
+        """Whether the last commit failed, and the next is being put off."""
+        return anyio.current_time() < self._not_before
+
+    @property
     def needs_flush(self) -> bool:
         """Whether memory or the log is filling, and a commit of this table would make a difference."""
         if self._dirty_since is None:
@@ -131,14 +136,14 @@ class Committer:
         if buffers.contended and building_bytes * _SHARE_WORTH_A_COMMIT >= buffers.limit:
             return True
         # A commit costs a file for each bucket, so rows that are spread thinly are left to gather for longer.
-        is_thin = building_bytes < _THIN_BUCKET_BYTES * len(self._context.buckets)
+        is_thin = building_bytes < _THIN_BUCKET_BYTES * self._context.bucket_count
         if buffers.used > (0.75 if is_thin else 0.5) * buffers.limit and 10 * building_bytes > buffers.used:
             return True
         if space.contended or (2 * space.live_bytes > space.limit and 10 * self._log.size > space.live_bytes):
             return True
         # Rows that need no sort gain nothing by waiting for more than a file's worth.
         is_large = building_bytes >= _PLAIN_BYTES_MAX
-        return is_large and not self._versions.schema.key_names and len(self._context.buckets) == 1
+        return is_large and not self._versions.schema.key_names and self._context.bucket_count == 1
 
     def begin(self, delay_s: float) -> None:
         """Once the log is replayed, plan a first commit if an earlier session has left anything to finish."""

@@ -9,7 +9,6 @@ from collections import deque
 from collections.abc import Callable, Sequence
 
 import anyio
-import numpy as np
 import pyarrow as pa
 
 from rtd.engine.commands import OffsetMovedError, Unchecked, Write, WriteResult
@@ -18,7 +17,7 @@ from rtd.engine.monitor import Monitor, Part
 from rtd.engine.shared import Shared
 from rtd.errors import InvalidInputError, UnavailableError
 from rtd.realtime import RealtimeContext, RealtimeWriter
-from rtd.rows.batches import concat
+from rtd.rows.batches import SYSTEM_BYTES_PER_ROW
 from rtd.rows.casting import Changes
 from rtd.tasks import Signal
 from rtd.units import MIB
@@ -26,12 +25,11 @@ from rtd.wal import DiskFullError, LastWrite, Log, Record
 
 _GROUP_BYTES_MAX = 4 * MIB
 _REQUEST_OVERHEAD = 512
-_SYSTEM_BYTES_PER_ROW = 17
 
 
 def overhead_of(rows: pa.RecordBatch) -> int:
     """The memory that publishing these rows takes, beyond their own bytes."""
-    return _SYSTEM_BYTES_PER_ROW * len(rows) + _REQUEST_OVERHEAD
+    return SYSTEM_BYTES_PER_ROW * len(rows) + _REQUEST_OVERHEAD
 
 
 class Pipeline:
@@ -127,7 +125,7 @@ class Pipeline:
         try:
             if group.has_record:
                 record = await self._runtime.compute(group.record, group.bytes_to_join)
-                await self._log.append(record, self._context.engine.schema)
+                await self._log.append(record, self._context.schema)
                 self.publish(record)
                 self._note_disk(None)
         except DiskFullError as error:
@@ -228,15 +226,7 @@ class _Group:
         return self._size // 8 if len(self._parts) > 1 else 0
 
     def record(self) -> Record:
-        parts = [_cut(changes, first, end) for changes, first, end in self._parts]
-        changes = parts[0]
-        if len(parts) > 1:
-            kinds = None
-            if any(part.kinds is not None for part in parts):
-                kinds = np.concatenate(
-                    [np.zeros(len(part.rows), np.int8) if part.kinds is None else part.kinds for part in parts]
-                )
-            changes = Changes(concat([part.rows for part in parts]), kinds)
+        changes = Changes.joined([_cut(changes, first, end) for changes, first, end in self._parts])
         return Record(self._start, changes, self._producers, self._positions)
 
     def fail(self, error: Exception) -> None:

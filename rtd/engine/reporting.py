@@ -48,7 +48,7 @@ def problem(running: RunningTable) -> str | None:
         for bucket, error in (*versions.failed_lifts.items(), *versions.failed_compactions.items())
         if versions.version.bucket(bucket).has(error.file_name)
     )
-    problems = [*running.monitor.problems(), versions.files.storage.fault, next(damage, None), versions.listing_fault]
+    problems = [*running.monitor.problems(), versions.files.storage.stall(), next(damage, None), versions.listing_fault]
     return "; ".join(filter(None, problems)) or None
 
 

@@ -11,6 +11,7 @@ from contextlib import aclosing
 from dataclasses import dataclass, replace
 from functools import partial
 
+import pyarrow as pa
 from anyio.abc import TaskGroup
 
 from rtd.engine.commands import Command
@@ -65,7 +66,7 @@ class Session:
         self._watcher = watcher
         self._monitor = monitor
         self._tasks = tasks
-        self._buffers = shared.budget.buffers
+        self._budget = shared.budget
         policy = policy_of(ownership)
         name = log_of(ownership)
         self._log = shared.logs.open(name) if name else None
@@ -98,12 +99,16 @@ class Session:
     def is_idle(self) -> bool:
         """Whether closing the table would interrupt nothing, and leave nothing undone."""
         versions = self._versions
-        if self.context.tickets.open or versions.oldest_pin:
+        if self.context.has_open_views or versions.oldest_pin:
             return False
         if self._monitor.problems() or (self.stages and (versions.failed_lifts or versions.failed_compactions)):
             return False  # A closed table shows no problem.
         stages = self.stages
         return stages is None or (stages.pipeline.is_idle and stages.committer.is_idle and stages.upkeep.is_idle)
+
+    def is_stuck(self) -> bool:
+        """Whether the table cannot commit just now, so that its memory will not soon be free."""
+        return bool(self._versions.files.storage.stall() or (self.stages and self.stages.committer.is_backing_off))
 
     async def recover(self, *, abandons_damaged_log: bool) -> str | None:
         """Replay the log. Returns why it must be set aside, if it must; what could be replayed is then committed."""
@@ -140,12 +145,20 @@ class Session:
                 if schema.id != self.schema.id:  # Another engine altered the table.
                     rows = evolve_batch(record.changes.rows, schema.by_id, self.schema.fields)
                     record = replace(record, changes=replace(record.changes, rows=rows))
-                # A commit needs storage, so only the lack of memory is a reason to put off serving for one.
-                size = size_of(record.changes.rows) + overhead_of(record.changes.rows)
-                if self._buffers.used + size > self._buffers.limit and self.stages.committer.needs_flush:
+                if self._outgrows_memory(record.changes.rows) and self.stages.committer.needs_flush:
                     await self.stages.committer.commit()
                 self.stages.pipeline.publish(record)
         return None
+
+    def _outgrows_memory(self, rows: pa.RecordBatch) -> bool:
+        """A commit needs storage, so whatever a run with this budget could have admitted is served without one.
+
+        That is the share for one table, and the overdraft for all, with a margin for rows that are batched otherwise.
+        """
+        buffers = self._budget.buffers
+        size = size_of(rows) + overhead_of(rows)
+        is_too_large = self.context.building_bytes + size > buffers.limit
+        return is_too_large or buffers.used + size > self._budget.buffers_ceiling + buffers.limit // 16
 
     def start(self, commit_delay_s: float) -> None:
         self._tasks.start_soon(self._watcher.run, self._log is not None, lambda: self.watermark > self.committed)

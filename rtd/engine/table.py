@@ -154,10 +154,11 @@ class Table:
         size += overhead_of(rows)
         buffers = budget.buffers
         # A table that holds next to nothing may overdraw a little, so that a busy or stuck one cannot keep it out.
-        is_modest = size <= _SMALL_WRITE_BYTES and 100 * (session.context.building_bytes + size) <= buffers.limit
-        if is_modest and 8 * (buffers.used + size) <= 9 * buffers.limit and not self._versions.files.storage.fault:
+        is_modest = size <= _SMALL_WRITE_BYTES and 100 * (session.context.memory_bytes + size) <= buffers.limit
+        if is_modest and buffers.used + size <= budget.buffers_ceiling and not self._versions.files.storage.fault:
             return buffers.take(size)
-        return await buffers.reserve(size)
+        # A table leaves room in proportion to what it holds, since its commits may get stuck at any moment.
+        return await buffers.reserve(size, session.is_stuck, lambda: session.context.memory_bytes // 8)
 
     def _write_is_late(self) -> RtdError:
         cause = reporting.problem(self._running)

@@ -247,7 +247,7 @@ class Upkeep:
         async with self._deleting:
             latest = versions.version.snapshot
             began_ms = self._shared.runtime.steady_ms()
-            self._context.tickets.sweep()
+            self._context.drop_lapsed_views()
             is_held_back = (versions.oldest_pin or math.inf) < versions.version.id
             expired = await expiry.expire(versions)
             if expired:

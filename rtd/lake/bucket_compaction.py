@@ -44,7 +44,8 @@ class BucketCompaction:
             names = {file.name for file in pick.files}
             inputs = [file for file in reader.files if file.file.name in names]
             size = min(_EXPANSION * sum(file.size for file in pick.files), 2 * file_bytes_max(self._table))
-            with await budget.compactions.reserve(0 if is_lift else size), await budget.upkeep.reserve(size):
+            stall = self._table.storage.stall
+            with await budget.compactions.reserve(0 if is_lift else size), await budget.upkeep.reserve(size, stall):
                 await (self._merge(pick, inputs) if reader.schema.key_names else self._join(inputs))
 
     async def conclude(self, edit: Edit) -> None:

@@ -27,7 +27,8 @@ async def read_through(table: TableFiles, bucket: BucketId, file: DataFile) -> N
     reader.forget()
     opened = await reader.open()
     for group in opened.footer.groups:
-        with await table.budget.upkeep.reserve(2 * reader.decoded_size(opened.footer, group, fields)):
+        size = 2 * reader.decoded_size(opened.footer, group, fields)
+        with await table.budget.upkeep.reserve(size, table.storage.stall):
             await reader.read(opened, group, fields, bulk=True)
 
 

@@ -13,8 +13,8 @@ import anyio
 from rtd.backend import Backend, Entry
 from rtd.backoff import Backoff, RetryPolicy
 from rtd.errors import CorruptionError, UnavailableError
-from rtd.tasks import map_concurrently
-from rtd.units import KIB
+from rtd.tasks import loop_time, map_concurrently
+from rtd.units import KIB, MIB
 
 T = TypeVar("T")
 
@@ -30,6 +30,8 @@ RETRY_FOREVER = RetryPolicy(0.05, 5.0)
 # A backend should time out sooner by itself. This is for a plugin that would wait for ever.
 _CALL_S_MAX = 300
 _BYTES_PER_S_MIN = 64 * KIB
+_OVERDUE_S = 5
+"""A call counts as hanging after this long, and a second more for each MiB."""
 
 
 class MissingFileError(CorruptionError):
@@ -41,7 +43,7 @@ class StorageFullError(UnavailableError):
 
 
 class Storage:
-    """Its copies under other retry policies share one record of the calls that are failing."""
+    """Its copies under other retry policies share one record of the calls that are failing or under way."""
 
     def __init__(self, backend: Backend, folder: str = "", jitter: Callable[[], float] = random.random) -> None:
         self.backend = backend
@@ -50,6 +52,8 @@ class Storage:
         self._prefix = f"{folder}/" if folder else ""
         self._jitter = jitter
         self._faults: dict[object, str] = {}
+        self._calls: dict[object, tuple[float, str, str]] = {}
+        """When each call will be overdue, its verb and its path."""
 
     def retrying(self, policy: RetryPolicy) -> Self:
         other = copy(self)
@@ -60,6 +64,12 @@ class Storage:
     def fault(self) -> str | None:
         """What is wrong, while any call is being retried."""
         return next(iter(self._faults.values()), None)
+
+    def stall(self) -> str | None:
+        """As `fault`, but also while a call hangs without an error."""
+        now = loop_time() if self._calls else 0
+        overdue = (f"{verb} {self.url}/{path}" for due, verb, path in self._calls.values() if due <= now)
+        return self.fault or next((f"storage has not answered a request to {call}" for call in overdue), None)
 
     async def read(self, path: str, start: int = 0, end: int | None = None) -> bytes:
         try:
@@ -126,6 +136,7 @@ class Storage:
         timeout_s = _CALL_S_MAX + size // _BYTES_PER_S_MIN
         backoff = Backoff(self.retry, self._jitter)
         attempts = itertools.count(1)
+        self._calls[backoff] = loop_time() + _OVERDUE_S + size // MIB, verb, path
         try:
             while True:
                 try:
@@ -146,3 +157,4 @@ class Storage:
                 await anyio.sleep(delay_s)
         finally:
             self._faults.pop(backoff, None)
+            del self._calls[backoff]

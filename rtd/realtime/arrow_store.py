@@ -17,15 +17,11 @@ from rtd.format.words import integers
 from rtd.lake.report import SourceReport
 from rtd.realtime.layout import RealtimeSchemaLayout
 from rtd.realtime.store import ReadView, StoreStatistics
-from rtd.rows.batches import size_of
+from rtd.rows.batches import JOIN_BYTES_MAX, JOIN_COUNT, size_of
 from rtd.rows.filters import Predicate
 from rtd.runtime import Runtime
-from rtd.units import KIB
 
 _COLUMN_OVERHEAD = 192
-# Every so many small batches are joined, so that one-row writes cost readers and the budget little.
-_JOIN_COUNT = 16
-_JOIN_BYTES_MAX = 512 * KIB
 
 
 @dataclass(frozen=True)
@@ -91,8 +87,8 @@ class ArrowRealtimeStore:
         bounds = await self._runtime.compute(partial(_measure, rows), rows.nbytes) if self._keeps_bounds else None
         building = self._building
         building.add(_Chunk.of(rows, bounds))
-        while len(tail := building.chunks[-_JOIN_COUNT:]) == _JOIN_COUNT and tail[0].joins == tail[-1].joins:
-            if tail[-1].size > _JOIN_BYTES_MAX // _JOIN_COUNT or sum(chunk.size for chunk in tail) > _JOIN_BYTES_MAX:
+        while len(tail := building.chunks[-JOIN_COUNT:]) == JOIN_COUNT and tail[0].joins == tail[-1].joins:
+            if tail[-1].size > JOIN_BYTES_MAX // JOIN_COUNT or sum(chunk.size for chunk in tail) > JOIN_BYTES_MAX:
                 break
             joined = pa.concat_batches([building.pop().rows for _ in tail][::-1])
             building.add(_Chunk.of(joined, bounds and _measure(joined), tail[0].joins + 1))

@@ -63,6 +63,7 @@ class RealtimeContext:
         spill_dir: str | PathLike[str] | None = None,
     ) -> None:
         options = table.schema.options
+        self.schema = table.schema
         self.layout = RealtimeSchemaLayout(table.schema)
         self.durable_offsets: DurableOffsets = table.version.offsets
         # The rest is for the writer and the views.
@@ -78,6 +79,7 @@ class RealtimeContext:
         self.end = self.durable_offsets.end
         """An offset above those of all rows that have been written."""
         self._stores_building_bytes = 0
+        self._stores_bytes = 0
         self._next_sequence = 0
         self._failure: BaseException | None = None
         self._new_store = store_factory or partial(
@@ -111,6 +113,24 @@ class RealtimeContext:
     def building_bytes(self) -> int:
         """The memory of the rows that are not sealed. Unlike `statistics`, this asks no store."""
         return self._stores_building_bytes + self.intake.size
+
+    @property
+    def memory_bytes(self) -> int:
+        """The memory of all its rows, sealed ones too. This asks no store either."""
+        return self._stores_bytes + self.intake.size
+
+    @property
+    def bucket_count(self) -> int:
+        """How many buckets have a store."""
+        return len(self.buckets)
+
+    @property
+    def has_open_views(self) -> bool:
+        return bool(self.tickets.open)
+
+    def drop_lapsed_views(self) -> None:
+        """Free the rows and snapshots of the views that have gone unused for `realtime.read-view-ttl`."""
+        self.tickets.sweep()
 
     def close(self) -> None:
         """Give up all uncommitted rows. Open scans keep theirs."""
@@ -198,6 +218,8 @@ class RealtimeContext:
         self._stores_building_bytes += figures.building_bytes - state.building_bytes
         state.building_bytes = figures.building_bytes
         is_idle = not figures.memory_bytes and (self.has_ended or state.end <= self.durable_offsets.of(state.name))
-        state.reservation.resize(0 if is_idle else figures.memory_bytes + _BUCKET_OVERHEAD)
+        size = 0 if is_idle else figures.memory_bytes + _BUCKET_OVERHEAD
+        self._stores_bytes += size - state.reservation.size
+        state.reservation.resize(size)
         if is_idle and self.buckets.get(state.id) is state:
             del self.buckets[state.id]

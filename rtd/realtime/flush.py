@@ -46,7 +46,7 @@ class Flush:
         with closing(state.store.view()) as view:
             async for piece, size in self._pieces(view.read(state.prepared_end, end, None, SourceReport())):
                 offsets += [piece[0].column(REALTIME_OFFSET)[0].as_py(), piece[-1].column(REALTIME_OFFSET)[-1].as_py()]
-                with await budget.upkeep.reserve(min(2 * size, budget.left_to_commits)):
+                with await budget.upkeep.reserve(min(2 * size, budget.left_to_commits), self._table.storage.stall):
                     batches = [self._context.layout.to_commit(batch) for batch in piece]
                     await (self._write_runs(batches, size) if self._schema.key_names else self._append(batches))
         if not offsets:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from operator import attrgetter
 from typing import Self
 
+import anyio
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
@@ -20,7 +21,8 @@ from rtd.format.schema import TableSchema
 from rtd.format.types import to_stored
 from rtd.format.words import as_arrow
 from rtd.realtime.layout import RealtimeSchemaLayout
-from rtd.rows.batches import concat, size_of
+from rtd.rows.batches import JOIN_BYTES_MAX, JOIN_COUNT, SYSTEM_BYTES_PER_ROW, size_of
+from rtd.rows.casting import Changes
 from rtd.rows.keys import Key
 from rtd.rows.routing import route
 from rtd.units import KIB
@@ -28,11 +30,7 @@ from rtd.units import KIB
 Offsets = NDArray[np.int64]
 
 _COLUMN_OVERHEAD = 384
-_SYSTEM_BYTES_PER_ROW = 17
 _ROUTE_OVERHEAD = 256
-# Small blocks are joined after this many writes, so that one-row writes cost readers and the budget little.
-_JOIN_COUNT = 16
-_JOIN_BYTES_MAX = 512 * KIB
 _BULK_ROWS = 512
 _BULK_BYTES = 64 * KIB
 _INDEXED_AT_ONCE = 8192
@@ -54,12 +52,8 @@ class Rows:
     def joined(cls, parts: Sequence[Self]) -> Self:
         if len(parts) == 1:
             return parts[0]
-        kinds = None
-        if any(part.kinds is not None for part in parts):
-            kinds = np.concatenate(
-                [np.zeros(len(part.offsets), np.int8) if part.kinds is None else part.kinds for part in parts]
-            )
-        return cls(concat([part.batch for part in parts]), kinds, np.concatenate([part.offsets for part in parts]))
+        changes = Changes.joined([Changes(part.batch, part.kinds) for part in parts])
+        return cls(changes.rows, changes.kinds, np.concatenate([part.offsets for part in parts]))
 
     def take(self, positions: NDArray[np.intp]) -> "Rows":
         kinds = None if self.kinds is None else self.kinds[positions]
@@ -103,7 +97,7 @@ class Block:
         self.sorted = by_bucket
         self.size = (
             size_of(rows.batch)
-            + _SYSTEM_BYTES_PER_ROW * len(rows.offsets)
+            + SYSTEM_BYTES_PER_ROW * len(rows.offsets)
             + _COLUMN_OVERHEAD * rows.batch.num_columns
             + (_ROUTE_OVERHEAD * len(by_bucket.routes) if by_bucket else 0)
         )
@@ -143,7 +137,9 @@ class Intake:
         self.leaving = 0
         """How many of the first blocks are being routed."""
         self.sorted_copy: Block | None = None
-        """All of the blocks as one, until they next change."""
+        """The first blocks as one, until any are routed."""
+        self.sorting = anyio.Lock(fast_acquire=True)
+        """Held by the reader who makes such a copy, so that the others wait for it and make none of their own."""
         self._budget = budget
         self._key_names = key_names
         self._bulk_end = 0
@@ -162,11 +158,10 @@ class Intake:
         block = Block(self._budget, rows, start, end)
         self.blocks.append(block)
         self.size += block.size
-        self._drop_sorted_copy()
         if end - start > _BULK_ROWS or block.size > _BULK_BYTES:
             self._bulk_end = end
         self._unjoined += 1
-        if self._unjoined >= _JOIN_COUNT:
+        if self._unjoined >= JOIN_COUNT:
             self._join_small_blocks()
 
     def _join_small_blocks(self) -> None:
@@ -174,7 +169,7 @@ class Intake:
         blocks = self.blocks
         first = len(blocks)
         size = 0
-        while first > self.leaving and size + blocks[first - 1].size <= _JOIN_BYTES_MAX:
+        while first > self.leaving and size + blocks[first - 1].size <= JOIN_BYTES_MAX:
             if len(blocks) - first >= self._unjoined and blocks[first - 1].size > 2 * size:
                 break
             first -= 1
@@ -185,9 +180,9 @@ class Intake:
             self._replace(first, len(blocks), [Block(self._budget, rows, blocks[first].start, blocks[-1].end)])
 
     def share(self, by_bucket: Block) -> None:
-        """Keep a reader's sorted copy for other readers, if it is still up to date."""
-        blocks = self.blocks
-        if blocks and (blocks[0].start, blocks[-1].end) == (by_bucket.start, by_bucket.end) and not self.sorted_copy:
+        """Keep a reader's sorted copy for other readers, unless its rows have been routed meanwhile."""
+        if self.blocks and self.blocks[0].start == by_bucket.start:
+            self._drop_sorted_copy()
             self.sorted_copy = by_bucket
         else:
             by_bucket.retire()

@@ -4,7 +4,6 @@ from collections.abc import Collection, Iterable, Sequence
 from functools import partial
 from typing import NamedTuple, Protocol
 
-import anyio
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -54,7 +53,7 @@ class PinnedMemory:
 
     def __init__(self, context: RealtimeContext, up_to: int) -> None:
         self._context = context
-        self._up_to = up_to
+        self._up_to = min(up_to, context.end)  # A sorted copy that is shared may have later rows.
         self._blocks = context.intake.blocks.copy()
         for block in self._blocks:
             block.hold()
@@ -62,7 +61,6 @@ class PinnedMemory:
         self._stored_end = min(up_to, self._blocks[0].start if self._blocks else context.end)
         self._views: dict[BucketId, tuple[BucketState, ReadView]] = {}
         self._holds_all = False
-        self._sorting: anyio.Lock | None = None
         context.unsettled_views[self.hold_all] = None
 
     def hold_all(self) -> None:
@@ -146,27 +144,30 @@ class PinnedMemory:
 
     async def _sorted(self) -> SortedRows | None:
         if self._blocks and not self._is_sorted:
-            self._sorting = self._sorting or anyio.Lock(fast_acquire=True)
-            async with self._sorting:
+            async with self._context.intake.sorting:
                 if self._blocks and not self._is_sorted:
                     await self._sort()
         return self._blocks[0].sorted if self._blocks else None
 
     async def _sort(self) -> None:
         context = self._context
-        blocks = self._blocks
-        copy = context.intake.sorted_copy
-        if copy and (copy.start, copy.end) == (blocks[0].start, blocks[-1].end):
+        intake = context.intake
+        start = self._blocks[0].start
+        copy = intake.sorted_copy
+        if copy and copy.start == start and copy.end >= self._blocks[-1].end:
             copy.hold()
         else:
+            # With the rows that have come since, the copy also serves all readers who are waiting for the lock.
+            blocks = intake.blocks.copy() if intake.blocks and intake.blocks[0].start == start else self._blocks
             size = sum(block.size for block in blocks)
             with context.table.budget.buffers.take(size):
                 by_bucket = await context.sort([block.rows for block in blocks], size)
-            copy = Block(context.table.budget, by_bucket.rows, blocks[0].start, blocks[-1].end, by_bucket)
+            copy = Block(context.table.budget, by_bucket.rows, start, blocks[-1].end, by_bucket)
             copy.hold()
-            context.intake.share(copy)
-        self._blocks = [copy]
-        for block in blocks:
+            intake.share(copy)
+        spent = self._blocks or [copy]  # The view may have been closed meanwhile.
+        self._blocks = [copy] if self._blocks else []
+        for block in spent:
             block.let_go()
 
 

@@ -18,12 +18,14 @@ from rtd.format.words import contiguous, integers
 from rtd.lake import compaction
 from rtd.lake.versions import DEFAULT_POLICY, CommitPolicy, StaleError
 from rtd.realtime.admission import admit
-from rtd.realtime.bucket_tasks import Append, BucketTasks, Flush, Seal
-from rtd.realtime.context import OFFSET_MAX, RealtimeContext
+from rtd.realtime.bucket_tasks import Append, BucketTasks, Seal
+from rtd.realtime.context import OFFSET_MAX, BucketState, RealtimeContext
+from rtd.realtime.flush import Flush
 from rtd.realtime.intake import Rows, SortedRows
 from rtd.realtime.progress import RealtimeCommitProgress, edit_for
 from rtd.rows.batches import copied
 from rtd.rows.casting import Changes
+from rtd.tasks import map_concurrently
 from rtd.units import KIB, MIB
 
 _COMMIT_ATTEMPTS = 10
@@ -31,6 +33,7 @@ _COMMIT_ATTEMPTS = 10
 _ROUTED_BYTES_PER_BUCKET = 64 * KIB
 _ROUTED_BYTES_MIN = MIB
 _RELEASES_PER_TURN = 512
+_FLUSHES_AT_ONCE = 32  # Enough to hide the latency of an object store.
 
 
 class RealtimeWriter:
@@ -58,7 +61,7 @@ class RealtimeWriter:
         self._schema = context.engine.schema
         self._tasks = tasks
         self._policy = policy
-        self._buckets = BucketTasks(context, context.table.retrying(policy.retry), tasks)
+        self._buckets = BucketTasks(context, tasks)
         self._routing = anyio.Lock(fast_acquire=True)
         self._preparing = anyio.Lock(fast_acquire=True)
         self._is_routing_in_background = False
@@ -189,24 +192,36 @@ class RealtimeWriter:
 
     async def seal(self, up_to: int | None = None) -> None:
         """Freeze the building rows, or those below `up_to`. Writes no table file and no snapshot."""
-        await self._cut(Seal(OFFSET_MAX if up_to is None else up_to))
+        self._check_open()
+        with self._context.ending_on_error():
+            async with self._preparing:
+                await self._seal(OFFSET_MAX if up_to is None else up_to)
 
     async def prepare_commit_with_progress(self, up_to: int | None = None) -> list[RealtimeCommitProgress]:
         """Seal, and write all sealed rows, or those below `up_to`, as durable files. They stay readable in memory."""
-        progress = await self._cut(Flush(OFFSET_MAX if up_to is None else up_to))
-        self._prepared_up_to = max(self._prepared_up_to, up_to or 0)
-        return progress
-
-    async def _cut(self, command: Seal | Flush) -> list[RealtimeCommitProgress]:
         self._check_open()
-        context = self._context
-        with context.ending_on_error():
+        end = OFFSET_MAX if up_to is None else up_to
+        with self._context.ending_on_error():
             async with self._preparing:
-                if context.intake.blocks:
-                    async with self._routing:
-                        await self._route(command.up_to)
-                due = [state.id for state in context.states() if state.prepared_end < state.readable_end]
-                return await self._buckets.run(command, due)
+                await self._seal(end)
+                due = [state for state in self._context.states() if state.prepared_end < min(state.sealed_end, end)]
+                flushed = await map_concurrently(partial(self._flush, end), due, _FLUSHES_AT_ONCE)
+        self._prepared_up_to = max(self._prepared_up_to, up_to or 0)
+        return [progress for progress in flushed if progress]
+
+    async def _seal(self, up_to: int) -> None:
+        """The caller holds `_preparing`."""
+        context = self._context
+        if context.intake.blocks:
+            async with self._routing:
+                await self._route(up_to)
+        due = [state.id for state in context.states() if state.sealed_end < state.readable_end]
+        await self._buckets.run(Seal(up_to), due)
+
+    async def _flush(self, up_to: int, state: BucketState) -> RealtimeCommitProgress | None:
+        context = self._context
+        context.check()
+        return await Flush(context, state, context.table.retrying(self._policy.retry)).run(min(state.sealed_end, up_to))
 
     async def commit_with_progress(
         self,

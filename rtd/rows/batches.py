@@ -8,7 +8,13 @@ import pyarrow as pa
 from rtd.format.kinds import VALUE_KIND
 from rtd.format.words import as_arrow, contiguous, integers
 from rtd.rows.order import Indices, Mask
+from rtd.units import KIB
 
+SYSTEM_BYTES_PER_ROW = 17
+"""What a row's offset, sequence number and kind take in memory."""
+# Every so many small batches are joined, so that one-row writes cost readers and the budget little.
+JOIN_COUNT = 16
+JOIN_BYTES_MAX = 512 * KIB
 _SMALL_BYTES = 1024
 
 

@@ -25,7 +25,7 @@ class _Overdraft(Share):
         super().__init__(budget.scans.name, budget.scans.limit, budget.cache, None)
         self._scans = budget.scans
 
-    async def reserve(self, size: int) -> Reservation:
+    async def reserve(self, size: int, *_: object, **__: object) -> Reservation:
         return self._scans.take(min(size, self._scans.limit))
 
     def reserve_spare(self, size: int) -> Reservation | None:

@@ -88,7 +88,7 @@ class History:
         if self.plan.routes_early:
             tuning["rtd.realtime.writer._ROUTED_BYTES_MIN"] = self.random.choice([1, 2000])
             tuning["rtd.realtime.writer._ROUTED_BYTES_PER_BUCKET"] = 0
-            tuning["rtd.realtime.intake._JOIN_COUNT"] = 2
+            tuning["rtd.realtime.intake.JOIN_COUNT"] = 2
         return tuning
 
     def _slowing_compactions(self):

@@ -1,6 +1,6 @@
 """Whole requests: their columns, their row kinds, and the nulls that a table forbids."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,6 +12,7 @@ from rtd.errors import InvalidInputError, TooLargeError
 from rtd.format.kinds import KIND_COLUMN, KIND_SPELLINGS, RowKind
 from rtd.format.schema import TableSchema
 from rtd.format.types import BINARIES, TEXTS, DataType, Field, stored_type
+from rtd.rows.batches import concat
 from rtd.rows.casting.arrays import cast_array
 from rtd.rows.casting.faults import BadValueError, Place, first_failing, first_true, refuse_where, row_number, show
 from rtd.rows.casting.names import match_names
@@ -27,6 +28,17 @@ class Changes:
     """Exactly the table's Arrow schema, fully validated."""
     kinds: NDArray[np.int8] | None
     """Each row's RowKind, or None if all are inserts."""
+
+    @staticmethod
+    def joined(parts: Sequence["Changes"]) -> "Changes":
+        if len(parts) == 1:
+            return parts[0]
+        kinds = None
+        if any(part.kinds is not None for part in parts):
+            kinds = np.concatenate(
+                [np.zeros(len(part.rows), np.int8) if part.kinds is None else part.kinds for part in parts]
+            )
+        return Changes(concat([part.rows for part in parts]), kinds)
 
 
 def conform(
