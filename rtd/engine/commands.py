@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from rtd.budget import Reservation
 from rtd.errors import ConflictError, OverloadedError, RtdError
+from rtd.format.buckets import BucketId
 from rtd.format.schema import TableSchema
 from rtd.rows.casting import Changes
 from rtd.tasks import Reply, Signal
@@ -91,6 +92,8 @@ class Commit(_Request):
     end: int
     losses: int
     """`Logs.losses` from when the rows were written. If it has risen since, they may be gone."""
+    is_urgent: bool = False
+    """It waits neither for the pause after a failed commit, nor for a compaction that keeps commits out."""
 
 
 @dataclass(eq=False)
@@ -99,9 +102,18 @@ class Compact(_Request):
 
 
 @dataclass(eq=False)
-class Repair(_Request):
-    """Take the data files that cannot be read out of the table."""
+class Survey(_Request):
+    """Read every file, for a `Repair`."""
 
+    damaged: dict[BucketId, list[str]] = field(default_factory=dict)
+    """The names of those that cannot be read, once it has been answered."""
+
+
+@dataclass(eq=False)
+class Repair(_Request):
+    """Take the files that a `Survey` could not read out of the table, by one snapshot at one offset."""
+
+    suspects: dict[BucketId, list[str]]
     discarded: list[str] = field(default_factory=list)
     """Their names, once it has been answered."""
 
@@ -138,7 +150,7 @@ class Stop(_Request):
     """Commit everything and release the table."""
 
 
-Command = Write | Commit | Compact | Repair | Alter | Replace | Claim | Takeover | Close | Stop
+Command = Write | Commit | Compact | Survey | Repair | Alter | Replace | Claim | Takeover | Close | Stop
 
 
 class Mailbox:

@@ -80,15 +80,15 @@ class Committer:
         self._hidden: dict[BucketId, tuple[int, int, CorruptionError]] = {}
         """For each bucket that a damaged file keeps from being lifted, the offsets of the rows that wait there."""
 
-    def request(self, command: Commit, *, is_urgent: bool = False) -> None:
-        """Answer the command once its rows are committed. An urgent one cuts short the pause after a failed commit."""
-        # A write that found the disk full may have left a segment without rows, which only a commit trims.
-        has_empty_segment = any(segment.end <= self.committed for segment in self._log.segments[:1])
-        if command.end <= self.committed and not (self._is_first or self._hidden or has_empty_segment):
+    def request(self, command: Commit) -> None:
+        """Answer the command once its rows are committed. An urgent one also leaves the log empty."""
+        # A full disk can leave a segment that has no rows.
+        needs_trim = command.is_urgent and self._log.segments
+        if command.end <= self.committed and not self._is_first and not self._hidden and not needs_trim:
             self._answer(command)
             return
         self._requests = [*(other for other in self._requests if not other.reply.is_given), command]
-        if is_urgent:
+        if command.is_urgent:
             self._not_before = -math.inf
         self._wake.notify()
 

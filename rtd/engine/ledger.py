@@ -14,6 +14,9 @@ PRODUCERS_MAX = 4096
 _LASTING_CLIENTS_MAX = 256
 _CLIENT_IDLE_S = 3600
 
+LOSS_PROPERTY = "rtd.source-rows-lost"
+"""Set by a repair of a table that has a source's position, since the source will not send the rows again."""
+
 _PRODUCERS = "rtd.producers"
 _POSITIONS = "rtd.positions"
 _INVENTED = re.compile(r"[0-9a-f]{32}")

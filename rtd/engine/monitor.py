@@ -38,7 +38,11 @@ class Part(Enum):
 
 
 class Monitor:
-    """It lasts through a table's restarts. Any task may report here, and nothing is decided by what it holds."""
+    """It lasts through a table's restarts, and any task may report here.
+
+    No row's fate depends on it, but some timing does. A table with a problem is not closed, and holds up readiness no
+    longer. A rise in `counters.commits` resets the back-off, and the first uncommitted row wakes the watcher.
+    """
 
     def __init__(self) -> None:
         self.counters = Counters()

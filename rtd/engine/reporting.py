@@ -6,6 +6,7 @@ from typing import Any
 
 import anyio
 
+from rtd.engine.ledger import LOSS_PROPERTY
 from rtd.engine.monitor import Counters
 from rtd.engine.running import RunningTable
 from rtd.engine.state import Closed, Failed, Recovering, Serving
@@ -49,6 +50,8 @@ def problem(running: RunningTable) -> str | None:
         if versions.version.bucket(bucket).has(error.file_name)
     )
     problems = [*running.monitor.problems(), versions.files.storage.stall(), next(damage, None), versions.listing_fault]
+    if LOSS_PROPERTY in versions.version.properties:
+        problems.append("a repair discarded rows that the source will not send again; drop the table and copy it anew")
     return "; ".join(filter(None, problems)) or None
 
 

@@ -1,6 +1,7 @@
 """The owner of one table's state: a task that runs sessions, one after another, and carries out commands in them."""
 
 import logging
+import math
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, replace
@@ -22,10 +23,12 @@ from rtd.engine.commands import (
     Replace,
     SchemaChangedError,
     Stop,
+    Survey,
     Takeover,
     Write,
 )
 from rtd.engine.committer import CommitFailedError
+from rtd.engine.ledger import LOSS_PROPERTY
 from rtd.engine.monitor import BRIEFLY_S, Monitor, Part
 from rtd.engine.ownership import (
     Inherited,
@@ -39,7 +42,7 @@ from rtd.engine.ownership import (
     release,
     resume,
 )
-from rtd.engine.session import Session
+from rtd.engine.session import Session, Stages
 from rtd.engine.shared import Shared
 from rtd.engine.state import Closed, Dropped, Failed, Lifecycle, Recovering, Serving, Stopped, TableState, refusal
 from rtd.engine.upkeep import Schedule
@@ -48,7 +51,8 @@ from rtd.errors import CorruptionError, NotFoundError, RtdError, UnavailableErro
 from rtd.format.alteration import altered
 from rtd.format.offsets import DurableOffsets
 from rtd.lake.compaction import needs_lift
-from rtd.lake.version import overwriting
+from rtd.lake.damage import discarding
+from rtd.lake.version import TENURE_PROPERTY, Edit, overwriting
 from rtd.lake.versions import StaleError, VersionSet
 from rtd.tasks import task_group
 
@@ -59,6 +63,9 @@ _RESTARTS = RetryPolicy(0.1, 30.0)
 _WRITES_PER_TURN = 256
 _OUTAGE_S = 5
 """A command that needs a commit gives up, and lets writes go on, once storage has failed for this long."""
+_PAUSE_S_MAX = 20
+"""Such a command never keeps writes waiting for longer, which is well within their own deadline."""
+_REPAIRED_ROWS_PER_S = 500_000
 
 
 @dataclass(frozen=True)
@@ -75,11 +82,14 @@ Ending = Restart | CommitFailedError | Failed | Closed | Stopped | Dropped
 
 
 class RunningTable:
-    """Only this object's own task replaces `state`, claims or releases the table, or changes its schema.
+    """Only this object's own task claims or releases the table, changes its schema or, while it runs, replaces `state`.
 
-    Everyone else reads `state`, and posts commands. The task takes them in order. It hands writes, commits and
-    compactions on to the session's stages, and does the rest itself, so that no write is taken meanwhile. A function
-    for a command returns `None` to go on, or else why the session ends.
+    A closed table has no task, so there a caller's `open` moves it to `Recovering` and starts one, and `abort` ends it.
+    Otherwise callers only read `state`, post commands, and cancel the task through `abort`.
+
+    The task takes commands in order. It hands writes, commits and compactions on to the session's stages, and does the
+    rest itself, so that no write is taken meanwhile. A function for a command returns `None` to go on, or else why the
+    session ends.
     """
 
     def __init__(
@@ -252,6 +262,8 @@ class RunningTable:
             self.monitor.clear(Part.COMMIT)
         self.monitor.clear(Part.TABLE)
         self._enter(Serving(session))
+        claimant = self._claimant
+        tenure = self.versions.version.properties.get(TENURE_PROPERTY)
         while True:
             command = await self._mailbox.first()
             try:
@@ -261,6 +273,8 @@ class RunningTable:
                 raise
             except RtdError as error:
                 command.fail(error)
+                if self._claimant != claimant or self.versions.version.properties.get(TENURE_PROPERTY) != tenure:
+                    return Restart(reload=False)  # It failed too late to leave the ownership as it was.
 
     def _after_failed_commit(self, error: Exception) -> Restart:
         """The next session serves at once. It is its first commit that backs off."""
@@ -317,12 +331,13 @@ class RunningTable:
         assert session.stages
         while not session.stages.committer.is_idle:
             await session.stages.committer.finished.wait()
+        backoff = Backoff(_RESTARTS, self.shared.runtime.random)
         while True:
             command = Claim()
             self._mailbox.post(command)
             with suppress(RtdError):  # The claim has reported it.
                 await command.reply.wait()
-            await self._backoff.pause()
+            await backoff.pause()
 
     async def _close_when_unused(self) -> None:
         while True:
@@ -339,12 +354,14 @@ class RunningTable:
                 await self._write(session)
             case Commit():
                 self._commit(command, session)
-            case Compact() | Repair():
+            case Compact() | Survey():
                 self._compact(command, session)
             case Alter():
                 return await self._alter(command, session)
             case Replace():
                 return await self._replace(command, session)
+            case Repair():
+                return await self._repair(command, session)
             case Claim() | Takeover():
                 return await self._take(command, session)
             case Close():
@@ -357,7 +374,7 @@ class RunningTable:
         if isinstance(command, Commit) and isinstance(session.ownership, Unowned) and session.writer:
             # An earlier owner may have stopped with rows that a damaged file kept from other engines.
             return session.committed > 0 and needs_lift(self.versions)
-        return isinstance(command, Write | Compact | Repair | Replace)
+        return isinstance(command, Write | Compact | Survey | Repair | Replace)
 
     async def _write(self, session: Session) -> None:
         if session.stages is None:
@@ -377,10 +394,12 @@ class RunningTable:
         if session.stages:
             self._mailbox.take_first()
             session.stages.committer.request(command)
+            if command.is_urgent:
+                session.stages.upkeep.give_way()
         else:
             self._succeed(command)
 
-    def _compact(self, command: Compact | Repair, session: Session) -> None:
+    def _compact(self, command: Compact | Survey, session: Session) -> None:
         check_writable(self.versions)
         assert session.stages
         self._mailbox.take_first()
@@ -407,28 +426,51 @@ class RunningTable:
         return Restart(reload=False)
 
     async def _replace(self, command: Replace, session: Session) -> Ending:
-        """The swap takes one offset, so that no follower can pass it unaware."""
         check_writable(self.versions)
         async with self._everything_committed(session):
-            base = self.versions.version
-            edit = overwriting(base)
-            edit.offsets = DurableOffsets({}, session.watermark + 1)
-            edit.properties = session.ledger.properties(self.shared.runtime.steady_ms(), command.position)
-            # If the snapshot landed late, it would take the offset of an acknowledged row. So until it is known to
-            # have landed, the tenure counts as given up: claiming the next one shuts out a snapshot still on its way.
-            claimant = self._claimant
-            self._claimant = self.shared.runtime.uuid()
-            sent = self.versions.snapshots_sent
-            try:
-                await self.versions.commit(base, edit, policy_of(session.ownership))
-            except UnavailableError as error:
-                if self.versions.snapshots_sent == sent:
-                    self._claimant = claimant
-                command.fail(error)
-            else:
-                self._claimant = claimant
-                self._succeed(command)
+            edit = overwriting(self.versions.version)
+            properties = session.ledger.properties(self.shared.runtime.steady_ms(), command.position)
+            edit.properties = {**properties, LOSS_PROPERTY: None}
+            await self._commit_at_an_offset(edit, session)
+        self._succeed(command)
         return Restart(reload=False)
+
+    async def _repair(self, command: Repair, session: Session) -> Ending:
+        versions = self.versions
+        check_writable(versions)
+        # Lost deletion vectors are worked out again from all keys of their bucket.
+        rows = sum(file.rows for bucket in command.suspects for file in versions.version.bucket(bucket).files)
+        async with self._everything_committed(session, _PAUSE_S_MAX + rows // _REPAIRED_ROWS_PER_S):
+            edit, names = await discarding(versions.files, versions.version, command.suspects)
+            # This comes first, since the snapshot may land even if the commit fails or is cut short and done again.
+            command.discarded = sorted({*command.discarded, *names})
+            for name in names:
+                log.warning("table %s: discarding %s, which cannot be read", self.name, name)
+            if names:
+                edit.properties = {LOSS_PROPERTY: "true"} if session.ledger.positions else {}
+                await self._commit_at_an_offset(edit, session)
+        for bucket in command.suspects:
+            versions.failed_lifts.pop(bucket, None)
+            versions.failed_compactions.pop(bucket, None)
+        self.monitor.clear(Part.READ)
+        self.monitor.clear(Part.COMPACTION)
+        self._succeed(command)
+        return Restart(reload=False)
+
+    async def _commit_at_an_offset(self, edit: Edit, session: Session) -> None:
+        """A change to the rows that is not in the log takes one offset, so that no follower can pass it unaware."""
+        edit.offsets = DurableOffsets({}, session.watermark + 1)
+        # If the snapshot landed late, it would take the offset of an acknowledged row. So until it is known to
+        # have landed, the tenure counts as given up: claiming the next one shuts out a snapshot still on its way.
+        claimant = self._claimant
+        self._claimant = self.shared.runtime.uuid()
+        sent = self.versions.snapshots_sent
+        try:
+            await self.versions.commit(self.versions.version, edit, policy_of(session.ownership))
+            self._claimant = claimant
+        finally:
+            if self.versions.snapshots_sent == sent:
+                self._claimant = claimant
 
     async def _take(self, command: Claim | Takeover, session: Session) -> Ending | None:
         if not isinstance(session.ownership, Owned):
@@ -465,39 +507,50 @@ class RunningTable:
 
     async def _stop(self, command: Stop, session: Session) -> Ending:
         if name := log_of(session.ownership):
-            async with self._everything_committed(session, outage_s=None):
+            async with self._everything_committed(session, math.inf):
                 await release(self.versions, self.shared.logs, name)
         self._succeed(command)
         return Stopped()
 
-    def _succeed(self, command: Commit | Alter | Replace | Claim | Takeover | Close | Stop) -> None:
+    def _succeed(self, command: Commit | Alter | Replace | Repair | Claim | Takeover | Close | Stop) -> None:
         command.reply.succeed(self.versions.version.id or None)
 
     @asynccontextmanager
-    async def _everything_committed(self, session: Session, outage_s: int | None = _OUTAGE_S) -> AsyncIterator[None]:
-        """In the block the log is empty, and nothing else changes the table. A compaction may still write its files."""
-        if session.stages is None:
-            yield
-            return
-        committer = session.stages.committer
-        await session.stages.pipeline.drain()
-        commit = Commit(session.watermark, session.watermark, self.shared.logs.losses(self.name))
-        committer.request(commit, is_urgent=True)
+    async def _everything_committed(self, session: Session, limit_s: float = _PAUSE_S_MAX) -> AsyncIterator[None]:
+        """In the block the log is empty, and nothing else changes the table. A compaction may still write its files.
+
+        Writes wait meanwhile, so after `limit_s` in all it is cut short with an error.
+        """
+        with anyio.move_on_after(limit_s) as pause:
+            if session.stages is None:
+                yield
+            else:
+                await self._commit_and_lock(session, session.stages, waits_out_outage=limit_s == math.inf)
+                try:
+                    yield
+                finally:
+                    session.stages.committer.files_lock.release()
+        if pause.cancelled_caught:
+            cause = self.versions.files.storage.stall() or "storage is slow"
+            raise UnavailableError(
+                f"a change to {self.name} took over {limit_s} s, and may or may not have been made: {cause}"
+            )
+
+    async def _commit_and_lock(self, session: Session, stages: Stages, *, waits_out_outage: bool) -> None:
+        await stages.pipeline.drain()
+        commit = Commit(session.watermark, session.watermark, self.shared.logs.losses(self.name), is_urgent=True)
+        stages.committer.request(commit)
         failing_s = 0
         try:
             while True:
-                session.stages.upkeep.give_way()
+                stages.upkeep.give_way()
                 with anyio.move_on_after(1):
                     await commit.reply.wait()
-                    await committer.files_lock.acquire()
-                    break
-                fault = self.versions.files.storage.fault
+                    await stages.committer.files_lock.acquire()
+                    return
+                fault = self.versions.files.storage.stall()
                 failing_s = failing_s + 1 if fault else 0
-                if failing_s == outage_s:
+                if failing_s == _OUTAGE_S and not waits_out_outage:
                     raise UnavailableError(f"the rows of {self.name} must be committed first, and cannot be: {fault}")
         finally:
             commit.reply.succeed(None)
-        try:
-            yield
-        finally:
-            committer.files_lock.release()

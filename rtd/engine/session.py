@@ -16,7 +16,7 @@ from anyio.abc import TaskGroup
 
 from rtd.engine.commands import Command
 from rtd.engine.committer import Committer, patient
-from rtd.engine.ledger import Ledger
+from rtd.engine.ledger import LOSS_PROPERTY, Ledger
 from rtd.engine.monitor import Monitor
 from rtd.engine.ownership import Owned, Ownership, check_version, check_writable, log_of, policy_of
 from rtd.engine.pipeline import Pipeline, overhead_of
@@ -101,7 +101,8 @@ class Session:
         versions = self._versions
         if self.context.has_open_views or versions.oldest_pin:
             return False
-        if self._monitor.problems() or (self.stages and (versions.failed_lifts or versions.failed_compactions)):
+        has_damage = self.stages and (versions.failed_lifts or versions.failed_compactions)
+        if self._monitor.problems() or has_damage or LOSS_PROPERTY in versions.version.properties:
             return False  # A closed table shows no problem.
         stages = self.stages
         return stages is None or (stages.pipeline.is_idle and stages.committer.is_idle and stages.upkeep.is_idle)

@@ -1,7 +1,7 @@
 """A running table, as its callers see it. They read its state and post commands, so any call may be cancelled."""
 
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
-from contextlib import AsyncExitStack, aclosing, asynccontextmanager
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -18,6 +18,7 @@ from rtd.engine.commands import (
     Replace,
     SchemaChangedError,
     Sequences,
+    Survey,
     Takeover,
     Unchecked,
     Write,
@@ -46,12 +47,15 @@ from rtd.realtime import ScanPlan, TableView
 from rtd.rows.batches import copied, empty, size_of
 from rtd.rows.casting import Changes, plain_form
 from rtd.tasks import map_concurrently
-from rtd.units import KIB, format_size
+from rtd.units import KIB, MIB, format_size
 
 PRODUCER_LENGTH_MAX = 200
 _UNCHECKED_BYTES_MAX = 2 * KIB
 _SMALL_WRITE_BYTES = 64 * KIB
 _LOOKUP_AGE_S_MAX = 0.1
+_FOLLOWER_AGE_S_MAX = 10.0
+_COMMITS_AHEAD_MAX = 3
+_PAUSED_COMMIT_BYTES = MIB
 _DAMAGE_SHOWN_S = 3600.0
 
 # The deadlines. That for a table's recovery is the setting `write_wait`.
@@ -195,8 +199,12 @@ class Table:
     async def repair(self) -> list[str]:
         """Take the files that cannot be read out of the table, with their rows, and return their names."""
         await self._serving()
-        command = Repair()
-        await self._perform(command, _REWRITE_WAIT_S)
+        survey = Survey()
+        await self._perform(survey, _REWRITE_WAIT_S)
+        command = Repair(survey.damaged)
+        if survey.damaged:
+            await self._commit_ahead()
+            await self._perform(command, _REWRITE_WAIT_S)
         await self._commit_what_can_be()  # This lifts what the files kept from other engines.
         return command.discarded
 
@@ -206,11 +214,12 @@ class Table:
         check_writable(self._versions)
         check_free(session.ownership, self.name)
         altered(session.schema, changes, 0)  # One that is refused should disturb nothing.
+        await self._commit_ahead()
         await self._perform(Alter(changes))
 
     async def truncate(self, position: tuple[str, str] | None = None) -> None:
         """Remove every row, in a snapshot of its own."""
-        await self._serving()
+        await self._commit_ahead()
         await self._perform(Replace(position))
 
     async def takeover(self) -> int | None:
@@ -226,8 +235,26 @@ class Table:
         watermark = (await self._serving()).watermark
         await self._perform(Commit(watermark, watermark, losses))
 
+    async def _commit_ahead(self) -> None:
+        """Before a command that pauses writes for a commit, commit all but a small rest while they go on.
+
+        If that does not work, the command meets the same fault and reports it.
+        """
+        storage = self._versions.files.storage
+        with anyio.move_on_after(_COMMAND_WAIT_S):
+            for _ in range(_COMMITS_AHEAD_MAX):
+                session = await self._serving()
+                if session.context.memory_bytes <= _PAUSED_COMMIT_BYTES or storage.stall():
+                    return
+                watermark = session.watermark
+                commit = Commit(watermark, watermark, self._shared.logs.losses(self.name), is_urgent=True)
+                self._running.post(commit)
+                while not commit.reply.is_given and not storage.stall():
+                    with anyio.move_on_after(1), suppress(RtdError):
+                        await commit.reply.wait()
+
     async def _perform(
-        self, command: Commit | Compact | Repair | Alter | Replace | Takeover, wait_s: float = _COMMAND_WAIT_S
+        self, command: Commit | Compact | Survey | Repair | Alter | Replace | Takeover, wait_s: float = _COMMAND_WAIT_S
     ) -> int | None:
         def too_late() -> RtdError:
             cause = reporting.problem(self._running) or "it is slow"
@@ -319,7 +346,7 @@ class Table:
             if initial:
                 with await self._pin(session) as view:
                     first = await stack.enter_async_context(view.scan())
-            serving = partial(self._serving, looks=False)
+            serving = partial(self._serving, _FOLLOWER_AGE_S_MAX, owner_looks=False)
             offset = now if start is None else start
             feed = ChangeFeed(self._running, serving, session.schema, offset, None if follow else now, first)
             stack.push_async_callback(feed.close)
@@ -361,23 +388,25 @@ class Table:
             session.context, snapshot_id=snapshot, up_to=session.watermark, committed=committed, refresh=False
         )
 
-    async def _serving(self, age_max_s: float = 0, *, looks: bool = True) -> Session:
+    async def _serving(self, age_max_s: float = 0, *, owner_looks: bool = True) -> Session:
         """The session that serves the table, once the watcher has seen storage lately enough.
 
-        For a table that we do not own, that is within `age_max_s`.
+        For a table that we do not own, that is within `age_max_s`. Followers need no look at one that we do.
         """
         running = self._running
         watcher = running.watcher
         watcher.note_use()
         began = watcher.used_at
-        look = None if looks else 0
+        look = None
         while True:
             lifecycle = running.state.lifecycle
             wait_s = self._shared.settings.write_wait_s
             if isinstance(lifecycle, Serving):
                 has_log = log_of(lifecycle.session.ownership) is not None
-                if look is None:
-                    look = watcher.ask_as_owner() if has_log else watcher.ask(age_max_s)
+                if look is None and has_log:
+                    look = watcher.ask_as_owner() if owner_looks else 0
+                elif look is None:
+                    look = watcher.ask(age_max_s)
                 if watcher.has_seen(look):
                     if look and not has_log:
                         watcher.check_last_look()

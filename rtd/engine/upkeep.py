@@ -10,7 +10,7 @@ from functools import partial
 
 import anyio
 
-from rtd.engine.commands import Compact, Repair
+from rtd.engine.commands import Compact, Survey
 from rtd.engine.committer import Committer
 from rtd.engine.monitor import BRIEFLY_S, Monitor, Part
 from rtd.engine.shared import Shared
@@ -71,23 +71,23 @@ class Upkeep:
         self._confirm = confirm
         self._candidates = set(versions.version.buckets)
         """The buckets that may need compacting."""
-        self._requests: deque[Compact | Repair] = deque()
+        self._requests: deque[Compact | Survey] = deque()
         self._is_compacting = False
         self._blocking_rewrite: anyio.CancelScope | None = None
         self._deleting = anyio.Lock(fast_acquire=True)
         """Keeps expiry and the sweep apart. Take it after the files lock."""
         self._wake = Signal()
 
-    def request(self, command: Compact | Repair) -> None:
+    def request(self, command: Compact | Survey) -> None:
         self._requests.append(command)
         self._wake.notify()
 
-    def take_back(self) -> list[Compact | Repair]:
+    def take_back(self) -> list[Compact | Survey]:
         """The requests that are not answered, once the tasks have ended."""
         return list(self._requests)
 
     def give_way(self) -> None:
-        """Give up a compaction or a repair that keeps commits waiting. What it has written is left to the sweep."""
+        """Give up a compaction that keeps commits waiting. What it has written is left to the sweep."""
         if self._blocking_rewrite:
             self._blocking_rewrite.cancel()
 
@@ -168,12 +168,12 @@ class Upkeep:
         log.warning("table %s: %s", self._versions.name, problem, exc_info=not isinstance(error, RtdError))
         self._monitor.report(chore, problem, for_s)
 
-    async def _answer(self, command: Compact | Repair) -> None:
+    async def _answer(self, command: Compact | Survey) -> None:
         if command.reply.is_given:
             return
         try:
-            if isinstance(command, Repair):
-                await self._repair(command)
+            if isinstance(command, Survey):
+                await self._survey(command)
             elif outcome := await self._compact(partial(compaction.everything, self._versions, self._policy)):
                 outcome.raise_damage()
             else:
@@ -188,22 +188,15 @@ class Upkeep:
         command.reply.succeed(self._versions.version.id or None)
         self._wake.notify()
 
-    async def _repair(self, command: Repair) -> None:
+    async def _survey(self, command: Survey) -> None:
         versions = self._versions
-        try:
-            async with self._committer.files_lock:
-                with versions.pinned(versions.version.id), anyio.CancelScope() as reading:
-                    self._blocking_rewrite = reading
-                    command.discarded += await damage.discard_damaged(versions, self._policy)
-        finally:
-            self._blocking_rewrite = None
-        if reading.cancelled_caught:
-            command.fail(UnavailableError(f"the repair of {versions.name} gave way to a stop or a change"))
-            return
-        for name in command.discarded:
-            log.warning("table %s: discarded %s, which cannot be read", versions.name, name)
-        self._monitor.clear(Part.READ)
-        self._monitor.clear(Part.COMPACTION)
+        with versions.pinned(versions.version.id):
+            command.damaged = await damage.find_damage(versions.files, versions.version)
+        for bucket in (versions.failed_lifts.keys() | versions.failed_compactions.keys()) - command.damaged.keys():
+            versions.failed_lifts.pop(bucket, None)
+            versions.failed_compactions.pop(bucket, None)
+        if not command.damaged:
+            self._monitor.clear(Part.READ)
 
     async def _compact_a_step(self) -> float:
         outcome = await self._compact(partial(compaction.next_step, self._versions, self._candidates, self._policy))

@@ -1,9 +1,7 @@
 """Telling whether a file is still damaged, and going on without the files that are."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import replace
-
-import anyio
 
 from rtd.format.buckets import BucketId
 from rtd.format.data_files import SYSTEM_FIELDS
@@ -13,8 +11,7 @@ from rtd.lake.bucket_reader import BucketReader
 from rtd.lake.dead_rows import DeadRows, forget_vectors
 from rtd.lake.file_reader import DamagedFileError, FileReader
 from rtd.lake.files import TableFiles
-from rtd.lake.version import Bucket, Edit
-from rtd.lake.versions import DEFAULT_POLICY, CommitPolicy, VersionSet
+from rtd.lake.version import Bucket, Edit, Version
 from rtd.rows.merging import merge_engine
 from rtd.tasks import map_concurrently
 
@@ -32,13 +29,37 @@ async def read_through(table: TableFiles, bucket: BucketId, file: DataFile) -> N
             await reader.read(opened, group, fields, bulk=True)
 
 
-async def discard_damaged(
-    versions: VersionSet, policy: CommitPolicy = DEFAULT_POLICY, buckets: Collection[BucketId] | None = None
-) -> list[str]:
-    """Read every file, or those of some buckets, and commit a snapshot without the ones that are damaged or missing.
+async def find_damage(table: TableFiles, version: Version) -> dict[BucketId, list[str]]:
+    """Read every file of a pinned version. Returns the names of those that are damaged or missing, by bucket."""
+    found = await map_concurrently(lambda bucket: _damaged_in(table, bucket, version.bucket(bucket)), version.buckets)
+    return {bucket: names for bucket, names in zip(version.buckets, found, strict=True) if names}
 
-    Returns their names. Every row of a discarded data file is lost, also those that could still have been read. What
-    becomes of its keys depends on the file:
+
+async def _damaged_in(table: TableFiles, bucket: BucketId, files: Bucket) -> list[str]:
+    names = [file.name for file in files.files if not await _is_sound(table, bucket, file)]
+    forget_vectors(table, files)
+    try:
+        await DeadRows.load(table, bucket, files)
+    except DamagedFileError as error:
+        names.append(error.file_name)
+    return names
+
+
+async def _is_sound(table: TableFiles, bucket: BucketId, file: DataFile) -> bool:
+    try:
+        await read_through(table, bucket, file)
+    except DamagedFileError:
+        return False
+    return True
+
+
+async def discarding(
+    table: TableFiles, base: Version, suspects: Mapping[BucketId, Collection[str]]
+) -> tuple[Edit, list[str]]:
+    """The edit that drops the files of `find_damage` that are still there and still damaged, and their names.
+
+    Every row of a discarded data file is lost, also those that could still have been read. What becomes of its keys
+    depends on the file:
 
     - Above level 0 of a table with deletion vectors, or of a `first-row` table, the keys are gone. Their older
       versions were marked dead or dropped when the file was lifted, and stay so.
@@ -47,31 +68,21 @@ async def discard_damaged(
 
     Lost deletion vectors are worked out again from the keys. Replaced rows stay dead, but deleted ones may come back.
 
-    No other commit may run meanwhile, or this raises `StaleError`. Lift afterwards, since level 0 may be waiting.
+    Lift after committing it, since level 0 may be waiting.
     """
-    base = versions.version
-    table = versions.files.retrying(policy.retry)
     edit = Edit("OVERWRITE")
-    chosen = [bucket for bucket in base.buckets if buckets is None or bucket in buckets]
-    found = await map_concurrently(lambda bucket: _discard_in(table, bucket, base.bucket(bucket), edit), chosen)
-    names = sorted(name for in_bucket in found for name in in_bucket)
-    if names:
-        with anyio.CancelScope(shield=True):  # If the rows go, the caller must hear which files had them.
-            await versions.commit(base, edit, policy)
-    for bucket in chosen:
-        versions.failed_lifts.pop(bucket, None)
-        versions.failed_compactions.pop(bucket, None)
-    return names
+    found = await map_concurrently(lambda at: _discard_in(table, at, base.bucket(at), suspects[at], edit), suspects)
+    return edit, sorted(name for in_bucket in found for name in in_bucket)
 
 
-async def _discard_in(table: TableFiles, bucket: BucketId, files: Bucket, edit: Edit) -> list[str]:
+async def _discard_in(
+    table: TableFiles, bucket: BucketId, files: Bucket, suspects: Collection[str], edit: Edit
+) -> list[str]:
     """Add one bucket's part to the edit, and return the names of the files that it drops."""
     names: list[str] = []
     sound: list[DataFile] = []
     for file in files.files:
-        try:
-            await read_through(table, bucket, file)
-        except DamagedFileError:
+        if file.name in suspects and not await _is_sound(table, bucket, file):
             names.append(file.name)
             edit.entries.append(ManifestEntry(False, bucket, files.total_buckets or table.schema.options.buckets, file))
         else:

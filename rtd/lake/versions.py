@@ -48,6 +48,9 @@ class VersionSet:
 
     Only `refresh`, `commit`, `commit_schema` and `unload` replace the schema or the version, one call at a time. Both
     are frozen values, so a reader keeps the pair that it began with, and pins the snapshot to keep expiry from it.
+
+    `failed_lifts` and `failed_compactions` note the damage that last stopped each bucket's work. Compactions add to
+    them, and any task that has read the files again may take notes out: damage that is still there is noted anew.
     """
 
     def __init__(self, files: TableFiles) -> None:
@@ -61,7 +64,6 @@ class VersionSet:
         self._snapshots_sent = 0
         self._listing_fault: str | None = None
         self._pins: Counter[int] = Counter()
-        # The damage that last stopped each bucket's work. Whoever reads the files again keeps these up to date.
         self.failed_lifts: dict[BucketId, DamagedFileError] = {}
         self.failed_compactions: dict[BucketId, DamagedFileError] = {}
 

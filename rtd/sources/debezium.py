@@ -2,8 +2,12 @@
 
 import asyncio
 import re
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from functools import partial
 from weakref import WeakValueDictionary
+
+import anyio
 
 from rtd.backoff import Backoff, RetryPolicy
 from rtd.engine import Engine, OffsetMovedError, Table, WriteResult
@@ -29,7 +33,7 @@ async def write_events(
     position: tuple[str, str] | None = None,
 ) -> WriteResult:
     """One atomic write. A table takes one at a time, so that events never make each other read their rows again."""
-    async with _locks.setdefault((id(engine), table.name), asyncio.Lock()):
+    async with _turn(engine, table):
         try:
             if not events.unchanged:
                 return await table.write(events.rows, producer=producer, sequence=sequence, position=position)
@@ -40,6 +44,19 @@ async def write_events(
         except InvalidInputError as error:
             placed = re.sub(r"^row (\d+)", lambda row: events.place_of_row(int(row[1]) - 1), str(error))
             raise type(error)(placed) from None
+
+
+@asynccontextmanager
+async def _turn(engine: Engine, table: Table) -> AsyncIterator[None]:
+    lock = _locks.setdefault((id(engine), table.name), asyncio.Lock())
+    with anyio.move_on_after(engine.settings.write_wait_s) as waiting:
+        await lock.acquire()
+    if waiting.cancelled_caught:
+        raise OverloadedError(f"earlier events are still being written to {table.name}; try again shortly")
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 async def give_way_to_events(engine: Engine, table: Table) -> None:

@@ -156,8 +156,8 @@ class LogCursor:
         later = [segment.start for segment in segments if segment.start > self.offset]
         raise ConflictError(
             f"the changes of {self._table} at offset {self.offset} are not kept here: they are beyond the retention, "
-            "or the table was truncated or written by another daemon; follow again with the current rows first"
-            + (f", or from offset {later[0]}" if later else "")
+            "or the table was truncated, repaired or written by another daemon; "
+            "follow again with the current rows first" + (f", or from offset {later[0]}" if later else "")
         )
 
 

@@ -6,7 +6,7 @@ import anyio
 import pyarrow as pa
 import pytest
 
-from rtd.errors import ConflictError, CorruptionError, UnavailableError
+from rtd.errors import ConflictError, CorruptionError, RtdError, UnavailableError
 from rtd.tasks import task_group
 from tests.simulation.faults import Fault
 from tests.simulation.scenes import FOLDER, rows, until
@@ -139,7 +139,7 @@ async def test_a_repair_loses_only_the_damaged_files_rows(world, restarts):
         await scene.use(await scene.machine.restart())
     await scene.table.write(changes((1, 3, "uncommitted")), producer="loader", sequence=7)
     assert await scene.table.repair() == [scene.name]
-    assert any(f"discarded {scene.name}" in message for message in world.messages)
+    assert any(f"discarding {scene.name}" in message for message in world.messages)
     expected = [(1, 1, "new"), (1, 3, "uncommitted"), *OTHERS]
     assert await rows(scene.table) == await rows(scene.table, committed=True) == expected
     assert scene.engine.problems() == {}
@@ -198,8 +198,7 @@ async def test_an_alter_behind_a_long_repair_holds_up_no_write(world):
     reading = world.inject(Fault.PAUSE, "a store read .*/p=3/.*/data-")
 
     async def repair():
-        with pytest.raises(UnavailableError, match="gave way"):
-            await table.repair()
+        assert await table.repair() == [scene.name]
 
     async with task_group() as tasks:
         tasks.start_soon(repair)
@@ -208,7 +207,7 @@ async def test_an_alter_behind_a_long_repair_holds_up_no_write(world):
         await anyio.sleep(0.1)
         with anyio.fail_after(5):
             await table.write(changes((2, 2, "new")))
-    assert await table.repair() == [scene.name]
+    assert await rows(table, where="p = 2") == [(2, 1, "new", None), (2, 2, "new", None)]
 
 
 @simulated
@@ -270,6 +269,48 @@ async def test_a_fault_at_a_repairs_snapshot_loses_no_other_row(world, fault):
         assert await scene.table.repair() == [scene.name]
     assert struck.hits
     assert await rows(scene.table, committed=True) == [(1, 1, "new"), (1, 3, "uncommitted"), *OTHERS]
+
+
+@pytest.mark.parametrize("then", ["a stop", "a drop"])
+@simulated
+async def test_a_repair_whose_snapshot_keeps_failing_holds_up_nothing(world, then):
+    scene = await Damaged.start(world)
+    await scene.table.takeover()
+    failing = world.inject(Fault.ERROR, "a store create .*snapshot-", times=None)
+
+    async def repair():
+        with pytest.raises(RtdError):
+            await scene.table.repair()
+
+    with anyio.fail_after(70):
+        async with task_group() as tasks:
+            tasks.start_soon(repair)
+            await until(lambda: failing.hits)
+            await (scene.machine.stop() if then == "a stop" else scene.engine.drop_table("t"))
+
+
+@simulated
+async def test_a_follower_is_told_of_a_repair(world):
+    scene = await Damaged.start(world)
+    async with scene.table.changes() as feed:
+        await scene.table.repair()
+        await scene.table.write(changes((2, 1, "new")))
+        with pytest.raises(ConflictError, match="repaired"):
+            await anext(aiter(feed))
+
+
+@simulated
+async def test_what_a_repair_takes_from_a_mirror_shows_until_it_is_copied_anew(world):
+    scene = await Damaged.start(world)
+    await scene.table.write(changes((2, 1, "new")), position=("mirror", "7"))
+    await scene.table.repair()
+    await scene.table.commit_write(await scene.table.write(changes((2, 2, "new"))))
+    await scene.use(await scene.machine.restart())
+    await anyio.sleep(3 * 3600)
+    assert "source will not send again" in scene.engine.problems()["default.t"]
+    assert await scene.table.position("mirror") == "7"
+    await scene.table.truncate()
+    assert scene.engine.problems() == {}
 
 
 @simulated

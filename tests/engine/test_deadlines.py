@@ -1,6 +1,8 @@
 """Every wait ends, whatever storage and the log's disk do, and a caller who leaves holds nothing."""
 
 import itertools
+import re
+from contextlib import suppress
 
 import anyio
 import pyarrow as pa
@@ -10,7 +12,7 @@ from rtd.errors import UnavailableError
 from rtd.tasks import task_group
 from rtd.wal import Log
 from tests.simulation.faults import Fault
-from tests.simulation.scenes import EXPIRE_HARD, batch, foreign_commit, keyed, keys, snapshot_ids
+from tests.simulation.scenes import EXPIRE_HARD, batch, foreign_commit, keyed, keys, numbered, snapshot_ids
 from tests.simulation.world import simulated
 
 ADD_NOTE = [{"add": {"name": "note", "type": "STRING"}}]
@@ -186,3 +188,59 @@ async def test_a_follower_that_is_cancelled_at_any_moment_of_its_first_rows_hold
     await anyio.sleep(200)
     assert engine.budget.reserved == 0
     assert len(snapshot_ids(world)) == 1
+
+
+@pytest.mark.parametrize("call", ["alter", "truncate"])
+@pytest.mark.parametrize("hanging", ["data-", "schema-1|snapshot-", "LATEST"])
+@simulated
+async def test_a_command_on_storage_that_hangs_pauses_writes_only_briefly(world, call, hanging):
+    machine = world.machine()
+    engine = await machine.start()
+    table = await keyed(engine)
+    await table.write(batch((1, "a")))
+    if hanging != "data-":
+        await table.commit()
+    backend = machine.process.backend
+    request = backend._request
+
+    async def hang(verb, path, *arguments):
+        answer = await request(verb, path, *arguments)
+        if verb in ("write", "create") and re.search(hanging, path):
+            await anyio.sleep_forever()
+        return answer
+
+    async def command():
+        with anyio.fail_after(21), suppress(UnavailableError):
+            await CALLS[call](engine, table)
+        del backend._request
+
+    backend._request = hang
+    async with task_group() as tasks:
+        tasks.start_soon(command)
+        await anyio.sleep(1)
+        with anyio.fail_after(21):
+            await table.write(batch((2, "a")))
+    assert "disk" not in engine.problems().get("default.t", "")
+    assert 2 in await keys(await (await machine.restart()).table("t"))
+
+
+@pytest.mark.parametrize("call", ["alter", "truncate"])
+@simulated
+async def test_writes_go_on_during_the_large_commit_before_a_command(world, call):
+    machine = world.machine()
+    engine = await machine.start()
+    table = await keyed(engine)
+    await table.write(numbered(0, 4000, "x" * 1000))
+    write = machine.process.backend.write
+
+    async def slow(path, data):
+        await anyio.sleep(4 if len(data) > 5000 else 0)
+        await write(path, data)
+
+    machine.process.backend.write = slow
+    async with task_group() as tasks:
+        tasks.start_soon(CALLS[call], engine, table)
+        for key in range(10):
+            await anyio.sleep(0.5)
+            with anyio.fail_after(0.5):
+                await table.write(batch((key, "a")))

@@ -173,3 +173,23 @@ async def test_disk_faults_and_a_drop_end_a_feed_with_errors_that_say_what_to_do
         await engine.drop_table("t")
         with pytest.raises(NotFoundError):
             await take(feed, 1)
+
+
+@pytest.mark.parametrize("error", [ConflictError, NotFoundError])
+@simulated
+async def test_a_follower_at_another_daemon_is_told_of_the_owners_write_or_drop(world, error):
+    owner = await world.machine("a").start()
+    table = await keyed(owner)
+    other = await (await world.machine("b").start()).table("t")
+    await table.commit_write(await table.write(batch((1, "a"))))
+    async with other.changes() as feed:
+        steps = len(world.steps)
+        for _ in range(20):
+            assert not (await anext(aiter(feed))).num_rows
+        assert sum(step.startswith("b store") for step in world.steps[steps:]) <= 30
+        if error is ConflictError:
+            await table.commit_write(await table.write(batch((2, "a"))))
+        else:
+            await owner.drop_table("t")
+        with anyio.fail_after(20), pytest.raises(error):
+            await take(feed, 1)

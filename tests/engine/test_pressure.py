@@ -1,5 +1,6 @@
 """When memory, the log, the disk or the store runs out."""
 
+import errno
 import itertools
 import resource
 import sys
@@ -10,6 +11,7 @@ import pytest
 from rtd.errors import OverloadedError, TooLargeError, UnavailableError
 from rtd.tasks import map_concurrently, task_group
 from rtd.units import KIB, MIB
+from rtd.wal import Log
 from tests.simulation.faults import Fault
 from tests.simulation.scenes import appending, batch, keyed, keys, lake_rows, logged_keys, numbered, snapshot_ids, until
 from tests.simulation.world import STATE, simulated
@@ -101,6 +103,22 @@ async def test_a_full_disk_refuses_writes_keeps_reads_and_heals(world, when):
     await table.write(batch((3, "x")))
     assert (engine.problems(), engine.statistics()[0].restarts) == ({}, 0)
     assert await keys(await (await machine.restart()).table("t")) == [*kept, 3]
+
+
+@simulated
+async def test_a_disk_too_full_for_a_segments_first_record_leaves_nothing_to_set_aside(world, monkeypatch):
+    machine = world.machine()
+    table = await keyed(await machine.start())
+    await table.commit_write(await table.write(batch((1, "x"))))
+
+    def write(log, *_):
+        raise log._full(OSError(errno.ENOSPC, "No space left"))
+
+    monkeypatch.setattr(Log, "_write", write)
+    with pytest.raises(UnavailableError, match="nothing was kept"):
+        await table.write(batch((2, "x")))
+    await machine.stop()
+    assert machine.logs(set_aside=True) == machine.logs(set_aside=False) == []
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs prlimit")

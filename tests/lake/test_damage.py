@@ -11,11 +11,18 @@ from rtd.errors import CorruptionError
 from rtd.lake import compaction
 from rtd.lake.bucket_compaction import BucketCompaction
 from rtd.lake.check import check_table
-from rtd.lake.damage import discard_damaged
+from rtd.lake.damage import discarding, find_damage
 from rtd.lake.expiry import expire
 from rtd.lake.versions import StaleError
 from rtd.realtime import RealtimeContext, RealtimeWriter, RowKind, open_table
 from tests.support.tables import definition, scan, tuples
+
+
+async def discard_damaged(table):
+    edit, names = await discarding(table.files, table.version, await find_damage(table.files, table.version))
+    if names:
+        await table.commit(table.version, edit)
+    return names
 
 
 class Days:

@@ -6,6 +6,7 @@ from rtd.errors import OverloadedError
 from rtd.rows.debezium import EventOptions, decode_body
 from rtd.sources import debezium
 from rtd.sources.debezium import write_events
+from tests.simulation.world import simulated
 from tests.support.debezium import UNAVAILABLE, lines
 from tests.support.tables import create, read, running, tuples
 
@@ -58,3 +59,16 @@ async def test_a_write_that_comes_between_the_fill_and_the_events_is_not_undone(
         assert tuples(await read(table)) == [(1, "new" if overtakings else "other", written[-1])]
         with anyio.fail_after(30):
             await debezium.give_way_to_events(engine, table)
+
+
+@simulated
+async def test_events_behind_a_write_that_hangs_are_refused_in_time(world, monkeypatch):
+    engine = await world.machine().start()
+    table = await create(engine, {"id": "INT"}, ["id"])
+    events = decode_body(lines({"id": 1}), table.schema, EventOptions(), limit_bytes=1 << 20)
+    monkeypatch.setattr(table, "write", lambda *_, **__: anyio.sleep(60))
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(write_events, engine, table, events)
+        await anyio.sleep(1)
+        with anyio.fail_after(11), pytest.raises(OverloadedError, match="earlier events"):
+            await write_events(engine, table, events)
