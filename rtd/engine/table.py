@@ -146,7 +146,7 @@ class Table:
             return Changes(copied(changes.rows), changes.kinds) if borrowed else changes
 
         # Rows that need no cast are only read through, which is far quicker than the work that sizes stand for.
-        return await self._shared.runtime.compute(check, size_of(data) // (1 if form is None else 32))
+        return await self._shared.runtime.compute(check, size // (1 if form is None else 32))
 
     async def _room_for(self, rows: pa.RecordBatch, session: Session) -> Reservation:
         budget = self._shared.budget

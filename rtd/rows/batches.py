@@ -59,6 +59,9 @@ def copied(rows: pa.RecordBatch) -> pa.RecordBatch:
 
 
 def size_of(rows: pa.Table | pa.RecordBatch) -> int:
-    """The exact size is slow to work out, and matters only where the buffers are large: the rows may be a slice."""
+    """The bytes of the rows themselves, even if they are a slice. It may count a few hundred more."""
     size: int = rows.get_total_buffer_size()
-    return size if size <= _SMALL_BYTES else int(rows.nbytes)
+    if size <= _SMALL_BYTES:
+        return size
+    # Measuring a batch as a message is several times as quick as `nbytes`.
+    return min(size, pa.ipc.get_record_batch_size(rows)) if isinstance(rows, pa.RecordBatch) else int(rows.nbytes)
