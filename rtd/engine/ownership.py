@@ -90,18 +90,22 @@ async def resume(versions: VersionSet, logs: Logs, claimant: str) -> Ownership:
     for name in await logs.names(versions.name):
         epoch, _, claimed_by = name.tenure.partition("-")
         if name.identity != versions.files.identity:
-            await logs.set_aside(name, "the table has been dropped and created again")
+            await _set_aside_if_possible(logs, name, "the table has been dropped and created again")
         elif name.tenure == tenure:
             ownership = Owned(name) if claimed_by == claimant else Inherited(name)
         elif not epoch.isdecimal() or int(epoch) <= _epoch(versions):
-            reason = f"the table has since been claimed by {owner or 'another daemon'}"
-            try:
-                await logs.set_aside(name, reason)
-            except DiskFullError as error:  # No snapshot can name this log again, so it may wait for a later session.
-                logger.error("%s. It may hold acknowledged rows that are not in the table, since %s", error, reason)
+            await _set_aside_if_possible(logs, name, f"the table has since been claimed by {owner or 'another daemon'}")
         else:  # A claim whose outcome was unknown can still land, so an empty log must wait for it.
             await logs.set_aside(name, "storage has no record of its claim", keep_empty=True)
     return ownership
+
+
+async def _set_aside_if_possible(logs: Logs, name: LogName, reason: str) -> None:
+    """For a log that no snapshot can name again. On a full disk it may wait for a later session."""
+    try:
+        await logs.set_aside(name, reason)
+    except DiskFullError as error:
+        logger.error("%s. It may hold acknowledged rows that are not in the table, since %s", error, reason)
 
 
 async def claim(versions: VersionSet, logs: Logs, claimant: str) -> None:

@@ -232,13 +232,18 @@ async def test_a_stop_sets_no_log_aside_whose_only_write_found_the_disk_full(wor
     assert machine.logs(set_aside=True) == machine.logs(set_aside=False) == []
 
 
+@pytest.mark.parametrize("is_created_again", [False, True])
 @simulated
-async def test_a_former_owner_serves_reads_while_its_disk_has_no_room_to_set_its_log_aside(world):
+async def test_a_former_owner_serves_reads_while_its_disk_has_no_room_to_set_its_log_aside(world, is_created_again):
     machine = world.machine()
     await (await keyed(await machine.start())).write(batch((1, "x")))
     machine.crash()
-    successor = await (await world.machine("b").start()).table("t")
+    engine = await world.machine("b").start()
+    successor = await engine.table("t")
     await successor.takeover()
+    if is_created_again:
+        await engine.drop_table("t")
+        successor = await keyed(engine)
     await successor.commit_write(await successor.write(batch((2, "x"))))
     machine.drive.is_full = True
     assert await keys(await (await machine.start()).table("t")) == [2]
