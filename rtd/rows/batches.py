@@ -63,5 +63,7 @@ def size_of(rows: pa.Table | pa.RecordBatch) -> int:
     size: int = rows.get_total_buffer_size()
     if size <= _SMALL_BYTES:
         return size
+    if not rows.num_rows:  # As a message, an empty slice would keep all the offsets of its texts and lists.
+        return 0
     # Measuring a batch as a message is several times as quick as `nbytes`.
     return min(size, pa.ipc.get_record_batch_size(rows)) if isinstance(rows, pa.RecordBatch) else int(rows.nbytes)
