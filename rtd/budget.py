@@ -4,7 +4,8 @@ Each kind of work reserves from a share of its own, so that writers can never st
 The cache lives in whatever the shares are not using, and gives way when they need it.
 """
 
-from collections import OrderedDict
+import asyncio
+from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable
 from types import TracebackType
 from typing import Any, Self
@@ -67,6 +68,14 @@ class Cache:
             self.discard(next(iter(self._spares or self._entries)))
 
 
+class _Line:
+    """The waiters that are stuck together or not at all. Only the first is awake, so a crowd costs others nothing."""
+
+    def __init__(self) -> None:
+        self.turns: deque[int] = deque()
+        self.front = asyncio.Lock()
+
+
 class Share:
     """A part of the budget, granted in order of arrival. Any task on the event loop may reserve from it.
 
@@ -88,12 +97,12 @@ class Share:
         self._overdraft = overdraft
         self._cache = cache
         self._wait_s = wait_s
-        self._queue: dict[object, IsStuck | None] = {}
+        self._lines: dict[IsStuck | None, _Line] = {}
         self._changed = Signal()
 
     @property
     def contended(self) -> bool:
-        return bool(self._queue)
+        return bool(self._lines)
 
     async def reserve(
         self, size: int, is_stuck: IsStuck | None = None, headroom: Callable[[], int] = lambda: 0
@@ -103,16 +112,13 @@ class Share:
         `headroom` gives the bytes that must stay free besides.
         """
         size = min(size, self.limit)
-        if size and (self._queue or not self._make_room(self.limit - size - headroom())):
+        if size and (self._lines or not self._make_room(self.limit - size - headroom())):
             await self._wait_for(size, is_stuck, headroom)
-        reservation = self.take(size)
-        if is_stuck and self._overdraft:
-            self.may_stick[reservation] = is_stuck
-        return reservation
+        return self.take(size, is_stuck)
 
     def reserve_spare(self, size: int) -> "Reservation | None":
         """For work that is only ahead of its time. It never waits, and leaves a quarter of the share to the rest."""
-        if self._queue or not self._make_room(self.limit * 3 // 4 - size):
+        if self._lines or not self._make_room(self.limit * 3 // 4 - size):
             return None
         return self.take(size)
 
@@ -125,38 +131,44 @@ class Share:
             give_up()
         return self.used <= used_max
 
-    def take(self, size: int) -> "Reservation":
+    def take(self, size: int, is_stuck: IsStuck | None = None) -> "Reservation":
         """Account for memory that is in use already. Later reservations wait for it."""
         reservation = Reservation(self)
         reservation.resize(size)
+        if is_stuck and self._overdraft:
+            self.may_stick[reservation] = is_stuck
         return reservation
 
     async def _wait_for(self, size: int, is_stuck: IsStuck | None, headroom: Callable[[], int]) -> None:
-        turn = object()
-        self._queue[turn] = is_stuck
         self.stalls += 1
+        turn = self.stalls
+        line = self._lines.setdefault(is_stuck, _Line())
+        line.turns.append(turn)
         self.on_pressure()
         try:
             with anyio.move_on_after(self._wait_s):
-                while True:
-                    stuck = is_stuck and is_stuck()
-                    if self._is_next(turn):
-                        overlooked = 0 if stuck else self._held_by_stuck_work()
-                        if self._make_room(self.limit + overlooked - size - headroom()):
+                async with line.front:
+                    while True:
+                        stuck = bool(is_stuck and is_stuck())
+                        if self._may_go(turn, self.limit - size - headroom(), stuck):
                             return
-                    recheck_s = _STUCK_RECHECK_S if stuck else _RECHECK_S
-                    with anyio.move_on_after(_IDLE_S if self.offers else recheck_s):
-                        await self._changed.wait()
+                        recheck_s = _STUCK_RECHECK_S if stuck else _RECHECK_S
+                        with anyio.move_on_after(_IDLE_S if self.offers else recheck_s):
+                            await self._changed.wait()
         finally:
-            del self._queue[turn]
+            line.turns.remove(turn)
+            if not line.turns:
+                del self._lines[is_stuck]
             self._changed.notify()
         raise OverloadedError(f"the memory for {self.name} ({format_size(self.limit)}) is in use; try again shortly")
 
-    def _is_next(self, turn: object) -> bool:
-        for other, is_stuck in self._queue.items():
-            if other is turn or not (is_stuck and is_stuck()):
-                return other is turn
-        return False
+    def _may_go(self, turn: int, used_max: int, stuck: bool) -> bool:
+        if stuck:  # The room comes first: in an outage every line is stuck, and each would ask all the others.
+            return self._make_room(used_max) and self._is_next(turn)
+        return self._is_next(turn) and self._make_room(used_max + self._held_by_stuck_work())
+
+    def _is_next(self, turn: int) -> bool:
+        return all(is_stuck and is_stuck() for is_stuck, line in self._lines.items() if line.turns[0] < turn)
 
     def _held_by_stuck_work(self) -> int:
         return min(self._overdraft, sum(held.size for held, is_stuck in self.may_stick.items() if is_stuck()))
@@ -212,22 +224,21 @@ class Budget:
         self.scans = Share("scans", total * 12 // 100, self.cache, wait_s)
         # One table that is stuck on storage may hold all of this share, and the others must still commit.
         self.upkeep = Share("commits and compaction", total // 4, self.cache, None, overdraft=total // 4)
-        self.compactions = Share("compaction", self.upkeep.limit // 2, self.cache, None)
+        self.compactions = Share("compaction", total // 8, self.cache, None, overdraft=total // 8)
         """A part of `upkeep`, reserved before it. The rest is left to commits, however long a compaction runs."""
         # DuckDB holds its memory while it waits for scans, so it cannot have it from theirs.
         self.queries = Share("SQL queries", total * 10 // 100, self.cache, wait_s)
         # These two have no room set aside. They push the cache out, as the others do.
-        self.loads = Share("reads into the cache", total // 16, self.cache, wait_s)
+        self.loads = Share("reads into the cache", total // 16, self.cache, wait_s, overdraft=total // 16)
         self.results = Share("rows on their way to readers", total // 16, self.cache, None)
         """Nobody waits for it, so a slow reader holds nobody up. The fuller it is, the smaller the batches get."""
         self.held_for_readers = 0
         """The part of `buffers` whose rows are committed, and stay in memory only because a reader has pinned them."""
-        self.shares = (self.requests, self.buffers, self.scans, self.upkeep, self.queries)
 
     @property
     def left_to_commits(self) -> int:
         """The most of `upkeep` that can be had without waiting for a compaction."""
-        return self.upkeep.limit - self.compactions.used
+        return self.upkeep.limit - min(self.compactions.used, self.compactions.limit)
 
     @property
     def buffers_ceiling(self) -> int:

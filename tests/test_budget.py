@@ -88,3 +88,22 @@ def test_spare_values_take_only_free_room_and_go_first():
     with budget.buffers.take(550):
         assert [budget.cache.get(key) for key in ("needed", "b", "c")] == [1, None, None]
     assert (budget.cache.used, budget.cache.spare_room) == (400, 350)
+
+
+@pytest.mark.parametrize(("tables", "looks_max"), [(1, 10), (200, 1000)])
+@simulated
+async def test_stuck_waiters_cost_others_a_few_looks_for_each_table(world, tables, looks_max):
+    share = Budget(1000).buffers
+    share.take(350)
+    looks = []
+    checks = [lambda: looks.append(1) or True for _ in range(tables)]
+    async with task_group() as tasks:
+        for number in range(200):
+            tasks.start_soon(share.reserve, 100, checks[number % tables])
+        await anyio.sleep(1)
+        looks.clear()
+        (await share.reserve(10)).release()
+        await anyio.sleep(1)
+        tasks.cancel_scope.cancel()
+    assert len(looks) <= looks_max
+    assert not share.contended

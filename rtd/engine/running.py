@@ -47,7 +47,7 @@ from rtd.engine.shared import Shared
 from rtd.engine.state import Closed, Dropped, Failed, Lifecycle, Recovering, Serving, Stopped, TableState, refusal
 from rtd.engine.upkeep import Schedule
 from rtd.engine.watcher import Watcher
-from rtd.errors import CorruptionError, NotFoundError, RtdError, UnavailableError
+from rtd.errors import CorruptionError, NotFoundError, OverloadedError, RtdError, UnavailableError
 from rtd.format.alteration import altered
 from rtd.format.offsets import DurableOffsets
 from rtd.lake.compaction import needs_lift
@@ -203,7 +203,8 @@ class RunningTable:
             ownership = await resume(self.versions, self.shared.logs, self._claimant)
             self._state = replace(self._state, ownership=ownership)
             async with self._session() as (session, tasks):
-                fault = await session.recover(abandons_damaged_log=bool(self._mailbox.waiting(Takeover)))
+                is_taking_over = bool(self._mailbox.waiting(Takeover))
+                fault = await session.recover(self._turn_writes_away, abandons_damaged_log=is_taking_over)
                 if not fault:
                     return await self._serve(session, tasks, restart.commit_delay_s)
             name = log_of(ownership)
@@ -219,6 +220,13 @@ class RunningTable:
             return Dropped(by_another=True)
         except Exception as error:
             return Failed(error)
+
+    def _turn_writes_away(self) -> None:
+        """The end of a session frees the memory of its rows, so writes may have been given what the replay needs."""
+        self._mailbox.refuse(
+            lambda: OverloadedError(f"the memory for the uncommitted rows of {self.name} is in use; try again shortly"),
+            spared=lambda command: not isinstance(command, Write),
+        )
 
     async def _reload(self, stale: StaleError | None) -> None:
         version = self.versions.version

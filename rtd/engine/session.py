@@ -7,11 +7,11 @@ Recovery:
 3. Serve. The first commit runs in the background, so a warehouse that is full or out of reach stops no read.
 """
 
+from collections.abc import Callable
 from contextlib import aclosing
 from dataclasses import dataclass, replace
 from functools import partial
 
-import pyarrow as pa
 from anyio.abc import TaskGroup
 
 from rtd.engine.commands import Command
@@ -111,14 +111,17 @@ class Session:
         """Whether the table cannot commit just now, so that its memory will not soon be free."""
         return bool(self._versions.files.storage.stall() or (self.stages and self.stages.committer.is_backing_off))
 
-    async def recover(self, *, abandons_damaged_log: bool) -> str | None:
-        """Replay the log. Returns why it must be set aside, if it must; what could be replayed is then committed."""
+    async def recover(self, make_room: Callable[[], None], *, abandons_damaged_log: bool) -> str | None:
+        """Replay the log. Returns why it must be set aside, if it must; what could be replayed is then committed.
+
+        `make_room` is called before each record that does not fit in the buffers.
+        """
         if self._log is None:
             self._monitor.uncommitted_since = None
             return None
         check_version(self._versions)
         try:
-            fault = await self._replay(self._log)
+            fault = await self._replay(self._log, make_room)
         except DamagedLogError:
             if not abandons_damaged_log:
                 raise
@@ -134,7 +137,7 @@ class Session:
                 await self.stages.committer.commit()
         return fault
 
-    async def _replay(self, log: Log) -> str | None:
+    async def _replay(self, log: Log, make_room: Callable[[], None]) -> str | None:
         async with aclosing(log.replay()) as records:
             async for schema, record in records:
                 if record.end <= self.watermark:
@@ -146,18 +149,20 @@ class Session:
                 if schema.id != self.schema.id:  # Another engine altered the table.
                     rows = evolve_batch(record.changes.rows, schema.by_id, self.schema.fields)
                     record = replace(record, changes=replace(record.changes, rows=rows))
-                if self._outgrows_memory(record.changes.rows) and self.stages.committer.needs_flush:
+                size = size_of(record.changes.rows) + overhead_of(record.changes.rows)
+                if self._budget.buffers.used + size > self._budget.buffers.limit:
+                    make_room()
+                if self._outgrows_memory(size) and self.stages.committer.needs_flush:
                     await self.stages.committer.commit()
                 self.stages.pipeline.publish(record)
         return None
 
-    def _outgrows_memory(self, rows: pa.RecordBatch) -> bool:
+    def _outgrows_memory(self, size: int) -> bool:
         """A commit needs storage, so whatever a run with this budget could have admitted is served without one.
 
         That is the share for one table, and the overdraft for all, with a margin for rows that are batched otherwise.
         """
         buffers = self._budget.buffers
-        size = size_of(rows) + overhead_of(rows)
         is_too_large = self.context.building_bytes + size > buffers.limit
         return is_too_large or buffers.used + size > self._budget.buffers_ceiling + buffers.limit // 16
 

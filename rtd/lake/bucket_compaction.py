@@ -23,6 +23,8 @@ _EXPANSION = 8  # How much larger rows may be in memory than in a file, for the 
 
 
 class BucketCompaction:
+    """One bucket's part of a compaction, whose calls come one at a time. It writes files, and publishes none."""
+
     _reader: BucketReader
 
     def __init__(self, table: TableFiles, bucket: BucketId, files: Bucket, picks: Sequence[Pick]) -> None:
@@ -45,7 +47,10 @@ class BucketCompaction:
             inputs = [file for file in reader.files if file.file.name in names]
             size = min(_EXPANSION * sum(file.size for file in pick.files), 2 * file_bytes_max(self._table))
             stall = self._table.storage.stall
-            with await budget.compactions.reserve(0 if is_lift else size), await budget.upkeep.reserve(size, stall):
+            with (
+                await budget.compactions.reserve(0 if is_lift else size, stall),
+                await budget.upkeep.reserve(size, stall),
+            ):
                 await (self._merge(pick, inputs) if reader.schema.key_names else self._join(inputs))
 
     async def conclude(self, edit: Edit) -> None:

@@ -6,7 +6,7 @@ from typing import Generic, TypeVar
 
 import anyio
 
-from rtd.budget import Budget
+from rtd.budget import Budget, IsStuck
 from rtd.tasks import Reply
 
 T = TypeVar("T")
@@ -31,10 +31,11 @@ class FileCache:
     moment, when the budget needs its room.
     """
 
-    def __init__(self, budget: Budget, table_identity: str) -> None:
+    def __init__(self, budget: Budget, table_identity: str, is_stuck: IsStuck | None = None) -> None:
         self._cache = budget.cache
         self._loads = budget.loads
         self._identity = table_identity
+        self._is_stuck = is_stuck
 
     def get(self, kind: Kind[T], file: str, part: Hashable = None) -> T | None:
         value: T | None = self._cache.get((self._identity, kind, file, part))
@@ -77,7 +78,7 @@ class FileCache:
         reply: Reply[T | None] = Reply()
         self._cache.loading[key] = reply
         try:
-            with await self._loads.reserve(size) if waits else self._loads.take(size):
+            with await self._loads.reserve(size, self._is_stuck) if waits else self._loads.take(size, self._is_stuck):
                 value = await load()
             self.put(kind, file, value, part, spare=spare)
             return value

@@ -45,7 +45,7 @@ class TableFiles:
 
     @cached_property
     def cache(self) -> FileCache:
-        return FileCache(self.budget, self.identity)
+        return FileCache(self.budget, self.identity, self.storage.stall)
 
     @cached_property
     def metadata(self) -> Metadata:

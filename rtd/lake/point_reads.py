@@ -256,7 +256,7 @@ async def _read(
             size = 2 * file.decoded_size(opened.footer, group, fields)
             first, end = earlier.searchsorted(opened.footer.starts[group : group + 2])
             if len(indices) == 1 and first == end and size > _SMALL_GROUP_BYTES:
-                with await file.table.budget.loads.reserve(size):
+                with await file.table.budget.loads.reserve(size, file.table.storage.stall):
                     return await file.read(opened, group, fields, Selection.at(indices))
             cached = await cache.get_or_load(GROUP_ROWS, file.file.name, partial(load, group), part, size=size)
         return await compute(partial(pick, cached.rows, indices), cached.row_bytes_max * len(indices))

@@ -31,7 +31,7 @@ class _Overdraft(Share):
     def reserve_spare(self, size: int) -> Reservation | None:
         return self._scans.reserve_spare(size)
 
-    def take(self, size: int) -> Reservation:
+    def take(self, size: int, *_: object, **__: object) -> Reservation:
         return self._scans.take(size)
 
 

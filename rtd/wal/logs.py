@@ -44,7 +44,10 @@ def _using(root: Path) -> Iterator[None]:
 
 
 class Logs:
-    """Different tables may call it at the same time. For one table, only its owner makes calls that change anything."""
+    """Different tables may call it at the same time. While a table runs, only its owner changes its logs.
+
+    The engine notes a drop, and removes or sets aside the logs of a table that has ended or is gone.
+    """
 
     def __init__(self, state: StateDirectory, space: LogSpace, runtime: Runtime, budget: Budget) -> None:
         self.id = state.id

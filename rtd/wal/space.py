@@ -30,6 +30,8 @@ class LogLimits:
 
 @dataclass(eq=False)
 class Segment:
+    """One file of a log. Only its `Log` changes it, until `LogSpace` keeps it as history. Followers only read it."""
+
     path: Path
     start: int
     end: int

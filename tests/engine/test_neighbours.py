@@ -1,12 +1,14 @@
 """A table that is stuck on storage keeps to its part of the memory, and the others go on."""
 
+import itertools
 import os
 from contextlib import suppress
 
 import anyio
+import pyarrow as pa
 import pytest
 
-from rtd.errors import OverloadedError
+from rtd.errors import CorruptionError, OverloadedError
 from rtd.tasks import map_concurrently, task_group
 from rtd.units import MIB
 from tests.engine.test_space import fill
@@ -34,13 +36,14 @@ async def write_to_the_brim(table):
     return count
 
 
-def hang_uploads(backend):
-    write = backend.write
+def hang(backend, verb):
+    """From now on such a request for a data file of the table t is never answered."""
+    request = getattr(backend, verb)
 
-    async def hanging(path, data):
-        await (anyio.sleep_forever() if path.startswith(f"{FOLDER}/bucket") else write(path, data))
+    async def hanging(path, *arguments):
+        return await (anyio.sleep_forever() if path.startswith(f"{FOLDER}/bucket") else request(path, *arguments))
 
-    backend.write = hanging
+    setattr(backend, verb, hanging)
 
 
 @pytest.mark.parametrize("buckets", ["1", "8"])
@@ -52,7 +55,7 @@ async def test_a_stuck_flush_holds_up_no_commit_of_another_table(world, hangs, b
     stuck = await claimed(engine, "t", {"bucket": buckets})
     healthy = await claimed(engine, "u")
     if hangs:
-        hang_uploads(machine.process.backend)
+        hang(machine.process.backend, "write")
     else:
         world.inject(Fault.ERROR, f"store write {FOLDER}/bucket", times=None)
     for start in range(0, 3000, 500):
@@ -124,3 +127,70 @@ async def test_scans_between_writes_share_one_sort_of_a_small_intake_while_a_flu
     monkeypatch.setattr(engine.runtime, "compute", slow)
     await map_concurrently(write_and_count, range(32), 32)
     assert max(used) - used_before < 2 * MIB
+
+
+@simulated
+async def test_a_stuck_compaction_holds_up_no_compaction_of_another_table(world):
+    machine = world.machine(memory_bytes=16 * MIB)
+    engine = await machine.start()
+    stuck = await claimed(engine, "t")
+    healthy = await claimed(engine, "u")
+    for start in (0, 500):
+        await stuck.commit_write(await stuck.write(kilobytes(start, 1000)))
+        await healthy.commit_write(await healthy.write(kilobytes(start, 100)))
+    hang(machine.process.backend, "write")
+    async with task_group() as tasks:
+        tasks.start_soon(stuck.compact)
+        await anyio.sleep(20)
+        assert engine.budget.compactions.used == engine.budget.compactions.limit
+        with anyio.fail_after(2):
+            await healthy.compact()
+        tasks.cancel_scope.cancel()
+
+
+@pytest.mark.parametrize("step", ["rtd.lake.versions.write_metadata", "rtd.realtime.flush.Flush.run"])
+@pytest.mark.parametrize(("writers", "count"), [(8, 100), (32, 100), (64, 10)])
+@simulated
+async def test_a_table_whose_commits_fail_lets_in_no_more_than_it_can_replay(world, monkeypatch, step, writers, count):
+    engine = await world.machine(memory_bytes=16 * MIB).start()
+    table = await claimed(engine, "t")
+    written = []
+
+    async def fail(*_):
+        raise CorruptionError("a file is damaged")
+
+    async def keep_writing(number):
+        for start in itertools.count(100_000 * number, count):
+            with suppress(OverloadedError):
+                written.append((await table.write(kilobytes(start, count))).rows)
+            if anyio.current_time() > end:
+                return
+
+    monkeypatch.setattr(step, fail)
+    end = anyio.current_time() + 3
+    await map_concurrently(keep_writing, range(writers), writers)
+    await anyio.sleep(40)
+    assert engine.statistics()[0].restarts > 5
+    assert await table.count() == sum(written) + 1
+    assert 0.8 < 1000 * sum(written) / engine.budget.buffers.limit < 1
+
+
+@simulated
+async def test_a_lookup_that_hangs_holds_up_no_lookup_in_another_table(world):
+    machine = world.machine(memory_bytes=16 * MIB)
+    engine = await machine.start()
+    for name in ("t", "u"):
+        table = await claimed(engine, name, {"bucket": "5"})
+        await table.commit_write(await table.write(kilobytes(0, 2000)))
+    engine = await machine.restart()
+    stuck = await engine.table("t")
+    healthy = await engine.table("u")
+    hang(machine.process.backend, "read")
+    wanted = pa.table({"k": range(20)})
+    async with task_group() as tasks:
+        tasks.start_soon(stuck.lookup, wanted)
+        await anyio.sleep(6)
+        assert engine.budget.loads.used > engine.budget.loads.limit
+        with anyio.fail_after(2):
+            assert len(await healthy.lookup(wanted)) == 20
+        tasks.cancel_scope.cancel()

@@ -74,7 +74,7 @@ async def test_nobody_waits_for_ever_for_a_loader_that_keeps_retrying(world):
 async def test_a_load_waits_only_for_other_loads_and_one_for_a_commit_for_nothing(world):
     budget = Budget(MIB)
     cache = FileCache(budget, "t")
-    for share in budget.shares:
+    for share in (budget.requests, budget.buffers, budget.scans, budget.upkeep, budget.queries):
         share.take(share.limit)
     assert await cache.get_or_load(TEXT, "a", Loader(budget), size=MIB) == "value"
     budget.loads.take(budget.loads.limit)
