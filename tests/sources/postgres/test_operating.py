@@ -116,7 +116,8 @@ def test_a_copy_waits_for_memory_and_does_not_start_over(postgres, database, tmp
     with postgres.connect(database) as connection, running_server(tmp_path, write_wait="10ms") as server:
         connection.execute(TABLE)
         buffers = server.engine.budget.buffers
-        held = server.portal.call(buffers.take, buffers.limit)
+        # The copy is small, so it would overdraw a share that is merely full.
+        held = server.portal.call(buffers.take, server.engine.budget.buffers_ceiling)
         server.http.put("/v1/sources/m", json={"type": "postgres", "url": postgres.url(database), "tables": ["t"]}).ok()
         eventually(lambda: buffers.stalls)
         restarts, stalls = server.http.get("/v1/sources/m").ok()["restarts"], buffers.stalls
