@@ -178,7 +178,11 @@ class Share:
         if change > 0:
             self._cache.shrink()
         else:
-            self._changed.notify()
+            self.wake_waiters()
+
+    def wake_waiters(self) -> None:
+        """Have those who wait look again, since something that keeps them waiting has changed."""
+        self._changed.notify()
 
 
 class Reservation:
@@ -197,7 +201,7 @@ class Reservation:
         """Until `withdraw`, the share may release this for others' sake. It then calls `give_up` to free the memory."""
         self.withdraw()
         self._share.offers[self] = anyio.current_time(), give_up
-        self._share.adjust(0)  # Those who are waiting must learn of it.
+        self._share.wake_waiters()
 
     def withdraw(self) -> None:
         self._share.offers.pop(self, None)

@@ -116,6 +116,29 @@ class RunningTable:
     def state(self) -> TableState:
         return self._state
 
+    def is_stuck(self) -> bool:
+        """Whether the table cannot commit just now, so that its memory will not soon be free."""
+        session = self._state.session
+        return self._awaits_replay or (session is not None and session.is_stuck())
+
+    def memory_bytes(self) -> int:
+        """What its uncommitted rows take of `buffers`. Until a replay has shown how much that is, it may be all."""
+        if self._awaits_replay:
+            return self.shared.budget.buffers.limit
+        session = self._state.session
+        return session.context.memory_bytes if session else 0
+
+    def headroom_bytes(self) -> int:
+        """What its writes must leave free of `buffers`, since its commits may get stuck at any moment."""
+        return self.memory_bytes() // (1 if self._awaits_replay else 8)
+
+    @property
+    def _awaits_replay(self) -> bool:
+        """Whether a restart has freed the memory of uncommitted rows, which the next session will take again."""
+        session = self._state.session
+        is_restarting = session.context.has_ended if session else isinstance(self._state.lifecycle, Recovering)
+        return is_restarting and self.monitor.uncommitted_since is not None
+
     def open(self) -> None:
         """Wake the table if it is closed."""
         if isinstance(self._state.lifecycle, Closed):
@@ -322,6 +345,7 @@ class RunningTable:
     def _enter(self, lifecycle: Lifecycle) -> None:
         self._state = replace(self._state, lifecycle=lifecycle)
         self.monitor.changed.notify()
+        self.shared.budget.buffers.wake_waiters()  # The table's headroom depends on its state.
 
     def _end(self, lifecycle: Stopped | Dropped) -> None:
         self._enter(lifecycle)

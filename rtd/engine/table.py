@@ -107,7 +107,7 @@ class Table:
             rows = changes.rows.num_rows
             if not rows and position is None:
                 return WriteResult(0, session.watermark, losses=self._shared.logs.losses(self.name))
-            reservation = await self._room_for(changes.rows, session)
+            reservation = await self._room_for(changes.rows)
             write = Write(changes, rows, session.schema, reservation, sequences, position, if_offset)
             self._running.post(write)
             try:
@@ -148,7 +148,9 @@ class Table:
         # Rows that need no cast are only read through, which is far quicker than the work that sizes stand for.
         return await self._shared.runtime.compute(check, size // (1 if form is None else 32))
 
-    async def _room_for(self, rows: pa.RecordBatch, session: Session) -> Reservation:
+    async def _room_for(self, rows: pa.RecordBatch) -> Reservation:
+        """A write may wait here through a restart, so it asks the table about its memory, and never one session."""
+        running = self._running
         budget = self._shared.budget
         size = size_of(rows)
         if size > budget.request_bytes_max:
@@ -158,11 +160,10 @@ class Table:
         size += overhead_of(rows)
         buffers = budget.buffers
         # A table that holds next to nothing may overdraw a little, so that a busy or stuck one cannot keep it out.
-        is_modest = size <= _SMALL_WRITE_BYTES and 100 * (session.context.memory_bytes + size) <= buffers.limit
+        is_modest = size <= _SMALL_WRITE_BYTES and 100 * (running.memory_bytes() + size) <= buffers.limit
         if is_modest and buffers.used + size <= budget.buffers_ceiling and not self._versions.files.storage.fault:
             return buffers.take(size)
-        # A table leaves room in proportion to what it holds, since its commits may get stuck at any moment.
-        return await buffers.reserve(size, session.is_stuck, lambda: session.context.memory_bytes // 8)
+        return await buffers.reserve(size, running.is_stuck, running.headroom_bytes)
 
     def _write_is_late(self) -> RtdError:
         cause = reporting.problem(self._running)

@@ -13,7 +13,7 @@ from rtd.tasks import map_concurrently, task_group
 from rtd.units import MIB
 from tests.engine.test_space import fill
 from tests.simulation.faults import Fault
-from tests.simulation.scenes import FOLDER, batch, keyed
+from tests.simulation.scenes import FOLDER, batch, keyed, until
 from tests.simulation.world import simulated
 
 
@@ -194,3 +194,29 @@ async def test_a_lookup_that_hangs_holds_up_no_lookup_in_another_table(world):
         with anyio.fail_after(2):
             assert len(await healthy.lookup(wanted)) == 20
         tasks.cancel_scope.cancel()
+
+
+@pytest.mark.parametrize(("writers", "count"), [(4, 100), (8, 50), (64, 5)])
+@simulated
+async def test_writes_that_wait_through_a_restart_of_their_table_still_leave_room(world, monkeypatch, writers, count):
+    engine = await world.machine(memory_bytes=16 * MIB).start()
+    table = await claimed(engine, "t")
+    buffers = engine.budget.buffers
+
+    async def fail(*_):
+        await anyio.sleep(1)
+        raise CorruptionError("a file is damaged")
+
+    async def keep_writing(number):
+        for start in itertools.count(100_000 * number, count):
+            with suppress(OverloadedError):
+                await table.write(kilobytes(start, count))
+            if anyio.current_time() > end:
+                return
+
+    monkeypatch.setattr("rtd.lake.versions.write_metadata", fail)
+    end = anyio.current_time() + 15
+    await map_concurrently(keep_writing, range(writers), writers)
+    await until(lambda: engine.statistics()[0].state == "running")
+    assert engine.statistics()[0].restarts > 5
+    assert 0.8 < buffers.used / buffers.limit < 0.91
