@@ -75,9 +75,17 @@ class Restart:
     stale: StaleError | None = None
     """What made us think that someone else has changed the table."""
     commit_delay_s: float = 0
+    can_serve: bool = True
+    """False if the replay could not go on without a commit, so that nothing can be served until one succeeds."""
+    problem: str | None = None
+    """Why storage takes no snapshot just now. Claims and compactions are then put off for as long as commits."""
 
 
-Ending = Restart | CommitFailedError | Failed | Closed | Stopped | Dropped
+class _UnlistedChangeError(UnavailableError):
+    """Storage has told of someone else's change, as by refusing a snapshot's number, and then shows none."""
+
+
+Ending = Restart | CommitFailedError | _UnlistedChangeError | Failed | Closed | Stopped | Dropped
 """Why a session ended."""
 
 
@@ -211,6 +219,8 @@ class RunningTable:
                     restart = ending
                 case CommitFailedError():
                     restart = self._after_failed_commit(ending.error)
+                case _UnlistedChangeError():
+                    restart = self._after_unlisted_change(ending, restart.commit_delay_s, tried)
                 case Failed():
                     await self._back_off(ending, tried)
                     restart = Restart()
@@ -220,6 +230,7 @@ class RunningTable:
                     return ending
 
     async def _run_session(self, restart: Restart) -> Ending:
+        has_recovered = False
         try:
             if restart.reload:
                 await self._reload(restart.stale)
@@ -229,14 +240,17 @@ class RunningTable:
                 is_taking_over = bool(self._mailbox.waiting(Takeover))
                 fault = await session.recover(self._turn_writes_away, abandons_damaged_log=is_taking_over)
                 if not fault:
-                    return await self._serve(session, tasks, restart.commit_delay_s)
+                    has_recovered = True
+                    return await self._serve(session, tasks, restart)
             name = log_of(ownership)
             assert name
             await self.shared.logs.set_aside(name, fault)
             return Restart(reload=False)
         except StaleError as error:
             log.info("%s; reloading it", error)
-            return Restart(stale=error)
+            return Restart(stale=error, can_serve=has_recovered)
+        except _UnlistedChangeError as error:
+            return error if restart.can_serve else Failed(error)
         except CommitFailedError as failure:
             return failure
         except NotFoundError:
@@ -262,7 +276,7 @@ class RunningTable:
             except StaleError as error:
                 raise UnavailableError(str(error)) from error
         if stale and self.versions.version is version and self.versions.schema is schema:
-            raise UnavailableError(f"{stale}, but storage lists no such change")
+            raise _UnlistedChangeError(f"{stale}, but storage lists no such change")
 
     @asynccontextmanager
     async def _session(self) -> AsyncIterator[tuple[Session, TaskGroup]]:
@@ -282,15 +296,17 @@ class RunningTable:
             if session:
                 self._mailbox.put_back(session.close())
 
-    async def _serve(self, session: Session, tasks: TaskGroup, commit_delay_s: float) -> Ending:
-        session.start(commit_delay_s)
+    async def _serve(self, session: Session, tasks: TaskGroup, restart: Restart) -> Ending:
+        session.start(restart.commit_delay_s)
         tasks.start_soon(self._close_when_unused)
         if isinstance(session.ownership, Inherited) and session.stages:
-            tasks.start_soon(self._keep_claiming, session)
+            tasks.start_soon(self._keep_claiming, session, restart.commit_delay_s if restart.problem else 0)
         else:
             self.monitor.clear(Part.CLAIM)
         if session.stages is None:
             self.monitor.clear(Part.COMMIT)
+        if restart.problem:  # This outlasts the back-off, and lapses if nothing is left to try again.
+            self.monitor.report(Part.COMMIT, restart.problem, BRIEFLY_S)
         self.monitor.clear(Part.TABLE)
         self._enter(Serving(session))
         claimant = self._claimant
@@ -319,6 +335,24 @@ class RunningTable:
         self._note_failure(Part.COMMIT, problem, error)
         self._mailbox.refuse(lambda: UnavailableError(problem), spared=lambda command: isinstance(command, Write))
         return Restart(commit_delay_s=delay_s)
+
+    def _after_unlisted_change(self, error: _UnlistedChangeError, delay_s: float, tried: list[Command]) -> Restart:
+        """Serve what we have, and put off every snapshot. `delay_s` is the back-off, if a failed commit has drawn it.
+
+        A command that needs a snapshot would try again at once, so it is refused. An owner's writes need none.
+        """
+        delay_s = delay_s or self._backoff.next_delay_s() or 0
+        self._schedule.put_off(Part.COMPACTION, delay_s)
+        self._note_failure(Part.COMMIT, str(error), error)
+        takes_writes = isinstance(self._state.ownership, Owned)
+
+        def is_spared(command: Command) -> bool:
+            if isinstance(command, Write):
+                return takes_writes
+            return isinstance(command, Takeover | Stop) and command not in tried
+
+        self._mailbox.refuse(lambda: UnavailableError(str(error)), spared=is_spared)
+        return Restart(reload=False, commit_delay_s=delay_s, problem=str(error))
 
     async def _back_off(self, failed: Failed, tried: list[Command]) -> None:
         """Refuse requests for a while. A stop or a takeover gets one attempt of its own, at once."""
@@ -358,9 +392,11 @@ class RunningTable:
         assert error
         return error
 
-    async def _keep_claiming(self, session: Session) -> None:
+    async def _keep_claiming(self, session: Session, delay_s: float) -> None:
         """Ask for a new tenure once the inherited log is committed, without waiting for a write to do so."""
         assert session.stages
+        if delay_s:
+            await anyio.sleep(delay_s)
         while not session.stages.committer.is_idle:
             await session.stages.committer.finished.wait()
         backoff = Backoff(_RESTARTS, self.shared.runtime.random)

@@ -33,7 +33,10 @@ _RUNS_BEYOND_TRIGGER_MAX = 8
 
 
 class Schedule:
-    """When each chore is next due. It lasts through a table's restarts, and only its `Upkeep` changes it."""
+    """When each chore is next due. It lasts through a table's restarts.
+
+    Only its `Upkeep` changes it, or between two sessions the table's owner.
+    """
 
     def __init__(self) -> None:
         now = anyio.current_time()
@@ -41,6 +44,9 @@ class Schedule:
         self.failing: set[Part] = set()
         self.expired_at = 0
         """The latest snapshot at the time of the last expiry."""
+
+    def put_off(self, chore: Part, delay_s: float) -> None:
+        self.due[chore] = max(self.due[chore], anyio.current_time() + delay_s)
 
 
 class Upkeep:

@@ -312,3 +312,80 @@ async def test_writes_go_on_after_a_truncate_that_an_outage_stopped_before_its_s
     await table.write(batch((2, "x")))
     machine.is_cut_off = False
     assert await keys(table) == [1, 2]
+
+
+def refuse_snapshots(backend):
+    """The store says that each new snapshot exists, and never shows it. Returns the attempts, and how to end this."""
+    create = backend.create
+    attempts = []
+
+    async def refusing(path, data):
+        if "/snapshot/snapshot-" not in path:
+            return await create(path, data)
+        attempts.append(anyio.current_time())
+        raise FileExistsError(path)
+
+    backend.create = refusing
+    return attempts, lambda: setattr(backend, "create", create)
+
+
+async def assert_served_while_retries_back_off(engine, table, attempts, expected):
+    await until(lambda: attempts)
+    await anyio.sleep(1)
+    for _ in range(200):
+        with anyio.fail_after(1):
+            assert await keys(table) == expected
+        assert "was changed by someone else" in engine.problems()["default.t"]
+        await anyio.sleep(0.5)
+    assert 8 < len(attempts) < 20
+    await until(lambda: "storage lists no such change" in engine.problems()["default.t"], timeout_s=1)
+
+
+@simulated
+async def test_a_store_that_refuses_a_snapshot_and_never_lists_it_stops_only_commits(world):
+    machine = world.machine()
+    engine = await machine.start()
+    table = await keyed(engine)
+    await commit_each(table, [1])
+    attempts, heal = refuse_snapshots(machine.process.backend)
+    await table.write(batch((2, "x")))
+    with pytest.raises(UnavailableError, match="storage lists no such change"):
+        await table.commit()
+    await table.write(batch((3, "x")))
+    await assert_served_while_retries_back_off(engine, table, attempts, [1, 2, 3])
+    heal()
+    await until(lambda: not engine.problems(), timeout_s=31)
+    assert [key for key, _ in await lake_rows(world)] == [1, 2, 3]
+
+
+@simulated
+async def test_a_store_that_refuses_a_claim_and_never_lists_it_stops_only_writes(world):
+    machine = world.machine()
+    await commit_each(await keyed(await machine.start()), [1])
+    machine.crash()
+    attempts, heal = refuse_snapshots(machine.launch().backend)
+    engine = await machine.process.opened()
+    table = await engine.table("t")
+    with pytest.raises(UnavailableError, match="storage lists no such change"):
+        await table.write(batch((2, "x")))
+    await assert_served_while_retries_back_off(engine, table, attempts, [1])
+    heal()
+    await until(lambda: not engine.problems(), timeout_s=31)
+    await commit_each(table, [3])
+    assert await keys(table) == [1, 3]
+
+
+@simulated
+async def test_a_store_that_refuses_a_compaction_and_never_lists_it_stops_no_read(world):
+    machine = world.machine()
+    engine = await machine.start()
+    table = await keyed(engine, {"deletion-vectors.enabled": "false", "num-sorted-run.compaction-trigger": "2"})
+    await commit_each(table, [1, 2])
+    await anyio.sleep(5)
+    await commit_each(table, [3])
+    attempts, heal = refuse_snapshots(machine.process.backend)
+    await assert_served_while_retries_back_off(engine, table, attempts, [1, 2, 3])
+    compactions = engine.statistics()[0].compactions
+    heal()
+    await until(lambda: not engine.problems(), timeout_s=61)
+    assert engine.statistics()[0].compactions > compactions
