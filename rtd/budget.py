@@ -219,6 +219,12 @@ class Reservation:
 
 
 class Budget:
+    """The shares and the cache of one process, which all its tables use. Their limits never change.
+
+    Any task on the event loop may reserve from a share, and no thread may, so there is no lock. Whoever has a
+    `Reservation` must release it, and whoever adds to `held_for_readers` must take as much off again.
+    """
+
     def __init__(self, total: int = GIB, wait_s: float = 10) -> None:
         self.total = total
         self.cache = Cache(self._cache_room)

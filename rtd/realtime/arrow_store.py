@@ -48,6 +48,12 @@ class _Chunk:
 
 @dataclass(eq=False)
 class _Segment:
+    """Chunks in the order of their offsets, which are sealed and released together. Only its store changes it.
+
+    Once it is sealed its rows never change, though a spill moves them to a file. `views` counts the open views and the
+    spill that use it. After its release, the store keeps counting its memory, and keeps its file, until none is left.
+    """
+
     chunks: list[_Chunk] = field(default_factory=list)
     rows: int = 0
     size: int = 0
@@ -166,6 +172,11 @@ def _measure(rows: pa.RecordBatch) -> dict[str, Bounds]:
 
 
 class _View:
+    """The chunks that a store had at one moment. They are frozen, so no later write, seal or release shows here.
+
+    Any number of reads may run at once. `close` lets the store free the segments, and may be called more than once.
+    """
+
     def __init__(self, chunks: list[_Chunk], let_go: Callable[[], None]) -> None:
         self._chunks = chunks
         self._let_go: Callable[[], None] | None = let_go

@@ -73,6 +73,12 @@ class Lease:
 
 
 class Leases:
+    """The daemon's plans and leases, which live in memory only. Requests and the sweep change them, on the event loop.
+
+    A plan's `granting` lock lets only one of a run's tasks pin its lease. A lease holds its view until `end`, which any
+    task may call, and more than once. The least recently used plans are forgotten when they take too much memory.
+    """
+
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         # Both have the least recently used first.
