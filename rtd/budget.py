@@ -116,11 +116,11 @@ class Share:
             await self._wait_for(size, is_stuck, headroom)
         return self.take(size, is_stuck)
 
-    def reserve_spare(self, size: int) -> "Reservation | None":
+    def reserve_spare(self, size: int, is_stuck: IsStuck | None = None) -> "Reservation | None":
         """For work that is only ahead of its time. It never waits, and leaves a quarter of the share to the rest."""
         if self._lines or not self._make_room(self.limit * 3 // 4 - size):
             return None
-        return self.take(size)
+        return self.take(size, is_stuck)
 
     def _make_room(self, used_max: int) -> bool:
         while self.used > used_max and self.offers:
@@ -231,7 +231,7 @@ class Budget:
         self.requests = Share("request bodies", total * 13 // 100, self.cache, wait_s)
         # A bucket's rows are merged as single Arrow arrays, whose offsets have 31 bits.
         self.buffers = Share("uncommitted rows", min(total * 40 // 100, 1536 * MIB), self.cache, wait_s)
-        self.scans = Share("scans", total * 12 // 100, self.cache, wait_s)
+        self.scans = Share("scans", total * 12 // 100, self.cache, wait_s, overdraft=total * 12 // 100)
         # One table that is stuck on storage may hold all of this share, and the others must still commit.
         self.upkeep = Share("commits and compaction", total // 4, self.cache, None, overdraft=total // 4)
         self.compactions = Share("compaction", total // 8, self.cache, None, overdraft=total // 8)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import anyio
 import pyarrow as pa
 
-from rtd.budget import Reservation, Share
+from rtd.budget import IsStuck, Reservation, Share
 from rtd.rows.batches import copied, size_of
 from rtd.units import KIB
 
@@ -31,14 +31,14 @@ class Step(NamedTuple):
 
 
 async def read_ahead(
-    jobs: Iterable[Job], share: Share, results: Share, *, eager: bool = True
+    jobs: Iterable[Job], share: Share, results: Share, is_stuck: IsStuck | None = None, *, eager: bool = True
 ) -> AsyncGenerator[pa.RecordBatch, None]:
     """The rows of these jobs, and of those that follow from them. Close it when done.
 
     Jobs reserve from `share`. The batch that the consumer has is counted in `results`. Unless `eager`, it starts with
-    one job at a time, since the first rows may be enough.
+    one job at a time, since the first rows may be enough. While `is_stuck`, its jobs keep no other table's waiting.
     """
-    ahead = _ReadAhead(jobs, share, results, eager)
+    ahead = _ReadAhead(jobs, share, results, is_stuck, eager)
     try:
         while (rows := await ahead.next_rows()) is not None:
             with results.take(ahead.handed_bytes):
@@ -56,11 +56,14 @@ class _ReadAhead:
     one that stays away leaves no task running and keeps nobody waiting, and its jobs run again if it comes back.
     """
 
-    def __init__(self, jobs: Iterable[Job], share: Share, results: Share, eager: bool) -> None:
+    def __init__(
+        self, jobs: Iterable[Job], share: Share, results: Share, is_stuck: IsStuck | None, eager: bool
+    ) -> None:
         self.handed_bytes = 0
         """The size of the rows that `next_rows` last returned."""
         self._share = share
         self._results = results
+        self._is_stuck = is_stuck
         self._eager = eager
         self._window = _WINDOW_MAX if eager else 1
         self._unopened = deque(jobs)
@@ -101,7 +104,9 @@ class _ReadAhead:
     async def _reserve(self, job: Job) -> Reservation:
         """A small job is only counted, so that a lookup does not queue behind scans. A stream has one at a time."""
         size = self._size(job)
-        return self._share.take(size) if job.size <= _SMALL_JOB_BYTES else await self._share.reserve(size)
+        if job.size <= _SMALL_JOB_BYTES:
+            return self._share.take(size, self._is_stuck)
+        return await self._share.reserve(size, self._is_stuck)
 
     def _offer_all(self) -> None:
         for run in self._runs:
@@ -132,7 +137,7 @@ class _ReadAhead:
 
     def _fill_window(self) -> None:
         while len(self._runs) < self._window and (lane := self._next_lane()):
-            reservation = self._share.reserve_spare(self._size(lane.waiting[0]))
+            reservation = self._share.reserve_spare(self._size(lane.waiting[0]), self._is_stuck)
             if reservation is None:
                 return
             self._start(lane, reservation)

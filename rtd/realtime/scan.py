@@ -121,9 +121,10 @@ class ScanPlan:
     async def _batches(self, buckets: Sequence[BucketId]) -> Batches:
         scans = [BucketScan(self._scan, bucket, self.share) for bucket in buckets]
         jobs = [Job(0, scan.open) for scan in scans]
-        results = self._view.table.budget.results
+        table = self._view.table
+        ahead = read_ahead(jobs, self.share, table.budget.results, table.storage.stall, eager=self._limit is None)
         try:
-            async with aclosing(read_ahead(jobs, self.share, results, eager=self._limit is None)) as batches:
+            async with aclosing(ahead) as batches:
                 async for batch in batches:
                     yield batch
         finally:

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.dataset
 
-from rtd.budget import Budget, Reservation, Share
+from rtd.budget import Budget, IsStuck, Reservation, Share
 from rtd.errors import UnavailableError
 from rtd.realtime import TableView
 from rtd.sql.pushdown import push_down
@@ -25,14 +25,14 @@ class _Overdraft(Share):
         super().__init__(budget.scans.name, budget.scans.limit, budget.cache, None)
         self._scans = budget.scans
 
-    async def reserve(self, size: int, *_: object, **__: object) -> Reservation:
-        return self._scans.take(min(size, self._scans.limit))
+    async def reserve(self, size: int, is_stuck: IsStuck | None = None, *_: object, **__: object) -> Reservation:
+        return self._scans.take(min(size, self._scans.limit), is_stuck)
 
-    def reserve_spare(self, size: int) -> Reservation | None:
-        return self._scans.reserve_spare(size)
+    def reserve_spare(self, size: int, is_stuck: IsStuck | None = None) -> Reservation | None:
+        return self._scans.reserve_spare(size, is_stuck)
 
-    def take(self, size: int, *_: object, **__: object) -> Reservation:
-        return self._scans.take(size)
+    def take(self, size: int, is_stuck: IsStuck | None = None) -> Reservation:
+        return self._scans.take(size, is_stuck)
 
 
 class Scans:

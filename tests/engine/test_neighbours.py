@@ -13,7 +13,7 @@ from rtd.tasks import map_concurrently, task_group
 from rtd.units import MIB
 from tests.engine.test_space import fill
 from tests.simulation.faults import Fault
-from tests.simulation.scenes import FOLDER, batch, keyed, until
+from tests.simulation.scenes import FOLDER, batch, keyed, keys, until
 from tests.simulation.world import simulated
 
 
@@ -220,3 +220,31 @@ async def test_writes_that_wait_through_a_restart_of_their_table_still_leave_roo
     await until(lambda: engine.statistics()[0].state == "running")
     assert engine.statistics()[0].restarts > 5
     assert 0.8 < buffers.used / buffers.limit < 0.91
+
+
+@simulated
+async def test_scans_that_hang_hold_up_no_scan_of_another_table(world):
+    machine = world.machine(memory_bytes=16 * MIB)
+    engine = await machine.start()
+    for name in ("t", "u"):
+        table = await claimed(engine, name, {"deletion-vectors.enabled": "false"})
+        await table.commit_write(await table.write(kilobytes(0, 1000)))
+        await table.commit_write(await table.write(kilobytes(0, 1000)))
+    engine = await machine.restart()
+    stuck = await engine.table("t")
+    healthy = await engine.table("u")
+    await keys(stuck)  # With the footers cached, the scans hang in jobs that hold memory.
+    hang(machine.process.backend, "read")
+
+    async def scan_stuck():
+        with suppress(OverloadedError):
+            await keys(stuck)
+
+    async with task_group() as tasks:
+        for _ in range(12):
+            tasks.start_soon(scan_stuck)
+        await anyio.sleep(7)
+        assert engine.budget.scans.contended
+        with anyio.fail_after(2):
+            assert len(await keys(healthy)) == 1001
+        tasks.cancel_scope.cancel()
