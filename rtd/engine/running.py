@@ -212,7 +212,8 @@ class RunningTable:
             tried = self._mailbox.waiting(Takeover, Stop)
             ending = await self._run_session(restart)
             has_committed = self.monitor.counters.commits > commits and not isinstance(ending, Failed)
-            if has_committed or anyio.current_time() - began > _RESTARTS.delay_max_s:
+            # The time for which its commit was put off does not show that a session was healthy.
+            if has_committed or anyio.current_time() - began - restart.commit_delay_s > _RESTARTS.delay_max_s:
                 self._backoff.reset()
             match ending:
                 case Restart():
