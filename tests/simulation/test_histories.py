@@ -138,8 +138,8 @@ def refusing_reads_on_a_full_disk(patch):
 def committing_before_serving(patch):
     recover = Session.recover
 
-    async def recover_and_commit(session, **arguments):
-        fault = await recover(session, **arguments)
+    async def recover_and_commit(session, *arguments, **keywords):
+        fault = await recover(session, *arguments, **keywords)
         if session.stages:
             await session.stages.committer.commit()
         return fault
