@@ -1,6 +1,6 @@
 """A running table, as its callers see it. They read its state and post commands, so any call may be cancelled."""
 
-from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
 from functools import partial
 from typing import Any
@@ -326,6 +326,11 @@ class Table:
         except CorruptionError as error:
             self._report_damage(error)
             raise
+
+    async def row_at_once(self, key: Mapping[str, object]) -> pa.RecordBatch | None:
+        """What `find` would give for one key, if it is in memory or cached. Otherwise it is `None`: use `find`."""
+        with await self._pin(await self._serving(_LOOKUP_AGE_S_MAX)) as view:
+            return await view.row_at_once(key)
 
     async def lookup(self, keys: pa.Table | pa.RecordBatch) -> pa.Table:
         """All that `find` gives."""

@@ -1,6 +1,6 @@
 """Rows by primary key, across memory, level 0 and the levels above."""
 
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable, Iterable, Mapping
 from contextlib import ExitStack, aclosing
 from dataclasses import replace
 from functools import partial
@@ -12,7 +12,7 @@ import pyarrow as pa
 from rtd.format.buckets import BucketId
 from rtd.format.data_files import SYSTEM_FIELDS
 from rtd.format.schema import TableSchema
-from rtd.format.types import to_stored
+from rtd.format.types import INTEGERS, to_stored
 from rtd.format.words import as_arrow
 from rtd.lake.bucket_lookup import BucketLookup, TooWideError, cached_lookup
 from rtd.lake.point_reads import FEW_KEYS, NotCachedError
@@ -20,11 +20,12 @@ from rtd.lake.report import ScanReport, SourceReport
 from rtd.lake.version import Version
 from rtd.realtime.memory import may_have_key, positions_with_keys
 from rtd.realtime.read_ahead import Job, Step, read_ahead
-from rtd.rows.batches import concat, retractions, size_of
+from rtd.rows.batches import concat, empty, retractions, size_of
 from rtd.rows.casting import conform_keys
+from rtd.rows.casting.target import target_of
 from rtd.rows.keys import Key
 from rtd.rows.order import rank
-from rtd.rows.routing import check_key_sizes, route, route_keys
+from rtd.rows.routing import KEY_BYTES_MAX, check_key_sizes, route, route_keys
 from rtd.units import KIB
 
 if TYPE_CHECKING:
@@ -46,10 +47,11 @@ async def lookup(view: "TableView", keys: pa.Table | pa.RecordBatch) -> AsyncGen
     with view.ticket:
         is_few = keys.num_rows <= FEW_KEYS
         keys = _checked(keys, schema) if is_few else await compute(partial(_checked, keys, schema), 16 * keys.num_rows)
-        if is_few and view.version.hashes_keys(schema) and _names_partition(schema):
-            rows, left = await _at_once(view, keys)
-            if rows is not None:
-                yield rows
+        if is_few and _can_route(view):
+            found, left = await _at_once(view, zip(*map(to_stored, keys.columns), strict=True), lambda: keys)
+            if found:
+                # Even one row is copied, since a slice would keep its whole row group alive, and pass for that large.
+                yield pa.concat_batches(found)
             if not left:
                 return
             keys = keys.take(as_arrow(np.array(left)))
@@ -64,6 +66,34 @@ async def lookup(view: "TableView", keys: pa.Table | pa.RecordBatch) -> AsyncGen
                     yield rows
 
 
+async def row_at_once(view: "TableView", key: Mapping[str, object]) -> pa.RecordBatch | None:
+    """The row of one key, or an empty batch. It is `None` if that takes a cast, I/O or a merge, and so `lookup`.
+
+    The key stays out of Arrow, whose fixed costs would be a third of the whole. The row is a slice, not to be kept.
+    """
+    schema = view.engine.schema
+    stored = _as_stored(key, schema)
+    if stored is None or not _can_route(view):
+        return None
+    found, left = await _at_once(view, [stored], lambda: target_of(schema).key_shortcut.batch([key]))
+    if left:
+        return None
+    return found[0] if found else empty(schema.arrow)
+
+
+def _as_stored(key: Mapping[str, object], schema: TableSchema) -> Key | None:
+    """The key, if it has just the primary key's columns, and each is a string or an integer that surely fits."""
+    values: list[int | str] = []
+    for name in schema.primary_keys:
+        value = key.get(name)
+        kind = schema.by_name[name].type
+        if type(value) is int and kind.root in INTEGERS and value.bit_length() < kind.arrow.bit_width:
+            values.append(value)
+        elif type(value) is str and kind.root == "STRING" and 4 * len(value) <= KEY_BYTES_MAX:
+            values.append(value)
+    return tuple(values) if values and len(values) == len(key) == len(schema.primary_keys) else None
+
+
 def _checked(keys: pa.Table | pa.RecordBatch, schema: TableSchema) -> pa.RecordBatch:
     rows = conform_keys(keys, schema)
     check_key_sizes(rows, schema)
@@ -73,6 +103,10 @@ def _checked(keys: pa.Table | pa.RecordBatch, schema: TableSchema) -> pa.RecordB
 def _names_partition(schema: TableSchema) -> bool:
     """Whether a primary key says which partition its row is in. Other engines can make tables where it does not."""
     return all(name in schema.primary_keys for name in schema.partition_keys)
+
+
+def _can_route(view: "TableView") -> bool:
+    return view.version.hashes_keys(view.engine.schema) and _names_partition(view.engine.schema)
 
 
 def _by_bucket(keys: pa.RecordBatch, schema: TableSchema, version: Version) -> list[tuple[BucketId, pa.RecordBatch]]:
@@ -88,13 +122,15 @@ def _by_bucket(keys: pa.RecordBatch, schema: TableSchema, version: Version) -> l
     ]
 
 
-async def _at_once(view: "TableView", keys: pa.RecordBatch) -> tuple[pa.RecordBatch | None, list[int]]:
-    """The rows of those keys that need no I/O and no merge, and the positions of the keys that do.
+async def _at_once(
+    view: "TableView", keys: Iterable[Key], as_batch: Callable[[], pa.RecordBatch]
+) -> tuple[list[pa.RecordBatch], list[int]]:
+    """The rows of those keys that need no I/O and no merge, as slices, and the positions of the keys that do.
 
     Each call into Arrow costs as much as Python takes for a key, so a few keys are handled as Python's values.
     """
     schema = view.engine.schema
-    positions = {key: at for at, key in enumerate(zip(*map(to_stored, keys.columns), strict=True))}
+    positions = {key: at for at, key in enumerate(keys)}
     found: list[pa.RecordBatch] = []
     left: list[int] = []
     memory = view.uncommitted
@@ -107,13 +143,14 @@ async def _at_once(view: "TableView", keys: pa.RecordBatch) -> tuple[pa.RecordBa
             elif row is not None:
                 found.append(row)
     elif memory:
-        memory = await memory.narrowed(keys)
+        memory = await memory.narrowed(as_batch())
     room = _AT_ONCE_BYTES_MAX
     for bucket, primary_keys in route_keys(positions, schema).items():
         in_memory = None
         if memory and (stored := await memory.read(bucket, view.version.offsets, None, SourceReport())):
             places = np.array([positions[key] for key in primary_keys])
-            in_memory = await _versions_in(view, stored, keys if len(keys) == 1 else keys.take(as_arrow(places)))
+            batch = as_batch()
+            in_memory = await _versions_in(view, stored, batch if len(batch) == 1 else batch.take(as_arrow(places)))
         try:
             rows, size = _newest_rows(view, bucket, primary_keys, in_memory)
         except NotCachedError:
@@ -123,8 +160,7 @@ async def _at_once(view: "TableView", keys: pa.RecordBatch) -> tuple[pa.RecordBa
         else:
             found += rows
             room -= size
-    # Even one row is copied, since a slice would keep its whole row group alive, and pass for that large.
-    return pa.concat_batches(found) if found else None, left
+    return found, left
 
 
 def _newest_rows(

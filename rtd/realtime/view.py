@@ -1,6 +1,6 @@
 """One moment of a table: its schema, a snapshot, and the memory on top of it."""
 
-from collections.abc import AsyncGenerator, AsyncIterator, Collection, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Collection, Mapping, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -21,7 +21,7 @@ from rtd.lake.version import Bucket, Version
 from rtd.lake.versions import VersionSet
 from rtd.realtime.context import OFFSET_MAX, RealtimeContext
 from rtd.realtime.layout import RealtimeSchemaLayout
-from rtd.realtime.lookup import lookup
+from rtd.realtime.lookup import lookup, row_at_once
 from rtd.realtime.memory import Memory, PinnedMemory
 from rtd.realtime.scan import ScanPlan, Split
 from rtd.realtime.tickets import Ticket, Tickets
@@ -143,6 +143,10 @@ class TableView:
     def lookup(self, keys: pa.Table | pa.RecordBatch) -> AsyncGenerator[pa.RecordBatch, None]:
         """The rows that have these primary keys, each once, in no particular order. Close the generator when done."""
         return lookup(self, keys)
+
+    def row_at_once(self, key: Mapping[str, object]) -> Awaitable[pa.RecordBatch | None]:
+        """The row of one key, or an empty batch, if no cast and no I/O is needed. If it is `None`, use `lookup`."""
+        return row_at_once(self, key)
 
     async def export(self, splits: Sequence[Split]) -> dict[str, Any]:
         """What another process needs to read these splits with `open_view`, as JSON's types."""

@@ -90,9 +90,13 @@ async def _answer(call: Call, message: bytes | None) -> bytes:
         status = error.status
         return messages.pack(Reply(status, error=Failure(error.code, shortened(service.redact(str(error))))))
     finally:
-        seconds = time.perf_counter() - began
-        service.metrics.observe(route, status, seconds)
-        log.debug("%s on %s %d %.1f ms", route, call.path, status, seconds * 1000)
+        # The reply goes out first.
+        asyncio.get_running_loop().call_soon(_count, call, route, status, time.perf_counter() - began)
+
+
+def _count(call: Call, route: str, status: int, seconds: float) -> None:
+    call.service.metrics.observe(route, status, seconds)
+    log.debug("%s on %s %d %.1f ms", route, call.path, status, seconds * 1000)
 
 
 def _parse(message: bytes | None) -> tuple[Request, bytes]:
@@ -113,10 +117,12 @@ async def _write(table: Table, request: Request, rows: pa.Table | pa.RecordBatch
 
 async def _get(table: Table, key: dict[str, int | str] | None) -> bytes:
     schema = table.schema
-    keys = target_of(schema).key_shortcut.batch([key])
-    if keys is None:
-        raise InvalidInputError("a get takes a key with exactly the primary key's columns, in their own types")
-    found = await _lookup(table, keys)
+    found = await table.row_at_once(key or {})
+    if found is None:
+        keys = target_of(schema).key_shortcut.batch([key])
+        if keys is None:
+            raise InvalidInputError("a get takes a key with exactly the primary key's columns, in their own types")
+        found = await _lookup(table, keys)
     # After an alteration the row may have other columns than `schema` says, and Arrow describes itself.
     reply = messages.reply_with_row(found, schema.fields) if table.schema is schema else None
     return _as_arrow(found) if reply is None else messages.pack(reply)

@@ -102,6 +102,37 @@ def test_a_get_is_json_both_ways(server, http):
         assert reply_to(socket, b'{"op": "get", "key": {"id": 2}}') == {"status": 200}
 
 
+def test_a_get_finds_what_a_lookup_does_wherever_the_row_lies(server, http):
+    columns = [{"name": "shop", "type": "STRING"}, {"name": "id", "type": "TINYINT"}, {"name": "n", "type": "INT"}]
+    definition = {"columns": columns, "primary_key": ["shop", "id"], "partition_by": ["id"]}
+    http.put("/v1/tables/stock", json=definition).ok()
+    keys = [{"id": id, "shop": shop} for shop in ("", "é") for id in (-128, -127, 0, 127)]
+    expected = [None] * len(keys)
+
+    def get(key):
+        return reply_to(socket, json.dumps({"op": "get", "key": key}).encode())
+
+    def check():
+        for _ in ("cold", "cached"):
+            assert [get(key).get("row") for key in keys] == expected
+
+    with open_stream(server.url, "/v1/tables/stock/stream") as socket:
+        check()
+        for n, copies in enumerate((1, 200, 1)):  # The rows of large writes are not indexed.
+            expected = [key | {"n": n} for key in keys]
+            http.post("/v1/tables/stock/rows", json=expected * copies).ok()
+            check()
+            http.post("/v1/tables/stock/rows?op=delete", json=keys[n]).ok()
+            expected[n] = None
+            check()
+            http.post("/v1/tables/stock/commit").ok()
+            check()
+        for bad in ({"id": 128}, {"id": "0"}, {"shop": 0}, {"n": 0}):
+            assert get(keys[2] | bad)["status"] == 400
+        assert get({"id": 0})["status"] == 400
+        assert get({"id": 0, "shop": "é" * 9000})["status"] == 413
+
+
 def test_requests_that_are_sent_ahead_are_answered_in_order(server, orders):
     with open_stream(server.url, f"{orders}/stream") as socket:
         for _ in range(10):
