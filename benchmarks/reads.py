@@ -30,14 +30,14 @@ _COLD_LOOKUPS = 9
 _COLD_PROGRAM = Path(__file__).with_name("cold_lookups.py")
 
 
-async def scan(run: Run, *, filtered: bool, repeat: bool) -> Figures:
+async def scan(run: Run, system: str, *, filtered: bool, repeat: bool) -> Figures:
     name = "filtered" if filtered else "scan"
-    folder, model = run.copy_table(name)
+    folder, model = run.copy_table(name, system)
     async with _three_sources(folder, model) as context:
         await (await plan_scan(context, where=FILTER)).close()  # Imports the filter's parser, and reads no rows.
         with profiled(run.profile, name):
             figures = await time_scans(partial(_read, context, filtered), model, filtered=filtered, repeat=repeat)
-    return of_system("rtd", figures)
+    return of_system(system, figures)
 
 
 async def streamed_scan(run: Run) -> Figures:

@@ -30,6 +30,8 @@ _FIRST_SWEEP_S = 780.0  # Soon, so that neither restarts nor the closing of an u
 _SWEEP_INTERVAL_S = 86400.0
 _RETRY_S = 30.0
 _RUNS_BEYOND_TRIGGER_MAX = 8
+_CALM_SHARE = 64
+"""A table is calm, and has time for a purge, if its uncommitted rows take at most one part in this many."""
 
 
 class Schedule:
@@ -205,10 +207,14 @@ class Upkeep:
             self._monitor.clear(Part.READ)
 
     async def _compact_a_step(self) -> float:
-        outcome = await self._compact(partial(compaction.next_step, self._versions, self._candidates, self._policy))
+        outcome = await self._compact(self._next_step)
         self._wake.notify()
         # Whoever it gave way to is about to restart the table, or else has failed.
         return 0 if outcome else _RETRY_S
+
+    def _next_step(self) -> Compaction:
+        is_calm = self._context.memory_bytes * _CALM_SHARE <= self._shared.budget.buffers.limit
+        return compaction.next_step(self._versions, self._candidates, self._policy, is_calm=is_calm)
 
     async def _compact(self, choose: Callable[[], Compaction]) -> Outcome | None:
         """Compact, and meanwhile leave the files lock to commits if they can do no harm. `None` if it gave way."""

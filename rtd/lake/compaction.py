@@ -144,7 +144,9 @@ async def lift(versions: VersionSet, policy: CommitPolicy = DEFAULT_POLICY) -> O
     return await Compaction(versions, picks, policy, is_lift=True).run()
 
 
-def next_step(versions: VersionSet, candidates: set[BucketId], policy: CommitPolicy = DEFAULT_POLICY) -> Compaction:
+def next_step(
+    versions: VersionSet, candidates: set[BucketId], policy: CommitPolicy = DEFAULT_POLICY, *, is_calm: bool = False
+) -> Compaction:
     """One step of background work, in the buckets with the most runs. Those that need none leave `candidates`."""
     schema = versions.schema
     version = versions.version
@@ -166,7 +168,7 @@ def next_step(versions: VersionSet, candidates: set[BucketId], policy: CommitPol
         if schema.key_names:
             # For small buckets the snapshot is most of the cost, so those that are nearly due share this one.
             early = bool(picks) and sum(file.size for file in files.files) <= _SMALL_BUCKET_BYTES
-            pick = pick_universal(files, schema.options, folds_retractions, now_ms, early=early)
+            pick = pick_universal(files, schema.options, folds_retractions, now_ms, early=early, is_calm=is_calm)
         else:
             pick = pick_small_files(files, schema.options.small_files_min, partial(is_full, table))
         if pick is None:

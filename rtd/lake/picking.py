@@ -10,6 +10,9 @@ from rtd.format.options import TableOptions
 from rtd.lake.version import Bucket, Run
 
 _DEAD_ROWS_MIN = 512  # Fewer take less room than the files of the snapshot that would remove them.
+# A scan decodes dead rows too, and a purge rewrites the live ones. These are the shares at which it is worth that.
+_WORN_SHARE = 1 / 2
+_WORN_SHARE_WHEN_CALM = 1 / 5
 
 
 class Pick(NamedTuple):
@@ -45,14 +48,21 @@ def pick_closing_gaps(bucket: Bucket, options: TableOptions) -> list[Pick]:
 
 
 def pick_universal(
-    bucket: Bucket, options: TableOptions, folds_retractions: bool, now_ms: int, *, early: bool = False
+    bucket: Bucket,
+    options: TableOptions,
+    folds_retractions: bool,
+    now_ms: int,
+    *,
+    early: bool = False,
+    is_calm: bool = False,
 ) -> Pick | None:
     """Paimon's universal compaction. Where level 0 is hidden, it also keeps a level free for the next lift.
 
-    With `early`, a bucket that is nearly due counts as due.
+    With `early`, a bucket that is nearly due counts as due. If writes are few, `is_calm` purges dead rows sooner.
     """
     dead_rows = sum(bucket.dead_rows.values()) if options.hides_level_0 else 0
-    is_worn = dead_rows >= _DEAD_ROWS_MIN and 2 * dead_rows > sum(file.rows for file in bucket.files)
+    worn_share = _WORN_SHARE_WHEN_CALM if is_calm else _WORN_SHARE
+    is_worn = dead_rows >= _DEAD_ROWS_MIN and dead_rows > worn_share * sum(file.rows for file in bucket.files)
     crowded = options.hides_level_0 and len(bucket.runs) > 1 and bucket.runs[0][0].level == 1
     if crowded and len(bucket.runs) > 2:  # Level 1 is left to the lifts, so that commits need not wait.
         bucket = replace(bucket, files=tuple(file for file in bucket.files if file.level > 1))

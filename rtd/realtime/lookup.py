@@ -61,7 +61,7 @@ async def lookup(view: "TableView", keys: pa.Table | pa.RecordBatch) -> AsyncGen
         budget = view.table.budget
         with ExitStack() as held:
             jobs = [Job(4 * size_of(part), partial(_locate, view, bucket, part, held)) for bucket, part in wanted]
-            async with aclosing(read_ahead(jobs, budget.scans, budget.results)) as batches:
+            async with aclosing(read_ahead(jobs, budget.scans, budget.results, view.table.storage.stall)) as batches:
                 async for rows in batches:
                     yield rows
 
@@ -87,11 +87,16 @@ def _as_stored(key: Mapping[str, object], schema: TableSchema) -> Key | None:
     for name in schema.primary_keys:
         value = key.get(name)
         kind = schema.by_name[name].type
-        if type(value) is int and kind.root in INTEGERS and value.bit_length() < kind.arrow.bit_width:
-            values.append(value)
-        elif type(value) is str and kind.root == "STRING" and 4 * len(value) <= KEY_BYTES_MAX:
-            values.append(value)
-    return tuple(values) if values and len(values) == len(key) == len(schema.primary_keys) else None
+        if type(value) is int:
+            fits = kind.root in INTEGERS and value.bit_length() < kind.arrow.bit_width
+        elif type(value) is str:
+            fits = kind.root == "STRING" and 4 * len(value) <= KEY_BYTES_MAX
+        else:
+            return None
+        if not fits:
+            return None
+        values.append(value)
+    return tuple(values) if values and len(values) == len(key) else None
 
 
 def _checked(keys: pa.Table | pa.RecordBatch, schema: TableSchema) -> pa.RecordBatch:

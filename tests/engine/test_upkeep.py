@@ -6,6 +6,7 @@ import pytest
 from rtd.errors import OverloadedError, UnavailableError
 from rtd.lake.compaction import Compaction
 from rtd.tasks import task_group
+from rtd.units import MIB
 from rtd.wal import Log
 from tests.simulation.faults import Fault
 from tests.simulation.scenes import appending, batch, keyed, lake_rows, numbered, rows, until
@@ -75,6 +76,25 @@ async def test_commits_pass_a_full_compaction(world, gate, create):
         gate.is_open = True
     assert await lake_rows(world) == [(1, "a"), (2, "a"), (3, "a")]
     assert await table.check() == []
+
+
+@pytest.mark.parametrize("is_busy", [False, True])
+@simulated
+async def test_a_third_of_dead_rows_is_purged_only_while_writes_leave_time(world, monkeypatch, is_busy):
+    async def trim_after_a_write(log, committed):
+        await table.write(batch((0, "x" * 200_000)))
+        await trim(log, committed)
+
+    trim = Log.trim
+    engine = await world.machine(memory_bytes=16 * MIB, commit_interval_s=3600).start()
+    table = await keyed(engine, {"bucket": "1"})
+    await table.commit_write(await table.write(batch(*((key, "old") for key in range(4000)))))
+    if is_busy:
+        monkeypatch.setattr(Log, "trim", trim_after_a_write)
+    await table.commit_write(await table.write(batch(*((key, "new") for key in range(2000)))))
+    await anyio.sleep(60)
+    assert engine.statistics()[0].files == (2 if is_busy else 1)
+    assert await lake_rows(world) == [(key, "new" if key < 2000 else "old") for key in range(4000)]
 
 
 @simulated

@@ -24,6 +24,8 @@ runs of like size            | 5:10 6:10 7:10 8:300 9:900       -> 5 6 7 to 7
 newer runs outweigh the last | 5:10 6:90 7:400 8:2000 9:900     -> 5 6 7 8 9 to 9
 half dead                    | 8:10 9:2000-1000                 -> nothing
 mostly dead                  | 8:10 9:2000-1100                 -> 8 9 to 9
+calm, a fifth dead           | 8:10 9:4990-1000                 -> nothing
+calm, a quarter dead         | 8:10 9:3990-1000                 -> 8 9 to 9
 mostly dead, but tiny        | 8:10 9:200-190                   -> nothing
 no level left for a lift     | 1:10 2:10 3:10 9:900             -> 2 3 to 8
 """
@@ -42,6 +44,6 @@ def bucket_of(text):
 @pytest.mark.parametrize("case", CASES.strip().splitlines(), ids=lambda case: case.partition("|")[0].strip())
 def test_universal_compaction_picks(case):
     runs, _, expected = case.partition("|")[2].partition("->")
-    pick = pick_universal(bucket_of(runs), OPTIONS, True, 0, early=case.startswith("early"))
+    pick = pick_universal(bucket_of(runs), OPTIONS, True, 0, early=case.startswith("early"), is_calm="calm" in case)
     found = f"{' '.join(file.name for file in pick.files)} to {pick.level}" if pick else "nothing"
     assert found == expected.strip()
