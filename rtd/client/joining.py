@@ -22,6 +22,8 @@ R = TypeVar("R")
 # A joined request is converted on the event loop, and should fit in a message of the table's stream.
 _ROWS_MAX = 512
 _BYTES_MAX = 96 * KIB
+# After this many calls without company, the next does not spend a turn of the event loop on looking for any.
+_LONE_CALLS_MAX = 16
 
 
 @dataclass(slots=True, eq=False)
@@ -57,6 +59,9 @@ class Joiner(Generic[R]):
         self._send = send
         self._free_slots = requests_max
         self._waiting: deque[_Call[R]] = deque()
+        self._lone_calls = 0
+        """How many calls there have been since one overlapped with another."""
+        self._open_calls = 0
 
     async def call(self, rows: PlainRows) -> R | None:
         """The call's own result, or None if nothing of it was kept and the caller should send it alone."""
@@ -64,11 +69,14 @@ class Joiner(Generic[R]):
             return None
         call: _Call[R] = _Call(rows, self._session.loop.create_future())
         self._waiting.append(call)
+        self._lone_calls = 0 if self._open_calls else self._lone_calls + 1
+        self._open_calls += 1
         try:
             if self._free_slots and len(self._waiting) == 1:
                 self._free_slots -= 1
                 try:
-                    await asyncio.sleep(0)  # The tasks that are ready to run get their chance to join.
+                    if self._lone_calls <= _LONE_CALLS_MAX:
+                        await asyncio.sleep(0)  # The tasks that are ready to run get their chance to join.
                     if len(self._waiting) == 1 and self._waiting[0] is call:
                         self._waiting.clear()
                         results = await self._send([rows])
@@ -86,6 +94,8 @@ class Joiner(Generic[R]):
                 if not call.request.callers:
                     call.request.task.cancel()
             raise
+        finally:
+            self._open_calls -= 1
 
     def _start_requests(self) -> None:
         while self._waiting and self._free_slots:
