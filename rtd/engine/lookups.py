@@ -18,7 +18,7 @@ from rtd.units import MIB
 
 Find = Callable[[pa.RecordBatch], AsyncGenerator[pa.RecordBatch, None]]
 
-KEYS_MAX = 8
+_KEYS_MAX = 8
 """A lookup of more keys gains little from company."""
 _JOINED_KEYS_MAX = 128
 _JOINED_BYTES_MAX = MIB
@@ -54,6 +54,9 @@ class JoinedLookups:
 
     async def join(self, keys: pa.Table | pa.RecordBatch, schema: TableSchema) -> pa.RecordBatch | None:
         """The rows of these keys, or `None` if the caller is to look them up itself."""
+        if keys.num_rows > _KEYS_MAX:
+            await asyncio.sleep(0)  # Cached keys wait for nothing, so a loop of such lookups would starve other tasks.
+            return None
         call = _Call(conform_keys(keys, schema), Reply())
         if self._group is not None and self._group_keys + keys.num_rows <= _JOINED_KEYS_MAX:
             self._group.append(call)

@@ -300,9 +300,9 @@ class Table:
 
         Only another engine's commit may be missed, for the time between two looks at storage.
         """
-        if keys.num_rows <= lookups.KEYS_MAX and not self._lookups.is_first_in_turn():
-            return self._find_in_company(keys)
-        return self._find_alone(keys)
+        if self._lookups.is_first_in_turn():
+            return self._find_alone(keys)
+        return self._find_in_company(keys)
 
     async def _find_in_company(self, keys: pa.Table | pa.RecordBatch) -> AsyncGenerator[pa.RecordBatch, None]:
         schema = (await self._serving(_LOOKUP_AGE_S_MAX)).schema

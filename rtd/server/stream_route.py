@@ -5,6 +5,7 @@ as on a kept HTTP connection, and a client that wants more at once joins its cal
 """
 
 import asyncio
+import itertools
 import logging
 import time
 from contextlib import aclosing
@@ -30,6 +31,9 @@ from rtd.units import format_size
 
 log = logging.getLogger(__name__)
 
+_REQUESTS_IN_A_TURN_MAX = 16
+"""Requests that were sent ahead may wait for nothing. After this many, other tasks get their turn."""
+
 
 async def stream(call: Call) -> None:
     offered = [name.strip() for name in call.headers.get("sec-websocket-protocol", "").split(",")]
@@ -42,13 +46,15 @@ async def stream(call: Call) -> None:
     reply = None
     # A stop ends an idle stream at once, and lets a request that is under way have its reply.
     with call.service.until_stop(), call.service.until_stop(STOP_GRACE_S) as request_under_way:
-        while True:
+        for number in itertools.count(1):
             try:
                 async with asyncio.timeout(timeout_s):
                     if reply is not None:
                         await call.send({"type": "websocket.send", "bytes": reply})
                         reply = None
                     request_under_way.shield = False
+                    if number % _REQUESTS_IN_A_TURN_MAX == 0:
+                        await asyncio.sleep(0)
                     event = await call.receive()
             except TimeoutError:
                 if reply is not None:

@@ -1,5 +1,7 @@
 """Small lookups share a view, and find uncommitted rows without a search."""
 
+import asyncio
+
 import anyio
 import pyarrow as pa
 import pytest
@@ -36,6 +38,19 @@ async def test_lookups_that_arrive_together_share_a_view_and_keep_their_own_rows
     ]
     assert max(map(len, found)) == 2
     assert len(pins) == 2
+
+
+@pytest.mark.parametrize("count", [1, 20])
+@simulated
+async def test_a_loop_of_lookups_that_wait_for_nothing_leaves_other_tasks_their_turns(world, count):
+    table = await keyed(await world.machine().start())
+    await table.write(numbered(0, 20, "new"))
+    for _ in range(5):
+        turns = []
+        asyncio.get_running_loop().call_soon(turns.append, 1)
+        for _ in range(2):
+            assert len(await table.lookup(keys_of(*range(count)))) == count
+        assert turns
 
 
 @simulated

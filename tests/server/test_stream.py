@@ -1,6 +1,8 @@
 """A table's stream, through a WebSocket client that shares no code with rtd's own."""
 
+import asyncio
 import json
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import anyio
@@ -10,6 +12,7 @@ from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 
 from rtd.engine import Table
+from rtd.server import stream_route
 from rtd.units import KIB
 from tests.server.samples import ORDERS, ROWS, TOKENS, arrow_bytes, by_id, metric, wide_rows, write_arrow
 from tests.support.daemon import Daemon, eventually, running_server
@@ -138,6 +141,27 @@ def test_requests_that_are_sent_ahead_are_answered_in_order(server, orders):
         for _ in range(10):
             socket.send(message(ROWS[:1], op="write"))
         assert [json.loads(socket.recv(30))["offset"] for _ in range(10)] == list(range(1, 11))
+
+
+@pytest.mark.parametrize("request_", [b'{"op": "get", "key": {"id": 1}}', b"nonsense"])
+def test_requests_that_are_sent_ahead_leave_other_tasks_their_turns(server, orders, monkeypatch, request_):
+    async def counted(call, sent):
+        all_sent.wait(30)
+        answered_by_turn[-1] += 1
+        asyncio.get_running_loop().call_soon(answered_by_turn.append, 0)
+        return await answer(call, sent)
+
+    answer = stream_route._answer
+    all_sent = threading.Event()
+    answered_by_turn = [0]
+    with open_stream(server.url, f"{orders}/stream") as socket:
+        ask(socket, ROWS, op="write")
+        monkeypatch.setattr(stream_route, "_answer", counted)
+        for _ in range(200):
+            socket.send(request_)
+        all_sent.set()
+        assert len({socket.recv(30) for _ in range(200)}) == 1
+    assert max(answered_by_turn) <= 16
 
 
 def test_requests_and_replies_have_a_size_limit(server, http, orders):
