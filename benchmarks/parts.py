@@ -27,7 +27,7 @@ from benchmarks import (
     writes,
 )
 from benchmarks.orders import Key
-from benchmarks.run import CALM, RELEASE, Figures, Run
+from benchmarks.run import PURGED, RELEASE, Figures, Run
 
 Measurement: TypeAlias = Callable[[Run], Coroutine[Any, Any, Figures]]
 
@@ -157,11 +157,11 @@ def _writes(run: Run, peer_names: Sequence[str]) -> Iterator[tuple[str, Measurem
 def _scans() -> Iterator[tuple[str, Measurement]]:
     """A process has only one first scan, so each is a measurement of its own. The first round also times repeats."""
     yield "Parquet files", floors.parquet_files
-    yield "calming down", writes.calm_down
+    yield "purge", writes.purge
     for turn in range(_SCAN_ROUNDS):
         for name, filtered in (("full scan", False), ("filtered scan", True)):
             yield name, partial(reads.scan, system="rtd", filtered=filtered, repeat=turn == 0)
-            yield f"calm {name}", partial(reads.scan, system=CALM, filtered=filtered, repeat=False)
+            yield f"purged {name}", partial(reads.scan, system=PURGED, filtered=filtered, repeat=False)
             yield f"Parquet {name}", partial(floors.parquet_scan, filtered=filtered, repeat=turn == 0)
 
 

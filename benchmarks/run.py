@@ -15,8 +15,8 @@ Figures: TypeAlias = dict[str, float]
 TABLE = "orders"
 RELEASE = "release"
 """The released commit's name as a system."""
-CALM = "calm"
-"""Today's code as a system, on a table that its daemon has had time to tidy."""
+PURGED = "purged"
+"""Today's code as a system, on a table whose dead rows have been purged."""
 
 
 def of_system(system: str, figures: Figures) -> Figures:

@@ -3,7 +3,7 @@
 import operator
 from dataclasses import dataclass
 
-from benchmarks.run import CALM, RELEASE, Figures
+from benchmarks.run import PURGED, RELEASE, Figures
 
 SYSTEMS = {
     "rtd": "rtd",
@@ -75,19 +75,19 @@ LINES = (
     _versus("One-row lookups, 64 tasks", "lookups_64_requests_per_s", "postgres", ("≥", 1)),
     _versus("Full scan, first", "first_scan_s", "parquet", ("≤", 1.5)),
     _versus("Full scan, first", "first_scan_s", "paimon"),
-    Line("Full scan, first, once calm", f"{CALM}.first_scan_s", "parquet.first_scan_s", "plain Parquet", ("≤", 1.5)),
+    Line("Full scan, first, purged", f"{PURGED}.first_scan_s", "parquet.first_scan_s", "plain Parquet", ("≤", 1.5)),
     _versus("Full scan, repeated", "scan_s", "parquet"),
     _versus("Full scan, repeated", "scan_s", "paimon", ("≤", 1 / 8)),
     _versus("Filtered scan, first", "first_filtered_s", "parquet", ("≤", 1.5)),
     _versus("Filtered scan, first", "first_filtered_s", "lance"),
     Line(
-        "Filtered scan, first, once calm",
-        f"{CALM}.first_filtered_s",
+        "Filtered scan, first, purged",
+        f"{PURGED}.first_filtered_s",
         "parquet.first_filtered_s",
         "plain Parquet",
         ("≤", 1.5),
     ),
-    Line("From the last commit until calm", f"{CALM}.settle_s"),
+    Line("That purge", f"{PURGED}.purge_s"),
     _versus("Filtered scan, repeated", "filtered_s", "parquet"),
     _versus("Filtered scan, repeated", "filtered_s", "lance", ("<", 1)),
     _versus("Warm lookup, 1 key", "lookup_ms", "duckdb", ("≤", 0.5)),

@@ -11,7 +11,7 @@ from benchmarks.model import BATCH_ROWS, Model
 from benchmarks.orders import Key
 from benchmarks.profiling import profiled
 from benchmarks.reads import time_streamed_scans
-from benchmarks.run import CALM, RELEASE, TABLE, Figures, Run
+from benchmarks.run import PURGED, RELEASE, TABLE, Figures, Run
 from benchmarks.timing import Samples, spool, unspool
 from tests.support.releases import Release
 
@@ -29,28 +29,27 @@ async def _upserts(run: Run, key: Key, name: str, release: Release | None) -> Fi
     async with serve(run.folder, release=release) as served:
         table = await served.load(model, run.rows)
         seconds = await time_writes(run, f"upserts-{key}", served, table, list(model.upserts(run.batches)))
+        await check_table(table, model)
         peak_mib = served.peak_mib
-        served.stop()  # At once, so that the table stays as worn as the upserts left it.
-    async with rtd.open(run.folder) as db:
-        await check_table(db.table(TABLE), model)
+        served.stop()
     if key is Key.INTEGER:
         run.keep_table(run.folder / "warehouse", model, name)
     return {f"{name}.upserts_per_s": run.rows / seconds, f"{name}.peak_mib": peak_mib}
 
 
-async def calm_down(run: Run) -> Figures:
-    """Leave the table of the upserts to a daemon that gets no more writes, until that has nothing left to do."""
-    folder, model = run.copy_table("calm")
+async def purge(run: Run) -> Figures:
+    """Ask for the rewrite that a daemon would make by itself, a minute after the upserts."""
+    folder, model = run.copy_table("purge")
     samples = Samples()
     async with serve(folder) as served:
         table = served.db.table(TABLE)
+        await table.takeover()
         with samples.timing():
-            await table.takeover()
-            await served.settle()
+            await table.compact()
         await check_table(table, model)
         served.stop()
-    run.keep_table(folder / "warehouse", model, CALM)
-    return {"calm.settle_s": samples[0]}
+    run.keep_table(folder / "warehouse", model, PURGED)
+    return {f"{PURGED}.purge_s": samples[0]}
 
 
 async def appends(run: Run) -> Figures:

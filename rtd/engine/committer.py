@@ -25,6 +25,8 @@ _PLAIN_BYTES_MAX = 64 * MIB
 _THIN_BUCKET_BYTES = MIB
 _SHARE_WORTH_A_COMMIT = 1000
 """While others wait for room, a table commits early if it holds one part in this many."""
+_CALM_BYTES_PER_S = MIB
+_CALM_WAIT_S_MAX = 60.0
 
 
 class CommitFailedError(Exception):
@@ -60,6 +62,8 @@ class Committer:
     ) -> None:
         self.committed = pipeline.watermark
         """Where the rows that other engines can see end."""
+        self.calm_at = anyio.current_time() + _CALM_WAIT_S_MAX
+        """From when the writes leave time for work that can wait. Each commit puts it off, in step with its size."""
         self.files_lock = anyio.Lock(fast_acquire=True)
         self.finished = Signal()
         self._versions = versions
@@ -182,6 +186,7 @@ class Committer:
             self._log.roll()
             progress: Sequence[RealtimeCommitProgress] = ()
             if cut > self.committed:
+                self._put_off_calm()
                 progress = await self._writer.prepare_commit_with_progress(cut)
                 await self._writer.commit_with_progress(progress, lift=False, up_to=cut, properties=properties)
                 await self._writer.refresh_committed_snapshot()
@@ -198,6 +203,11 @@ class Committer:
                 self._answer(command)
         self._requests = [command for command in self._requests if not command.reply.is_given]
         self.finished.notify()
+
+    def _put_off_calm(self) -> None:
+        now = anyio.current_time()
+        delay_s = self._context.memory_bytes / _CALM_BYTES_PER_S
+        self.calm_at = min(max(self.calm_at, now) + delay_s, now + _CALM_WAIT_S_MAX)
 
     async def _lift(self, progress: Sequence[RealtimeCommitProgress]) -> None:
         if not compaction.needs_lift(self._versions):

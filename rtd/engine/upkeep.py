@@ -15,6 +15,7 @@ from rtd.engine.committer import Committer
 from rtd.engine.monitor import BRIEFLY_S, Monitor, Part
 from rtd.engine.shared import Shared
 from rtd.errors import NotFoundError, RtdError, UnavailableError
+from rtd.format.buckets import BucketId
 from rtd.lake import compaction, damage, expiry
 from rtd.lake.compaction import Compaction, Outcome
 from rtd.lake.storage import RETRY_FOREVER
@@ -30,8 +31,6 @@ _FIRST_SWEEP_S = 780.0  # Soon, so that neither restarts nor the closing of an u
 _SWEEP_INTERVAL_S = 86400.0
 _RETRY_S = 30.0
 _RUNS_BEYOND_TRIGGER_MAX = 8
-_CALM_SHARE = 64
-"""A table is calm, and has time for a purge, if its uncommitted rows take at most one part in this many."""
 
 
 class Schedule:
@@ -79,6 +78,8 @@ class Upkeep:
         self._confirm = confirm
         self._candidates = set(versions.version.buckets)
         """The buckets that may need compacting."""
+        self._awaiting_calm: set[BucketId] = set()
+        """Those that were judged while the table was busy. Once it is calm, fewer dead rows are worth a purge."""
         self._requests: deque[Compact | Survey] = deque()
         self._is_compacting = False
         self._blocking_rewrite: anyio.CancelScope | None = None
@@ -102,7 +103,8 @@ class Upkeep:
     @property
     def is_idle(self) -> bool:
         """Whether nothing is left to do until the next commit, but for the daily sweep."""
-        return not (self._requests or self._candidates) and self._schedule.due[Part.EXPIRY] == math.inf
+        has_work = self._requests or self._candidates or self._awaiting_calm
+        return not has_work and self._schedule.due[Part.EXPIRY] == math.inf
 
     def outruns_compaction(self) -> bool:
         schema = self._versions.schema
@@ -128,7 +130,7 @@ class Upkeep:
     async def _compact_when_due(self) -> None:
         due = self._schedule.due
         while True:
-            compaction_due = due[Part.COMPACTION] if self._candidates else math.inf
+            compaction_due = self._compaction_due()
             if self._requests:
                 await self._answer(self._requests[0])
                 self._requests.popleft()
@@ -139,6 +141,12 @@ class Upkeep:
             else:
                 with anyio.CancelScope(deadline=min(compaction_due, due[Part.ORPHAN_REMOVAL])):
                     await self._wake.wait()
+
+    def _compaction_due(self) -> float:
+        not_before = self._schedule.due[Part.COMPACTION]
+        if self._candidates:
+            return not_before
+        return max(not_before, self._committer.calm_at) if self._awaiting_calm else math.inf
 
     async def _expire_when_due(self) -> None:
         schedule = self._schedule
@@ -213,7 +221,12 @@ class Upkeep:
         return 0 if outcome else _RETRY_S
 
     def _next_step(self) -> Compaction:
-        is_calm = self._context.memory_bytes * _CALM_SHARE <= self._shared.budget.buffers.limit
+        is_calm = anyio.current_time() >= self._committer.calm_at
+        if is_calm:
+            self._candidates |= self._awaiting_calm
+            self._awaiting_calm.clear()
+        else:
+            self._awaiting_calm |= self._candidates
         return compaction.next_step(self._versions, self._candidates, self._policy, is_calm=is_calm)
 
     async def _compact(self, choose: Callable[[], Compaction]) -> Outcome | None:

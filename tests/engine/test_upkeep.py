@@ -1,16 +1,17 @@
 """Commits come when they are due, whatever else is under way."""
 
 import anyio
+import pyarrow as pa
 import pytest
 
 from rtd.errors import OverloadedError, UnavailableError
 from rtd.lake.compaction import Compaction
 from rtd.tasks import task_group
-from rtd.units import MIB
 from rtd.wal import Log
 from tests.simulation.faults import Fault
 from tests.simulation.scenes import appending, batch, keyed, lake_rows, numbered, rows, until
 from tests.simulation.world import simulated
+from tests.support.tables import create
 
 
 @pytest.fixture
@@ -78,23 +79,30 @@ async def test_commits_pass_a_full_compaction(world, gate, create):
     assert await table.check() == []
 
 
-@pytest.mark.parametrize("is_busy", [False, True])
+@pytest.mark.parametrize(("row_bytes", "files_meanwhile"), [(100, 1), (1_500_000, 2)])
 @simulated
-async def test_a_third_of_dead_rows_is_purged_only_while_writes_leave_time(world, monkeypatch, is_busy):
-    async def trim_after_a_write(log, committed):
-        await table.write(batch((0, "x" * 200_000)))
-        await trim(log, committed)
+async def test_a_third_of_dead_rows_is_purged_once_writes_leave_time(world, row_bytes, files_meanwhile):
+    async def write(part, keys, value):
+        rows = pa.table({"part": [part] * len(keys), "id": keys, "value": [value] * len(keys)})
+        await table.commit_write(await table.write(rows))
 
-    trim = Log.trim
-    engine = await world.machine(memory_bytes=16 * MIB, commit_interval_s=3600).start()
-    table = await keyed(engine, {"bucket": "1"})
-    await table.commit_write(await table.write(batch(*((key, "old") for key in range(4000)))))
-    if is_busy:
-        monkeypatch.setattr(Log, "trim", trim_after_a_write)
-    await table.commit_write(await table.write(batch(*((key, "new") for key in range(2000)))))
-    await anyio.sleep(60)
-    assert engine.statistics()[0].files == (2 if is_busy else 1)
-    assert await lake_rows(world) == [(key, "new" if key < 2000 else "old") for key in range(4000)]
+    async def files_of_the_worn_partition():
+        (bucket,) = [bucket for bucket in (await table.describe())["buckets"] if bucket["partition"] == "part=0"]
+        return sum(level["files"] for level in bucket["levels"])
+
+    engine = await world.machine(commit_interval_s=3600).start()
+    columns = {"part": "BIGINT", "id": "BIGINT", "value": "STRING"}
+    table = await create(engine, columns, ["part", "id"], partition_by=["part"], options={"bucket": "1"})
+    await write(0, range(4000), "old")
+    await write(0, range(2000), "new")
+    for _ in range(70):
+        await write(1, [0], "x" * row_bytes)
+        await anyio.sleep(1)
+    assert await files_of_the_worn_partition() == files_meanwhile
+    await anyio.sleep(61)
+    assert await files_of_the_worn_partition() == 1
+    found = await table.lookup(pa.table({"part": [0] * 4000, "id": range(4000)}))
+    assert found.sort_by("id")["value"].to_pylist() == ["new"] * 2000 + ["old"] * 2000
 
 
 @simulated

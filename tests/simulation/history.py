@@ -85,6 +85,7 @@ class History:
         if self.plan.closes:
             tuning["rtd.engine.running.CLOSE_AFTER_S"] = 1
             tuning["rtd.engine.upkeep._EXPIRY_INTERVAL_S"] = 1
+            tuning["rtd.engine.committer._CALM_WAIT_S_MAX"] = 1
         if self.plan.routes_early:
             tuning["rtd.realtime.writer._ROUTED_BYTES_MIN"] = self.random.choice([1, 2000])
             tuning["rtd.realtime.writer._ROUTED_BYTES_PER_BUCKET"] = 0
