@@ -110,6 +110,7 @@ class Committer:
         if self._dirty_since is None and self._pipeline.watermark > self.committed:
             self._dirty_since = anyio.current_time()
             self._due = min(self._due, self._dirty_since + self._shared.settings.commit_interval_s)
+            self._shared.pacer.expect_commit()
             self._monitor.uncommitted_since = self._monitor.uncommitted_since or self._dirty_since
             self._wake.notify()
         self.note_pressure()
@@ -163,18 +164,25 @@ class Committer:
         """Commit whenever that is due. While commits outrun compaction, full buffers make writers wait instead."""
         while True:
             is_wanted = self._requests or (self.needs_flush and not outruns_compaction())
-            due = max(self._not_before, -math.inf if is_wanted else self._due)
+            due = max(self._not_before, -math.inf if is_wanted else self._start_at())
             if anyio.current_time() < due:
                 with anyio.CancelScope(deadline=due):
                     await self._wake.wait()
                 continue
             if not is_wanted:
-                await self._shared.wait_for_turn()
+                await self._shared.pacer.wait_for_turn()
             try:
                 await self.commit()
             except Exception as error:
                 raise CommitFailedError(error) from error
             await anyio.lowlevel.checkpoint()
+
+    def _start_at(self) -> float:
+        """Halfway through the interval, a commit is brought forward by as much as a crowd of them would be late."""
+        halfway = self._due - self._shared.settings.commit_interval_s / 2
+        if anyio.current_time() < halfway:
+            return halfway
+        return self._due - self._shared.pacer.backlog_s
 
     async def commit(self) -> None:
         """Make every acknowledged row visible to other engines."""

@@ -556,6 +556,7 @@ class RunningTable:
         try:
             if not force:
                 check_free(session.ownership, self.name)
+            await self.shared.pacer.wait_for_turn(is_awaited=True)
             async with self._everything_committed(session):
                 await claim(self.versions, self.shared.logs, self._claimant)
         except (StaleError, NotFoundError):

@@ -163,7 +163,7 @@ class Upkeep:
 
     async def _attempt(self, chore: Part, work: Callable[[], Awaitable[float]]) -> None:
         """Do a chore, which returns the seconds until it is next due. One that fails is reported and put off."""
-        await self._shared.wait_for_turn()
+        await self._shared.pacer.wait_for_turn()
         try:
             delay_s = await work()
         except (StaleError, NotFoundError):

@@ -1,7 +1,7 @@
 """A snapshot, as `snapshot/snapshot-N` and tags hold it. Its appearance is the commit."""
 
 import json
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -53,10 +53,11 @@ class Snapshot:
             raise TypeError("a property is not a string")
 
 
-def check_spelling(given: Collection[str], known: Iterable[str]) -> None:
+def check_spelling(given: Collection[str], known: Collection[str]) -> None:
     """Unknown keys are ignored, for later versions' sake. But one a letter away from an absent key is damage."""
+    unknown = set(given).difference(known)
     for key in known:
-        for other in () if key in given else given:
+        for other in () if key in given else sorted(unknown):
             if len(other) == len(key) and sum(ours != theirs for ours, theirs in zip(key, other, strict=True)) == 1:
                 raise CorruptionError(f"it has {other!r} in place of {key!r}")
 

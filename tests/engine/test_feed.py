@@ -72,6 +72,7 @@ async def test_a_live_follower_sees_each_change_once_while_segments_move_slowly_
             await anyio.sleep(0.03)
             if key == 20:
                 await table.commit()
+                await anyio.sleep(0.5)  # The other engine does not retry if a compaction gets ahead of it.
                 await foreign_commit(world, (-1, "not a change of ours"))
 
     async with table.changes() as feed, task_group() as tasks:

@@ -39,6 +39,7 @@ async def test_in_an_outage_writes_are_acknowledged_then_pushed_back_then_draine
     engine = await machine.start(**settings)
     table = await appending(engine)
     await table.write(batch((-1, "claims the table")))
+    await anyio.sleep(0.5)  # A new owner's first expiry ends.
     machine.is_cut_off = True
     count, refusal = await write_until_refused(table)
     assert count >= 2500
