@@ -77,6 +77,8 @@ class Committer:
         self._wake = Signal()
         self._requests: list[Commit] = []
         self._due = math.inf
+        self._halfway = math.inf
+        self._in_line: anyio.CancelScope | None = None
         self._not_before = -math.inf
         self._dirty_since: float | None = None
         self._is_first = True
@@ -94,7 +96,7 @@ class Committer:
         self._requests = [*(other for other in self._requests if not other.reply.is_given), command]
         if command.is_urgent:
             self._not_before = -math.inf
-        self._wake.notify()
+        self._hurry()
 
     def take_back(self) -> list[Commit]:
         """The requests that are not answered, once the task has ended."""
@@ -108,16 +110,18 @@ class Committer:
 
     def note_progress(self) -> None:
         if self._dirty_since is None and self._pipeline.watermark > self.committed:
+            interval_s = self._shared.settings.commit_interval_s
             self._dirty_since = anyio.current_time()
-            self._due = min(self._due, self._dirty_since + self._shared.settings.commit_interval_s)
-            self._shared.pacer.expect_commit()
+            self._halfway = self._dirty_since + interval_s / 2
+            self._due = min(self._due, self._dirty_since + interval_s)
+            self._shared.pacer.expect_commit(self._versions.name, self._dirty_since + interval_s)
             self._monitor.uncommitted_since = self._monitor.uncommitted_since or self._dirty_since
             self._wake.notify()
         self.note_pressure()
 
     def note_pressure(self) -> None:
         if self.needs_flush:
-            self._wake.notify()
+            self._hurry()
 
     @property
     def is_idle(self) -> bool:
@@ -170,7 +174,9 @@ class Committer:
                     await self._wake.wait()
                 continue
             if not is_wanted:
-                await self._shared.pacer.wait_for_turn()
+                with anyio.CancelScope() as self._in_line:
+                    await self._shared.pacer.wait_for_turn()
+                self._in_line = None
             try:
                 await self.commit()
             except Exception as error:
@@ -178,11 +184,18 @@ class Committer:
             await anyio.lowlevel.checkpoint()
 
     def _start_at(self) -> float:
-        """Halfway through the interval, a commit is brought forward by as much as a crowd of them would be late."""
-        halfway = self._due - self._shared.settings.commit_interval_s / 2
-        if anyio.current_time() < halfway:
-            return halfway
-        return self._due - self._shared.pacer.backlog_s
+        """Halfway through the interval, a commit is brought forward if a crowd of them would otherwise be late."""
+        if self._dirty_since is not None and anyio.current_time() >= self._halfway:
+            self._halfway = math.inf
+            deadline = self._dirty_since + self._shared.settings.commit_interval_s
+            self._due = min(self._due, self._shared.pacer.latest_start(deadline))
+        return min(self._due, self._halfway)
+
+    def _hurry(self) -> None:
+        """A commit that somebody waits for does not stand in line with the background jobs."""
+        self._wake.notify()
+        if self._in_line:
+            self._in_line.cancel()
 
     async def commit(self) -> None:
         """Make every acknowledged row visible to other engines."""
@@ -191,6 +204,7 @@ class Committer:
             properties = self._pipeline.ledger.properties(self._shared.runtime.steady_ms())
             self._dirty_since = None
             self._due = math.inf
+            self._halfway = math.inf
             self._log.roll()
             progress: Sequence[RealtimeCommitProgress] = ()
             if cut > self.committed:

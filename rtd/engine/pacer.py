@@ -1,5 +1,8 @@
 """Spreading the jobs of many tables over time."""
 
+import math
+from collections import OrderedDict
+
 import anyio
 
 _TURNS_BETWEEN_STARTS = 4
@@ -14,7 +17,7 @@ class Pacer:
     def __init__(self) -> None:
         self._background = anyio.Lock(fast_acquire=True)
         self._awaited = anyio.Lock(fast_acquire=True)
-        self._busy_until = 0.0
+        self._deadlines = OrderedDict[str, float]()
 
     async def wait_for_turn(self, *, is_awaited: bool = False) -> None:
         """Let jobs begin some turns of the event loop apart, so that hundreds at once cannot swamp it.
@@ -26,11 +29,14 @@ class Pacer:
             for _ in range(_TURNS_BETWEEN_STARTS):
                 await anyio.sleep(_TURN_S_MIN)
 
-    def expect_commit(self) -> None:
-        """Note that a table's commit interval has begun."""
-        self._busy_until = max(self._busy_until, anyio.current_time()) + _SMALL_COMMIT_S
+    def expect_commit(self, table: str, deadline: float) -> None:
+        """Note when a table's commit interval ends. All tables have the same interval, so these come in order."""
+        self._deadlines.pop(table, None)
+        self._deadlines[table] = deadline
+        while next(iter(self._deadlines.values()), math.inf) < anyio.current_time():
+            self._deadlines.popitem(last=False)
 
-    @property
-    def backlog_s(self) -> float:
-        """How late the last of the expected commits would end, if none began before its interval was over."""
-        return max(0.0, self._busy_until - anyio.current_time())
+    def latest_start(self, deadline: float) -> float:
+        """When a commit with this deadline must begin, so that those that come due after it can begin in time too."""
+        later = (other for other in self._deadlines.values() if other >= deadline)
+        return min((other - place * _SMALL_COMMIT_S for place, other in enumerate(later)), default=deadline)

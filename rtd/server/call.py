@@ -44,12 +44,15 @@ class Service:
 
     def explain(self, error: Exception, request: str) -> RtdError:
         """The error that the client is told. One that is no fault of the client's is logged."""
-        if not isinstance(error, RtdError):
+        if isinstance(error, RtdError):
+            told = error
+            if error.status == 500:
+                log.error("%s failed: %s", request, error)
+        else:
+            told = RtdError(f"an unexpected {type(error).__name__}; the daemon's log has the details")
             log.error("%s failed", request, exc_info=error)
-            return RtdError(f"an unexpected {type(error).__name__}; the daemon's log has the details")
-        if error.status == 500:
-            log.error("%s failed: %s", request, error)
-        return error
+        _drop_tracebacks(error)
+        return told
 
     @contextmanager
     def until_stop(self, grace_s: float = 0) -> Iterator[anyio.CancelScope]:
@@ -91,3 +94,12 @@ class Call:
 
     def table(self) -> Awaitable[Table]:
         return self.service.engine.table(self.names["table"])
+
+
+def _drop_tracebacks(error: BaseException | None) -> None:
+    """Their frames hold the request's rows, in cycles that would outlive its share of the budget."""
+    if error is not None and error.__traceback__ is not None:
+        error.__traceback__ = None
+        members = error.exceptions if isinstance(error, BaseExceptionGroup) else ()
+        for other in (error.__cause__, error.__context__, *members):
+            _drop_tracebacks(other)

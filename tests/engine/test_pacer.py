@@ -9,9 +9,9 @@ from tests.simulation.scenes import appending, batch
 from tests.simulation.world import simulated
 
 
-@pytest.mark.parametrize(("tables", "begin_s"), [(1, 10), (40, 5)])
+@pytest.mark.parametrize(("tables", "begin_s"), [(1, 10), (7, 7), (40, 5)])
 @simulated
-async def test_only_a_crowd_of_commits_begins_before_the_interval_is_over(world, monkeypatch, tables, begin_s):
+async def test_a_crowd_of_commits_begins_early_by_the_time_that_it_needs(world, monkeypatch, tables, begin_s):
     monkeypatch.setattr(pacer, "_SMALL_COMMIT_S", 0.5)
     engine = await world.machine(commit_interval_s=10).start()
     created = [await appending(engine, name=f"t{number}") for number in range(tables)]
@@ -21,8 +21,32 @@ async def test_only_a_crowd_of_commits_begins_before_the_interval_is_over(world,
     await map_concurrently(lambda table: table.write(batch((2, "b"))), created, tables)
     await anyio.sleep(begin_s - 0.5)
     assert {figures.commits for figures in engine.statistics()} == {1}
-    await anyio.sleep(1.5)
+    await anyio.sleep(1)
+    assert 2 in {figures.commits for figures in engine.statistics()}
+    await anyio.sleep(10 - begin_s)
     assert {figures.commits for figures in engine.statistics()} == {2}
+
+
+@simulated
+async def test_the_commits_that_one_table_is_asked_for_bring_no_other_forward(world):
+    engine = await world.machine(commit_interval_s=10).start()
+    quiet, busy = [await appending(engine, name=name) for name in ("quiet", "busy")]
+    await quiet.write(batch((1, "a")))
+    began = anyio.current_time()
+    while anyio.current_time() < began + 9.5:
+        await busy.commit_write(await busy.write(batch((1, "a"))))
+    assert await quiet.count(committed=True) == 0
+
+
+@simulated
+async def test_a_commit_that_is_asked_for_leaves_the_line(world, monkeypatch):
+    table = await appending(await world.machine(commit_interval_s=1).start())
+    written = await table.write(batch((1, "a")))
+    monkeypatch.setattr(pacer, "_TURN_S_MIN", 100)
+    await anyio.sleep(2)
+    assert await table.count(committed=True) == 0
+    with anyio.fail_after(1):
+        await table.commit_write(written)
 
 
 @simulated

@@ -101,8 +101,8 @@ async def test_a_third_of_dead_rows_is_purged_once_writes_leave_time(world, row_
     assert await files_of_the_worn_partition() == files_meanwhile
     await anyio.sleep(61)
     assert await files_of_the_worn_partition() == 1
-    found = await table.lookup(pa.table({"part": [0] * 4000, "id": range(4000)}))
-    assert found.sort_by("id")["value"].to_pylist() == ["new"] * 2000 + ["old"] * 2000
+    worn = [(0, key, "new" if key < 2000 else "old") for key in range(4000)]
+    assert await lake_rows(world) == [*worn, (1, 0, "x" * row_bytes)]
 
 
 @simulated

@@ -1,5 +1,6 @@
 """What large, slow, broken and vanished clients can hold, and what a failing scan sends."""
 
+import gc
 import gzip
 import re
 import select
@@ -9,6 +10,7 @@ from contextlib import ExitStack
 from http.client import IncompleteRead
 from pathlib import Path
 
+import pyarrow as pa
 import pytest
 
 from rtd.budget import Share
@@ -86,6 +88,28 @@ def test_bodies_of_unknown_size_all_get_through_and_overdraw_one_at_a_time(serve
         assert list(pool.map(write, range(16))) == [4000] * 16
     assert share.limit < peak[0] <= share.limit + 2 * LIMIT
     assert share.used == 0
+
+
+@pytest.mark.parametrize("status", [400, 429])
+def test_the_rows_of_a_refused_write_are_freed_without_the_garbage_collector(tmp_path, status):
+    def large_tables():
+        return [
+            found for found in gc.get_objects() if isinstance(found, pa.Table | pa.RecordBatch) and len(found) == 777
+        ]
+
+    with running_server(tmp_path, write_wait="50ms") as server, ExitStack() as stack:
+        server.http.put("/v1/tables/t", json=ORDERS).ok()
+        server.http.post("/v1/tables/t/rows", json=ROWS).ok()
+        body = arrow_bytes(pa.table({"id": [*range(776), None if status == 400 else 776], "note": ["x" * 100] * 777}))
+        if status == 429:
+            server.http.post("/v1/tables/t/commit").ok()
+            buffers = server.engine.budget.buffers
+            stack.callback(server.portal.call, server.portal.call(buffers.take, buffers.limit).release)
+        gc.collect()
+        gc.disable()
+        stack.callback(gc.enable)
+        server.http.post("/v1/tables/t/rows", body=body, headers={"content-type": ARROW}).error(status)
+        eventually(lambda: not large_tables())
 
 
 def test_a_write_that_waits_too_long_for_memory_is_told_to_retry(tmp_path):
