@@ -16,7 +16,7 @@ from benchmarks.timing import Samples, freeze_heap
 
 _WRITE_ROWS = 5
 _IDLE_TABLES = 300
-_QUIET_S = 60
+_QUIET_S = 70  # A commit is followed by one expiry, a minute later.
 _WINDOW_S = 120
 _TRICKLE_TABLES = 500
 _WRITE_INTERVAL_S = 5

@@ -51,6 +51,15 @@ def _gravity(error: BaseException) -> int:
     return 2 if isinstance(error, CorruptionError) else int(error.status >= 500)
 
 
+def drop_tracebacks(error: BaseException | None) -> None:
+    """For an error that has been dealt with. Its frames hold rows, in cycles that would outlive their reservations."""
+    if error is not None and error.__traceback__ is not None:
+        error.__traceback__ = None
+        members = error.exceptions if isinstance(error, BaseExceptionGroup) else ()
+        for other in (error.__cause__, error.__context__, *members):
+            drop_tracebacks(other)
+
+
 async def map_concurrently(work: Callable[[T], Awaitable[R]], items: Iterable[T], limit: int = 8) -> list[R]:
     """The results of `work` on each item, in order, with at most `limit` under way at once."""
     numbered = list(enumerate(items))
@@ -61,14 +70,21 @@ async def map_concurrently(work: Callable[[T], Awaitable[R]], items: Iterable[T]
 
     async def worker() -> None:
         for number, item in waiting:
-            results[number] = await work(item)
+            try:
+                results[number] = await work(item)
+            except asyncio.CancelledError as cancelled:
+                drop_tracebacks(cancelled)
+                raise
             if len(numbered) > limit:  # The work may never wait, and thousands of items would then stall the loop.
                 await asyncio.sleep(0)
 
-    async with task_group() as group:
-        for _ in range(min(limit, len(numbered))):
-            group.start_soon(worker)
-    return [results[number] for number, _ in numbered]
+    try:
+        async with task_group() as group:
+            for _ in range(min(limit, len(numbered))):
+                group.start_soon(worker)
+        return [results[number] for number, _ in numbered]
+    finally:
+        results.clear()  # After an error, the workers' frames stay until the garbage collector finds them.
 
 
 class Reply(Generic[T]):

@@ -26,6 +26,7 @@ from rtd.rows.casting.target import target_of
 from rtd.rows.keys import Key
 from rtd.rows.order import rank
 from rtd.rows.routing import KEY_BYTES_MAX, check_key_sizes, route, route_keys
+from rtd.tasks import drop_tracebacks
 from rtd.units import KIB
 
 if TYPE_CHECKING:
@@ -210,7 +211,8 @@ async def _locate(view: "TableView", bucket: BucketId, wanted: pa.RecordBatch, h
             nonlocal is_limited
             try:
                 rows = await located.rows(part, allowance if is_limited else None)
-            except TooWideError:
+            except TooWideError as error:
+                drop_tracebacks(error)
                 if allowance < bytes_max:
                     return Step(then=[job(part, bytes_max)])
                 middle = (part.start + part.stop) // 2

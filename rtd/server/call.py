@@ -20,6 +20,7 @@ from rtd.server.redaction import Redactor
 from rtd.server.replies import HangUp
 from rtd.server.routing import Route
 from rtd.sources.registry import Sources
+from rtd.tasks import drop_tracebacks
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +52,7 @@ class Service:
         else:
             told = RtdError(f"an unexpected {type(error).__name__}; the daemon's log has the details")
             log.error("%s failed", request, exc_info=error)
-        _drop_tracebacks(error)
+        drop_tracebacks(error)
         return told
 
     @contextmanager
@@ -94,12 +95,3 @@ class Call:
 
     def table(self) -> Awaitable[Table]:
         return self.service.engine.table(self.names["table"])
-
-
-def _drop_tracebacks(error: BaseException | None) -> None:
-    """Their frames hold the request's rows, in cycles that would outlive its share of the budget."""
-    if error is not None and error.__traceback__ is not None:
-        error.__traceback__ = None
-        members = error.exceptions if isinstance(error, BaseExceptionGroup) else ()
-        for other in (error.__cause__, error.__context__, *members):
-            _drop_tracebacks(other)

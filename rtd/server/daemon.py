@@ -79,8 +79,6 @@ def run(config: Config) -> None:
     tune_malloc()
     # Modules make up most objects and never die. Left in the collector's sight, they lengthen each of its pauses.
     gc.freeze()
-    # With hundreds of tables a full collection takes a fifth of a second, and by default comes every few seconds.
-    gc.set_threshold(700, 10, 150)
     try:
         anyio.run(lambda: _Life(config).run(), backend_options={"use_uvloop": True})
     except RtdError as error:

@@ -1,5 +1,7 @@
 """What first scans, lookups and lifts ask of storage and memory, shown by counts."""
 
+import gc
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -154,6 +156,19 @@ async def test_wide_rows_are_looked_up_in_batches_that_fit_the_budget(tmp_path, 
             found += [(row["k"], row["v"][0]) for row in batch.to_pylist()]
         assert sorted(found) == [(key, "1" if key % 3 else "3") for key in range(300)]
         assert budget.reserved == 0
+
+
+async def test_a_lookup_of_wide_rows_leaves_none_to_the_garbage_collector(tmp_path, request):
+    create = definition({"k": "INT", "v": "STRING"}, ["k"], options={"bucket": "1"})
+    async with open_table(tmp_path, "t", create=create, memory_bytes=64 * MIB) as table:
+        await commit_rows(table, {"k": range(300), "v": [f"{key:05}" * 20_000 for key in range(300)]})
+        gc.collect()
+        gc.disable()
+        request.addfinalizer(gc.enable)
+        assert sum([batch.num_rows async for batch in lookup_batches(table, {"k": range(300)})]) == 300
+        held = pa.total_allocated_bytes()
+        gc.collect()
+        assert held - pa.total_allocated_bytes() < MIB
 
 
 @pytest.mark.parametrize("options", [{}, {"merge-engine": "aggregation", "fields.v.aggregate-function": "sum"}])
