@@ -4,6 +4,7 @@ The budget counts live bytes, but allocators hold on to freed ones. That is quic
 """
 
 import ctypes
+import gc
 import os
 import platform
 import sys
@@ -20,6 +21,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 _STATM = Path("/proc/self/statm")
 _PROCESS_BYTES = 200 * MIB  # The interpreter and its libraries.
 _INTERVAL_S = 0.25
+_RARER_FULL_COLLECTIONS = 100
 
 
 def tune_malloc() -> None:
@@ -30,10 +32,16 @@ def tune_malloc() -> None:
 
 
 async def return_unused(runtime: Runtime, budget_bytes: int) -> None:
-    """Have the allocators give freed memory back whenever the process outgrows its budget. Linux only."""
+    """Have the allocators give freed memory back whenever the process outgrows its budget. Linux only.
+
+    Below the budget, full garbage collections are made rare, since with 500 tables each stops it for a quarter second.
+    """
+    young, middle, old = gc.get_threshold()
     while sys.platform == "linux":
         await anyio.sleep(_INTERVAL_S)
-        if _resident_bytes() > budget_bytes + _PROCESS_BYTES:
+        resident_bytes = _resident_bytes()
+        gc.set_threshold(young, middle, old if resident_bytes > budget_bytes else _RARER_FULL_COLLECTIONS * old)
+        if resident_bytes > budget_bytes + _PROCESS_BYTES:
             await runtime.compute(_release)
 
 
