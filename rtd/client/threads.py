@@ -5,7 +5,7 @@ import logging
 import os
 import weakref
 from collections.abc import AsyncIterator, Coroutine
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from typing import Any, Self, TypeVar
 
 import pyarrow as pa
@@ -16,6 +16,8 @@ from rtd.client.stream import Stream
 T = TypeVar("T")
 
 log = logging.getLogger(__name__)
+
+_SIGNAL_LAG_S_MAX = 0.25
 
 
 class LoopHandle:
@@ -42,6 +44,9 @@ class LoopHandle:
             raise
         future = self.submit(work)
         try:
+            # A signal that arrives just before a wait begins, or in another thread, is not handled until the wait ends.
+            while not future.done():
+                wait([future], _SIGNAL_LAG_S_MAX)
             return future.result()
         finally:
             future.cancel()

@@ -1,3 +1,5 @@
+import asyncio
+import signal
 import subprocess
 import sys
 
@@ -49,6 +51,30 @@ def test_a_stream_that_failed_does_not_then_look_finished(server):
         for _ in range(2):
             with pytest.raises(rtd.UnavailableError):
                 list(batches)
+
+
+def test_ctrl_c_ends_a_call_also_when_the_signal_does_not_wake_the_waiting_thread(database):
+    outcome = []
+
+    async def interrupt_and_wait():
+        await asyncio.sleep(0.2)
+        signal.raise_signal(signal.SIGINT)  # It is delivered to this thread, which runs the event loop.
+        try:
+            await asyncio.sleep(20)
+        except asyncio.CancelledError:
+            outcome.append("cancelled")
+            raise
+        outcome.append("ran to its end")
+
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with rtd.blocking(database) as db:
+            with pytest.raises(KeyboardInterrupt):
+                db._wait(interrupt_and_wait())
+            eventually(lambda: outcome)
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert outcome == ["cancelled"]
 
 
 def test_a_script_that_never_closes_still_commits_and_ends_quietly(tmp_path):
