@@ -131,7 +131,12 @@ async def _get(table: Table, key: dict[str, int | str] | None) -> bytes:
         found = await _lookup(table, keys)
     # After an alteration the row may have other columns than `schema` says, and Arrow describes itself.
     reply = messages.reply_with_row(found, schema.fields) if table.schema is schema else None
-    return _as_arrow(found) if reply is None else messages.pack(reply)
+    if reply is not None:
+        return messages.pack(reply)
+    # As a slice, a row with an empty list would take along the offsets of its whole row group.
+    row = pa.concat_batches([found])
+    _check_reply_size(size_of(row))
+    return _as_arrow(row)
 
 
 async def _lookup(table: Table, keys: pa.Table | pa.RecordBatch) -> pa.RecordBatch:
@@ -141,10 +146,13 @@ async def _lookup(table: Table, keys: pa.Table | pa.RecordBatch) -> pa.RecordBat
         async for batch in batches:
             found.append(batch)
             size += size_of(batch)
-            if size > REPLY_ROWS_BYTES_MAX:
-                limit = format_size(REPLY_ROWS_BYTES_MAX)
-                raise TooLargeError(f"the rows pass {limit}; look them up with POST .../lookup")
+            _check_reply_size(size)
     return concat(found)
+
+
+def _check_reply_size(size: int) -> None:
+    if size > REPLY_ROWS_BYTES_MAX:
+        raise TooLargeError(f"the rows pass {format_size(REPLY_ROWS_BYTES_MAX)}; look them up with POST .../lookup")
 
 
 def _as_arrow(rows: pa.RecordBatch) -> bytes:

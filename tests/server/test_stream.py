@@ -136,6 +136,23 @@ def test_a_get_finds_what_a_lookup_does_wherever_the_row_lies(server, http):
         assert get({"id": 0, "shop": "é" * 9000})["status"] == 413
 
 
+def test_a_get_of_a_cached_row_with_a_list_sends_that_row_alone_and_within_the_limit(server, http):
+    columns = [{"name": "id", "type": "INT"}, {"name": "tags", "type": "ARRAY<STRING>"}]
+    http.put("/v1/tables/posts", json={"columns": columns, "primary_key": ["id"], "options": {"bucket": "1"}}).ok()
+    tags = [[], None, ["x" * 1100 * KIB], *([["a", "b"]] * 5000)]
+    write_arrow(http, "/v1/tables/posts", pa.table({"id": range(len(tags)), "tags": tags})).ok()
+    http.post("/v1/tables/posts/commit").ok()
+    with open_stream(server.url, "/v1/tables/posts/stream") as socket:
+        for _ in ("cold", "read", "cached"):
+            for id in (0, 1):
+                socket.send(json.dumps({"op": "get", "key": {"id": id}}).encode())
+                reply = socket.recv(30)
+                assert len(reply) < KIB
+                rows = pa.ipc.open_stream(reply.partition(b"\n")[2]).read_all()
+                assert rows.to_pylist() == [{"id": id, "tags": tags[id]}]
+            assert reply_to(socket, b'{"op": "get", "key": {"id": 2}}')["status"] == 413
+
+
 def test_requests_that_are_sent_ahead_are_answered_in_order(server, orders):
     with open_stream(server.url, f"{orders}/stream") as socket:
         for _ in range(10):
