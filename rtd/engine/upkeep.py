@@ -82,6 +82,7 @@ class Upkeep:
         """Those that were judged while the table was busy. Once it is calm, fewer dead rows are worth a purge."""
         self._requests: deque[Compact | Survey] = deque()
         self._is_compacting = False
+        self._in_line: anyio.CancelScope | None = None
         self._blocking_rewrite: anyio.CancelScope | None = None
         self._deleting = anyio.Lock(fast_acquire=True)
         """Keeps expiry and the sweep apart. Take it after the files lock."""
@@ -107,8 +108,11 @@ class Upkeep:
         return not has_work and self._schedule.due[Part.EXPIRY] == math.inf
 
     def outruns_compaction(self) -> bool:
+        return self._is_compacting and self._has_too_many_runs()
+
+    def _has_too_many_runs(self) -> bool:
         schema = self._versions.schema
-        if not self._is_compacting or not schema.key_names:
+        if not schema.key_names:
             return False
         limit = schema.options.compaction_trigger + _RUNS_BEYOND_TRIGGER_MAX
         return any(len(self._versions.version.bucket(bucket).runs) >= limit for bucket in self._candidates)
@@ -119,6 +123,8 @@ class Upkeep:
             tasks.start_soon(self._expire_when_due)
             while True:
                 self._candidates |= self._committer.take_touched()
+                if self._in_line and self._has_too_many_runs():
+                    self._in_line.cancel()
                 self._wake.notify()
                 await self._committer.finished.wait()
 
@@ -163,7 +169,7 @@ class Upkeep:
 
     async def _attempt(self, chore: Part, work: Callable[[], Awaitable[float]]) -> None:
         """Do a chore, which returns the seconds until it is next due. One that fails is reported and put off."""
-        await self._shared.pacer.wait_for_turn()
+        await self._wait_for_turn(chore)
         try:
             delay_s = await work()
         except (StaleError, NotFoundError):
@@ -178,6 +184,15 @@ class Upkeep:
             self._schedule.failing.discard(chore)
             self._monitor.clear(chore)
         self._schedule.due[chore] = anyio.current_time() + delay_s
+
+    async def _wait_for_turn(self, chore: Part) -> None:
+        """A busy table's commits pass the line of background jobs, so its compaction must not fall far behind there."""
+        if chore is Part.EXPIRY:
+            await self._shared.pacer.wait_for_turn()
+        elif not self._has_too_many_runs():
+            with anyio.CancelScope() as self._in_line:
+                await self._shared.pacer.wait_for_turn()
+            self._in_line = None
 
     def _report(self, chore: Part, error: Exception, for_s: float = math.inf) -> None:
         problem = f"{chore.name.lower().replace('_', ' ')} failed: {error}"

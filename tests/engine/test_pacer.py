@@ -4,8 +4,8 @@ import anyio
 import pytest
 
 from rtd.engine import pacer
-from rtd.tasks import map_concurrently
-from tests.simulation.scenes import appending, batch
+from rtd.tasks import map_concurrently, task_group
+from tests.simulation.scenes import appending, batch, keyed
 from tests.simulation.world import simulated
 
 
@@ -47,6 +47,22 @@ async def test_a_commit_that_is_asked_for_leaves_the_line(world, monkeypatch):
     assert await table.count(committed=True) == 0
     with anyio.fail_after(1):
         await table.commit_write(written)
+
+
+@simulated
+async def test_a_compaction_that_has_fallen_far_behind_passes_the_crowd(world):
+    engine = await world.machine(commit_interval_s=3600).start()
+    table = await keyed(engine, {"deletion-vectors.enabled": "false"})
+    runs = []
+    async with task_group() as crowd:
+        for _ in range(5000):
+            crowd.start_soon(engine._shared.pacer.wait_for_turn)
+        for number in range(30):
+            await table.commit_write(await table.write(batch((1, str(number)))))
+            await anyio.sleep(0.1)
+            runs.append(engine.statistics()[0].level_0_runs)
+        crowd.cancel_scope.cancel()
+    assert 10 < max(runs) <= 14
 
 
 @simulated
