@@ -18,6 +18,7 @@ from rtd.runtime import Runtime
 from rtd.units import MIB
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
+_PR_SET_THP_DISABLE = 41
 _STATM = Path("/proc/self/statm")
 _PROCESS_BYTES = 200 * MIB  # The interpreter and its libraries.
 _INTERVAL_S = 0.25
@@ -41,8 +42,16 @@ async def return_unused(runtime: Runtime, budget_bytes: int) -> None:
         await anyio.sleep(_INTERVAL_S)
         resident_bytes = _resident_bytes()
         gc.set_threshold(young, middle, old if resident_bytes > budget_bytes else _RARER_FULL_COLLECTIONS * old)
+        if resident_bytes > budget_bytes:
+            _refuse_huge_pages()
         if resident_bytes > budget_bytes + _PROCESS_BYTES:
             await runtime.compute(_release)
+
+
+def _refuse_huge_pages() -> None:
+    """Arrow's allocator asks for them. They make upserts a little faster, but one small buffer keeps 2 MiB resident."""
+    if libc := _glibc():
+        libc.prctl(_PR_SET_THP_DISABLE, *map(ctypes.c_ulong, (1, 0, 0, 0)))
 
 
 def _release() -> None:

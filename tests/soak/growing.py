@@ -18,6 +18,7 @@ from rtd.runtime import Runtime
 from rtd.units import MIB
 from tests.simulation.scenes import appending, batch, keyed
 
+BUDGET_BYTES = 64 * MIB
 _ROWS_PER_COMMIT = 10
 _KEYS = 10_000
 
@@ -74,7 +75,7 @@ class _Inline(Runtime):
 async def grow(folder, kind, commits, stretches, rows_per_write):
     """The figures of each stretch. Counts and abandoned scans go on throughout."""
     clock, random, length = _FastClock(), Random(0), commits // stretches
-    settings = EngineSettings(str(folder / "lake"), folder / "state", memory_bytes=64 * MIB, commit_interval_s=3600)
+    settings = EngineSettings(str(folder / "lake"), folder / "state", memory_bytes=BUDGET_BYTES, commit_interval_s=3600)
     async with open_backend(settings.warehouse) as backend:
         counting, results = _Counting(backend), []
         async with open_engine(settings, runtime=clock, backend=counting) as engine:
