@@ -6,9 +6,9 @@ from collections.abc import Iterable
 import pyarrow as pa
 
 from rtd.cli.formats import Format
+from rtd.codecs import media
+from rtd.codecs.encoding import open_encoder
 from rtd.errors import InvalidInputError
-from rtd.rows import media
-from rtd.rows.encoding import open_encoder
 
 # What a terminal shows of a result, unless the user asks for more.
 SHOWN_ROWS = 100

@@ -7,8 +7,8 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from rtd.cli.connection import TableName, Url, open_database, split_names, split_pairs
+from rtd.codecs import media
 from rtd.errors import InvalidInputError
-from rtd.rows import media
 
 
 class InputFormat(StrEnum):
@@ -64,8 +64,8 @@ def write(
     Every file is checked whole before a table is created or a row is sent.
     """
     from rtd.cli.loading import Creation, EventLoad, Load
-    from rtd.rows.debezium import EventOptions
-    from rtd.rows.decoding import ReadOptions
+    from rtd.codecs.decoding import ReadOptions
+    from rtd.sources.debezium import EventOptions
 
     if not create and (key or partition_by or option or types):
         raise InvalidInputError("--key, --partition-by, --option and --type describe a new table; add --create")

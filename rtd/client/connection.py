@@ -17,10 +17,10 @@ from rtd import errors
 from rtd.client import ipc
 from rtd.client.sockets import IDLE_S, Socket, Sockets
 from rtd.client.transport import ArrowRows, Batches, Document, UnreachableError
+from rtd.codecs import messages
+from rtd.codecs.media import ARROW, JSON
+from rtd.codecs.messages import Reply, Request
 from rtd.errors import InvalidInputError, RtdError, UnavailableError
-from rtd.rows import messages
-from rtd.rows.media import ARROW, JSON
-from rtd.rows.messages import Reply, Request
 from rtd.units import MIB
 
 Query = Mapping[str, str | int | bool | None]

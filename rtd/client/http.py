@@ -13,8 +13,8 @@ from rtd.client import ipc
 from rtd.client.connection import PATIENT, PROMPT, Connection
 from rtd.client.database import RETRY_S, Database
 from rtd.client.transport import ArrowRows, Document, Opening, WriteResult
+from rtd.codecs.messages import Request, row_of
 from rtd.errors import InvalidInputError, TooLargeError
-from rtd.rows.messages import Request, row_of
 
 DEFAULT_URL = "http://127.0.0.1:8470"
 

@@ -10,11 +10,11 @@ from typing import Any, Self
 import pyarrow as pa
 
 from rtd.client.transport import Document
+from rtd.codecs.casting.shortcut import Shortcut
+from rtd.codecs.casting.target import target_of
+from rtd.codecs.frames import to_arrow
 from rtd.format.schema import TableSchema
 from rtd.format.types import FLOATS, parse_field
-from rtd.rows.casting.shortcut import Shortcut
-from rtd.rows.casting.target import target_of
-from rtd.rows.frames import to_arrow
 
 # Converting more Python rows than this would hold up the event loop.
 _INLINE_ROWS_MAX = 256

@@ -6,10 +6,10 @@ import pyarrow as pa
 
 from rtd.client.ipc import encoded_size
 from rtd.client.transport import ArrowRows
+from rtd.codecs.casting import conform
 from rtd.errors import InvalidInputError, TooLargeError
 from rtd.format.kinds import KIND_COLUMN, KIND_SPELLINGS
 from rtd.format.schema import TableSchema
-from rtd.rows.casting import conform
 from rtd.units import format_size
 
 

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
+from rtd.codecs.casting import conform_keys
 from rtd.errors import RtdError
 from rtd.format.schema import TableSchema
 from rtd.format.types import to_stored
 from rtd.rows.batches import concat, size_of
-from rtd.rows.casting import conform_keys
 from rtd.rows.keys import Key
 from rtd.tasks import Reply
 from rtd.units import MIB

@@ -9,6 +9,7 @@ import anyio
 import pyarrow as pa
 
 from rtd.budget import Reservation
+from rtd.codecs.casting import plain_form
 from rtd.engine import lookups, reporting
 from rtd.engine.commands import (
     Alter,
@@ -45,7 +46,7 @@ from rtd.format.schema import TableSchema
 from rtd.lake.check import check_table
 from rtd.realtime import ScanPlan, TableView
 from rtd.rows.batches import copied, empty, size_of
-from rtd.rows.casting import Changes, plain_form
+from rtd.rows.changes import Changes
 from rtd.tasks import map_concurrently
 from rtd.units import KIB, MIB, format_size
 

@@ -17,6 +17,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from rtd.filters import Predicate
 from rtd.format.buckets import BucketId
 from rtd.format.data_files import ROW_GROUP_ROWS, SYSTEM_FIELDS
 from rtd.format.manifests import DataFile
@@ -32,7 +33,6 @@ from rtd.lake.point_reads import find_keys
 from rtd.lake.report import ScanReport
 from rtd.lake.version import Bucket
 from rtd.rows.batches import concat, keep, retractions
-from rtd.rows.filters import Predicate
 from rtd.rows.keys import Key, SortedKeys
 from rtd.rows.merging import MergeEngine
 from rtd.rows.order import Indices

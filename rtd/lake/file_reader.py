@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from rtd.errors import CorruptionError, UnsupportedError
+from rtd.filters import Predicate
 from rtd.format.binary_row import decode_row
 from rtd.format.bounds import Bounds
 from rtd.format.buckets import BucketId
@@ -23,7 +24,6 @@ from rtd.lake.files import TableFiles
 from rtd.lake.storage import MissingFileError
 from rtd.rows.batches import counted
 from rtd.rows.evolution import evolve
-from rtd.rows.filters import Predicate
 from rtd.rows.keys import HashIndex, Key, KeyHashes, KeyIndex, SortedKeys, index_keys
 from rtd.rows.order import Indices
 from rtd.tasks import map_concurrently

@@ -7,11 +7,12 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from rtd.codecs.casting import conform
 from rtd.errors import InvalidInputError
 from rtd.format.kinds import KIND_COLUMN, KIND_SPELLINGS
 from rtd.format.schema import TableSchema
 from rtd.format.words import flags
-from rtd.rows.casting import Changes, conform
+from rtd.rows.changes import Changes
 from rtd.rows.merging import MergeEngine
 from rtd.rows.routing import check_key_sizes, check_partitions
 

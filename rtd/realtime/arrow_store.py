@@ -9,6 +9,7 @@ from os import PathLike
 
 import pyarrow as pa
 
+from rtd.filters import Predicate
 from rtd.format.bounds import Bounds
 from rtd.format.kinds import REALTIME_OFFSET
 from rtd.format.stats import measure
@@ -18,7 +19,6 @@ from rtd.lake.report import SourceReport
 from rtd.realtime.layout import RealtimeSchemaLayout
 from rtd.realtime.store import ReadView, StoreStatistics
 from rtd.rows.batches import JOIN_BYTES_MAX, JOIN_COUNT, size_of
-from rtd.rows.filters import Predicate
 from rtd.runtime import Runtime
 
 _COLUMN_OVERHEAD = 192

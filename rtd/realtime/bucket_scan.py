@@ -13,6 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from rtd.budget import Reservation, Share
+from rtd.filters import Predicate
 from rtd.format.buckets import BucketId
 from rtd.format.words import flags
 from rtd.lake.bucket_reader import BucketReader, live, surviving
@@ -22,7 +23,6 @@ from rtd.lake.key_ranges import KeyRanges, Place
 from rtd.lake.report import ScanReport
 from rtd.realtime.read_ahead import Job, Step
 from rtd.rows.batches import concat, counted, keep
-from rtd.rows.filters import Predicate
 from rtd.rows.keys import SortedKeys, index_keys
 from rtd.rows.order import Indices
 from rtd.tasks import map_concurrently

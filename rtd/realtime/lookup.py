@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pyarrow as pa
 
+from rtd.codecs.casting import conform_keys
+from rtd.codecs.casting.target import target_of
 from rtd.format.buckets import BucketId
 from rtd.format.data_files import SYSTEM_FIELDS
 from rtd.format.schema import TableSchema
@@ -21,8 +23,6 @@ from rtd.lake.version import Version
 from rtd.realtime.memory import may_have_key, positions_with_keys
 from rtd.realtime.read_ahead import Job, Step, read_ahead
 from rtd.rows.batches import concat, empty, retractions, size_of
-from rtd.rows.casting import conform_keys
-from rtd.rows.casting.target import target_of
 from rtd.rows.keys import Key
 from rtd.rows.order import rank
 from rtd.rows.routing import KEY_BYTES_MAX, check_key_sizes, route, route_keys

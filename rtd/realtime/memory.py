@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from rtd.filters import Predicate
 from rtd.format.buckets import BucketId
 from rtd.format.offsets import DurableOffsets, name_bucket
 from rtd.format.words import flags, integers
@@ -16,7 +17,6 @@ from rtd.realtime.context import BucketState, RealtimeContext
 from rtd.realtime.intake import Block, Rows, SortedRows
 from rtd.realtime.store import ReadView
 from rtd.rows.batches import concat
-from rtd.rows.filters import Predicate
 from rtd.rows.keys import Key
 from rtd.rows.order import Indices, Mask
 

@@ -11,6 +11,7 @@ import pyarrow as pa
 from rtd.backend import open_backend
 from rtd.budget import Budget
 from rtd.errors import NotFoundError
+from rtd.filters import Predicate
 from rtd.format.buckets import BucketId
 from rtd.format.definition import TableDefinition
 from rtd.format.offsets import DurableOffsets
@@ -24,7 +25,6 @@ from rtd.realtime.layout import RealtimeSchemaLayout
 from rtd.realtime.memory import Memory
 from rtd.realtime.tickets import Tickets
 from rtd.realtime.view import TableView
-from rtd.rows.filters import Predicate
 from rtd.rows.keys import Key
 from rtd.rows.merging import merge_engine
 from rtd.runtime import Runtime

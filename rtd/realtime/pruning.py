@@ -6,13 +6,13 @@ from collections.abc import Iterable
 
 import pyarrow as pa
 
+from rtd.filters import Predicate
 from rtd.format.bounds import Bounds
 from rtd.format.buckets import BucketId, bucket_numbers
 from rtd.format.partitions import partition_values
 from rtd.format.schema import TableSchema
 from rtd.format.types import FLOATS, from_stored
 from rtd.lake.version import Version
-from rtd.rows.filters import Predicate
 
 _KEYS_MAX = 10_000
 

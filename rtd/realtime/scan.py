@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Self
 import pyarrow as pa
 
 from rtd.errors import InvalidInputError
+from rtd.filters import Predicate, parse_filter
 from rtd.format.buckets import BucketId
 from rtd.format.offsets import PartitionBucket, name_bucket
 from rtd.format.schema import TableSchema
@@ -16,7 +17,6 @@ from rtd.lake.report import ScanReport
 from rtd.realtime.bucket_scan import BucketScan, Scan
 from rtd.realtime.pruning import is_settled_by_partition, matching_buckets
 from rtd.realtime.read_ahead import Job, read_ahead
-from rtd.rows.filters import Predicate, parse_filter
 
 if TYPE_CHECKING:
     from rtd.realtime.view import TableView

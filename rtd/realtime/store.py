@@ -6,9 +6,9 @@ from typing import Protocol
 
 import pyarrow as pa
 
+from rtd.filters import Predicate
 from rtd.lake.report import SourceReport
 from rtd.realtime.layout import RealtimeSchemaLayout
-from rtd.rows.filters import Predicate
 
 
 @dataclass(frozen=True)

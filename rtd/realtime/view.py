@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rtd.errors import ConflictError
+from rtd.filters import Predicate
 from rtd.format.buckets import BucketId
 from rtd.format.kinds import SEQUENCE_NUMBER
 from rtd.format.schema import TableSchema
@@ -25,7 +26,6 @@ from rtd.realtime.lookup import lookup, row_at_once
 from rtd.realtime.memory import Memory, PinnedMemory
 from rtd.realtime.scan import ScanPlan, Split
 from rtd.realtime.tickets import Ticket, Tickets
-from rtd.rows.filters import Predicate
 from rtd.rows.merging import MergeEngine, merge_engine
 
 

@@ -24,7 +24,7 @@ from rtd.realtime.flush import Flush
 from rtd.realtime.intake import Rows, SortedRows
 from rtd.realtime.progress import RealtimeCommitProgress, edit_for
 from rtd.rows.batches import copied
-from rtd.rows.casting import Changes
+from rtd.rows.changes import Changes
 from rtd.tasks import map_concurrently
 from rtd.units import KIB, MIB
 

@@ -1,1 +1,1 @@
-"""Work on rows in memory: filters, key order, merge engines, casting and decoding. No I/O."""
+"""Work on rows in memory: changes, key order, routing and merge engines. No I/O."""

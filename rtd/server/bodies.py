@@ -10,11 +10,11 @@ from typing import Any, Protocol, Self, TypeVar
 
 import pyarrow as pa
 
+from rtd.codecs.decoding import ReadOptions, decode, decode_in_place
+from rtd.codecs.decoding.options import DEFAULT_OPTIONS
+from rtd.codecs.media import ARROW, JSON
 from rtd.errors import InvalidInputError, TooLargeError
 from rtd.format.schema import TableSchema
-from rtd.rows.decoding import ReadOptions, decode, decode_in_place
-from rtd.rows.decoding.options import DEFAULT_OPTIONS
-from rtd.rows.media import ARROW, JSON
 from rtd.server.body_memory import Holding
 from rtd.server.call import Call
 from rtd.server.replies import HangUp, HttpError

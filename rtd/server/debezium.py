@@ -1,13 +1,14 @@
 """The write route, when its body is Debezium's events."""
 
+from rtd.codecs import decoding
+from rtd.codecs.media import DEBEZIUM
 from rtd.engine import Table, WriteResult
 from rtd.errors import InvalidInputError
-from rtd.rows import debezium, decoding
-from rtd.rows.media import DEBEZIUM
 from rtd.server.bodies import Body
 from rtd.server.call import Call
 from rtd.server.routing import Parameter
-from rtd.sources.debezium import write_events
+from rtd.sources import debezium
+from rtd.sources.debezium.writing import write_events
 
 _EVENTS_ONLY = debezium.QUERY_NAMES - decoding.QUERY_NAMES
 _ROWS_ONLY = (decoding.QUERY_NAMES - debezium.QUERY_NAMES) | {"op"}

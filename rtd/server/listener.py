@@ -19,8 +19,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 from uvicorn.server import ServerState
 
+from rtd.codecs import messages
 from rtd.errors import InvalidInputError, RtdError, UnavailableError
-from rtd.rows import messages
 from rtd.server.config import Address, Config
 from rtd.server.replies import HangUp, HttpError, error_reply
 from rtd.tasks import task_group

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from rtd.rows.media import JSON
+from rtd.codecs.media import JSON
 from rtd.server import shapes
 from rtd.server.access import Scope
 from rtd.server.routing import JsonSchema, Parameter, Route

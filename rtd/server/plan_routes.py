@@ -2,8 +2,8 @@
 
 from starlette.responses import Response
 
+from rtd.codecs.media import JSON
 from rtd.errors import InvalidInputError
-from rtd.rows.media import JSON
 from rtd.server.access import Scope
 from rtd.server.bodies import read_document
 from rtd.server.call import Call

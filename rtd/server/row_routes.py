@@ -6,11 +6,11 @@ from typing import Any
 
 from starlette.responses import Response
 
+from rtd.codecs.decoding import QUERY_NAMES, ReadOptions
+from rtd.codecs.decoding.options import DEFAULT_OPTIONS
+from rtd.codecs.media import ARROW, CSV, DEBEZIUM, JSON, NDJSON, TSV
 from rtd.errors import InvalidInputError
 from rtd.rows.batches import empty
-from rtd.rows.decoding import QUERY_NAMES, ReadOptions
-from rtd.rows.decoding.options import DEFAULT_OPTIONS
-from rtd.rows.media import ARROW, CSV, DEBEZIUM, JSON, NDJSON, TSV
 from rtd.server.access import Scope
 from rtd.server.bodies import Body, check_media_type, read_document
 from rtd.server.call import Call
@@ -20,7 +20,7 @@ from rtd.server.replies import json_reply
 from rtd.server.routing import Parameter, Route, find_parameter
 from rtd.server.shapes import ANYTHING, BOOLEAN, INTEGER, TEXT, list_of, record
 from rtd.server.streaming import ESCAPE_FORMULAS, ROW_TYPES, RowStream, negotiate
-from rtd.sources.debezium import give_way_to_events
+from rtd.sources.debezium.writing import give_way_to_events
 
 # The others are no valid document until they end.
 _FOLLOWABLE_TYPES = (NDJSON, ARROW, CSV, TSV)

@@ -5,8 +5,8 @@ from importlib import metadata, resources
 
 from starlette.responses import Response
 
+from rtd.codecs.media import JSON
 from rtd.errors import UnavailableError
-from rtd.rows.media import JSON
 from rtd.server.access import Scope
 from rtd.server.call import Call
 from rtd.server.metrics import SHARES

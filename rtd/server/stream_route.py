@@ -12,21 +12,21 @@ from contextlib import aclosing
 
 import pyarrow as pa
 
+from rtd.codecs import messages
+from rtd.codecs.casting.target import target_of
+from rtd.codecs.decoding.ipc import END_OF_STREAM
+from rtd.codecs.media import ARROW
+from rtd.codecs.messages import PROTOCOL, REPLY_ROWS_BYTES_MAX, Failure, Reply, Request
 from rtd.engine import Table
 from rtd.errors import InvalidInputError, TooLargeError
-from rtd.rows import messages
 from rtd.rows.batches import concat, size_of
-from rtd.rows.casting.target import target_of
-from rtd.rows.decoding.ipc import END_OF_STREAM
-from rtd.rows.media import ARROW
-from rtd.rows.messages import PROTOCOL, REPLY_ROWS_BYTES_MAX, Failure, Reply, Request
 from rtd.server.access import Scope
 from rtd.server.bodies import Body
 from rtd.server.call import Call
 from rtd.server.listener import STOP_GRACE_S
 from rtd.server.replies import BROKEN, HangUp, shortened
 from rtd.server.routing import Route
-from rtd.sources.debezium import give_way_to_events
+from rtd.sources.debezium.writing import give_way_to_events
 from rtd.units import format_size
 
 log = logging.getLogger(__name__)

@@ -6,9 +6,9 @@ from functools import lru_cache, partial
 import anyio
 import pyarrow as pa
 
+from rtd.codecs.encoding import open_encoder
+from rtd.codecs.media import ARROW, CSV, JSON, NDJSON, PARQUET, TSV
 from rtd.errors import InvalidInputError
-from rtd.rows.encoding import open_encoder
-from rtd.rows.media import ARROW, CSV, JSON, NDJSON, PARQUET, TSV
 from rtd.server.call import Call
 from rtd.server.replies import HangUp, HttpError
 from rtd.server.routing import Parameter

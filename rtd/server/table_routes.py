@@ -4,9 +4,9 @@ from typing import Any
 
 from starlette.responses import Response
 
+from rtd.codecs.media import JSON
 from rtd.errors import InvalidInputError
 from rtd.format.definition import TableDefinition
-from rtd.rows.media import JSON
 from rtd.server import shapes
 from rtd.server.access import Scope
 from rtd.server.bodies import read_document

@@ -7,16 +7,16 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from rtd.codecs.casting import conform_keys
+from rtd.codecs.casting.faults import row_number
+from rtd.codecs.casting.spelling import Spelling
+from rtd.codecs.casting.tables import cast_column
 from rtd.engine import Engine, Table
 from rtd.errors import InvalidInputError, TooLargeError
 from rtd.format.kinds import KIND_COLUMN, KIND_SPELLINGS, RowKind
 from rtd.format.schema import TableSchema
 from rtd.format.words import flags, is_bytes
 from rtd.rows.batches import as_batch
-from rtd.rows.casting import conform_keys
-from rtd.rows.casting.changes import cast_column
-from rtd.rows.casting.faults import row_number
-from rtd.rows.casting.spelling import Spelling
 from rtd.rows.order import Indices, Mask, rank
 from rtd.units import format_size
 

@@ -8,9 +8,9 @@ from decimal import Decimal
 from pyspark.sql import datasource as spark
 
 from rtd.errors import InvalidInputError
+from rtd.filters import parse_filter
 from rtd.format.schema import TableSchema
 from rtd.format.types import BINARIES, INTEGERS, TEXTS, Field
-from rtd.rows.filters import parse_filter
 
 _OPERATORS: dict[type, str] = {
     spark.EqualTo: "=",

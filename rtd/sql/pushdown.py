@@ -12,8 +12,8 @@ import pyarrow.compute as pc
 
 from rtd.client.flatbuffers import FlatTable
 from rtd.errors import InvalidInputError
+from rtd.filters import parse_filter
 from rtd.format.schema import TableSchema
-from rtd.rows.filters import parse_filter
 
 _OPERATORS = {"equal": "=", "not_equal": "<>", "less": "<", "less_equal": "<=", "greater": ">", "greater_equal": ">="}
 _DEPTH_MAX = 20

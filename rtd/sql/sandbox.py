@@ -12,8 +12,8 @@ from pathlib import Path
 import duckdb
 import pyarrow as pa
 
+from rtd.codecs.casting.names import without_repeats
 from rtd.errors import InvalidInputError, TooLargeError
-from rtd.rows.casting.names import without_repeats
 from rtd.sql.screening import Reference, screen
 from rtd.units import KIB, format_size
 

@@ -14,7 +14,7 @@ import pytest
 
 import rtd
 from rtd.cli import main
-from rtd.rows.decoding import QUERY_NAMES
+from rtd.codecs.decoding import QUERY_NAMES
 from tests.support.daemon import RTD, clean_environment, running_server
 from tests.support.proxy import FaultProxy, Hold
 

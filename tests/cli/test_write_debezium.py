@@ -8,8 +8,8 @@ import pytest
 
 from rtd.cli import main
 from rtd.cli.loading import spool
-from rtd.rows.debezium import QUERY_NAMES
-from rtd.rows.decoding import streams
+from rtd.codecs.decoding import streams
+from rtd.sources.debezium import QUERY_NAMES
 from tests.support.debezium import UNAVAILABLE, decimal_type, envelope, keyed, lines
 
 FIELDS = {"id": "int32", "price": decimal_type(10, 2), "doc": "string"}

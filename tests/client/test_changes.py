@@ -5,7 +5,7 @@ import pytest
 
 import rtd
 from rtd.client import ipc
-from rtd.rows.media import ARROW
+from rtd.codecs.media import ARROW
 from tests.support.proxy import Reply, answer, cut_reply, forward
 
 

@@ -2,7 +2,7 @@ import numpy as np
 import pyarrow as pa
 from prometheus_client.parser import text_string_to_metric_families
 
-from rtd.rows.media import ARROW
+from rtd.codecs.media import ARROW
 
 ORDERS = {
     "columns": [{"name": "id", "type": "BIGINT"}, {"name": "note", "type": "STRING"}, {"name": "n", "type": "INT"}],

@@ -14,7 +14,7 @@ import pyarrow as pa
 import pytest
 
 from rtd.budget import Share
-from rtd.rows.media import ARROW, CSV
+from rtd.codecs.media import ARROW, CSV
 from rtd.server import body_memory
 from rtd.units import KIB, MIB
 from tests.server.samples import ORDERS, ROWS, arrow_bytes, metric, wide_rows, write_arrow

@@ -8,7 +8,7 @@ import pyarrow.csv
 import pyarrow.parquet as pq
 import pytest
 
-from rtd.rows.media import ARROW, CSV, JSON, NDJSON, PARQUET, TSV
+from rtd.codecs.media import ARROW, CSV, JSON, NDJSON, PARQUET, TSV
 from tests.server.samples import ORDERS, ROWS, arrow_bytes, by_id, wide_rows, write_arrow
 
 

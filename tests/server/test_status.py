@@ -13,7 +13,7 @@ import openapi_spec_validator
 from prometheus_client.parser import text_string_to_metric_families
 
 from rtd.budget import Budget, Share
-from rtd.rows.media import JSON
+from rtd.codecs.media import JSON
 from rtd.server.app import ROUTES
 from rtd.units import MIB
 from tests.server.samples import ORDERS, ROWS, metric

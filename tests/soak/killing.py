@@ -10,7 +10,7 @@ from random import Random
 
 import pyarrow as pa
 
-from rtd.rows.media import ARROW
+from rtd.codecs.media import ARROW
 from tests.simulation.model import KINDS, Model, Request, pairs
 from tests.support.daemon import Daemon, eventually
 

@@ -2,9 +2,9 @@ import json
 
 import pytest
 
+from rtd.codecs import media
 from rtd.errors import UnsupportedError
-from rtd.rows import media
-from tests.rows.samples import encoded
+from tests.codecs.samples import encoded
 
 
 async def test_repeated_names_are_numbered_so_that_no_value_is_lost(db):

@@ -5,7 +5,7 @@ import pyarrow as pa
 import pytest
 
 from rtd.format.definition import TableDefinition
-from rtd.rows.casting import Changes
+from rtd.rows.changes import Changes
 from rtd.runtime import Runtime
 from rtd.wal.directory import StateDirectory
 from rtd.wal.disk import Disk

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rtd.format.definition import TableDefinition
-from rtd.rows.casting import Changes
+from rtd.rows.changes import Changes
 from rtd.wal.format import RECORD_MAGIC, LastWrite, Record, encode_record, encode_segment_head
 from rtd.wal.reader import DamagedLogError, SegmentReader
 from tests.support.tables import definition

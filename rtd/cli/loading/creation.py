@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 from rtd.cli.loading.display import remark
 from rtd.cli.loading.inputs import Input
+from rtd.codecs.casting.names import NameMatchError, match_names
+from rtd.codecs.decoding import Survey
 from rtd.errors import ConflictError, InvalidInputError
 from rtd.format.definition import TableDefinition
 from rtd.format.schema import TableSchema
 from rtd.format.types import Field, parse_type
-from rtd.rows.casting.names import NameMatchError, match_names
-from rtd.rows.decoding import Survey
 
 
 @dataclass(frozen=True)

@@ -21,14 +21,14 @@ from rtd.client.connection import Encoded, Query
 from rtd.client.http import HttpTransport, connection_to, table_path
 from rtd.client.session import Session
 from rtd.client.transport import WriteResult
+from rtd.codecs.media import DEBEZIUM
 from rtd.errors import InvalidInputError
 from rtd.format.definition import TableDefinition
 from rtd.format.kinds import KIND_COLUMN, KIND_SPELLINGS, RowKind
 from rtd.format.schema import TableSchema
 from rtd.format.types import parse_type
-from rtd.rows.casting import Changes
-from rtd.rows.debezium import Decoder, EventOptions, declared_table
-from rtd.rows.media import DEBEZIUM
+from rtd.rows.changes import Changes
+from rtd.sources.debezium import Decoder, EventOptions, declared_table
 from rtd.units import GIB
 
 _LAYOUT = pa.schema({"event": pa.binary(), "place": pa.string()})

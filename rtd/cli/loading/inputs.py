@@ -13,11 +13,12 @@ from hashlib import file_digest, sha256
 from typing import TypeVar
 
 from rtd.cli.loading.display import progress_bar
+from rtd.cli.loading.files import read_parts
+from rtd.codecs.decoding import Part, ReadOptions
+from rtd.codecs.decoding.streams import blocks_of, compression_of
 from rtd.errors import InvalidInputError
 from rtd.format.schema import TableSchema
-from rtd.rows.debezium import Records, read_records
-from rtd.rows.decoding import Part, ReadOptions, read_parts
-from rtd.rows.decoding.streams import blocks_of, compression_of
+from rtd.sources.debezium import Records, read_records
 
 T = TypeVar("T")
 

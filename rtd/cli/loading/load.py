@@ -14,12 +14,13 @@ from rtd.cli.loading.sending import Bookmark, Write, send
 from rtd.cli.loading.spool import Spool, open_spool
 from rtd.cli.terminal import printable
 from rtd.client.blocking import BlockingDatabase, BlockingTable
+from rtd.codecs.casting import conform
+from rtd.codecs.decoding import Caster, Part, ReadOptions
 from rtd.errors import InvalidInputError, NotFoundError, TooLargeError
 from rtd.format.definition import TableDefinition
 from rtd.format.schema import TableSchema
 from rtd.format.types import parse_field
-from rtd.rows.casting import Changes, conform
-from rtd.rows.decoding import Caster, Part, ReadOptions
+from rtd.rows.changes import Changes
 from rtd.rows.merging import merge_engine
 from rtd.units import format_size
 

@@ -8,7 +8,7 @@ from typing import IO
 import pyarrow as pa
 
 from rtd.format.kinds import KIND_COLUMN, KIND_SPELLINGS
-from rtd.rows.casting import Changes
+from rtd.rows.changes import Changes
 from rtd.units import MIB
 
 PART_BYTES = 4 * MIB

@@ -6,13 +6,13 @@ from functools import partial
 
 import pyarrow as pa
 
+from rtd.codecs.casting import conform
 from rtd.engine import Engine, Table
 from rtd.errors import InvalidInputError, NotFoundError, UnavailableError
 from rtd.format.definition import TableDefinition
 from rtd.format.schema import TableSchema
-from rtd.rows.casting import conform
-from rtd.rows.debezium import Decoder, EventRows, Records, TruncateError, declared_table
-from rtd.sources.debezium import write_events
+from rtd.sources.debezium import Decoder, EventRows, Records, TruncateError, declared_table
+from rtd.sources.debezium.writing import write_events
 from rtd.sources.kafka.consumer import Fetched
 from rtd.sources.kafka.dead_letters import DeadLetters
 from rtd.sources.kafka.plain import decode_plain

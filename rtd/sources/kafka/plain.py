@@ -2,12 +2,12 @@
 
 import pyarrow as pa
 
+from rtd.codecs import media
+from rtd.codecs.casting.faults import show
+from rtd.codecs.decoding import ReadOptions, decode
 from rtd.errors import InvalidInputError
 from rtd.format.schema import TableSchema
-from rtd.rows import media
-from rtd.rows.casting.faults import show
-from rtd.rows.debezium import EventOptions
-from rtd.rows.decoding import ReadOptions, decode
+from rtd.sources.debezium import EventOptions
 from rtd.sources.kafka.positions import Record
 
 

@@ -8,7 +8,7 @@ from typing import Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from rtd.lake.catalog import full_name
-from rtd.rows.debezium import EventOptions
+from rtd.sources.debezium import EventOptions
 from rtd.sources.source import SourceSettings
 
 _PASSED = re.compile(r"(sasl|ssl|socket|client|broker\.address|enable\.ssl)\..+|security\.protocol|group\.id")

@@ -6,10 +6,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from rtd.codecs.casting.faults import BadValueError, cast_or_refuse, refuse_where, show
+from rtd.codecs.casting.limits import check_limits
 from rtd.errors import InvalidInputError
 from rtd.format.types import DataType, Field
-from rtd.rows.casting.faults import BadValueError, cast_or_refuse, refuse_where, show
-from rtd.rows.casting.limits import check_limits
 
 _ELEMENT = r'(?s)("(?:[^"\\]|\\.)*"|[^,"]+),?'
 

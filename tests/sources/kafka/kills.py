@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from rtd.rows.media import ARROW
+from rtd.codecs.media import ARROW
 from tests.support.daemon import Daemon, eventually
 from tests.support.debezium import UNAVAILABLE, envelope, unscaled
 from tests.support.kafka import Cluster

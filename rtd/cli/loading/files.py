@@ -1,0 +1,122 @@
+"""Whole files, of any size, as a stream of parts."""
+
+import io
+import re
+import tempfile
+from collections.abc import Iterator
+from itertools import chain
+from pathlib import PurePath
+
+import pyarrow as pa
+
+from rtd.codecs import media
+from rtd.codecs.casting.faults import Place, row_number
+from rtd.codecs.casting.tables import validated
+from rtd.codecs.decoding.ipc import ARROW_ERRORS, CUT_SHORT, END_OF_STREAM
+from rtd.codecs.decoding.options import ReadOptions
+from rtd.codecs.decoding.parts import Part
+from rtd.codecs.decoding.sizes import is_flat
+from rtd.codecs.decoding.streams import blocks_of, charset_of, compression_of
+from rtd.codecs.decoding.text import read_text
+from rtd.errors import InvalidInputError
+from rtd.format.schema import TableSchema
+
+_BATCH_ROWS = 1 << 14
+_BY_SUFFIX = {".csv": media.CSV, ".tsv": media.TSV, ".tab": media.TSV, ".parquet": media.PARQUET} | {
+    **dict.fromkeys((".json", ".jsonl", ".ndjson"), media.JSON),
+    **dict.fromkeys((".arrow", ".arrows", ".feather", ".ipc"), media.ARROW),
+}
+_FOREIGN = {
+    b"PK\x03\x04": "a zip archive or an Excel workbook; unpack it, or save it as CSV",
+    b"\xd0\xcf\x11\xe0": "an old Excel workbook; save it as CSV",
+    b"Obj\x01": "an Avro file, which rtd does not read",
+    b"%PDF-": "a PDF document",
+    b"SQLite format 3\0": "an SQLite database; export a table as CSV",
+}
+_JSON_START = re.compile(r'\ufeff?\s*(\{\s*["}]|\[\s*(\{\s*["}]|\]\s*$))')
+
+
+def read_parts(
+    file: io.BufferedIOBase, name: str, schema: TableSchema | None, options: ReadOptions, media_type: str | None = None
+) -> Iterator[Part]:
+    """Read a seekable file from its start. Without a media type, its content decides, and then its name."""
+    file.seek(0)
+    compression = compression_of(file.read(16))
+    file.seek(0)
+    blocks = blocks_of(file, compression)
+    head = next(blocks, b"")
+    media_type = media_type or _detect(head, name, options)
+    if media_type not in (media.ARROW, media.PARQUET):
+        yield from read_text(chain([head], blocks), media_type, schema, options)
+    elif compression is None:
+        yield from _read_binary(file, media_type, options)
+    else:
+        with tempfile.TemporaryFile() as inflated:  # These formats need to seek.
+            inflated.writelines(chain([head], blocks))
+            yield from _read_binary(inflated, media_type, options)
+
+
+def _detect(head: bytes, name: str, options: ReadOptions) -> str:
+    if head.startswith(b"PAR1\x15"):
+        return media.PARQUET
+    if head.startswith((b"ARROW1\0\0", END_OF_STREAM[:4])):
+        return media.ARROW
+    for magic, what in _FOREIGN.items():
+        if head.startswith(magic):
+            raise InvalidInputError(f"this is {what}")
+    if head[257:262] == b"ustar":
+        raise InvalidInputError("this is a tar archive; unpack it")
+    if _JSON_START.match(head[:4096].decode(charset_of(head, options.encoding), "replace")):
+        return media.JSON
+    named = (_BY_SUFFIX.get(suffix.lower()) for suffix in reversed(PurePath(name).suffixes[-2:]))
+    return next(filter(None, named), media.CSV)
+
+
+def _read_binary(file: io.BufferedIOBase, media_type: str, options: ReadOptions) -> Iterator[Part]:
+    rows_before = 0
+    try:
+        schema, batches = _open_parquet(file) if media_type == media.PARQUET else _open_arrow(file)
+        is_flat(schema)
+        empty = [pa.nulls(0, arrow) for arrow in schema.types]
+        yield Part(schema.names, empty, 0, row_number, options.spelling())
+        for batch in batches:
+            validated(batch, _place(rows_before))
+            for start in range(0, batch.num_rows, _BATCH_ROWS):
+                piece = batch.slice(start, _BATCH_ROWS)
+                yield Part(schema.names, piece.columns, piece.num_rows, _place(rows_before), options.spelling())
+                rows_before += piece.num_rows
+    except ARROW_ERRORS as error:
+        what = "Parquet" if media_type == media.PARQUET else "Arrow"
+        raise InvalidInputError(f"this is not a sound {what} file: {error}") from None
+
+
+def _place(rows_before: int) -> Place:
+    return lambda index: row_number(rows_before + index)
+
+
+def _open_parquet(file: io.BufferedIOBase) -> tuple[pa.Schema, Iterator[pa.RecordBatch]]:
+    import pyarrow.parquet as pq  # Slow to import, and most input is not Parquet.
+
+    parquet = pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+    return parquet.schema_arrow, parquet.iter_batches(_BATCH_ROWS, use_threads=False)
+
+
+def _open_arrow(file: io.BufferedIOBase) -> tuple[pa.Schema, Iterator[pa.RecordBatch]]:
+    file.seek(0)
+    if file.read(6) == b"ARROW1":
+        reader = pa.ipc.open_file(file)
+        return reader.schema, map(reader.get_batch, range(reader.num_record_batches))
+    file.seek(0)
+    stream = pa.ipc.open_stream(file)
+
+    def batches() -> Iterator[pa.RecordBatch]:
+        end = file.tell()
+        for batch in stream:
+            end = file.tell()
+            yield batch
+        if file.tell() < end + len(END_OF_STREAM):
+            raise InvalidInputError(CUT_SHORT)
+        if file.read(1):
+            raise InvalidInputError("bytes follow the end of the Arrow stream")
+
+    return stream.schema, batches()

@@ -1,0 +1,189 @@
+"""Python's values, parsed JSON among them, cast to a type."""
+
+import base64
+import json
+import math
+from collections.abc import Mapping, Sequence
+from datetime import date, time
+from decimal import Decimal
+from itertools import chain
+from typing import Any
+from uuid import UUID
+
+import numpy as np
+import pyarrow as pa
+
+from rtd.codecs.casting.faults import BadValueError, show
+from rtd.codecs.casting.names import NameMatchError, match_names
+from rtd.codecs.casting.nesting import build_lists, build_maps, build_rows
+from rtd.codecs.casting.scalars import cast_scalars
+from rtd.codecs.casting.spelling import Spelling
+from rtd.format.types import BINARIES, FLOATS, INTEGERS, TEXTS, DataType
+
+_NONE = type(None)
+_SEQUENCES = (list, tuple, np.ndarray)
+
+
+class JsonNumber(str):
+    """A JSON number with a fraction or exponent, as written, so that no digit is lost before its type is known."""
+
+    __slots__ = ()
+
+
+class RepeatedKeyError(ValueError):
+    """JSON allows it, but one of the two values would be lost."""
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    members = dict(pairs)
+    if len(members) < len(pairs):
+        seen: set[str] = set()
+        for name, _ in pairs:
+            if name in seen:
+                raise RepeatedKeyError(f"the key {show(name)} occurs twice in one object")
+            seen.add(name)
+    return members
+
+
+def _integer(text: str) -> int | JsonNumber:
+    return JsonNumber(text) if text == "-0" else int(text)  # As a float, it has a sign.
+
+
+JSON_DECODER = json.JSONDecoder(
+    parse_float=JsonNumber, parse_int=_integer, parse_constant=JsonNumber, object_pairs_hook=_object
+)
+
+# The Python types that Arrow converts exactly as the rules for text would.
+_NATIVE: dict[str, set[type]] = {
+    **{root: {int, _NONE} for root in INTEGERS},
+    **{root: {str, _NONE} for root in TEXTS},
+    **{root: {bytes, _NONE} for root in BINARIES},
+    "BOOLEAN": {bool, _NONE},
+    "DOUBLE": {float, _NONE},
+    "DATE": {date, _NONE},
+}
+
+
+def cast_objects(values: Sequence[Any], kind: DataType, spelling: Spelling) -> pa.Array:
+    if kind.is_nested:
+        return _cast_nested(values, kind, spelling)
+    types = set(map(type, values))
+    if kind.root == "DOUBLE" and types <= {JsonNumber, _NONE}:
+        floats = [None if value is None else float(value) for value in values]
+        if math.inf not in floats and -math.inf not in floats:
+            return pa.array(floats, kind.arrow)
+    try:
+        array = pa.array(values, kind.arrow) if types <= _NATIVE.get(kind.root, {_NONE}) else None
+    except (OverflowError, ValueError):  # The rules for text will say which value it was.
+        array = None
+    if array is None:
+        array = _as_texts(values, kind)
+        spelling = spelling if str in types else Spelling(decimal=".", time_zone=spelling.time_zone)
+    return cast_scalars(array, kind, spelling)
+
+
+def _as_texts(values: Sequence[Any], kind: DataType) -> pa.Array:
+    texts = [value if type(value) is str else _as_text(value, index, kind) for index, value in enumerate(values)]
+    try:
+        return pa.array(texts, pa.string())
+    except UnicodeError as error:
+        index = texts.index(getattr(error, "object", None))
+        raise BadValueError(index, f"{show(texts[index])} is not valid Unicode") from None
+
+
+def _as_text(value: Any, index: int, kind: DataType) -> str | None:
+    if _is_missing(value):
+        return None
+    if isinstance(value, np.generic) and not isinstance(value, np.datetime64 | np.floating | np.timedelta64):
+        value = value.item()
+    if kind.root in BINARIES:
+        if isinstance(value, bytes | bytearray | memoryview):
+            return base64.b64encode(value).decode()
+    elif isinstance(value, bool):
+        return "true" if value else "false"
+    elif isinstance(value, int):
+        if value.bit_length() <= 1024:
+            return str(int(value))
+    elif isinstance(value, float | np.floating):
+        if math.isfinite(value) or kind.root in FLOATS:
+            return str(value)
+    elif isinstance(value, str):
+        return str.__str__(value)
+    elif isinstance(value, Decimal | UUID | np.datetime64):
+        return str(value)
+    elif isinstance(value, date | time):
+        return value.isoformat()
+    raise _wrong_type(value, index, kind)
+
+
+def _is_missing(value: object) -> bool:
+    if isinstance(value, np.datetime64):
+        return bool(np.isnat(value))
+    return value is None or type(value).__name__ in ("NAType", "NaTType")  # pandas's, without importing it
+
+
+def _wrong_type(value: object, index: int, kind: DataType) -> BadValueError:
+    shown = str(value)[:80] if isinstance(value, JsonNumber) else show(value)
+    return BadValueError(index, f"{shown} cannot be stored as {str(kind).removesuffix(' NOT NULL')}")
+
+
+def _cast_nested(values: Sequence[Any], kind: DataType, spelling: Spelling) -> pa.Array:
+    def cast(members: Sequence[Any], member: DataType) -> pa.Array:
+        return cast_objects(members, member, spelling)
+
+    values = [_container(value, index, kind) for index, value in enumerate(values)]
+    is_null = pa.array([value is None for value in values], pa.bool_())
+    if kind.root == "ROW":
+        rows = [value or {} for value in values]
+        try:
+            return build_rows(columns_of(rows, [child.name for child in kind.children]), is_null, kind, cast)
+        except NameMatchError as error:
+            raise BadValueError(first_with(rows, error.name), str(error).replace("column", "member", 2)) from None
+    lengths = np.array([0 if value is None else len(value) for value in values], np.int64)
+    entries = [entry for value in values if value is not None for entry in value]
+    if kind.root == "ARRAY":
+        return build_lists(lengths, is_null, entries, kind, cast)
+    return build_maps(lengths, is_null, [key for key, _ in entries], [value for _, value in entries], kind, cast)
+
+
+def _container(value: Any, index: int, kind: DataType) -> Any:
+    """A row's mapping, a list's elements or a map's pairs. Text holds them as JSON."""
+    if type(value) is str:
+        try:
+            value = JSON_DECODER.decode(value)
+        except (ValueError, RecursionError) as error:
+            raise BadValueError(index, f"{show(value)} is not the JSON of a {kind.root}: {error}") from None
+    if _is_missing(value):
+        return None
+    if kind.root in ("ROW", "ARRAY"):
+        if isinstance(value, Mapping if kind.root == "ROW" else _SEQUENCES):
+            return value
+    elif isinstance(value, Mapping):
+        return value.items()
+    elif isinstance(value, _SEQUENCES):
+        pairs = [(p["key"], p["value"]) if isinstance(p, dict) and p.keys() == {"key", "value"} else p for p in value]
+        if all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in pairs):
+            return pairs
+    raise _wrong_type(value, index, kind)
+
+
+def names_of(rows: Sequence[Mapping[str, Any]]) -> list[str]:
+    """The keys of all rows, in order of appearance."""
+    names = list(dict.fromkeys(chain.from_iterable(rows)))
+    for name in names:
+        if not isinstance(name, str):
+            raise NameMatchError(f"{show(name)} cannot name a column, since it is not text", name)
+    return names
+
+
+def columns_of(
+    rows: Sequence[Mapping[str, Any]], known: Sequence[str] | Mapping[str, Any], *, ignore_unknown: bool = False
+) -> dict[str, list[Any]]:
+    """Rows turned into columns, under their known names. A missing key is null."""
+    names = names_of(rows)
+    positions = match_names(names, known, ignore_unknown=ignore_unknown)
+    return {name: [row.get(names[position]) for row in rows] for name, position in positions.items()}
+
+
+def first_with(rows: Sequence[Mapping[str, Any]], name: str) -> int:
+    return next((index for index, row in enumerate(rows) if name in row), 0)

@@ -1,0 +1,148 @@
+"""Request bodies: whole in memory, and from anyone."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+import pyarrow as pa
+
+from rtd.codecs import media
+from rtd.codecs.casting.faults import row_number, show
+from rtd.codecs.casting.objects import JSON_DECODER
+from rtd.codecs.casting.target import target_of
+from rtd.codecs.decoding.inference import Survey
+from rtd.codecs.decoding.ipc import decode_stream, usual_batch
+from rtd.codecs.decoding.options import DEFAULT_OPTIONS, ReadOptions
+from rtd.codecs.decoding.parts import Caster, Part
+from rtd.codecs.decoding.sizes import Allowance
+from rtd.codecs.decoding.streams import BLOCK_BYTES, compression_of, inflate
+from rtd.codecs.decoding.text import read_text
+from rtd.errors import InvalidInputError, TooLargeError, UnsupportedError
+from rtd.format.schema import TableSchema
+from rtd.units import KIB, format_size
+
+_TEXT = (media.NDJSON, media.JSON, media.CSV, media.TSV)
+_SMALL_BYTES = 8 * KIB
+_VALIDATED_BYTES_MAX = 128 * KIB
+_COMPRESSIONS = {"gzip": "gzip", "x-gzip": "gzip", "zstd": "zstd"}
+
+
+def decode(
+    body: bytes,
+    media_type: str,
+    schema: TableSchema | None,
+    *,
+    limit_bytes: int,
+    encoding: str | None = None,
+    options: ReadOptions = DEFAULT_OPTIONS,
+) -> pa.Table:
+    """The rows of a body, for `casting.conform`. `encoding` is its Content-Encoding.
+
+    Text takes the schema's types, or inferred ones. `limit_bytes` bounds the body, what it decompresses to, and the
+    rows in memory.
+    """
+    body = unpacked(body, encoding, limit_bytes)
+    if media_type != media.ARROW and media_type not in _TEXT:
+        media_type, options = _without_parameters(media_type, options)
+    allowance = Allowance(limit_bytes)
+    if media_type in _TEXT:
+        return _decode_text(body, media_type, schema, options, allowance)
+    if media_type == media.ARROW:
+        table = decode_stream(body, allowance, target_of(schema).usual if schema else {})
+    elif media_type == media.PARQUET:
+        from rtd.codecs.decoding.parquet import decode_parquet  # Slow to import, and most input is not Parquet.
+
+        table = decode_parquet(body, allowance)
+    else:
+        known = ", ".join((media.ARROW, *_TEXT, media.PARQUET))
+        raise UnsupportedError(f"rows cannot be read as {show(media_type)}; the types are {known}")
+    if schema is None:
+        return table
+    allowance.check(table.num_rows * target_of(schema).row_bytes)
+    if options is DEFAULT_OPTIONS or not table.num_rows:
+        return table
+    columns = [column.combine_chunks() for column in table.columns]
+    part = Part(table.column_names, columns, table.num_rows, row_number, options.spelling())
+    return _cast([part], schema, options, Allowance(limit_bytes))
+
+
+def decode_in_place(body: bytes, schema: TableSchema, *, limit_bytes: int) -> pa.RecordBatch | None:
+    """An Arrow body that needs neither a copy nor a cast, or None if it is one for `decode`.
+
+    `casting.conform` validates every value, so those of a large body are left to it. A small one is validated here
+    too, since that costs nothing and it may be joined with others first.
+    """
+    target = target_of(schema)
+    batch = usual_batch(body, target.usual)
+    if batch is None or max(len(body), batch.num_rows * target.row_bytes) > limit_bytes:
+        return None
+    if len(body) <= _VALIDATED_BYTES_MAX:
+        try:
+            batch.validate(full=True)
+        except pa.ArrowException:
+            return None
+    return batch
+
+
+def unpacked(body: bytes, encoding: str | None, limit_bytes: int) -> bytes:
+    if len(body) > limit_bytes:
+        raise TooLargeError(f"the body is larger than the limit of {format_size(limit_bytes)}")
+    if not encoding or (encoding := encoding.strip().lower()) == "identity":
+        body = body if isinstance(body, bytes) else bytes(body)
+        compression = compression_of(body)  # A compressed file, sent as it is.
+        return inflate(body, compression, limit_bytes) if compression else body
+    if encoding not in _COMPRESSIONS:
+        raise UnsupportedError(f"the Content-Encoding {show(encoding)} is not supported; gzip and zstd are")
+    return inflate(body, _COMPRESSIONS[encoding], limit_bytes)
+
+
+def _without_parameters(media_type: str, options: ReadOptions) -> tuple[str, ReadOptions]:
+    bare, *parameters = (piece.strip().lower() for piece in media_type.split(";"))
+    for parameter in parameters:
+        charset = parameter.removeprefix("charset=").strip('"')
+        if parameter.startswith("charset=") and charset != "utf-8" and options.encoding is None:
+            options = replace(options, encoding=charset)
+    return bare, options
+
+
+def _decode_text(
+    body: bytes, media_type: str, schema: TableSchema | None, options: ReadOptions, allowance: Allowance
+) -> pa.Table:
+    if not body and media_type == media.JSON:
+        raise InvalidInputError("the body is empty; send a JSON object, or an array of them")
+    is_small_json = media_type in (media.JSON, media.NDJSON) and len(body) <= _SMALL_BYTES
+    if is_small_json and schema and options is DEFAULT_OPTIONS and (batch := _few_rows(body, schema)) is not None:
+        allowance.check(batch.num_rows * target_of(schema).row_bytes)
+        return pa.Table.from_batches([batch])
+
+    def parts(known: TableSchema | None) -> Iterable[Part]:
+        blocks = (body[start : start + BLOCK_BYTES] for start in range(0, len(body), BLOCK_BYTES))
+        return read_text(blocks, media_type, known, options)
+
+    if schema is None:
+        survey = Survey()
+        for part in parts(None):
+            survey.see(part)
+        fields = survey.fields()
+        schema = TableSchema(0, fields, len(fields), (), (), {})
+    return _cast(parts(schema), schema, options, allowance)
+
+
+def _few_rows(body: bytes, schema: TableSchema) -> pa.RecordBatch | None:
+    try:
+        rows = JSON_DECODER.decode(body.decode())
+    except (ValueError, RecursionError):  # The general reader takes it, or says what is wrong.
+        return None
+    return target_of(schema).shortcut.batch(rows if type(rows) is list else [rows])
+
+
+def _cast(parts: Iterable[Part], schema: TableSchema, options: ReadOptions, allowance: Allowance) -> pa.Table:
+    caster, row_bytes = Caster(schema, options), target_of(schema).row_bytes
+    tables = []
+    for part in parts:
+        batch = caster.cast(part)
+        allowance.spend(max(part.rows * row_bytes, batch.get_total_buffer_size()))
+        tables.append(pa.Table.from_batches([batch]))
+    if len(tables) == 1:
+        return tables[0]
+    # Keys that some parts of a JSON text lack are null there.
+    return pa.concat_tables(tables, promote_options="default") if tables else pa.table({})

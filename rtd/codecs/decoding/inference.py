@@ -1,0 +1,165 @@
+"""Choosing column types that hold every value of the input without loss."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from itertools import chain
+from typing import Any
+
+import pyarrow as pa
+
+from rtd.codecs.casting.arrays import plain
+from rtd.codecs.casting.faults import show
+from rtd.codecs.casting.names import NameMatchError, check_column_count, fold, match_names
+from rtd.codecs.casting.objects import JsonNumber
+from rtd.codecs.casting.spelling import Spelling
+from rtd.codecs.decoding.categories import Category, Digits, category_of_texts, first_odd_one, widest
+from rtd.codecs.decoding.parts import Part
+from rtd.errors import InvalidInputError, TooLargeError, UnsupportedError
+from rtd.format.kinds import KIND_COLUMN
+from rtd.format.types import NESTING_MAX, DataType, Field, type_from_arrow
+
+_STRING = DataType("STRING")
+_TYPES = {
+    Category.BOOLEAN: DataType("BOOLEAN"),
+    Category.DATE: DataType("DATE"),
+    Category.TIME: DataType("TIME", precision=3),
+    Category.TIMESTAMP: DataType("TIMESTAMP", precision=6),
+    Category.INSTANT: DataType("TIMESTAMP_LTZ", precision=6),
+}
+
+
+@dataclass
+class _Guess:
+    """What the values of one column, or one member of it, have been so far."""
+
+    category: Category | None = None
+    digits: Digits = field(default_factory=Digits)
+    declared: DataType | None = None
+    element: "_Guess | None" = None
+    members: "dict[str, _Guess] | None" = None
+
+    def see_texts(self, texts: pa.Array, spelling: Spelling, delimiter: str | None) -> None:
+        if self.category is not Category.TEXT:
+            self.category = widest(self.category, category_of_texts(texts, spelling, delimiter, self.digits))
+
+    def see_objects(self, values: list[Any], spelling: Spelling, depth: int) -> None:
+        if depth > NESTING_MAX:
+            raise TooLargeError(f"the JSON nests deeper than the limit of {NESTING_MAX} levels")
+        by_type: dict[type, list[Any]] = {kind: [] for kind in set(map(type, values))}
+        for value in values:
+            by_type[type(value)].append(value)
+        if bool in by_type:
+            self.category = widest(self.category, Category.BOOLEAN)
+        if numbers := by_type.get(int, []) + by_type.get(JsonNumber, []):
+            self.digits.see(pa.array(map(str, numbers), pa.string()))
+            self.category = widest(self.category, Category.NUMBER)
+        if str in by_type:
+            texts = pa.array((text.encode(errors="replace") for text in by_type[str]), pa.string())
+            self.see_texts(texts, spelling, None)
+        if list in by_type:
+            self.element = self.element or _Guess()
+            self.element.see_objects(list(chain.from_iterable(by_type[list])), spelling, depth + 1)
+        if dict in by_type:
+            self._see_members(by_type[dict], spelling, depth + 1)
+
+    def _see_members(self, objects: list[dict[str, Any]], spelling: Spelling, depth: int) -> None:
+        self.members = self.members or {}
+        by_name: dict[str, list[Any]] = {}
+        for name, value in chain.from_iterable(map(dict.items, objects)):
+            by_name.setdefault(name, []).append(value)
+        for name, values in by_name.items():
+            self.members.setdefault(name, _Guess()).see_objects(values, spelling, depth)
+            check_column_count(len(self.members))
+
+    def type(self, name: str, is_key: bool = False) -> DataType:
+        if sum(seen is not None for seen in (self.category, self.element, self.members)) > 1:
+            raise InvalidInputError(
+                f"column {show(name)} mixes arrays, objects and plain values, so no type fits it; "
+                "--type sets a column's type, and --ignore-unknown leaves it out of an existing table"
+            )
+        if self.declared is not None:
+            return self.declared
+        if self.element is not None:
+            return DataType("ARRAY", children=(Field(-1, "element", self.element.type(f"{name}[]")),))
+        if self.members:
+            members = (Field(-1, key, guess.type(f"{name}.{key}")) for key, guess in self.members.items())
+            return DataType("ROW", children=tuple(members))
+        if self.members is not None:
+            return DataType("MAP", children=(Field(-1, "key", _STRING), Field(-1, "value", _STRING)))
+        if self.category is Category.NUMBER:
+            return self.digits.type(exact=is_key) or _STRING
+        return _TYPES.get(self.category or Category.TEXT, _STRING)
+
+
+class Survey:
+    """Sees every part of the input, and then gives its columns. `fixed` are the types that the user chose."""
+
+    def __init__(self, fixed: Mapping[str, DataType] | None = None) -> None:
+        self._fixed = fixed or {}
+        self._guesses: dict[str, _Guess] = {}
+        self.notes: list[str] = []
+        """Why columns that look like something else are text."""
+
+    def see(self, part: Part) -> None:
+        try:
+            match_names(part.names, dict.fromkeys(part.names))
+        except NameMatchError as error:
+            raise InvalidInputError(f"{part.place_of_name(error.name)}{error}") from None
+        if part.header_line is not None and not self._guesses and not self._fixed:
+            self._refuse_units(part)
+        earlier = {fold(name): name for name in self._guesses}
+        for position, (given, column) in enumerate(zip(part.names, part.columns, strict=True), 1):
+            if not given:
+                raise InvalidInputError(
+                    f"{part.place_of_name(given)}column {position} has values but no name; "
+                    "name the columns with --skip-rows 1 --names a,b,c"
+                )
+            name = given if given in self._guesses else earlier.get(fold(given), given)
+            guess = self._guesses.setdefault(name, _Guess())
+            if name not in self._fixed:
+                self._see_column(guess, name, column, part)
+        check_column_count(len(self._guesses))
+
+    def _refuse_units(self, part: Part) -> None:
+        """A second header line, such as one of units, would turn every column into text."""
+        pairs = [
+            [category_of_texts(texts, part.spelling, part.delimiter, Digits()) for texts in (column[:1], column[1:100])]
+            for column in part.columns
+            if isinstance(column, pa.Array)
+        ]
+        above_values = [first for first, later in pairs if later not in (None, Category.TEXT)]
+        if len(above_values) > 1 and set(above_values) - {None} == {Category.TEXT} and part.rows > 2:
+            raise InvalidInputError(
+                f"{part.place(0)} has text where later lines have numbers or dates, and looks like part of the header; "
+                f"leave it out with --skip-rows {(part.header_line or 0) + 1} --names a,b,c, "
+                "or keep it with --type COLUMN=STRING"
+            )
+
+    def _see_column(self, guess: _Guess, name: str, column: pa.Array | list[Any], part: Part) -> None:
+        if isinstance(column, list):
+            guess.see_objects(column, part.spelling, 0)
+        elif part.delimiter:
+            before = guess.category
+            guess.see_texts(column, part.spelling, part.delimiter)
+            if guess.category is Category.TEXT and before is not Category.TEXT:
+                index = first_odd_one(column, part.spelling, before)
+                if index is not None:
+                    self.notes.append(f"{name} is STRING, since {part.place(index)} has {show(column[index].as_py())}")
+        elif guess.declared is None and not pa.types.is_null(column.type):
+            try:
+                guess.declared = type_from_arrow(plain(column.slice(0, 0)).type)
+            except (UnsupportedError, UnicodeError) as error:
+                raise UnsupportedError(f"column {show(name)}: {error}") from None
+
+    def fields(self, exact: Collection[str] = ()) -> tuple[Field, ...]:
+        """The columns in `exact` are never DOUBLE, since a float cannot be a key."""
+        names = [name for name in self._guesses if name != KIND_COLUMN]
+        if not names:
+            raise InvalidInputError("the input has no columns to make a table of")
+        chosen = list(self._fixed)
+        fixed = {name: self._fixed[chosen[at]] for name, at in match_names(chosen, names).items()}
+        keys = match_names(list(dict.fromkeys(exact)), names)
+        return tuple(
+            Field(at, name, fixed.get(name) or self._guesses[name].type(name, name in keys))
+            for at, name in enumerate(names)
+        )

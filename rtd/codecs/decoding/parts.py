@@ -1,0 +1,94 @@
+"""Runs of rows as readers find them, and as a table wants them."""
+
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from rtd.codecs.casting.faults import BadValueError, Place, bad_value, first_true
+from rtd.codecs.casting.names import NameMatchError, match_names
+from rtd.codecs.casting.objects import cast_objects
+from rtd.codecs.casting.spelling import TEXT_NULLS, Spelling
+from rtd.codecs.casting.tables import cast_column
+from rtd.codecs.casting.target import target_of
+from rtd.codecs.decoding.options import ReadOptions
+from rtd.errors import InvalidInputError
+from rtd.format.schema import TableSchema
+
+
+@dataclass(frozen=True)
+class Part:
+    """Some rows of the input, not yet cast."""
+
+    names: Sequence[str]
+    columns: Sequence[pa.Array | list[Any]]
+    """Arrow arrays, or lists of parsed JSON."""
+    rows: int
+    place: Place
+    spelling: Spelling
+    """What the format and the options say, before any value has been seen."""
+    delimiter: str | None = None
+    """Set for CSV and TSV, where every value arrives as text."""
+    header_line: int | None = None
+    quotes_all: bool = False
+
+    def place_of_name(self, name: str) -> str:
+        if self.header_line is not None:
+            return f"line {self.header_line}: "
+        column = self.columns[self.names.index(name)] if name in self.names else None
+        if isinstance(column, list):
+            return self.place(next((at for at, value in enumerate(column) if value is not None), 0)) + ": "
+        return ""
+
+
+class Caster:
+    """Casts the parts of one input, holding each column to the conventions that its earlier values showed."""
+
+    def __init__(self, schema: TableSchema, options: ReadOptions) -> None:
+        self._keys = schema.primary_keys
+        self._types = target_of(schema).types
+        self._options = options
+        self._spellings: dict[str, Spelling] = {}
+
+    def cast(self, part: Part) -> pa.RecordBatch:
+        """The part's columns under the table's names and types. `conform` does the rest."""
+        try:
+            positions = match_names(part.names, self._types, ignore_unknown=self._options.ignore_unknown)
+        except NameMatchError as error:
+            hint = " (--ignore-unknown leaves it out)" if "there is no" in str(error) else ""
+            raise InvalidInputError(f"{part.place_of_name(error.name)}{error}{hint}") from None
+        if part.rows and not positions:
+            raise InvalidInputError(f"{part.place(0)}: the row has none of the table's columns")
+        return pa.RecordBatch.from_arrays([self._column(part, *item) for item in positions.items()], list(positions))
+
+    def _column(self, part: Part, name: str, position: int) -> pa.Array:
+        values, kind = part.columns[position], self._types[name]
+        if (spelling := self._spellings.get(name)) is None:
+            spelling = self._spellings[name] = replace(part.spelling)
+        try:
+            if isinstance(values, list):
+                array = cast_objects(values, kind, spelling)
+            else:
+                array = cast_column(values, name, kind, spelling, part.place)
+            if part.quotes_all and kind.arrow == pa.string():
+                array = self._quoted_nulls(array)
+            if array.null_count and name in self._keys:
+                problem = "null is not allowed, since the column is part of the primary key"
+                if part.delimiter and kind.arrow == pa.string():
+                    problem += "; if NA or NULL is meant as text, put it in quotes or pass --null ''"
+                raise BadValueError(first_true(array.is_null()) or 0, problem)
+        except BadValueError as fault:
+            raise fault.located(name, part.place) from None
+        return array
+
+    def _quoted_nulls(self, texts: pa.Array) -> pa.Array:
+        given = self._options.null
+        is_null = pc.is_in(texts, pa.array([text for text in given or TEXT_NULLS if text], pa.string()))
+        if given is None and (index := first_true(is_null)) is not None:
+            flag = f"--null {shlex.quote(texts[index].as_py())}"
+            problem = f"may be null or text, since every field is quoted; pass {flag} for null, or --null '' for text"
+            raise bad_value(texts, index, problem)
+        return pc.if_else(is_null, None, texts)

@@ -1,0 +1,63 @@
+"""Arrow's JSON parser, for blocks that have exactly the table's names and types.
+
+It is many times faster than Python's. Wherever the two could differ, it gives None and leaves the block to Python.
+"""
+
+from collections.abc import Mapping
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.json
+
+from rtd.codecs.casting.spelling import any_match
+from rtd.format.types import FLOATS, INTEGERS, DataType
+
+_CELLS_MAX = 1 << 22
+# Arrow's decimal parser wraps around on these.
+_RISKY_DECIMAL = r'[0-9.]{38}|[:,\[]\s*"?[-+]?[0-9.]+[eE][-+]?[0-9]+["\s,\]}]'
+
+
+def parse_objects(text: str, types: Mapping[str, DataType]) -> pa.RecordBatch | None:
+    """Objects with commas between them, as inside an array."""
+    kinds = [inner for kind in types.values() for inner in kind.walk()]
+    roots = {kind.root for kind in kinds}
+    if roots & {"MAP", "MULTISET"} or text.count("{") * len(kinds) > _CELLS_MAX:
+        return None
+    if "DECIMAL" in roots and any_match([text], _RISKY_DECIMAL):
+        return None
+    data = f'{{"rows":[{text}]}}'.encode()
+    schema = pa.schema([("rows", pa.list_(pa.struct([(name, _as_parsed(kind)) for name, kind in types.items()])))])
+    try:
+        table = pyarrow.json.read_json(
+            pa.py_buffer(data),
+            pyarrow.json.ReadOptions(use_threads=False, block_size=len(data) + 1),
+            pyarrow.json.ParseOptions(explicit_schema=schema, unexpected_field_behavior="error"),
+        )
+        table.validate(full=True)
+    except (pa.ArrowException, UnicodeError):
+        return None
+    rows = table["rows"].combine_chunks().flatten()
+    if table.num_rows != 1 or rows.null_count or has_infinity(rows):
+        return None
+    return pa.RecordBatch.from_struct_array(rows)
+
+
+def _as_parsed(kind: DataType) -> pa.DataType:
+    if kind.root == "ARRAY":
+        return pa.list_(_as_parsed(kind.children[0].type))
+    if kind.root == "ROW":
+        return pa.struct([(child.name, _as_parsed(child.type)) for child in kind.children])
+    if kind.root == "DECIMAL":
+        return pa.decimal256(76, kind.scale)  # Too wide to wrap around.
+    if kind.root in FLOATS:
+        return pa.float64()
+    return kind.arrow if kind.root in (*INTEGERS, "BOOLEAN") else pa.string()
+
+
+def has_infinity(array: pa.Array) -> bool:
+    """It may have been a number too large for a double."""
+    if pa.types.is_struct(array.type):
+        return any(map(has_infinity, array.flatten()))
+    if pa.types.is_list(array.type):
+        return has_infinity(array.values)
+    return bool(pa.types.is_floating(array.type) and pc.is_inf(array).true_count)

@@ -1,0 +1,118 @@
+"""Rows as Python programs hold them, turned into Arrow. pandas and Polars are recognised, never imported."""
+
+from collections.abc import Iterable, Mapping, Sequence, Sized
+from datetime import datetime
+from typing import Any
+
+import pyarrow as pa
+
+from rtd.codecs.casting.faults import BadValueError, row_number, show
+from rtd.codecs.casting.names import NameMatchError, match_names
+from rtd.codecs.casting.objects import cast_objects, columns_of, first_with, names_of
+from rtd.codecs.casting.spelling import Spelling
+from rtd.codecs.casting.target import target_of
+from rtd.errors import InvalidInputError
+from rtd.format.schema import TableSchema
+from rtd.format.types import DataType
+
+__all__ = ["to_arrow"]
+
+_ARROW_ROWS = (pa.RecordBatch, pa.Table)
+_SIZED_VALUES = (str, bytes, bytearray, memoryview, Mapping)
+_CONVERSION_ERRORS = (pa.ArrowException, OverflowError, TypeError, ValueError)
+
+
+def to_arrow(data: object, schema: TableSchema | None = None) -> pa.Table:
+    """A table for `casting.conform`. Python's own values take the schema's types where there is one."""
+    if isinstance(data, pa.Table):
+        return data
+    if isinstance(data, pa.RecordBatch):
+        return pa.Table.from_batches([data])
+    if any(base.__module__.startswith("pandas") and base.__name__ == "DataFrame" for base in type(data).__mro__):
+        return _from_pandas(data, schema)
+    if hasattr(data, "__arrow_c_stream__"):
+        try:
+            return pa.RecordBatchReader.from_stream(data).read_all()
+        except pa.ArrowInvalid as error:
+            raise InvalidInputError(f"this {type(data).__name__} is not a table: {error}") from None
+    if isinstance(data, Mapping):
+        return _from_row(data, schema)
+    if isinstance(data, Iterable) and not isinstance(data, str | bytes):
+        items = list(data)
+        return _from_batches(items) if items and isinstance(items[0], _ARROW_ROWS) else _from_rows(items, schema)
+    raise InvalidInputError(
+        f"rows must be Arrow data, a pandas or Polars frame, a dict or a list of dicts, not a {type(data).__name__}"
+    )
+
+
+def _from_batches(batches: list[Any]) -> pa.Table:
+    for number, batch in enumerate(batches, 1):
+        if not isinstance(batch, _ARROW_ROWS):
+            raise InvalidInputError(f"item {number} is a {type(batch).__name__}, but the first is an Arrow batch")
+        if batch.schema != batches[0].schema:
+            raise InvalidInputError(f"batch {number} has other columns or types than the first; write them apart")
+    return pa.concat_tables(map(to_arrow, batches))
+
+
+def _from_row(row: Mapping[Any, Any], schema: TableSchema | None) -> pa.Table:
+    """A dict is one row. One of nothing but lists is a dict of columns, unless the table's columns are nested."""
+    if row and all(isinstance(value, Sized) and not isinstance(value, _SIZED_VALUES) for value in row.values()):
+        types = target_of(schema).types if schema else {}
+        if not all(name in types and types[name].is_nested for name in row):
+            raise InvalidInputError("a dict is one row, but this one holds columns; pass pyarrow.table(columns)")
+    return _from_rows([dict(row)], schema)
+
+
+def _from_rows(rows: list[Any], schema: TableSchema | None) -> pa.Table:
+    if schema and (batch := target_of(schema).shortcut.batch(rows)) is not None:
+        return pa.Table.from_batches([batch])
+    for index, row in enumerate(rows):
+        if type(row) is not dict and not isinstance(row, Mapping):
+            raise InvalidInputError(f"{row_number(index)}: {show(row)} is not a dict")
+    try:
+        types: Mapping[str, DataType | None] = target_of(schema).types if schema else dict.fromkeys(names_of(rows))
+        columns = columns_of(rows, types)
+    except NameMatchError as error:
+        raise InvalidInputError(f"{row_number(first_with(rows, error.name))}: {error}") from None
+    if rows and not columns:
+        raise InvalidInputError("the rows have no columns")
+    return pa.table({name: _from_values(values, name, types[name]) for name, values in columns.items()})
+
+
+def _from_pandas(frame: Any, schema: TableSchema | None) -> pa.Table:
+    """A named index is data. NaN is pandas's missing value, and so becomes null."""
+    named = [(name, frame.index.get_level_values(at)) for at, name in enumerate(frame.index.names) if name is not None]
+    series = [pair for pair in named if pair[0] not in frame.columns] + list(frame.items())
+    names = [str(name) for name, _ in series]
+    types = target_of(schema).types if schema else {}
+    kinds = {at: types[name] for name, at in match_names(names, types, ignore_unknown=True).items()}
+    columns = []
+    for at, (_, column) in enumerate(series):
+        if column.dtype == object:
+            values = [None if gone else value for value, gone in zip(column, column.isna(), strict=True)]
+            columns.append(_from_values(values, names[at], kinds.get(at)))
+        else:
+            try:
+                columns.append(pa.array(column, from_pandas=True))
+            except _CONVERSION_ERRORS as error:
+                raise InvalidInputError(f"column {show(names[at])}: {error}") from None
+    return pa.Table.from_arrays(columns, names)
+
+
+def _from_values(values: Sequence[Any], name: str, kind: DataType | None) -> pa.Array:
+    try:
+        return _guess(values) if kind is None else cast_objects(values, kind, Spelling())
+    except BadValueError as fault:
+        raise fault.located(name, row_number) from None
+
+
+def _guess(values: Sequence[Any]) -> pa.Array:
+    # Arrow takes the first value's word for it, and would shift zoneless times or cut datetimes to dates.
+    sorts = {(type(v), isinstance(v, datetime) and v.tzinfo is None) for v in values if v is not None}
+    try:
+        if len(sorts) <= 1 or sorts <= {(int, False), (float, False)}:
+            return pa.array(values)
+    except _CONVERSION_ERRORS as error:
+        if sorts & {(dict, False), (list, False)}:
+            raise BadValueError(0, f"the values from here on have no one type: {error}") from None
+    return cast_objects(values, DataType("STRING"), Spelling())

@@ -1,0 +1,8 @@
+"""SQL conditions: parsed once, then applied to batches and to statistics. The language is in docs/filters.md.
+
+`syntax` reads the text, `binding` gives it types and turns it into the `nodes` that a `Predicate` evaluates.
+"""
+
+from rtd.filters.predicate import Predicate, parse_filter
+
+__all__ = ["Predicate", "parse_filter"]

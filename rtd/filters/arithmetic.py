@@ -1,0 +1,120 @@
+"""Arithmetic that cannot fail on data: exact types widen until any result fits, and dividing by zero gives null."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from rtd.filters.literals import decimal_type
+from rtd.filters.nodes import Node, Values, call
+
+_INTEGER_DIGITS = {8: 3, 16: 5, 32: 10, 64: 19}
+_KERNELS = {"+": pc.add, "-": pc.subtract, "*": pc.multiply}
+
+
+def calculate(operator: str, left: Node, right: Node) -> Node:
+    kinds = (left.type, right.type)
+    if any(map(pa.types.is_floating, kinds)) or operator == "/":
+        kind = common_type(kinds) if any(map(pa.types.is_floating, kinds)) else pa.float64()
+        function = {**_KERNELS, "/": _divide, "%": _float_remainder}[operator]
+        return call(function, kind, converted(left, kind), converted(right, kind))
+    if all(map(pa.types.is_integer, kinds)):
+        width = max(kind.bit_width for kind in kinds)
+        if operator == "%":
+            kind = common_type(kinds)
+            return call(_integer_remainder, kind, converted(left, kind), converted(right, kind))
+        if width < 64:
+            kind = {8: pa.int16(), 16: pa.int32(), 32: pa.int64()}[width]
+            return call(_KERNELS[operator], kind, converted(left, kind), converted(right, kind))
+    return _calculate_decimal(operator, left, right)
+
+
+def _calculate_decimal(operator: str, left: Node, right: Node) -> Node:
+    (left_whole, left_scale), (right_whole, right_scale) = _digits(left.type), _digits(right.type)
+    if operator == "*":
+        scale = left_scale + right_scale
+        kind = decimal_type(left_whole + right_whole + scale + 1, scale)
+    else:
+        scale = left_scale = right_scale = max(left_scale, right_scale)
+        kind = decimal_type(max(left_whole, right_whole) + scale + 1, scale)
+    if operator == "%":  # Leave room for the quotient's fraction, and for multiplying back.
+        decimal_type(left_whole + scale + max(4, right_whole + scale + 2), 0)
+    sized = pa.decimal256 if operator == "%" or pa.types.is_decimal256(kind) else pa.decimal128
+    left = converted(left, sized(left_whole + left_scale, left_scale))
+    right = converted(right, sized(right_whole + right_scale, right_scale))
+    return call(partial(_decimal_remainder, kind) if operator == "%" else _KERNELS[operator], kind, left, right)
+
+
+def absolute(operand: Node) -> Node:
+    if pa.types.is_integer(operand.type):  # The least integer has no opposite in its own type.
+        operand = converted(operand, pa.int64() if operand.type.bit_width < 64 else pa.decimal128(19, 0))
+    return call(pc.abs, operand.type, operand)
+
+
+def common_type(kinds: Sequence[pa.DataType]) -> pa.DataType:
+    """The widest float among numeric types, or else a type that holds all their values exactly."""
+    floats = [kind for kind in kinds if pa.types.is_floating(kind)]
+    if floats or all(map(pa.types.is_integer, kinds)):
+        return max(floats or kinds, key=lambda kind: kind.bit_width)
+    whole, scale = map(max, zip(*map(_digits, kinds), strict=True))
+    return decimal_type(whole + scale, scale)
+
+
+def converted(operand: Node, kind: pa.DataType) -> Node:
+    return operand if operand.type == kind else call(partial(_convert, kind), kind, operand)
+
+
+def _digits(kind: pa.DataType) -> tuple[int, int]:
+    """How many digits an exact type has before the point, and after it."""
+    if pa.types.is_decimal(kind):
+        return kind.precision - kind.scale, kind.scale
+    return _INTEGER_DIGITS[kind.bit_width], 0
+
+
+def _convert(kind: pa.DataType, values: Values) -> Values:
+    if pa.types.is_decimal(values.type) and pa.types.is_floating(kind):
+        # Arrow's direct cast can miss the nearest float, and then the decimal 0.3 would not equal the double 0.3.
+        values = pc.cast(values, pa.string())
+    return pc.cast(values, kind, safe=False)
+
+
+def _nonzero(values: Values) -> Values:
+    return pc.if_else(pc.equal(values, pa.scalar(0, values.type)), pa.scalar(None, values.type), values)
+
+
+def _divide(left: Values, right: Values) -> Values:
+    return pc.divide(left, _nonzero(right))
+
+
+def _integer_remainder(left: Values, right: Values) -> Values:
+    # The one quotient that overflows comes from dividing by -1, where any quotient leaves the same as 1 does.
+    right = pc.abs(_nonzero(right))
+    return pc.subtract(left, pc.multiply(pc.divide(left, right), right))
+
+
+def _float_remainder(left: Values, right: Values) -> Values:
+    right = _nonzero(right)
+    with np.errstate(all="ignore"):
+        result = np.fmod(*(_as_array(values).to_numpy(zero_copy_only=False) for values in (left, right)))
+    known = pc.and_(pc.is_valid(left), pc.is_valid(right))
+    remainder = pc.if_else(known, pa.array(result, left.type), pa.scalar(None, left.type))
+    return remainder[0] if isinstance(known, pa.Scalar) else remainder
+
+
+def _decimal_remainder(kind: pa.DataType, left: Values, right: Values) -> Values:
+    """Both sides have one scale, so this works on their unscaled integers."""
+    dividend, divisor = (_rescaled(values, 0) for values in (left, _nonzero(right)))
+    quotient = pc.cast(pc.divide(dividend, divisor), dividend.type, safe=False)
+    remainder = pc.subtract(dividend, pc.multiply(quotient, divisor))
+    return pc.cast(_rescaled(remainder, kind.scale), kind, safe=False)
+
+
+def _rescaled(values: Values, scale: int) -> Values:
+    moved = _as_array(values).view(pa.decimal256(values.type.precision, scale))
+    return moved[0] if isinstance(values, pa.Scalar) else moved
+
+
+def _as_array(values: Values) -> pa.Array:
+    return pa.repeat(values, 1) if isinstance(values, pa.Scalar) else values

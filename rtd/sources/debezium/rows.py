@@ -1,0 +1,203 @@
+"""From events to the upserts and deletes that they stand for."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
+from typing import Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from rtd.codecs.casting.faults import BadValueError, Place, show
+from rtd.codecs.casting.names import NameMatchError, match_names
+from rtd.errors import InvalidInputError
+from rtd.format.kinds import KIND_COLUMN, KIND_SPELLINGS, RowKind
+from rtd.format.schema import TableSchema
+from rtd.rows.order import Indices, Mask
+from rtd.sources.debezium.connect import member
+from rtd.sources.debezium.options import EventOptions
+from rtd.sources.debezium.placeholders import without_placeholders
+from rtd.sources.debezium.runs import CREATE, DELETE, NO_LSN, READ, ROW, TOMBSTONE, UPDATE, Images, Run
+from rtd.sources.debezium.values import ColumnDecoder
+
+
+@dataclass(frozen=True)
+class EventRows:
+    rows: pa.RecordBatch
+    """The table's columns, and then `_kind`."""
+    unchanged: Mapping[str, Mask]
+    """The cells that held a placeholder, and now hold null."""
+    events: Indices
+    """The event that each row came from."""
+    lsns: NDArray[np.int64]
+    place: Place
+    """Names an event."""
+
+    def place_of_row(self, row: int) -> str:
+        return self.place(int(self.events[row]))
+
+    def get_total_buffer_size(self) -> int:
+        return int(self.rows.get_total_buffer_size())
+
+    @classmethod
+    def joined(cls, parts: Sequence[Self], schema: TableSchema, place: Place) -> Self:
+        """In the order of their events. Of one event's rows, those of an earlier part come first."""
+        if not parts:
+            nothing = pa.RecordBatch.from_pylist([], _layout(schema))
+            return cls(nothing, {}, np.zeros(0, np.intp), np.zeros(0, np.int64), place)
+        if len(parts) == 1:
+            return replace(parts[0], place=place)
+        events = np.concatenate([part.events for part in parts])
+        order = np.argsort(events, kind="stable")
+        unchanged = {
+            name: np.concatenate([part.unchanged.get(name, np.zeros(len(part.events), np.bool_)) for part in parts])
+            for name in dict.fromkeys(name for part in parts for name in part.unchanged)
+        }
+        rows = pa.concat_batches([part.rows for part in parts])
+        return cls(
+            rows if (events[order] == events).all() else rows.take(order),
+            {name: marks[order] for name, marks in unchanged.items()},
+            events[order],
+            np.concatenate([part.lsns for part in parts])[order],
+            place,
+        )
+
+    def old_keys(self, key: Sequence[str]) -> pa.RecordBatch | None:
+        """Each row's key before its change, if a row with a placeholder has changed its key.
+
+        The delete of the old key is in the same event, or in one with the same log position.
+        """
+        if not self.unchanged:
+            return None
+        keys, origins = self.rows.select(key), np.arange(self.rows.num_rows)
+        is_delete = np.asarray(pc.equal(self.rows[KIND_COLUMN], KIND_SPELLINGS[RowKind.DELETE]))
+        changes = np.where(self.lsns == NO_LSN, -2 - self.events, self.lsns)
+        deletes = dict(zip(changes[is_delete].tolist(), np.flatnonzero(is_delete).tolist(), strict=True))
+        moved = np.flatnonzero(np.logical_or.reduce(list(self.unchanged.values())) & np.isin(changes, list(deletes)))
+        for row in moved.tolist():
+            old = deletes[changes[row]]
+            # Partitions interleave freely. If the old key is written between the halves, the row found would be wrong.
+            between = slice(min(row, old) + 1, max(row, old))
+            same = reduce(pc.and_, (pc.equal(column[between], column[old]) for column in keys.columns))
+            if not (np.asarray(same) & ~is_delete[between]).any():
+                origins[row] = old
+        return keys.take(origins) if len(moved) else None
+
+
+class RunReader:
+    """`start` is the number of the run's first event, as `place` counts them."""
+
+    def __init__(self, run: Run, schema: TableSchema, options: EventOptions, start: int, place: Place) -> None:
+        self._run, self._schema, self._options, self._start, self._place = run, schema, options, start, place
+        self._before, self._after = self._named(run.before), self._named(run.after)
+        self._key = self._named(run.key, ignore_unknown=True)
+        # The two converters are set apart, and often only the value's sends schemas.
+        if run.key.declared is None:
+            self._key = replace(self._key, declared=self._after.declared)
+
+    def read(self) -> EventRows:
+        ops, key = self._run.ops, self._schema.primary_keys
+        is_upsert, is_delete = np.isin(ops, (CREATE, READ, UPDATE, ROW)), np.isin(ops, (DELETE, TOMBSTONE))
+        self._refuse(is_upsert & ~self._after.present, "the event has no row in after")
+        if not key:
+            self._refuse(is_delete | (ops == UPDATE), "a table without a primary key takes no updates or deletes")
+        has_before, has_key = self._has_all(self._before, key), self._has_all(self._key, key)
+        may_have_moved = np.isin(ops, (UPDATE, ROW)) & ~has_before & ~has_key
+        self._refuse(
+            may_have_moved & (self._key.present | bool(key and self._schema.partition_keys)),
+            f"the event may have changed the table's key ({', '.join(key)}), which would leave the old row behind; "
+            "send a key that has all of these columns, or a whole before image (REPLICA IDENTITY FULL)",
+        )
+        self._refuse(
+            is_delete & ~has_before & ~has_key,
+            f"the delete does not say which row: its before image or JSON key must have {', '.join(key)}",
+        )
+        upserts = self._rows(self._after, is_upsert, list(self._schema.by_name), RowKind.INSERT)
+        deleted = (is_delete & has_before) | self._moved((ops == UPDATE) & has_before, upserts)
+        needed = [*key, *self._schema.options.sequence_fields]
+        parts = [
+            self._rows(self._before, deleted, needed, RowKind.DELETE),
+            self._rows(self._key, is_delete & ~has_before, needed, RowKind.DELETE),
+            upserts,
+        ]
+        return EventRows.joined([part for part in parts if part], self._schema, self._place)
+
+    def _moved(self, updates: Mask, upserts: EventRows | None) -> Mask:
+        """The updates that change the key."""
+        moved, key = np.zeros_like(updates), self._schema.primary_keys
+        if upserts and (old := self._rows(self._before, updates, key, RowKind.UPDATE_BEFORE)):
+            new = upserts.rows.select(key).take(upserts.events.searchsorted(old.events))
+            moved[updates] = np.asarray(reduce(pc.or_, (pc.not_equal(old.rows[name], new[name]) for name in key)))
+        return moved
+
+    def _rows(self, images: Images, chosen: Mask, names: Sequence[str], kind: RowKind) -> EventRows | None:
+        if not len(events := np.flatnonzero(chosen)):
+            return None
+        columns, unchanged = [], {}
+        for field in self._schema.fields:
+            name, column, marks = field.name, pa.nulls(len(events), field.type.arrow), np.zeros(len(events), np.bool_)
+            try:
+                if name in names and name in images.columns:
+                    values, marks = without_placeholders(images.take(name, events), self._options.placeholder)
+                    column = ColumnDecoder(self._options, name).decode(
+                        values, field.type, member(images.declared, name)
+                    )
+                if name in names and column.null_count:
+                    self._check_nulls(name, np.asarray(column.is_null()), marks, kind)
+            except BadValueError as fault:
+                raise fault.located(name, lambda row: self._at(events[row])) from None
+            columns.append(column)
+            if marks.any():
+                unchanged[name] = marks
+        rows = pa.record_batch([*columns, pa.repeat(KIND_SPELLINGS[kind], len(events))], _layout(self._schema))
+        return EventRows(rows, unchanged, self._start + events, self._run.lsns[events], self._place)
+
+    def _check_nulls(self, name: str, is_null: Mask, is_unchanged: Mask, kind: RowKind) -> None:
+        schema = self._schema
+        if is_unchanged.any() and (name in schema.primary_keys or not schema.primary_keys):
+            raise BadValueError(int(is_unchanged.argmax()), "the value is unavailable, and no key tells where it is")
+        if name in schema.primary_keys:
+            problem = "null or missing, but it is part of the primary key"
+        elif kind is RowKind.DELETE:
+            problem = "a delete needs it, since sequence.field orders rows by it (set tombstones.on.delete=false)"
+        elif schema.by_name[name].type.nullable or not (is_null := is_null & ~is_unchanged).any():
+            return
+        else:
+            problem = "null or missing, but it is NOT NULL"
+        raise BadValueError(int(is_null.argmax()), problem)
+
+    def _named(self, images: Images, *, ignore_unknown: bool = False) -> Images:
+        """Under the table's names. Flattening adds fields that start with `__`, which only a column asks for."""
+        known, is_flattened = self._schema.by_name, self._run.is_flattened
+        names = [name for name in images.columns if name in known or not (is_flattened and name.startswith("__"))]
+        try:
+            positions = match_names(names, known, ignore_unknown=ignore_unknown or self._options.ignore_unknown)
+        except NameMatchError as error:
+            event = (images.has(error.name) + 2 * images.present).argmax()
+            hint = " (add it to the table, or set ignore-unknown)" if "there is no" in str(error) else ""
+            raise InvalidInputError(f"{self._at(event)}: {error}{hint}") from None
+        if not positions and not ignore_unknown:
+            self._refuse(images.present, f"none of the table's columns is among {show(list(images.columns))}")
+        given, declared = {name: names[at] for name, at in positions.items()}, images.declared
+        if declared is not None:
+            renamed = {name: declared.members[old] for name, old in given.items() if old in declared.members}
+            declared = replace(declared, members={**declared.members, **renamed})
+        return Images({name: images.columns[old] for name, old in given.items()}, images.present, declared)
+
+    def _has_all(self, images: Images, names: Sequence[str]) -> Mask:
+        if not set(names) <= images.columns.keys():
+            return np.zeros_like(images.present)
+        return reduce(np.logical_and, map(images.has, names), images.present)
+
+    def _refuse(self, events: Mask, problem: str) -> None:
+        if events.any():
+            raise InvalidInputError(f"{self._at(events.argmax())}: {problem}")
+
+    def _at(self, event: np.intp) -> str:
+        return self._place(self._start + int(event))
+
+
+def _layout(schema: TableSchema) -> pa.Schema:
+    return pa.schema([*((field.name, field.type.arrow) for field in schema.fields), (KIND_COLUMN, pa.string())])

@@ -1,0 +1,107 @@
+"""Writing decoded Debezium events, whether a request or a topic brought them."""
+
+import asyncio
+import re
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from functools import partial
+from weakref import WeakValueDictionary
+
+import anyio
+
+from rtd.backoff import Backoff, RetryPolicy
+from rtd.engine import Engine, OffsetMovedError, Table, WriteResult
+from rtd.errors import InvalidInputError, OverloadedError
+from rtd.sources.debezium import EventRows
+from rtd.sources.unchanged import NoEarlierRowError, fill_unchanged
+
+# A lock lasts as long as a write holds it or waits for it.
+_locks: WeakValueDictionary[tuple[int, str], asyncio.Lock] = WeakValueDictionary()
+# The tables where another write came between a fill and its write. Each event is set when that write has ended.
+_overtaken: dict[tuple[int, str], asyncio.Event] = {}
+# The table answers a write without rows only if it has a position. A duplicate's is never stored.
+_RECEIPT_ONLY = ("debezium-retry", "")
+
+
+async def write_events(
+    engine: Engine,
+    table: Table,
+    events: EventRows,
+    *,
+    producer: str | None = None,
+    sequence: int | None = None,
+    position: tuple[str, str] | None = None,
+) -> WriteResult:
+    """One atomic write. A table takes one at a time, so that events never make each other read their rows again."""
+    async with _turn(engine, table):
+        try:
+            if not events.unchanged:
+                return await table.write(events.rows, producer=producer, sequence=sequence, position=position)
+            return await _fill_and_write(engine, table, events, producer, sequence, position)
+        except NoEarlierRowError as error:
+            advice = "send the row's snapshot first, or give the source table REPLICA IDENTITY FULL"
+            raise InvalidInputError(f"{events.place_of_row(error.row)}: {error}; {advice}") from None
+        except InvalidInputError as error:
+            placed = re.sub(r"^row (\d+)", lambda row: events.place_of_row(int(row[1]) - 1), str(error))
+            raise type(error)(placed) from None
+
+
+@asynccontextmanager
+async def _turn(engine: Engine, table: Table) -> AsyncIterator[None]:
+    lock = _locks.setdefault((id(engine), table.name), asyncio.Lock())
+    with anyio.move_on_after(engine.settings.write_wait_s) as waiting:
+        await lock.acquire()
+    if waiting.cancelled_caught:
+        raise OverloadedError(f"earlier events are still being written to {table.name}; try again shortly")
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+async def give_way_to_events(engine: Engine, table: Table) -> None:
+    """For other writers to call first, so that a steady flow of their writes cannot keep events out for ever."""
+    if (done := _overtaken.get((id(engine), table.name))) is not None:
+        await done.wait()
+
+
+async def _fill_and_write(
+    engine: Engine,
+    table: Table,
+    events: EventRows,
+    producer: str | None,
+    sequence: int | None,
+    position: tuple[str, str] | None,
+) -> WriteResult:
+    """The write counts only if no other has landed since the rows were read. Otherwise they are read again."""
+    write = partial(table.write, producer=producer, sequence=sequence)
+    if await _is_retry(table, producer, sequence):
+        # The rows that filled the original may be gone by now.
+        return await write(events.rows.slice(0, 0), position=_RECEIPT_ONLY)
+    old_keys = await engine.runtime.compute(partial(events.old_keys, table.schema.primary_keys), events.rows.nbytes)
+    backoff = Backoff(RetryPolicy(0.001, 0.1, engine.settings.write_wait_s), engine.runtime.random)
+    try:
+        while True:
+            async with table.view() as view:
+                offset = view.offset
+            rows = await fill_unchanged(engine, table, events.rows, events.unchanged, old_keys)
+            filled_bytes = max(0, rows.get_total_buffer_size() - events.get_total_buffer_size())
+            try:
+                with engine.budget.requests.take(filled_bytes):
+                    return await write(rows, position=position, if_offset=offset)
+            except OffsetMovedError:
+                _overtaken.setdefault((id(engine), table.name), asyncio.Event())
+                if not await backoff.pause():
+                    raise OverloadedError(
+                        f"other writes to {table.name} kept landing while placeholders were being filled; try again"
+                    ) from None
+    finally:
+        if (done := _overtaken.pop((id(engine), table.name), None)) is not None:
+            done.set()
+
+
+async def _is_retry(table: Table, producer: str | None, sequence: int | None) -> bool:
+    if producer is None or sequence is None:
+        return False
+    latest = await table.progress(producer)
+    return latest is not None and sequence <= latest
