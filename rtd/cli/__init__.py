@@ -9,6 +9,7 @@ import typer
 
 from rtd.cli.app import app
 from rtd.cli.terminal import printable
+from rtd.codecs.remedies import OptionError, as_flags
 from rtd.errors import RtdError
 
 __all__ = ["main"]
@@ -26,6 +27,8 @@ def main() -> NoReturn:
         status = 128 + signal.SIGINT
     except typer.TyperException as error:
         status = _fail(f"{error.format_message()} (see --help)", error.exit_code)
+    except OptionError as error:
+        status = _fail(error.worded(as_flags), 1)
     except (RtdError, OSError) as error:
         status = _fail(str(error), 1)
     except UnicodeEncodeError as error:

@@ -9,8 +9,9 @@ from typing import Any
 import anyio
 from starlette.types import Receive, Send
 
+from rtd.codecs.remedies import OptionError, as_parameters
 from rtd.engine import Engine, Table
-from rtd.errors import RtdError
+from rtd.errors import InvalidInputError, RtdError
 from rtd.server.access import Access
 from rtd.server.body_memory import BodyMemory
 from rtd.server.config import Config
@@ -45,7 +46,10 @@ class Service:
 
     def explain(self, error: Exception, request: str) -> RtdError:
         """The error that the client is told. One that is no fault of the client's is logged."""
-        if isinstance(error, RtdError):
+        told: RtdError
+        if isinstance(error, OptionError):
+            told = InvalidInputError(error.worded(as_parameters))
+        elif isinstance(error, RtdError):
             told = error
             if error.status == 500:
                 log.error("%s failed: %s", request, error)

@@ -128,7 +128,7 @@ def test_json_types_are_inferred_at_every_depth():
         ("a,a\n1,2\n", "line 1: column 'a' is given twice"),
         (",a\n1,2\n", "column 1 has values but no name"),
         ("a,b\nx,y,1\nz,w,2\n", "line 2 has 3 fields"),
-        ("a,b\nkg,\n1,2\n3,4\n", "line 2 .* looks like part of the header; .*--skip-rows 2"),
+        ("a,b\nkg,\n1,2\n3,4\n", "line 2 .* looks like part of the header; .*skip_rows=2"),
         ("1,x\n2,y\n", "line 1 should be the header"),
         ('{"a": [1]}\n{"a": 1}', "column 'a' mixes"),
     ],

@@ -1,11 +1,14 @@
 import gzip
 import io
+import json
 import os
 import pty
 import re
 import subprocess
 from contextlib import suppress
 from datetime import UTC, datetime
+from urllib.error import HTTPError
+from urllib.request import Request, urlopen
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -142,3 +145,15 @@ def test_the_flights_file_loads_with_its_known_totals(db, write, shared):
     assert (rows.num_rows, pc.sum(rows["distance"]).as_py()) == (336_776, 350_217_607)
     assert (pc.count(rows["dep_delay"]).as_py(), pc.sum(rows["dep_delay"]).as_py()) == (328_521, 4_152_200)
     assert rows["tailnum"].null_count == 2_512
+
+
+def test_a_refusal_names_flags_here_and_parameters_over_http(server, db, write):
+    db.create_table("t", {"day": "DATE"})
+    said = write("t", stdin=b"day\n01/02/2024\n", status=1)
+    assert "standard input: line 2, column 'day': '01/02/2024' is ambiguous; --date-order dmy reads it as" in said
+    assert "--time-zone takes a name" in write("t", "--time-zone", "Mars", status=1)
+    with pytest.raises(HTTPError) as refused:
+        urlopen(Request(f"{server.url}/v1/tables/t/rows", b"day\n01/02/2024\n", {"content-type": "text/csv"}))
+    error = json.load(refused.value)["error"]
+    assert error["code"] == "invalid_input"
+    assert "is ambiguous; ?date-order=dmy reads it as 2024-02-01; ?date-order=mdy reads it as" in error["message"]

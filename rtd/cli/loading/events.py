@@ -22,13 +22,14 @@ from rtd.client.http import HttpTransport, connection_to, table_path
 from rtd.client.session import Session
 from rtd.client.transport import WriteResult
 from rtd.codecs.media import DEBEZIUM
+from rtd.codecs.remedies import OptionError, Remedy
 from rtd.errors import InvalidInputError
 from rtd.format.definition import TableDefinition
 from rtd.format.kinds import KIND_COLUMN, KIND_SPELLINGS, RowKind
 from rtd.format.schema import TableSchema
 from rtd.format.types import parse_type
 from rtd.rows.changes import Changes
-from rtd.sources.debezium import Decoder, EventOptions, declared_table
+from rtd.sources.debezium import Decoder, EventOptions, NoTypeError, declared_table
 from rtd.units import GIB
 
 _LAYOUT = pa.schema({"event": pa.binary(), "place": pa.string()})
@@ -48,7 +49,10 @@ class EventLoad(Load):
         types = {name: parse_type(spelling) for name, spelling in creation.types.items()}
         for source in inputs:
             with source.events("Looking at") as blocks:
-                declared = next(filter(None, (declared_table(records, types) for records in blocks)), None)
+                try:
+                    declared = next(filter(None, (declared_table(records, types) for records in blocks)), None)
+                except NoTypeError as error:
+                    raise OptionError(str(error), Remedy("also chooses a column's type", type=...)) from None
             if declared:
                 fields, key = declared
                 if key is None and not creation.key:

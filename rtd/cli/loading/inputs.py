@@ -16,6 +16,7 @@ from rtd.cli.loading.display import progress_bar
 from rtd.cli.loading.files import read_parts
 from rtd.codecs.decoding import Part, ReadOptions
 from rtd.codecs.decoding.streams import blocks_of, compression_of
+from rtd.codecs.remedies import placed
 from rtd.errors import InvalidInputError
 from rtd.format.schema import TableSchema
 from rtd.sources.debezium import Records, read_records
@@ -71,7 +72,7 @@ class Input:
                 with closing(pieces()) as opened:
                     yield opened
             except InvalidInputError as error:
-                raise type(error)(f"{self.name}: {error}") from None
+                raise placed(error, self.name) from None
 
     def digest(self) -> bytes:
         with self._open() as file:

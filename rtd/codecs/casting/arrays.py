@@ -82,9 +82,10 @@ def _cast_nested(array: pa.Array, kind: DataType, spelling: Spelling) -> pa.Arra
         return cast_objects(tidy(array, spelling, keep_nan=False).to_pylist(), kind, Spelling())
     if _types.is_struct(array.type) and kind.root == "ROW":
         try:
-            positions = match_names([member.name for member in array.type], [child.name for child in kind.children])
+            given = [member.name for member in array.type]
+            positions = match_names(given, [child.name for child in kind.children], noun="member")
         except NameMatchError as error:
-            raise BadValueError(first_true(array.is_valid()) or 0, str(error).replace("column", "member", 2)) from None
+            raise BadValueError(first_true(array.is_valid()) or 0, str(error)) from None
         members = array.flatten()
         return build_rows({name: members[at] for name, at in positions.items()}, array.is_null(), kind, cast)
     lists = as_entries(array) if _types.is_map(array.type) else array

@@ -8,10 +8,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rtd.codecs.casting.spelling import Spelling, UnreadableError, read_distinct, read_plain
+from rtd.codecs.remedies import Remedy
 from rtd.format.types import DataType, stored_type
 
-NO_ZONE = "has no time zone, but the column holds instants; add an offset, or name the zone with --time-zone"
-HAS_ZONE = "has a time zone, but the column has none; drop it, or name the column's zone with --time-zone"
+NO_ZONE = "has no time zone, but the column holds instants", Remedy("names the zone of such values", time_zone=...)
+HAS_ZONE = "has a time zone, but the column has none", Remedy("names the column's zone", time_zone=...)
 NOT_MIDNIGHT = "has a time of day, which DATE would lose"
 TICKS_PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 
@@ -88,7 +89,7 @@ def _read_timestamp(text: str, kind: DataType, spelling: Spelling) -> int:
 def _change_zone(moment: datetime, spelling: Spelling) -> datetime:
     """An instant's wall-clock time in the named zone, or the reverse."""
     if spelling.time_zone is None:
-        raise UnreadableError(HAS_ZONE if moment.tzinfo else NO_ZONE)
+        raise UnreadableError(*(HAS_ZONE if moment.tzinfo else NO_ZONE))
     zone = ZoneInfo(spelling.time_zone)
     if moment.tzinfo:
         return moment.astimezone(zone).replace(tzinfo=None)
@@ -135,12 +136,15 @@ def _read_day(parts: dict[str, str], spelling: Spelling) -> date:
     first, second = int(parts["first"]), int(parts["next"])
     if spelling.date_order is None and first != second and 1 <= first <= 12 and 1 <= second <= 12:
         raise UnreadableError(
-            f"is ambiguous: pass --date-order dmy to read it as {date(year, second, first)}, "
-            f"or --date-order mdy to read it as {date(year, first, second)}"
+            "is ambiguous",
+            Remedy(f"reads it as {date(year, second, first)}", date_order="dmy"),
+            Remedy(f"reads it as {date(year, first, second)}", date_order="mdy"),
         )
     day, month_number = (first, second) if spelling.date_order == "dmy" else (second, first)
     if spelling.date_order and month_number > 12:
-        raise ValueError(f"the column's order (--date-order) is {spelling.date_order}")
+        raise UnreadableError(
+            f"is not a date: the column's order is {spelling.date_order}", Remedy("sets the order", date_order=...)
+        )
     return date(year, month_number, day)
 
 

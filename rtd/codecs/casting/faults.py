@@ -6,6 +6,7 @@ from collections.abc import Callable
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from rtd.codecs.remedies import OptionError, Remedy, as_arguments
 from rtd.errors import InvalidInputError
 
 Place = Callable[[int], str]
@@ -21,16 +22,20 @@ def row_number(index: int) -> str:
 class BadValueError(Exception):
     """The value at `index` of an array is refused. Whoever knows the column and the place calls `located`."""
 
-    def __init__(self, index: int, problem: str, path: str = "") -> None:
-        super().__init__(problem)
-        self.index, self.problem, self.path = index, problem, path
+    def __init__(self, index: int, problem: str, *remedies: Remedy, path: str = "") -> None:
+        super().__init__(OptionError(problem, *remedies).worded(as_arguments))
+        self.index = index
+        self.problem = problem
+        self.remedies = remedies
+        self.path = path
 
     def inside(self, index: int, step: str) -> "BadValueError":
         """The same fault, seen from the list, map or row that holds the value."""
-        return BadValueError(index, self.problem, step + self.path)
+        return BadValueError(index, self.problem, *self.remedies, path=step + self.path)
 
     def located(self, column: str, place: Place) -> InvalidInputError:
-        return InvalidInputError(f"{place(self.index)}, column {show(column + self.path)}: {self.problem}")
+        message = f"{place(self.index)}, column {show(column + self.path)}: {self.problem}"
+        return OptionError(message, *self.remedies) if self.remedies else InvalidInputError(message)
 
 
 def show(value: object) -> str:
@@ -44,13 +49,13 @@ def show(value: object) -> str:
     return text if len(text) <= _SHOWN_MAX else text[:_SHOWN_MAX] + "..."
 
 
-def bad_value(array: pa.Array, index: int, problem: str) -> BadValueError:
+def bad_value(array: pa.Array, index: int, problem: str, *remedies: Remedy) -> BadValueError:
     value = array.slice(index, 1)
     try:
         shown = show(value[0].as_py())
     except (ValueError, ArithmeticError, LookupError, pa.ArrowException):  # Python has no such date, zone or text.
         shown = value.to_string(skip_new_lines=True)[1:-1][:_SHOWN_MAX]
-    return BadValueError(index, f"{shown} {problem}")
+    return BadValueError(index, f"{shown} {problem}", *remedies)
 
 
 def first_true(mask: pa.Array) -> int | None:

@@ -21,6 +21,10 @@ class NameMatchError(InvalidInputError):
         self.name = name
 
 
+class UnknownNameError(NameMatchError):
+    """No column or member has this `name`."""
+
+
 def check_column_count(count: int) -> None:
     if count > COLUMNS_MAX:
         raise TooLargeError(f"the input has {count} columns or more; the limit is {COLUMNS_MAX}")
@@ -39,8 +43,10 @@ def _by_folded(known: tuple[str, ...]) -> dict[str, str | None]:
     return found
 
 
-def match_names(given: Sequence[str], known: Collection[str], *, ignore_unknown: bool = False) -> dict[str, int]:
-    """Where each known name is among the given ones."""
+def match_names(
+    given: Sequence[str], known: Collection[str], *, ignore_unknown: bool = False, noun: str = "column"
+) -> dict[str, int]:
+    """Where each known name is among the given ones. `noun` is what an error calls the things that are named."""
     check_column_count(len(given))
     positions: dict[str, int] = {}
     for position, name in enumerate(given):
@@ -50,11 +56,11 @@ def match_names(given: Sequence[str], known: Collection[str], *, ignore_unknown:
         if match is None:
             listed = ", ".join([other for other in known if other != "_kind"][:_LISTED_MAX])
             more = ", ..." if len(known) > _LISTED_MAX + 1 else ""
-            raise NameMatchError(f"there is no column {show(name)}; the columns are {listed}{more}", name)
+            raise UnknownNameError(f"there is no {noun} {show(name)}; the {noun}s are {listed}{more}", name)
         if match in positions:
             first = given[positions[match]]
             also = "" if first == name else f", as {show(first)} and {show(name)}"
-            raise NameMatchError(f"column {show(match)} is given twice{also}", name)
+            raise NameMatchError(f"{noun} {show(match)} is given twice{also}", name)
         positions[match] = position
     return positions
 

@@ -17,6 +17,7 @@ from rtd.codecs.casting.spelling import (
     read_plain,
     text_bytes,
 )
+from rtd.codecs.remedies import Remedy
 from rtd.format.types import FLOATS, INTEGERS, DataType
 
 _LENGTH_MAX = 1100  # The longest exact spelling of a double.
@@ -109,13 +110,14 @@ def read_number(text: str, spelling: Spelling) -> Decimal:
         raise UnreadableError("is not a number")
     if spelling.decimal is not None:
         if spelling.decimal not in readings:
-            raise UnreadableError(f"is not a number in a column whose decimal mark (--decimal) is {spelling.decimal!r}")
+            raise UnreadableError(
+                f"is not a number in a column whose decimal mark is {spelling.decimal!r}",
+                Remedy("sets the mark", decimal=...),
+            )
         return readings[spelling.decimal]
     if len(readings) == 2 and ("," in text or ("." in text and spelling.doubts_point)):
-        raise UnreadableError(
-            f"is ambiguous: pass --decimal '.' to read it as {readings['.']}, "
-            f"or --decimal ',' to read it as {readings[',']}"
-        )
+        remedies = (Remedy(f"reads it as {number}", decimal=mark) for mark, number in readings.items())
+        raise UnreadableError("is ambiguous", *remedies)
     return next(iter(readings.values()))
 
 

@@ -136,9 +136,10 @@ def _cast_nested(values: Sequence[Any], kind: DataType, spelling: Spelling) -> p
     if kind.root == "ROW":
         rows = [value or {} for value in values]
         try:
-            return build_rows(columns_of(rows, [child.name for child in kind.children]), is_null, kind, cast)
+            members = columns_of(rows, [child.name for child in kind.children], noun="member")
         except NameMatchError as error:
-            raise BadValueError(first_with(rows, error.name), str(error).replace("column", "member", 2)) from None
+            raise BadValueError(first_with(rows, error.name), str(error)) from None
+        return build_rows(members, is_null, kind, cast)
     lengths = np.array([0 if value is None else len(value) for value in values], np.int64)
     entries = [entry for value in values if value is not None for entry in value]
     if kind.root == "ARRAY":
@@ -167,21 +168,25 @@ def _container(value: Any, index: int, kind: DataType) -> Any:
     raise _wrong_type(value, index, kind)
 
 
-def names_of(rows: Sequence[Mapping[str, Any]]) -> list[str]:
+def names_of(rows: Sequence[Mapping[str, Any]], noun: str = "column") -> list[str]:
     """The keys of all rows, in order of appearance."""
     names = list(dict.fromkeys(chain.from_iterable(rows)))
     for name in names:
         if not isinstance(name, str):
-            raise NameMatchError(f"{show(name)} cannot name a column, since it is not text", name)
+            raise NameMatchError(f"{show(name)} cannot name a {noun}, since it is not text", name)
     return names
 
 
 def columns_of(
-    rows: Sequence[Mapping[str, Any]], known: Sequence[str] | Mapping[str, Any], *, ignore_unknown: bool = False
+    rows: Sequence[Mapping[str, Any]],
+    known: Sequence[str] | Mapping[str, Any],
+    *,
+    ignore_unknown: bool = False,
+    noun: str = "column",
 ) -> dict[str, list[Any]]:
     """Rows turned into columns, under their known names. A missing key is null."""
-    names = names_of(rows)
-    positions = match_names(names, known, ignore_unknown=ignore_unknown)
+    names = names_of(rows, noun)
+    positions = match_names(names, known, ignore_unknown=ignore_unknown, noun=noun)
     return {name: [row.get(names[position]) for row in rows] for name, position in positions.items()}
 
 

@@ -78,7 +78,7 @@ def _convert_moment(array: pa.Array, kind: DataType, spelling: Spelling) -> pa.A
 def _change_zone(array: pa.Array, spelling: Spelling) -> pa.Array:
     zone = spelling.time_zone
     if zone is None:
-        raise bad_value(array, first_true(array.is_valid()) or 0, HAS_ZONE if array.type.tz else NO_ZONE)
+        raise bad_value(array, first_true(array.is_valid()) or 0, *(HAS_ZONE if array.type.tz else NO_ZONE))
     if array.type.tz:
         return pc.local_timestamp(array.view(pa.timestamp(array.type.unit, zone)))
     try:

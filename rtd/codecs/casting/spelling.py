@@ -7,6 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rtd.codecs.casting.faults import BadValueError, first_true, show
+from rtd.codecs.remedies import Remedy
 
 TEXT_NULLS = ("", "NA", "N/A", "n/a", "#N/A", "NULL", "null", "\\N")
 """What an unquoted CSV field says for null, in any column."""
@@ -29,6 +30,10 @@ class Spelling:
 class UnreadableError(Exception):
     """One text is refused. The message goes after the text, as in `is not a number`."""
 
+    def __init__(self, problem: str, *remedies: Remedy) -> None:
+        super().__init__(problem)
+        self.remedies = remedies
+
 
 def read_distinct(texts: pa.Array, target: pa.DataType, read: Callable[[str], object]) -> pa.Array:
     """The slow way, for spellings that Arrow does not know: Python reads each distinct text once."""
@@ -39,7 +44,7 @@ def read_distinct(texts: pa.Array, target: pa.DataType, read: Callable[[str], ob
             values.append(read(text))
         except UnreadableError as error:
             index = first_true(pc.equal(encoded.indices, number)) or 0
-            raise BadValueError(index, f"{show(text)} {error}") from None
+            raise BadValueError(index, f"{show(text)} {error}", *error.remedies) from None
     return pa.array(values, target).take(encoded.indices)
 
 

@@ -17,6 +17,7 @@ from rtd.codecs.decoding.options import ReadOptions
 from rtd.codecs.decoding.parts import Part
 from rtd.codecs.decoding.records import Grammar
 from rtd.codecs.decoding.streams import TextWindow, count_lines
+from rtd.codecs.remedies import OptionError, Remedy
 from rtd.errors import InvalidInputError
 from rtd.units import KIB
 
@@ -66,9 +67,9 @@ def _chunks(window: TextWindow, grammar: Grammar, options: ReadOptions) -> Itera
 
 def _bad_quote(window: TextWindow, grammar: Grammar) -> InvalidInputError:
     problem = "text follows a closing quote" if grammar.has_text_after_quote(window.text) else "a quote is never closed"
-    return InvalidInputError(
-        f"line {window.line}: {problem}; a quote inside a quoted field is written twice, "
-        "and --no-quotes reads quotes as ordinary characters"
+    return OptionError(
+        f"line {window.line}: {problem}; a quote inside a quoted field is written twice",
+        Remedy("reads quotes as ordinary characters", no_quotes=True),
     )
 
 
@@ -80,7 +81,7 @@ def _last_line_start(text: str, grammar: Grammar) -> int:
 
 def _without_footer(text: str, lines: int, grammar: Grammar) -> str:
     if lines > 100:
-        raise InvalidInputError("--skip-footer takes at most 100 lines")
+        raise OptionError(f"a footer of {lines} lines is too long", Remedy("takes at most 100 lines", skip_footer=...))
     for _ in range(lines):
         text = text[: _last_line_start(text, grammar)]
     return text.rstrip("\r\n") + "\n"
@@ -90,9 +91,10 @@ def _refuse_totals(text: str, line: int, grammar: Grammar) -> None:
     start = _last_line_start(text, grammar)
     fields = text[start:].splitlines()[0].split(grammar.delimiter)
     if start and _TOTALS.fullmatch(fields[0]) and "" in fields and grammar.whole_records(text, start + 1) == start:
-        raise InvalidInputError(
-            f"line {line + count_lines(text[:start])} starts with {show(fields[0])} and looks like a line of totals; "
-            "--skip-footer 1 leaves it out, and --skip-footer 0 reads it as a row"
+        raise OptionError(
+            f"line {line + count_lines(text[:start])} starts with {show(fields[0])} and looks like a line of totals",
+            Remedy("leaves it out", skip_footer=1),
+            Remedy("reads it as a row", skip_footer=0),
         )
 
 
@@ -133,11 +135,13 @@ def _parse(text: str, line: int, header: Header, options: ReadOptions) -> list[p
 def _uneven(text: str, line: int, header: Header) -> InvalidInputError | None:
     for record in header.grammar.filled_records(text):
         if (count := len(header.grammar.fields(record[0]))) != len(header.names):
-            source = "--names" if header.line is None else f"the header on line {header.line}"
+            source = "the list of names" if header.line is None else f"the header on line {header.line}"
             fields = "1 field" if count == 1 else f"{count} fields"
-            return InvalidInputError(
+            return OptionError(
                 f"line {line + count_lines(text[: record.start()])} has {fields}, but {source} has "
-                f"{len(header.names)}: {show(record[0].strip())}. The delimiter is {header.grammar.delimiter!r} "
-                "(--delimiter); --skip-rows and --skip-footer leave out lines above and below the table"
+                f"{len(header.names)}: {show(record[0].strip())}. The delimiter is {header.grammar.delimiter!r}",
+                Remedy("sets another", delimiter=...),
+                Remedy("leaves out lines above the table", skip_rows=...),
+                Remedy("leaves out lines below it", skip_footer=...),
             )
     return None

@@ -11,6 +11,7 @@ from rtd.codecs.casting.names import fold
 from rtd.codecs.decoding.options import ReadOptions
 from rtd.codecs.decoding.records import Grammar, grammar_of
 from rtd.codecs.decoding.streams import TextWindow
+from rtd.codecs.remedies import OptionError, Remedy
 from rtd.errors import InvalidInputError
 
 _DELIMITERS = ",\t;|"
@@ -142,15 +143,17 @@ def _find_header(sample: list[_Record], folded: set[str], window: TextWindow) ->
         return header
     if above and is_sure:
         line = window.line_at(header.start)
-        raise InvalidInputError(
-            f"line {line} looks like the header, but what is above it looks like rows; "
-            f"pass --skip-rows {line - 1} to start there, or --skip-rows 0"
+        raise OptionError(
+            f"line {line} looks like the header, but what is above it looks like rows",
+            Remedy("starts there", skip_rows=line - 1),
+            Remedy("starts at the top", skip_rows=0),
         )
     first = sample[0]
     if first.has_values and not _matches(first, folded):
         value = next(filter(_VALUE.fullmatch, first.fields))
-        raise InvalidInputError(
-            f"line {window.line_at(first.start)} should be the header, but has the value {show(value)}; "
-            "name the columns with --names a,b,c, or say how many lines are above the header with --skip-rows (even 0)"
+        raise OptionError(
+            f"line {window.line_at(first.start)} should be the header, but has the value {show(value)}",
+            Remedy("names the columns", names="a,b,c"),
+            Remedy("says how many lines are above the header, even if that is 0", skip_rows=...),
         )
     return first

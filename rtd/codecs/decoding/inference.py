@@ -14,6 +14,7 @@ from rtd.codecs.casting.objects import JsonNumber
 from rtd.codecs.casting.spelling import Spelling
 from rtd.codecs.decoding.categories import Category, Digits, category_of_texts, first_odd_one, widest
 from rtd.codecs.decoding.parts import Part
+from rtd.codecs.remedies import OptionError, Remedy
 from rtd.errors import InvalidInputError, TooLargeError, UnsupportedError
 from rtd.format.kinds import KIND_COLUMN
 from rtd.format.types import NESTING_MAX, DataType, Field, type_from_arrow
@@ -73,9 +74,10 @@ class _Guess:
 
     def type(self, name: str, is_key: bool = False) -> DataType:
         if sum(seen is not None for seen in (self.category, self.element, self.members)) > 1:
-            raise InvalidInputError(
-                f"column {show(name)} mixes arrays, objects and plain values, so no type fits it; "
-                "--type sets a column's type, and --ignore-unknown leaves it out of an existing table"
+            raise OptionError(
+                f"column {show(name)} mixes arrays, objects and plain values, so no type fits it",
+                Remedy("sets a column's type", type=...),
+                Remedy("leaves it out of an existing table", ignore_unknown=True),
             )
         if self.declared is not None:
             return self.declared
@@ -110,9 +112,9 @@ class Survey:
         earlier = {fold(name): name for name in self._guesses}
         for position, (given, column) in enumerate(zip(part.names, part.columns, strict=True), 1):
             if not given:
-                raise InvalidInputError(
-                    f"{part.place_of_name(given)}column {position} has values but no name; "
-                    "name the columns with --skip-rows 1 --names a,b,c"
+                raise OptionError(
+                    f"{part.place_of_name(given)}column {position} has values but no name",
+                    Remedy("names the columns", skip_rows=1, names="a,b,c"),
                 )
             name = given if given in self._guesses else earlier.get(fold(given), given)
             guess = self._guesses.setdefault(name, _Guess())
@@ -129,10 +131,10 @@ class Survey:
         ]
         above_values = [first for first, later in pairs if later not in (None, Category.TEXT)]
         if len(above_values) > 1 and set(above_values) - {None} == {Category.TEXT} and part.rows > 2:
-            raise InvalidInputError(
-                f"{part.place(0)} has text where later lines have numbers or dates, and looks like part of the header; "
-                f"leave it out with --skip-rows {(part.header_line or 0) + 1} --names a,b,c, "
-                "or keep it with --type COLUMN=STRING"
+            raise OptionError(
+                f"{part.place(0)} has text where later lines have numbers or dates, and looks like part of the header",
+                Remedy("leaves it out", skip_rows=(part.header_line or 0) + 1, names="a,b,c"),
+                Remedy("keeps it", type="COLUMN=STRING"),
             )
 
     def _see_column(self, guess: _Guess, name: str, column: pa.Array | list[Any], part: Part) -> None:

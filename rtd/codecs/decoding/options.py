@@ -8,6 +8,7 @@ from zoneinfo import ZoneInfo
 
 from rtd.codecs.casting.faults import show
 from rtd.codecs.casting.spelling import Spelling
+from rtd.codecs.remedies import OptionError, Remedy
 from rtd.errors import InvalidInputError
 
 # Python calls these text encodings, but no file is in them, and some take quadratic time.
@@ -36,13 +37,14 @@ class ReadOptions:
             object.__setattr__(self, "delimiter", "\t")
         mark = self.delimiter
         if mark is not None and (len(mark) != 1 or not mark.isascii() or mark in '"\r\n\0'):
-            raise InvalidInputError(f"--delimiter takes one ASCII character, or tab, but got {show(mark)}")
+            raise _bad_option("delimiter", mark, "one ASCII character, or tab")
         if self.decimal not in (None, ".", ","):
-            raise InvalidInputError(f"--decimal takes '.' or ',', but got {show(self.decimal)}")
+            raise _bad_option("decimal", self.decimal, "'.' or ','")
         if self.date_order not in (None, "dmy", "mdy"):
-            raise InvalidInputError(f"--date-order takes dmy or mdy, but got {show(self.date_order)}")
-        if (self.skip_rows or 0) < 0 or (self.skip_footer or 0) < 0:
-            raise InvalidInputError("--skip-rows and --skip-footer take a count of 0 or more")
+            raise _bad_option("date_order", self.date_order, "dmy or mdy")
+        for name, count in (("skip_rows", self.skip_rows), ("skip_footer", self.skip_footer)):
+            if count is not None and count < 0:
+                raise _bad_option(name, count, "a count of 0 or more")
         if self.encoding is not None:
             _check_encoding(self.encoding)
         if self.time_zone is not None:
@@ -74,6 +76,10 @@ class ReadOptions:
         return Spelling(frozenset(self.null or ()), self.decimal, self.date_order, self.time_zone)
 
 
+def _bad_option(name: str, value: object, allowed: str) -> OptionError:
+    return OptionError(f"{show(value)} is not allowed", Remedy(f"takes {allowed}", **{name: ...}))
+
+
 def _check_encoding(name: str) -> None:
     try:
         "".encode(name)
@@ -81,14 +87,14 @@ def _check_encoding(name: str) -> None:
             return
     except (LookupError, ValueError):
         pass  # Refused below.
-    raise InvalidInputError(f"--encoding takes a name such as utf-8, utf-16 or cp1252, but got {show(name)}")
+    raise _bad_option("encoding", name, "a name such as utf-8, utf-16 or cp1252")
 
 
 def _check_time_zone(name: str) -> None:
     try:
         ZoneInfo(name)
     except (LookupError, ValueError, OSError):
-        raise InvalidInputError(f"--time-zone takes a name such as UTC or Europe/Paris, but got {show(name)}") from None
+        raise _bad_option("time_zone", name, "a name such as UTC or Europe/Paris") from None
 
 
 DEFAULT_OPTIONS = ReadOptions()

@@ -1,6 +1,5 @@
 """Runs of rows as readers find them, and as a table wants them."""
 
-import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,12 +8,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rtd.codecs.casting.faults import BadValueError, Place, bad_value, first_true
-from rtd.codecs.casting.names import NameMatchError, match_names
+from rtd.codecs.casting.names import NameMatchError, UnknownNameError, match_names
 from rtd.codecs.casting.objects import cast_objects
 from rtd.codecs.casting.spelling import TEXT_NULLS, Spelling
 from rtd.codecs.casting.tables import cast_column
 from rtd.codecs.casting.target import target_of
 from rtd.codecs.decoding.options import ReadOptions
+from rtd.codecs.remedies import OptionError, Remedy
 from rtd.errors import InvalidInputError
 from rtd.format.schema import TableSchema
 
@@ -57,9 +57,11 @@ class Caster:
         """The part's columns under the table's names and types. `conform` does the rest."""
         try:
             positions = match_names(part.names, self._types, ignore_unknown=self._options.ignore_unknown)
+        except UnknownNameError as error:
+            remedy = Remedy("leaves it out", ignore_unknown=True)
+            raise OptionError(f"{part.place_of_name(error.name)}{error}", remedy) from None
         except NameMatchError as error:
-            hint = " (--ignore-unknown leaves it out)" if "there is no" in str(error) else ""
-            raise InvalidInputError(f"{part.place_of_name(error.name)}{error}{hint}") from None
+            raise InvalidInputError(f"{part.place_of_name(error.name)}{error}") from None
         if part.rows and not positions:
             raise InvalidInputError(f"{part.place(0)}: the row has none of the table's columns")
         return pa.RecordBatch.from_arrays([self._column(part, *item) for item in positions.items()], list(positions))
@@ -77,9 +79,10 @@ class Caster:
                 array = self._quoted_nulls(array)
             if array.null_count and name in self._keys:
                 problem = "null is not allowed, since the column is part of the primary key"
+                remedies = []
                 if part.delimiter and kind.arrow == pa.string():
-                    problem += "; if NA or NULL is meant as text, put it in quotes or pass --null ''"
-                raise BadValueError(first_true(array.is_null()) or 0, problem)
+                    remedies.append(Remedy("reads NA and NULL as text, as quotes around them would", null=""))
+                raise BadValueError(first_true(array.is_null()) or 0, problem, *remedies)
         except BadValueError as fault:
             raise fault.located(name, part.place) from None
         return array
@@ -88,7 +91,7 @@ class Caster:
         given = self._options.null
         is_null = pc.is_in(texts, pa.array([text for text in given or TEXT_NULLS if text], pa.string()))
         if given is None and (index := first_true(is_null)) is not None:
-            flag = f"--null {shlex.quote(texts[index].as_py())}"
-            problem = f"may be null or text, since every field is quoted; pass {flag} for null, or --null '' for text"
-            raise bad_value(texts, index, problem)
+            as_null = Remedy("reads it as null", null=texts[index].as_py())
+            as_text = Remedy("reads it as text", null="")
+            raise bad_value(texts, index, "may be null or text, since every field is quoted", as_null, as_text)
         return pc.if_else(is_null, None, texts)

@@ -11,6 +11,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from rtd.codecs.remedies import OptionError, Remedy
 from rtd.errors import InvalidInputError, TooLargeError
 from rtd.units import KIB, MIB, format_size
 
@@ -125,7 +126,7 @@ class TextWindow:
             problem = f"line {self.line + count_lines(before)}: the byte 0x{error.object[error.start]:02X}"
         except UnicodeError:
             problem = "the input"
-        raise InvalidInputError(
-            f"{problem} is not {self._charset.upper()} text; "
-            "name the encoding with --encoding, such as cp1252 for a Western spreadsheet"
+        raise OptionError(
+            f"{problem} is not {self._charset.upper()} text",
+            Remedy("names the encoding, such as cp1252 for a Western spreadsheet", encoding=...),
         )

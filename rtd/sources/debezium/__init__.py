@@ -1,7 +1,7 @@
 """Debezium's change events, as Kafka Connect's JSON converter writes them, turned into a table's rows."""
 
 from rtd.sources.debezium.decoder import Decoder, TruncateError, decode_body
-from rtd.sources.debezium.definition import declared_table
+from rtd.sources.debezium.definition import NoTypeError, declared_table
 from rtd.sources.debezium.options import QUERY_NAMES, EventOptions
 from rtd.sources.debezium.records import Records, read_records
 from rtd.sources.debezium.rows import EventRows
@@ -11,6 +11,7 @@ __all__ = [
     "Decoder",
     "EventOptions",
     "EventRows",
+    "NoTypeError",
     "Records",
     "TruncateError",
     "declared_table",

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from rtd.codecs.casting.faults import show
 from rtd.codecs.casting.names import match_names
+from rtd.codecs.remedies import placed
 from rtd.errors import InvalidInputError, UnsupportedError
 from rtd.format.types import DataType, Field, parse_type
 from rtd.sources.debezium.connect import DECIMAL, TICKS, VARIABLE_DECIMAL, WALL_CLOCK_TEXTS, ZONED_TIMESTAMP, Declared
@@ -26,6 +27,10 @@ _PLAIN = {
 # Milliseconds get six digits too, so that the column outlasts a change of the source's precision.
 _TEMPORAL = {"DATE": "DATE", "TIME": "TIME(3)", "TIMESTAMP": "TIMESTAMP(6)"}
 _CONTAINERS = {"array": ("ARRAY", ("element",)), "map": ("MAP", ("key", "value"))}
+
+
+class NoTypeError(UnsupportedError):
+    """The events do not say enough to choose a column's type, so the user must."""
 
 
 def declared_table(
@@ -51,7 +56,7 @@ def declared_table(
             types = {name: given[at] for name, at in match_names(list(chosen), names).items()}
             fields = tuple(Field(-1, name, types.get(name) or _type_of(row.members[name], name)) for name in names)
         except InvalidInputError as error:
-            raise type(error)(f"{records.place(index)}: {error}") from None
+            raise placed(error, records.place(index)) from None
         if event.key is not None:
             return fields, tuple(event.key)
         says_none = records.keys[index] is None if records.keys else not event.is_bare and "key" in event.document
@@ -68,9 +73,8 @@ def _type_of(declared: Declared, column: str) -> DataType:
     if name == DECIMAL and 0 <= declared.scale <= (precision := declared.precision or 38) <= 38:
         return DataType("DECIMAL", precision=precision, scale=declared.scale)
     if name in (DECIMAL, VARIABLE_DECIMAL):
-        raise UnsupportedError(
-            f"column {show(column)} is a decimal that no one DECIMAL is sure to hold; "
-            "choose its type with --type, or create the table first"
+        raise NoTypeError(
+            f"column {show(column)} is a decimal that no one DECIMAL is sure to hold; create the table first"
         )
     inner = [_type_of(part, column) for part in declared.members.values()]
     if declared.type in _PLAIN:

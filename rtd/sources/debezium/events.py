@@ -10,6 +10,7 @@ import numpy as np
 from rtd.codecs.casting.faults import show
 from rtd.codecs.casting.names import check_column_count
 from rtd.codecs.casting.objects import JSON_DECODER, names_of
+from rtd.codecs.remedies import placed
 from rtd.errors import InvalidInputError, UnsupportedError
 from rtd.sources.debezium.connect import Declared, member, parse_schema
 from rtd.sources.debezium.records import Records
@@ -49,7 +50,7 @@ def parse_event(records: Records, index: int, columns: Collection[str]) -> Event
             (_read_envelope if _is_envelope(value, columns) else _read_flattened)(event, value)
         return event
     except InvalidInputError as error:
-        raise type(error)(f"{records.place(index)}: {error}") from None
+        raise placed(error, records.place(index)) from None
 
 
 def parse_runs(records: Records, columns: Collection[str]) -> Iterator[Run]:
@@ -78,7 +79,7 @@ def parse_runs(records: Records, columns: Collection[str]) -> Iterator[Run]:
                 is_flattened,
             )
         except InvalidInputError as error:
-            raise type(error)(f"{records.place(start)}: {error}") from None
+            raise placed(error, records.place(start)) from None
         yield run
         start += len(events)
 

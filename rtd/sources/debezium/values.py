@@ -173,9 +173,9 @@ class ColumnDecoder:
         if kind.root == "ROW" and form is dict:
             names = names_of(values)
             try:
-                found = match_names(names, [child.name for child in kind.children])
+                found = match_names(names, [child.name for child in kind.children], noun="member")
             except NameMatchError as error:
-                raise BadValueError(first_with(values, error.name), str(error).replace("column", "member", 2)) from None
+                raise BadValueError(first_with(values, error.name), str(error)) from None
             given = {name: names[at] for name, at in found.items()}
             members = {name: ([row.get(at) for row in values], member(declared, at)) for name, at in given.items()}
             return build_rows(members, is_null, kind, self._inner)

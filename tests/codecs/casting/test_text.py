@@ -50,7 +50,7 @@ def test_the_usual_spellings_give_one_value(kind, value, texts):
         ("INT", "1\xb2", "not a number"),
         ("INT", "", "not a number"),
         ("INT", "1e9999", "out of range"),
-        ("INT", "1,234", "pass --decimal '.' to read it as 1234, or --decimal ',' to read it as 1.234"),
+        ("INT", "1,234", "decimal='.' reads it as 1234; decimal=',' reads it as 1.234"),
         ("DOUBLE", "1e400", "out of range"),
         ("FLOAT", "1e39", "out of range"),
         ("DOUBLE", "1,2,3", "not a number"),
@@ -62,15 +62,15 @@ def test_the_usual_spellings_give_one_value(kind, value, texts):
         (
             "DATE",
             "01/02/2024",
-            "pass --date-order dmy to read it as 2024-02-01, or --date-order mdy to read it as 2024-01-02",
+            "date_order='dmy' reads it as 2024-02-01; date_order='mdy' reads it as 2024-01-02",
         ),
         ("DATE", "1/31/24", "four digits"),
         ("DATE", "2023-02-29", "not a date"),
         ("DATE", "45322", "not a date"),
         ("DATE", "0000-01-01", "outside the years"),
         ("TIMESTAMP(3)", "2024-01-01 00:00:00.0001", "more than the 3 digits"),
-        ("TIMESTAMP(6)", "2024-01-01T00:00:00Z", "--time-zone"),
-        ("TIMESTAMP_LTZ(6)", "2024-01-01T00:00:00", "--time-zone"),
+        ("TIMESTAMP(6)", "2024-01-01T00:00:00Z", "time_zone="),
+        ("TIMESTAMP_LTZ(6)", "2024-01-01T00:00:00", "time_zone="),
         ("TIMESTAMP_LTZ(6)", "2024-01-01 00:00 EST", "not a date"),
     ],
 )
@@ -93,7 +93,7 @@ def test_other_values_settle_an_ambiguous_one():
 def test_a_column_cannot_change_its_convention(kind, first, later):
     spelling = Spelling()
     read([first], kind, spelling)
-    with pytest.raises(BadValueError, match=r"--decimal|--date-order"):
+    with pytest.raises(BadValueError, match=r"decimal=|date_order="):
         read([later], kind, spelling)
 
 

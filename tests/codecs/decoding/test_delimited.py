@@ -50,14 +50,14 @@ def test_untidy_files_give_the_rows_of_a_clean_one(body, schema):
 @pytest.mark.parametrize(
     ("body", "message", "options"),
     [
-        (CLEAN.encode("cp1252"), "line 2: the byte 0xEB .*--encoding", {"encoding": "cp1252"}),
-        (CLEAN.partition("\n")[2], "line 1 should be the header.*--names", {"names": ("id", "name", "price")}),
-        ("9,Al,1\n" + CLEAN, "line 2 looks like the header.*--skip-rows 1", {"skip_rows": 1}),
-        (CLEAN + "Total,,1312.5\n", "line 5 .*totals.*--skip-footer 1", {"skip_footer": 1}),
-        (CLEAN + "(3 rows)\n", "line 5 has 1 field, but.*--skip-footer", {"skip_footer": 1}),
-        (CLEAN.replace("\n", ",x\n"), "line 1: there is no column 'x'.*--ignore-unknown", {"ignore_unknown": True}),
+        (CLEAN.encode("cp1252"), "line 2: the byte 0xEB .*encoding=", {"encoding": "cp1252"}),
+        (CLEAN.partition("\n")[2], "line 1 should be the header.*names=", {"names": ("id", "name", "price")}),
+        ("9,Al,1\n" + CLEAN, "line 2 looks like the header.*skip_rows=1", {"skip_rows": 1}),
+        (CLEAN + "Total,,1312.5\n", "line 5 .*totals.*skip_footer=1", {"skip_footer": 1}),
+        (CLEAN + "(3 rows)\n", "line 5 has 1 field, but.*skip_footer=", {"skip_footer": 1}),
+        (CLEAN.replace("\n", ",x\n"), "line 1: there is no column 'x'.*ignore_unknown=True", {"ignore_unknown": True}),
         (CLEAN.replace("NA,NA", "-,-"), "line 3, column 'price': '-' is not a number", {"null": ("-",)}),
-        (SEMICOLONS.replace(";", "^"), "line 2 has 3 fields.*--delimiter", {"delimiter": "^"}),
+        (SEMICOLONS.replace(";", "^"), "line 2 has 3 fields.*delimiter=", {"delimiter": "^"}),
     ],
 )
 def test_a_refusal_names_the_line_and_an_option_settles_it(body, message, options):
@@ -67,7 +67,7 @@ def test_a_refusal_names_the_line_and_an_option_settles_it(body, message, option
 
 
 def test_between_semicolons_a_point_may_mark_thousands():
-    with pytest.raises(InvalidInputError, match=r"line 2, column 'price': '1\.300' .*--decimal"):
+    with pytest.raises(InvalidInputError, match=r"line 2, column 'price': '1\.300' .*decimal="):
         decoded("id;price\n1;1.300\n", media.CSV, SHOP)
     for mark, price in ((",", 1300), (".", 1.3)):
         assert decoded("id;price\n1;1.300\n", media.CSV, SHOP, decimal=mark)["price"].to_pylist() == [price]
@@ -75,7 +75,7 @@ def test_between_semicolons_a_point_may_mark_thousands():
 
 def test_na_in_a_text_key_is_neither_guessed_to_be_null_nor_text():
     countries = schema_of(["code"], code="STRING NOT NULL")
-    with pytest.raises(InvalidInputError, match=r"line 3, column 'code': null .*--null ''"):
+    with pytest.raises(InvalidInputError, match=r"line 3, column 'code': null .*null=''"):
         decoded("code\nFR\nNA\n", media.CSV, countries)
     assert decoded("code\nFR\nNA\n", media.CSV, countries, null=("",))["code"].to_pylist() == ["FR", "NA"]
 
@@ -92,7 +92,7 @@ def test_a_broken_quote_swallows_no_rows(rows, message):
 
 def test_where_every_field_is_quoted_quotes_do_not_make_na_text():
     body = '"id","name","price"\n"1","NA","NA"\n'
-    with pytest.raises(InvalidInputError, match=r"line 2, column 'name': 'NA' may be null or text.*--null NA"):
+    with pytest.raises(InvalidInputError, match=r"line 2, column 'name': 'NA' may be null or text.*null='NA'"):
         decoded(body, media.CSV, SHOP)
     assert decoded(body, media.CSV, SHOP, null=("NA",)).to_pylist() == [{"id": 1, "name": None, "price": None}]
     assert decoded(body.replace('"NA"\n', '""\n'), media.CSV, SHOP, null=("",))["name"].to_pylist() == ["NA"]
@@ -141,5 +141,5 @@ def test_options_come_from_a_query():
     ["delimiter=ab", "skip-rows=-1", "decimal=x", "date-order=ymd", "time-zone=../x", "encoding=zlib", "trim=maybe"],
 )
 def test_a_bad_option_is_named(query):
-    with pytest.raises(InvalidInputError, match=query.partition("=")[0]):
+    with pytest.raises(InvalidInputError, match=query.partition("=")[0].replace("-", "[-_]")):
         ReadOptions.from_query(QueryParams(query))

@@ -6,7 +6,16 @@ import pytest
 from rtd.errors import InvalidInputError, TooLargeError
 from rtd.format.definition import TableDefinition
 from rtd.format.types import parse_type
-from rtd.sources.debezium import Decoder, EventOptions, Records, declared_table, decode_body, decoder, read_records
+from rtd.sources.debezium import (
+    Decoder,
+    EventOptions,
+    NoTypeError,
+    Records,
+    declared_table,
+    decode_body,
+    decoder,
+    read_records,
+)
 from tests.support.debezium import UNAVAILABLE, decimal_type, envelope, keyed, lines, struct, typed, unscaled, wrapped
 from tests.support.tables import definition
 
@@ -206,6 +215,6 @@ def test_a_type_that_events_do_not_tell_is_asked_for():
         described(envelope("c", A))
     variable = struct({"scale": "int32", "value": "bytes"}, "io.debezium.data.VariableScaleDecimal")
     event = envelope("c", {"n": None}, fields={"n": variable})
-    with pytest.raises(InvalidInputError, match=r"column 'n'.*--type"):
+    with pytest.raises(NoTypeError, match=r"column 'n'.*create the table first"):
         described(event)
     assert described(event, n="DECIMAL(20, 4)")[0] == ["DECIMAL(20, 4)"]
