@@ -12,6 +12,7 @@ import pyarrow as pa
 from rtd.client.transport import Document
 from rtd.codecs.casting.shortcut import Shortcut
 from rtd.codecs.casting.target import target_of
+from rtd.codecs.decoding.options import ReadOptions
 from rtd.codecs.frames import to_arrow
 from rtd.format.schema import TableSchema
 from rtd.format.types import FLOATS, parse_field
@@ -50,10 +51,10 @@ class Layout:
     def plain_keys(self, data: object) -> PlainRows | None:
         return _plain(self._key_shape, self._row_bytes, data) if self._key_shape else None
 
-    async def convert(self, data: object) -> pa.Table:
+    async def convert(self, data: object, options: ReadOptions) -> pa.Table:
         if isinstance(data, list | dict) and len(data) <= _INLINE_ROWS_MAX:
-            return to_arrow(data, self._unrounded)
-        return await asyncio.to_thread(to_arrow, data, self._unrounded)
+            return to_arrow(data, self._unrounded, options)
+        return await asyncio.to_thread(to_arrow, data, self._unrounded, options)
 
     @cached_property
     def _row_shape(self) -> Shortcut:

@@ -2,8 +2,9 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Generator, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
-from typing import Any, Literal, Self, TypeVar
+from typing import Any, Literal, Self, TypeVar, Unpack
 
 import pyarrow as pa
 
@@ -15,7 +16,8 @@ from rtd.client.rows import Rows
 from rtd.client.session import Session
 from rtd.client.small_calls import SmallCalls
 from rtd.client.transport import ArrowRows, WriteResult
-from rtd.client.writer import BufferedWriter
+from rtd.client.writer import BufferedWriter, OnRefused
+from rtd.codecs.decoding.options import DEFAULT_OPTIONS, ReadOptions, ValueOptions
 from rtd.errors import CorruptionError, InvalidInputError, RtdError, TooLargeError, UnavailableError
 from rtd.units import MIB, format_size
 
@@ -44,25 +46,48 @@ class Table:
         return self
 
     async def write(
-        self, data: object, *, producer: str | None = None, sequence: int | None = None, ack: Ack = "durable"
+        self,
+        data: object,
+        *,
+        producer: str | None = None,
+        sequence: int | None = None,
+        ack: Ack = "durable",
+        **options: Unpack[ValueOptions],
     ) -> WriteResult:
         """Append or upsert rows, atomically and exactly once. On return they are durable and readable.
 
         With `ack="committed"` they are also visible to other engines. Give a `producer` and a rising `sequence` to make
         the write harmless to repeat from another process. Data above the daemon's `request_bytes_max` is checked whole
-        and then sent in parts, each of them atomic.
+        and then sent in parts, each of them atomic. The options say how to read values, as in `date_order="dmy"`.
         """
-        return await self._write(data, producer, sequence, ack, delete=False)
+        return await self._write(data, ReadOptions.from_arguments(**options), producer, sequence, ack, delete=False)
 
     async def delete(
-        self, keys: object, *, producer: str | None = None, sequence: int | None = None, ack: Ack = "durable"
+        self,
+        keys: object,
+        *,
+        producer: str | None = None,
+        sequence: int | None = None,
+        ack: Ack = "durable",
+        **options: Unpack[ValueOptions],
     ) -> WriteResult:
         """Delete the rows with these primary keys, with the promises of `write`."""
-        return await self._write(keys, producer, sequence, ack, delete=True)
+        return await self._write(keys, ReadOptions.from_arguments(**options), producer, sequence, ack, delete=True)
 
-    def writer(self, *, rows_max: int = 10_000, delay_s: float = 0.1) -> BufferedWriter:
-        """A buffer for one row at a time, for use in `async with`. It writes at `rows_max` rows, or after `delay_s`."""
-        return BufferedWriter(self.write, rows_max, delay_s)
+    def writer(
+        self,
+        *,
+        rows_max: int = 10_000,
+        delay_s: float = 0.1,
+        on_refused: OnRefused | None = None,
+        **options: Unpack[ValueOptions],
+    ) -> BufferedWriter:
+        """A buffer for one row at a time, for use in `async with`. It writes at `rows_max` rows, or after `delay_s`.
+
+        With `on_refused`, each row that the table refuses is handed to it with the error, and the other rows land.
+        """
+        reading = replace(ReadOptions.from_arguments(**options), settles=False)
+        return BufferedWriter(lambda rows: self._write(rows, reading), rows_max, delay_s, on_refused)
 
     async def get(self, /, **key: object) -> dict[str, Any] | None:
         """The row with this primary key, or None."""
@@ -163,7 +188,14 @@ class Table:
         )
 
     async def _write(
-        self, data: object, producer: str | None, sequence: int | None, ack: Ack, *, delete: bool
+        self,
+        data: object,
+        options: ReadOptions,
+        producer: str | None = None,
+        sequence: int | None = None,
+        ack: Ack = "durable",
+        *,
+        delete: bool = False,
     ) -> WriteResult:
         if ack not in ("durable", "committed"):
             raise InvalidInputError(f"ack is 'durable' or 'committed', not {ack!r}")
@@ -188,7 +220,7 @@ class Table:
                 )
             )
 
-        return await self._with_arrow(data, send)
+        return await self._with_arrow(data, send, options)
 
     async def _write_any_size(self, rows: ArrowRows, *, delete: bool, committed: bool) -> WriteResult:
         refusal = None
@@ -242,20 +274,22 @@ class Table:
             written += part.num_rows
         return WriteResult(written, offset, False)
 
-    async def _with_arrow(self, data: object, send: Callable[[ArrowRows], Awaitable[T]]) -> T:
+    async def _with_arrow(
+        self, data: object, send: Callable[[ArrowRows], Awaitable[T]], options: ReadOptions = DEFAULT_OPTIONS
+    ) -> T:
         """Send `data` as Arrow. If it is refused and the schema that shaped it was stale, shape and send it again."""
-        if isinstance(data, pa.RecordBatch | pa.Table):
+        if isinstance(data, pa.RecordBatch | pa.Table) and options is DEFAULT_OPTIONS:
             return await send(data)
         layout = await self._layouts.get()
         if not _can_be_read_twice(data):
-            return await send(await (await self._layouts.get(doubted=layout)).convert(data))
+            return await send(await (await self._layouts.get(doubted=layout)).convert(data, options))
         try:
-            return await send(await layout.convert(data))
+            return await send(await layout.convert(data, options))
         except InvalidInputError:
             fresh = await self._layouts.get(doubted=layout)
             if fresh == layout:
                 raise
-        return await send(await fresh.convert(data))
+        return await send(await fresh.convert(data, options))
 
 
 def name_list(names: Sequence[str]) -> list[str]:

@@ -1,6 +1,7 @@
 """A buffer that turns single rows into batches."""
 
 import asyncio
+import inspect
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, Self
 
@@ -8,25 +9,35 @@ from rtd.errors import InvalidInputError
 from rtd.format.kinds import KIND_COLUMN
 
 Row = dict[str, Any]
+OnRefused = Callable[[Row, InvalidInputError], object]
 
 
 class BufferedWriter:
     """Rows land in order. They are durable once `flush` returns or the `async with` block ends, and not before.
 
-    A failed write ends the writer: every later call raises its error, and `unsent` keeps the rows.
+    A failed write ends the writer: every later call raises its error, and `unsent` keeps the rows. Only a row that
+    `on_refused` has taken is given up. One task sends, and it alone takes rows from the front of `unsent`.
     """
 
     unsent: list[Row]
     """The rows that have not been acknowledged."""
 
-    def __init__(self, write: Callable[[list[Row]], Awaitable[object]], rows_max: int, delay_s: float) -> None:
+    def __init__(
+        self,
+        write: Callable[[list[Row]], Awaitable[object]],
+        rows_max: int,
+        delay_s: float,
+        on_refused: OnRefused | None,
+    ) -> None:
         if rows_max < 1 or delay_s < 0:
             raise InvalidInputError("rows_max must be at least 1, and delay_s at least 0")
         self.unsent = []
         self._write = write
         self._rows_max = rows_max
         self._delay_s = delay_s
-        self._accepted = self._acknowledged = 0
+        self._on_refused = on_refused
+        self._accepted = 0
+        self._finished = 0
         self._failure: Exception | None = None
         self._has_rows = asyncio.Event()
         self._urgent = asyncio.Event()
@@ -68,7 +79,7 @@ class BufferedWriter:
         """Return once every row added so far is durable."""
         self._check()
         goal = self._accepted
-        while self._acknowledged < goal:
+        while self._finished < goal:
             await self._wait_for_a_batch()
 
     def _check(self) -> None:
@@ -90,20 +101,31 @@ class BufferedWriter:
                 await self._urgent.wait()
                 timer.cancel()
             self._urgent.clear()
-            await self._send(self.unsent[: self._rows_max])
+            try:
+                await self._send(min(len(self.unsent), self._rows_max))
+            except Exception as error:
+                self._failure = error
+            if not self.unsent:
+                self._has_rows.clear()
+                self._urgent.clear()
             sent, self._sent = self._sent, asyncio.Event()
             sent.set()
 
-    async def _send(self, rows: list[Row]) -> None:
+    async def _send(self, count: int) -> None:
+        """Send the first rows. A refused write keeps nothing, so its halves are sent in turn to find the bad rows."""
+        rows = self.unsent[:count]
         if any(KIND_COLUMN in row for row in rows):
             rows = [{KIND_COLUMN: "+I", **row} for row in rows]
         try:
             await self._write(rows)
-        except Exception as error:
-            self._failure = error
-            return
-        del self.unsent[: len(rows)]
-        self._acknowledged += len(rows)
-        if not self.unsent:
-            self._has_rows.clear()
-            self._urgent.clear()
+        except InvalidInputError as refusal:
+            if self._on_refused is None:
+                raise
+            if count > 1:
+                await self._send(count // 2)
+                await self._send(count - count // 2)
+                return
+            if inspect.isawaitable(handling := self._on_refused(self.unsent[0], refusal)):
+                await handling
+        del self.unsent[:count]
+        self._finished += count

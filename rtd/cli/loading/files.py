@@ -10,11 +10,9 @@ from pathlib import PurePath
 import pyarrow as pa
 
 from rtd.codecs import media
-from rtd.codecs.casting.faults import Place, row_number
-from rtd.codecs.casting.tables import validated
 from rtd.codecs.decoding.ipc import ARROW_ERRORS, CUT_SHORT, END_OF_STREAM
 from rtd.codecs.decoding.options import ReadOptions
-from rtd.codecs.decoding.parts import Part
+from rtd.codecs.decoding.parts import Part, parts_of
 from rtd.codecs.decoding.sizes import is_flat
 from rtd.codecs.decoding.streams import blocks_of, charset_of, compression_of
 from rtd.codecs.decoding.text import read_text
@@ -73,31 +71,25 @@ def _detect(head: bytes, name: str, options: ReadOptions) -> str:
 
 
 def _read_binary(file: io.BufferedIOBase, media_type: str, options: ReadOptions) -> Iterator[Part]:
-    rows_before = 0
     try:
         schema, batches = _open_parquet(file) if media_type == media.PARQUET else _open_arrow(file)
         is_flat(schema)
-        empty = [pa.nulls(0, arrow) for arrow in schema.types]
-        yield Part(schema.names, empty, 0, row_number, options.spelling())
-        for batch in batches:
-            validated(batch, _place(rows_before))
-            for start in range(0, batch.num_rows, _BATCH_ROWS):
-                piece = batch.slice(start, _BATCH_ROWS)
-                yield Part(schema.names, piece.columns, piece.num_rows, _place(rows_before), options.spelling())
-                rows_before += piece.num_rows
+        yield from parts_of(schema, batches, options)
     except ARROW_ERRORS as error:
         what = "Parquet" if media_type == media.PARQUET else "Arrow"
         raise InvalidInputError(f"this is not a sound {what} file: {error}") from None
 
 
-def _place(rows_before: int) -> Place:
-    return lambda index: row_number(rows_before + index)
-
-
 def _open_parquet(file: io.BufferedIOBase) -> tuple[pa.Schema, Iterator[pa.RecordBatch]]:
     import pyarrow.parquet as pq  # Slow to import, and most input is not Parquet.
 
-    parquet = pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+    from rtd.codecs.decoding.int96 import exact_unit
+
+    metadata = pq.read_metadata(file)
+    unit = exact_unit(file, metadata)
+    parquet = pq.ParquetFile(
+        file, metadata=metadata, buffer_size=1 << 20, pre_buffer=False, coerce_int96_timestamp_unit=unit
+    )
     return parquet.schema_arrow, parquet.iter_batches(_BATCH_ROWS, use_threads=False)
 
 

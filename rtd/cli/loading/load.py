@@ -81,6 +81,8 @@ class Load:
         return schema
 
     def _fingerprint(self, inputs: Sequence[Input], *more: object) -> str:
+        if self.options.time_unit or self.options.cut_digits:
+            more = *more, self.options.time_unit, self.options.cut_digits
         reading = repr((self.options, self.media_type, self.delete, *more)).encode()
         return sha256(b"".join((reading, *(source.digest() for source in inputs)))).hexdigest()[:12]
 

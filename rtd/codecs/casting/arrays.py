@@ -5,7 +5,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rtd.codecs.casting.faults import BadValueError, first_true
-from rtd.codecs.casting.limits import check_limits, has_limits
+from rtd.codecs.casting.limits import has_limits
 from rtd.codecs.casting.names import NameMatchError, match_names
 from rtd.codecs.casting.nesting import build_lists, build_maps, build_rows
 from rtd.codecs.casting.objects import cast_objects
@@ -30,10 +30,7 @@ _PLAIN = {
 def cast_array(array: pa.Array, kind: DataType, spelling: Spelling) -> pa.Array:
     """The same values as `kind.arrow`, or a BadValueError. The caller checks that a NOT NULL column has no nulls."""
     if array.type == kind.arrow:
-        if not kind.is_nested:
-            check_limits(array, kind)
-            return array
-        if not has_limits(kind):
+        if kind.is_nested and not has_limits(kind):
             return array
     else:
         array = plain(array)
@@ -79,7 +76,9 @@ def _cast_nested(array: pa.Array, kind: DataType, spelling: Spelling) -> pa.Arra
         return cast_array(members, member, spelling)
 
     if _types.is_string(array.type):
-        return cast_objects(tidy(array, spelling, keep_nan=False).to_pylist(), kind, Spelling())
+        # The text is JSON, so the marks and nulls of the file around it do not apply inside.
+        inner = Spelling(time_unit=spelling.time_unit, cut_digits=spelling.cut_digits, settles=spelling.settles)
+        return cast_objects(tidy(array, spelling, keep_nan=False).to_pylist(), kind, inner)
     if _types.is_struct(array.type) and kind.root == "ROW":
         try:
             given = [member.name for member in array.type]

@@ -7,6 +7,7 @@ from zoneinfo import ZoneInfo
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from rtd.codecs.casting.epochs import EPOCH_COUNT, NAME_THE_UNIT, TICKS_PER_SECOND, digits_kept, too_precise
 from rtd.codecs.casting.spelling import Spelling, UnreadableError, read_distinct, read_plain
 from rtd.codecs.remedies import Remedy
 from rtd.format.types import DataType, stored_type
@@ -14,7 +15,6 @@ from rtd.format.types import DataType, stored_type
 NO_ZONE = "has no time zone, but the column holds instants", Remedy("names the zone of such values", time_zone=...)
 HAS_ZONE = "has a time zone, but the column has none", Remedy("names the column's zone", time_zone=...)
 NOT_MIDNIGHT = "has a time of day, which DATE would lose"
-TICKS_PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 
 _MONTH_NAMES = "january february march april may june july august september october november december"
 _MONTHS = {name[:n]: month for month, name in enumerate(_MONTH_NAMES.split(), 1) for n in (3, 9)} | {"sept": 9}
@@ -41,6 +41,9 @@ _SECOND = timedelta(seconds=1)
 
 
 def read_temporal(texts: pa.Array, kind: DataType, spelling: Spelling) -> pa.Array:
+    if spelling.cut_digits and kind.root != "DATE":
+        kept = rf"[.,][0-9]{{{digits_kept(kind)}}}" if digits_kept(kind) else ""
+        texts = pc.replace_substring_regex(texts, rf"(:[0-9][0-9]{kept}){'' if kept else '[.,]'}[0-9]+", r"\1")
     # Arrow has no parser for times, and lets nanoseconds overflow.
     if kind.root != "TIME" and kind.precision <= 6 and (plain := read_plain(texts, kind.arrow)) is not None:
         return plain
@@ -50,7 +53,7 @@ def read_temporal(texts: pa.Array, kind: DataType, spelling: Spelling) -> pa.Arr
 
 
 def _settle_date_order(texts: pa.Array, spelling: Spelling) -> None:
-    if spelling.date_order is None:
+    if spelling.date_order is None and spelling.settles:
         for order, pattern in (("dmy", r"^(1[3-9]|[23]\d)[-/]\d"), ("mdy", r"^\d\d?[-/](1[3-9]|[23]\d)[-/]")):
             if pc.match_substring_regex(texts, pattern).true_count:
                 spelling.date_order = order
@@ -75,6 +78,8 @@ def _read_time(text: str, kind: DataType, spelling: Spelling) -> int:
 
 
 def _read_timestamp(text: str, kind: DataType, spelling: Spelling) -> int:
+    if re.match(EPOCH_COUNT, text):
+        raise UnreadableError("is not a date, but a number", NAME_THE_UNIT)
     moment, nanoseconds = _read_moment(text, spelling)
     try:
         if (moment.tzinfo is not None) != (kind.root == "TIMESTAMP_LTZ"):
@@ -102,15 +107,10 @@ def _change_zone(moment: datetime, spelling: Spelling) -> datetime:
 def _ticks(seconds: int, nanoseconds: int, kind: DataType) -> int:
     ticks, lost = divmod(seconds * 10**9 + nanoseconds, 10**9 // TICKS_PER_SECOND[kind.arrow.unit])
     if lost:
-        raise UnreadableError(too_precise(kind))
+        raise UnreadableError(*too_precise(kind))
     if not -(2**63) <= ticks < 2**63:
         raise UnreadableError("is out of range for nanoseconds")
     return ticks
-
-
-def too_precise(kind: DataType) -> str:
-    digits = min(kind.precision, 3) if kind.root == "TIME" else kind.precision
-    return f"has more than the {digits} digits after the second that the column keeps"
 
 
 def _read_moment(text: str, spelling: Spelling) -> tuple[datetime, int]:
@@ -140,7 +140,8 @@ def _read_day(parts: dict[str, str], spelling: Spelling) -> date:
             Remedy(f"reads it as {date(year, second, first)}", date_order="dmy"),
             Remedy(f"reads it as {date(year, first, second)}", date_order="mdy"),
         )
-    day, month_number = (first, second) if spelling.date_order == "dmy" else (second, first)
+    is_day_first = spelling.date_order == "dmy" if spelling.date_order else first > 12
+    day, month_number = (first, second) if is_day_first else (second, first)
     if spelling.date_order and month_number > 12:
         raise UnreadableError(
             f"is not a date: the column's order is {spelling.date_order}", Remedy("sets the order", date_order=...)

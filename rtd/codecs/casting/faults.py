@@ -62,17 +62,17 @@ def first_true(mask: pa.Array) -> int | None:
     return int(pc.indices_nonzero(mask)[0].as_py()) if mask.true_count else None
 
 
-def refuse_where(array: pa.Array, mask: pa.Array, problem: str) -> None:
+def refuse_where(array: pa.Array, mask: pa.Array, problem: str, *remedies: Remedy) -> None:
     if (index := first_true(mask)) is not None:
-        raise bad_value(array, index, problem)
+        raise bad_value(array, index, problem, *remedies)
 
 
-def cast_or_refuse(array: pa.Array, target: pa.DataType, problem: str) -> pa.Array:
+def cast_or_refuse(array: pa.Array, target: pa.DataType, problem: str, *remedies: Remedy) -> pa.Array:
     """Arrow's checked cast, which does not say where it failed: halving finds that out."""
     try:
         return array.cast(target)
     except pa.ArrowInvalid:
-        raise bad_value(array, first_failing(array, lambda part: part.cast(target)), problem) from None
+        raise bad_value(array, first_failing(array, lambda part: part.cast(target)), problem, *remedies) from None
 
 
 def first_failing(array: pa.Array, attempt: Callable[[pa.Array], object]) -> int:

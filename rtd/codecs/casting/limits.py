@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rtd.codecs.casting.dates import TICKS_PER_SECOND, too_precise
+from rtd.codecs.casting.epochs import TICKS_PER_SECOND, too_precise
 from rtd.codecs.casting.faults import refuse_where
 from rtd.format.types import TIMESTAMPS, DataType, stored_type
 
@@ -56,4 +56,4 @@ def _check_temporal(array: pa.Array, kind: DataType) -> None:
     ticks = array.view(stored_type(kind.arrow)).fill_null(0).to_numpy()
     outside = "is not a time of day" if kind.root == "TIME" else "is outside the years 1 to 9999"
     refuse_where(array, pa.array((ticks < low) | (ticks > high)), outside)
-    refuse_where(array, pa.array(ticks % step != 0), too_precise(kind))
+    refuse_where(array, pa.array(ticks % step != 0), *too_precise(kind))

@@ -39,7 +39,7 @@ _GRAMMARS = {".": _grammar(".", ","), ",": _grammar(",", ".")}
 def read_numbers(texts: pa.Array, kind: DataType, spelling: Spelling) -> pa.Array:
     if (numbers := _read_plain(texts, kind, spelling)) is not None:
         return numbers
-    _settle_decimal_mark(texts, spelling)
+    settle_decimal_mark(texts, spelling)
     return read_distinct(texts, kind.arrow, lambda text: _fit(read_number(text, spelling), kind))
 
 
@@ -66,13 +66,13 @@ def _read_plain(texts: pa.Array, kind: DataType, spelling: Spelling) -> pa.Array
         fits = rf"^-?(0|[0-9]{{{min(1, kind.precision - kind.scale)},{kind.precision - kind.scale}}})"
         fits += rf"(\.[0-9]{{0,{kind.scale}}})?$"
         numbers = read_plain(texts, kind.arrow) if all_match(texts, fits) else None
-    if numbers is not None and has_point:
+    if numbers is not None and has_point and spelling.settles:
         spelling.decimal = "."
     return numbers
 
 
-def _settle_decimal_mark(texts: pa.Array, spelling: Spelling) -> None:
-    if spelling.decimal is None:
+def settle_decimal_mark(texts: pa.Array, spelling: Spelling) -> None:
+    if spelling.decimal is None and spelling.settles:
         for text in texts.filter(pc.match_substring_regex(texts, "[.,]")).unique().to_pylist():
             readings = _readings(text)
             if len(readings) == 1:

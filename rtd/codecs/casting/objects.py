@@ -4,6 +4,7 @@ import base64
 import json
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from datetime import date, time
 from decimal import Decimal
 from itertools import chain
@@ -12,12 +13,15 @@ from uuid import UUID
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from rtd.codecs.casting.faults import BadValueError, show
 from rtd.codecs.casting.names import NameMatchError, match_names
 from rtd.codecs.casting.nesting import build_lists, build_maps, build_rows
+from rtd.codecs.casting.numbers import settle_decimal_mark
 from rtd.codecs.casting.scalars import cast_scalars
 from rtd.codecs.casting.spelling import Spelling
+from rtd.codecs.casting.text import NUMBERS
 from rtd.format.types import BINARIES, FLOATS, INTEGERS, TEXTS, DataType
 
 _NONE = type(None)
@@ -78,8 +82,17 @@ def cast_objects(values: Sequence[Any], kind: DataType, spelling: Spelling) -> p
         array = None
     if array is None:
         array = _as_texts(values, kind)
-        spelling = spelling if str in types else Spelling(decimal=".", time_zone=spelling.time_zone)
+        if str not in types:
+            spelling = replace(spelling, nulls=frozenset(), decimal=".")
+        elif kind.root in NUMBERS and types - {str, _NONE}:
+            array = _with_one_decimal_mark(array, pa.array([type(value) is str for value in values]), spelling)
     return cast_scalars(array, kind, spelling)
+
+
+def _with_one_decimal_mark(texts: pa.Array, was_text: pa.Array, spelling: Spelling) -> pa.Array:
+    """The number 1.234 must not become a thousand and more because a text beside it has a decimal comma."""
+    settle_decimal_mark(texts.filter(was_text), spelling)
+    return pc.if_else(was_text, texts, pc.replace_substring(texts, ".", ",")) if spelling.decimal == "," else texts
 
 
 def _as_texts(values: Sequence[Any], kind: DataType) -> pa.Array:

@@ -3,26 +3,33 @@
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rtd.codecs.casting.dates import HAS_ZONE, NO_ZONE, NOT_MIDNIGHT, TICKS_PER_SECOND, too_precise
+from rtd.codecs.casting.dates import HAS_ZONE, NO_ZONE, NOT_MIDNIGHT
+from rtd.codecs.casting.epochs import NAME_THE_UNIT, TICKS_PER_SECOND, cut_digits, read_epochs, too_precise
 from rtd.codecs.casting.faults import BadValueError, bad_value, cast_or_refuse, first_failing, first_true, refuse_where
 from rtd.codecs.casting.limits import check_limits
 from rtd.codecs.casting.spelling import Spelling
 from rtd.codecs.casting.text import NUMBERS, read_text
+from rtd.codecs.remedies import Remedy
 from rtd.format.types import FLOATS, INTEGERS, TEXTS, TIMESTAMPS, DataType
 
 _types = pa.types
 
 
 def cast_scalars(array: pa.Array, kind: DataType, spelling: Spelling) -> pa.Array:
+    cuts = spelling.cut_digits and kind.root in ("TIME", *TIMESTAMPS)
+    if cuts and (_types.is_timestamp(array.type) or _types.is_time(array.type)):
+        array = cut_digits(array, kind)
     if array.type != kind.arrow:
         array = _convert(array, kind, spelling)
+        if cuts:  # A count may have given digits that the unit holds, but not the precision.
+            array = cut_digits(array, kind)
     check_limits(array, kind)
     return array
 
 
-def wrong_type(array: pa.Array, kind: DataType) -> BadValueError:
+def wrong_type(array: pa.Array, kind: DataType, *remedies: Remedy) -> BadValueError:
     wanted = str(kind).removesuffix(" NOT NULL")
-    return bad_value(array, first_true(array.is_valid()) or 0, f"is {str(array.type)[:200]}, not {wanted}")
+    return bad_value(array, first_true(array.is_valid()) or 0, f"is {str(array.type)[:200]}, not {wanted}", *remedies)
 
 
 def _convert(array: pa.Array, kind: DataType, spelling: Spelling) -> pa.Array:
@@ -34,8 +41,12 @@ def _convert(array: pa.Array, kind: DataType, spelling: Spelling) -> pa.Array:
     if _types.is_integer(source) or _types.is_floating(source) or _types.is_decimal(source):
         if kind.root in NUMBERS or (kind.root == "BOOLEAN" and _types.is_integer(source)):
             return _convert_number(array, kind)
+        if kind.root in TIMESTAMPS and spelling.time_unit is None:
+            raise wrong_type(array, kind, NAME_THE_UNIT)
+        if kind.root in TIMESTAMPS:
+            return read_epochs(array.cast(pa.string()), kind, spelling)
     elif _types.is_time(source) and kind.root == "TIME":
-        return cast_or_refuse(array, kind.arrow, too_precise(kind))
+        return cast_or_refuse(array, kind.arrow, *too_precise(kind))
     elif (_types.is_timestamp(source) or _types.is_date(source)) and kind.root in ("DATE", *TIMESTAMPS):
         return _convert_moment(array, kind, spelling)
     raise wrong_type(array, kind)
@@ -71,8 +82,9 @@ def _convert_moment(array: pa.Array, kind: DataType, spelling: Spelling) -> pa.A
         refuse_where(array, pc.not_equal(pc.multiply(days, 86400), seconds), NOT_MIDNIGHT)
         refuse_where(array, pc.greater(pc.abs(days), 2**31 - 1), "is outside the years 1 to 9999")
         return days.cast(pa.int32()).view(pa.date32())
-    is_finer = TICKS_PER_SECOND[array.type.unit] > TICKS_PER_SECOND[kind.arrow.unit]
-    return cast_or_refuse(array, kind.arrow, too_precise(kind) if is_finer else "is out of range for the column")
+    if TICKS_PER_SECOND[array.type.unit] > TICKS_PER_SECOND[kind.arrow.unit]:
+        return cast_or_refuse(array, kind.arrow, *too_precise(kind))
+    return cast_or_refuse(array, kind.arrow, "is out of range for the column")
 
 
 def _change_zone(array: pa.Array, spelling: Spelling) -> pa.Array:

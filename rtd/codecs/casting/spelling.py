@@ -25,6 +25,10 @@ class Spelling:
     time_zone: str | None = None
     doubts_point: bool = False
     """Whether `1.234` may be a thousand and more, as in files with semicolons."""
+    time_unit: str | None = None
+    cut_digits: bool = False
+    settles: bool = True
+    """False where chance decides which rows are read together, so that no value may speak for another."""
 
 
 class UnreadableError(Exception):

@@ -6,9 +6,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rtd.codecs.casting.dates import read_temporal
+from rtd.codecs.casting.epochs import EPOCH_COUNT, read_epochs
 from rtd.codecs.casting.numbers import read_numbers
 from rtd.codecs.casting.spelling import Spelling, UnreadableError, read_distinct, text_bytes
-from rtd.format.types import BINARIES, FLOATS, INTEGERS, DataType
+from rtd.format.types import BINARIES, FLOATS, INTEGERS, TIMESTAMPS, DataType
 
 NUMBERS = (*INTEGERS, *FLOATS, "DECIMAL")
 
@@ -24,6 +25,10 @@ def read_text(texts: pa.Array, kind: DataType, spelling: Spelling) -> pa.Array:
         return read_numbers(texts, kind, spelling)
     if kind.root == "BOOLEAN":
         return read_distinct(texts, pa.bool_(), _read_boolean)
+    if kind.root in TIMESTAMPS and spelling.time_unit:
+        is_count = pc.match_substring_regex(texts, EPOCH_COUNT)
+        counted = read_epochs(pc.if_else(is_count, texts, None), kind, spelling)
+        return pc.coalesce(counted, read_temporal(pc.if_else(is_count, None, texts), kind, spelling))
     return read_temporal(texts, kind, spelling)
 
 

@@ -1,11 +1,13 @@
-"""What a user can say about text input. Each field is a flag of `rtd write` and a query parameter of the same name."""
+"""What a user can say about input, by a flag of `rtd write`, a query parameter or an argument in Python."""
 
 import codecs
-from collections.abc import Mapping
-from dataclasses import dataclass, fields
-from typing import Any
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from functools import cached_property
+from typing import Any, TypedDict, Unpack
 from zoneinfo import ZoneInfo
 
+from rtd.codecs.casting.epochs import TICKS_PER_SECOND
 from rtd.codecs.casting.faults import show
 from rtd.codecs.casting.spelling import Spelling
 from rtd.codecs.remedies import OptionError, Remedy
@@ -13,6 +15,18 @@ from rtd.errors import InvalidInputError
 
 # Python calls these text encodings, but no file is in them, and some take quadratic time.
 _NOT_CHARSETS = ("idna", "punycode", "unicode-escape", "raw-unicode-escape", "undefined", "utf-7")
+
+
+class ValueOptions(TypedDict, total=False):
+    """The options that concern values. The others concern the layout of a text file, which Python does not send."""
+
+    null: str | Sequence[str] | None
+    decimal: str | None
+    date_order: str | None
+    time_zone: str | None
+    time_unit: str | None
+    cut_digits: bool
+    ignore_unknown: bool
 
 
 @dataclass(frozen=True)
@@ -31,6 +45,11 @@ class ReadOptions:
     trim: bool = False
     no_quotes: bool = False
     ignore_unknown: bool = False
+    # The ID of an interrupted load depends on the repr, and must outlast an upgrade. So later fields stay out of it.
+    time_unit: str | None = field(default=None, repr=False)
+    cut_digits: bool = field(default=False, repr=False)
+    settles: bool = field(default=True, repr=False)
+    """As in `Spelling`. It is for rtd's own callers, and is no option."""
 
     def __post_init__(self) -> None:
         if self.delimiter in ("tab", "\\t"):
@@ -49,6 +68,25 @@ class ReadOptions:
             _check_encoding(self.encoding)
         if self.time_zone is not None:
             _check_time_zone(self.time_zone)
+        if not TICKS_PER_SECOND.keys() >= set(self.time_units.values()):
+            raise _bad_option("time_unit", self.time_unit, "s, ms, us or ns, as in ms or us,born=ms")
+
+    @cached_property
+    def time_units(self) -> dict[str, str]:
+        return units_by_column(self.time_unit)
+
+    def check_columns(self, names: Collection[str]) -> None:
+        for name in sorted(self.time_units.keys() - {"", *names}):
+            raise OptionError(f"there is no column {show(name)}", Remedy("takes the table's own names", time_unit=...))
+
+    @classmethod
+    def from_arguments(cls, **given: Unpack[ValueOptions]) -> "ReadOptions":
+        for name in sorted(given.keys() - ValueOptions.__annotations__.keys()):
+            raise TypeError(f"unexpected argument {name!r}; the options are {', '.join(ValueOptions.__annotations__)}")
+        values: dict[str, Any] = dict(given)
+        if (null := given.get("null")) is not None:
+            values["null"] = (null,) if isinstance(null, str) else tuple(null)
+        return cls(**values) if values else DEFAULT_OPTIONS
 
     @classmethod
     def from_query(cls, query: Mapping[str, Any]) -> "ReadOptions":
@@ -64,7 +102,7 @@ class ReadOptions:
                 if not (text.isascii() and text.isdigit() and len(text) < 10):
                     raise InvalidInputError(f"{name} takes a count, but got {show(text)}")
                 given[name] = int(text)
-            elif name in ("trim", "no-quotes", "ignore-unknown"):
+            elif name in ("trim", "no-quotes", "ignore-unknown", "cut-digits"):
                 if text.lower() not in ("", "true", "1", "false", "0"):
                     raise InvalidInputError(f"{name} takes true or false, but got {show(text)}")
                 given[name] = text.lower() not in ("false", "0")
@@ -72,8 +110,25 @@ class ReadOptions:
                 given[name] = text
         return cls(**{name.replace("-", "_"): value for name, value in given.items()}) if given else DEFAULT_OPTIONS
 
-    def spelling(self) -> Spelling:
-        return Spelling(frozenset(self.null or ()), self.decimal, self.date_order, self.time_zone)
+    def spelling(self, column: str = "") -> Spelling:
+        return Spelling(
+            frozenset(self.null or ()),
+            self.decimal,
+            self.date_order,
+            self.time_zone,
+            time_unit=self.time_unit_of(column),
+            cut_digits=self.cut_digits,
+            settles=self.settles,
+        )
+
+    def time_unit_of(self, column: str) -> str | None:
+        return self.time_units.get(column) or self.time_units.get("")
+
+
+def units_by_column(time_unit: str | None) -> dict[str, str]:
+    """Reads a text such as `us,born=ms`. The empty name stands for all other columns."""
+    items = () if time_unit is None else (item.rpartition("=") for item in time_unit.split(","))
+    return {column.strip(): unit.strip() for column, _, unit in items}
 
 
 def _bad_option(name: str, value: object, allowed: str) -> OptionError:
@@ -98,4 +153,4 @@ def _check_time_zone(name: str) -> None:
 
 
 DEFAULT_OPTIONS = ReadOptions()
-QUERY_NAMES = frozenset(field.name.replace("_", "-") for field in fields(ReadOptions))
+QUERY_NAMES = frozenset(option.name.replace("_", "-") for option in fields(ReadOptions)) - {"settles"}

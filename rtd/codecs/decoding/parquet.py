@@ -6,6 +6,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from rtd.codecs.casting.names import check_column_count
+from rtd.codecs.decoding.int96 import exact_unit
 from rtd.codecs.decoding.ipc import ARROW_ERRORS
 from rtd.codecs.decoding.pages import Pages, survey_pages
 from rtd.codecs.decoding.sizes import Allowance, is_flat, spend_and_validate
@@ -38,7 +39,10 @@ def _read(body: bytes, metadata: pq.FileMetaData, allowance: Allowance) -> Itera
     # so those come in batches too small to do harm.
     texts = [at for at, column in enumerate(columns) if column.physical_type == "BYTE_ARRAY" and at not in deltas]
     rows = max(1, min(_BATCH_ROWS, allowance.limit_bytes // max(1, sum(deltas.values()))))
-    file = pq.ParquetFile(pa.BufferReader(body), metadata=metadata, read_dictionary=texts)
+    unit = exact_unit(pa.BufferReader(body), metadata)
+    file = pq.ParquetFile(
+        pa.BufferReader(body), metadata=metadata, read_dictionary=texts, coerce_int96_timestamp_unit=unit
+    )
     for number in range(metadata.num_row_groups):
         pieces = file.iter_batches(rows, [number], use_threads=False) if deltas else _whole_group(file, number)
         for batch in pieces:

@@ -1,22 +1,24 @@
 """Runs of rows as readers find them, and as a table wants them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rtd.codecs.casting.faults import BadValueError, Place, bad_value, first_true
+from rtd.codecs.casting.faults import BadValueError, Place, bad_value, first_true, row_number
 from rtd.codecs.casting.names import NameMatchError, UnknownNameError, match_names
 from rtd.codecs.casting.objects import cast_objects
 from rtd.codecs.casting.spelling import TEXT_NULLS, Spelling
-from rtd.codecs.casting.tables import cast_column
+from rtd.codecs.casting.tables import cast_column, validated
 from rtd.codecs.casting.target import target_of
 from rtd.codecs.decoding.options import ReadOptions
 from rtd.codecs.remedies import OptionError, Remedy
 from rtd.errors import InvalidInputError
 from rtd.format.schema import TableSchema
+
+_PART_ROWS = 1 << 14
 
 
 @dataclass(frozen=True)
@@ -44,10 +46,27 @@ class Part:
         return ""
 
 
+def parts_of(schema: pa.Schema, batches: Iterable[pa.RecordBatch], options: ReadOptions) -> Iterator[Part]:
+    """Arrow data as parts. The first has no rows, so that the columns are checked even if no row follows."""
+    yield Part(schema.names, [pa.nulls(0, arrow) for arrow in schema.types], 0, row_number, options.spelling())
+    rows_before = 0
+    for batch in batches:
+        validated(batch, _counting_from(rows_before))
+        for start in range(0, batch.num_rows, _PART_ROWS):
+            piece = batch.slice(start, _PART_ROWS)
+            yield Part(schema.names, piece.columns, piece.num_rows, _counting_from(rows_before), options.spelling())
+            rows_before += piece.num_rows
+
+
+def _counting_from(rows_before: int) -> Place:
+    return lambda index: row_number(rows_before + index)
+
+
 class Caster:
     """Casts the parts of one input, holding each column to the conventions that its earlier values showed."""
 
     def __init__(self, schema: TableSchema, options: ReadOptions) -> None:
+        options.check_columns(schema.by_name)
         self._keys = schema.primary_keys
         self._types = target_of(schema).types
         self._options = options
@@ -69,7 +88,7 @@ class Caster:
     def _column(self, part: Part, name: str, position: int) -> pa.Array:
         values, kind = part.columns[position], self._types[name]
         if (spelling := self._spellings.get(name)) is None:
-            spelling = self._spellings[name] = replace(part.spelling)
+            spelling = self._spellings[name] = replace(part.spelling, time_unit=self._options.time_unit_of(name))
         try:
             if isinstance(values, list):
                 array = cast_objects(values, kind, spelling)

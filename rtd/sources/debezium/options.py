@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from rtd.codecs.casting.faults import show
 from rtd.codecs.decoding import ReadOptions
+from rtd.codecs.decoding.options import units_by_column
 from rtd.errors import InvalidInputError
 
 _UNITS = ("ms", "us", "ns")
@@ -39,9 +40,7 @@ class EventOptions:
 
     @cached_property
     def units(self) -> dict[str, str]:
-        """By column. The empty name stands for all others."""
-        items = () if self.time_unit is None else (item.rpartition("=") for item in self.time_unit.split(","))
-        return {column.strip(): unit.strip() for column, _, unit in items}
+        return units_by_column(self.time_unit)
 
     @classmethod
     def from_query(cls, query: Mapping[str, str]) -> Self:

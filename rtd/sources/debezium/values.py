@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from rtd.codecs.casting.arrays import cast_array
-from rtd.codecs.casting.dates import TICKS_PER_SECOND
+from rtd.codecs.casting.epochs import TICKS_PER_SECOND
 from rtd.codecs.casting.faults import BadValueError, bad_value, cast_or_refuse, refuse_where, show
 from rtd.codecs.casting.names import NameMatchError, match_names
 from rtd.codecs.casting.nesting import build_lists, build_maps, build_rows

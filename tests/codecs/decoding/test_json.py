@@ -101,3 +101,9 @@ def test_rows_may_span_lines_and_blocks_and_lack_keys(indent, pad):
     expected = [{"amount": None, "note": None} | row for row in rows]
     for body in (json.dumps(rows, indent=indent), "\n".join(json.dumps(row, indent=indent) for row in rows)):
         assert decoded(body, media.JSON, EVENTS).to_pylist() == expected
+
+
+@pytest.mark.parametrize("options", [{}, {"decimal": ","}])
+def test_a_json_number_keeps_its_point_beside_texts_with_a_decimal_comma(options):
+    body = '{"n": 1.234} {"n": "1,5"} {"n": "1.234"} {"n": 2.5}'
+    assert decoded(body, media.JSON, schema_of(n="DOUBLE"), **options)["n"].to_pylist() == [1.234, 1.5, 1234, 2.5]
