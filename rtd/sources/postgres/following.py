@@ -9,7 +9,6 @@ from psycopg import sql
 from rtd.engine import Engine
 from rtd.errors import UnavailableError
 from rtd.sources.postgres.applying import Applier
-from rtd.sources.postgres.catalog import describe
 from rtd.sources.postgres.connection import Connection
 from rtd.sources.postgres.pgoutput import Changes, Decoder, feedback
 from rtd.sources.postgres.slot import Slot, format_lsn
@@ -100,8 +99,8 @@ class Follower:
         in_turn = cycle(self._targets)
         while True:
             for target in islice(in_turn, min(len(self._targets), _WATCHED_AT_ONCE)):
-                upstream = await describe(self._catalog, target.upstream.name)
-                target.check_upstream(upstream, is_published=await self._slot.publishes(upstream))
+                upstream, is_published = await self._slot.look_at(target.upstream.name)
+                target.check_upstream(upstream, is_published=is_published)
                 # A crash of PostgreSQL resets its statistics to zero.
                 if not upstream.has_identity and upstream.edits not in (edits[target], 0):
                     raise target.broken(NO_KEY)

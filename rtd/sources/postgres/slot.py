@@ -7,8 +7,9 @@ import anyio
 from psycopg import errors, sql
 
 from rtd.errors import InvalidInputError, UnsupportedError
-from rtd.sources.postgres.catalog import UpstreamTable
+from rtd.sources.postgres.catalog import UpstreamTable, describe
 from rtd.sources.postgres.connection import Connection, query
+from rtd.sources.postgres.settings import TableName
 
 _VERSION_MIN = 13
 _RELEASE_ATTEMPTS = 50
@@ -51,9 +52,15 @@ class Slot:
     async def log_end(self) -> int:
         return parse_lsn((await query(self._connection, "SELECT pg_current_wal_flush_lsn()::text AS lsn"))[0].lsn)
 
-    async def publishes(self, table: UpstreamTable) -> bool:
-        publication = self.publications[table.has_identity]
-        return bool(await query(self._connection, f"{_MEMBERS} AND prrelid = %s", [publication, table.oid]))
+    async def look_at(self, name: TableName) -> tuple[UpstreamTable, bool]:
+        """The table as it is now, and whether it is published."""
+        table = await describe(self._connection, name)
+        if await query(
+            self._connection, f"{_MEMBERS} AND prrelid = %s", [self.publications[table.has_identity], table.oid]
+        ):
+            return table, True
+        # If it was dropped or replaced between the two queries, that is the cause to report.
+        return await describe(self._connection, name), False
 
     async def publish(self, tables: Sequence[UpstreamTable], *, rehearse: bool = False) -> None:
         """Make the publications hold these tables and no others. Any that an administrator made is used as it is."""

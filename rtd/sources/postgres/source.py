@@ -75,7 +75,8 @@ class PostgresSource(Source[PostgresSettings]):
             await target.load()
         await self._check_slot(slot, [target for target in targets if target.is_copied])
         for target in targets:
-            target.check_upstream(target.upstream, is_published=await slot.publishes(target.upstream))
+            upstream, is_published = await slot.look_at(target.upstream.name)
+            target.check_upstream(upstream, is_published=is_published)
             if not target.is_copied:
                 target.check_definition(await fields_of(catalog, target.upstream.columns))
         return targets
