@@ -1,5 +1,8 @@
 """The command that loads files."""
 
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from enum import StrEnum
 from typing import Annotated, Any
@@ -27,6 +30,23 @@ class InputFormat(StrEnum):
 
 def _valued(metavar: str, help: str, *flags: str) -> Any:
     return Option(*flags, metavar=metavar, help=help, show_default=False)
+
+
+class _NoPandas:
+    def find_spec(self, name: str, *_: object, **__: object) -> None:
+        if name == "pandas":
+            raise ModuleNotFoundError("a load has no use for pandas")
+
+
+@contextmanager
+def _without_pandas() -> Iterator[None]:
+    """If pandas is installed, Arrow imports it just to see that a list is no Series. That takes a third of a second."""
+    finder = _NoPandas()
+    sys.meta_path.insert(0, finder)
+    try:
+        yield
+    finally:
+        sys.meta_path.remove(finder)
 
 
 def write(
@@ -106,5 +126,5 @@ def write(
         load = EventLoad(table, options, format.media_type, False, load.creation, event_options, url)
     elif given := event_options.to_query():
         raise InvalidInputError(f"--{min(given)} needs --format debezium")
-    with open_database(url) as db:
+    with _without_pandas(), open_database(url) as db:
         load.run(db, files or ["-"], resume)

@@ -1,3 +1,4 @@
+import pandas  # noqa: F401 - `rtd write` runs in this process too, and would make Arrow think that there is no pandas.
 import pytest
 
 import rtd

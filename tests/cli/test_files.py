@@ -22,9 +22,9 @@ def read(data, name="input"):
     return pa.Table.from_batches(map(caster.cast, read_parts(io.BytesIO(data), name, SCHEMA, ReadOptions())))
 
 
-def survey_of(text, **options):
-    survey = Survey()
-    for part in read_parts(io.BytesIO(text.encode()), "input", None, ReadOptions(**options)):
+def survey_of(text, exact=(), **options):
+    survey = Survey(exact=exact)
+    for part in read_parts(io.BytesIO(text.encode()), "input", survey, ReadOptions(**options)):
         survey.see(part)
     return survey
 
@@ -107,7 +107,7 @@ def test_inference_sees_the_last_line_and_says_why_a_column_is_text():
 
 
 def test_a_key_is_never_a_float():
-    assert str(survey_of("a\n1.25\n").fields(exact=["A"])[0].type) == "DECIMAL(38, 2)"
+    assert str(survey_of("a\n1.25\n", exact=["A"]).fields()[0].type) == "DECIMAL(38, 2)"
 
 
 def test_json_types_are_inferred_at_every_depth():

@@ -6,6 +6,7 @@ Events are checked here but sent as they are, since only the daemon can fill a p
 import asyncio
 import re
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -15,7 +16,7 @@ from rtd.cli.loading.creation import Creation
 from rtd.cli.loading.inputs import Input
 from rtd.cli.loading.load import Load
 from rtd.cli.loading.sending import Write
-from rtd.cli.loading.spool import Spool
+from rtd.cli.loading.spool import Spool, open_spool
 from rtd.client.blocking import BlockingTable
 from rtd.client.connection import Encoded, Query
 from rtd.client.http import HttpTransport, connection_to, table_path
@@ -45,7 +46,13 @@ class EventLoad(Load):
     event_options: EventOptions
     url: str | None
 
-    def _infer(self, creation: Creation, inputs: Sequence[Input]) -> TableDefinition:
+    def _infer_and_check(
+        self, creation: Creation, inputs: Sequence[Input], spools: ExitStack
+    ) -> tuple[TableDefinition, Spool]:
+        definition = self._declared(creation, inputs)
+        return definition, self._check(inputs, definition.to_schema("", 0), spools)
+
+    def _declared(self, creation: Creation, inputs: Sequence[Input]) -> TableDefinition:
         types = {name: parse_type(spelling) for name, spelling in creation.types.items()}
         for source in inputs:
             with source.events("Looking at") as blocks:
@@ -60,10 +67,13 @@ class EventLoad(Load):
                 return replace(creation, key=creation.key or key or ()).definition(fields)
         raise InvalidInputError("no event has a row, so the table's columns cannot be known")
 
-    def _layout(self, schema: TableSchema) -> pa.Schema:
-        return _LAYOUT
+    def _check(self, inputs: Sequence[Input], schema: TableSchema, spools: ExitStack) -> Spool:
+        spool = spools.enter_context(open_spool(_LAYOUT))
+        for source in inputs:
+            self._check_events(source, schema, spool)
+        return spool
 
-    def _check(self, source: Input, schema: TableSchema, spool: Spool) -> None:
+    def _check_events(self, source: Input, schema: TableSchema, spool: Spool) -> None:
         decoder, held = Decoder(schema, self.event_options), pa.RecordBatch.from_pylist([], _LAYOUT)
         with source.events("Checking") as blocks:
             for records in blocks:

@@ -10,6 +10,7 @@ from pathlib import PurePath
 import pyarrow as pa
 
 from rtd.codecs import media
+from rtd.codecs.decoding.inference import Survey
 from rtd.codecs.decoding.ipc import ARROW_ERRORS, CUT_SHORT, END_OF_STREAM
 from rtd.codecs.decoding.options import ReadOptions
 from rtd.codecs.decoding.parts import Part, parts_of
@@ -35,7 +36,11 @@ _JSON_START = re.compile(r'\ufeff?\s*(\{\s*["}]|\[\s*(\{\s*["}]|\]\s*$))')
 
 
 def read_parts(
-    file: io.BufferedIOBase, name: str, schema: TableSchema | None, options: ReadOptions, media_type: str | None = None
+    file: io.BufferedIOBase,
+    name: str,
+    columns: TableSchema | Survey,
+    options: ReadOptions,
+    media_type: str | None = None,
 ) -> Iterator[Part]:
     """Read a seekable file from its start. Without a media type, its content decides, and then its name."""
     file.seek(0)
@@ -45,7 +50,7 @@ def read_parts(
     head = next(blocks, b"")
     media_type = media_type or _detect(head, name, options)
     if media_type not in (media.ARROW, media.PARQUET):
-        yield from read_text(chain([head], blocks), media_type, schema, options)
+        yield from read_text(chain([head], blocks), media_type, columns, options)
     elif compression is None:
         yield from _read_binary(file, media_type, options)
     else:

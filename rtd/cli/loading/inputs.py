@@ -7,6 +7,7 @@ import stat
 import sys
 import tempfile
 from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from hashlib import file_digest, sha256
@@ -14,7 +15,7 @@ from typing import TypeVar
 
 from rtd.cli.loading.display import progress_bar
 from rtd.cli.loading.files import read_parts
-from rtd.codecs.decoding import Part, ReadOptions
+from rtd.codecs.decoding import Part, ReadOptions, Survey
 from rtd.codecs.decoding.streams import blocks_of, compression_of
 from rtd.codecs.remedies import placed
 from rtd.errors import InvalidInputError
@@ -41,13 +42,16 @@ class Input:
             with open(self.name, "rb") as file:
                 yield file
 
-    def read(self, doing: str, schema: TableSchema | None, use: Callable[[Part], None]) -> None:
-        """Give every part to `use`."""
-        with self._reading(
-            doing, lambda file: read_parts(file, self.name, schema, self.options, self.media_type)
-        ) as parts:
-            for part in parts:
-                use(part)
+    def parts(self, doing: str, columns: TableSchema | Survey) -> AbstractContextManager[Iterator[Part]]:
+        """The rows for a table that exists, or for a survey, which has seen each part by the time that it is given."""
+
+        def read(file: io.BufferedIOBase) -> Iterator[Part]:
+            for part in read_parts(file, self.name, columns, self.options, self.media_type):
+                if isinstance(columns, Survey):
+                    columns.see(part)
+                yield part
+
+        return self._reading(doing, read)
 
     def events(self, doing: str) -> AbstractContextManager[Iterator[Records]]:
         def read(file: io.BufferedIOBase) -> Iterator[Records]:
@@ -60,7 +64,7 @@ class Input:
 
     @contextmanager
     def _reading(self, doing: str, read: Callable[[io.BufferedIOBase], Iterator[T]]) -> Iterator[Iterator[T]]:
-        """Shows progress. Errors in the block, too, get the file's name."""
+        """Reads in a thread, and shows progress. Errors in the block, too, get the file's name."""
         with self._open() as file, progress_bar(f"{doing} {self.name}", file.seek(0, os.SEEK_END)) as show:
 
             def pieces() -> Generator[T]:
@@ -69,14 +73,28 @@ class Input:
                     show(file.tell())
 
             try:
-                with closing(pieces()) as opened:
-                    yield opened
+                with closing(pieces()) as opened, read_ahead(opened) as ahead:
+                    yield ahead
             except InvalidInputError as error:
                 raise placed(error, self.name) from None
 
     def digest(self) -> bytes:
         with self._open() as file:
             return file_digest(file, sha256).digest()
+
+
+@contextmanager
+def read_ahead(items: Iterator[T]) -> Iterator[Iterator[T]]:
+    """The same items, of which a thread makes the next while the caller works on this one. None may be `None`."""
+    with ThreadPoolExecutor(1, "rtd-read") as thread:
+
+        def ahead() -> Iterator[T]:
+            coming = thread.submit(next, items, None)
+            while (item := coming.result()) is not None:
+                coming = thread.submit(next, items, None)
+                yield item
+
+        yield ahead()
 
 
 @contextmanager

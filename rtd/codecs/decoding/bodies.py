@@ -114,13 +114,13 @@ def _decode_text(
         allowance.check(batch.num_rows * target_of(schema).row_bytes)
         return pa.Table.from_batches([batch])
 
-    def parts(known: TableSchema | None) -> Iterable[Part]:
+    def parts(columns: TableSchema | Survey) -> Iterable[Part]:
         blocks = (body[start : start + BLOCK_BYTES] for start in range(0, len(body), BLOCK_BYTES))
-        return read_text(blocks, media_type, known, options)
+        return read_text(blocks, media_type, columns, options)
 
     if schema is None:
-        survey = Survey()
-        for part in parts(None):
+        survey = Survey(reads_digits=True)
+        for part in parts(survey):
             survey.see(part)
         fields = survey.fields()
         schema = TableSchema(0, fields, len(fields), (), (), {})

@@ -56,6 +56,15 @@ class Digits:
     fit_double: bool = True
     are_floats: bool = False
     """Whether any has an exponent or is not finite."""
+    are_all_seen: bool = True
+    """False once numbers have been passed over of which it is only known that doubles hold them."""
+
+    def see_integers(self, integers: pa.Array) -> None:
+        extremes = pc.min_max(integers).as_py()
+        length = len(str(max(-extremes["min"], extremes["max"])))
+        self.whole = max(self.whole, length)
+        if length > _EXACT_DIGITS and self.fit_double:
+            self.fit_double = are_doubles(integers.drop_null().cast(pa.string()))
 
     def see(self, texts: pa.Array) -> None:
         floats = pc.match_substring_regex(texts, "[eEnN]")
@@ -70,8 +79,7 @@ class Digits:
         self.whole = max(self.whole, int(points.max()), int(lengths[points < 0].max(initial=0)))
         self.scale = max(self.scale, int((lengths - points - 1)[points >= 0].max(initial=0)))
         if self.fit_double and len(long := texts.filter(pa.array(lengths > _EXACT_DIGITS))):
-            changed = long.filter(pc.not_equal(long.cast(pa.float64()).cast(pa.string()), long))
-            self.fit_double = all(Decimal(repr(float(text))) == Decimal(text) for text in changed.to_pylist())
+            self.fit_double = are_doubles(long)
 
     def type(self, *, exact: bool) -> DataType | None:
         if self.fit_bigint:
@@ -81,6 +89,18 @@ class Digits:
         if self.scale and self.fit_double and not exact:
             return DataType("DOUBLE")
         return DataType("DECIMAL", precision=38, scale=self.scale) if self.whole + self.scale <= 38 else None
+
+
+def are_doubles(numbers: pa.Array) -> bool:
+    """Whether each of these texts is the shortest spelling of a double, but for trailing zeros."""
+    changed = numbers.filter(pc.not_equal(numbers.cast(pa.float64()).cast(pa.string()), numbers))
+    return all(Decimal(repr(float(text))) == Decimal(text) for text in changed.to_pylist())
+
+
+def plain_integers(texts: pa.Array) -> pa.Array | None:
+    """The texts as integers, if each is just as a program would print it: no 007, no 0x1F and no spaces."""
+    integers = read_plain(texts, pa.int64())
+    return integers if integers is not None and integers.cast(pa.string()).equals(texts) else None
 
 
 def category_of_texts(texts: pa.Array, spelling: Spelling, delimiter: str | None, digits: Digits) -> Category | None:

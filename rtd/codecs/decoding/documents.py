@@ -2,19 +2,20 @@
 
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from enum import Enum, auto
 from typing import Any, NoReturn
+
+import pyarrow as pa
 
 from rtd.codecs.casting.faults import Place, show
 from rtd.codecs.casting.names import check_column_count
 from rtd.codecs.casting.objects import JSON_DECODER, names_of
 from rtd.codecs.decoding.options import ReadOptions
 from rtd.codecs.decoding.parts import Part
-from rtd.codecs.decoding.plain_json import parse_objects
 from rtd.codecs.decoding.streams import TextWindow, count_lines
 from rtd.errors import InvalidInputError, TooLargeError
-from rtd.format.types import NESTING_MAX, DataType
+from rtd.format.types import NESTING_MAX
 from rtd.units import KIB
 
 _PART_ROWS_MAX = 4096
@@ -40,13 +41,19 @@ _AFTER_MARK = {
 _IN_ARRAY = (_Expect.FIRST_ELEMENT, _Expect.ELEMENT, _Expect.COMMA)
 
 
-def read_documents(window: TextWindow, types: Mapping[str, DataType] | None, options: ReadOptions) -> Iterator[Part]:
-    return _Reader(window, types, options).parts()
+Parse = Callable[[str], pa.RecordBatch | None]
+"""Reads objects with commas between them as columns, or leaves them to Python's parser."""
+
+
+def read_documents(window: TextWindow, parse: Parse, options: ReadOptions) -> Iterator[Part]:
+    return _Reader(window, parse, options).parts()
 
 
 class _Reader:
-    def __init__(self, window: TextWindow, types: Mapping[str, DataType] | None, options: ReadOptions) -> None:
-        self._window, self._types, self._options = window, types, options
+    def __init__(self, window: TextWindow, parse: Parse, options: ReadOptions) -> None:
+        self._window = window
+        self._parse = parse
+        self._options = options
         self._expect = _Expect.START
         self._rows_before = 0
 
@@ -64,7 +71,7 @@ class _Reader:
     def _by_arrow(self) -> Iterator[Part]:
         """The window's whole objects in one go, if they are plain enough."""
         window, text = self._window, self._window.text
-        if len(text) < _ARROW_CHARS_MIN or self._types is None or (start := text.find("{")) < 0:
+        if len(text) < _ARROW_CHARS_MIN or (start := text.find("{")) < 0:
             return
         expect: _Expect | None = self._expect
         for mark in _NOT_SPACE.findall(text, 0, start):
@@ -80,12 +87,12 @@ class _Reader:
             objects, lines = objects.replace("\n{", ",\n{"), objects.count("\n{") + 1
         else:
             return
-        batch = parse_objects(objects, self._types) if objects else None
+        batch = self._parse(objects) if objects else None
         if batch is not None and lines in (None, batch.num_rows):
             place = self._place(lambda index: _start_of(text, start, index), batch.num_rows, lines is None)
             window.take(end)
             self._expect = expect
-            yield Part(batch.schema.names, batch.columns, batch.num_rows, place, self._options.spelling())
+            yield Part(batch.schema.names, batch.columns, batch.num_rows, place, self._options.spelling(), is_json=True)
 
     def _by_python(self) -> Iterator[Part]:
         text, position = self._window.text, 0
@@ -139,7 +146,7 @@ class _Reader:
         check_column_count(len(names))
         place = self._place(starts.__getitem__, len(rows), self._expect is not _Expect.OBJECT)
         columns = [[row.get(name) for row in rows] for name in names]
-        return Part(names, columns, len(rows), place, self._options.spelling())
+        return Part(names, columns, len(rows), place, self._options.spelling(), is_json=True)
 
     def _place(self, start_of: Callable[[int], int], rows: int, in_array: bool) -> Place:
         text, first_line, first_row = self._window.text, self._window.line, self._rows_before + 1

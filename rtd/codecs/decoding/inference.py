@@ -11,15 +11,18 @@ from rtd.codecs.casting.arrays import plain
 from rtd.codecs.casting.faults import show
 from rtd.codecs.casting.names import NameMatchError, check_column_count, fold, match_names
 from rtd.codecs.casting.objects import JsonNumber
-from rtd.codecs.casting.spelling import Spelling
-from rtd.codecs.decoding.categories import Category, Digits, category_of_texts, first_odd_one, widest
+from rtd.codecs.casting.spelling import VALUE_NULLS, Spelling, read_plain
+from rtd.codecs.decoding.categories import Category, Digits, category_of_texts, first_odd_one, plain_integers, widest
 from rtd.codecs.decoding.parts import Part
+from rtd.codecs.decoding.plain_json import may_have_lost_digits, parse_objects
 from rtd.codecs.remedies import OptionError, Remedy
 from rtd.errors import InvalidInputError, TooLargeError, UnsupportedError
 from rtd.format.kinds import KIND_COLUMN
 from rtd.format.types import NESTING_MAX, DataType, Field, type_from_arrow
 
 _STRING = DataType("STRING")
+_MOMENTS = (Category.DATE, Category.TIMESTAMP, Category.INSTANT)
+_USUAL_NULLS = frozenset(VALUE_NULLS)
 _TYPES = {
     Category.BOOLEAN: DataType("BOOLEAN"),
     Category.DATE: DataType("DATE"),
@@ -40,8 +43,41 @@ class _Guess:
     members: "dict[str, _Guess] | None" = None
 
     def see_texts(self, texts: pa.Array, spelling: Spelling, delimiter: str | None) -> None:
-        if self.category is not Category.TEXT:
-            self.category = widest(self.category, category_of_texts(texts, spelling, delimiter, self.digits))
+        if self.category is Category.TEXT:
+            return
+        if self.category in _MOMENTS and read_plain(texts, _TYPES[self.category].arrow) is not None:
+            return
+        # The user may have named a number, such as -999, as a spelling of null.
+        if delimiter and spelling.nulls <= _USUAL_NULLS and (integers := plain_integers(texts)) is not None:
+            self._see_integers(integers)
+            return
+        self.category = widest(self.category, category_of_texts(texts, spelling, delimiter, self.digits))
+
+    def _see_integers(self, integers: pa.Array) -> None:
+        if integers.null_count < len(integers):
+            self.digits.see_integers(integers)
+            self.category = widest(self.category, Category.NUMBER)
+
+    def see_parsed(self, values: pa.Array, spelling: Spelling) -> None:
+        """JSON that Arrow has parsed as the type that this guess gave."""
+        if pa.types.is_string(values.type):
+            self.see_texts(values, spelling, None)
+        elif pa.types.is_integer(values.type):
+            self._see_integers(values)
+        elif pa.types.is_floating(values.type):
+            self.digits.are_all_seen = False
+        elif self.element is not None:
+            self.element.see_parsed(values.flatten(), spelling)
+        elif self.members:
+            for member, array in zip(values.type, values.flatten(), strict=True):
+                self.members[member.name].see_parsed(array, spelling)
+
+    @property
+    def is_conclusive(self) -> bool:
+        """A double needs no count of digits, but a number that is too long for one does."""
+        inner = [self.element] if self.element else (self.members or {}).values()
+        is_counted = self.digits.are_all_seen or self.digits.fit_double or self.category is not Category.NUMBER
+        return is_counted and all(guess.is_conclusive for guess in inner)
 
     def see_objects(self, values: list[Any], spelling: Spelling, depth: int) -> None:
         if depth > NESTING_MAX:
@@ -94,10 +130,20 @@ class _Guess:
 
 
 class Survey:
-    """Sees every part of the input, and then gives its columns. `fixed` are the types that the user chose."""
+    """Sees every part of the input, and then gives its columns. One thread at a time uses it.
 
-    def __init__(self, fixed: Mapping[str, DataType] | None = None) -> None:
+    `fixed` are the types that the user chose. The columns in `exact` are never DOUBLE, since a float cannot be a key.
+    With `reads_digits` it reads each JSON number as it is written, which is slow, and always conclusive.
+    """
+
+    def __init__(
+        self, fixed: Mapping[str, DataType] | None = None, exact: Collection[str] = (), *, reads_digits: bool = False
+    ) -> None:
         self._fixed = fixed or {}
+        self._exact = exact
+        self._reads_digits = reads_digits
+        self.first_fields: tuple[Field, ...] | None = None
+        """The columns as the first part showed them, or none if it made no table. Once set, any thread may read it."""
         self._guesses: dict[str, _Guess] = {}
         self.notes: list[str] = []
         """Why columns that look like something else are text."""
@@ -121,6 +167,33 @@ class Survey:
             if name not in self._fixed:
                 self._see_column(guess, name, column, part)
         check_column_count(len(self._guesses))
+        if self.first_fields is None:
+            self.first_fields = self._fields_so_far()
+
+    def _fields_so_far(self) -> tuple[Field, ...]:
+        try:
+            return self.fields()
+        except InvalidInputError:  # A later part may mend it. If none does, `fields` raises this at the end.
+            return ()
+
+    def parse_objects(self, text: str) -> pa.RecordBatch | None:
+        """JSON objects as columns, if Arrow can parse them as the types so far without hiding what would change one."""
+        if self._reads_digits:
+            return None
+        types = {field.name: field.type for field in self._fields_so_far()}
+        roots = {inner.root for name in types.keys() - self._fixed.keys() for inner in types[name].walk()}
+        # A type that the user chose under another spelling of the name is not one that this survey guessed.
+        if not types or "DECIMAL" in roots or not self._fixed.keys() <= types.keys():
+            return None
+        if KIND_COLUMN in self._guesses:
+            types[KIND_COLUMN] = _STRING
+        batch = parse_objects(text, types)
+        return None if batch is None or ("DOUBLE" in roots and may_have_lost_digits(text, batch)) else batch
+
+    @property
+    def is_conclusive(self) -> bool:
+        """If not, a survey that reads digits must see the input again."""
+        return all(guess.is_conclusive for guess in self._guesses.values())
 
     def _refuse_units(self, part: Part) -> None:
         """A second header line, such as one of units, would turn every column into text."""
@@ -140,6 +213,8 @@ class Survey:
     def _see_column(self, guess: _Guess, name: str, column: pa.Array | list[Any], part: Part) -> None:
         if isinstance(column, list):
             guess.see_objects(column, part.spelling, 0)
+        elif part.is_json:
+            guess.see_parsed(column, part.spelling)
         elif part.delimiter:
             before = guess.category
             guess.see_texts(column, part.spelling, part.delimiter)
@@ -153,14 +228,13 @@ class Survey:
             except (UnsupportedError, UnicodeError) as error:
                 raise UnsupportedError(f"column {show(name)}: {error}") from None
 
-    def fields(self, exact: Collection[str] = ()) -> tuple[Field, ...]:
-        """The columns in `exact` are never DOUBLE, since a float cannot be a key."""
+    def fields(self) -> tuple[Field, ...]:
         names = [name for name in self._guesses if name != KIND_COLUMN]
         if not names:
             raise InvalidInputError("the input has no columns to make a table of")
         chosen = list(self._fixed)
         fixed = {name: self._fixed[chosen[at]] for name, at in match_names(chosen, names).items()}
-        keys = match_names(list(dict.fromkeys(exact)), names)
+        keys = match_names(list(dict.fromkeys(self._exact)), names)
         return tuple(
             Field(at, name, fixed.get(name) or self._guesses[name].type(name, name in keys))
             for at, name in enumerate(names)

@@ -36,6 +36,8 @@ class Part:
     """Set for CSV and TSV, where every value arrives as text."""
     header_line: int | None = None
     quotes_all: bool = False
+    is_json: bool = False
+    """Then the types of its arrays are those that the parser was told to expect, and not the input's own."""
 
     def place_of_name(self, name: str) -> str:
         if self.header_line is not None:

@@ -3,18 +3,22 @@
 It is many times faster than Python's. Wherever the two could differ, it gives None and leaves the block to Python.
 """
 
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping
 
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.json
 
 from rtd.codecs.casting.spelling import any_match
+from rtd.codecs.decoding.categories import are_doubles
 from rtd.format.types import FLOATS, INTEGERS, DataType
 
 _CELLS_MAX = 1 << 22
 # Arrow's decimal parser wraps around on these.
 _RISKY_DECIMAL = r'[0-9.]{38}|[:,\[]\s*"?[-+]?[0-9.]+[eE][-+]?[0-9]+["\s,\]}]'
+# It may also match inside a string, which at worst leaves a block to Python.
+_LONG_NUMBER = r"[:,\[]\s*-?([0-9.]{16,})"
 
 
 def parse_objects(text: str, types: Mapping[str, DataType]) -> pa.RecordBatch | None:
@@ -42,6 +46,17 @@ def parse_objects(text: str, types: Mapping[str, DataType]) -> pa.RecordBatch | 
     return pa.RecordBatch.from_struct_array(rows)
 
 
+def may_have_lost_digits(text: str, parsed: pa.RecordBatch) -> bool:
+    """Whether a number in the text may have had more digits than the double that was made of it."""
+    if any(pc.greater_equal(pc.abs(doubles), 1e15).true_count for doubles in _doubles(parsed.to_struct_array())):
+        return True
+    if not any_match([text], _LONG_NUMBER):
+        return False
+    # Integers that are this long were in other columns, or the test above would have found them.
+    numbers = pa.array(re.findall(_LONG_NUMBER, text), pa.string())
+    return not are_doubles(numbers.filter(pc.match_substring_regex(numbers, r"^[0-9]+\.[0-9]+$")))
+
+
 def _as_parsed(kind: DataType) -> pa.DataType:
     if kind.root == "ARRAY":
         return pa.list_(_as_parsed(kind.children[0].type))
@@ -56,8 +71,14 @@ def _as_parsed(kind: DataType) -> pa.DataType:
 
 def has_infinity(array: pa.Array) -> bool:
     """It may have been a number too large for a double."""
+    return any(pc.is_inf(doubles).true_count for doubles in _doubles(array))
+
+
+def _doubles(array: pa.Array) -> Iterator[pa.Array]:
     if pa.types.is_struct(array.type):
-        return any(map(has_infinity, array.flatten()))
-    if pa.types.is_list(array.type):
-        return has_infinity(array.values)
-    return bool(pa.types.is_floating(array.type) and pc.is_inf(array).true_count)
+        for member in array.flatten():
+            yield from _doubles(member)
+    elif pa.types.is_list(array.type):
+        yield from _doubles(array.values)
+    elif pa.types.is_floating(array.type):
+        yield array
