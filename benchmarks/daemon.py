@@ -33,8 +33,9 @@ class Served:
 
     @property
     def peak_mib(self) -> float:
-        """The kernel's own high-water mark of resident memory, which no sampling could miss."""
-        return int(re.findall(r"VmHWM:\s*(\d+) kB", Path(f"/proc/{self.pid}/status").read_text())[0]) / 1024
+        if (peak_mib := peak_mib_of(self.pid)) is None:
+            raise RuntimeError("rtd serve has ended")
+        return peak_mib
 
     @property
     def cpu_s(self) -> float:
@@ -68,6 +69,12 @@ class Served:
     def _cpu_ticks(self) -> int:
         user, system = Path(f"/proc/{self.pid}/stat").read_text().rpartition(")")[2].split()[11:13]
         return int(user) + int(system)
+
+
+def peak_mib_of(pid: int) -> float | None:
+    """The kernel's own high-water mark of resident memory, or None if the process is ending."""
+    found = re.search(r"VmHWM:\s*(\d+) kB", Path(f"/proc/{pid}/status").read_text())
+    return int(found[1]) / 1024 if found else None
 
 
 def baseline() -> Release:

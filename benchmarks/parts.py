@@ -24,6 +24,7 @@ from benchmarks import (
     reads,
     s3,
     small_requests,
+    text_files,
     writes,
 )
 from benchmarks.orders import Key
@@ -43,6 +44,7 @@ SPEED_PARTS = (
     "lookups",
     "sizes",
     "tenfold",
+    "text",
     "s3",
     "trickle",
     "idle",
@@ -112,6 +114,8 @@ def _measurements(run: Run, peer_names: Sequence[str], figures: Figures) -> Iter
         ("requests", "small requests", small_requests.small_requests),
         ("lookups", "lookups", reads.lookups),
         ("sizes", "three sizes", writes.acknowledgements),
+        ("text", "CSV", partial(text_files.load, form="csv")),
+        ("text", "JSON Lines", partial(text_files.load, form="json")),
         ("s3", "S3", s3.s3),
         ("tenfold", "streamed scan", reads.streamed_scan),
         ("tenfold", "ten times the table", writes.tenfold),

@@ -53,6 +53,16 @@ def _peak(measure: str, figure: str, budget_mib: int) -> Line:
     return Line(measure, figure, target=("≤", budget_mib + _OVERHEAD_MIB))
 
 
+def _loading(name: str, form: str) -> tuple[Line, ...]:
+    seconds = f"{form}_load_s"
+    peak = f"{form}_load_peak_mib"
+    return (
+        _versus(f"Loading {name}", seconds, "duckdb", ("≤", 5)),
+        Line(f"Ten times the {name}", f"tenfold.{seconds}", f"rtd.{seconds}", "base size", ("≤", 12)),
+        Line(f"Ten times the {name}: peak memory", f"tenfold.{peak}", f"rtd.{peak}", "base size", ("≤", 1.2)),
+    )
+
+
 LINES = (
     _versus("Upserts", "upserts_per_s", "lance", ("≥", 2)),
     _versus("Upserts", "upserts_per_s", "clickhouse", ("≥", 2)),
@@ -100,6 +110,8 @@ LINES = (
     Line("Ten times: upserts", "tenfold.upserts_per_s", "rtd.upserts_per_s", "base size", ("≥", 0.5)),
     Line("Ten times: streamed scan", "tenfold.streamed_scan_s", "rtd.streamed_scan_s", "base size", ("≤", 12)),
     _peak("Ten times: peak memory", "tenfold.peak_mib", 1024),
+    *_loading("CSV", "csv"),
+    *_loading("JSON Lines", "json"),
     Line("S3: acknowledgement", "s3.ack_ms", "local.ack_ms", "local disk", ("≤", 1.1)),
     Line("S3: commit, large table", "s3.large_commit_requests", "s3.small_commit_requests", "small table", ("≤", 1.1)),
     Line("S3: commit, large table", "s3.large_commit_ms", "s3.small_commit_ms", "small table"),

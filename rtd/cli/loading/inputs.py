@@ -7,7 +7,6 @@ import stat
 import sys
 import tempfile
 from collections.abc import Callable, Generator, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from hashlib import file_digest, sha256
@@ -15,6 +14,7 @@ from typing import TypeVar
 
 from rtd.cli.loading.display import progress_bar
 from rtd.cli.loading.files import read_parts
+from rtd.cli.loading.threads import read_ahead
 from rtd.codecs.decoding import Part, ReadOptions, Survey
 from rtd.codecs.decoding.streams import blocks_of, compression_of
 from rtd.codecs.remedies import placed
@@ -81,20 +81,6 @@ class Input:
     def digest(self) -> bytes:
         with self._open() as file:
             return file_digest(file, sha256).digest()
-
-
-@contextmanager
-def read_ahead(items: Iterator[T]) -> Iterator[Iterator[T]]:
-    """The same items, of which a thread makes the next while the caller works on this one. None may be `None`."""
-    with ThreadPoolExecutor(1, "rtd-read") as thread:
-
-        def ahead() -> Iterator[T]:
-            coming = thread.submit(next, items, None)
-            while (item := coming.result()) is not None:
-                coming = thread.submit(next, items, None)
-                yield item
-
-        yield ahead()
 
 
 @contextmanager

@@ -16,6 +16,7 @@ import pyarrow as pa
 
 from rtd.cli.loading.display import count_rows, progress_bar, remark
 from rtd.cli.loading.spool import PART_BYTES, Spool
+from rtd.cli.loading.threads import read_ahead
 from rtd.client.blocking import BlockingTable
 from rtd.errors import ConflictError, InvalidInputError, RtdError, TooLargeError
 
@@ -65,9 +66,9 @@ def send(spool: Spool, write: Write, bookmark: Bookmark) -> None:
     if spool.size > PART_BYTES:  # A killed process has no last words.
         remark(f"sending {count_rows(spool.rows - bookmark.rows)}; if interrupted, add --resume {bookmark}")
     try:
-        with _terminate_as_interrupt(), progress_bar("Writing", spool.rows) as show:
+        with _terminate_as_interrupt(), progress_bar("Writing", spool.rows) as show, read_ahead(spool.parts()) as parts:
             end = 0
-            for part in spool.parts():
+            for part in parts:
                 end += part.num_rows
                 if end > bookmark.rows:
                     _send_part(part[bookmark.rows - end :], write, bookmark)

@@ -83,8 +83,9 @@ class _Reader:
             objects, lines = text[start:end], None
         elif expect in (_Expect.START, _Expect.OBJECT):
             end, expect = len(text) if window.is_last else text.rfind("\n") + 1, _Expect.OBJECT
-            objects = text[start:end].rstrip(" \t\r\n")
-            objects, lines = objects.replace("\n{", ",\n{"), objects.count("\n{") + 1
+            plain = text[start:end].rstrip(" \t\r\n")
+            objects = plain.replace("\n{", ",\n{")
+            lines = len(objects) - len(plain) + 1
         else:
             return
         batch = self._parse(objects) if objects else None
