@@ -4,6 +4,7 @@ import bz2
 import codecs
 import gzip
 import io
+import json
 import lzma
 import re
 import sys
@@ -28,16 +29,11 @@ _MAGIC = re.compile(
     rb"(?P<gzip>\x1f\x8b)|(?P<zstd>\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18)|(?P<xz>\xfd7zXZ\0)"
     rb"|(?P<bzip2>BZh[1-9](?:1AY&SY|\x17rE8P\x90))"
 )
-_MARKS = (
-    (codecs.BOM_UTF8, "utf-8"),
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+_MARKED_CHARSETS = ("utf-8-sig", "utf-16", "utf-32")
 
 
 def compression_of(head: bytes) -> str | None:
+    """This is not left to xopen, which takes any text that starts with BZh for bzip2, and misses pzstd's files."""
     return match.lastgroup if (match := _MAGIC.match(head)) else None
 
 
@@ -62,16 +58,9 @@ def inflate(body: bytes, compression: str, limit_bytes: int) -> bytes:
 
 
 def charset_of(head: bytes, encoding: str | None) -> str:
-    """A byte-order mark knows best. Without one, UTF-16 shows by its zero bytes."""
-    for mark, charset in _MARKS:
-        if head.startswith(mark):
-            return charset
-    if encoding is None and b"\0" in (head := head[:8]):
-        if not any(head[1::2]) and all(head[::2]):
-            return "utf-16-le"
-        if not any(head[::2]) and all(head[1::2]):
-            return "utf-16-be"
-    return encoding or "utf-8"
+    """One of Unicode's encodings, or the one that the user names. Only a byte-order mark overrules the user."""
+    detected = json.detect_encoding(head)
+    return detected if encoding is None or detected in _MARKED_CHARSETS else encoding
 
 
 def count_lines(text: str) -> int:
@@ -127,6 +116,6 @@ class TextWindow:
         except UnicodeError:
             problem = "the input"
         raise OptionError(
-            f"{problem} is not {self._charset.upper()} text",
+            f"{problem} is not {self._charset.upper().removesuffix('-SIG')} text",
             Remedy("names the encoding, such as cp1252 for a Western spreadsheet", encoding=...),
         )
