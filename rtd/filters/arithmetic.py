@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from functools import partial
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -18,13 +17,13 @@ def calculate(operator: str, left: Node, right: Node) -> Node:
     kinds = (left.type, right.type)
     if any(map(pa.types.is_floating, kinds)) or operator == "/":
         kind = common_type(kinds) if any(map(pa.types.is_floating, kinds)) else pa.float64()
-        function = {**_KERNELS, "/": _divide, "%": _float_remainder}[operator]
+        function = {**_KERNELS, "/": _divide, "%": partial(_remainder, kind)}[operator]
         return call(function, kind, converted(left, kind), converted(right, kind))
     if all(map(pa.types.is_integer, kinds)):
         width = max(kind.bit_width for kind in kinds)
         if operator == "%":
             kind = common_type(kinds)
-            return call(_integer_remainder, kind, converted(left, kind), converted(right, kind))
+            return call(partial(_remainder, kind), kind, converted(left, kind), converted(right, kind))
         if width < 64:
             kind = {8: pa.int16(), 16: pa.int32(), 32: pa.int64()}[width]
             return call(_KERNELS[operator], kind, converted(left, kind), converted(right, kind))
@@ -39,12 +38,10 @@ def _calculate_decimal(operator: str, left: Node, right: Node) -> Node:
     else:
         scale = left_scale = right_scale = max(left_scale, right_scale)
         kind = decimal_type(max(left_whole, right_whole) + scale + 1, scale)
-    if operator == "%":  # Leave room for the quotient's fraction, and for multiplying back.
-        decimal_type(left_whole + scale + max(4, right_whole + scale + 2), 0)
-    sized = pa.decimal256 if operator == "%" or pa.types.is_decimal256(kind) else pa.decimal128
+    sized = pa.decimal256 if pa.types.is_decimal256(kind) else pa.decimal128
     left = converted(left, sized(left_whole + left_scale, left_scale))
     right = converted(right, sized(right_whole + right_scale, right_scale))
-    return call(partial(_decimal_remainder, kind) if operator == "%" else _KERNELS[operator], kind, left, right)
+    return call(partial(_remainder, kind) if operator == "%" else _KERNELS[operator], kind, left, right)
 
 
 def absolute(operand: Node) -> Node:
@@ -88,33 +85,5 @@ def _divide(left: Values, right: Values) -> Values:
     return pc.divide(left, _nonzero(right))
 
 
-def _integer_remainder(left: Values, right: Values) -> Values:
-    # The one quotient that overflows comes from dividing by -1, where any quotient leaves the same as 1 does.
-    right = pc.abs(_nonzero(right))
-    return pc.subtract(left, pc.multiply(pc.divide(left, right), right))
-
-
-def _float_remainder(left: Values, right: Values) -> Values:
-    right = _nonzero(right)
-    with np.errstate(all="ignore"):
-        result = np.fmod(*(_as_array(values).to_numpy(zero_copy_only=False) for values in (left, right)))
-    known = pc.and_(pc.is_valid(left), pc.is_valid(right))
-    remainder = pc.if_else(known, pa.array(result, left.type), pa.scalar(None, left.type))
-    return remainder[0] if isinstance(known, pa.Scalar) else remainder
-
-
-def _decimal_remainder(kind: pa.DataType, left: Values, right: Values) -> Values:
-    """Both sides have one scale, so this works on their unscaled integers."""
-    dividend, divisor = (_rescaled(values, 0) for values in (left, _nonzero(right)))
-    quotient = pc.cast(pc.divide(dividend, divisor), dividend.type, safe=False)
-    remainder = pc.subtract(dividend, pc.multiply(quotient, divisor))
-    return pc.cast(_rescaled(remainder, kind.scale), kind, safe=False)
-
-
-def _rescaled(values: Values, scale: int) -> Values:
-    moved = _as_array(values).view(pa.decimal256(values.type.precision, scale))
-    return moved[0] if isinstance(values, pa.Scalar) else moved
-
-
-def _as_array(values: Values) -> pa.Array:
-    return pa.repeat(values, 1) if isinstance(values, pa.Scalar) else values
+def _remainder(kind: pa.DataType, left: Values, right: Values) -> Values:
+    return pc.cast(pc.remainder(left, _nonzero(right)), kind)

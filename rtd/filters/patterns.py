@@ -15,6 +15,7 @@ _WILDCARDS = {"%": ".*", "_": "."}
 
 
 def like(operand: Node, pattern: str, escape: str, *, ignore_case: bool) -> Node:
+    """Arrow's own `match_like` gives wrong answers for some patterns with a backslash, so this builds the regex."""
     pieces = _split(pattern, escape)
     if ignore_case:
         operand = call(pc.utf8_lower, pa.string(), operand)
