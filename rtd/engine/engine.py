@@ -3,6 +3,7 @@
 import logging
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from typing import Any
 from weakref import WeakValueDictionary
 
 import anyio
@@ -14,7 +15,8 @@ from rtd.budget import Budget
 from rtd.engine import reporting
 from rtd.engine.monitor import BRIEFLY_S, Part
 from rtd.engine.ownership import Inherited, check_free
-from rtd.engine.reporting import TableStatistics
+from rtd.engine.reporting import KnownTable, TableStatistics
+from rtd.engine.roster import Roster
 from rtd.engine.running import RunningTable
 from rtd.engine.settings import EngineSettings
 from rtd.engine.shared import Shared
@@ -31,6 +33,7 @@ from rtd.errors import (
 from rtd.format.definition import TableDefinition
 from rtd.lake.catalog import Catalog, full_name
 from rtd.lake.storage import StorageFullError
+from rtd.lake.versions import VersionSet
 from rtd.runtime import Runtime
 from rtd.tasks import map_concurrently, task_group
 from rtd.wal import Disk, LogLimits, open_logs
@@ -100,6 +103,7 @@ class Engine:
         self._known: dict[str, RunningTable] = {}
         self._handles: dict[str, Table] = {}
         self._unopened: dict[str, str] = {}
+        self._roster = Roster()
         self._locks: WeakValueDictionary[str, anyio.Lock] = WeakValueDictionary()
         self._recovered = anyio.Event()
         self._is_stopping = False
@@ -131,19 +135,38 @@ class Engine:
     def statistics(self) -> list[TableStatistics]:
         return [reporting.statistics(running) for running in self._open_tables()]
 
+    async def describe_if_open(self, name: str) -> dict[str, Any] | None:
+        """A description from memory. It does not count as a use, so it neither opens a table nor keeps one open."""
+        running = self._find(name)
+        if running is None or isinstance(running.state.lifecycle, Closed):
+            return None
+        return await reporting.describe(running)
+
+    @property
+    def is_listed(self) -> bool:
+        """Whether `list_tables` has succeeded in this run. Until then `known_tables` lacks those that nobody used."""
+        return self._roster.is_listed
+
+    def known_tables(self) -> list[KnownTable]:
+        """Open or not, without a request to storage. What others have made or dropped shows after `list_tables`."""
+        written = {name: running.monitor.counters.rows_written for name, running in self._known.items()}
+        unreadable = self._roster.unreadable
+        return [KnownTable(name, written.get(name, 0), unreadable.get(name)) for name in sorted(self._roster.names)]
+
     def _open_tables(self) -> list[RunningTable]:
         return [
             running for _, running in sorted(self._known.items()) if not isinstance(running.state.lifecycle, Closed)
         ]
 
     async def list_tables(self) -> list[str]:
-        return sorted(await self._catalog.names())
+        return sorted(await self._roster.relist(self._catalog.names))
 
     async def create_table(self, name: str, definition: TableDefinition) -> bool:
         """Whether the table is new. One that exists must be as the definition says."""
         name = full_name(name)
         async with self._lock(name):
             created = await self._catalog.create(name, definition)
+            self._roster.note_present(name)
             if created and name in self._known:
                 await self._known[name].abort(Dropped(by_another=True))
             return created
@@ -174,6 +197,8 @@ class Engine:
             if running:
                 await running.abort(Dropped(by_another=False))
             await self._catalog.begin_drop(name)
+            self._roster.note_gone(name)
+            self._unopened.pop(name, None)
             await self._logs.remove(name)
         await self._catalog.finish_drop(name)
         await self._logs.finish_drop(name)
@@ -200,12 +225,26 @@ class Engine:
             with suppress(NotFoundError):  # It was dropped while it was closed, and the name may be a new table's.
                 await self._handles[name].describe()
         if name not in self._known:
-            versions = await self._catalog.open(name)
+            versions = await self._load(name)
             if self._is_stopping:
                 raise UnavailableError("the daemon is stopping")
             self._known[name] = RunningTable(versions, self._shared, self._tasks, self._forget)
             self._handles[name] = Table(self._known[name])
         return self._known[name]
+
+    async def _load(self, name: str) -> VersionSet:
+        try:
+            versions = await self._catalog.open(name)
+        except NotFoundError:
+            self._roster.note_gone(name)
+            raise
+        except RtdError as error:
+            # While storage is down, a misspelt name fails just as a table does.
+            if name in self._roster.names or not isinstance(error, UnavailableError):
+                self._roster.note_unreadable(name, str(error))
+            raise
+        self._roster.note_present(name)
+        return versions
 
     def _forget(self, running: RunningTable) -> None:
         del self._known[running.name]

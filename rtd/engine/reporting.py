@@ -15,6 +15,7 @@ from rtd.format.definition import column_json
 from rtd.format.manifests import DataFile
 from rtd.format.partitions import partition_folders
 from rtd.format.snapshot import Snapshot
+from rtd.lake.bucket_reader import count_from_metadata
 from rtd.lake.version import FLOOR_PROPERTY, OWNER_NAME_PROPERTY
 from rtd.realtime import StoreStatistics
 
@@ -36,6 +37,16 @@ class TableStatistics(Counters):
     files: int
     offset: int
     committed_offset: int
+
+
+@dataclass(frozen=True)
+class KnownTable:
+    """A table of the warehouse, which need not be open."""
+
+    name: str
+    rows_written: int
+    unreadable: str | None
+    """Why the last attempt to open it failed, if it did."""
 
 
 _STATE_NAMES = {Closed: "closed", Recovering: "recovering", Serving: "running", Failed: "failed"}
@@ -117,11 +128,33 @@ async def describe(running: RunningTable) -> dict[str, Any]:
         "memory": {
             name: getattr(figures, name) for name in ("building_rows", "building_bytes", "sealed_rows", "sealed_bytes")
         },
+        "live_rows": _live_rows(running),
+        "stored_rows": version.rows,
         "log_bytes": figures.log_bytes,
         "levels": _levels(file for bucket in version.buckets.values() for file in bucket.files),
         "buckets": [bucket_figures(bucket) for bucket in buckets[:_BUCKETS_SHOWN]],
         "bucket_count": len(buckets),
     }
+
+
+def _live_rows(running: RunningTable) -> int | None:
+    """How many rows a scan would give, or `None` if only reading the table can tell."""
+    session = running.state.session
+    if session is None:
+        return None
+    schema = running.versions.schema
+    version = running.versions.version
+    # Memory holds its rows for a moment after their commit, so its figures would count them twice.
+    uncommitted = max(0, session.watermark - version.offsets.end)
+    if uncommitted and schema.key_names:
+        return None  # Each of them may add, replace or delete a row.
+    total = uncommitted
+    for bucket in version.buckets.values():
+        rows = count_from_metadata(schema, bucket)
+        if rows is None:
+            return None
+        total += rows
+    return total
 
 
 def _levels(files: Iterable[DataFile]) -> list[dict[str, int]]:

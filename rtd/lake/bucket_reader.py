@@ -254,6 +254,20 @@ def chain_runs(files: Iterable[FileReader]) -> list[list[FileReader]]:
     return sorted(chains, key=lambda chain: chain[0].file.max_sequence)
 
 
+def count_from_metadata(schema: TableSchema, bucket: Bucket) -> int | None:
+    """The bucket's live rows. It is `None` if files must be merged, or a deletion vector's size was not recorded."""
+    is_base = _base_test(schema, bucket)
+    if not all(is_base(file) for file in bucket.files):
+        return None
+    stored = sum(file.rows for file in bucket.files)
+    if not schema.options.deletion_vectors:
+        return stored
+    vectors = [place for index in bucket.indexes for place in (index.ranges or {}).values()]
+    if any(place.dead_rows is None for place in vectors):
+        return None
+    return stored - sum(bucket.dead_rows.values())
+
+
 def _base_test(schema: TableSchema, bucket: Bucket) -> Callable[[DataFile], bool]:
     if not schema.key_names:
         return lambda file: True

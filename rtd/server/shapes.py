@@ -77,6 +77,8 @@ DESCRIPTION = record(
     read_only=nullable(TEXT),
     request_bytes_max=INTEGER,
     memory=record(building_rows=INTEGER, building_bytes=INTEGER, sealed_rows=INTEGER, sealed_bytes=INTEGER),
+    live_rows=nullable(INTEGER),
+    stored_rows=INTEGER,
     log_bytes=INTEGER,
     levels=_LEVELS,
     buckets=list_of(record(partition=TEXT, bucket=INTEGER, memory_rows=INTEGER, memory_bytes=INTEGER, levels=_LEVELS)),

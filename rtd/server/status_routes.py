@@ -2,6 +2,7 @@
 
 from dataclasses import asdict
 from importlib import metadata, resources
+from typing import Any
 
 from starlette.responses import Response
 
@@ -12,8 +13,8 @@ from rtd.server.call import Call
 from rtd.server.metrics import SHARES
 from rtd.server.openapi import describe_routes
 from rtd.server.replies import error_reply, json_reply
-from rtd.server.routing import Route
-from rtd.server.shapes import ANYTHING, BOOLEAN, INTEGER, SOURCE, TEXT, list_of, map_of, record
+from rtd.server.routing import Parameter, Route
+from rtd.server.shapes import ANYTHING, BOOLEAN, DESCRIPTION, INTEGER, SOURCE, TEXT, list_of, map_of, nullable, record
 
 VERSION = metadata.version("rtd-lake")
 
@@ -48,7 +49,11 @@ async def metrics(call: Call) -> Response:
 
 
 async def status(call: Call) -> Response:
-    engine, problems = call.service.engine, _problems(call)
+    """Everything here comes from memory, so that watching a daemon costs no request to storage."""
+    engine = call.service.engine
+    # This is the only wait. It comes first, so that all other figures are of one moment.
+    description = await _description(call)
+    problems = _problems(call)
     shares = {name: getattr(engine.budget, name) for name in SHARES}
     return json_reply(
         {
@@ -62,6 +67,9 @@ async def status(call: Call) -> Response:
             },
             "tables": [asdict(table) | {"problem": problems.get(table.name)} for table in engine.statistics()],
             "sources": call.service.sources.describe(),
+            "listed": engine.is_listed,
+            "known_tables": _known_tables(call),
+            "description": description,
         }
     )
 
@@ -86,6 +94,22 @@ def _problems(call: Call) -> dict[str, str]:
     return {name: call.service.redact(problem) for name, problem in call.service.engine.problems().items()}
 
 
+def _known_tables(call: Call) -> list[dict[str, Any]]:
+    return [
+        asdict(table) | {"unreadable": table.unreadable and call.service.redact(table.unreadable)}
+        for table in call.service.engine.known_tables()
+    ]
+
+
+async def _description(call: Call) -> dict[str, Any] | None:
+    if "table" not in call.query:
+        return None
+    description = await call.service.engine.describe_if_open(call.query["table"])
+    if description and description["problem"]:
+        description["problem"] = call.service.redact(description["problem"])
+    return description
+
+
 _STATUS = record(
     version=TEXT,
     ready=BOOLEAN,
@@ -93,6 +117,9 @@ _STATUS = record(
     memory=record(budget=INTEGER, cache=INTEGER, shares=map_of(record(used=INTEGER, limit=INTEGER))),
     tables=list_of(record(name=TEXT, state=TEXT)),
     sources=list_of(SOURCE),
+    listed=BOOLEAN,
+    known_tables=list_of(record(name=TEXT, rows_written=INTEGER, unreadable=nullable(TEXT))),
+    description=nullable(DESCRIPTION),
 )
 
 ROUTES = (
@@ -106,7 +133,15 @@ ROUTES = (
         gives={JSON: record({"problems": map_of(TEXT)}, ready=BOOLEAN)},
     ),
     Route("GET", "/metrics", Scope.READ, metrics, "Prometheus metrics", gives={"text/plain": TEXT}),
-    Route("GET", "/v1/status", Scope.READ, status, "Memory, and the open tables' figures", gives={JSON: _STATUS}),
+    Route(
+        "GET",
+        "/v1/status",
+        Scope.READ,
+        status,
+        "Memory, the known tables, and the open tables' figures. It opens no table and asks storage nothing",
+        parameters=[Parameter("table", str, "A table to describe as well, if it is open.")],
+        gives={JSON: _STATUS},
+    ),
     Route("GET", "/openapi.json", Scope.PUBLIC, openapi, "This description", gives={JSON: ANYTHING}),
     Route("GET", "/", Scope.PUBLIC, page, "The status page", gives={"text/html": TEXT}),
     Route("GET", "/status.js", Scope.PUBLIC, page_script, "The status page's script", gives={"text/javascript": TEXT}),

@@ -95,7 +95,8 @@ def test_every_operation_answers_as_openapi_describes_it(http):
         "plan_scan": {"where": "id = 1"},
     }
     turns = {"create": -4, "write": -3, "plan_scan": -2, "hold_lease": -1, "release_lease": 1, "drop": 2}
-    queries, plan = {"changes": {"from": 0, "follow": "false"}, "hold_lease": {"task": 0}}, None
+    queries = {"changes": {"from": 0, "follow": "false"}, "hold_lease": {"task": 0}, "status": {"table": "described"}}
+    plan = None
     for method, path, spec in sorted(operations, key=lambda operation: turns.get(operation[2]["operationId"], 0)):
         if "{source}" in path:  # These need a database, so tests/sources/postgres holds them to the description.
             continue
