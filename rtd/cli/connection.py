@@ -15,6 +15,9 @@ from rtd.errors import InvalidInputError
 if TYPE_CHECKING:
     from rtd.client.blocking import BlockingDatabase
 
+RETRY_S = 10
+"""Someone is waiting at a prompt, so a command gives up sooner than a program's client."""
+
 
 def _here_or_before(context: typer.Context, url: str | None) -> str | None:
     before: str | None = context.find_root().params.get("url")
@@ -33,8 +36,7 @@ Url = Annotated[
 TableName = Annotated[str, typer.Argument(metavar="TABLE", help="name, or database.name", show_default=False)]
 
 
-def open_database(url: str | None, retry_s: float = 10) -> "BlockingDatabase":
-    """Someone is waiting at a prompt, so this gives up sooner than a program's client."""
+def open_database(url: str | None, retry_s: float = RETRY_S) -> "BlockingDatabase":
     return rtd.blocking(rtd.connect(url, retry_s=retry_s))
 
 

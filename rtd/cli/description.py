@@ -1,13 +1,44 @@
 """A table's description, for people."""
 
+import sys
 from typing import Any
 
+import anyio
 import pyarrow as pa
 
+import rtd
+from rtd.cli.connection import RETRY_S
 from rtd.cli.grid import print_rows
 from rtd.cli.terminal import printable
+from rtd.errors import RtdError
 from rtd.format.types import parse_type
 from rtd.units import format_size
+
+_COUNT_S_MAX = 5.0
+
+
+async def fetch_description(url: str | None, name: str) -> dict[str, Any]:
+    """The daemon's description. Where that cannot tell the live rows, they are counted, if that is quick."""
+    async with rtd.connect(url, retry_s=RETRY_S) as db:
+        table = db.table(name)
+        description = await table.describe()
+        # An older daemon does not send this field.
+        if description.get("live_rows") is None:
+            description["live_rows"] = await _count(table)
+    return description
+
+
+async def _count(table: rtd.Table) -> int | None:
+    """A table that is huge or failing must still be described, so this says why it gives up and does not raise."""
+    try:
+        with anyio.fail_after(_COUNT_S_MAX):
+            return await table.count()
+    except TimeoutError:
+        cause = f"that takes over {_COUNT_S_MAX:g} s; ask `rtd sql` for count(*)"
+    except RtdError as error:
+        cause = str(error)
+    print(printable(f"rtd: the live rows were not counted: {cause}"), file=sys.stderr)
+    return None
 
 
 def print_description(description: dict[str, Any]) -> None:
@@ -35,25 +66,33 @@ def _facts(description: dict[str, Any]) -> list[tuple[str, object]]:
     memory = description["memory"]
     memory_rows = memory["building_rows"] + memory["sealed_rows"]
     memory_bytes = memory["building_bytes"] + memory["sealed_bytes"]
+    live_rows = description["live_rows"]
+    stored_rows = sum(level["rows"] for level in description["levels"])
     return [
         ("state", description["state"]),
         ("problem", description["problem"]),
         ("read-only", description["read_only"]),
         ("owner", description["owner"]),
+        ("live rows", "not counted" if live_rows is None else f"{live_rows:,}"),
+        ("stored rows", f"{stored_rows:,} in files, where replaced and deleted rows stay until a compaction"),
         ("snapshot", description["snapshot_id"] or "none yet"),
         ("offset", f"{description['offset']}, committed up to {description['committed_offset']}"),
         ("log", format_size(description["log_bytes"])),
-        ("memory", f"{memory_rows:,} rows, {format_size(memory_bytes)}"),
-        *(
-            (
-                f"level {level['level']}",
-                f"{level['rows']:,} rows, {format_size(level['bytes'])}, {level['files']} files",
-            )
-            for level in description["levels"]
-        ),
+        ("memory", f"{_counted(memory_rows, 'row')} awaiting a commit, {format_size(memory_bytes)}"),
+        *(_level_fact(level) for level in description["levels"]),
         *(fact for source in description.get("sources", ()) for fact in _source_facts(source)),
         *(("option", f"{key} = {value}") for key, value in sorted(description["options"].items())),
     ]
+
+
+def _level_fact(level: dict[str, int]) -> tuple[str, object]:
+    rows = _counted(level["rows"], "stored row")
+    files = _counted(level["files"], "file")
+    return f"level {level['level']}", f"{rows}, {format_size(level['bytes'])}, {files}"
+
+
+def _counted(number: int, noun: str) -> str:
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
 def _source_facts(source: dict[str, Any]) -> list[tuple[str, object]]:

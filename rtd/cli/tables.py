@@ -49,13 +49,14 @@ def describe(
     url: Url = None,
 ) -> None:
     """Show a table's definition and state."""
-    with open_database(url) as db:
-        description = db.table(table).describe()
+    import anyio
+
+    from rtd.cli.description import fetch_description, print_description
+
+    description = anyio.run(fetch_description, url, table)
     if as_json or not sys.stdout.isatty():
         print(json.dumps(description, indent=2))
     else:
-        from rtd.cli.description import print_description
-
         print_description(description)
 
 

@@ -11,6 +11,7 @@ import sys
 from contextlib import suppress
 from dataclasses import dataclass
 
+import anyio
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -191,6 +192,32 @@ def test_a_terminal_gets_a_table_in_which_text_stays_text(server, notes):
         1,
         "rtd: arrow is binary; send it to a file or a pipe\n",
     )
+
+
+def test_describe_tells_live_rows_from_stored_ones(server, db, run):
+    table = db.create_table("thinned", {"id": "BIGINT"}, primary_key=["id"])
+    table.write(pa.table({"id": np.arange(3322)}))
+    table.commit()
+    table.delete(pa.table({"id": np.arange(1000)}))
+    assert json.loads(run("describe", "thinned").text)["live_rows"] == 2322
+
+    table.commit()
+    _, shown = on_terminal(server, "describe", "thinned")
+    assert re.search(r"live rows +2,322\nstored rows +3,322 in files(?s:.*)level \d+ +3,322 stored rows", shown), shown
+
+
+@pytest.mark.parametrize("cause", ["a file is damaged", "that takes over"])
+def test_describe_answers_when_the_rows_cannot_be_counted(notes, run, monkeypatch, cause):
+    async def count(*arguments, **options):
+        if cause == "that takes over":
+            await anyio.sleep_forever()
+        raise rtd.CorruptionError(cause)
+
+    monkeypatch.setattr(rtd.Table, "count", count)
+    monkeypatch.setattr("rtd.cli.description._COUNT_S_MAX", 0.1)
+    ran = run("describe", "notes")
+    assert (ran.status, json.loads(ran.data)["live_rows"]) == (0, None)
+    assert f"the live rows were not counted: {cause}" in ran.errors
 
 
 def test_a_terminal_is_told_what_was_left_out(server):
