@@ -4,6 +4,7 @@ A *stored value* is one value as keys, partitions and statistics hold it: a bool
 Dates are days, times are milliseconds, and timestamps count the unit of their Arrow type.
 """
 
+import difflib
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -39,7 +40,44 @@ _SIZED = dict.fromkeys(("CHAR", "VARCHAR", "BINARY", "VARBINARY"), (1, 1, _LENGT
     "TIMESTAMP": (6, 0, 9),
     "TIMESTAMP_LTZ": (6, 0, 9),
 }
-_ALIASES = {"INTEGER": "INT", "NUMERIC": "DECIMAL", "DEC": "DECIMAL"}
+# What other systems call Paimon's types. Schema files are read with these too, so none may be a name that Paimon has.
+_OTHER_NAMES = {
+    "BOOLEAN": ("BOOL",),
+    "SMALLINT": ("INT2", "INT16", "SHORT"),
+    "INT": ("INTEGER", "INT4", "INT32"),
+    # INT8 has eight bytes in PostgreSQL and eight bits in Arrow. BIGINT holds the values of both.
+    "BIGINT": ("INT8", "INT64", "LONG"),
+    "FLOAT": ("REAL", "FLOAT4", "FLOAT32"),
+    "DOUBLE": ("FLOAT8", "FLOAT64"),
+    "DECIMAL": ("NUMERIC", "DEC"),
+    "STRING": ("TEXT", "TINYTEXT", "MEDIUMTEXT", "LONGTEXT", "UUID"),
+    "CHAR": ("CHARACTER",),
+    "BYTES": ("BYTEA",),
+    "TIMESTAMP": ("DATETIME", "TIMESTAMP_NTZ"),
+    "TIMESTAMP_LTZ": ("TIMESTAMPTZ",),
+}
+_ALIASES = {name: root for root, names in _OTHER_NAMES.items() for name in names}
+# These promise something that the nearest type does not do, so the user must choose it. Paimon has a BLOB of its own,
+# whose values lie in separate files.
+_NEAREST = {
+    "BLOB": "BYTES",
+    "SMALLSERIAL": "SMALLINT",
+    "SERIAL": "INT",
+    "BIGSERIAL": "BIGINT",
+    "UINT8": "SMALLINT",
+    "UINT16": "INT",
+    "UINT32": "BIGINT",
+    "UINT64": "DECIMAL(20, 0)",
+    "NUMBER": "DECIMAL(p, s)",
+    "MONEY": "DECIMAL(19, 4)",
+    "ENUM": "STRING",
+    "JSON": "STRING",
+    "JSONB": "STRING",
+    "TIMETZ": "TIME",
+    "LIST": "ARRAY<T>",
+    "STRUCT": "ROW<name T, ...>",
+}
+_EXAMPLES = "some are BIGINT, DOUBLE, STRING, DECIMAL(10, 2), TIMESTAMP(6) and ARRAY<INT>"
 INTEGERS = ("TINYINT", "SMALLINT", "INT", "BIGINT")
 FLOATS = ("FLOAT", "DOUBLE")
 TEXTS = ("STRING", "CHAR", "VARCHAR")
@@ -190,7 +228,7 @@ def parse_type(spelling: object, depth: int = 0) -> DataType:
             children = tuple(Field(-1, name, parse_type(spelling.get(name), depth + 1)) for name in _CHILD_NAMES[root])
         if children:
             return DataType(root, head == root, children=children)
-    raise UnsupportedError(f"{str(spelling)[:200]} is not a type that rtd knows")
+    raise UnsupportedError(f"{str(spelling)[:200]} is not a type that rtd knows; {_EXAMPLES}")
 
 
 def parse_field(spelling: object, depth: int = 0) -> Field:
@@ -255,6 +293,15 @@ def _check_depth(depth: int) -> None:
         raise TooLargeError(f"a type nests deeper than the limit of {NESTING_MAX} levels")
 
 
+def _hint(word: str) -> str:
+    """What to write in place of a word that names no type."""
+    if word in _NEAREST:
+        return f"the nearest is {_NEAREST[word]}"
+    names = [*_PLAIN, *_SIZED, *_CHILD_NAMES, "ROW", *_ALIASES]
+    close = difflib.get_close_matches(word, names, n=1, cutoff=0.75)
+    return f"did you mean {close[0]}?" if close else _EXAMPLES
+
+
 class _TypeText:
     """A recursive-descent reader of SQL's type spelling."""
 
@@ -274,12 +321,20 @@ class _TypeText:
         root = _ALIASES.get(word, word)
         if root == "ROW" or root in _CHILD_NAMES:
             kind = DataType(root, children=self._children(root, depth + 1))
+        elif root == "CHAR" and self._accept("VARYING"):
+            # PostgreSQL, whose spelling this is, sets no limit unless a length is given.
+            kind = self._sized("VARCHAR") if self._tokens[-1:] == ["("] else DataType("STRING")
         elif root in _SIZED:
             kind = self._sized(root)
+        elif root == "DOUBLE":
+            self._accept("PRECISION")
+            kind = DataType(root)
         elif root in _PLAIN:
             kind = DataType(root)
         else:
-            self._fail()
+            self._fail(_hint(word[:200]))
+        if self._accept("["):
+            self._fail(f"an array is written like ARRAY<{str(kind)[:200]}>")
         return replace(kind, nullable=not self._accept("NOT", "NULL"))
 
     def _children(self, root: str, depth: int) -> tuple[Field, ...]:
@@ -305,7 +360,9 @@ class _TypeText:
             self._expect(")")
         if not least <= precision <= greatest or scale > precision:
             raise InvalidInputError(f"{self._text!r}: {root} takes {least} to {greatest}, and no scale above that")
-        if root == "TIMESTAMP" and self._accept("WITH", "LOCAL", "TIME", "ZONE"):
+        if root == "TIMESTAMP" and (
+            self._accept("WITH", "LOCAL", "TIME", "ZONE") or self._accept("WITH", "TIME", "ZONE")
+        ):
             root = "TIMESTAMP_LTZ"
         elif root in ("TIME", "TIMESTAMP"):
             self._accept("WITHOUT", "TIME", "ZONE")
@@ -330,8 +387,5 @@ class _TypeText:
         if not self._accept(word):
             self._fail()
 
-    def _fail(self) -> NoReturn:
-        raise UnsupportedError(
-            f"{self._text[:200]!r} is not a type that rtd knows; "
-            "some are BIGINT, DOUBLE, STRING, DECIMAL(10, 2), TIMESTAMP(6) and ARRAY<INT>"
-        )
+    def _fail(self, hint: str = _EXAMPLES) -> NoReturn:
+        raise UnsupportedError(f"{self._text[:200]!r} is not a type that rtd knows; {hint}")

@@ -105,3 +105,14 @@ def test_a_bug_is_a_500_that_is_logged_but_not_shown(server, http, monkeypatch, 
     monkeypatch.setattr(server.engine, "list_tables", broken)
     assert "inner workings" not in http.get("/v1/tables").error(500)
     assert "inner workings" in caplog.text
+
+
+def test_other_systems_type_names_make_a_table_that_takes_their_values(http):
+    given = {"id": "UUID", "note": "TEXT", "paid": "BOOL", "at": "TIMESTAMPTZ"}
+    columns = [{"name": name, "type": kind} for name, kind in given.items()]
+    http.put("/v1/tables/other_names", json={"columns": columns, "primary_key": ["id"]}).ok()
+    described = [column["type"] for column in http.get("/v1/tables/other_names").ok()["columns"]]
+    assert described == ["STRING NOT NULL", "STRING", "BOOLEAN", "TIMESTAMP(6) WITH LOCAL TIME ZONE"]
+    row = {"id": "123e4567-e89b-12d3-a456-426614174000", "note": "a", "paid": True, "at": "2024-01-01T12:00:00+02:00"}
+    http.post("/v1/tables/other_names/rows", json=[row]).ok()
+    assert http.get("/v1/tables/other_names/rows").rows == [row | {"at": "2024-01-01T10:00:00Z"}]
