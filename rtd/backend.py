@@ -8,6 +8,9 @@ from typing import Any, Protocol
 
 __all__ = ["Backend", "BackendOpener", "Entry", "open_backend"]
 
+# Hadoop's names for S3.
+_SCHEME_ALIASES = {"s3a": "s3", "s3n": "s3"}
+
 
 @dataclass(frozen=True, slots=True)
 class Entry:
@@ -65,5 +68,7 @@ def open_backend(url: str, options: Mapping[str, Any] | None = None) -> Abstract
     scheme, separator, _ = url.partition("://")
     name = scheme.lower() if separator else "file"
     plugins = entry_points(group="rtd.backends")
-    opener: BackendOpener = plugins[name if name in plugins.names else "fsspec"].load()
+    if name not in plugins.names:
+        name = _SCHEME_ALIASES.get(name, "fsspec")
+    opener: BackendOpener = plugins[name].load()
     return opener(url, options or {})

@@ -20,7 +20,8 @@ T = TypeVar("T")
 
 # fsspec has no standard name for the time of the last change.
 _TIME_KEYS = ("mtime", "LastModified", "last_modified", "updated", "modified", "created")
-_OBJECT_STORES = {"abfs", "az", "gcs", "gs", "memory", "oss", "s3", "s3a"}
+_AZURE = {"abfs", "abfss", "az"}
+_OBJECT_STORES = _AZURE | {"gcs", "gs", "memory", "oci", "ocilake", "oss", "s3", "s3a", "tos"}
 
 
 @asynccontextmanager
@@ -47,7 +48,11 @@ class GenericBackend:
         settings = kind._get_kwargs_from_urls(url) | dict(options)
         self._files = kind(**settings | {"skip_instance_cache": True, "use_listings_cache": False})
         self._root = kind._strip_protocol(url).rstrip("/")
-        self._is_object_store = scheme in _OBJECT_STORES
+        # A file system may be registered under any scheme, so the names that it gives itself count too.
+        names = {scheme, kind.protocol} if isinstance(kind.protocol, str) else {scheme, *kind.protocol}
+        self._is_object_store = bool(names & _OBJECT_STORES)
+        # An Azure account with a hierarchical namespace has real folders, which outlast their files.
+        self._keeps_empty_folders = not self._is_object_store or bool(names & _AZURE)
         self._creating = threading.Lock()
         # A user name stays, since Azure's URLs have the container there.
         self.url = f"{scheme}://" + re.sub(r"^([^/:]*):[^/]*@", r"\1@", rest).partition("?")[0].rstrip("/")
@@ -110,8 +115,11 @@ class GenericBackend:
                 raise FileExistsError(path)
 
     def _list(self, prefix: str) -> Sequence[Entry]:
+        children = self._children(prefix)
+        if not self._keeps_empty_folders:
+            return children
         # Emptied folders are hidden and not removed, since `rmdir` is recursive on some file systems.
-        return [entry for entry in self._children(prefix) if self._is_object_store or self._has_files(prefix, entry)]
+        return [entry for entry in children if self._has_files(prefix, entry)]
 
     def _has_files(self, prefix: str, entry: Entry) -> bool:
         inner = f"{prefix}{entry.name}/"

@@ -6,7 +6,10 @@ methods read patterns and versions into keys, retry on their own, and blur the r
 
 import base64
 import hashlib
+import logging
 import re
+import secrets
+import zlib
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager, contextmanager
 from typing import Any
@@ -18,6 +21,8 @@ from s3fs import S3FileSystem
 
 from rtd.backend import Backend, Entry
 from rtd_backends.paths import check_path, check_range, folder_prefix
+
+log = logging.getLogger(__name__)
 
 
 class _SendOnce(AIOHTTPSession):  # type: ignore[misc]
@@ -35,17 +40,21 @@ _CONFIG: dict[str, Any] = {
     "read_timeout": 30,
     "max_pool_connections": 64,
     "retries": {"total_max_attempts": 1},
-    # botocore would hash bodies on the event loop. Content-MD5, made in a thread, protects them instead.
+    # botocore would hash bodies on the event loop. A checksum that is made in a thread protects them instead.
     "request_checksum_calculation": "when_required",
     "response_checksum_validation": "when_required",
 }
 _UPLOAD_BYTES_PER_S_MIN = 64 * 1024
+# AWS reserves these endings for directory buckets, and for the access points of those.
+_DIRECTORY_BUCKET_SUFFIXES = ("--x-s3", "--xa-s3")
 
 
 @asynccontextmanager
 async def open_s3(url: str, options: Mapping[str, Any]) -> AsyncIterator[Backend]:
     """Open `s3://bucket/prefix`. The options are those of `s3fs.S3FileSystem`. Opening sends nothing to the store."""
-    bucket, _, folder = url.partition("://")[2].rstrip("/").partition("/")
+    scheme, _, place = url.partition("://")
+    scheme = scheme.lower()
+    bucket, _, folder = place.rstrip("/").partition("/")
     if not re.fullmatch(r"[\w.-]+", bucket, re.ASCII):
         raise ValueError("an S3 URL is s3://bucket/prefix; credentials go in AWS_* variables or the storage options")
     prefix = folder_prefix(folder)
@@ -59,8 +68,9 @@ async def open_s3(url: str, options: Mapping[str, Any]) -> AsyncIterator[Backend
         raise ValueError(f"bad S3 settings: {_describe(error)}") from None
     except Exception as error:
         raise OSError(f"cannot set up the S3 client: {_describe(error)}") from None
+    kind = S3aBackend if scheme == "s3a" else S3Backend
     try:
-        yield S3Backend(client, bucket, prefix, filesystem.s3_additional_kwargs | filesystem.req_kw)
+        yield kind(client, scheme, bucket, prefix, filesystem.s3_additional_kwargs | filesystem.req_kw)
     finally:
         with anyio.move_on_after(5, shield=True):
             await client.close()
@@ -69,9 +79,11 @@ async def open_s3(url: str, options: Mapping[str, Any]) -> AsyncIterator[Backend
 class S3Backend:
     creates_atomically = True
 
-    def __init__(self, client: Any, bucket: str, prefix: str, extras: Mapping[str, Any]) -> None:
-        self.url = f"s3://{bucket}/{prefix}".removesuffix("/")
+    def __init__(self, client: Any, scheme: str, bucket: str, prefix: str, extras: Mapping[str, Any]) -> None:
+        # The scheme stays as it was given, since other engines choose their file system by it.
+        self.url = f"{scheme}://{bucket}/{prefix}".removesuffix("/")
         self._client = client
+        self._scheme = scheme
         self._bucket = bucket
         self._prefix = prefix
         self._extras = extras
@@ -133,12 +145,12 @@ class S3Backend:
         return self._prefix + check_path(path)
 
     async def _put(self, action: str, key: str, data: bytes | memoryview, **condition: str) -> None:
-        body, digest = await anyio.to_thread.run_sync(_with_digest, data)
+        body, checksum = await anyio.to_thread.run_sync(_with_checksum, data, self._bucket)
         # The read timeout starts once the body is sent, so it would not end a stalled upload.
         config = self._client.meta.config
         patience_s = (config.connect_timeout or 0) + (config.read_timeout or float("inf"))
         with self._faults(action, key), anyio.fail_after(patience_s + len(body) / _UPLOAD_BYTES_PER_S_MIN):
-            await self._send("put_object", Key=key, Body=body, ContentMD5=digest, **condition)
+            await self._send("put_object", Key=key, Body=body, **checksum, **condition)
 
     async def _send(self, method: str, **arguments: object) -> Any:
         meta = self._client.meta
@@ -149,28 +161,95 @@ class S3Backend:
     @contextmanager
     def _faults(self, action: str, key: str) -> Iterator[None]:
         """Turn whatever the client raises into the protocol's errors. Causes are cut off, as they may hold secrets."""
-        context = f"cannot {action} s3://{self._bucket}/{key}"
+        context = f"cannot {action} {self._scheme}://{self._bucket}/{key}"
         try:
             yield
         except ClientError as error:
             status, code = _status(error), _code(error)
             detail = error.response.get("Error", {}).get("Message") or "no details"
             message = f"{context}: {status} {code}: {detail}"
+            if header := _refused_header(error):
+                message += f" ({header})"
             if code == "NoSuchBucket":
                 raise OSError(f"{context}: the bucket {self._bucket!r} does not exist") from None
             if action == "read" and code == "NoSuchKey":
                 raise FileNotFoundError(message) from None
             if action == "create" and status == 412:
                 raise FileExistsError(message) from None
-            if action == "create" and status == 501:
+            if action == "create" and status == 501 and header.lower() in ("", "if-none-match"):
                 raise NotImplementedError(message) from None
             raise (PermissionError if status in (401, 403) else OSError)(message) from None
         except Exception as error:  # botocore, aiohttp and their parsers share no base class.
             raise OSError(f"{context}: {_describe(error)}") from None
 
 
-def _with_digest(data: bytes | memoryview) -> tuple[bytes, str]:
-    return bytes(data), base64.b64encode(hashlib.md5(data, usedforsecurity=False).digest()).decode()
+class S3aBackend(S3Backend):
+    """Also serves a store that has no conditional writes, because warehouses at `s3a://` already live on such stores.
+
+    The first `create` finds out what the store does, and `creates_atomically` is corrected then.
+    """
+
+    def __init__(self, client: Any, scheme: str, bucket: str, prefix: str, extras: Mapping[str, Any]) -> None:
+        super().__init__(client, scheme, bucket, prefix, extras)
+        self._is_probed = False
+        self._creating = anyio.Lock()
+
+    async def create(self, path: str, data: bytes) -> None:
+        check_path(path)
+        if not self._is_probed:
+            self.creates_atomically = await self._honours_the_condition()
+            self._is_probed = True
+        if self.creates_atomically:
+            await super().create(path, data)
+            return
+        async with self._creating:  # This settles races within this process only.
+            try:
+                await self.read(path, 0, 0)
+            except FileNotFoundError:
+                await self.write(path, data)
+            else:
+                raise FileExistsError(path)
+
+    async def _honours_the_condition(self) -> bool:
+        path = f".rtd-probe-{secrets.token_hex(16)}"
+        await self.write(path, b"first")
+        try:
+            await super().create(path, b"second")
+        except FileExistsError:
+            return True
+        except NotImplementedError as error:
+            finding = f"refuses If-None-Match ({error})"
+        else:
+            finding = "ignores If-None-Match"
+        finally:
+            await self.delete(path)
+        log.warning("%s %s: never let two writers use it at once", self.url, finding)
+        return False
+
+
+def _with_checksum(data: bytes | memoryview, bucket: str) -> tuple[bytes, dict[str, str]]:
+    """The body of an upload, and the argument that protects it.
+
+    Directory buckets refuse Content-MD5. Other buckets get it, since not every look-alike of S3 knows CRC32.
+    """
+    if bucket.endswith(_DIRECTORY_BUCKET_SUFFIXES):
+        name = "ChecksumCRC32"
+        digest = zlib.crc32(data).to_bytes(4, "big")
+    else:
+        name = "ContentMD5"
+        digest = hashlib.md5(data, usedforsecurity=False).digest()
+    return bytes(data), {name: base64.b64encode(digest).decode()}
+
+
+def _refused_header(error: ClientError) -> str:
+    """The header that a 501 objects to, or nothing if the store does not say."""
+    if _status(error) != 501:
+        return ""
+    details = error.response.get("Error", {})
+    # A directory bucket names it only in the message: "This bucket does not support Content Md5 header."
+    if "md5" in (details.get("Message") or "").lower():
+        return "Content-MD5"
+    return str(details.get("Header") or "")
 
 
 def _status(error: ClientError) -> int:

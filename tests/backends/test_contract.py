@@ -9,11 +9,11 @@ import pytest
 from rtd.backend import open_backend
 
 
-@pytest.fixture(params=["local", "s3", "fsspec-objects", "fsspec-folders"])
+@pytest.fixture(params=["local", "s3", "s3a", "fsspec-objects", "fsspec-folders"])
 async def backend(request, tmp_path):
-    if request.param == "s3":
+    if request.param.startswith("s3"):
         bucket = request.getfixturevalue("s3")
-        url, options = bucket.url, bucket.options
+        url, options = bucket.url.replace("s3", request.param, 1), bucket.options
     else:
         urls = {
             "local": f"{tmp_path}/root",
@@ -23,7 +23,7 @@ async def backend(request, tmp_path):
         url, options = urls[request.param], {}
     async with open_backend(url + "/", options) as opened:
         assert opened.url == url
-        assert opened.creates_atomically == (request.param in ("local", "s3"))
+        assert opened.creates_atomically == (request.param in ("local", "s3", "s3a"))
         yield opened
 
 

@@ -2,10 +2,13 @@ import asyncio
 import base64
 import hashlib
 import traceback
+import zlib
 
 import pytest
 
 from rtd.backend import open_backend
+from rtd.errors import UnavailableError, UnsupportedError
+from tests.simulation.scenes import batch, keyed, keys
 from tests.support.proxy import (
     FaultProxy,
     Hold,
@@ -18,7 +21,9 @@ from tests.support.proxy import (
     forward,
     strip_header,
 )
+from tests.support.tables import running
 
+NO_MD5 = "<Message>This bucket does not support Content Md5 header.</Message>"
 CALLS = [("read", "file"), ("write", "file", b"x"), ("create", "new", b"x"), ("list", ""), ("delete", "file")]
 
 
@@ -173,3 +178,82 @@ async def test_errors_hold_no_secrets(s3):
 async def test_an_unknown_option_is_named(s3):
     with pytest.raises(ValueError, match=r"bad S3 settings.*nonesuch"):
         await open_backend(s3.url, s3.options | {"nonesuch": 1}).__aenter__()
+
+
+@pytest.mark.parametrize("scheme", ["s3a", "S3A", "s3n"])
+async def test_a_warehouse_under_hadoops_names_is_the_same_one_and_can_be_taken_over(tmp_path, s3, scheme, caplog):
+    async with running(tmp_path / "first", s3.url, storage_options=s3.options) as engine:
+        await (await keyed(engine)).write(batch((1, "a")))
+    async with running(tmp_path / "second", s3.url.replace("s3", scheme, 1), storage_options=s3.options) as engine:
+        table = await engine.table("t")
+        await table.takeover()
+        await table.commit_write(await table.write(batch((2, "b"))))
+        assert await keys(table, committed=True) == [1, 2]
+    assert "two writers" not in caplog.text
+    assert s3.keys("warehouse/.rtd-probe") == []
+
+
+@pytest.mark.parametrize("finding", ["ignores", "refuses"])
+async def test_s3a_serves_a_store_without_conditional_writes_with_a_warning(tmp_path, s3, proxy, caplog, finding):
+    def old_store(request):
+        if finding == "refuses" and "if-none-match" in request.headers:
+            return refusal("<Message>not implemented</Message><Header>If-None-Match</Header>")
+        return strip_header("If-None-Match")(request)
+
+    proxy.inject(old_store, method="PUT", times=None)
+    async with running(tmp_path, s3.url.replace("s3", "s3a", 1), storage_options=s3.through(proxy).options) as engine:
+        table = await keyed(engine)
+        await table.commit_write(await table.write(batch((1, "a"))))
+        assert await keys(table, committed=True) == [1]
+        with pytest.raises(UnsupportedError, match="cannot fence an owner"):
+            await table.takeover()
+    assert caplog.text.count(f"{finding} If-None-Match") == 1
+    assert s3.keys("warehouse/.rtd-probe") == []
+
+
+def refusal(details):
+    return Reply(501, {}, f"<Error><Code>NotImplemented</Code>{details}</Error>".encode())
+
+
+async def test_a_directory_bucket_gets_crc32_in_place_of_md5(tmp_path, s3, proxy):
+    name = "lake--use1-az4--x-s3"
+    session = (
+        b"<CreateSessionResult><Credentials><SessionToken>testing</SessionToken><AccessKeyId>testing</AccessKeyId>"
+        b"<SecretAccessKey>testing</SecretAccessKey><Expiration>2999-01-01T00:00:00Z</Expiration></Credentials>"
+        b"</CreateSessionResult>"
+    )
+
+    def directory_bucket(request):
+        if request.target.endswith("?session"):
+            return Reply(200, {}, session)
+        if "content-md5" in request.headers:
+            return refusal(NO_MD5)
+        checksum = base64.b64encode(zlib.crc32(request.body).to_bytes(4, "big")).decode()
+        if request.method == "PUT" and request.headers.get("x-amz-checksum-crc32") != checksum:
+            return answer(400, "BadDigest")(request)
+        request.target = request.target.replace(name, s3.name)
+        return forward(request)
+
+    proxy.inject(directory_bucket, times=None)
+    async with running(tmp_path, f"s3://{name}/warehouse", storage_options=s3.through(proxy).options) as engine:
+        table = await keyed(engine)
+        await table.commit_write(await table.write(batch((1, "a"))))
+        assert await keys(table, committed=True) == [1]
+
+
+@pytest.mark.parametrize(
+    ("details", "told"),
+    [
+        (NO_MD5, "does not support Content Md5 header"),
+        ("<Message>not implemented</Message><Header>x-amz-acl</Header>", r"not implemented \(x-amz-acl\)"),
+    ],
+)
+async def test_a_501_for_another_header_is_not_blamed_on_the_condition(backend, proxy, details, told):
+    proxy.inject(lambda request: refusal(details))
+    await plain_failure(backend.create("file", b"x"), told)
+
+
+async def test_a_start_on_a_store_that_refuses_md5_gives_the_stores_message(tmp_path, s3, proxy):
+    proxy.inject(lambda request: refusal(NO_MD5), method="PUT", times=None)
+    with pytest.raises(UnavailableError, match="does not support Content Md5 header"):
+        await running(tmp_path, s3.url, storage_options=s3.through(proxy).options).__aenter__()
