@@ -6,6 +6,7 @@ import os
 import socket
 import ssl
 import time
+from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from email.utils import formatdate
@@ -97,6 +98,9 @@ class _Connection(HttpToolsProtocol):
         self._application: ASGIApp = self.app
         self.app = self._serve
         self._request: anyio.CancelScope | None = None
+        # uvicorn's `self.cycle` is the request that arrived last. With pipelining, an earlier one is being served.
+        self._served: RequestResponseCycle | None = None
+        self._waiting: deque[RequestResponseCycle] = deque()
         self._answered_at = time.monotonic()
         self._head_bytes = 0
         self._lingering = False
@@ -107,24 +111,30 @@ class _Connection(HttpToolsProtocol):
         return 0 if busy else time.monotonic() - self._answered_at
 
     def hang_up(self) -> None:
-        if self.cycle is not None:
-            self.cycle.disconnected = True
+        self._give_up_reply()
         # Closing would wait for the client to read what is buffered.
         self.transport.abort()
 
+    def _give_up_reply(self) -> None:
+        """Have uvicorn drop the rest of the reply, and not log its absence as a fault of the application."""
+        if self._served is not None:
+            self._served.disconnected = True
+
     async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._served = self._waiting.popleft()
         if self.transport.is_closing():
             return self.hang_up()
-        # With pipelining, `self.cycle` is already that of a later request.
-        cycle = self.cycle if self.cycle.scope is scope else None
         try:
             with anyio.CancelScope() as self._request:
-                await self._application(scope, receive, partial(self._send, cycle) if cycle else send)
+                await self._application(scope, receive, partial(self._send, self._served))
         except HangUp:
             self.hang_up()
 
     def _send(self, cycle: RequestResponseCycle, message: Any) -> Awaitable[None]:
-        if not cycle.response_started:
+        if self.transport.is_closing():
+            # A write that fails closes the transport at once, but `connection_lost` is only called later.
+            self._give_up_reply()
+        elif message["type"] == "http.response.start":
             # Closing on an unread body resets the connection, and the client would never see why it was refused.
             if cycle.more_body and not (cycle.keep_alive or cycle.waiting_for_100_continue):
                 self._lingering = cycle.keep_alive = True
@@ -137,6 +147,7 @@ class _Connection(HttpToolsProtocol):
         if isinstance(exc, TimeoutError) and self.cycle is not None and not self.cycle.response_complete:
             log.warning("dropped a client of %s that had stopped reading or answering", self.cycle.scope["path"])
         super().connection_lost(exc)
+        self._give_up_reply()
         if self._request is not None:
             self._request.cancel()
 
@@ -152,7 +163,10 @@ class _Connection(HttpToolsProtocol):
         if suspect and len(self.url) + sum(len(name) + len(value) for name, value in self.headers) > HEAD_BYTES_MAX:
             self._refuse_head()
             raise HangUp  # Stops the parser.
+        previous = self.cycle
         super().on_headers_complete()
+        if self.cycle is not previous:  # An upgrade to a WebSocket gets no cycle.
+            self._waiting.append(self.cycle)
 
     def on_body(self, body: bytes) -> None:
         self._head_bytes = 0
