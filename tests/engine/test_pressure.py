@@ -81,6 +81,9 @@ async def test_a_request_over_the_limit_is_refused_by_name_and_keeps_nothing(wor
 @pytest.mark.parametrize("when", ["before the claim", "within a segment", "between segments", "at a restart"])
 @simulated
 async def test_a_full_disk_refuses_writes_keeps_reads_and_heals(world, when):
+    def has_history():
+        return any("history" in path.parts for path in machine.drive.files(STATE))
+
     machine = world.machine()
     engine = await machine.start()
     table, kept = await keyed(engine), []
@@ -89,6 +92,10 @@ async def test_a_full_disk_refuses_writes_keeps_reads_and_heals(world, when):
         kept = [1]
     if when == "between segments":
         await table.commit()
+    if when == "within a segment":
+        await table.commit()
+        await table.write(batch((1, "y")))
+    assert has_history() == (when in ("within a segment", "between segments"))
     machine.drive.is_full = True
     if when == "at a restart":
         engine = await machine.restart()
@@ -98,7 +105,7 @@ async def test_a_full_disk_refuses_writes_keeps_reads_and_heals(world, when):
             await table.write(batch((2, "x")))
     assert await keys(table) == kept
     assert "No space left" in engine.problems()["default.t"]
-    assert not any("history" in path.parts for path in machine.drive.files(STATE)) or when == "within a segment"
+    assert not has_history()
 
     machine.drive.is_full = False
     await table.write(batch((3, "x")))

@@ -21,12 +21,20 @@ NEEDS = {
     "write": "write commit",
     "admin": "create alter drop compact repair takeover add_source restart_source remove_source",
 }
+# What a caller who is let in gets for a request with no body, in which every name is "x".
+ANSWERS = {
+    200: "list_tables list_sources health readiness metrics status openapi page page_script page_style",
+    400: "scan_by_post stream sql create alter plan_scan hold_lease release_lease read_memory add_source",
+    404: "write lookup scan count changes describe drop commit compact takeover check repair snapshots progress "
+    "producer_horizon describe_source restart_source remove_source",
+}
 
 
 def test_every_route_takes_its_scope(tmp_path, tokens_file):
     ranks = list(NEEDS)
     needs = {name: scope for scope, names in NEEDS.items() for name in names.split()}
-    assert needs.keys() == {route.name for route in ROUTES}
+    answers = {name: status for status, names in ANSWERS.items() for name in names.split()}
+    assert needs.keys() == answers.keys() == {route.name for route in ROUTES}
     with running_server(tmp_path, tokens_file=tokens_file) as server:
         for route in ROUTES:
             for held in ranks:
@@ -34,7 +42,9 @@ def test_every_route_takes_its_scope(tmp_path, tokens_file):
                     route.method, re.sub(r"{\w+}", "x", route.path)
                 )
                 if ranks.index(held) >= ranks.index(needs[route.name]):
-                    assert reply.status in (200, 400, 404), (route.name, held)
+                    assert reply.status == answers[route.name], (route.name, held)
+                    if reply.status == 404:  # A path that matches no route would get this status too.
+                        assert reply.error(404) in ("there is no table default.x", "there is no source 'x'")
                 elif held is None:
                     assert "Authorization: Bearer" in reply.error(401)
                     assert reply.headers["www-authenticate"] == "Bearer"
