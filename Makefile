@@ -2,11 +2,11 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile --editable
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile $(PIP_ARGS) --editable
 # Modules are compiled as they are first used. Tests start hundreds of processes, which must not each do that again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: soak soak-kills soak-growth bench bench-memory bench-mirror test test-compatibility test-install test-mirror test-interop test-kafka test-spark lint format demo
+.PHONY: soak soak-kills soak-growth bench bench-memory bench-mirror test test-compatibility test-floors test-install test-mirror test-interop test-kafka test-spark lint format demo
 
 test: $(VENV)/.dev-installed
 	$(BIN)/pytest -n 2 --dist loadgroup -ra -m "not interop and not compatibility" --timeout 300 $(PYTEST_ARGS)
@@ -18,6 +18,12 @@ test-interop: $(VENV)/.dev-installed
 # Slow: installs each release from the git history, and tries today's code with its data, clients and programs.
 test-compatibility: $(VENV)/.dev-installed
 	$(BIN)/pytest -n 2 --dist loadfile -ra --timeout 1200 tests/compatibility $(PYTEST_ARGS)
+
+# Slow: runs `make test` in an environment of its own, with each dependency at the floor that pyproject.toml states.
+test-floors:
+	mkdir -p build
+	$(PYTHON) tests/packaging/floors.py > build/floors.txt
+	$(MAKE) test VENV=build/floors PIP_ARGS='--constraint build/floors.txt'
 
 # Slow: builds the package, and installs it twice into new environments.
 test-install: $(VENV)/.dev-installed
