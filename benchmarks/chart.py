@@ -25,7 +25,8 @@ def draw(run: Run, figures: Figures, path: Path) -> bool:
     measures = [measure for measure in _PANELS if f"rtd.{measure}" in figures]
     if not measures:
         return False
-    columns, rows = min(2, len(measures)), (len(measures) + 1) // 2
+    columns = min(2, len(measures))
+    rows = (len(measures) + 1) // 2
     # The salt and the missing date make the same figures give the same file.
     with matplotlib.rc_context({"svg.hashsalt": "rtd", "font.size": 10}):
         chart = Figure(figsize=(10, 0.5 + 2.3 * rows))

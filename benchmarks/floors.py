@@ -15,7 +15,9 @@ _SCANNED = "parquet"
 
 
 async def parquet_write(run: Run) -> Figures:
-    model, samples, file = Model(), Samples(), run.folder / "orders.parquet"
+    model = Model()
+    samples = Samples()
+    file = run.folder / "orders.parquet"
     rows = pa.Table.from_batches(model.inserts(run.rows, BATCH_ROWS))
     with samples.timing():
         pq.write_table(rows, file, compression="zstd")

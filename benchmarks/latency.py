@@ -58,7 +58,9 @@ async def latency(run: Run, top_rate: float) -> Figures:
 
 async def _alone(run: Run, served: Served, model: Model) -> Figures:
     """rtd and the floor take turns, so that a drift in the machine's speed meets both."""
-    count, ours, floor = run.repeats(200), Samples(), Samples()
+    count = run.repeats(200)
+    ours = Samples()
+    floor = Samples()
     probe = _Probe(served.db.table(TABLE), model.updates(count * (_ROUNDS + 1)))
     for _ in range(count):
         await probe.step(Samples())
@@ -87,7 +89,8 @@ async def _beside_bulk(run: Run, served: Served, model: Model, rate: float) -> F
     file = spool(model.upserts(batches), model.key.schema, run.folder / "bulk.arrows")
     # New keys, which the bulk writer cannot overwrite between a write and its read. Enough for twice the time.
     count = round(2 * duration_s / _PROBE_INTERVAL_S)
-    probe, samples = _Probe(served.db.table(TABLE), next(model.inserts(count, count))), Samples()
+    probe = _Probe(served.db.table(TABLE), next(model.inserts(count, count)))
+    samples = Samples()
     freeze_heap()
     with ProcessPoolExecutor(1, get_context("spawn")) as pool:
         await asyncio.wrap_future(pool.submit(freeze_heap))  # Starts the process, and its imports, off the clock.
@@ -112,7 +115,8 @@ def _write_bulk(url: str, file: Path | None, rate: float) -> float:
 
     async def write() -> float:
         async with rtd.connect(url, token="") as db:
-            began, rows = time.perf_counter(), 0
+            began = time.perf_counter()
+            rows = 0
             for batch in unspool(file) if file else ():
                 await db.table(TABLE).write(batch)
                 rows += batch.num_rows

@@ -17,7 +17,9 @@ _STALLED_BATCHES_MAX = 2000
 
 async def small_budget(run: Run) -> Figures:
     """The peak so far, after each step."""
-    model, figures, rows = Model(), {}, run.scaled(20_000_000)
+    model = Model()
+    figures = {}
+    rows = run.scaled(20_000_000)
     async with serve(run.folder, memory="256MiB") as served:
         with profiled(run.profile, "memory", served.pid):
             table = await served.load(model, rows)

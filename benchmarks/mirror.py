@@ -41,7 +41,8 @@ def main() -> None:
         connection.execute(f"TRUNCATE {_HISTORY}")
         connection.execute("CHECKPOINT")
 
-        rows, seconds = options.scale * _ROWS_PER_SCALE, _copy(daemon, postgres)
+        rows = options.scale * _ROWS_PER_SCALE
+        seconds = _copy(daemon, postgres)
         print(f"initial copy   {rows:,} rows in {seconds:.2f} s: {rows / seconds:,.0f} rows/s", flush=True)
 
         mirrored, lags = asyncio.run(_follow(daemon, postgres, connection, load))

@@ -144,7 +144,8 @@ class Delta(Peer):
         import deltalake
 
         deltalake.write_deltalake(folder, rows)
-        self._table, self._queries = deltalake.DeltaTable(folder), deltalake.QueryBuilder
+        self._table = deltalake.DeltaTable(folder)
+        self._queries = deltalake.QueryBuilder
         self._query = None
 
     def upsert(self, batch: pa.RecordBatch) -> None:
@@ -205,7 +206,8 @@ def _lookups(run: Run, peer: Peer, model: Model) -> Samples:
     """The second of two passes over the same keys. A slow peer gets fewer keys."""
     picks = [model.pick(1) for _ in range(run.repeats(500))]
     for _ in ("cold", "warm"):
-        samples, found = Samples(), []
+        samples = Samples()
+        found = []
         for numbers in picks:
             where = f"id = {numbers[0]}"
             with samples.timing():

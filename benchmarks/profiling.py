@@ -52,10 +52,13 @@ def _recording(stacks: Path, pid: int, options: list[str]) -> Iterator[None]:
 
 
 def _summary(stacks: str) -> str:
-    innermost, lines, within = Counter[str](), Counter[str](), Counter[str]()
+    innermost = Counter[str]()
+    lines = Counter[str]()
+    within = Counter[str]()
     for line in stacks.splitlines():
         stack, _, samples = line.rpartition(" ")
-        frames, count = stack.split(";"), int(samples)
+        frames = stack.split(";")
+        count = int(samples)
         python = next((frame for frame in reversed(frames) if ".py:" in frame), "(no Python frame)")
         if _IDLE.search(python) or "model.py:" in stack:  # The latter is the harness, checking an answer.
             continue

@@ -66,7 +66,8 @@ async def _three_sources(folder: Path, model: Model) -> AsyncIterator[RealtimeCo
     """The table with further updates, to 1% of it at level 0 and to 1% in memory."""
     async with open_table(folder / "warehouse", TABLE) as table:
         context = RealtimeContext(table)
-        writer, offset = RealtimeWriter(context), context.durable_offsets.end
+        writer = RealtimeWriter(context)
+        offset = context.durable_offsets.end
         for commits in (True, False):
             rows = model.updates(model.size // 100)
             rows = rows.add_column(0, "_REALTIME_OFFSET", pa.array(offset + np.arange(rows.num_rows)))
@@ -128,11 +129,13 @@ async def lookups(run: Run) -> Figures:
         table = db.table(TABLE)
         await table.write(model.updates(1))  # Makes this process the table's owner, as a daemon is.
         await table.commit()
-        one, many = Samples(), Samples()
+        one = Samples()
+        many = Samples()
         for _ in range(_LOOKUP_ROUNDS):  # They take turns, so that a drift in the machine's speed meets both.
             one += await _warm(run, "lookup", table, model, 1, 100)
             many += await _warm(run, "lookup-many", table, model, _MANY_KEYS, 4)
-        figures["rtd.lookup_ms"], figures["rtd.lookup_many_ms"] = one.median_ms, many.median_ms
+        figures["rtd.lookup_ms"] = one.median_ms
+        figures["rtd.lookup_many_ms"] = many.median_ms
         await table.write(model.updates(model.size // 100))
         figures["rtd.lookup_with_memory_ms"] = (await _warm(run, "lookup-with-memory", table, model, 1, 500)).median_ms
     return figures
@@ -149,7 +152,8 @@ async def _warm(run: Run, name: str, table: rtd.Table, model: Model, size: int, 
 
 
 async def _look_up(table: rtd.Table, model: Model, picks: list[Numbers]) -> Samples:
-    samples, found = Samples(), []
+    samples = Samples()
+    found = []
     for keys in [pa.record_batch({"id": numbers}) for numbers in picks]:
         with samples.timing():
             found.append(await table.lookup(keys))

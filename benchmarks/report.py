@@ -85,9 +85,13 @@ def _file_system(folder: Path) -> str:
 
 
 def _cells(line: Line, figures: Figures) -> list[str]:
-    value, against, ratio, target = line.value(figures), line.against, "", ""
+    value = line.value(figures)
+    against = line.against
+    ratio = ""
+    target = ""
     if line.base and value is not None:
-        against, ratio = f"{line.against}: {shown(figures, line.base)}", _rounded(value)
+        against = f"{line.against}: {shown(figures, line.base)}"
+        ratio = _rounded(value)
     if line.target:
         target = f"{line.target[0]} {line.target[1]:,g}" + ("" if line.base else f" {_unit(line.figure)}")
     return [line.measure, shown(figures, line.figure), against, ratio, target, line.verdict(figures)]

@@ -47,7 +47,8 @@ async def s3(run: Run) -> Figures:
 
 async def _acknowledgements(run: Run, daemons: dict[str, Served]) -> Figures:
     """Each write goes to both daemons in turn, while they commit the round before."""
-    model, samples = Model(), {name: Samples() for name in daemons}
+    model = Model()
+    samples = {name: Samples() for name in daemons}
     tables = {name: await served.create(model) for name, served in daemons.items()}
     claim = next(model.inserts(_WRITE_ROWS))  # A table's first write claims it, and so does wait for the store.
     for table in tables.values():
@@ -67,7 +68,9 @@ async def _acknowledgements(run: Run, daemons: dict[str, Served]) -> Figures:
 
 
 async def _commits(run: Run, served: Served, proxy: FaultProxy, name: str, rows: int) -> Figures:
-    model, counts, samples = Model(), [], Samples()
+    model = Model()
+    counts = []
+    samples = Samples()
     table = await served.load(model, rows, name)
     with profiled(run.profile, f"s3-commits-{name}", served.pid):
         for batch in model.upserts(_COMMITS):

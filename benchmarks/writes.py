@@ -82,7 +82,8 @@ async def tenfold(run: Run) -> Figures:
 async def acknowledgements(run: Run) -> Figures:
     """Small upserts to tables of three sizes, in turn."""
     sizes = {"small": 100_000, "medium": 1_000_000, "large": 10_000_000}
-    models, samples = {name: Model() for name in sizes}, {name: Samples() for name in sizes}
+    models = {name: Model() for name in sizes}
+    samples = {name: Samples() for name in sizes}
     async with serve(run.folder) as served:
         tables = {name: await served.load(models[name], run.scaled(rows), name) for name, rows in sizes.items()}
         for _ in range(run.repeats(300)):

@@ -51,7 +51,8 @@ class Daemon:
 
 async def stream_changes(orders: rtd.Table, before: Orders, rounds: int) -> Orders:
     """Send upserts and deletes, and return the rows that they should leave."""
-    generator, expected = random.Random(rounds), dict(before)
+    generator = random.Random(rounds)
+    expected = dict(before)
     upserts = deletes = 0
     for _ in range(rounds):
         keys = generator.sample(range(20_000), 1000)

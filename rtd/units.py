@@ -4,7 +4,9 @@ import re
 
 from rtd.errors import InvalidInputError
 
-KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
+KIB = 1 << 10
+MIB = 1 << 20
+GIB = 1 << 30
 
 # Paimon reads "mb" as 2**20 bytes, so every spelling is binary.
 _BYTES = {"": 1, "b": 1, "bytes": 1} | {

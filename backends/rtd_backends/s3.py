@@ -165,7 +165,8 @@ class S3Backend:
         try:
             yield
         except ClientError as error:
-            status, code = _status(error), _code(error)
+            status = _status(error)
+            code = _code(error)
             detail = error.response.get("Error", {}).get("Message") or "no details"
             message = f"{context}: {status} {code}: {detail}"
             if header := _refused_header(error):

@@ -39,7 +39,8 @@ def export(
         fields = [("table", pa.string()), ("set_aside", pa.bool_()), ("path", pa.string())]
         output.write_table(pa.Table.from_pylist(rows, pa.schema(fields)))
         return
-    names, path = (log, f"default.{log}"), Path(log).resolve()
+    names = (log, f"default.{log}")
+    path = Path(log).resolve()
     matches = [found for found in logs if found.table in names or found.path.resolve() == path]
     if not matches:
         raise NotFoundError(f"{folder} has no log of {log}; leave out the name to list its logs")

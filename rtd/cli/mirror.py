@@ -70,12 +70,14 @@ def _name_after(table: str) -> str:
 
 
 def _report(url: str | None, name: str, wait: bool) -> None:
-    said, said_at = None, 0.0
+    said = None
+    said_at = 0.0
     while (source := _call(url, "GET", _path(name)))["state"] not in ("following", "stopped") and wait:
         news = source["progress"] or (source["last_error"] if source["state"] == "retrying" else None)
         if news and news != said and time.monotonic() - said_at > _REMARK_INTERVAL_S:
             _remark(f"{source['state']}: {news}")
-            said, said_at = news, time.monotonic()
+            said = news
+            said_at = time.monotonic()
         time.sleep(_POLL_S)
     if source["state"] == "stopped":
         raise ConflictError(f"{name} has stopped: {source['last_error']}")

@@ -24,7 +24,8 @@ def create(
     url: Url = None,
 ) -> None:
     """Create a table. Repeating it is harmless."""
-    schema, options = _columns(columns), split_pairs(option, "bucket=8")
+    schema = _columns(columns)
+    options = split_pairs(option, "bucket=8")
     with open_database(url) as db:
         db.create_table(
             table, schema, primary_key=split_names(key), partition_by=split_names(partition_by), options=options
@@ -175,7 +176,8 @@ def _columns(texts: list[str] | None) -> list[dict[str, str]]:
 
 
 def _split_at_outer_commas(text: str) -> list[str]:
-    parts, depth = [""], 0
+    parts = [""]
+    depth = 0
     for token in re.findall(r"`[^`]*`|.", text, re.DOTALL):
         depth += (token in ("(", "<")) - (token in (")", ">"))
         if token == "," and not depth:

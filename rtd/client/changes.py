@@ -40,7 +40,8 @@ class Changes:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        stream, self._stream = self._stream, None
+        stream = self._stream
+        self._stream = None
         if stream is not None:
             await stream.aclose()
 
@@ -70,7 +71,8 @@ class Changes:
                     if self._amid_initial_rows:
                         raise UnavailableError(f"the initial rows may be incomplete; start again ({error})") from error
                     # The engine ends a feed at an alteration. Over HTTP that is a broken reply like any other.
-                    maybe_altered, before = isinstance(error, ConflictError), self.schema
+                    maybe_altered = isinstance(error, ConflictError)
+                    before = self.schema
                     if not maybe_altered and not await pause_after(error, backoff):
                         raise
                     breaks += 1

@@ -187,7 +187,8 @@ class Connection:
             data = json.dumps(body).encode()
         elif body is not None:
             if isinstance(body, Encoded):
-                headers["Content-Type"], encoded = body.media_type, body.data
+                headers["Content-Type"] = body.media_type
+                encoded = body.data
             else:
                 headers["Content-Type"] = ARROW
                 small = body.get_total_buffer_size() <= _INLINE_BYTES_MAX
@@ -212,9 +213,11 @@ class Connection:
     def _refusal(self, response: aiohttp.ClientResponse, body: bytes) -> RtdError:
         try:
             error = json.loads(body)["error"]
-            code, message = error["code"], error["message"]
+            code = error["code"]
+            message = error["message"]
         except (ValueError, KeyError, TypeError):
-            code, message = None, f"{self._url} answered {response.status} {response.reason}, and not as rtd does"
+            code = None
+            message = f"{self._url} answered {response.status} {response.reason}, and not as rtd does"
         return _error_of(response.status, code, message)
 
     def _translate(self, error: Exception) -> UnavailableError:

@@ -17,7 +17,9 @@ from rtd.errors import UnavailableError
 _CONTINUATION = b"\xff\xff\xff\xff"
 _END_MARK = _CONTINUATION + bytes(4)
 _BROKE_OFF = "the reply broke off before its last row; the daemon's log may say why"
-_HEADER_TYPE, _BODY_LENGTH = 1, 3  # Fields of a message.
+# Fields of a message.
+_HEADER_TYPE = 1
+_BODY_LENGTH = 3
 _RECORD_BATCH = 3  # A header type.
 _OPTIONS = pa.ipc.IpcWriteOptions()  # Or Arrow looks for them in the environment each time.
 
@@ -111,7 +113,8 @@ class _Messages:
             return None
         metadata = await self._take(metadata_size)
         message = FlatTable.root(metadata)
-        kind, body_size = message.number(_HEADER_TYPE, "<B"), message.number(_BODY_LENGTH, "<q")
+        kind = message.number(_HEADER_TYPE, "<B")
+        body_size = message.number(_BODY_LENGTH, "<q")
         self._pieces += (prefix[:4], prefix[4:], metadata)
         if body_size:
             self._pieces.append(await self._take(body_size))

@@ -37,7 +37,8 @@ class Rows:
         return stream.batches
 
     async def __aexit__(self, *_: object) -> None:
-        stream, self._entered = self._entered, None
+        stream = self._entered
+        self._entered = None
         if stream is not None:
             await stream.aclose()
 

@@ -43,7 +43,8 @@ class Stream:
                     try:
                         return await anext(self._source.batches)
                     except BaseException as error:
-                        self._complete, self._ended = isinstance(error, StopAsyncIteration), True
+                        self._complete = isinstance(error, StopAsyncIteration)
+                        self._ended = True
                         raise
         if self._complete:
             raise StopAsyncIteration

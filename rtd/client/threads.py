@@ -73,7 +73,9 @@ class PulledBatches:
         self._stream = loop.wait_for(opening)
         self._close_later = weakref.finalize(self, _close_later, loop, self._stream)
         source = self._stream.batches
-        self.schema, self.snapshot_id, self.offset = source.schema, source.snapshot_id, source.offset
+        self.schema = source.schema
+        self.snapshot_id = source.snapshot_id
+        self.offset = source.offset
 
     def __iter__(self) -> Self:
         return self

@@ -54,7 +54,8 @@ class BufferedWriter:
             if error is None or (isinstance(error, Exception) and error is not self._failure):
                 await self.flush()
         finally:
-            sender, self._sender = self._sender, None
+            sender = self._sender
+            self._sender = None
             self._sent.set()
             if sender is not None:
                 sender.cancel()
@@ -108,7 +109,8 @@ class BufferedWriter:
             if not self.unsent:
                 self._has_rows.clear()
                 self._urgent.clear()
-            sent, self._sent = self._sent, asyncio.Event()
+            sent = self._sent
+            self._sent = asyncio.Event()
             sent.set()
 
     async def _send(self, count: int) -> None:

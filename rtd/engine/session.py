@@ -75,7 +75,9 @@ class Session:
             self.writer = RealtimeWriter(self.context, tasks=tasks, policy=patient(policy))
         self.stages: Stages | None = None
         if self._log and self.writer:
-            context, writer, log = self.context, self.writer, self._log
+            context = self.context
+            writer = self.writer
+            log = self._log
             pipeline = Pipeline(context, writer, log, self.ledger, shared, monitor, self._note_progress)
             committer = Committer(versions, context, writer, log, pipeline, policy, shared, monitor)
             upkeep = Upkeep(versions, context, committer, policy, schedule, shared, monitor, watcher.confirm)

@@ -31,7 +31,8 @@ def calculate(operator: str, left: Node, right: Node) -> Node:
 
 
 def _calculate_decimal(operator: str, left: Node, right: Node) -> Node:
-    (left_whole, left_scale), (right_whole, right_scale) = _digits(left.type), _digits(right.type)
+    left_whole, left_scale = _digits(left.type)
+    right_whole, right_scale = _digits(right.type)
     if operator == "*":
         scale = left_scale + right_scale
         kind = decimal_type(left_whole + right_whole + scale + 1, scale)

@@ -90,7 +90,8 @@ class _Binder:
             case exp.Not():
                 return _condition(self.bind(tree.this)).negated()
             case exp.Is():
-                subject, value = self.bind(tree.this), self.bind(tree.expression)
+                subject = self.bind(tree.this)
+                value = self.bind(tree.expression)
                 return is_null(subject) if value == NULL else _is(_condition(subject), _condition(value))
             case exp.In() if tree.expressions:
                 return among(self.bind(tree.this), [self.bind(choice) for choice in tree.expressions])
@@ -119,7 +120,8 @@ class _Binder:
             case exp.Abs():
                 return arithmetic.absolute(_number(self._sole_argument(tree)))
             case exp.StartsWith():
-                text, prefix = _text(self.bind(tree.this)), _fixed_text(self.bind(tree.expression), "a prefix")
+                text = _text(self.bind(tree.this))
+                prefix = _fixed_text(self.bind(tree.expression), "a prefix")
                 return UNKNOWN if prefix is None else patterns.starts_with(text, prefix)
             case exp.Coalesce():
                 if len(tree.expressions) >= ARGUMENTS_MAX:
@@ -133,7 +135,8 @@ class _Binder:
         return self.bind(tree.this)
 
     def _like(self, tree: exp.Expression, escape: str) -> Node:
-        text, pattern = _text(self.bind(tree.this)), _fixed_text(self.bind(tree.expression), "a LIKE pattern")
+        text = _text(self.bind(tree.this))
+        pattern = _fixed_text(self.bind(tree.expression), "a LIKE pattern")
         if pattern is None:
             return UNKNOWN
         return patterns.like(text, pattern, escape, ignore_case=isinstance(tree, exp.ILike))

@@ -60,7 +60,8 @@ def not_distinct(left: Operand, right: Operand) -> Node:
 def among(operand: Operand, choices: Sequence[Operand]) -> Node:
     if isinstance(operand, Literal):
         return any_of([equal(operand, choice) for choice in choices])
-    family, kind = _comparable_family(operand), operand.type
+    family = _comparable_family(operand)
+    kind = operand.type
     others = [equal(operand, choice) for choice in choices if isinstance(choice, Node)]
     values: set[Any] = set()
     has_null = has_nan = False

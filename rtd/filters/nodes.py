@@ -109,7 +109,9 @@ class Constant(Node):
         return None if self.value.as_py() else frozenset()
 
 
-TRUE, FALSE, UNKNOWN = Constant(pa.scalar(True)), Constant(pa.scalar(False)), Constant(_NULL)
+TRUE = Constant(pa.scalar(True))
+FALSE = Constant(pa.scalar(False))
+UNKNOWN = Constant(_NULL)
 
 
 def truth(value: bool | None) -> Constant:

@@ -125,7 +125,8 @@ def _screen(tokens: list[Token], text: str) -> list[Token]:
         if prefixes > NESTING_MAX:
             raise TooLargeError(f"the filter's signs and NOTs nest deeper than the limit of {NESTING_MAX}")
         screened.append(token)
-        before, previous = previous, kind
+        before = previous
+        previous = kind
     if depth or None not in _FOLLOWERS[previous]:
         raise InvalidInputError(f"the filter ends too early, after {text[-40:]!r}")
     return screened

@@ -60,7 +60,8 @@ def _retype(schema: TableSchema, wanted: Field) -> TableSchema:
 
 def _free(schema: TableSchema, name: str, verb: str, keeps_options: bool = False) -> Field:
     """The column, if neither the table's layout nor its merging depends on its name."""
-    column, options = schema.field(name), schema.options
+    column = schema.field(name)
+    options = schema.options
     if name in (*schema.primary_keys, *schema.partition_keys, *options.bucket_key):
         raise InvalidInputError(f"column {name!r} is part of a key or of the partitioning, so it cannot be {verb}")
     grouped = itertools.chain(*options.sequence_groups, *options.sequence_groups.values())

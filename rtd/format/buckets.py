@@ -54,7 +54,8 @@ def hash_rows(columns: Sequence[pa.Array], types: Sequence[DataType]) -> NDArray
     has_nulls = any(column.null_count for column in columns)
     header = np.zeros((header_size(len(columns)) // 8, count if has_nulls else 1), np.uint64)
     sizes = np.full(count, 8 * (len(header) + len(columns)), np.uint64)
-    slots, variables = [], []
+    slots = []
+    variables = []
     for index, (column, kind) in enumerate(zip(columns, types, strict=True)):
         valid = flags(column.is_valid()) if column.null_count else None
         if valid is not None:

@@ -175,7 +175,8 @@ def _layout(fields: tuple[Field, ...], keys: tuple[Field, ...]) -> _Layout:
 
 def _numbered(field: Field, number: int, enclosing: int, depth: int, nullable: bool = True) -> pa.Field:
     """An Arrow field with Parquet field ids at every depth, as Java gives them."""
-    kind, arrow = field.type, field.type.arrow
+    kind = field.type
+    arrow = field.type.arrow
     distance = 1024 * enclosing + depth + 1
     if kind.root == "ROW":
         arrow = pa.struct([_numbered(child, child.id, child.id, 0) for child in kind.children])

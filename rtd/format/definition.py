@@ -59,7 +59,8 @@ class TableDefinition:
         ids = itertools.count()
         fields = []
         for column in self.fields:
-            number, kind = next(ids), column.type.numbered(ids)
+            number = next(ids)
+            kind = column.type.numbered(ids)
             required = column.name in self.primary_key
             fields.append(replace(column, id=number, type=replace(kind, nullable=False) if required else kind))
         options = {**self._default_options(), **self.options, IDENTITY: identity}
@@ -186,7 +187,8 @@ def _check_buckets(schema: TableSchema) -> None:
 
 
 def _check_merging(schema: TableSchema) -> None:
-    options, engine = schema.options, schema.options.merge_engine
+    options = schema.options
+    engine = schema.options.merge_engine
     folds = engine in ("partial-update", "aggregation")
     keyed = bool(schema.primary_keys)
     per_column = [*options.functions, *options.ignore_retract, *options.delimiters]

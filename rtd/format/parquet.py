@@ -98,7 +98,8 @@ class Footer:
 
     def bounds(self, group: int, name: str, kind: DataType) -> Bounds:
         """What Parquet's own statistics say. Those of floats take no account of NaN."""
-        leaf, rows = self._leaves[name][0], self.rows(group)
+        leaf = self._leaves[name][0]
+        rows = self.rows(group)
         chunk = self._groups[group].column(leaf)
         # Here too Arrow would abort, if the chunk's type is not the column's.
         is_usable = not kind.is_nested and chunk.physical_type == self._physical_types[leaf]
@@ -229,7 +230,8 @@ def _check_column_chunks(metadata: pq.FileMetaData, file_size: int) -> None:
 
     So plan a read of all of them, and let it fail for want of bytes.
     """
-    reader, file = pq.ParquetReader(), _SparseFile({0: b""}, file_size)
+    reader = pq.ParquetReader()
+    file = _SparseFile({0: b""}, file_size)
     reader.open(file, metadata=metadata, pre_buffer=True)
     try:
         reader.read_all(use_threads=False)

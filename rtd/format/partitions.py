@@ -55,7 +55,8 @@ def _spell(value: Stored, kind: DataType, legacy: bool) -> str:
 
 def _spell_timestamp(nanoseconds: int, precision: int, legacy: bool) -> str:
     seconds, fraction = divmod(nanoseconds, 10**9)
-    moment, digits = _EPOCH + timedelta(seconds=seconds), f"{fraction:09}"
+    moment = _EPOCH + timedelta(seconds=seconds)
+    digits = f"{fraction:09}"
     if not legacy:
         return moment.isoformat(" ") + (f".{digits[:precision]}" if precision else "")
     if fraction:

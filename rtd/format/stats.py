@@ -35,7 +35,8 @@ class Stats:
         nulls = self.nulls[index] if self.nulls and index < len(self.nulls) else None
         if index >= field_count(self.lows):
             return Bounds(None, None, nulls, rows)
-        low, high = decode_field(self.lows, index, kind), decode_field(self.highs, index, kind)
+        low = decode_field(self.lows, index, kind)
+        high = decode_field(self.highs, index, kind)
         if any(isinstance(bound, float) and math.isnan(bound) for bound in (low, high)):
             low = high = None
         return Bounds(low, high, nulls, rows)
@@ -48,9 +49,11 @@ def measure(column: pa.Array | pa.ChunkedArray, kind: DataType) -> Bounds:
         low, high = _extremes(column.chunks if isinstance(column, pa.ChunkedArray) else [column], kind)
     elif not kind.is_nested and not (kind.root in FLOATS and pc.any(pc.is_nan(column)).as_py()):
         extremes = pc.min_max(column.cast(stored_type(column.type)))
-        low, high = extremes["min"].as_py(), extremes["max"].as_py()
+        low = extremes["min"].as_py()
+        high = extremes["max"].as_py()
     if kind.root in FLOATS:  # Java orders the two zeros, and Arrow returns either.
-        low, high = -0.0 if low == 0 else low, 0.0 if high == 0 else high
+        low = -0.0 if low == 0 else low
+        high = 0.0 if high == 0 else high
     return Bounds(low, high, column.null_count, len(column))
 
 

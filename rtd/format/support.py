@@ -60,7 +60,8 @@ def _aggregate_obstacles(schema: TableSchema) -> Iterator[str]:
         yield f"sequence.field is not supported with merge-engine={options.merge_engine}"
     grouped = {name for members in options.sequence_groups.values() for name in members}
     for name, function in column_functions(schema).items():
-        option, kind = f"fields.{name}.aggregate-function={function}", schema.field(name).type
+        option = f"fields.{name}.aggregate-function={function}"
+        kind = schema.field(name).type
         if function not in FUNCTIONS:
             yield f"{option} is not supported; rtd has {', '.join(FUNCTIONS)}"
         elif not accepts(function, kind):

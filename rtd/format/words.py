@@ -60,7 +60,8 @@ class ByteWords:
     def __init__(self, column: pa.Array) -> None:
         _, offset_buffer, data = column.buffers()
         offsets = np.frombuffer(offset_buffer or bytes(4), np.int32, len(column) + 1, 4 * column.offset)
-        first, end = int(offsets[0]), int(offsets[-1])
+        first = int(offsets[0])
+        end = int(offsets[-1])
         self._offsets = offsets
         self.lengths = np.subtract(offsets[1:], offsets[:-1], dtype=np.intp)
         if column.null_count:

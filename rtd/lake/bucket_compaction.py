@@ -28,7 +28,10 @@ class BucketCompaction:
     _reader: BucketReader
 
     def __init__(self, table: TableFiles, bucket: BucketId, files: Bucket, picks: Sequence[Pick]) -> None:
-        self._table, self._bucket, self._files, self._picks = table, bucket, files, picks
+        self._table = table
+        self._bucket = bucket
+        self._files = files
+        self._picks = picks
         self._total_buckets = files.total_buckets or table.schema.options.buckets
         self._options = table.schema.options
         self.removed: list[FileReader] = []
@@ -82,12 +85,15 @@ class BucketCompaction:
         """
         if now is self._files or not self._options.deletion_vectors:
             return
-        earlier, reader = self._reader.dead, await self._open(now)
+        earlier = self._reader.dead
+        reader = await self._open(now)
         reader.dead.adopt(earlier, [file.name for file in self._added])
-        compute, present = partial(self._table.runtime.compute, bulk=True), {file.name for file in now.files}
+        compute = partial(self._table.runtime.compute, bulk=True)
+        present = {file.name for file in now.files}
         written = [FileReader(self._table, reader.schema, self._bucket, file) for file in self._added]
         for file in self.removed:
-            name, rows = file.file.name, file.file.rows
+            name = file.file.name
+            rows = file.file.rows
             if name in present and reader.dead.count(name) == earlier.count(name):
                 continue
             dead = await compute(partial(reader.dead.between, name, 0, rows), rows) if name in present else None
@@ -98,7 +104,8 @@ class BucketCompaction:
                     reader.dead.add(holder.file.name, positions)
         self.removed = [file for file in self.removed if file.file.name in present]
         self._moved = [(file, level) for file, level in self._moved if file.name in present]
-        self._reader, self._files = reader, now
+        self._reader = reader
+        self._files = now
 
     async def _join(self, inputs: list[FileReader]) -> None:
         inputs.sort(key=lambda file: file.file.min_sequence)

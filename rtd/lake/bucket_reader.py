@@ -181,7 +181,8 @@ class BucketReader:
     async def unseen(self, versions: pa.RecordBatch, base: Sequence[FileReader]) -> pa.RecordBatch:
         """Merge a range of the overlay, without the keys that the base has: `first-row` keeps those as they are."""
         merged = await self._compute(partial(self.engine.merge, versions), versions.nbytes)
-        keys, new = SortedKeys([merged.column(name) for name in self.schema.key_names]), np.ones(len(merged), np.bool_)
+        keys = SortedKeys([merged.column(name) for name in self.schema.key_names])
+        new = np.ones(len(merged), np.bool_)
         for reader in base:
             new[(await find_keys(reader, keys, bulk=self._bulk))[0]] = False
         return await self._compute(partial(keep, merged, new), merged.nbytes)
@@ -208,7 +209,8 @@ class BucketReader:
 
     async def runs_of(self, rows: pa.RecordBatch) -> list[pa.RecordBatch]:
         """Uncommitted rows as the sorted runs that a flush would put on top of these files."""
-        size, existing = rows.nbytes, None
+        size = rows.nbytes
+        existing = None
         doubtful = (
             None if self.engine.folds_retractions else await self._compute(partial(self.engine.doubtful, rows), size)
         )

@@ -140,7 +140,10 @@ class _FileCheck:
     def __init__(
         self, table: TableFiles, reader: BucketReader, bucket: BucketId, file: FileReader, is_hashed: bool
     ) -> None:
-        self._table, self._schema, self._bucket, self._reader = table, reader.schema, bucket, file
+        self._table = table
+        self._schema = reader.schema
+        self._bucket = bucket
+        self._reader = file
         # A column that has changed type is left out: its statistics are not used, and its values may not convert.
         written = table.schemas[file.file.schema_id].by_id
         self._columns = [field for field in reader.schema.fields if written.get(field.id, field).type == field.type]
@@ -151,7 +154,8 @@ class _FileCheck:
         self._ends: list[Key] = []
 
     async def run(self) -> AsyncIterator[str]:
-        reader, file = self._reader, self._reader.file
+        reader = self._reader
+        file = self._reader.file
         opened = await reader.open()
         for group in opened.footer.groups:
             rows = await reader.read(opened, group, self._fields, bulk=True)
@@ -179,12 +183,14 @@ class _FileCheck:
         if self._schema.key_names:
             yield from self._check_keys([rows.column(name) for name in self._schema.key_names])
             self._retractions += int(np.count_nonzero(retractions(rows)))
-            sequences, file = integers(rows.column(SEQUENCE_NUMBER)), self._reader.file
+            sequences = integers(rows.column(SEQUENCE_NUMBER))
+            file = self._reader.file
             if sequences.min() < file.min_sequence or sequences.max() > file.max_sequence:
                 yield "has sequence numbers outside the range in its manifest"
 
     def _check_keys(self, columns: Sequence[pa.Array]) -> Iterator[str]:
-        keys, codes = SortedKeys(columns), rank(columns).codes
+        keys = SortedKeys(columns)
+        codes = rank(columns).codes
         if (codes[:-1] >= codes[1:]).any() or (self._ends and self._ends[-1] >= keys[0]):
             yield "is not sorted by key, or has a key twice"
         self._ends += [keys[0], keys[len(keys) - 1]]

@@ -84,7 +84,8 @@ class DeadRows:
     def adopt(self, other: "DeadRows", files: Collection[str]) -> None:
         """Take over the vectors of files that are not committed yet."""
         for file in filter(other.count, files):
-            self._vectors[file], self._changed = other._vectors[file], True
+            self._vectors[file] = other._vectors[file]
+            self._changed = True
 
     async def save(self, removed: Collection[str]) -> tuple[IndexFile, ...] | None:
         """Write the vectors of the files that stay. Returns the bucket's index files, or `None` if unchanged."""

@@ -134,7 +134,8 @@ class FileReader:
         return predicate is None or predicate.may_match({name: self.bounds(name) for name in predicate.columns})
 
     def bounds(self, name: str) -> Bounds:
-        file, field = self.file, self.schema.by_name[name]
+        file = self.file
+        field = self.schema.by_name[name]
         old = self._written.by_id.get(field.id)
         if old is None:
             return Bounds(None, None, file.rows, file.rows)

@@ -40,7 +40,8 @@ def pick_closing_gaps(bucket: Bucket, options: TableOptions) -> list[Pick]:
     runs = bucket.runs
     if not runs or bucket.level_0_runs:
         return []
-    top, lowest = max(options.top_level, runs[-1][0].level), runs[0][0].level
+    top = max(options.top_level, runs[-1][0].level)
+    lowest = runs[0][0].level
     if top - len(runs) <= 2 * (lowest - 1):
         return []
     targets = zip(runs, range(top - len(runs) + 1, top + 1), strict=True)

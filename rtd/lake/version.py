@@ -174,13 +174,15 @@ def apply(
     result = dict(buckets)
     for bucket, changed in changes.items():
         old = result.pop(bucket, NO_FILES)
-        files, total = {(file.level, file.name): file for file in old.files}, old.total_buckets
+        files = {(file.level, file.name): file for file in old.files}
+        total = old.total_buckets
         for entry in changed:
             identity = entry.file.level, entry.file.name
             if entry.adds == (identity in files):
                 raise ConflictError(f"data file {entry.file.name} is {'added twice' if entry.adds else 'gone already'}")
             if entry.adds:
-                files[identity], total = entry.file, entry.total_buckets
+                files[identity] = entry.file
+                total = entry.total_buckets
             else:
                 del files[identity]
         new = Bucket(tuple(files.values()), indexes.get(bucket, old.indexes), total)

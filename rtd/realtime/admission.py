@@ -61,7 +61,8 @@ def _refuse_idle_deletes(data: pa.Table | pa.RecordBatch, schema: TableSchema) -
 
 
 def _refuse_all_null(data: pa.Table | pa.RecordBatch, names: Sequence[str], reason: str) -> None:
-    wanted, idle = set(map(str.lower, names)), np.ones(data.num_rows, np.bool_)
+    wanted = set(map(str.lower, names))
+    idle = np.ones(data.num_rows, np.bool_)
     for name, column in zip(data.schema.names, data.columns, strict=True):
         if name.lower() in wanted:
             idle &= flags(column.is_null())

@@ -83,7 +83,9 @@ class ArrowRealtimeStore:
         keeps_bounds: bool = False,
         runtime: Runtime | None = None,
     ) -> None:
-        self._layout, self._spill_dir, self._keeps_bounds = layout, spill_dir, keeps_bounds
+        self._layout = layout
+        self._spill_dir = spill_dir
+        self._keeps_bounds = keeps_bounds
         self._runtime = runtime or Runtime()
         self._building = _Segment()
         self._sealed: list[_Segment] = []
@@ -100,7 +102,8 @@ class ArrowRealtimeStore:
             building.add(_Chunk.of(joined, bounds and _measure(joined), tail[0].joins + 1))
 
     async def seal(self, end: int) -> None:
-        segment, later = self._building, []
+        segment = self._building
+        later = []
         if not segment.chunks or segment.chunks[0].start >= end:
             return
         while segment.chunks[-1].end > end:
@@ -156,7 +159,8 @@ class ArrowRealtimeStore:
                 os.unlink(segment.spill_path)
 
     def statistics(self) -> StoreStatistics:
-        building, sealed = self._building, self._sealed
+        building = self._building
+        sealed = self._sealed
         return StoreStatistics(
             building.rows,
             building.size,
@@ -195,4 +199,5 @@ class _View:
     def close(self) -> None:
         if self._let_go:
             self._let_go()
-        self._chunks, self._let_go = [], None
+        self._chunks = []
+        self._let_go = None

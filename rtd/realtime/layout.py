@@ -24,7 +24,8 @@ class RealtimeSchemaLayout:
         self._written = {field.id: field for field in (*SYSTEM_FIELDS, *schema.fields)}
         self.is_keyed = bool(schema.primary_keys)
         sequence, kind = (field.arrow for field in SYSTEM_FIELDS)
-        user, system = list(schema.arrow), [sequence, kind] if self.is_keyed else []
+        user = list(schema.arrow)
+        system = [sequence, kind] if self.is_keyed else []
         self.input = pa.schema([_OFFSET, *user])
         self.store_write = pa.schema([*system, _OFFSET, *user])
         self.commit = pa.schema([*system, *user])

@@ -160,7 +160,8 @@ async def _at_once(
         try:
             rows, size = _newest_rows(view, bucket, primary_keys, in_memory)
         except NotCachedError:
-            rows, size = [], room + 1
+            rows = []
+            size = room + 1
         if size > room:
             left += [positions[key] for key in primary_keys]
         else:

@@ -24,7 +24,8 @@ class RealtimeCommitProgress:
 
 def edit_for(version: Version, progress: Sequence[RealtimeCommitProgress], floor: int, keyed: bool) -> Edit | None:
     """What is still to be published, or `None` if the version covers it all."""
-    edit, durable = Edit("APPEND"), version.offsets
+    edit = Edit("APPEND")
+    durable = version.offsets
     ends: dict[PartitionBucket, int] = {}
     for part in sorted(progress, key=lambda part: part.start):
         reached = ends.get(part.bucket, durable.of(part.bucket))

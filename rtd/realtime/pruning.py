@@ -22,7 +22,8 @@ def matching_buckets(
 ) -> list[BucketId]:
     if predicate is None:
         return list(buckets)
-    numbers, count = _bucket_numbers(schema, predicate), schema.options.buckets
+    numbers = _bucket_numbers(schema, predicate)
+    count = schema.options.buckets
     # A partition that was written before a rescale has its keys in other buckets.
     buckets = [
         b
@@ -47,7 +48,8 @@ def is_settled_by_partition(schema: TableSchema, predicate: Predicate) -> bool:
 
 
 def _bucket_numbers(schema: TableSchema, predicate: Predicate) -> set[int] | None:
-    options, fields = schema.options, schema.bucket_fields
+    options = schema.options
+    fields = schema.bucket_fields
     if options.buckets < 2 or options.bucket_function != "default":
         return None
     choices = []

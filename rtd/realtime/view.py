@@ -79,9 +79,13 @@ class TableView:
         """Pin a moment, with the arguments of `plan_scan`. Without `refresh` or `snapshot_id`, this does no I/O."""
         if isinstance(source, RealtimeContext):
             source.check()
-            versions, tickets, context = source.versions, source.tickets, None if committed else source
+            versions = source.versions
+            tickets = source.tickets
+            context = None if committed else source
         else:
-            versions, tickets, context = source, Tickets(source.files.runtime, source.schema.options.view_ttl_s), None
+            versions = source
+            tickets = Tickets(source.files.runtime, source.schema.options.view_ttl_s)
+            context = None
         # Memory comes first and the snapshot second. A commit in between then covers rows that memory still holds.
         memory = PinnedMemory(context, OFFSET_MAX if up_to is None else up_to) if context else None
         adopted = context.durable_offsets if context else None

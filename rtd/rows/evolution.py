@@ -9,7 +9,8 @@ import pyarrow.compute as pc
 from rtd.errors import UnsupportedError
 from rtd.format.types import BINARIES, FLOATS, INTEGERS, TEXTS, TIMESTAMPS, DataType, Field
 
-_TRUE, _FALSE = pa.array(["t", "true", "y", "yes", "1"]), pa.array(["f", "false", "n", "no", "0"])
+_TRUE = pa.array(["t", "true", "y", "yes", "1"])
+_FALSE = pa.array(["f", "false", "n", "no", "0"])
 
 
 def evolve(
@@ -63,7 +64,8 @@ def _convert_nested(array: pa.Array, old: DataType, new: DataType) -> pa.Array:
 
 def _convert_value(array: pa.Array, old: DataType, new: DataType) -> pa.Array:
     """Conversions whose result depends on the reader's time zone, or that Java's versions disagree on, are refused."""
-    source, target = old.root, new.root
+    source = old.root
+    target = new.root
     if source in INTEGERS and target in (*INTEGERS, *FLOATS):
         return array.cast(new.arrow, safe=False)
     if source in FLOATS and target in FLOATS:

@@ -184,7 +184,8 @@ class IntegerIndex:
     def find(self, keys: SortedKeys, part: slice) -> tuple[Indices, Indices]:
         assert keys.integers is not None
         values = keys.integers[part]
-        first, end = values.searchsorted(self._low, "left"), values.searchsorted(self._high, "right")
+        first = values.searchsorted(self._low, "left")
+        end = values.searchsorted(self._high, "right")
         wanted = self._distance(values[first:end])
         positions = self._distances.searchsorted(wanted)
         (hits,) = (self._distances[positions] == wanted).nonzero()

@@ -34,7 +34,9 @@ class Routes(NamedTuple):
 
 def route(rows: pa.RecordBatch, schema: TableSchema) -> Routes:
     """Group rows by bucket, keeping their order within each. Only the partition and bucket-key columns are read."""
-    count, buckets, fields = rows.num_rows, schema.options.buckets, schema.bucket_fields
+    count = rows.num_rows
+    buckets = schema.options.buckets
+    fields = schema.bucket_fields
     if not count:
         return Routes(None, [])
     if count == 1 or (buckets <= 1 and not schema.partition_keys):
@@ -52,7 +54,8 @@ def route(rows: pa.RecordBatch, schema: TableSchema) -> Routes:
         narrow = numbers.astype(np.min_scalar_type(buckets - 1))
         order = np.argsort(narrow, kind="stable")
         starts = np.flatnonzero(firsts(narrow[order]))
-    leaders, cuts = order[starts], [*starts.tolist(), count]
+    leaders = order[starts]
+    cuts = [*starts.tolist(), count]
     ids = map(BucketId, _partitions(rows, schema, leaders), numbers[leaders].tolist())
     return Routes(order if len(starts) > 1 else None, list(zip(ids, map(slice, cuts, cuts[1:]), strict=True)))
 

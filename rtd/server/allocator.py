@@ -17,7 +17,9 @@ import pyarrow as pa
 from rtd.runtime import Runtime
 from rtd.units import MIB
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
+_M_ARENA_MAX = -8
 _PR_SET_THP_DISABLE = 41
 _STATM = Path("/proc/self/statm")
 _PROCESS_BYTES = 200 * MIB  # The interpreter and its libraries.

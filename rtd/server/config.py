@@ -175,7 +175,8 @@ def load_config(path: Path | None, flags: Mapping[str, str | bool | None]) -> Co
         config = Config.model_validate({key: setting.value for key, setting in settings.items()})
     except ValidationError as invalid:
         raise InvalidInputError("\n".join(_explain(error, settings) for error in invalid.errors())) from None
-    config._path, config._flags = path, dict(flags)
+    config._path = path
+    config._flags = dict(flags)
     return config
 
 

@@ -39,7 +39,8 @@ class Server:
 
     async def reload(self) -> None:
         """Take up new tokens, certificate, host names and log level. After an error, nothing has changed."""
-        running, block = self._service.config, self.engine.runtime.block
+        running = self._service.config
+        block = self.engine.runtime.block
         wanted = await block(running.read_again)
         files = [key for key in _RELOADED_FILES if getattr(running, key) and getattr(wanted, key)]
         config = running.model_copy(
@@ -47,7 +48,8 @@ class Server:
         )
         access = await block(lambda: Access(config))
         load_certificate(config, self._tls)  # On the loop, so that no handshake sees half of the pair.
-        self._service.config, self._service.access = config, access
+        self._service.config = config
+        self._service.access = access
         set_log_level(config.log_level)
         if stale := [key for key in Config.model_fields if getattr(wanted, key) != getattr(config, key)]:
             log.warning("a change to %s takes a restart", ", ".join(stale))
@@ -57,7 +59,8 @@ class Server:
 @asynccontextmanager
 async def open_server(config: Config) -> AsyncIterator[Server]:
     """Answer requests during the block, from the start of recovery. Leaving it finishes them, and then commits."""
-    access, tls = Access(config), load_certificate(config)
+    access = Access(config)
+    tls = load_certificate(config)
     # The port comes first, so that a daemon that cannot serve touches no table.
     with bind(config.listen, config.client_timeout) as listener:
         url = f"{'https' if tls else 'http'}://{config.listen._replace(port=listener.getsockname()[1])}"

@@ -29,7 +29,8 @@ def has_events(call: Call) -> bool:
 
 
 async def write_body_of_events(call: Call, table: Table) -> WriteResult:
-    query, encoding = call.query, call.headers.get("content-encoding")
+    query = call.query
+    encoding = call.headers.get("content-encoding")
     options = debezium.EventOptions.from_query(query)
     async with Body(call) as body:
         events = await body.decode(

@@ -78,7 +78,8 @@ class _Joiner:
     """Stands in for the transport of one reply, and sends its head with its body: one system call and one packet."""
 
     def __init__(self, transport: asyncio.Transport) -> None:
-        self.close, self.is_closing = transport.close, transport.is_closing
+        self.close = transport.close
+        self.is_closing = transport.is_closing
         self._transport = transport
         self._head: bytes | None = None
 
@@ -159,7 +160,8 @@ class _Connection(HttpToolsProtocol):
 
     def on_headers_complete(self) -> None:
         # What has arrived may be mostly body, so only a suspect is measured.
-        suspect, self._head_bytes = self._head_bytes > HEAD_BYTES_MAX, 0
+        suspect = self._head_bytes > HEAD_BYTES_MAX
+        self._head_bytes = 0
         if suspect and len(self.url) + sum(len(name) + len(value) for name, value in self.headers) > HEAD_BYTES_MAX:
             self._refuse_head()
             raise HangUp  # Stops the parser.

@@ -41,11 +41,14 @@ class Parameter:
 
     def check(self, value: object) -> object:
         if isinstance(self.kind, tuple):
-            fits, wanted = value in self.kind, " or ".join(self.kind)
+            fits = value in self.kind
+            wanted = " or ".join(self.kind)
         elif self.kind is int:
-            fits, wanted = type(value) is int and 0 <= value < 2**63, "a whole number from 0 to 2^63 - 1"
+            fits = type(value) is int and 0 <= value < 2**63
+            wanted = "a whole number from 0 to 2^63 - 1"
         else:
-            fits, wanted = isinstance(value, self.kind), "true or false" if self.kind is bool else "text"
+            fits = isinstance(value, self.kind)
+            wanted = "true or false" if self.kind is bool else "text"
         if not fits:
             raise InvalidInputError(f"the parameter {self.name} must be {wanted}, not {value!r}")
         return value
@@ -81,7 +84,8 @@ class Route:
         for pair in filter(None, query.replace(b"+", b" ").split(b"&")):
             raw_name, _, raw_value = pair.partition(b"=")
             parameter = find_parameter(self._parameters_by_name, _unquote(raw_name))
-            name, text = parameter.name, _unquote(raw_value)
+            name = parameter.name
+            text = _unquote(raw_value)
             if parameter.kind is list:
                 values.setdefault(name, []).append(text)
             elif name in values:

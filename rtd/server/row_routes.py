@@ -111,8 +111,10 @@ async def count(call: Call) -> Response:
 
 
 async def changes(call: Call) -> None:
-    query, service = call.query, call.service
-    initial, follow = query.get("initial", False), query.get("follow", True)
+    query = call.query
+    service = call.service
+    initial = query.get("initial", False)
+    follow = query.get("follow", True)
     media_type = negotiate(call.headers.get("accept"), _FOLLOWABLE_TYPES if follow else ROW_TYPES)
     table = await call.table()
     with service.until_stop():

@@ -35,7 +35,8 @@ async def restart_source(call: Call) -> Response:
 
 
 async def remove_source(call: Call) -> Response:
-    name, sources = call.names["source"], call.service.sources
+    name = call.names["source"]
+    sources = call.service.sources
     declared = sources.describe_one(name)["declared"]
     failure = await sources.remove(name, force=call.query.get("force", False))
     return json_reply({"removed": name, "declared": declared, "failure": failure})

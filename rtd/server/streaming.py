@@ -78,7 +78,8 @@ class RowStream:
         """Send the status, and the rows so far."""
         if not self._call.streaming:
             await self._start()
-        gathered, self._gathered = self._gathered, bytearray()
+        gathered = self._gathered
+        self._gathered = bytearray()
         await self._send_in_pieces(memoryview(gathered))
 
     async def finish(self) -> None:
@@ -104,7 +105,9 @@ class RowStream:
                 await self._send(data[start : start + _PIECE_BYTES], more=True)
 
     async def _send(self, piece: bytes | memoryview, *, more: bool) -> None:
-        timeout_s, budget, began = self._call.service.config.client_timeout, self._engine.budget, anyio.current_time()
+        timeout_s = self._call.service.config.client_timeout
+        budget = self._engine.budget
+        began = anyio.current_time()
         # However steadily it reads, a slow client must not keep writers out with the rows that its scan has pinned.
         if not (self._waited_s > timeout_s and budget.buffers.contended and budget.readers_crowd_writers):
             with anyio.move_on_after(timeout_s):

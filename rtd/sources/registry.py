@@ -56,8 +56,12 @@ class Sources:
         added: dict[str, Any],
         redact: Redact,
     ) -> None:
-        self._engine, self._tasks, self._path, self._redact = engine, tasks, path, redact
-        self._declared, self._added = set(declared), added
+        self._engine = engine
+        self._tasks = tasks
+        self._path = path
+        self._redact = redact
+        self._declared = set(declared)
+        self._added = added
         self._running: dict[str, SourceSupervisor] = {}
         self._changing = anyio.Lock()
         stored = {name: parse_source(name, document) for name, document in added.items() if name not in declared}
@@ -107,7 +111,8 @@ class Sources:
     async def remove(self, name: str, *, force: bool = False) -> str | None:
         """Stop a source and drop what it keeps upstream. With `force` that may fail, and the failure is returned."""
         async with self._changing:
-            present, failure = self._find(name), None
+            present = self._find(name)
+            failure = None
             with anyio.CancelScope(shield=True):
                 await present.stop()
                 try:
@@ -164,7 +169,8 @@ async def _asking_upstream(supervisor: SourceSupervisor) -> AsyncIterator[None]:
 def _load(path: Path) -> dict[str, Any]:
     try:
         document = json.loads(path.read_bytes())
-        version, sources = document["version"], dict(document["sources"])
+        version = document["version"]
+        sources = dict(document["sources"])
     except FileNotFoundError:
         return {}
     except OSError as error:
@@ -179,7 +185,8 @@ def _load(path: Path) -> dict[str, Any]:
 
 def _save(path: Path, sources: Mapping[str, Any]) -> None:
     """The file holds passwords. `Disk` makes it for its owner alone."""
-    disk, draft = Disk(), path.with_suffix(".tmp")
+    disk = Disk()
+    draft = path.with_suffix(".tmp")
     disk.remove(draft)
     file = disk.create(draft)
     try:

@@ -63,7 +63,9 @@ class Source(ABC, Generic[S]):
     """Whether no other source may write its tables."""
 
     def __init__(self, name: str, settings: S, engine: Engine) -> None:
-        self.name, self.settings, self.engine = name, settings, engine
+        self.name = name
+        self.settings = settings
+        self.engine = engine
         self.status = SourceStatus()
 
     @property

@@ -51,7 +51,9 @@ class SourceSupervisor:
         return text
 
     async def _keep_running(self) -> None:
-        name, status, delay_s = self.source.name, self.source.status, _DELAY_MIN_S
+        name = self.source.name
+        status = self.source.status
+        delay_s = _DELAY_MIN_S
         await self.source.engine.recovered()
         while True:
             began = anyio.current_time()
@@ -61,7 +63,8 @@ class SourceSupervisor:
             except (UnavailableError, OverloadedError) as error:
                 if anyio.current_time() - began > _HEALTHY_S:
                     delay_s = _DELAY_MIN_S
-                status.state, status.last_error = SourceState.RETRYING, self.redact(str(error))
+                status.state = SourceState.RETRYING
+                status.last_error = self.redact(str(error))
                 log.warning("source %s will try again in %.2g s: %s", name, delay_s, status.last_error)
             except Exception as error:
                 expected = isinstance(error, RtdError)

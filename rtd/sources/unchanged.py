@@ -53,7 +53,8 @@ async def fill_unchanged(
     """
     if not any(marks.any() for marks in unchanged.values()):
         return rows
-    compute, bytes_max = engine.runtime.compute, engine.budget.request_bytes_max
+    compute = engine.runtime.compute
+    bytes_max = engine.budget.request_bytes_max
     history = await compute(partial(_History, table.schema, rows, unchanged, old_keys), rows.nbytes)
     if not history.marks:
         return rows
@@ -64,7 +65,9 @@ async def fill_unchanged(
 async def _look_up(table: Table, keys: pa.RecordBatch, columns: list[str], bytes_max: int) -> pa.Table:
     names = [*keys.schema.names, *columns]
     parts = [table.schema.arrow.empty_table().select(names)]
-    start, step, size = 0, _FIRST_LOOKUP_ROWS, 0
+    start = 0
+    step = _FIRST_LOOKUP_ROWS
+    size = 0
     while start < keys.num_rows:
         found = await table.lookup(keys.slice(start, step))
         parts.append(found.select(names))
@@ -81,7 +84,8 @@ class _History:
     def __init__(
         self, schema: TableSchema, rows: pa.RecordBatch, unchanged: Mapping[str, Mask], old_keys: pa.RecordBatch | None
     ) -> None:
-        self._schema, self._rows = schema, rows
+        self._schema = schema
+        self._rows = rows
         is_delete = _is_kind(rows, RowKind.DELETE)
         has_values = ~(is_delete | _is_kind(rows, RowKind.UPDATE_BEFORE))
         self.marks = {name: kept for name, marks in unchanged.items() if (kept := marks & has_values).any()}
@@ -100,7 +104,9 @@ class _History:
         self.wanted = self._origins.take(needy[np.unique(origin[needy], return_index=True)[1]])
 
     def fill(self, stored: pa.Table, bytes_max: int) -> pa.RecordBatch:
-        rows, count, found = self._rows, self._rows.num_rows, as_batch(stored)
+        rows = self._rows
+        count = self._rows.num_rows
+        found = as_batch(stored)
         # Stored rows are numbered on from the batch's.
         origin, present = _codes(self._origins, found)
         place = np.full(count + len(present), _IN_TABLE)

@@ -67,7 +67,8 @@ class Delivery:
 
     async def _send(self, daemon: Daemon, batches: Iterable[pa.RecordBatch]) -> None:
         """Waiting for Spark's rows blocks the loop, which has nothing else to do."""
-        ours, landed = self._start, await self._landed(daemon)
+        ours = self._start
+        landed = await self._landed(daemon)
         if landed is None:
             await self._check_remembered(daemon)
         landed = max(landed or ours, ours)
@@ -82,7 +83,8 @@ class Delivery:
                 if landed.row <= ours.row:
                     raise self._mismatch()
                 skipped = rows.slice(0, landed.row - ours.row)
-                ours, rows = ours.after(skipped), rows.slice(skipped.num_rows)
+                ours = ours.after(skipped)
+                rows = rows.slice(skipped.num_rows)
         if ours != landed:
             raise self._mismatch()
 
@@ -128,7 +130,8 @@ def _requests(batches: Iterable[pa.RecordBatch], bytes_max: int) -> Iterator[pa.
         for part in _halves(batch, bytes_max):
             if request and size + part.nbytes > bytes_max:
                 yield pa.Table.from_batches(request)
-                request, size = [], 0
+                request = []
+                size = 0
             request.append(part)
             size += part.nbytes
     if request:

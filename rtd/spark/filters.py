@@ -45,10 +45,12 @@ def _translate(condition: spark.Filter, schema: TableSchema) -> str | None:
         inner = _translate(condition.child, schema)
         return inner and f"(NOT {inner})"
     path: Sequence[str] = getattr(condition, "attribute", ())
-    value, kind = getattr(condition, "value", None), type(condition)
+    value = getattr(condition, "value", None)
+    kind = type(condition)
     if len(path) != 1 or path[0] not in schema.by_name:
         return None
-    column, root = _quoted(path[0], '"'), schema.field(path[0]).type.root
+    column = _quoted(path[0], '"')
+    root = schema.field(path[0]).type.root
     if kind in (spark.IsNull, spark.IsNotNull):
         return f"({column} IS {'NULL' if kind is spark.IsNull else 'NOT NULL'})"
     if kind in _OPERATORS and (literal := _literal(value, root)):

@@ -14,7 +14,8 @@ def fingerprint(rows: pa.RecordBatch) -> int:
 
 def _of_columns(columns: list[pa.Array]) -> int:
     """Flat values are hashed row by row. The members of a nested column count as rows of their own."""
-    total, flat = 0, []
+    total = 0
+    flat = []
     for column in columns:
         if pa.types.is_map(column.type):
             column = column.cast(pa.list_(pa.struct([column.type.key_field, column.type.item_field])))

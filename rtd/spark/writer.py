@@ -32,7 +32,8 @@ class _Destination:
 
     def send(self, batches: Iterator[pa.RecordBatch], name: str, batch: int | None) -> WriterCommitMessage:
         task = _task()
-        producer, earlier = f"{name}/{task.partitionId()}", self._offset if task.attemptNumber() else None
+        producer = f"{name}/{task.partitionId()}"
+        earlier = self._offset if task.attemptNumber() else None
         Delivery(self._address, producer, batch, self._request_bytes, earlier).send(batches)
         return WriterCommitMessage()
 
@@ -40,7 +41,8 @@ class _Destination:
 class BatchWriter(DataSourceArrowWriter):
     def __init__(self, given: Mapping[str, str], schema: StructType, overwrite: bool) -> None:
         options = Options(given, ("producer", "batch"))
-        self._name, self._batch = options.text("producer") or f"spark-{uuid.uuid4().hex}", options.number("batch")
+        self._name = options.text("producer") or f"spark-{uuid.uuid4().hex}"
+        self._batch = options.number("batch")
         if self._batch is not None and not options.text("producer"):
             raise InvalidInputError("the option batch needs the option producer, to know whose batch it is")
         self._destination = _Destination(options, schema, overwrite)

@@ -61,7 +61,8 @@ def _read(condition: pc.Expression) -> tuple[_Call, set[str]]:
     _, (pickled,) = condition.__reduce__()
     constants = pa.ipc.open_file(pickled).get_batch(0)
     nodes = iter(_metadata(constants.schema))
-    calls, columns = [_Call("and_kleene")], set()
+    calls = [_Call("and_kleene")]
+    columns = set()
     for key, value in nodes:
         call = calls[-1]
         if key == "call":

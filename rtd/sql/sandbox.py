@@ -121,7 +121,8 @@ class Sandbox:
         except (duckdb.Error, pa.ArrowException, OSError) as error:
             message = str(error).partition("\n\nLINE ")[0].strip()
             if message.startswith("Out of Memory Error"):
-                memory, spill = format_size(self._limits.memory_bytes), format_size(self._limits.spill_bytes)
+                memory = format_size(self._limits.memory_bytes)
+                spill = format_size(self._limits.spill_bytes)
                 raise TooLargeError(
                     f"the query needs more than its {memory} of memory and {spill} of disk; "
                     "narrow it, or give the engine more memory"

@@ -46,7 +46,8 @@ class StateDirectory:
 
     def logs(self, table: str | None = None, *, aside: bool = False) -> Iterator[tuple[str, Path]]:
         """Each log's table and folder. The folder is named after a tenure, its parent after an identity."""
-        top, names = self.root / ("set-aside" if aside else "tables"), self.disk.names
+        top = self.root / ("set-aside" if aside else "tables")
+        names = self.disk.names
         for name in [table] if table else [f"{db}.{name}" for db in names(top) for name in names(top / db)]:
             for identity in names(self.folder(name, aside=aside)):
                 parent = self.folder(name, identity, aside=aside)
@@ -91,7 +92,8 @@ def _identify(disk: Disk, root: Path, new_id: str) -> str:
         disk.sync_folder(root)
     try:
         document = json.loads(disk.read(path, 0, disk.size(path)))
-        version, identity = document["version"], str(document["id"])
+        version = document["version"]
+        identity = str(document["id"])
     except (ValueError, KeyError, TypeError) as error:
         raise CorruptionError(f"{path} is damaged: {error!r}") from error
     if version != _VERSION:

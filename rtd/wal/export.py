@@ -25,7 +25,8 @@ class StoredLog:
         disk = self.disk
         paths = segment_paths(disk, self.path)
         for path in paths:
-            reader, size = SegmentReader(disk, may_be_torn=path == paths[-1]), disk.size(path)
+            reader = SegmentReader(disk, may_be_torn=path == paths[-1])
+            size = disk.size(path)
             while records := reader.read(path, size):
                 assert reader.schema
                 yield as_changes(records, reader.schema, reader.schema)

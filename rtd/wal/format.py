@@ -85,7 +85,8 @@ def decode_segment_head(data: bytes) -> tuple[TableSchema, int] | None:
 
 def encode_record(record: Record, salt: int) -> list[Bytes]:
     """The salt keeps bytes inside a user's value from ever passing for a record."""
-    rows, kinds = record.changes.rows, record.changes.kinds
+    rows = record.changes.rows
+    kinds = record.changes.kinds
     notes = json.dumps([record.producers, record.positions]).encode() if record.producers or record.positions else b""
     front = notes + (b"" if kinds is None else kinds.tobytes())
     front += bytes(-len(front) % 8)

@@ -66,7 +66,8 @@ class LogSpace:
         return bool(self._waiting)
 
     def load_history(self) -> None:
-        disk, top = self._state.disk, self._state.root / "tables"
+        disk = self._state.disk
+        top = self._state.root / "tables"
         folders = [top]
         for _ in ("database", "table", "identity"):
             folders = [folder / name for folder in folders for name in disk.names(folder)]

@@ -74,7 +74,8 @@ class EventLoad(Load):
         return spool
 
     def _check_events(self, source: Input, schema: TableSchema, spool: Spool) -> None:
-        decoder, held = Decoder(schema, self.event_options), pa.RecordBatch.from_pylist([], _LAYOUT)
+        decoder = Decoder(schema, self.event_options)
+        held = pa.RecordBatch.from_pylist([], _LAYOUT)
         with source.events("Checking") as blocks:
             for records in blocks:
                 decoded = decoder.decode([records], GIB)
@@ -88,7 +89,8 @@ class EventLoad(Load):
         spool.add(Changes(held, None))
 
     def _writer(self, table: BlockingTable) -> Write:
-        connection, path = connection_to(self.url, None, None), table_path(table.name, "/rows")
+        connection = connection_to(self.url, None, None)
+        path = table_path(table.name, "/rows")
 
         async def post(body: Encoded, producer: str, sequence: int) -> None:
             async def attempt() -> WriteResult:

@@ -83,7 +83,8 @@ class Load:
             found = table.describe()
         except NotFoundError:
             return None
-        fields, keys = tuple(map(parse_field, found["columns"])), tuple(found["primary_key"])
+        fields = tuple(map(parse_field, found["columns"]))
+        keys = tuple(found["primary_key"])
         schema = TableSchema(found["schema_id"], fields, -1, tuple(found["partition_by"]), keys, found["options"])
         if self.creation is not None:
             self.creation.check_against(schema, self.table)

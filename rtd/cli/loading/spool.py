@@ -31,7 +31,8 @@ class Spool:
         self._add(pa.RecordBatch.from_arrays([*changes.rows.columns, kinds], schema=self._schema))
 
     def _add(self, batch: pa.RecordBatch) -> None:
-        size, half = batch.nbytes, batch.num_rows // 2
+        size = batch.nbytes
+        half = batch.num_rows // 2
         if size > PART_BYTES and half:
             self._add(batch[:half])
             self._add(batch[half:])
@@ -50,7 +51,8 @@ class Spool:
         for batch in pa.ipc.open_stream(self._file):
             if waiting and size + batch.nbytes > PART_BYTES:
                 yield _joined(waiting)
-                waiting, size = [], 0
+                waiting = []
+                size = 0
             waiting.append(batch)
             size += batch.nbytes
         if waiting:

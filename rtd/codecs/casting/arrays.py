@@ -89,7 +89,8 @@ def _cast_nested(array: pa.Array, kind: DataType, spelling: Spelling) -> pa.Arra
         return build_rows({name: members[at] for name, at in positions.items()}, array.is_null(), kind, cast)
     lists = as_entries(array) if _types.is_map(array.type) else array
     if is_list(lists.type) and kind.root != "ROW":
-        lengths, entries = pc.list_value_length(lists).fill_null(0).to_numpy(), lists.flatten()
+        lengths = pc.list_value_length(lists).fill_null(0).to_numpy()
+        entries = lists.flatten()
         if kind.root == "ARRAY":
             return build_lists(lengths, array.is_null(), entries, kind, cast)
         if _types.is_struct(entries.type) and entries.type.num_fields == 2:

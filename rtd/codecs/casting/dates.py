@@ -133,7 +133,8 @@ def _read_day(parts: dict[str, str], spelling: Spelling) -> date:
     if "first" not in parts:
         month = parts["month"].lower()
         return date(year, int(month) if month.isdigit() else _MONTHS.get(month, 0), int(parts["day"]))
-    first, second = int(parts["first"]), int(parts["next"])
+    first = int(parts["first"])
+    second = int(parts["next"])
     if spelling.date_order is None and first != second and 1 <= first <= 12 and 1 <= second <= 12:
         raise UnreadableError(
             "is ambiguous",
@@ -150,7 +151,8 @@ def _read_day(parts: dict[str, str], spelling: Spelling) -> date:
 
 
 def _read_clock(parts: dict[str, str]) -> tuple[time, int]:
-    hour, fraction = int(parts["hour"]), (parts["fraction"] or "").ljust(9, "0")
+    hour = int(parts["hour"])
+    fraction = (parts["fraction"] or "").ljust(9, "0")
     if parts["half"]:
         if not 1 <= hour <= 12:
             raise ValueError("the hour must be in 1..12")

@@ -76,7 +76,8 @@ def cast_or_refuse(array: pa.Array, target: pa.DataType, problem: str, *remedies
 
 
 def first_failing(array: pa.Array, attempt: Callable[[pa.Array], object]) -> int:
-    low, high = 0, len(array)
+    low = 0
+    high = len(array)
     while high - low > 1:
         middle = (low + high) // 2
         try:

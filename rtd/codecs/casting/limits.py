@@ -12,7 +12,8 @@ from rtd.format.types import TIMESTAMPS, DataType, stored_type
 
 _LENGTHS = ("CHAR", "VARCHAR", "BINARY", "VARBINARY")
 _TEMPORAL = ("DATE", "TIME", *TIMESTAMPS)
-_FIRST_DAY, _END_DAY = (date.min - date(1970, 1, 1)).days, (date.max - date(1970, 1, 1)).days + 1
+_FIRST_DAY = (date.min - date(1970, 1, 1)).days
+_END_DAY = (date.max - date(1970, 1, 1)).days + 1
 _FEW_ROWS = 32
 
 
@@ -35,16 +36,20 @@ def check_limits(array: pa.Array, kind: DataType) -> None:
 
 
 def _check_temporal(array: pa.Array, kind: DataType) -> None:
-    low, high, step = _FIRST_DAY, _END_DAY - 1, 1
+    low = _FIRST_DAY
+    high = _END_DAY - 1
+    step = 1
     if kind.root != "DATE":
         second = TICKS_PER_SECOND[kind.arrow.unit]
         first_day, end_day = (0, 1) if kind.root == "TIME" else (_FIRST_DAY, _END_DAY)
-        low, high = max(first_day * 86400 * second, -(2**63)), min(end_day * 86400 * second, 2**63) - 1
+        low = max(first_day * 86400 * second, -(2**63))
+        high = min(end_day * 86400 * second, 2**63) - 1
         step = max(1, second // 10**kind.precision)
     if not (count := len(array)):
         return
     # The raw buffer is the cheap screen. Null slots hold anything, so a suspect gets a second look.
-    width, start = kind.arrow.byte_width, array.offset
+    width = kind.arrow.byte_width
+    start = array.offset
     raw = memoryview(array.buffers()[1])[width * start : width * (start + count)].cast("q" if width == 8 else "i")
     if count <= _FEW_ROWS:
         if low <= min(raw) and max(raw) <= high and (step == 1 or not any(tick % step for tick in raw)):

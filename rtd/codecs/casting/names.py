@@ -67,7 +67,8 @@ def match_names(
 
 def without_repeats(names: Sequence[str]) -> list[str]:
     """`id, id` becomes `id, id_1`. A name that is there once stays as it is."""
-    taken, last = set(names), dict[str, int]()
+    taken = set(names)
+    last = dict[str, int]()
     distinct = []
     for name in names:
         if name in last:

@@ -91,9 +91,11 @@ def _readings(text: str) -> dict[str, Decimal]:
     if re.fullmatch(_NOT_FINITE, text, re.ASCII):
         return dict.fromkeys(_GRAMMARS, Decimal(text))
     if text.startswith("(") and text.endswith(")"):
-        sign, text = "-", text[1:-1]
+        sign = "-"
+        text = text[1:-1]
     elif text.endswith("-"):
-        sign, text = "-", text[:-1]
+        sign = "-"
+        text = text[:-1]
     else:
         sign, text = (text[0], text[1:]) if text.startswith(("+", "-")) else ("", text)
     readings = {}

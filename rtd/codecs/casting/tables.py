@@ -65,7 +65,8 @@ def conform_keys(data: pa.Table | pa.RecordBatch, schema: TableSchema) -> pa.Rec
     """The primary-key columns alone, in the key's order. The table's other columns may be there, and are ignored."""
     if not schema.primary_keys:
         raise InvalidInputError("the table has no primary key to look rows up by")
-    batch, target = validated(data, row_number), target_of(schema)
+    batch = validated(data, row_number)
+    target = target_of(schema)
     if any(map(batch.schema.equals, target.plain_keys)) and not any(column.null_count for column in batch.columns):
         return batch
     positions = match_names(batch.schema.names, target.types)

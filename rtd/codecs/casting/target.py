@@ -40,7 +40,8 @@ def target_of(schema: TableSchema) -> Target:
     if (target := _targets.get(id(schema))) is None:
         fields = schema.fields
         required = tuple(at for at, f in enumerate(fields) if not f.type.nullable or f.name in schema.primary_keys)
-        nullable, plain_keys = pa.schema([field.arrow.with_nullable(True) for field in fields]), _plain_keys(schema)
+        nullable = pa.schema([field.arrow.with_nullable(True) for field in fields])
+        plain_keys = _plain_keys(schema)
         target = _targets[id(schema)] = Target(
             types={KIND_COLUMN: DataType("STRING")} | {field.name: field.type for field in fields},
             nullable=nullable,

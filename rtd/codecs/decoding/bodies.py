@@ -136,7 +136,8 @@ def _few_rows(body: bytes, schema: TableSchema) -> pa.RecordBatch | None:
 
 
 def _cast(parts: Iterable[Part], schema: TableSchema, options: ReadOptions, allowance: Allowance) -> pa.Table:
-    caster, row_bytes = Caster(schema, options), target_of(schema).row_bytes
+    caster = Caster(schema, options)
+    row_bytes = target_of(schema).row_bytes
     tables = []
     for part in parts:
         batch = caster.cast(part)

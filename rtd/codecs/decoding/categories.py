@@ -69,13 +69,15 @@ class Digits:
     def see(self, texts: pa.Array) -> None:
         floats = pc.match_substring_regex(texts, "[eEnN]")
         if floats.true_count:
-            self.are_floats, self.fit_bigint = True, False
+            self.are_floats = True
+            self.fit_bigint = False
             texts = texts.filter(pc.invert(floats))
         if not len(texts):
             return
         self.fit_bigint = self.fit_bigint and read_plain(texts, pa.int64()) is not None
         texts = pc.ascii_ltrim(texts, "+-")
-        lengths, points = pc.binary_length(texts).to_numpy(), pc.find_substring(texts, ".").to_numpy()
+        lengths = pc.binary_length(texts).to_numpy()
+        points = pc.find_substring(texts, ".").to_numpy()
         self.whole = max(self.whole, int(points.max()), int(lengths[points < 0].max(initial=0)))
         self.scale = max(self.scale, int((lengths - points - 1)[points >= 0].max(initial=0)))
         if self.fit_double and len(long := texts.filter(pa.array(lengths > _EXACT_DIGITS))):

@@ -38,8 +38,10 @@ def read_delimited(
         columns = _parse(text, line, header, options)
         # Spreadsheets leave columns with neither a name nor values.
         kept = [at for at, name in enumerate(header.names) if name or not _is_empty(columns[at])]
-        names, place = [header.names[at] for at in kept], _place(text, line, header.grammar)
-        rows, columns = len(columns[0]), [columns[at] for at in kept]
+        names = [header.names[at] for at in kept]
+        place = _place(text, line, header.grammar)
+        rows = len(columns[0])
+        columns = [columns[at] for at in kept]
         yield Part(names, columns, rows, place, spelling, delimiter, header.line, header.quotes_all)
 
 
@@ -107,7 +109,8 @@ def _place(text: str, line: int, grammar: Grammar) -> Place:
 
 
 def _parse(text: str, line: int, header: Header, options: ReadOptions) -> list[pa.Array]:
-    grammar, labels = header.grammar, [str(at) for at in range(len(header.names))]
+    grammar = header.grammar
+    labels = [str(at) for at in range(len(header.names))]
     # The line end in front keeps Arrow from dropping a U+FEFF that starts a value.
     data = ("\n" + grammar.cleaned(text)).encode()
     nulls = TEXT_NULLS if options.null is None else ("", *options.null)

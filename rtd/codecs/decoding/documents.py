@@ -70,7 +70,8 @@ class _Reader:
 
     def _by_arrow(self) -> Iterator[Part]:
         """The window's whole objects in one go, if they are plain enough."""
-        window, text = self._window, self._window.text
+        window = self._window
+        text = self._window.text
         if len(text) < _ARROW_CHARS_MIN or (start := text.find("{")) < 0:
             return
         expect: _Expect | None = self._expect
@@ -79,10 +80,13 @@ class _Reader:
         if expect in (_Expect.FIRST_ELEMENT, _Expect.ELEMENT):
             # A guess: if it is inside a string or an object, what is before it will not parse.
             cuts = [cut.start() for cut in _BETWEEN_ELEMENTS.finditer(text, max(start, len(text) - 64 * KIB))]
-            end, expect = cuts[-1] + 1 if cuts else 0, _Expect.COMMA
-            objects, lines = text[start:end], None
+            end = cuts[-1] + 1 if cuts else 0
+            expect = _Expect.COMMA
+            objects = text[start:end]
+            lines = None
         elif expect in (_Expect.START, _Expect.OBJECT):
-            end, expect = len(text) if window.is_last else text.rfind("\n") + 1, _Expect.OBJECT
+            end = len(text) if window.is_last else text.rfind("\n") + 1
+            expect = _Expect.OBJECT
             plain = text[start:end].rstrip(" \t\r\n")
             objects = plain.replace("\n{", ",\n{")
             lines = len(objects) - len(plain) + 1
@@ -96,11 +100,13 @@ class _Reader:
             yield Part(batch.schema.names, batch.columns, batch.num_rows, place, self._options.spelling(), is_json=True)
 
     def _by_python(self) -> Iterator[Part]:
-        text, position = self._window.text, 0
+        text = self._window.text
+        position = 0
         rows: list[dict[str, Any]] = []
         starts: list[int] = []
         while found := _NOT_SPACE.search(text, position):
-            position, mark = found.start(), found[0]
+            position = found.start()
+            mark = found[0]
             if mark != "{" or self._expect is _Expect.COMMA:
                 self._expect = _AFTER_MARK.get((self._expect, mark)) or self._refuse_mark(position)
                 position += 1
@@ -113,7 +119,8 @@ class _Reader:
             self._expect = _Expect.COMMA if self._expect in _IN_ARRAY else _Expect.OBJECT
             if len(rows) == _PART_ROWS_MAX:
                 yield self._part(rows, starts)
-                rows, starts = [], []
+                rows = []
+                starts = []
         if rows:
             yield self._part(rows, starts)
         self._window.take(position if found else len(text))
@@ -150,7 +157,9 @@ class _Reader:
         return Part(names, columns, len(rows), place, self._options.spelling(), is_json=True)
 
     def _place(self, start_of: Callable[[int], int], rows: int, in_array: bool) -> Place:
-        text, first_line, first_row = self._window.text, self._window.line, self._rows_before + 1
+        text = self._window.text
+        first_line = self._window.line
+        first_row = self._rows_before + 1
         self._rows_before += rows
 
         def place(index: int) -> str:

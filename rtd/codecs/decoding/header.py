@@ -86,7 +86,8 @@ def _skip_lines(window: TextWindow, count: int) -> None:
     while count:
         position = 0
         while count and (line := _LINE.match(window.text, position)):
-            position, count = line.end(), count - 1
+            position = line.end()
+            count = count - 1
         window.take(position)
         if count and window.is_last:
             window.take(len(window.text))
@@ -132,7 +133,8 @@ def _find_header(sample: list[_Record], folded: set[str], window: TextWindow) ->
         at = next((i for i, r in enumerate(sample) if len(r.fields) >= width and 2 * r.filled > width), 0)
         has_values_below = any(record.has_values for record in sample[at + 1 : at + 2])
         is_sure = not sample[at].has_values and (sample[at].follows_blank or has_values_below)
-    header, above = sample[at], sample[:at]
+    header = sample[at]
+    above = sample[:at]
     are_notes = all(
         record.filled <= 1
         or (header.follows_blank and record.filled < header.filled)

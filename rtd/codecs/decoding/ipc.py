@@ -23,7 +23,8 @@ _OLD_COMPRESSION = b"ARROW:experimental_compression"
 _USUAL_HEADER_BYTES_MAX = 1 << 15
 _BATCHES_MAX = 1 << 16
 _ARRAY_OVERHEAD_BYTES = 128
-_DICTIONARY_BATCH, _RECORD_BATCH = 2, 3
+_DICTIONARY_BATCH = 2
+_RECORD_BATCH = 3
 _slots, _int, _offset, _long = (Struct(form).unpack_from for form in ("<6H", "<i", "<I", "<q"))
 
 

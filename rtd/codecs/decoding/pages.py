@@ -15,9 +15,15 @@ _PAGES_MAX = 1 << 16
 _FOOTER_BYTES_MAX = 4 * MIB
 
 # A field is its number and its type, since Thrift skips one of another type.
-_ROW_GROUPS, _CHUNKS, _CHUNK_METADATA = (4, LIST), (1, LIST), (3, STRUCT)
-_CHUNK_BYTES, _FIRST_DATA_PAGE, _DICTIONARY_PAGE = (7, I64), (9, I64), (11, I64)
-_INFLATED_BYTES, _STORED_BYTES, _VALUES = (2, I32), (3, I32), (1, I32)
+_ROW_GROUPS = (4, LIST)
+_CHUNKS = (1, LIST)
+_CHUNK_METADATA = (3, STRUCT)
+_CHUNK_BYTES = (7, I64)
+_FIRST_DATA_PAGE = (9, I64)
+_DICTIONARY_PAGE = (11, I64)
+_INFLATED_BYTES = (2, I32)
+_STORED_BYTES = (3, I32)
+_VALUES = (1, I32)
 _ENCODING_OF_DATA_PAGE = {(5, STRUCT): (2, I32), (8, STRUCT): (4, I32)}
 _DELTA_STRING_ENCODINGS = (6, 7)
 
@@ -36,7 +42,8 @@ def survey_pages(body: bytes, column_count: int) -> list[Pages]:
     if (footer_bytes := int.from_bytes(body[-8:-4], "little")) > _FOOTER_BYTES_MAX:
         raise TooLargeError(f"the Parquet footer is larger than the limit of {format_size(_FOOTER_BYTES_MAX)}")
     cursor = ThriftReader(body, len(body) - 8 - footer_bytes)
-    columns, count = [Pages() for _ in range(column_count)], 0
+    columns = [Pages() for _ in range(column_count)]
+    count = 0
     try:
         for group in cursor.struct()[_ROW_GROUPS]:
             for pages, chunk in zip(columns, group[_CHUNKS], strict=True):
@@ -57,7 +64,8 @@ def survey_pages(body: bytes, column_count: int) -> list[Pages]:
 
 def _add_page(pages: Pages, cursor: ThriftReader) -> None:
     header = cursor.struct()
-    inflated, stored = _size(header[_INFLATED_BYTES]), _size(header[_STORED_BYTES])
+    inflated = _size(header[_INFLATED_BYTES])
+    stored = _size(header[_STORED_BYTES])
     pages.inflated_bytes += max(inflated, stored)
     cursor.position += stored
     for version, encoding in _ENCODING_OF_DATA_PAGE.items():

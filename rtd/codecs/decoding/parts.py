@@ -88,7 +88,8 @@ class Caster:
         return pa.RecordBatch.from_arrays([self._column(part, *item) for item in positions.items()], list(positions))
 
     def _column(self, part: Part, name: str, position: int) -> pa.Array:
-        values, kind = part.columns[position], self._types[name]
+        values = part.columns[position]
+        kind = self._types[name]
         if (spelling := self._spellings.get(name)) is None:
             spelling = self._spellings[name] = replace(part.spelling, time_unit=self._options.time_unit_of(name))
         try:

@@ -22,7 +22,9 @@ class Grammar:
     """`padded` means that a space follows each delimiter. Every text given here ends with a line end."""
 
     def __init__(self, delimiter: str, quotes: bool, padded: bool) -> None:
-        self.delimiter, self.quotes, self.padded = delimiter, quotes, padded
+        self.delimiter = delimiter
+        self.quotes = quotes
+        self.padded = padded
         mark = re.escape(delimiter)
         inside = rf"[^{mark}\r\n]"
         at_start = rf"(?:(?<!{inside})|(?<={mark} ))" if padded else rf"(?<!{inside})"

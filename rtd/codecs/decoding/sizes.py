@@ -116,7 +116,8 @@ def _row_bytes(array: pa.Array) -> NDArray[np.float64]:
         lengths = pc.list_value_length(lists).fill_null(0).to_numpy()
         is_fixed = _types.is_fixed_size_list(arrow)
         starts = (np.arange(len(array)) + array.offset) * arrow.list_size if is_fixed else lists.offsets.to_numpy()
-        starts, totals = starts[: len(array)], np.concatenate(([0.0], np.cumsum(inner[0])))
+        starts = starts[: len(array)]
+        totals = np.concatenate(([0.0], np.cumsum(inner[0])))
         return np.asarray(totals.take(starts + lengths, mode="clip") - totals.take(starts, mode="clip") + 4, np.float64)
     return sum(inner, np.zeros(len(array))) if inner else np.full(len(array), _null_bytes(arrow))
 

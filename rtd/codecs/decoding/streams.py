@@ -91,7 +91,8 @@ class TextWindow:
             )
         wanted = min(2 * len(self.text), RECORD_CHARS_MAX + BLOCK_BYTES)
         while not self.is_last:
-            block, self._next = self._next, next(self._blocks, b"")
+            block = self._next
+            self._next = next(self._blocks, b"")
             self.is_last = not self._next
             self.text += self._decode(block)
             if len(self.text) > wanted:
@@ -100,7 +101,8 @@ class TextWindow:
     def take(self, end: int) -> str:
         if self.text[end - 1 : end + 1] == "\r\n":  # Else this would count as two line ends.
             self.line -= 1
-        taken, self.text = self.text[:end], self.text[end:]
+        taken = self.text[:end]
+        self.text = self.text[end:]
         self.line += count_lines(taken)
         return taken
 

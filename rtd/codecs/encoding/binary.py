@@ -24,7 +24,8 @@ class _Outbox:
         self.closed = True
 
     def take(self) -> bytes:
-        pieces, self._pieces = self._pieces, []
+        pieces = self._pieces
+        self._pieces = []
         return b"".join(pieces)
 
 
@@ -70,4 +71,5 @@ class ParquetEncoder:
 
     def _write_row_group(self) -> None:
         self._writer.write_table(pa.Table.from_batches(self._waiting))
-        self._waiting, self._waiting_bytes = [], 0
+        self._waiting = []
+        self._waiting_bytes = 0

@@ -34,7 +34,8 @@ class JsonArrayEncoder:
         if not batch.num_rows:
             return b""
         objects = text_bytes(json_objects(batch.schema.names, batch.columns, batch.num_rows, ",\n"))
-        opening, self._has_begun = b",\n" if self._has_begun else b"[", True
+        opening = b",\n" if self._has_begun else b"["
+        self._has_begun = True
         return b"".join((opening, objects[:-2]))
 
     def finish(self) -> bytes:
@@ -45,7 +46,8 @@ class DelimitedEncoder:
     """Null is an empty field, and empty text is `""`."""
 
     def __init__(self, schema: pa.Schema, delimiter: str, escape_formulas: bool) -> None:
-        self._delimiter, self._escape_formulas = delimiter, escape_formulas
+        self._delimiter = delimiter
+        self._escape_formulas = escape_formulas
         names = self._fields(pa.array(schema.names, pa.string()), "").to_pylist()
         self._unsent_header = f"{delimiter.join(names)}\n".encode()
 
@@ -61,7 +63,8 @@ class DelimitedEncoder:
         return b"".join((self.finish(), text_bytes(join(lines, "\n"))))
 
     def finish(self) -> bytes:
-        header, self._unsent_header = self._unsent_header, b""
+        header = self._unsent_header
+        self._unsent_header = b""
         return header
 
     def _fields(self, column: pa.Array, name: str) -> pa.Array:

@@ -51,7 +51,8 @@ class _Folding(MergeEngine):
         for field in self.schema.fields:
             if field.name in self._carried:
                 continue
-            name, function = field.name, self._functions.get(field.name)
+            name = field.name
+            function = self._functions.get(field.name)
             if not field.type.nullable:
                 self._refuse(kinds, kinds & 1 == 1, f"column {name!r} is NOT NULL, and a retraction could empty it")
             if function is None or name in self._ignoring:

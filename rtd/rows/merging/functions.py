@@ -84,7 +84,8 @@ def _decimal_total(history: History, values: pa.Array, retracts: Mask) -> pa.Arr
 
 def product(history: History, name: str, used: Mask, retracts: Mask) -> pa.Array:
     used = used & history.is_valid(name)
-    values, first = _numbers(history, name), history.first_where(used & ~retracts)
+    values = _numbers(history, name)
+    first = history.first_where(used & ~retracts)
     with np.errstate(all="ignore"):
         products = np.multiply.reduceat(np.where(used, values, 1), history.starts, dtype=values.dtype)
         # A division rounds, so keys with a retraction go step by step: all of them at once, one version a round.
@@ -93,7 +94,8 @@ def product(history: History, name: str, used: Mask, retracts: Mask) -> pa.Array
         at = first[keys]
         products[keys] = values[at]
         while (going := at < history.lasts[keys]).any():
-            keys, at = keys[going], at[going] + 1
+            keys = keys[going]
+            at = at[going] + 1
             before = products[keys]
             after = np.where(retracts[at], _divide(before, values[at]), before * values[at])
             products[keys] = np.where(used[at], after, before)

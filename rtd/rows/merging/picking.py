@@ -25,7 +25,8 @@ class Deduplicate(MergeEngine):
         self.columns += schema.options.sequence_fields
 
     def merge(self, rows: pa.RecordBatch) -> pa.RecordBatch:
-        rows, options = self.heeded(rows), self.schema.options
+        rows = self.heeded(rows)
+        options = self.schema.options
         if rows.num_rows < 2:
             return rows
         ages = [rows.column(name) for name in options.sequence_fields]

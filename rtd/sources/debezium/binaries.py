@@ -43,7 +43,8 @@ def unscaled_decimals(texts: pa.Array, scale: int) -> pa.Array:
     sizes = pc.binary_length(numbers).to_numpy()
     if (unfit := (sizes == 0) | (sizes >= _WIDTH)).any():
         raise bad_value(texts, int(unfit.argmax()), "is empty, or has too many digits for a DECIMAL")
-    data, ends = np.frombuffer(text_bytes(numbers), np.uint8), np.cumsum(sizes)
+    data = np.frombuffer(text_bytes(numbers), np.uint8)
+    ends = np.cumsum(sizes)
     words = np.repeat(np.where(data[ends - sizes] > 127, 255, 0).astype(np.uint8), _WIDTH)
     words[np.repeat(np.arange(len(sizes)) * _WIDTH + ends - 1, sizes) - np.arange(len(data))] = data
     return pa.Array.from_buffers(pa.decimal256(_DIGITS_MAX, scale), len(sizes), [None, pa.py_buffer(words)])

@@ -53,12 +53,15 @@ def parse_schema(document: Any, depth: int = 0) -> Declared:
     if depth > NESTING_MAX:
         raise InvalidInputError(f"the schema nests deeper than the limit of {NESTING_MAX} levels")
     try:
-        kind, name = document["type"], document.get("name") or ""
+        kind = document["type"]
+        name = document.get("name") or ""
         inner = {part: document[part] for part in _INNER.get(kind, ())}
         inner |= {field["field"]: field for field in document["fields"]} if kind == "struct" else {}
-        scale, precision = 0, None
+        scale = 0
+        precision = None
         if name == DECIMAL:
-            scale, precision = int(document["parameters"]["scale"]), document["parameters"].get(_PRECISION)
+            scale = int(document["parameters"]["scale"])
+            precision = document["parameters"].get(_PRECISION)
             precision = None if precision is None else int(precision)
         if not all(isinstance(text, str) for text in (kind, name, *inner)):
             raise TypeError("a name is not text")

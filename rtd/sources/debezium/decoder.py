@@ -37,14 +37,17 @@ class Decoder:
             raise UnsupportedError(f"an event replaces its whole row, which merge-engine={engine} does not do")
         for name in options.units.keys() - {"", *schema.by_name}:
             raise InvalidInputError(f"time-unit names the column {show(name)}, which the table does not have")
-        self._schema, self._options = schema, options
+        self._schema = schema
+        self._options = options
         self._last_op = ""
 
     def decode(self, blocks: Iterable[Records], limit_bytes: int) -> EventRows:
         """The rows of all these events, which follow those of the last call."""
-        schema, allowance = self._schema, Allowance(limit_bytes)
+        schema = self._schema
+        allowance = Allowance(limit_bytes)
         step = min(_CHUNK_EVENTS_MAX, _CHUNK_CELLS_MAX // len(schema.fields))
-        starts, parts = [0], []
+        starts = [0]
+        parts = []
         places: list[Place] = []
 
         def place(event: int) -> str:
@@ -62,7 +65,8 @@ class Decoder:
         return EventRows.joined(parts, schema, place)
 
     def _chunk(self, records: Records, start: int, place: Place) -> list[EventRows]:
-        types, last_op = {field.name: field.type for field in self._schema.fields}, self._last_op
+        types = {field.name: field.type for field in self._schema.fields}
+        last_op = self._last_op
         if len(records) >= _ARROW_EVENTS_MIN and (run := parse_regular(records, types)):
             try:
                 return list(self._read([run], start, place))

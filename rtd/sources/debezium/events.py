@@ -122,7 +122,8 @@ def _is_record(document: Any) -> bool:
     """A primary key is neither null nor an object, so a flattened row with these names is never taken for one."""
     if not isinstance(document, dict) or "value" not in document or not document.keys() <= _RECORD_MEMBERS:
         return False
-    key, value = document.get("key"), document["value"]
+    key = document.get("key")
+    value = document["value"]
     return isinstance(key, dict | None) and isinstance(value, dict if "key" not in document else dict | None)
 
 
@@ -133,7 +134,8 @@ def _unwrapped(document: Any) -> tuple[Image, Any]:
         and document.keys() == _WRAPPER_MEMBERS
         and isinstance(document["schema"], dict | None)
     ):
-        schema, document = document["schema"], document["payload"]
+        schema = document["schema"]
+        document = document["payload"]
     if not isinstance(document, dict | None):
         raise InvalidInputError(f"expected an event, as a JSON object, but found {show(document)}")
     return document, schema
@@ -145,7 +147,9 @@ def _is_envelope(value: dict[str, Any], columns: Collection[str]) -> bool:
 
 
 def _read_envelope(event: Event, value: dict[str, Any]) -> None:
-    event.op, event.before, event.after = _checked(value["op"]), value.get("before"), value.get("after")
+    event.op = _checked(value["op"])
+    event.before = value.get("before")
+    event.after = value.get("after")
     if not isinstance(event.before, dict | None) or not isinstance(event.after, dict | None):
         raise UnsupportedError("before and after must be objects; MongoDB's events need ExtractNewDocumentState first")
     source = value.get("source")
@@ -155,7 +159,8 @@ def _read_envelope(event: Event, value: dict[str, Any]) -> None:
 
 def _read_flattened(event: Event, value: dict[str, Any]) -> None:
     event.is_flattened = True
-    op, deleted = value.get("__op"), value.get("__deleted")
+    op = value.get("__op")
+    deleted = value.get("__deleted")
     if deleted not in (None, "true", "false", True, False):
         raise InvalidInputError(f"__deleted is {show(deleted)}, which is neither true nor false")
     event.op = DELETE if deleted in ("true", True) else ROW if op is None else _checked(op)

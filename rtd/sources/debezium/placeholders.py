@@ -26,7 +26,8 @@ def without_placeholders(values: Values, placeholder: str) -> tuple[Values, NDAr
     if pa.types.is_string(values.type):
         found = np.asarray(pc.is_in(values, pa.array(texts)))
     elif pa.types.is_list(values.type) and not pa.types.is_nested(values.type.value_type):
-        joined, lengths = pc.binary_join(values.cast(pa.list_(pa.string())), ","), pc.list_value_length(values)
+        joined = pc.binary_join(values.cast(pa.list_(pa.string())), ",")
+        lengths = pc.list_value_length(values)
         for form in lists:
             same = pc.and_(pc.equal(joined, ",".join(map(str, form))), pc.equal(lengths, len(form)))
             found |= np.asarray(same.fill_null(False))

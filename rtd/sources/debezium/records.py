@@ -29,7 +29,8 @@ class Records:
 
 def read_records(blocks: Iterator[bytes]) -> Iterator[Records]:
     """The lines that are not blank, a block at a time."""
-    number, rest = 1, b""
+    number = 1
+    rest = b""
     for block in blocks:
         *lines, rest = (rest + block).split(b"\n")
         if len(rest) > RECORD_CHARS_MAX:

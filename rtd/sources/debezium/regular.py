@@ -45,7 +45,8 @@ def parse_regular(records: Records, types: Mapping[str, DataType]) -> Run | None
 
 
 def _parse(records: Records, index: int, samples: Mapping[int, Event], types: Mapping[str, DataType]) -> Run:
-    model, by_folded = samples[index], {fold(name): kind for name, kind in types.items()}
+    model = samples[index]
+    by_folded = {fold(name): kind for name, kind in types.items()}
     value: Any = reduce(_merged, (event.value for event in samples.values()))
     key = reduce(_merged, (event.key for event in samples.values()))
     if model.is_flattened:
@@ -80,9 +81,11 @@ def _parse(records: Records, index: int, samples: Mapping[int, Event], types: Ma
 
 
 def _run(values: pa.Array, keys: pa.Array | None, model: Event) -> Run:
-    parts, count = _members(values), len(values)
+    parts = _members(values)
+    count = len(values)
     of_key, of_before, of_after = declarations(model.key_schema, model.value_schema, model.is_flattened)
-    exists, lsns = np.asarray(values.is_valid()), np.full(count, NO_LSN)
+    exists = np.asarray(values.is_valid())
+    lsns = np.full(count, NO_LSN)
     ops = parts.get("__op" if model.is_flattened else "op", pa.nulls(count)).cast(pa.string())
     known = pc.index_in(ops, pa.array(OPS))
     _require(known.null_count == (ops.null_count if model.is_flattened else values.null_count))
@@ -91,9 +94,11 @@ def _run(values: pa.Array, keys: pa.Array | None, model: Event) -> Run:
         deleted = parts.get("__deleted", pa.nulls(count)).cast(pa.string()).fill_null("false")
         _require(all_match(deleted, "^(true|false)$"))
         codes[np.asarray(pc.equal(deleted, "true"))] = DELETE
-        before, after = Images(parts, codes == DELETE, of_before), Images(parts, exists & (codes != DELETE), of_after)
+        before = Images(parts, codes == DELETE, of_before)
+        after = Images(parts, exists & (codes != DELETE), of_after)
     else:
-        before, after = _images(parts["before"], count, of_before), _images(parts["after"], count, of_after)
+        before = _images(parts["before"], count, of_before)
+        after = _images(parts["after"], count, of_after)
         lsn = _members(parts.get("source")).get("lsn")
         if lsn is not None and lsn.type == pa.int64():
             lsns = lsn.fill_null(NO_LSN).to_numpy()

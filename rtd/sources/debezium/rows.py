@@ -71,7 +71,8 @@ class EventRows:
         """
         if not self.unchanged:
             return None
-        keys, origins = self.rows.select(key), np.arange(self.rows.num_rows)
+        keys = self.rows.select(key)
+        origins = np.arange(self.rows.num_rows)
         is_delete = np.asarray(pc.equal(self.rows[KIND_COLUMN], KIND_SPELLINGS[RowKind.DELETE]))
         changes = np.where(self.lsns == NO_LSN, -2 - self.events, self.lsns)
         deletes = dict(zip(changes[is_delete].tolist(), np.flatnonzero(is_delete).tolist(), strict=True))
@@ -90,20 +91,28 @@ class RunReader:
     """`start` is the number of the run's first event, as `place` counts them."""
 
     def __init__(self, run: Run, schema: TableSchema, options: EventOptions, start: int, place: Place) -> None:
-        self._run, self._schema, self._options, self._start, self._place = run, schema, options, start, place
-        self._before, self._after = self._named(run.before), self._named(run.after)
+        self._run = run
+        self._schema = schema
+        self._options = options
+        self._start = start
+        self._place = place
+        self._before = self._named(run.before)
+        self._after = self._named(run.after)
         self._key = self._named(run.key, ignore_unknown=True)
         # The two converters are set apart, and often only the value's sends schemas.
         if run.key.declared is None:
             self._key = replace(self._key, declared=self._after.declared)
 
     def read(self) -> EventRows:
-        ops, key = self._run.ops, self._schema.primary_keys
-        is_upsert, is_delete = np.isin(ops, (CREATE, READ, UPDATE, ROW)), np.isin(ops, (DELETE, TOMBSTONE))
+        ops = self._run.ops
+        key = self._schema.primary_keys
+        is_upsert = np.isin(ops, (CREATE, READ, UPDATE, ROW))
+        is_delete = np.isin(ops, (DELETE, TOMBSTONE))
         self._refuse(is_upsert & ~self._after.present, "the event has no row in after")
         if not key:
             self._refuse(is_delete | (ops == UPDATE), "a table without a primary key takes no updates or deletes")
-        has_before, has_key = self._has_all(self._before, key), self._has_all(self._key, key)
+        has_before = self._has_all(self._before, key)
+        has_key = self._has_all(self._key, key)
         may_have_moved = np.isin(ops, (UPDATE, ROW)) & ~has_before & ~has_key
         self._refuse(
             may_have_moved & (self._key.present | bool(key and self._schema.partition_keys)),
@@ -126,7 +135,8 @@ class RunReader:
 
     def _moved(self, updates: Mask, upserts: EventRows | None) -> Mask:
         """The updates that change the key."""
-        moved, key = np.zeros_like(updates), self._schema.primary_keys
+        moved = np.zeros_like(updates)
+        key = self._schema.primary_keys
         if upserts and (old := self._rows(self._before, updates, key, RowKind.UPDATE_BEFORE)):
             new = upserts.rows.select(key).take(upserts.events.searchsorted(old.events))
             moved[updates] = np.asarray(reduce(pc.or_, (pc.not_equal(old.rows[name], new[name]) for name in key)))
@@ -135,9 +145,12 @@ class RunReader:
     def _rows(self, images: Images, chosen: Mask, names: Sequence[str], kind: RowKind) -> EventRows | None:
         if not len(events := np.flatnonzero(chosen)):
             return None
-        columns, unchanged = [], {}
+        columns = []
+        unchanged = {}
         for field in self._schema.fields:
-            name, column, marks = field.name, pa.nulls(len(events), field.type.arrow), np.zeros(len(events), np.bool_)
+            name = field.name
+            column = pa.nulls(len(events), field.type.arrow)
+            marks = np.zeros(len(events), np.bool_)
             try:
                 if name in names and name in images.columns:
                     values, marks = without_placeholders(images.take(name, events), self._options.placeholder)
@@ -170,7 +183,8 @@ class RunReader:
 
     def _named(self, images: Images, *, ignore_unknown: bool = False) -> Images:
         """Under the table's names. Flattening adds fields that start with `__`, which only a column asks for."""
-        known, is_flattened = self._schema.by_name, self._run.is_flattened
+        known = self._schema.by_name
+        is_flattened = self._run.is_flattened
         names = [name for name in images.columns if name in known or not (is_flattened and name.startswith("__"))]
         try:
             positions = match_names(names, known, ignore_unknown=ignore_unknown or self._options.ignore_unknown)
@@ -180,7 +194,8 @@ class RunReader:
             raise InvalidInputError(f"{self._at(event)}: {error}{hint}") from None
         if not positions and not ignore_unknown:
             self._refuse(images.present, f"none of the table's columns is among {show(list(images.columns))}")
-        given, declared = {name: names[at] for name, at in positions.items()}, images.declared
+        given = {name: names[at] for name, at in positions.items()}
+        declared = images.declared
         if declared is not None:
             renamed = {name: declared.members[old] for name, old in given.items() if old in declared.members}
             declared = replace(declared, members={**declared.members, **renamed})

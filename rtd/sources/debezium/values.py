@@ -116,7 +116,8 @@ class ColumnDecoder:
 
     def _decode_number_texts(self, texts: pa.Array, kind: DataType) -> pa.Array:
         """Without a schema, text may be digits or the bytes of an unscaled number."""
-        mode, is_base64 = self.options.decimal_mode, matches(texts, BASE64)
+        mode = self.options.decimal_mode
+        is_base64 = matches(texts, BASE64)
         if mode == "string":
             return self._cast(texts, kind)
         if kind.root != "DECIMAL":
@@ -152,9 +153,11 @@ class ColumnDecoder:
         if declared and declared.name in TICKS:
             root, unit = TICKS[declared.name]
         elif kind.root == "DATE":
-            root, unit = "DATE", "days"
+            root = "DATE"
+            unit = "days"
         else:
-            root, unit = kind.root, self.options.units.get(self.column) or self.options.units.get("", "")
+            root = kind.root
+            unit = self.options.units.get(self.column) or self.options.units.get("", "")
         if not unit:
             advice = "set time-unit to ms, us or ns" + ("" if declared else f", {_WITH_SCHEMA}")
             raise bad_value(ticks, 0, f"may count milliseconds, microseconds or nanoseconds; {advice}")
@@ -169,7 +172,8 @@ class ColumnDecoder:
         return ticks.cast(pa.int32()).view(pa.time32(unit)) if unit == "ms" else ticks.view(pa.time64(unit))
 
     def _decode_containers(self, values: list[Any], kind: DataType, declared: Declared | None) -> pa.Array:
-        form, is_null = type(values[0]), pa.array(np.zeros(len(values), np.bool_))
+        form = type(values[0])
+        is_null = pa.array(np.zeros(len(values), np.bool_))
         if kind.root == "ROW" and form is dict:
             names = names_of(values)
             try:
@@ -207,7 +211,9 @@ def _counts_time(kind: DataType, declared: Declared | None) -> bool:
 
 def _assembled(pieces: Iterable[Piece], count: int, kind: DataType) -> pa.Array:
     """The pieces in their places, and null in the rest."""
-    arrays, picks, end = [pa.nulls(1, kind.arrow)], np.zeros(count, np.intp), 1
+    arrays = [pa.nulls(1, kind.arrow)]
+    picks = np.zeros(count, np.intp)
+    end = 1
     for rows, decode in pieces:
         if not len(rows):
             continue

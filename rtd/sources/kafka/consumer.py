@@ -33,7 +33,8 @@ class Consumer:
     """It joins no group and commits nothing: positions are stored with the rows."""
 
     def __init__(self, name: str, settings: KafkaSettings, batch_bytes: int) -> None:
-        self._settings, self._batch_bytes = settings, batch_bytes
+        self._settings = settings
+        self._batch_bytes = batch_bytes
         self._cause = ""
         self._was_reached = self._is_cut_off = False
         properties = {
@@ -71,7 +72,8 @@ class Consumer:
         if not self._was_reached:
             # Tries that failed before, as with a host's first address, are no outage. Nothing is assigned yet.
             self._driver.poll(0)
-            self._was_reached, self._is_cut_off = True, False
+            self._was_reached = True
+            self._is_cut_off = False
         self._cause = ""
         return sorted(found.partitions)
 
@@ -98,7 +100,8 @@ class Consumer:
     def first_records(self, topic: str, offsets: Mapping[int, int]) -> list[Record]:
         """Of each partition, the first at or after its offset, if there is one."""
         firsts: list[Record] = []
-        waiting, deadline = set(offsets), time.monotonic() + _PROBE_S
+        waiting = set(offsets)
+        deadline = time.monotonic() + _PROBE_S
         self.assign({topic: offsets})
         while waiting:
             if time.monotonic() > deadline:
@@ -120,10 +123,13 @@ class Consumer:
             messages = self._driver.consume(1, _POLL_S)
             while messages:
                 for message in messages:
-                    topic, partition, offset = str(message.topic()), message.partition() or 0, message.offset() or 0
+                    topic = str(message.topic())
+                    partition = message.partition() or 0
+                    offset = message.offset() or 0
                     of_topic = fetched.get(topic) or fetched.setdefault(topic, Fetched())
                     if (error := message.error()) is None:
-                        key, value = message.key(), message.value()
+                        key = message.key()
+                        value = message.value()
                         of_topic.records.append(Record(partition, offset, message.timestamp()[1], key, value))
                         size += len(key or b"") + len(value or b"")
                     elif error.code() == KafkaError._PARTITION_EOF:

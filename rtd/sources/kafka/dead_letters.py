@@ -28,7 +28,10 @@ _TIME_MS_MAX = 253_402_300_799_999  # The end of the year 9999. A producer may h
 
 class DeadLetters:
     def __init__(self, engine: Engine, table: Table, source: str, epoch: int) -> None:
-        self._engine, self._table, self._source, self._epoch = engine, table, source, epoch
+        self._engine = engine
+        self._table = table
+        self._source = source
+        self._epoch = epoch
 
     @classmethod
     async def open(cls, engine: Engine, name: str, source: str, epoch: int) -> Self:

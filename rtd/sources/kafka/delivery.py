@@ -27,9 +27,13 @@ class Delivery:
     def __init__(
         self, engine: Engine, source: str, settings: KafkaSettings, topic: str, dead_letters: DeadLetters | None
     ) -> None:
-        self._engine, self._settings, self._topic, self._dead_letters = engine, settings, topic, dead_letters
+        self._engine = engine
+        self._settings = settings
+        self._topic = topic
+        self._dead_letters = dead_letters
         self._options = settings.event_options
-        self._table_name, self._position_name = settings.topics[topic], f"{source}/{topic}"
+        self._table_name = settings.topics[topic]
+        self._position_name = f"{source}/{topic}"
         self._table: Table | None = None
         self._stored: Position | None = None
 
@@ -126,7 +130,8 @@ class Delivery:
             yield records[0], self._explain(records[0], error)
 
     def _explain(self, record: Record, error: InvalidInputError) -> str:
-        place, problem = self._place(record), re.sub(r"^(line|row) \d+[:,]? ", "", str(error))
+        place = self._place(record)
+        problem = re.sub(r"^(line|row) \d+[:,]? ", "", str(error))
         return problem if problem.startswith(place) else f"{place}: {problem}"
 
     async def _truncate(self, table: Table, record: Record) -> None:

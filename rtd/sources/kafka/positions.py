@@ -84,12 +84,17 @@ def resume(
         raise ConflictError(f"topic {topic} has been read with epoch = {stored.epoch}; the epoch cannot go back")
     marks = {number: stored.marks.get(number, Mark(0)) for number in extents}
     lost = {number: starts[number] for number, mark in marks.items() if mark.next < extents[number].start}
-    problem, remedy = None, ""
+    problem = None
+    remedy = ""
     if sign := _sign_of_restart(stored, extents, found):
-        problem, remedy, marks = f"has restarted or been cut back: {sign}", "read all of it from its start", starts
+        problem = f"has restarted or been cut back: {sign}"
+        remedy = "read all of it from its start"
+        marks = starts
     elif lost:
         gaps = ", ".join(f"partition {n} offsets {marks[n].next} to {mark.next - 1}" for n, mark in lost.items())
-        problem, remedy, marks = f"has lost records that were never read: {gaps}", "go on without them", marks | lost
+        problem = f"has lost records that were never read: {gaps}"
+        remedy = "go on without them"
+        marks = marks | lost
     if problem and epoch == stored.epoch:
         raise ConflictError(f"topic {topic} {problem}. To {remedy}, set epoch = {epoch + 1}")
     return Position(epoch, marks), problem

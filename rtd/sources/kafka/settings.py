@@ -69,7 +69,8 @@ class KafkaSettings(SourceSettings):
     def _check_together(self) -> Self:
         if self.dead_letter in self.topics.values():
             raise ValueError("dead_letter: must be a table of its own")
-        options, defaults = self.event_options, EventOptions()
+        options = self.event_options
+        defaults = EventOptions()
         for key in sorted(_DEBEZIUM_ONLY) if self.format != "debezium" else ():
             if getattr(options, key) != getattr(defaults, key):
                 raise ValueError(f'{key}: needs format = "debezium"')

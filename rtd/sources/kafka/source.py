@@ -40,7 +40,9 @@ class KafkaSource(Source[KafkaSettings]):
                 await run_sync(consumer.partitions, topic)
 
     async def run(self) -> None:
-        name, settings, dead_letters = self.name, self.settings, None
+        name = self.name
+        settings = self.settings
+        dead_letters = None
         if settings.dead_letter:
             dead_letters = await DeadLetters.open(self.engine, settings.dead_letter, name, settings.epoch)
         while True:
@@ -65,7 +67,8 @@ class KafkaSource(Source[KafkaSettings]):
                     await run_sync(consumer.close)
 
     async def _resume(self, consumer: Consumer, topic: str, delivery: Delivery) -> None:
-        stored, extents = await delivery.stored_position(), await run_sync(consumer.extents, topic)
+        stored = await delivery.stored_position()
+        extents = await run_sync(consumer.extents, topic)
         if stored and not extents:
             raise UnavailableError(f"topic {topic} has been read before, but is not at {self.settings.servers} now")
         checkable = stored.checkable(extents) if stored else {}

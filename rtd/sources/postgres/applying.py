@@ -24,7 +24,9 @@ class CopyNeededError(Exception):
 
 class Applier:
     def __init__(self, engine: Engine, catalog: Connection, target: Target) -> None:
-        self._engine, self._catalog, self._target = engine, catalog, target
+        self._engine = engine
+        self._catalog = catalog
+        self._target = target
         self._relation: Relation | None = None
         self._fields: list[Field] = []
 
@@ -39,7 +41,8 @@ class Applier:
             await self._write(run)
 
     async def _adopt(self, relation: Relation) -> None:
-        target, position = self._target, self._target.position
+        target = self._target
+        position = self._target.position
         assert position
         fields = await fields_of(self._catalog, relation.columns)
         if added := target.new_columns(fields):
@@ -50,7 +53,8 @@ class Applier:
                 await target.write(None, replace(position, next=None))
                 raise CopyNeededError(f"{upstream.name} has a new column, which its old rows may have values in")
             await target.define(fields)
-        self._relation, self._fields = relation, [target.table.schema.field(field.name) for field in fields]
+        self._fields = [target.table.schema.field(field.name) for field in fields]
+        self._relation = relation
 
     async def _write(self, changes: Sequence[Change]) -> None:
         """Halve what fails, so that all is applied up to the transaction at fault. Only its size can split that."""
@@ -66,7 +70,8 @@ class Applier:
         await self._write(changes[cut:])
 
     async def _write_whole(self, changes: Sequence[Change]) -> None:
-        table, messages = self._target.table, [change.message for change in changes]
+        table = self._target.table
+        messages = [change.message for change in changes]
         reading = partial(read_rows, messages, self._fields, table.schema.primary_keys)
         rows = await self._engine.runtime.compute(reading)
         filled = await fill_unchanged(self._engine, table, rows.batch, rows.unchanged, rows.old_keys)

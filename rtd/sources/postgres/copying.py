@@ -34,13 +34,18 @@ _CHUNKS_IN_MEMORY = 6
 
 class Copier:
     def __init__(self, engine: Engine, status: SourceStatus, connection: Connection, slot: str) -> None:
-        self._engine, self._status, self._connection, self._slot = engine, status, connection, slot
+        self._engine = engine
+        self._status = status
+        self._connection = connection
+        self._slot = slot
         self._chunk_bytes = min(engine.budget.request_bytes_max // _GROWTH_MAX, _CHUNK_BYTES_MAX)
 
     async def copy(self, targets: Sequence[Target], *, creates_slot: bool) -> None:
         """Only a new slot gives a snapshot with an LSN. If ours is there already, a temporary one does that."""
-        status, connection = self._status, self._connection
-        status.state, status.progress = SourceState.COPYING, "waiting for PostgreSQL's open transactions to end"
+        status = self._status
+        connection = self._connection
+        status.state = SourceState.COPYING
+        status.progress = "waiting for PostgreSQL's open transactions to end"
         name = self._slot if creates_slot else f"rtd_copy_{connection.info.backend_pid}"
         create = sql.SQL("CREATE_REPLICATION_SLOT {} {} LOGICAL pgoutput USE_SNAPSHOT")
         await connection.execute("BEGIN READ ONLY ISOLATION LEVEL REPEATABLE READ")
@@ -66,7 +71,8 @@ class Copier:
         fields = [target.table.schema.field(column.name) for column in upstream.columns]
         # With every value in quotes, no text can be taken for a null or a byte order mark.
         command = sql.SQL("COPY (SELECT {} FROM {}) TO STDOUT (FORMAT csv, FORCE_QUOTE *)")
-        wire, copied = Wire(self._connection), 0
+        wire = Wire(self._connection)
+        copied = 0
         await wire.start(command.format(sql.SQL(", ").join(sql.Identifier(f.name) for f in fields), upstream.sql))
         sender, chunks = anyio.create_memory_object_stream[bytes]()
         with sender, chunks:
@@ -104,7 +110,8 @@ class Copier:
                 if not await self._engine.runtime.compute(fill, bulk=True):
                     await wire.readable()
                 elif pieces:
-                    chunk, pieces[:] = b"".join(pieces), []
+                    chunk = b"".join(pieces)
+                    pieces[:] = []
                     await chunks.send(chunk)
             await wire.finish()
 

@@ -31,7 +31,11 @@ class Follower:
     def __init__(
         self, engine: Engine, status: SourceStatus, catalog: Connection, slot: Slot, targets: Sequence[Target]
     ) -> None:
-        self._engine, self._status, self._catalog, self._slot, self._targets = engine, status, catalog, slot, targets
+        self._engine = engine
+        self._status = status
+        self._catalog = catalog
+        self._slot = slot
+        self._targets = targets
         self._appliers = {target.upstream.oid: Applier(engine, catalog, target) for target in targets}
         self._decoder = Decoder({t.upstream.oid: t.position.next for t in targets if t.position and t.position.next})
         self._transaction_bytes_max = engine.budget.request_bytes_max // 4
@@ -48,7 +52,9 @@ class Follower:
             await self._stream(wire)
 
     async def _stream(self, wire: Wire) -> None:
-        decoder, status, runtime = self._decoder, self._status, self._engine.runtime
+        decoder = self._decoder
+        status = self._status
+        runtime = self._engine.runtime
         changed_at = confirmed_at = anyio.current_time()
         with self._engine.budget.requests.take(0) as memory:
             while wire.is_open:
@@ -60,18 +66,23 @@ class Follower:
                     await runtime.compute(lambda: decoder.take(self._transaction_bytes_max), decoder.size)
                 )
                 memory.resize(decoder.size)
-                now, now_s = anyio.current_time(), runtime.now_ms() / 1000
+                now = anyio.current_time()
+                now_s = runtime.now_ms() / 1000
                 if commit_time_s is not None:
-                    status.lag_s, changed_at = max(0.0, now_s - commit_time_s), now
+                    status.lag_s = max(0.0, now_s - commit_time_s)
+                    changed_at = now
                 elif now - changed_at >= _IDLE_S and not decoder.is_in_transaction:
                     status.lag_s = 0.0
                 # Keepalives move `end` too, so the slot advances while our tables are idle, with nothing written here.
                 is_due = decoder.end > self._confirmed or decoder.wants_feedback or now - confirmed_at >= _IDLE_S
                 if is_due and wire.is_open:
                     await wire.send(feedback(decoder.end, now_s))
-                    self._confirmed, confirmed_at, decoder.wants_feedback = decoder.end, now, False
+                    self._confirmed = decoder.end
+                    confirmed_at = now
+                    decoder.wants_feedback = False
                     if decoder.end:
-                        status.position, status.position_number = format_lsn(decoder.end), decoder.end
+                        status.position = format_lsn(decoder.end)
+                        status.position_number = decoder.end
                 if is_drained and wire.is_open:
                     if commit_time_s is not None or not decoder.is_in_transaction:
                         await anyio.sleep_until(began + _ROUND_S)

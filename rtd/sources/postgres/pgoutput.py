@@ -94,7 +94,9 @@ class Decoder:
         for oid, change in self._changes[:count]:
             taken[oid].append(change)
         del self._changes[:count]
-        self._sizes, self._committed, self.commit_time_s = [0, 0 if is_oversized else self._sizes[1]], 0, None
+        self._sizes = [0, 0 if is_oversized else self._sizes[1]]
+        self._committed = 0
+        self.commit_time_s = None
         return taken
 
     def _read(self, message: bytes) -> None:
@@ -104,11 +106,15 @@ class Decoder:
                 self._add(oid, self._relations[oid], message)
             case b"B":
                 (self._lsn,) = _BEGIN.unpack_from(message)
-                self.is_in_transaction, self._counts = True, {}
+                self.is_in_transaction = True
+                self._counts = {}
             case b"C":
                 _, _, end, time_us = _COMMIT.unpack(message)
-                self.end, self.commit_time_s = max(self.end, end), _EPOCH_S + time_us / 1e6
-                self.is_in_transaction, self._committed, self._sizes = False, len(self._changes), [self.size, 0]
+                self.end = max(self.end, end)
+                self.commit_time_s = _EPOCH_S + time_us / 1e6
+                self.is_in_transaction = False
+                self._committed = len(self._changes)
+                self._sizes = [self.size, 0]
             case b"R":
                 oid, relation = _read_relation(message)
                 # It is sent again after every VACUUM and ANALYZE, which must not split a batch.
@@ -132,7 +138,9 @@ class Decoder:
 
 def _read_relation(message: bytes) -> tuple[int, Relation]:
     rest = message[5:].split(b"\0", 2)[2]  # After the schema's and the table's name.
-    (count,), at, columns = struct.unpack_from(">xH", rest), 3, []
+    (count,) = struct.unpack_from(">xH", rest)
+    at = 3
+    columns = []
     for _ in range(count):
         end = rest.index(0, at + 1)
         columns.append(Column(rest[at + 1 : end].decode(), *struct.unpack_from(">Ii", rest, end + 1)))

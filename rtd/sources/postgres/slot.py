@@ -41,7 +41,8 @@ async def check_server(connection: Connection) -> None:
 
 class Slot:
     def __init__(self, name: str, connection: Connection) -> None:
-        self.name, self._connection = name, connection
+        self.name = name
+        self._connection = connection
         self.publications = {True: name, False: f"{name}_appends"}
         """By whether the tables have a replica identity."""
 
@@ -85,7 +86,8 @@ class Slot:
             ) from None
 
     async def _edits(self, has_identity: bool, tables: Sequence[UpstreamTable]) -> list[sql.Composed]:
-        name, edits = self.publications[has_identity], []
+        name = self.publications[has_identity]
+        edits = []
         publication = sql.Identifier(name)
         # Both are made at the start, since a slot cannot read the log from before one of its publications.
         if not await query(self._connection, "SELECT 1 FROM pg_publication WHERE pubname = %s", [name]):

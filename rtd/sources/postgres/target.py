@@ -57,10 +57,13 @@ class Target:
     table: Table
 
     def __init__(self, engine: Engine, source: str, name: str, upstream: UpstreamTable) -> None:
-        self.name, self.upstream = name, upstream
+        self.name = name
+        self.upstream = upstream
         self.position: Position | None = None
-        self._engine, self._source = engine, source
-        self._producer, self._sequence = f"source:{source}", 0
+        self._engine = engine
+        self._source = source
+        self._producer = f"source:{source}"
+        self._sequence = 0
         self._exists = False
 
     @property
@@ -112,13 +115,15 @@ class Target:
         self.check_definition(fields)
         if not self._exists:
             await self._engine.create_table(self.name, TableDefinition(tuple(fields), self.upstream.key))
-            self.table, self._exists = await self._engine.table(self.name), True
+            self.table = await self._engine.table(self.name)
+            self._exists = True
         elif added := self.new_columns(fields):
             await self.table.alter([{"add": column_json(field)} for field in added])
 
     def new_columns(self, fields: Sequence[Field]) -> list[Field]:
         """Raises for any other difference, since a rename cannot be told from a drop and an add."""
-        ours, theirs = self.table.schema.by_name, {field.name: field.type for field in fields}
+        ours = self.table.schema.by_name
+        theirs = {field.name: field.type for field in fields}
         for name, field in ours.items():
             if replace(field.type, nullable=True) not in (theirs.get(name), TEXT) or name not in theirs:
                 difference = f"is {theirs[name]}" if name in theirs else "is gone"
@@ -136,7 +141,8 @@ class Target:
 
     async def write(self, rows: pa.RecordBatch | None, position: Position) -> None:
         rows = self.table.schema.arrow.empty_table() if rows is None else rows
-        stored, sequence = (self._source, position.encode()), self._sequence + 1
+        stored = (self._source, position.encode())
+        sequence = self._sequence + 1
         while True:
             try:
                 # A write that an earlier run gave up on may land after `load`. It has this sequence, so one counts.
@@ -147,7 +153,8 @@ class Target:
                 await anyio.sleep(_OVERLOAD_DELAY_S)
         if result.duplicate:
             raise UnavailableError(f"an earlier write to {self.name} has landed since its position was read")
-        self._sequence, self.position = sequence, position
+        self._sequence = sequence
+        self.position = position
 
     async def truncate(self, position: Position) -> None:
         await self.table.truncate((self._source, position.encode()))

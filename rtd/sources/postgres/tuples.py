@@ -48,7 +48,8 @@ def read_rows(messages: Sequence[bytes], fields: Sequence[Field], key: Sequence[
     kinds = np.select([actions == _UPDATE, actions == _DELETE], [RowKind.UPDATE_AFTER, RowKind.DELETE], RowKind.INSERT)
     # An update begins with the old tuple if its key changed or is stored apart, or under REPLICA IDENTITY FULL.
     paired = np.flatnonzero((actions == _UPDATE) & (data[heads + _MARKER_AT] != _NEW))
-    names, origins = [field.name for field in fields], None
+    names = [field.name for field in fields]
+    origins = None
     if len(paired):
         cells, kinds, origins = _unpair(data, cells, kinds, paired, [names.index(name) for name in key])
     columns = [convert(_texts(data, cells[:, at]), field) for at, field in enumerate(fields)]
