@@ -12,7 +12,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from rtd.client.layout import PlainRows
+from rtd.client.schemas import PlainRows
 from rtd.client.session import Session
 from rtd.errors import UnavailableError
 from rtd.units import KIB

@@ -9,7 +9,7 @@ from operator import itemgetter
 import pyarrow as pa
 
 from rtd.client.joining import Joiner
-from rtd.client.layout import PlainRows
+from rtd.client.schemas import PlainRows
 from rtd.client.session import Session
 from rtd.client.transport import Document, WriteResult
 from rtd.errors import InvalidInputError, RtdError

@@ -10,9 +10,9 @@ import pyarrow as pa
 
 from rtd.client.changes import Changes
 from rtd.client.ipc import encoded_size
-from rtd.client.layout import LayoutCache
 from rtd.client.parts import checked_parts
 from rtd.client.rows import Rows
+from rtd.client.schemas import SchemaCache
 from rtd.client.session import Session
 from rtd.client.small_calls import SmallCalls
 from rtd.client.transport import ArrowRows, WriteResult
@@ -34,7 +34,7 @@ class Table:
     def __init__(self, session: Session, name: str) -> None:
         self.name = name
         self._session = session
-        self._layouts = LayoutCache(self.describe)
+        self._schemas = SchemaCache(self.describe)
         self._small = SmallCalls(session, name)
 
     def __repr__(self) -> str:
@@ -93,7 +93,7 @@ class Table:
         """The row with this primary key, or None."""
         if not key:
             raise InvalidInputError("get needs the primary key, as in get(id=42)")
-        plain = (await self._layouts.get()).plain_keys(key)
+        plain = (await self._schemas.get()).plain_keys(key)
         rows = await self._small.gets.call(plain) if plain else None
         if rows is None:
             rows = (await self._look_up_alone([key])).to_pylist()
@@ -102,7 +102,7 @@ class Table:
     async def lookup(self, keys: object) -> pa.Table:
         """The rows that exist for these primary keys."""
         if type(keys) in (dict, list):
-            plain = (await self._layouts.get()).plain_keys(keys)
+            plain = (await self._schemas.get()).plain_keys(keys)
             if plain and (found := await self._small.lookups.call(plain)) is not None:
                 return found
         return await self._look_up_alone(keys)
@@ -154,7 +154,7 @@ class Table:
         try:
             await self._session.transport.alter(self.name, [dict(change) for change in changes])
         finally:
-            self._layouts.expire()
+            self._schemas.expire()
 
     async def describe(self) -> dict[str, Any]:
         """The definition and the present state."""
@@ -203,8 +203,8 @@ class Table:
             raise InvalidInputError("producer and sequence go together; give both or neither")
         committed = ack == "committed"
         if producer is None and not committed and type(data) in (dict, list):
-            layout = await self._layouts.get()
-            plain = layout.plain_keys(data) if delete else layout.plain_rows(data)
+            known = await self._schemas.get()
+            plain = known.plain_keys(data) if delete else known.plain_rows(data)
             joiner = self._small.deletes if delete else self._small.writes
             if plain and (result := await joiner.call(plain)):
                 return result
@@ -229,11 +229,11 @@ class Table:
                 return await self._write_once(rows, delete=delete, committed=committed)
             except TooLargeError as error:  # Rows can grow when they are cast, as those of a dictionary do.
                 refusal = error
-        layout = await self._layouts.get(doubted=await self._layouts.get())
+        known = await self._schemas.get(doubted=await self._schemas.get())
         # Each part is cast twice, which costs less than holding a second copy of data this large.
-        parts = partial(checked_parts, rows, layout.schema, layout.request_bytes_max, delete=delete)
+        parts = partial(checked_parts, rows, known.schema, known.request_bytes_max, delete=delete)
         size = await asyncio.to_thread(lambda: sum(part.nbytes for part in parts()))
-        if refusal and size <= layout.request_bytes_max:
+        if refusal and size <= known.request_bytes_max:
             raise refusal
         return await self._write_parts(parts(), rows.num_rows, committed=committed)
 
@@ -251,10 +251,10 @@ class Table:
         if rows.get_total_buffer_size() <= _SURELY_FITS_BYTES:
             return None
         size = encoded_size(rows)
-        layout = await self._layouts.get()
-        if size > layout.request_bytes_max:
-            layout = await self._layouts.get(doubted=layout)
-        return layout.request_bytes_max if size > layout.request_bytes_max else None
+        known = await self._schemas.get()
+        if size > known.request_bytes_max:
+            known = await self._schemas.get(doubted=known)
+        return known.request_bytes_max if size > known.request_bytes_max else None
 
     async def _write_parts(self, parts: Iterator[pa.RecordBatch], total: int, *, committed: bool) -> WriteResult:
         written = offset = 0
@@ -280,14 +280,14 @@ class Table:
         """Send `data` as Arrow. If it is refused and the schema that shaped it was stale, shape and send it again."""
         if isinstance(data, pa.RecordBatch | pa.Table) and options is DEFAULT_OPTIONS:
             return await send(data)
-        layout = await self._layouts.get()
+        known = await self._schemas.get()
         if not _can_be_read_twice(data):
-            return await send(await (await self._layouts.get(doubted=layout)).convert(data, options))
+            return await send(await (await self._schemas.get(doubted=known)).convert(data, options))
         try:
-            return await send(await layout.convert(data, options))
+            return await send(await known.convert(data, options))
         except InvalidInputError:
-            fresh = await self._layouts.get(doubted=layout)
-            if fresh == layout:
+            fresh = await self._schemas.get(doubted=known)
+            if fresh == known:
                 raise
         return await send(await fresh.convert(data, options))
 

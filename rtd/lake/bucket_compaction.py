@@ -158,9 +158,9 @@ class BucketCompaction:
         async with aclosing(reader.key_ranges(inputs, base=above)) as ranges:
             async for versions in ranges:
                 if self._options.deletion_vectors:
-                    merged = await reader.absorb(versions, above)
+                    merged = await reader.merge_with_base(versions, above)
                 else:
-                    merged = await reader.unseen(versions, above)
+                    merged = await reader.merge_new_keys(versions, above)
                 await writer.write(live(merged) if pick.drops_tombstones else merged)
         written = await writer.finish()
         # A tombstone's age is its file's, so a rewrite must not make it young again.

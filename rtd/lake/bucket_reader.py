@@ -5,7 +5,7 @@ deletion vectors are kept, and otherwise the oldest run. The *overlay* is everyt
 
 1. The overlay streams past in key order, a range at a time (`key_ranges`).
 2. Each range's keys are looked up in the base. Their rows there are marked dead, and join the merge if the engine
-   needs them (`absorb`).
+   needs them (`merge_with_base`).
 3. What is left of the base is final, so it needs no sort and any filter may be pushed into it.
 """
 
@@ -75,7 +75,10 @@ def sides(table: TableFiles, schema: TableSchema, bucket: BucketId, files: Bucke
 
 
 class BucketReader:
-    """One bucket's files at one moment. It belongs to one scan, lookup or compaction. `absorb` adds to its `dead`."""
+    """One bucket's files at one moment. It belongs to one scan, lookup or compaction.
+
+    Only `merge_with_base` changes it, by adding to its `dead`.
+    """
 
     def __init__(
         self,
@@ -160,7 +163,7 @@ class BucketReader:
             if parts:
                 yield await self._compute(partial(concat, parts), sum(part.nbytes for part in parts))
 
-    async def absorb(
+    async def merge_with_base(
         self, versions: pa.RecordBatch, base: Sequence[FileReader], dead: DeadRows | None = None
     ) -> pa.RecordBatch:
         """Merge a range of the overlay with its keys' rows in the base, and mark those dead. Tombstones stay.
@@ -178,7 +181,7 @@ class BucketReader:
                 (dead or self.dead).add(reader.file.name, positions)
         return await self._compute(lambda: self.engine.merge(concat([*older, versions])), size)
 
-    async def unseen(self, versions: pa.RecordBatch, base: Sequence[FileReader]) -> pa.RecordBatch:
+    async def merge_new_keys(self, versions: pa.RecordBatch, base: Sequence[FileReader]) -> pa.RecordBatch:
         """Merge a range of the overlay, without the keys that the base has: `first-row` keeps those as they are."""
         merged = await self._compute(partial(self.engine.merge, versions), versions.nbytes)
         keys = SortedKeys([merged.column(name) for name in self.schema.key_names])
@@ -211,11 +214,13 @@ class BucketReader:
         """Uncommitted rows as the sorted runs that a flush would put on top of these files."""
         size = rows.nbytes
         existing = None
-        doubtful = (
-            None if self.engine.folds_retractions else await self._compute(partial(self.engine.doubtful, rows), size)
+        to_look_up = (
+            None
+            if self.engine.folds_retractions
+            else await self._compute(partial(self.engine.rows_needing_lookup, rows), size)
         )
-        if doubtful is not None:
-            existing = await self._existing(doubtful)
+        if to_look_up is not None:
+            existing = await self._existing(to_look_up)
         return await self._compute(partial(self.engine.runs, rows, existing), size)
 
 

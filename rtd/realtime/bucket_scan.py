@@ -152,7 +152,7 @@ class BucketScan:
             versions = await self._compute(partial(concat, parts), size)
             if await self._keep_keys(place, versions):
                 base = [file for file in base if file not in self._compared]
-            merged = await reader.absorb(versions, base, self._hidden)
+            merged = await reader.merge_with_base(versions, base, self._hidden)
             rows = await self._compute(lambda: scan.finished(live(merged)), size)
         if following is None:
             self._drop_merge()

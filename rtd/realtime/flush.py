@@ -115,16 +115,16 @@ class Flush:
     async def _runs(self, rows: pa.RecordBatch, size: int) -> list[pa.RecordBatch]:
         engine = self._context.engine
         compute = partial(self._table.runtime.compute, size=size, bulk=True)
-        doubtful = await compute(partial(engine.doubtful, rows))
-        if doubtful is None:
+        to_look_up = await compute(partial(engine.rows_needing_lookup, rows))
+        if to_look_up is None:
             return await compute(partial(engine.runs, rows))
         try:
             return await self._runs_on_files(rows)
         except DamagedFileError as error:
             # The commit of every other bucket waits for this one, and dropping a retraction could not be undone.
             log.warning("%s; retractions in %s are kept as if all their keys existed", error, self._state.name)
-            order, starts = await compute(partial(groups, [doubtful.column(name) for name in self._schema.key_names]))
-            return await compute(lambda: engine.runs(rows, doubtful.take(order[starts])))
+            order, starts = await compute(partial(groups, [to_look_up.column(name) for name in self._schema.key_names]))
+            return await compute(lambda: engine.runs(rows, to_look_up.take(order[starts])))
 
     async def _runs_on_files(self, rows: pa.RecordBatch) -> list[pa.RecordBatch]:
         """The rows go on top of the committed files, and of those that are prepared but not yet committed."""
@@ -140,7 +140,7 @@ class Flush:
             return await BucketReader(table, self._context.engine, state.id, files, dead, bulk=True).runs_of(rows)
 
     def _unmerged(self, batches: list[pa.RecordBatch]) -> pa.RecordBatch:
-        rows = self._context.engine.heeded(concat(batches))
+        rows = self._context.engine.without_ignored(concat(batches))
         return rows.take(groups([rows.column(name) for name in self._schema.key_names])[0])
 
     def _writer(self, *, first_sequence: int = 0, changelog: bool = False) -> FileWriter:

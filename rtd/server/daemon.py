@@ -83,13 +83,13 @@ def run(config: Config) -> None:
     # Modules make up most objects and never die. Left in the collector's sight, they lengthen each of its pauses.
     gc.freeze()
     try:
-        anyio.run(lambda: _Life(config).run(), backend_options={"use_uvloop": True})
+        anyio.run(lambda: _Daemon(config).run(), backend_options={"use_uvloop": True})
     except RtdError as error:
         error.args = (Redactor(config)(str(error)),)  # The caller prints it.
         raise
 
 
-class _Life:
+class _Daemon:
     def __init__(self, config: Config) -> None:
         self._config = config
         self._systemd = Notifier()
@@ -106,7 +106,7 @@ class _Life:
             self._reloads,
         ):
             async with task_group() as tasks:
-                tasks.start_soon(self._obey, signals)
+                tasks.start_soon(self._handle_signals, signals)
                 tasks.start_soon(self._systemd.keep_alive)
                 self._systemd.starting()
                 with self._starting:
@@ -135,7 +135,7 @@ class _Life:
             else:
                 self._systemd.ready(f"Serving {server.url}")
 
-    async def _obey(self, signals: AsyncIterator[signal.Signals]) -> None:
+    async def _handle_signals(self, signals: AsyncIterator[signal.Signals]) -> None:
         async for received in signals:
             if received is signal.SIGHUP:
                 if not self._reloads.statistics().current_buffer_used:

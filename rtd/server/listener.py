@@ -228,7 +228,7 @@ async def accept(
     )
     try:
         async with task_group() as tasks:
-            tasks.start_soon(_tend, state, timeout_s)
+            tasks.start_soon(_sweep_connections, state, timeout_s)
             yield
             tasks.cancel_scope.cancel()
     finally:
@@ -245,7 +245,7 @@ def _stamp_headers(state: ServerState) -> None:
     state.default_headers = [(b"date", formatdate(usegmt=True).encode()), (b"x-content-type-options", b"nosniff")]
 
 
-async def _tend(state: ServerState, timeout_s: float) -> None:
+async def _sweep_connections(state: ServerState, timeout_s: float) -> None:
     while True:
         await anyio.sleep(min(1, timeout_s / 4))
         _stamp_headers(state)

@@ -67,7 +67,7 @@ def decode_stream(body: bytes, allowance: Allowance, usual: Mapping[bytes, pa.Sc
     """The `usual` schemas, given by their messages, need no second look."""
     head = next(filter(body.startswith, usual), b"")
     try:
-        messages = _look_over(body, len(head), allowance)
+        messages = _prescan(body, len(head), allowance)
     except (StructError, IndexError, OverflowError):
         raise InvalidInputError(CUT_SHORT) from None
     try:
@@ -92,7 +92,7 @@ def _checked(reader: pa.RecordBatchReader, allowance: Allowance) -> Iterator[pa.
         yield batch
 
 
-def _look_over(body: bytes, position: int, allowance: Allowance) -> int:
+def _prescan(body: bytes, position: int, allowance: Allowance) -> int:
     """Check that the stream is whole and its buffers fit, and count its messages from a position on."""
     messages = size = 0
     while not body.startswith(END_OF_STREAM, position):

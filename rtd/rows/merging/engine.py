@@ -37,19 +37,19 @@ class MergeEngine(ABC):
     def check(self, rows: pa.RecordBatch, kinds: NDArray[np.int8]) -> None:
         """Refuse input that no reader could merge later."""
 
-    def doubtful(self, rows: pa.RecordBatch) -> pa.RecordBatch | None:
+    def rows_needing_lookup(self, rows: pa.RecordBatch) -> pa.RecordBatch | None:
         """The new rows, if any, whose meaning depends on whether their key exists already."""
         return None
 
     def runs(self, rows: pa.RecordBatch, existing: pa.RecordBatch | None = None) -> list[pa.RecordBatch]:
         """New rows as sorted runs, oldest first, that merge into older rows just as the rows would one by one.
 
-        `existing` has those of the `doubtful` keys that exist, in key order.
+        `existing` has those keys of `rows_needing_lookup` that exist, in key order.
         """
         merged = self.merge(rows)
         return [merged] if merged.num_rows else []
 
-    def heeded(self, rows: pa.RecordBatch) -> pa.RecordBatch:
+    def without_ignored(self, rows: pa.RecordBatch) -> pa.RecordBatch:
         """The rows without those that the table's options say to ignore."""
         return keep(rows, ~retractions(rows)) if self.schema.options.ignore_delete else rows
 

@@ -64,8 +64,8 @@ class _Folding(MergeEngine):
                 zeros = flags(pc.equal(rows.column(name), 0))
                 self._refuse(kinds, retracts & zeros, f"the product in column {name!r} cannot be divided by zero")
 
-    def doubtful(self, rows: pa.RecordBatch) -> pa.RecordBatch | None:
-        rows = self.heeded(rows)
+    def rows_needing_lookup(self, rows: pa.RecordBatch) -> pa.RecordBatch | None:
+        rows = self.without_ignored(rows)
         retracts = self._retracts(integers(rows.column(VALUE_KIND)))
         return keep(rows, retracts) if retracts.any() else None
 
@@ -90,7 +90,7 @@ class _Folding(MergeEngine):
         return np.asarray((kinds & 1 == 1) & ~self._removes(kinds))
 
     def _since_removal(self, rows: pa.RecordBatch) -> History:
-        history = History.of(self.heeded(rows), self.schema.key_names)
+        history = History.of(self.without_ignored(rows), self.schema.key_names)
         removals = self._removes(history.kinds)
         if not removals.any():
             return history
@@ -191,10 +191,10 @@ class PartialUpdate(_Folding):
         self._ordered_by = {name: by for by, members in groups.items() for name in (*by, *members)}
         self.columns += tuple(name for by in groups for name in by)
 
-    def heeded(self, rows: pa.RecordBatch) -> pa.RecordBatch:
+    def without_ignored(self, rows: pa.RecordBatch) -> pa.RecordBatch:
         if self._options.remove_on_delete:
             return keep(rows, integers(rows.column(VALUE_KIND)) != RowKind.UPDATE_BEFORE)
-        return super().heeded(rows)
+        return super().without_ignored(rows)
 
     def merge(self, rows: pa.RecordBatch) -> pa.RecordBatch:
         history = self._since_removal(rows)

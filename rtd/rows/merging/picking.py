@@ -25,7 +25,7 @@ class Deduplicate(MergeEngine):
         self.columns += schema.options.sequence_fields
 
     def merge(self, rows: pa.RecordBatch) -> pa.RecordBatch:
-        rows = self.heeded(rows)
+        rows = self.without_ignored(rows)
         options = self.schema.options
         if rows.num_rows < 2:
             return rows
@@ -53,7 +53,7 @@ class Deduplicate(MergeEngine):
 
 class FirstRow(MergeEngine):
     def merge(self, rows: pa.RecordBatch) -> pa.RecordBatch:
-        history = History.of(self.heeded(rows), self.schema.key_names)
+        history = History.of(self.without_ignored(rows), self.schema.key_names)
         return pick(history.rows, history.order[history.starts])
 
     def check(self, rows: pa.RecordBatch, kinds: NDArray[np.int8]) -> None:

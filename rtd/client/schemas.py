@@ -34,7 +34,7 @@ class PlainRows:
 
 
 @dataclass(frozen=True)
-class Layout:
+class KnownSchema:
     schema: TableSchema
     request_bytes_max: int
 
@@ -94,24 +94,24 @@ def _plain(shape: Shortcut, row_bytes: int, data: object) -> PlainRows | None:
     return PlainRows(shape, values, size)
 
 
-class LayoutCache:
-    """A table's latest layout. Only `get` replaces it, under its lock."""
+class SchemaCache:
+    """A table's latest schema. Only `get` replaces it, under its lock."""
 
     def __init__(self, describe: Callable[[], Awaitable[Document]]) -> None:
         self._describe = describe
-        self._known: Layout | None = None
+        self._known: KnownSchema | None = None
         self._expiry = 0.0
         self._lock = asyncio.Lock()
 
     def expire(self) -> None:
         self._expiry = 0.0
 
-    async def get(self, doubted: Layout | None = None) -> Layout:
-        """The layout, fetched again if it is old or `doubted`. Tasks that ask at the same time share one request."""
+    async def get(self, doubted: KnownSchema | None = None) -> KnownSchema:
+        """The schema, fetched again if it is old or `doubted`. Tasks that ask at the same time share one request."""
         if doubted is None and self._known is not None and time.monotonic() <= self._expiry:
             return self._known
         async with self._lock:
             if self._known is None or self._known is doubted or time.monotonic() > self._expiry:
-                self._known = Layout.described_by(await self._describe())
+                self._known = KnownSchema.described_by(await self._describe())
                 self._expiry = time.monotonic() + _LIFETIME_S
             return self._known
