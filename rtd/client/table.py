@@ -281,7 +281,8 @@ class Table:
         if isinstance(data, pa.RecordBatch | pa.Table) and options is DEFAULT_OPTIONS:
             return await send(data)
         known = await self._schemas.get()
-        if not _can_be_read_twice(data):
+        # A column that has just been added would be left out as unknown, with no refusal to show it.
+        if options.ignore_unknown or not _can_be_read_twice(data):
             return await send(await (await self._schemas.get(doubted=known)).convert(data, options))
         try:
             return await send(await known.convert(data, options))

@@ -1,7 +1,6 @@
 """Rows as Python programs hold them, turned into Arrow. pandas and Polars are recognised, never imported."""
 
-import re
-from collections.abc import Iterable, Mapping, Sequence, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from datetime import datetime
 from typing import Any
 
@@ -36,7 +35,7 @@ def to_arrow(data: object, schema: TableSchema | None = None, options: ReadOptio
         return table
     if not table.num_columns and isinstance(data, Sized) and len(data):
         raise InvalidInputError("the rows have none of the table's columns")
-    caster = Caster(schema, options)
+    caster = Caster(schema, options, leaves_floats=True)
     return pa.Table.from_batches(map(caster.cast, parts_of(table.schema, table.to_batches(), options)))
 
 
@@ -130,7 +129,7 @@ def _from_polars(frame: Any, schema: TableSchema | None, options: ReadOptions) -
     columns = []
     for at, (name, kind) in kept.items():
         series = frame.to_series(at)
-        if re.search(r"\b(Object|U?Int128)\b(?!')", str(series.dtype)):
+        if _needs_python(series.dtype):
             columns.append(_from_values(series.to_list(), name, kind, options))
             continue
         try:
@@ -138,6 +137,24 @@ def _from_polars(frame: Any, schema: TableSchema | None, options: ReadOptions) -
         except _CONVERSION_ERRORS as error:
             raise InvalidInputError(f"column {show(series.name)}: Arrow has no {series.dtype}: {error}") from None
     return pa.Table.from_arrays(columns, [frame.columns[at] for at in kept])
+
+
+def _needs_python(dtype: Any) -> bool:
+    """Python's times have no nanoseconds, so a column that also has those is left for Arrow to refuse."""
+    leaves = list(_leaves(dtype))
+    names = {str(leaf.base_type()) for leaf in leaves}
+    has_nanoseconds = "Time" in names or any(getattr(leaf, "time_unit", None) == "ns" for leaf in leaves)
+    return bool(names & {"Object", "Int128", "UInt128"}) and not has_nanoseconds
+
+
+def _leaves(dtype: Any) -> Iterator[Any]:
+    if hasattr(dtype, "fields"):
+        for member in dtype.fields:
+            yield from _leaves(member.dtype)
+    elif hasattr(dtype, "inner"):
+        yield from _leaves(dtype.inner)
+    else:
+        yield dtype
 
 
 def _kept_columns(

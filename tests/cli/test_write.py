@@ -5,6 +5,7 @@ import os
 import pty
 import re
 import subprocess
+import sys
 from contextlib import suppress
 from datetime import UTC, datetime
 from urllib.error import HTTPError
@@ -17,7 +18,8 @@ import pytest
 
 import rtd
 from rtd.cli import main
-from rtd.codecs.decoding import QUERY_NAMES
+from rtd.cli.loading import inputs
+from rtd.codecs.decoding import QUERY_NAMES, documents
 from tests.support.daemon import RTD, clean_environment, running_server
 from tests.support.proxy import FaultProxy, Hold
 
@@ -157,3 +159,53 @@ def test_a_refusal_names_flags_here_and_parameters_over_http(server, db, write):
     error = json.load(refused.value)["error"]
     assert error["code"] == "invalid_input"
     assert "is ambiguous; ?date-order=dmy reads it as 2024-02-01; ?date-order=mdy reads it as" in error["message"]
+
+
+def test_json_follows_a_parquet_file_that_has_declared_more_members(db, write, tmp_path):
+    pq.write_table(pa.table({"s": [{"a": 1, "b": 2}]}), tmp_path / "a.parquet")
+    (tmp_path / "b.jsonl").write_text('{"s": {"a": 1}}')
+    (tmp_path / "c.jsonl").write_text('{"s": {"a": 1}}\n' * 3000)
+    assert "wrote 3,002 rows" in write("t", "a.parquet", "b.jsonl", "c.jsonl", "--create")
+
+
+@pytest.mark.parametrize(
+    ("last", "kind", "readings"),
+    [("7", "BIGINT", 1), ("0.5", "DOUBLE", 2), ('"x"', "STRING", 2), ("9223372036854775808", "DECIMAL(38, 0)", 2)],
+)
+@pytest.mark.parametrize(("header", "line"), [("n,pad\n", "{},{}\n"), ("", '{{"n": {}, "pad": "{}"}}\n')])
+def test_a_file_is_read_once_unless_a_late_row_changes_a_type(
+    db, write, monkeypatch, last, kind, readings, header, line
+):
+    read_parts = inputs.read_parts
+    calls = []
+    monkeypatch.setattr(inputs, "read_parts", lambda *given: calls.append(given) or read_parts(*given))
+    text = header + "".join(line.format(n, "x" * 500) for n in [*range(4000), last])
+    assert f"created t (n {kind}, pad STRING)" in write("t", "--create", stdin=text.encode())
+    assert len(calls) == readings
+    assert list(map(float, db.table("t").read()["n"].to_pylist()[:4000])) == list(range(4000))
+
+
+def test_json_is_parsed_by_columns_once_its_types_are_known(db, write, monkeypatch):
+    parse = documents._Reader._parse_object
+    parsed = []
+    monkeypatch.setattr(documents._Reader, "_parse_object", lambda *given: parsed.append(1) or parse(*given))
+    row = {"n": 2**60, "x": 0.1 + 0.2, "at": "2024-01-31T10:00:00", "tags": [{"a": True}], "pad": "x" * 400}
+    write("t", "--create", stdin=f"{json.dumps(row)}\n".encode() * 10_000)
+    assert len(parsed) < 1500
+    assert db.table("t").count("x = 0.30000000000000004") == 10_000
+
+
+def test_doubles_that_were_not_counted_still_decide_the_scale_of_a_decimal(db, write):
+    values = ["0.5"] * 2000 + ["0.12345"] + ["0.5"] * 2000 + ["9007199254740993"]
+    text = "".join(f'{{"n": {value}, "pad": "{"x" * 500}"}}\n' for value in values)
+    assert "(n DECIMAL(38, 5), pad STRING)" in write("t", "--create", stdin=text.encode())
+    assert db.table("t").count("n = 0.12345 or n = 9007199254740993") == 2
+
+
+def test_a_load_imports_no_pandas(server, db, tmp_path):
+    (tmp_path / "a.csv").write_text("n,day\n1,31.01.2024\n")
+    script = "import atexit, sys; atexit.register(lambda: print(*sys.modules)); from rtd.cli import main; main()"
+    command = [sys.executable, "-c", script, "write", "t", tmp_path / "a.csv", "--create", "--url", server.url]
+    loaded = subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()
+    assert "pyarrow" in loaded
+    assert not {"pandas", "rtd.engine", "sqlglot"} & set(loaded)

@@ -60,3 +60,34 @@ async def test_polars_columns_that_arrow_lacks_are_loaded_or_refused_by_name(db)
     assert (await table.read()).to_pylist() == [{"n": 2**100, "ns": [1], "id": str(UUID(int=1)), "raw": None}]
     with pytest.raises(rtd.InvalidInputError, match=r"row 1, column 'raw': .* cannot be stored as BYTES"):
         await table.write(frame.select(raw="id"))  # Polars would export the object's address as eight bytes.
+
+
+async def test_a_column_that_another_client_has_just_added_is_not_ignored(server):
+    async with rtd.connect(server.url) as db, rtd.connect(server.url) as other:
+        table = await db.create_table("t", {"id": "INT"}, primary_key=["id"])
+        await table.write({"id": 1})
+        await other.table("t").alter([{"add": {"name": "note", "type": "STRING"}}])
+        await table.write({"id": 1, "note": "kept", "other": 0}, ignore_unknown=True)
+        assert await table.get(id=1) == {"id": 1, "note": "kept"}
+
+
+async def test_an_option_does_not_let_an_integer_be_rounded(db):
+    table = await db.create_table("t", {"n": "FLOAT"})
+    with pytest.raises(rtd.InvalidInputError, match="too large for FLOAT"):
+        await table.write(pa.table({"n": [2**24 + 1]}), date_order="dmy")
+
+
+async def test_a_spelling_of_null_is_text_and_leaves_the_numbers_beside_it_alone(db):
+    table = await db.create_table("t", {"n": "INT"})
+    with pytest.raises(rtd.InvalidInputError, match="takes a text"):
+        await table.write({"n": 1}, null=[-999])
+    await table.write([{"n": -999}, {"n": "-999"}, {"n": "3"}], null="-999")
+    assert (await table.read())["n"].to_pylist() == [-999, None, 3]
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("Object id", pl.Int64), ("id", pl.Int128)])
+async def test_nanoseconds_in_a_polars_struct_are_not_cut(db, name, dtype):
+    table = await db.create_table("t", {"s": f"ROW<`{name}` BIGINT, t TIMESTAMP(6)>"})
+    frame = pl.DataFrame({name: pl.Series([1], dtype=dtype), "t": pl.Series([1001]).cast(pl.Datetime("ns"))})
+    with pytest.raises(rtd.InvalidInputError, match=r"column 's"):
+        await table.write(frame.select(s=pl.struct(name, "t")))

@@ -1,5 +1,7 @@
 """Any Arrow array, cast to any type."""
 
+from dataclasses import replace
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -77,7 +79,7 @@ def _cast_nested(array: pa.Array, kind: DataType, spelling: Spelling) -> pa.Arra
 
     if _types.is_string(array.type):
         # The text is JSON, so the marks and nulls of the file around it do not apply inside.
-        inner = Spelling(time_unit=spelling.time_unit, cut_digits=spelling.cut_digits, settles=spelling.settles)
+        inner = replace(spelling, nulls=frozenset(), decimal=None, doubts_point=False)
         return cast_objects(tidy(array, spelling, keep_nan=False).to_pylist(), kind, inner)
     if _types.is_struct(array.type) and kind.root == "ROW":
         try:

@@ -7,8 +7,9 @@ from zoneinfo import ZoneInfo
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rtd.codecs.casting.epochs import EPOCH_COUNT, NAME_THE_UNIT, TICKS_PER_SECOND, digits_kept, too_precise
+from rtd.codecs.casting.epochs import EPOCH_COUNT, NAME_THE_UNIT, digits_kept, too_precise
 from rtd.codecs.casting.spelling import Spelling, UnreadableError, read_distinct, read_plain
+from rtd.codecs.casting.zones import TICKS_PER_SECOND
 from rtd.codecs.remedies import Remedy
 from rtd.format.types import DataType, stored_type
 

@@ -9,10 +9,10 @@ import pyarrow.compute as pc
 from rtd.codecs.casting.faults import bad_value, first_failing, refuse_where
 from rtd.codecs.casting.numbers import read_numbers
 from rtd.codecs.casting.spelling import Spelling
+from rtd.codecs.casting.zones import TICKS_PER_SECOND, to_wall_clock
 from rtd.codecs.remedies import Remedy
 from rtd.format.types import DataType
 
-TICKS_PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 EPOCH_COUNT = r"^-?[0-9]+(\.[0-9]+)?([eE]\+?[0-9]+)?$"
 NAME_THE_UNIT = Remedy("reads it as a count of s, ms, us or ns since 1970", time_unit=...)
 
@@ -54,5 +54,5 @@ def read_epochs(counts: pa.Array, kind: DataType, spelling: Spelling) -> pa.Arra
         index = first_failing(whole, lambda part: part.cast(pa.int64()))
         raise bad_value(counts, index, f"is out of range for the column, as a count of {spelling.time_unit}") from None
     if kind.root == "TIMESTAMP" and spelling.time_zone:
-        return pc.local_timestamp(ticks.view(pa.timestamp(unit, spelling.time_zone)))
+        return to_wall_clock(ticks.view(pa.timestamp(unit)), spelling.time_zone)
     return ticks.view(kind.arrow)

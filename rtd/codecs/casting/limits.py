@@ -6,8 +6,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rtd.codecs.casting.epochs import TICKS_PER_SECOND, too_precise
+from rtd.codecs.casting.epochs import too_precise
 from rtd.codecs.casting.faults import refuse_where
+from rtd.codecs.casting.zones import TICKS_PER_SECOND
 from rtd.format.types import TIMESTAMPS, DataType, stored_type
 
 _LENGTHS = ("CHAR", "VARCHAR", "BINARY", "VARBINARY")

@@ -21,7 +21,7 @@ from rtd.codecs.casting.nesting import build_lists, build_maps, build_rows
 from rtd.codecs.casting.numbers import settle_decimal_mark
 from rtd.codecs.casting.scalars import cast_scalars
 from rtd.codecs.casting.spelling import Spelling
-from rtd.codecs.casting.text import NUMBERS
+from rtd.codecs.casting.text import NUMBERS, tidy
 from rtd.format.types import BINARIES, FLOATS, INTEGERS, TEXTS, DataType
 
 _NONE = type(None)
@@ -84,15 +84,23 @@ def cast_objects(values: Sequence[Any], kind: DataType, spelling: Spelling) -> p
         array = _as_texts(values, kind)
         if str not in types:
             spelling = replace(spelling, nulls=frozenset(), decimal=".")
-        elif kind.root in NUMBERS and types - {str, _NONE}:
-            array = _with_one_decimal_mark(array, pa.array([type(value) is str for value in values]), spelling)
+        elif types - {str, _NONE} and kind.root not in TEXTS + BINARIES:
+            return _cast_mixed(array, pa.array([type(value) is str for value in values]), kind, spelling)
     return cast_scalars(array, kind, spelling)
 
 
-def _with_one_decimal_mark(texts: pa.Array, was_text: pa.Array, spelling: Spelling) -> pa.Array:
-    """The number 1.234 must not become a thousand and more because a text beside it has a decimal comma."""
-    settle_decimal_mark(texts.filter(was_text), spelling)
-    return pc.if_else(was_text, texts, pc.replace_substring(texts, ".", ",")) if spelling.decimal == "," else texts
+def _cast_mixed(texts: pa.Array, was_text: pa.Array, kind: DataType, spelling: Spelling) -> pa.Array:
+    """How the texts spell null and the decimal mark must not change the numbers beside them, such as -999 or 1.234."""
+    texts = pc.if_else(was_text, tidy(texts, spelling, keep_nan=kind.root in FLOATS), texts)
+    if kind.root in NUMBERS:
+        settle_decimal_mark(texts.filter(was_text), spelling)
+        if spelling.decimal == ",":
+            texts = pc.if_else(was_text, texts, pc.replace_substring(texts, ".", ","))
+    without_nulls = replace(spelling, nulls=frozenset())
+    array = cast_scalars(texts, kind, without_nulls)
+    spelling.decimal = without_nulls.decimal
+    spelling.date_order = without_nulls.date_order
+    return array
 
 
 def _as_texts(values: Sequence[Any], kind: DataType) -> pa.Array:

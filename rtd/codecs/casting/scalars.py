@@ -4,11 +4,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rtd.codecs.casting.dates import HAS_ZONE, NO_ZONE, NOT_MIDNIGHT
-from rtd.codecs.casting.epochs import NAME_THE_UNIT, TICKS_PER_SECOND, cut_digits, read_epochs, too_precise
-from rtd.codecs.casting.faults import BadValueError, bad_value, cast_or_refuse, first_failing, first_true, refuse_where
+from rtd.codecs.casting.epochs import NAME_THE_UNIT, cut_digits, read_epochs, too_precise
+from rtd.codecs.casting.faults import BadValueError, bad_value, cast_or_refuse, first_true, refuse_where
 from rtd.codecs.casting.limits import check_limits
 from rtd.codecs.casting.spelling import Spelling
 from rtd.codecs.casting.text import NUMBERS, read_text
+from rtd.codecs.casting.zones import TICKS_PER_SECOND, to_instants, to_wall_clock
 from rtd.codecs.remedies import Remedy
 from rtd.format.types import FLOATS, INTEGERS, TEXTS, TIMESTAMPS, DataType
 
@@ -44,6 +45,8 @@ def _convert(array: pa.Array, kind: DataType, spelling: Spelling) -> pa.Array:
         if kind.root in TIMESTAMPS and spelling.time_unit is None:
             raise wrong_type(array, kind, NAME_THE_UNIT)
         if kind.root in TIMESTAMPS:
+            if _types.is_floating(source):
+                _refuse_large_floats(array)
             return read_epochs(array.cast(pa.string()), kind, spelling)
     elif _types.is_time(source) and kind.root == "TIME":
         return cast_or_refuse(array, kind.arrow, *too_precise(kind))
@@ -59,9 +62,7 @@ def _convert_number(array: pa.Array, kind: DataType) -> pa.Array:
         return rounded
     if _types.is_floating(array.type) and kind.root in INTEGERS:
         whole = cast_or_refuse(array, kind.arrow, f"is not a whole number in the range of {kind.root}")
-        exact_below = 2.0 ** (53 if array.type == pa.float64() else 24)
-        problem = "is a float too large to be sure of its last digits; send integers"
-        refuse_where(array, pc.greater_equal(pc.abs(array), exact_below), problem)
+        _refuse_large_floats(array)
         return whole
     if _types.is_integer(array.type) and kind.root in INTEGERS:
         return cast_or_refuse(array, kind.arrow, f"is out of range for {kind.root}")
@@ -69,6 +70,12 @@ def _convert_number(array: pa.Array, kind: DataType) -> pa.Array:
         return cast_or_refuse(array, kind.arrow, f"is too large for {kind.root} to hold exactly")
     # By its shortest text, the double 0.1 is the decimal 0.1, as its author meant.
     return read_text(array.cast(pa.string()), kind, Spelling(decimal="."))
+
+
+def _refuse_large_floats(floats: pa.Array) -> None:
+    exact_below = 2.0 ** (53 if floats.type == pa.float64() else 24)
+    problem = "is a float too large to be sure of its last digits; send integers"
+    refuse_where(floats, pc.greater_equal(pc.abs(floats), exact_below), problem)
 
 
 def _convert_moment(array: pa.Array, kind: DataType, spelling: Spelling) -> pa.Array:
@@ -91,10 +98,4 @@ def _change_zone(array: pa.Array, spelling: Spelling) -> pa.Array:
     zone = spelling.time_zone
     if zone is None:
         raise bad_value(array, first_true(array.is_valid()) or 0, *(HAS_ZONE if array.type.tz else NO_ZONE))
-    if array.type.tz:
-        return pc.local_timestamp(array.view(pa.timestamp(array.type.unit, zone)))
-    try:
-        return pc.assume_timezone(array, zone)
-    except pa.ArrowInvalid:
-        index = first_failing(array, lambda part: pc.assume_timezone(part, zone))
-        raise bad_value(array, index, f"falls in a change of the clocks in {zone}; send it with its zone") from None
+    return to_wall_clock(array, zone) if array.type.tz else to_instants(array, zone)

@@ -11,7 +11,7 @@ from rtd.codecs.casting.arrays import plain
 from rtd.codecs.casting.faults import show
 from rtd.codecs.casting.names import NameMatchError, check_column_count, fold, match_names
 from rtd.codecs.casting.objects import JsonNumber
-from rtd.codecs.casting.spelling import VALUE_NULLS, Spelling, read_plain
+from rtd.codecs.casting.spelling import VALUE_NULLS, Spelling, any_match, read_plain
 from rtd.codecs.decoding.categories import Category, Digits, category_of_texts, first_odd_one, plain_integers, widest
 from rtd.codecs.decoding.parts import Part
 from rtd.codecs.decoding.plain_json import may_have_lost_digits, parse_objects
@@ -45,13 +45,18 @@ class _Guess:
     def see_texts(self, texts: pa.Array, spelling: Spelling, delimiter: str | None) -> None:
         if self.category is Category.TEXT:
             return
-        if self.category in _MOMENTS and read_plain(texts, _TYPES[self.category].arrow) is not None:
+        if self.category in _MOMENTS and self._are_plain_moments(texts, self.category):
             return
         # The user may have named a number, such as -999, as a spelling of null.
         if delimiter and spelling.nulls <= _USUAL_NULLS and (integers := plain_integers(texts)) is not None:
             self._see_integers(integers)
             return
         self.category = widest(self.category, category_of_texts(texts, spelling, delimiter, self.digits))
+
+    def _are_plain_moments(self, texts: pa.Array, category: Category) -> bool:
+        # Arrow also reads an hour without minutes, which is not enough to take a text for a timestamp.
+        is_whole = category is Category.DATE or any_match(texts.drop_null()[:1], ":")
+        return is_whole and read_plain(texts, _TYPES[category].arrow) is not None
 
     def _see_integers(self, integers: pa.Array) -> None:
         if integers.null_count < len(integers):
@@ -60,6 +65,8 @@ class _Guess:
 
     def see_parsed(self, values: pa.Array, spelling: Spelling) -> None:
         """JSON that Arrow has parsed as the type that this guess gave."""
+        if self.declared is not None:
+            return
         if pa.types.is_string(values.type):
             self.see_texts(values, spelling, None)
         elif pa.types.is_integer(values.type):

@@ -1,15 +1,15 @@
 """What a user can say about input, by a flag of `rtd write`, a query parameter or an argument in Python."""
 
 import codecs
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import Any, TypedDict, Unpack
 from zoneinfo import ZoneInfo
 
-from rtd.codecs.casting.epochs import TICKS_PER_SECOND
 from rtd.codecs.casting.faults import show
 from rtd.codecs.casting.spelling import Spelling
+from rtd.codecs.casting.zones import TICKS_PER_SECOND
 from rtd.codecs.remedies import OptionError, Remedy
 from rtd.errors import InvalidInputError
 
@@ -20,7 +20,7 @@ _NOT_CHARSETS = ("idna", "punycode", "unicode-escape", "raw-unicode-escape", "un
 class ValueOptions(TypedDict, total=False):
     """The options that concern values. The others concern the layout of a text file, which Python does not send."""
 
-    null: str | Sequence[str] | None
+    null: str | list[str] | tuple[str, ...] | None
     decimal: str | None
     date_order: str | None
     time_zone: str | None
@@ -85,7 +85,9 @@ class ReadOptions:
             raise TypeError(f"unexpected argument {name!r}; the options are {', '.join(ValueOptions.__annotations__)}")
         values: dict[str, Any] = dict(given)
         if (null := given.get("null")) is not None:
-            values["null"] = (null,) if isinstance(null, str) else tuple(null)
+            values["null"] = tuple(null) if isinstance(null, list | tuple | set) else (null,)
+            if not all(isinstance(text, str) for text in values["null"]):
+                raise _bad_option("null", null, "a text, or a list of them")
         return cls(**values) if values else DEFAULT_OPTIONS
 
     @classmethod

@@ -17,6 +17,7 @@ from rtd.codecs.decoding.options import ReadOptions
 from rtd.codecs.remedies import OptionError, Remedy
 from rtd.errors import InvalidInputError
 from rtd.format.schema import TableSchema
+from rtd.format.types import FLOATS
 
 _PART_ROWS = 1 << 14
 
@@ -60,6 +61,10 @@ def parts_of(schema: pa.Schema, batches: Iterable[pa.RecordBatch], options: Read
             rows_before += piece.num_rows
 
 
+def _is_number(arrow: pa.DataType) -> bool:
+    return bool(pa.types.is_integer(arrow) or pa.types.is_floating(arrow) or pa.types.is_decimal(arrow))
+
+
 def _counting_from(rows_before: int) -> Place:
     return lambda index: row_number(rows_before + index)
 
@@ -67,7 +72,9 @@ def _counting_from(rows_before: int) -> Place:
 class Caster:
     """Casts the parts of one input, holding each column to the conventions that its earlier values showed."""
 
-    def __init__(self, schema: TableSchema, options: ReadOptions) -> None:
+    def __init__(self, schema: TableSchema, options: ReadOptions, *, leaves_floats: bool = False) -> None:
+        """With `leaves_floats`, numbers stay as they are in float columns, whose width a client cannot be sure of."""
+        self._leaves_floats = leaves_floats
         options.check_columns(schema.by_name)
         self._keys = schema.primary_keys
         self._types = target_of(schema).types
@@ -95,6 +102,8 @@ class Caster:
         try:
             if isinstance(values, list):
                 array = cast_objects(values, kind, spelling)
+            elif self._leaves_floats and kind.root in FLOATS and _is_number(values.type):
+                array = values
             else:
                 array = cast_column(values, name, kind, spelling, part.place)
             if part.quotes_all and kind.arrow == pa.string():

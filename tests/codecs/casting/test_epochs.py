@@ -55,6 +55,17 @@ def test_a_count_in_another_unit_is_refused(count):
     assert refused.value.index == 1
 
 
+@pytest.mark.parametrize("counts", [pa.array([NOON_S], pa.float64()).cast(pa.float32()), pa.array([NOON_S * 1e9])])
+def test_a_float_that_is_too_coarse_for_its_count_is_refused(counts):
+    with pytest.raises(BadValueError, match="too large to be sure"):
+        read(counts, "TIMESTAMP(6)", time_unit="ns")
+
+
+@pytest.mark.parametrize("value", [[NOON_S], f"[{NOON_S}]"])
+def test_the_zone_applies_inside_json_text_too(value):
+    assert read([value], "ARRAY<TIMESTAMP(0)>", time_unit="s", time_zone="Europe/Paris") == [[NOON.replace(hour=14)]]
+
+
 def test_times_of_day_and_nested_values_are_cut_too():
     for value in ("12:00:00.123999999999", time(12, 0, 0, 123999)):
         assert read([value], "TIME(3)", cut_digits=True) == [time(12, 0, 0, 123000)]
