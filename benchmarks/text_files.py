@@ -56,6 +56,7 @@ async def load(run: Run, form: str) -> Figures:
 def _write_file(file: Path, form: str, rows: int) -> Model:
     model = Model()
     with duckdb.connect() as connection:
+        connection.execute("SET enable_progress_bar = false")
         connection.register("orders", pa.RecordBatchReader.from_batches(model.key.schema, model.inserts(rows)))
         connection.execute(f"COPY orders TO ? (FORMAT {form})", [str(file)])
     return model

@@ -4,6 +4,7 @@ import io
 import re
 import tempfile
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from itertools import chain
 from pathlib import PurePath
 
@@ -50,7 +51,8 @@ def read_parts(
     head = next(blocks, b"")
     media_type = media_type or _detect(head, name, options)
     if media_type not in (media.ARROW, media.PARQUET):
-        yield from read_text(chain([head], blocks), media_type, columns, options)
+        with ThreadPoolExecutor(1, "rtd-parse") as helper:
+            yield from read_text(chain([head], blocks), media_type, columns, options, helper)
     elif compression is None:
         yield from _read_binary(file, media_type, options)
     else:
