@@ -93,9 +93,9 @@ def test_bodies_of_unknown_size_all_get_through_and_overdraw_one_at_a_time(serve
 @pytest.mark.parametrize("status", [400, 429])
 def test_the_rows_of_a_refused_write_are_freed_without_the_garbage_collector(tmp_path, status):
     def large_tables():
-        return [
-            found for found in gc.get_objects() if isinstance(found, pa.Table | pa.RecordBatch) and len(found) == 777
-        ]
+        # `isinstance` would raise on a weak proxy whose object has gone, and any library may hold one.
+        tables = [found for found in gc.get_objects() if issubclass(type(found), pa.Table | pa.RecordBatch)]
+        return [table for table in tables if len(table) == 777]
 
     with running_server(tmp_path, write_wait="50ms") as server, ExitStack() as stack:
         server.http.put("/v1/tables/t", json=ORDERS).ok()
