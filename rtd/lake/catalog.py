@@ -72,7 +72,7 @@ class Catalog:
             await self._root.create(path, b"first")
             overwritten = await self._root.create(path, b"second")
         except NotImplementedError as error:
-            raise UnsupportedError(f"{url} refuses If-None-Match, so {advice}") from error
+            raise UnsupportedError(f"{url} refuses If-None-Match, so {advice} ({error})") from error
         await self._root.delete(path)
         if overwritten:
             raise UnsupportedError(f"{url} ignores If-None-Match, so {advice}")

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Iterator
+from concurrent.futures import Executor
 from enum import Enum, auto
 from typing import Any, NoReturn
 
@@ -45,12 +46,13 @@ Parse = Callable[[str], pa.RecordBatch | None]
 """Reads objects with commas between them as columns, or leaves them to Python's parser."""
 
 
-def read_documents(window: TextWindow, parse: Parse, options: ReadOptions) -> Iterator[Part]:
-    return _Reader(window, parse, options).parts()
+def read_documents(window: TextWindow, parse: Parse, options: ReadOptions, helper: Executor | None) -> Iterator[Part]:
+    return _Reader(window, parse, options, helper).parts()
 
 
 class _Reader:
-    def __init__(self, window: TextWindow, parse: Parse, options: ReadOptions) -> None:
+    def __init__(self, window: TextWindow, parse: Parse, options: ReadOptions, helper: Executor | None) -> None:
+        self._helper = helper
         self._window = window
         self._parse = parse
         self._options = options
@@ -82,22 +84,33 @@ class _Reader:
             cuts = [cut.start() for cut in _BETWEEN_ELEMENTS.finditer(text, max(start, len(text) - 64 * KIB))]
             end = cuts[-1] + 1 if cuts else 0
             expect = _Expect.COMMA
-            objects = text[start:end]
-            lines = None
+            batch = self._parse(text[start:end]) if end > start else None
         elif expect in (_Expect.START, _Expect.OBJECT):
             end = len(text) if window.is_last else text.rfind("\n") + 1
             expect = _Expect.OBJECT
-            plain = text[start:end].rstrip(" \t\r\n")
-            objects = plain.replace("\n{", ",\n{")
-            lines = len(objects) - len(plain) + 1
+            batch = self._parse_in_halves(text, start, end) if end > start else None
         else:
             return
-        batch = self._parse(objects) if objects else None
-        if batch is not None and lines in (None, batch.num_rows):
-            place = self._place(lambda index: _start_of(text, start, index), batch.num_rows, lines is None)
+        if batch is not None:
+            place = self._place(lambda index: _start_of(text, start, index), batch.num_rows, expect is _Expect.COMMA)
             window.take(end)
             self._expect = expect
             yield Part(batch.schema.names, batch.columns, batch.num_rows, place, self._options.spelling(), is_json=True)
+
+    def _parse_in_halves(self, text: str, start: int, end: int) -> pa.RecordBatch | None:
+        """The helper takes half of the lines. If the cut is inside an object, neither half will parse."""
+        cut = text.find("\n{", (start + end) // 2, end) + 1
+        if not cut or self._helper is None:
+            return self._parse_lines(text[start:end])
+        second = self._helper.submit(self._parse_lines, text[cut:end])
+        halves = [self._parse_lines(text[start:cut]), second.result()]
+        return None if any(half is None for half in halves) else pa.concat_batches(halves)
+
+    def _parse_lines(self, lines: str) -> pa.RecordBatch | None:
+        objects = lines.replace("\n{", ",\n{")
+        batch = self._parse(objects)
+        commas_added = len(objects) - len(lines)
+        return batch if batch is not None and batch.num_rows == commas_added + 1 else None
 
     def _by_python(self) -> Iterator[Part]:
         text = self._window.text

@@ -4,8 +4,7 @@ It is many times faster than Python's. Wherever the two could differ, it gives N
 """
 
 import re
-from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import Executor
+from collections.abc import Iterator, Mapping
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -46,16 +45,6 @@ def parse_objects(text: str, types: Mapping[str, DataType]) -> pa.RecordBatch | 
     if table.num_rows != 1 or rows.null_count or has_infinity(rows):
         return None
     return pa.RecordBatch.from_struct_array(rows)
-
-
-def in_halves(parse: Callable[[str], pa.RecordBatch | None], helper: Executor, text: str) -> pa.RecordBatch | None:
-    """As `parse(text)`, with the helper taking half of the lines. A cut inside an object makes both halves fail."""
-    cut = text.find(",\n{", len(text) // 2)
-    if cut < 0:
-        return parse(text)
-    second = helper.submit(parse, text[cut + 1 :])
-    halves = [parse(text[:cut]), second.result()]
-    return None if any(half is None for half in halves) else pa.concat_batches(halves)
 
 
 def may_have_lost_digits(text: str, parsed: pa.RecordBatch) -> bool:

@@ -11,7 +11,7 @@ from rtd.codecs.decoding.documents import read_documents
 from rtd.codecs.decoding.inference import Survey
 from rtd.codecs.decoding.options import ReadOptions
 from rtd.codecs.decoding.parts import Part
-from rtd.codecs.decoding.plain_json import in_halves, parse_objects
+from rtd.codecs.decoding.plain_json import parse_objects
 from rtd.codecs.decoding.streams import TextWindow
 from rtd.format.schema import TableSchema
 
@@ -32,5 +32,5 @@ def read_text(
         types = target_of(columns).types
         parse = partial(parse_objects, types=types)
     if media_type in (media.JSON, media.NDJSON):
-        return read_documents(window, partial(in_halves, parse, helper) if helper else parse, options)
+        return read_documents(window, parse, options, helper)
     return read_delimited(window, types, options, "\t" if media_type == media.TSV else ",")
