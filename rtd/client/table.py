@@ -18,6 +18,7 @@ from rtd.client.small_calls import SmallCalls
 from rtd.client.transport import ArrowRows, WriteResult
 from rtd.client.writer import BufferedWriter, OnRefused
 from rtd.codecs.decoding.options import DEFAULT_OPTIONS, ReadOptions, ValueOptions
+from rtd.codecs.remedies import OptionError, as_arguments
 from rtd.errors import CorruptionError, InvalidInputError, RtdError, TooLargeError, UnavailableError
 from rtd.units import MIB, format_size
 
@@ -276,6 +277,14 @@ class Table:
 
     async def _with_arrow(
         self, data: object, send: Callable[[ArrowRows], Awaitable[T]], options: ReadOptions = DEFAULT_OPTIONS
+    ) -> T:
+        try:
+            return await self._convert_and_send(data, send, options)
+        except OptionError as error:  # Callers know only the public errors.
+            raise InvalidInputError(error.worded(as_arguments)) from None
+
+    async def _convert_and_send(
+        self, data: object, send: Callable[[ArrowRows], Awaitable[T]], options: ReadOptions
     ) -> T:
         """Send `data` as Arrow. If it is refused and the schema that shaped it was stale, shape and send it again."""
         if isinstance(data, pa.RecordBatch | pa.Table) and options is DEFAULT_OPTIONS:

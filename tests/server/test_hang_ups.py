@@ -10,9 +10,9 @@ from contextlib import contextmanager
 import anyio
 import pyarrow as pa
 import pytest
-from rtd.rows.messages import PROTOCOL
 from websockets.frames import Frame, Opcode
 
+from rtd.codecs.messages import PROTOCOL
 from rtd.server.config import Address
 from rtd.server.listener import accept, bind
 from rtd.server.replies import json_reply
