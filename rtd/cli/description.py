@@ -1,6 +1,5 @@
 """A table's description, for people."""
 
-import sys
 from typing import Any
 
 import anyio
@@ -9,7 +8,7 @@ import pyarrow as pa
 import rtd
 from rtd.cli.connection import RETRY_S
 from rtd.cli.grid import print_rows
-from rtd.cli.terminal import printable
+from rtd.cli.terminal import counted, printable, remark
 from rtd.errors import RtdError
 from rtd.format.types import parse_type
 from rtd.units import format_size
@@ -37,7 +36,7 @@ async def _count(table: rtd.Table) -> int | None:
         cause = f"that takes over {_COUNT_S_MAX:g} s; ask `rtd sql` for count(*)"
     except RtdError as error:
         cause = str(error)
-    print(printable(f"rtd: the live rows were not counted: {cause}"), file=sys.stderr)
+    remark(f"rtd: the live rows were not counted: {cause}")
     return None
 
 
@@ -78,7 +77,7 @@ def _facts(description: dict[str, Any]) -> list[tuple[str, object]]:
         ("snapshot", description["snapshot_id"] or "none yet"),
         ("offset", f"{description['offset']}, committed up to {description['committed_offset']}"),
         ("log", format_size(description["log_bytes"])),
-        ("memory", f"{_counted(memory_rows, 'row')} awaiting a commit, {format_size(memory_bytes)}"),
+        ("memory", f"{counted(memory_rows, 'row')} awaiting a commit, {format_size(memory_bytes)}"),
         *(_level_fact(level) for level in description["levels"]),
         *(fact for source in description.get("sources", ()) for fact in _source_facts(source)),
         *(("option", f"{key} = {value}") for key, value in sorted(description["options"].items())),
@@ -86,13 +85,9 @@ def _facts(description: dict[str, Any]) -> list[tuple[str, object]]:
 
 
 def _level_fact(level: dict[str, int]) -> tuple[str, object]:
-    rows = _counted(level["rows"], "stored row")
-    files = _counted(level["files"], "file")
+    rows = counted(level["rows"], "stored row")
+    files = counted(level["files"], "file")
     return f"level {level['level']}", f"{rows}, {format_size(level['bytes'])}, {files}"
-
-
-def _counted(number: int, noun: str) -> str:
-    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
 def _source_facts(source: dict[str, Any]) -> list[tuple[str, object]]:

@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.text import Text
 
 from rtd.cli.terminal import printable
+from rtd.format.types import is_number
 
 _GAP = "  "
 _PAGE_ROWS = 1000
@@ -46,7 +47,7 @@ class _Grid:
         self.schema = schema
         self._console = _Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
         self._names = [Text(printable(name), "bold") for name in schema.names]
-        self._numeric = [_is_number(kind) for kind in schema.types]
+        self._numeric = [is_number(kind) for kind in schema.types]
         self._needed = [cell_len(name.plain) for name in self._names]
         self._widths: list[int] | None = None
 
@@ -95,14 +96,10 @@ class _Grid:
         return line
 
 
-def _is_number(kind: pa.DataType) -> bool:
-    return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind))
-
-
 def _cells(column: pa.Array) -> list[Text]:
     kind = column.type
     # Arrow spells any date, whereas Python's stop at the year 9999.
-    by_arrow = _is_number(kind) or pa.types.is_boolean(kind) or pa.types.is_date(kind) or pa.types.is_timestamp(kind)
+    by_arrow = is_number(kind) or pa.types.is_boolean(kind) or pa.types.is_date(kind) or pa.types.is_timestamp(kind)
     values = (column.cast(pa.string()) if by_arrow else column).to_pylist()
     return [Text("NULL", "dim") if value is None else Text(printable(_spell(value))) for value in values]
 

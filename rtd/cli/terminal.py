@@ -16,6 +16,14 @@ def printable(text: str) -> str:
     return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
+def remark(text: str) -> None:
+    print(printable(text), file=sys.stderr, flush=True)
+
+
+def counted(number: int, noun: str) -> str:
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
+
+
 def will_ask(*, yes: bool) -> bool:
     """Ask only on a terminal: a script has decided already."""
     return not yes and sys.stdin.isatty()

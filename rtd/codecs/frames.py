@@ -7,13 +7,13 @@ from typing import Any
 import pyarrow as pa
 
 from rtd.codecs.casting.faults import BadValueError, row_number, show
-from rtd.codecs.casting.names import NameMatchError, UnknownNameError, match_names
+from rtd.codecs.casting.names import NameMatchError, match_names
 from rtd.codecs.casting.objects import cast_objects, columns_of, first_with, names_of
 from rtd.codecs.casting.spelling import Spelling
 from rtd.codecs.casting.target import target_of
 from rtd.codecs.decoding.options import DEFAULT_OPTIONS, ReadOptions
 from rtd.codecs.decoding.parts import Caster, parts_of
-from rtd.codecs.remedies import OptionError, Remedy
+from rtd.codecs.remedies import OptionError
 from rtd.errors import InvalidInputError
 from rtd.format.schema import TableSchema
 from rtd.format.types import DataType
@@ -96,8 +96,7 @@ def _from_rows(rows: list[Any], schema: TableSchema | None, options: ReadOptions
         types: Mapping[str, DataType | None] = target_of(schema).types if schema else dict.fromkeys(names_of(rows))
         columns = columns_of(rows, types, ignore_unknown=options.ignore_unknown)
     except NameMatchError as error:
-        remedies = [Remedy("leaves it out", ignore_unknown=True)] if isinstance(error, UnknownNameError) else []
-        raise OptionError(f"{row_number(first_with(rows, error.name))}: {error}", *remedies) from None
+        raise OptionError(f"{row_number(first_with(rows, error.name))}: {error}", *error.remedies) from None
     if rows and not columns:
         raise InvalidInputError("the rows have no columns")
     return pa.table({name: _from_values(values, name, types[name], options) for name, values in columns.items()})

@@ -8,6 +8,7 @@ import anyio
 
 from rtd.engine.commands import Commit
 from rtd.engine.monitor import Monitor, Part
+from rtd.engine.pacer import PlaceInLine
 from rtd.engine.pipeline import Pipeline
 from rtd.engine.shared import Shared
 from rtd.errors import CorruptionError
@@ -78,7 +79,7 @@ class Committer:
         self._requests: list[Commit] = []
         self._due = math.inf
         self._halfway = math.inf
-        self._in_line: anyio.CancelScope | None = None
+        self._place = PlaceInLine(shared.pacer)
         self._not_before = -math.inf
         self._dirty_since: float | None = None
         self._is_first = True
@@ -174,9 +175,7 @@ class Committer:
                     await self._wake.wait()
                 continue
             if not is_wanted:
-                with anyio.CancelScope() as self._in_line:
-                    await self._shared.pacer.wait_for_turn()
-                self._in_line = None
+                await self._place.wait()
             try:
                 await self.commit()
             except Exception as error:
@@ -194,8 +193,7 @@ class Committer:
     def _hurry(self) -> None:
         """A commit that somebody waits for does not stand in line with the background jobs."""
         self._wake.notify()
-        if self._in_line:
-            self._in_line.cancel()
+        self._place.skip()
 
     async def commit(self) -> None:
         """Make every acknowledged row visible to other engines."""

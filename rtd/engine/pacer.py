@@ -40,3 +40,25 @@ class Pacer:
         """When a commit with this deadline must begin, so that those that come due after it can begin in time too."""
         later = (other for other in self._deadlines.values() if other >= deadline)
         return min((other - place * _SMALL_COMMIT_S for place, other in enumerate(later)), default=deadline)
+
+
+class PlaceInLine:
+    """One task's wait among the background jobs, which any other task may end early."""
+
+    def __init__(self, pacer: Pacer) -> None:
+        self._pacer = pacer
+        self._waiting: anyio.CancelScope | None = None
+
+    @property
+    def is_waiting(self) -> bool:
+        return self._waiting is not None
+
+    async def wait(self) -> None:
+        with anyio.CancelScope() as self._waiting:
+            await self._pacer.wait_for_turn()
+        self._waiting = None
+
+    def skip(self) -> None:
+        """End the wait that is under way, if there is one."""
+        if self._waiting:
+            self._waiting.cancel()

@@ -13,6 +13,7 @@ import anyio
 from rtd.engine.commands import Compact, Survey
 from rtd.engine.committer import Committer
 from rtd.engine.monitor import BRIEFLY_S, Monitor, Part
+from rtd.engine.pacer import PlaceInLine
 from rtd.engine.shared import Shared
 from rtd.errors import NotFoundError, RtdError, UnavailableError
 from rtd.format.buckets import BucketId
@@ -82,7 +83,7 @@ class Upkeep:
         """Those that were judged while the table was busy. Once it is calm, fewer dead rows are worth a purge."""
         self._requests: deque[Compact | Survey] = deque()
         self._is_compacting = False
-        self._in_line: anyio.CancelScope | None = None
+        self._place = PlaceInLine(shared.pacer)
         self._blocking_rewrite: anyio.CancelScope | None = None
         self._deleting = anyio.Lock(fast_acquire=True)
         """Keeps expiry and the sweep apart. Take it after the files lock."""
@@ -123,8 +124,8 @@ class Upkeep:
             tasks.start_soon(self._expire_when_due)
             while True:
                 self._candidates |= self._committer.take_touched()
-                if self._in_line and self._has_too_many_runs():
-                    self._in_line.cancel()
+                if self._place.is_waiting and self._has_too_many_runs():
+                    self._place.skip()
                 self._wake.notify()
                 await self._committer.finished.wait()
 
@@ -190,9 +191,7 @@ class Upkeep:
         if chore is Part.EXPIRY:
             await self._shared.pacer.wait_for_turn()
         elif not self._has_too_many_runs():
-            with anyio.CancelScope() as self._in_line:
-                await self._shared.pacer.wait_for_turn()
-            self._in_line = None
+            await self._place.wait()
 
     def _report(self, chore: Part, error: Exception, for_s: float = math.inf) -> None:
         problem = f"{chore.name.lower().replace('_', ' ')} failed: {error}"

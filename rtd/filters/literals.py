@@ -16,12 +16,11 @@ import pyarrow as pa
 
 from rtd.errors import InvalidInputError, TooLargeError
 from rtd.filters.nodes import Constant, Node, array_of, truth
-from rtd.format.types import Stored, stored_type
+from rtd.format.types import TICKS_PER_SECOND, Stored, stored_type
 
 DIGITS_MAX = 76
 _NUMBER_LENGTH_MAX = 400
 _DAY_S = 86_400
-_TICKS_PER_S = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 
 _NUMBER = re.compile(r"[+-]?(?:\d+\.?\d*|\.\d+)(e[+-]?\d{1,3})?", re.ASCII | re.IGNORECASE)
 _NOT_FINITE = re.compile(r"[+-]?(?:nan|inf|infinity)", re.ASCII | re.IGNORECASE)
@@ -129,7 +128,7 @@ def tick_of(kind: pa.DataType) -> Fraction:
         return Fraction(1, 10**kind.scale)
     if pa.types.is_date(kind):
         return Fraction(_DAY_S)
-    return Fraction(1, _TICKS_PER_S[kind.unit] if pa.types.is_temporal(kind) else 1)
+    return Fraction(1, TICKS_PER_SECOND[kind.unit] if pa.types.is_temporal(kind) else 1)
 
 
 def neighbours(literal: Literal, kind: pa.DataType) -> tuple[Stored, Stored]:

@@ -83,6 +83,7 @@ FLOATS = ("FLOAT", "DOUBLE")
 TEXTS = ("STRING", "CHAR", "VARCHAR")
 BINARIES = ("BYTES", "BINARY", "VARBINARY")
 TIMESTAMPS = ("TIMESTAMP", "TIMESTAMP_LTZ")
+TICKS_PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 
 
 @dataclass(frozen=True)
@@ -189,6 +190,10 @@ class DataType:
 
 
 _STORED_TYPES = {pa.date32().id: pa.int32(), pa.time32("ms").id: pa.int32(), pa.timestamp("ms").id: pa.int64()}
+
+
+def is_number(arrow: pa.DataType) -> bool:
+    return bool(pa.types.is_integer(arrow) or pa.types.is_floating(arrow) or pa.types.is_decimal(arrow))
 
 
 def stored_type(arrow: pa.DataType) -> pa.DataType:

@@ -99,7 +99,7 @@ class SegmentReader:
         except UnsupportedError as error:
             raise DamagedLogError(f"{path}: {error}") from error
         if head and head_size:
-            (self.schema, self._salt) = head
+            self.schema, self._salt = head
             self.position = head_size
         else:
             self._end_early(path, size, self._next_magic(path, 0, size) is not None)

@@ -4,8 +4,8 @@ from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from rtd.cli.loading.display import remark
 from rtd.cli.loading.inputs import Input
+from rtd.cli.terminal import remark
 from rtd.codecs.casting.names import NameMatchError, match_names
 from rtd.codecs.decoding import Part, Survey
 from rtd.errors import ConflictError, InvalidInputError

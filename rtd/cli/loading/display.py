@@ -1,18 +1,10 @@
-"""Progress and remarks, on standard error."""
+"""Progress, on standard error."""
 
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from rtd.cli.terminal import printable
-
-
-def remark(text: str) -> None:
-    print(printable(text), file=sys.stderr, flush=True)
-
-
-def count_rows(count: int) -> str:
-    return f"{count:,} row{'s' * (count != 1)}"
 
 
 @contextmanager

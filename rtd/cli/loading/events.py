@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pyarrow as pa
 
+from rtd.cli.connection import RETRY_S
 from rtd.cli.loading.creation import Creation
 from rtd.cli.loading.inputs import Input
 from rtd.cli.loading.load import Load
@@ -34,7 +35,6 @@ from rtd.sources.debezium import Decoder, EventOptions, NoTypeError, declared_ta
 from rtd.units import GIB
 
 _LAYOUT = pa.schema({"event": pa.binary(), "place": pa.string()})
-_RETRY_S = 10
 # A key change is a delete, its tombstone and an insert, which must go in one request.
 _HELD_MAX = 2
 
@@ -97,7 +97,7 @@ class EventLoad(Load):
                 query: Query = {**self.event_options.to_query(), "producer": producer, "sequence": sequence}
                 return WriteResult(**await connection.call("POST", path, query, body))
 
-            session = Session(HttpTransport(connection), _RETRY_S)
+            session = Session(HttpTransport(connection), RETRY_S)
             await session.open()
             try:
                 await session.write_as(attempt)

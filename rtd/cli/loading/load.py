@@ -7,11 +7,10 @@ from hashlib import sha256
 
 from rtd.cli.loading.checking import Checker, EarlyCheck
 from rtd.cli.loading.creation import Creation
-from rtd.cli.loading.display import count_rows, remark
 from rtd.cli.loading.inputs import Input, open_inputs
 from rtd.cli.loading.sending import Bookmark, Write, send
 from rtd.cli.loading.spool import Spool, open_spool
-from rtd.cli.terminal import printable
+from rtd.cli.terminal import counted, printable, remark
 from rtd.client.blocking import BlockingDatabase, BlockingTable
 from rtd.codecs.decoding import ReadOptions
 from rtd.errors import NotFoundError, TooLargeError
@@ -50,7 +49,7 @@ class Load:
             send(spool, self._writer(table), bookmark)
         done = "deleted the keys of {} from {}" if self.delete else "wrote {} to {}"
         resumed = f", after {earlier:,} before" if resume else ""
-        print(printable(done.format(count_rows(spool.rows - earlier), self.table) + resumed))
+        print(printable(done.format(counted(spool.rows - earlier, "row"), self.table) + resumed))
 
     def _infer_and_check(
         self, creation: Creation, inputs: Sequence[Input], spools: ExitStack

@@ -14,9 +14,10 @@ from typing import Protocol, Self
 
 import pyarrow as pa
 
-from rtd.cli.loading.display import count_rows, progress_bar, remark
+from rtd.cli.loading.display import progress_bar
 from rtd.cli.loading.spool import PART_BYTES, Spool
 from rtd.cli.loading.threads import read_ahead
+from rtd.cli.terminal import counted, remark
 from rtd.client.blocking import BlockingTable
 from rtd.errors import ConflictError, InvalidInputError, RtdError, TooLargeError
 
@@ -56,15 +57,15 @@ class Bookmark:
         rows = table.progress(self.producer) or 0
         if rows < self.rows:
             raise ConflictError(
-                f"{table.name} no longer knows that this load wrote {count_rows(self.rows)}, so it cannot be resumed; "
-                "it has been idle too long, or this is another table"
+                f"{table.name} no longer knows that this load wrote {counted(self.rows, 'row')}, "
+                "so it cannot be resumed; it has been idle too long, or this is another table"
             )
         self.rows = rows
 
 
 def send(spool: Spool, write: Write, bookmark: Bookmark) -> None:
     if spool.size > PART_BYTES:  # A killed process has no last words.
-        remark(f"sending {count_rows(spool.rows - bookmark.rows)}; if interrupted, add --resume {bookmark}")
+        remark(f"sending {counted(spool.rows - bookmark.rows, 'row')}; if interrupted, add --resume {bookmark}")
     try:
         with _terminate_as_interrupt(), progress_bar("Writing", spool.rows) as show, read_ahead(spool.parts()) as parts:
             end = 0
@@ -77,7 +78,7 @@ def send(spool: Spool, write: Write, bookmark: Bookmark) -> None:
         was_refused = isinstance(error, RtdError) and error.status < 500
         if bookmark.rows or not was_refused:
             remark(
-                f"stopped after {bookmark.rows:,} of {count_rows(spool.rows)} were acknowledged; "
+                f"stopped after {bookmark.rows:,} of {counted(spool.rows, 'row')} were acknowledged; "
                 f"to go on without duplicates, run the same command with --resume {bookmark}"
             )
         raise

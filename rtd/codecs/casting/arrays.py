@@ -1,5 +1,6 @@
 """Any Arrow array, cast to any type."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -71,6 +72,19 @@ def as_entries(maps: pa.MapArray) -> pa.ListArray:
     """Maps as lists of key and value, which Arrow's list functions take."""
     entry = pa.list_(maps.values.type)
     return pa.Array.from_buffers(entry, len(maps), maps.buffers()[:2], offset=maps.offset, children=[maps.values])
+
+
+def leaves(array: pa.Array) -> Iterator[pa.Array]:
+    """The arrays of scalars inside lists, maps and structs, or else the array itself."""
+    if _types.is_struct(array.type):
+        for member in array.flatten():
+            yield from leaves(member)
+    elif _types.is_map(array.type):
+        yield from leaves(as_entries(array))
+    elif is_list(array.type):
+        yield from leaves(array.flatten())
+    else:
+        yield array
 
 
 def _cast_nested(array: pa.Array, kind: DataType, spelling: Spelling) -> pa.Array:

@@ -9,9 +9,8 @@ import pyarrow.compute as pc
 
 from rtd.codecs.casting.epochs import EPOCH_COUNT, NAME_THE_UNIT, digits_kept, too_precise
 from rtd.codecs.casting.spelling import Spelling, UnreadableError, read_distinct, read_plain
-from rtd.codecs.casting.zones import TICKS_PER_SECOND
 from rtd.codecs.remedies import Remedy
-from rtd.format.types import DataType, stored_type
+from rtd.format.types import TICKS_PER_SECOND, DataType, stored_type
 
 NO_ZONE = "has no time zone, but the column holds instants", Remedy("names the zone of such values", time_zone=...)
 HAS_ZONE = "has a time zone, but the column has none", Remedy("names the column's zone", time_zone=...)

@@ -9,9 +9,9 @@ import pyarrow.compute as pc
 from rtd.codecs.casting.faults import bad_value, first_failing, refuse_where
 from rtd.codecs.casting.numbers import read_numbers
 from rtd.codecs.casting.spelling import Spelling
-from rtd.codecs.casting.zones import TICKS_PER_SECOND, to_wall_clock
+from rtd.codecs.casting.zones import to_wall_clock
 from rtd.codecs.remedies import Remedy
-from rtd.format.types import DataType
+from rtd.format.types import TICKS_PER_SECOND, DataType
 
 EPOCH_COUNT = r"^-?[0-9]+(\.[0-9]+)?([eE]\+?[0-9]+)?$"
 NAME_THE_UNIT = Remedy("reads it as a count of s, ms, us or ns since 1970", time_unit=...)

@@ -8,8 +8,7 @@ import pyarrow.compute as pc
 
 from rtd.codecs.casting.epochs import too_precise
 from rtd.codecs.casting.faults import refuse_where
-from rtd.codecs.casting.zones import TICKS_PER_SECOND
-from rtd.format.types import TIMESTAMPS, DataType, stored_type
+from rtd.format.types import TICKS_PER_SECOND, TIMESTAMPS, DataType, stored_type
 
 _LENGTHS = ("CHAR", "VARCHAR", "BINARY", "VARBINARY")
 _TEMPORAL = ("DATE", "TIME", *TIMESTAMPS)

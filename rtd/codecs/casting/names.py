@@ -7,6 +7,7 @@ from collections.abc import Collection, Sequence
 from functools import lru_cache
 
 from rtd.codecs.casting.faults import show
+from rtd.codecs.remedies import Remedy
 from rtd.errors import InvalidInputError, TooLargeError
 
 COLUMNS_MAX = 4096
@@ -16,6 +17,9 @@ _LISTED_MAX = 40
 class NameMatchError(InvalidInputError):
     """`name` is unknown or repeated."""
 
+    remedies: tuple[Remedy, ...] = ()
+    """For a caller that takes options."""
+
     def __init__(self, message: str, name: str = "") -> None:
         super().__init__(message)
         self.name = name
@@ -23,6 +27,8 @@ class NameMatchError(InvalidInputError):
 
 class UnknownNameError(NameMatchError):
     """No column or member has this `name`."""
+
+    remedies = (Remedy("leaves it out", ignore_unknown=True),)
 
 
 def check_column_count(count: int) -> None:

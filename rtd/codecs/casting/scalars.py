@@ -9,9 +9,9 @@ from rtd.codecs.casting.faults import BadValueError, bad_value, cast_or_refuse, 
 from rtd.codecs.casting.limits import check_limits
 from rtd.codecs.casting.spelling import Spelling
 from rtd.codecs.casting.text import NUMBERS, read_text
-from rtd.codecs.casting.zones import TICKS_PER_SECOND, to_instants, to_wall_clock
+from rtd.codecs.casting.zones import to_instants, to_wall_clock
 from rtd.codecs.remedies import Remedy
-from rtd.format.types import FLOATS, INTEGERS, TEXTS, TIMESTAMPS, DataType
+from rtd.format.types import FLOATS, INTEGERS, TEXTS, TICKS_PER_SECOND, TIMESTAMPS, DataType, is_number
 
 _types = pa.types
 
@@ -39,7 +39,7 @@ def _convert(array: pa.Array, kind: DataType, spelling: Spelling) -> pa.Array:
         return read_text(array, kind, spelling)
     if _types.is_binary(source) and kind.root in TEXTS:
         return cast_or_refuse(array, pa.string(), "is not UTF-8 text")
-    if _types.is_integer(source) or _types.is_floating(source) or _types.is_decimal(source):
+    if is_number(source):
         if kind.root in NUMBERS or (kind.root == "BOOLEAN" and _types.is_integer(source)):
             return _convert_number(array, kind)
         if kind.root in TIMESTAMPS and spelling.time_unit is None:

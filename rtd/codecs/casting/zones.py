@@ -14,8 +14,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from rtd.codecs.casting.faults import refuse_where
-
-TICKS_PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
+from rtd.format.types import TICKS_PER_SECOND
 
 _EPOCH = datetime(1970, 1, 1)
 _SECOND = timedelta(seconds=1)

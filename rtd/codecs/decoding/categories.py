@@ -26,7 +26,7 @@ class Category(Enum):
     TEXT = auto()
 
 
-_MOMENTS = (Category.DATE, Category.TIMESTAMP, Category.INSTANT)
+MOMENTS = (Category.DATE, Category.TIMESTAMP, Category.INSTANT)
 _INTEGER = r"^-?(0|[1-9][0-9]*)$"
 _NUMBER = r"^([-+]?((0|[1-9][0-9]*)(\.[0-9]+)?|\.[0-9]+)([eE][-+]?[0-9]{1,3})?|(?i:[-+]?(nan|inf|infinity)))$"
 # Postal codes, phone numbers and the like.
@@ -43,7 +43,7 @@ _EXACT_DIGITS = 15
 def widest(one: Category | None, other: Category | None) -> Category | None:
     if one is None or other is None or one is other:
         return one or other
-    return max(one, other, key=_MOMENTS.index) if one in _MOMENTS and other in _MOMENTS else Category.TEXT
+    return max(one, other, key=MOMENTS.index) if one in MOMENTS and other in MOMENTS else Category.TEXT
 
 
 @dataclass

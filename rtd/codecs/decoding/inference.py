@@ -12,7 +12,15 @@ from rtd.codecs.casting.faults import show
 from rtd.codecs.casting.names import NameMatchError, check_column_count, fold, match_names
 from rtd.codecs.casting.objects import JsonNumber
 from rtd.codecs.casting.spelling import VALUE_NULLS, Spelling, any_match, read_plain
-from rtd.codecs.decoding.categories import Category, Digits, category_of_texts, first_odd_one, plain_integers, widest
+from rtd.codecs.decoding.categories import (
+    MOMENTS,
+    Category,
+    Digits,
+    category_of_texts,
+    first_odd_one,
+    plain_integers,
+    widest,
+)
 from rtd.codecs.decoding.parts import Part
 from rtd.codecs.decoding.plain_json import may_have_lost_digits, parse_objects
 from rtd.codecs.remedies import OptionError, Remedy
@@ -21,7 +29,6 @@ from rtd.format.kinds import KIND_COLUMN
 from rtd.format.types import NESTING_MAX, DataType, Field, type_from_arrow
 
 _STRING = DataType("STRING")
-_MOMENTS = (Category.DATE, Category.TIMESTAMP, Category.INSTANT)
 _USUAL_NULLS = frozenset(VALUE_NULLS)
 _TYPES = {
     Category.BOOLEAN: DataType("BOOLEAN"),
@@ -45,7 +52,7 @@ class _Guess:
     def see_texts(self, texts: pa.Array, spelling: Spelling, delimiter: str | None) -> None:
         if self.category is Category.TEXT:
             return
-        if self.category in _MOMENTS and self._are_plain_moments(texts, self.category):
+        if self.category in MOMENTS and self._are_plain_moments(texts, self.category):
             return
         # The user may have named a number, such as -999, as a spelling of null.
         if delimiter and spelling.nulls <= _USUAL_NULLS and (integers := plain_integers(texts)) is not None:

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from rtd.codecs.casting.arrays import as_entries, is_list
+from rtd.codecs.casting.arrays import leaves
 from rtd.errors import InvalidInputError
 
 _BATCH_ROWS = 1 << 14
@@ -27,7 +27,9 @@ def exact_unit(source: io.BufferedIOBase | pa.NativeFile, metadata: pq.FileMetaD
     def ticks(unit: str) -> Iterator[pa.Array]:
         file = pq.ParquetFile(source, metadata=metadata, pre_buffer=False, coerce_int96_timestamp_unit=unit)
         for batch in file.iter_batches(_BATCH_ROWS, columns=paths, use_threads=False):
-            yield from _timestamps(batch.to_struct_array())
+            yield from (
+                leaf.view(pa.int64()) for leaf in leaves(batch.to_struct_array()) if pa.types.is_timestamp(leaf.type)
+            )
 
     needs_nanoseconds = False
     overflows_nanoseconds = False
@@ -40,15 +42,3 @@ def exact_unit(source: io.BufferedIOBase | pa.NativeFile, metadata: pq.FileMetaD
             "the file's INT96 timestamps have both nanoseconds and years outside 1678 to 2261, and no type holds both"
         )
     return "ns" if needs_nanoseconds else "us"
-
-
-def _timestamps(array: pa.Array) -> Iterator[pa.Array]:
-    if pa.types.is_timestamp(array.type):
-        yield array.view(pa.int64())
-    elif pa.types.is_struct(array.type):
-        for member in array.flatten():
-            yield from _timestamps(member)
-    elif pa.types.is_map(array.type):
-        yield from _timestamps(as_entries(array))
-    elif is_list(array.type):
-        yield from _timestamps(array.flatten())

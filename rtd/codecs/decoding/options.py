@@ -9,9 +9,9 @@ from zoneinfo import ZoneInfo
 
 from rtd.codecs.casting.faults import show
 from rtd.codecs.casting.spelling import Spelling
-from rtd.codecs.casting.zones import TICKS_PER_SECOND
 from rtd.codecs.remedies import OptionError, Remedy
 from rtd.errors import InvalidInputError
+from rtd.format.types import TICKS_PER_SECOND
 
 # Python calls these text encodings, but no file is in them, and some take quadratic time.
 _NOT_CHARSETS = ("idna", "punycode", "unicode-escape", "raw-unicode-escape", "undefined", "utf-7")

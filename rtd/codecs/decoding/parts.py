@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rtd.codecs.casting.faults import BadValueError, Place, bad_value, first_true, row_number
-from rtd.codecs.casting.names import NameMatchError, UnknownNameError, match_names
+from rtd.codecs.casting.names import NameMatchError, match_names
 from rtd.codecs.casting.objects import cast_objects
 from rtd.codecs.casting.spelling import TEXT_NULLS, Spelling
 from rtd.codecs.casting.tables import cast_column, validated
@@ -17,7 +17,7 @@ from rtd.codecs.decoding.options import ReadOptions
 from rtd.codecs.remedies import OptionError, Remedy
 from rtd.errors import InvalidInputError
 from rtd.format.schema import TableSchema
-from rtd.format.types import FLOATS
+from rtd.format.types import FLOATS, is_number
 
 _PART_ROWS = 1 << 14
 
@@ -61,10 +61,6 @@ def parts_of(schema: pa.Schema, batches: Iterable[pa.RecordBatch], options: Read
             rows_before += piece.num_rows
 
 
-def _is_number(arrow: pa.DataType) -> bool:
-    return bool(pa.types.is_integer(arrow) or pa.types.is_floating(arrow) or pa.types.is_decimal(arrow))
-
-
 def _counting_from(rows_before: int) -> Place:
     return lambda index: row_number(rows_before + index)
 
@@ -85,11 +81,8 @@ class Caster:
         """The part's columns under the table's names and types. `conform` does the rest."""
         try:
             positions = match_names(part.names, self._types, ignore_unknown=self._options.ignore_unknown)
-        except UnknownNameError as error:
-            remedy = Remedy("leaves it out", ignore_unknown=True)
-            raise OptionError(f"{part.place_of_name(error.name)}{error}", remedy) from None
         except NameMatchError as error:
-            raise InvalidInputError(f"{part.place_of_name(error.name)}{error}") from None
+            raise OptionError(f"{part.place_of_name(error.name)}{error}", *error.remedies) from None
         if part.rows and not positions:
             raise InvalidInputError(f"{part.place(0)}: the row has none of the table's columns")
         return pa.RecordBatch.from_arrays([self._column(part, *item) for item in positions.items()], list(positions))
@@ -102,7 +95,7 @@ class Caster:
         try:
             if isinstance(values, list):
                 array = cast_objects(values, kind, spelling)
-            elif self._leaves_floats and kind.root in FLOATS and _is_number(values.type):
+            elif self._leaves_floats and kind.root in FLOATS and is_number(values.type):
                 array = values
             else:
                 array = cast_column(values, name, kind, spelling, part.place)

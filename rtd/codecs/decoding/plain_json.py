@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.json
 
+from rtd.codecs.casting.arrays import leaves
 from rtd.codecs.casting.spelling import any_match
 from rtd.codecs.decoding.categories import are_doubles
 from rtd.format.types import FLOATS, INTEGERS, DataType
@@ -76,10 +77,4 @@ def has_infinity(array: pa.Array) -> bool:
 
 
 def _doubles(array: pa.Array) -> Iterator[pa.Array]:
-    if pa.types.is_struct(array.type):
-        for member in array.flatten():
-            yield from _doubles(member)
-    elif pa.types.is_list(array.type):
-        yield from _doubles(array.values)
-    elif pa.types.is_floating(array.type):
-        yield array
+    return (leaf for leaf in leaves(array) if pa.types.is_floating(leaf.type))

@@ -7,8 +7,9 @@ import pyarrow.compute as pc
 
 from rtd.codecs.casting.arrays import plain
 from rtd.codecs.casting.spelling import TEXT_NULLS, text_bytes
-from rtd.codecs.encoding.values import as_text, is_number, join, json_objects
+from rtd.codecs.encoding.values import as_text, join, json_objects
 from rtd.format.kinds import KIND_COLUMN, KIND_SPELLINGS
+from rtd.format.types import is_number
 
 # Whatever a reader could take for a separator, a null, padding or a line of totals.
 _NEEDS_QUOTES = (

@@ -14,6 +14,7 @@ from rtd.codecs.casting.arrays import as_entries, is_list, plain
 from rtd.codecs.casting.names import without_repeats
 from rtd.codecs.casting.spelling import text_bytes
 from rtd.codecs.encoding.times import interval_text, time_text
+from rtd.format.types import is_number
 
 _types = pa.types
 _PLAIN_IN_JSON = bytes(byte for byte in range(0x20, 256) if byte not in b'"\\')
@@ -29,10 +30,6 @@ def join(*pieces: pa.Array | str) -> pa.Array:
     return pc.binary_join_element_wise(
         *(_scalar(piece) if isinstance(piece, str) else piece for piece in (*pieces, ""))
     )
-
-
-def is_number(arrow: pa.DataType) -> bool:
-    return bool(_types.is_integer(arrow) or _types.is_floating(arrow) or _types.is_decimal(arrow))
 
 
 def as_text(array: pa.Array) -> pa.Array:

@@ -16,8 +16,7 @@ from rtd.codecs.casting.names import NameMatchError, match_names
 from rtd.codecs.casting.nesting import build_lists, build_maps, build_rows
 from rtd.codecs.casting.objects import cast_objects, first_with, names_of
 from rtd.codecs.casting.spelling import Spelling
-from rtd.codecs.casting.zones import TICKS_PER_SECOND
-from rtd.format.types import BINARIES, FLOATS, INTEGERS, TEXTS, TIMESTAMPS, DataType
+from rtd.format.types import BINARIES, FLOATS, INTEGERS, TEXTS, TICKS_PER_SECOND, TIMESTAMPS, DataType
 from rtd.sources.debezium.binaries import BASE64, HEX, from_base64, from_hex, matches, unscaled_decimals
 from rtd.sources.debezium.connect import DECIMAL, TICKS, VARIABLE_DECIMAL, WALL_CLOCK_TEXTS, Declared, member
 from rtd.sources.debezium.options import EventOptions
