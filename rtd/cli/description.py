@@ -7,7 +7,6 @@ import pyarrow as pa
 
 import rtd
 from rtd.cli.connection import RETRY_S
-from rtd.cli.grid import print_rows
 from rtd.cli.terminal import counted, printable, remark
 from rtd.errors import RtdError
 from rtd.format.types import parse_type
@@ -41,6 +40,8 @@ async def _count(table: rtd.Table) -> int | None:
 
 
 def print_description(description: dict[str, Any]) -> None:
+    from rtd.cli.grid import print_rows  # It loads rich, of which a description as JSON has no need.
+
     columns = pa.RecordBatch.from_pylist(
         [
             {"column": column["name"], "type": str(parse_type(column["type"])), "role": _role(column, description)}

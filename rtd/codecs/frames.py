@@ -30,7 +30,27 @@ def to_arrow(data: object, schema: TableSchema | None = None, options: ReadOptio
 
     Arrow's columns are left for `conform` to cast, unless there are options, of which it knows nothing.
     """
-    table = _as_table(data, schema, options)
+    if isinstance(data, pa.Table):
+        table = data
+    elif isinstance(data, pa.RecordBatch):
+        table = pa.Table.from_batches([data])
+    elif _is_frame_of("pandas", data):
+        table = _from_pandas(data, schema, options)
+    elif _is_frame_of("polars", data):
+        table = _from_polars(data, schema, options)
+    elif hasattr(data, "__arrow_c_stream__"):
+        table = _from_stream(data)
+    elif isinstance(data, Mapping):
+        return _from_row(data, schema, options)
+    elif isinstance(data, Iterable) and not isinstance(data, str | bytes):
+        items = list(data)
+        if not items or not isinstance(items[0], _ARROW_ROWS):
+            return _from_rows(items, schema, options)
+        table = _from_batches(items)
+    else:
+        raise InvalidInputError(
+            f"rows must be Arrow data, a pandas or Polars frame, a dict or a list of dicts, not a {type(data).__name__}"
+        )
     if schema is None or options is DEFAULT_OPTIONS:
         return table
     if not table.num_columns and isinstance(data, Sized) and len(data):
@@ -39,29 +59,11 @@ def to_arrow(data: object, schema: TableSchema | None = None, options: ReadOptio
     return pa.Table.from_batches(map(caster.cast, parts_of(table.schema, table.to_batches(), options)))
 
 
-def _as_table(data: object, schema: TableSchema | None, options: ReadOptions) -> pa.Table:
-    if isinstance(data, pa.Table):
-        return data
-    if isinstance(data, pa.RecordBatch):
-        return pa.Table.from_batches([data])
-    if _is_frame_of("pandas", data):
-        return _from_pandas(data, schema, options)
-    if _is_frame_of("polars", data):
-        return _from_polars(data, schema, options)
-    if hasattr(data, "__arrow_c_stream__"):
-        try:
-            return pa.RecordBatchReader.from_stream(data).read_all()
-        except pa.ArrowInvalid as error:
-            raise InvalidInputError(f"this {type(data).__name__} is not a table: {error}") from None
-    if isinstance(data, Mapping):
-        return _from_row(data, schema, options)
-    if isinstance(data, Iterable) and not isinstance(data, str | bytes):
-        items = list(data)
-        are_batches = items and isinstance(items[0], _ARROW_ROWS)
-        return _from_batches(items) if are_batches else _from_rows(items, schema, options)
-    raise InvalidInputError(
-        f"rows must be Arrow data, a pandas or Polars frame, a dict or a list of dicts, not a {type(data).__name__}"
-    )
+def _from_stream(data: object) -> pa.Table:
+    try:
+        return pa.RecordBatchReader.from_stream(data).read_all()
+    except pa.ArrowInvalid as error:
+        raise InvalidInputError(f"this {type(data).__name__} is not a table: {error}") from None
 
 
 def _is_frame_of(library: str, data: object) -> bool:
@@ -87,6 +89,8 @@ def _from_row(row: Mapping[Any, Any], schema: TableSchema | None, options: ReadO
 
 
 def _from_rows(rows: list[Any], schema: TableSchema | None, options: ReadOptions) -> pa.Table:
+    if schema:
+        options.check_columns(schema.by_name)
     if schema and (batch := target_of(schema).shortcut.batch(rows)) is not None:
         return pa.Table.from_batches([batch])
     for index, row in enumerate(rows):

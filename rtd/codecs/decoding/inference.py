@@ -144,7 +144,9 @@ class _Guess:
 
 
 class Survey:
-    """Sees every part of the input, and then gives its columns. One thread at a time uses it.
+    """Sees every part of the input, and then gives its columns.
+
+    Only `see` changes it, in one thread. Between two calls of that, several threads may call `parse_objects`.
 
     `fixed` are the types that the user chose. The columns in `exact` are never DOUBLE, since a float cannot be a key.
     With `reads_digits` it reads each JSON number as it is written, which is slow, and always conclusive.

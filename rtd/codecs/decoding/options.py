@@ -81,6 +81,8 @@ class ReadOptions:
 
     @classmethod
     def from_arguments(cls, **given: Unpack[ValueOptions]) -> "ReadOptions":
+        if not given:
+            return DEFAULT_OPTIONS
         for name in sorted(given.keys() - ValueOptions.__annotations__.keys()):
             raise TypeError(f"unexpected argument {name!r}; the options are {', '.join(ValueOptions.__annotations__)}")
         values: dict[str, Any] = dict(given)
@@ -88,7 +90,7 @@ class ReadOptions:
             values["null"] = tuple(null) if isinstance(null, list | tuple | set) else (null,)
             if not all(isinstance(text, str) for text in values["null"]):
                 raise _bad_option("null", null, "a text, or a list of them")
-        return cls(**values) if values else DEFAULT_OPTIONS
+        return cls(**values)
 
     @classmethod
     def from_query(cls, query: Mapping[str, Any]) -> "ReadOptions":

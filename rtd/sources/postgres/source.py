@@ -10,7 +10,7 @@ import logging
 
 from rtd.errors import ConflictError
 from rtd.sources.postgres.applying import CopyNeededError
-from rtd.sources.postgres.catalog import describe, fields_of
+from rtd.sources.postgres.catalog import fields_of
 from rtd.sources.postgres.connection import Connection, connect
 from rtd.sources.postgres.copying import Copier
 from rtd.sources.postgres.following import Follower
@@ -70,13 +70,14 @@ class PostgresSource(Source[PostgresSettings]):
     async def _inspect(self, catalog: Connection, slot: Slot) -> list[Target]:
         await check_server(catalog)
         targets = []
+        is_published = {}
         for upstream_name, name in self.settings.targets.items():
-            targets.append(target := Target(self.engine, self.name, name, await describe(catalog, upstream_name)))
+            upstream, is_published[upstream_name] = await slot.look_at(upstream_name)
+            targets.append(target := Target(self.engine, self.name, name, upstream))
             await target.load()
         await self._check_slot(slot, [target for target in targets if target.is_copied])
         for target in targets:
-            upstream, is_published = await slot.look_at(target.upstream.name)
-            target.check_upstream(upstream, is_published=is_published)
+            target.check_upstream(target.upstream, is_published=is_published[target.upstream.name])
             if not target.is_copied:
                 target.check_definition(await fields_of(catalog, target.upstream.columns))
         return targets
