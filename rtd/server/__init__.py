@@ -1,4 +1,8 @@
-"""The daemon's outside: HTTP, access control, metrics and systemd."""
+"""The daemon's outside: HTTP, access control, metrics and systemd.
+
+`daemon` starts and stops everything. A request arrives at `listener`, and `app` hands it to its handler in `routes`.
+A handler reads the body through `bodies`, calls the engine, and answers through `replies` or `streaming`.
+"""
 
 from rtd.server.config import Config, load_config
 from rtd.server.daemon import run

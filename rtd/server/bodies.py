@@ -16,8 +16,9 @@ from rtd.codecs.media import ARROW, JSON
 from rtd.errors import InvalidInputError, TooLargeError
 from rtd.format.schema import TableSchema
 from rtd.server.body_memory import Holding
-from rtd.server.call import Call
 from rtd.server.replies import HangUp, HttpError
+from rtd.server.request import Request
+from rtd.server.routing import Parameters
 from rtd.units import KIB, MIB, format_size
 
 log = logging.getLogger(__name__)
@@ -30,7 +31,7 @@ BYTES_PER_SECOND_MIN = 32 * KIB
 _SWELLING = 8
 _FIRST_TRY_BYTES_MIN = 256 * KIB
 
-# How often a large body's reservation is held against its pace, and how far ahead of that pace it may be.
+# A large body's reservation is compared with its pace at each interval, and may be only so far ahead of it.
 _REVIEWED_BYTES_MIN = MIB
 _REVIEW_INTERVAL_S = 0.25
 _INTERVALS_AHEAD = 8
@@ -41,10 +42,11 @@ class _Sized(Protocol):
 
 
 T = TypeVar("T", bound=_Sized)
+P = TypeVar("P", bound=Parameters)
 
 
-def check_media_type(call: Call, allowed: Collection[str]) -> None:
-    media_type = call.headers.get("content-type", "").partition(";")[0].strip().lower()
+def check_media_type(request: Request, allowed: Collection[str]) -> None:
+    media_type = request.media_type
     if media_type in allowed:
         return
     if media_type == "application/x-www-form-urlencoded":
@@ -56,23 +58,23 @@ def check_media_type(call: Call, allowed: Collection[str]) -> None:
 
 
 class Body:
-    """`async with Body(call) as body` reads it. Its memory, and that of what it decodes to, is held for the block.
+    """`async with Body(request) as body` reads it. Its memory, and that of what it decodes to, is held for the block.
 
     A body that came as a message of a stream is passed in as `received`.
     """
 
-    def __init__(self, call: Call, bytes_max: int | None = None, *, received: bytes | None = None) -> None:
+    def __init__(self, request: Request, bytes_max: int | None = None, *, received: bytes | None = None) -> None:
         self.data = received or b""
         self._is_received = received is not None
-        self._call = call
-        self._engine = call.service.engine
-        self._memory = Holding(call.service.body_memory)
+        self._request = request
+        self._engine = request.service.engine
+        self._memory = Holding(request.service.body_memory)
         self._bytes_max = self._engine.budget.request_bytes_max if bytes_max is None else bytes_max
         self._arrived_bytes = 0
         self._review: asyncio.TimerHandle | None = None
 
     async def __aenter__(self) -> Self:
-        declared = len(self.data) if self._is_received else int(self._call.headers.get("content-length", 0))
+        declared = len(self.data) if self._is_received else int(self._request.headers.get("content-length", 0))
         self._check_size(declared)
         await self._memory.reserve(declared)
         if self._is_received:
@@ -96,7 +98,7 @@ class Body:
     async def rows(
         self, schema: TableSchema, media_type: str, encoding: str | None = None, options: ReadOptions = DEFAULT_OPTIONS
     ) -> pa.Table | pa.RecordBatch:
-        """The body as rows for a table."""
+        """Decode the body as rows for a table."""
         is_plain_arrow = media_type == ARROW and encoding is None and options is DEFAULT_OPTIONS
         if is_plain_arrow and (batch := decode_in_place(self.data, schema, limit_bytes=self._bytes_max)) is not None:
             return batch
@@ -122,18 +124,18 @@ class Body:
         return decoded
 
     async def _receive(self) -> bytes:
-        timeout_s = self._call.service.config.client_timeout
+        timeout_s = self._request.service.config.client_timeout
         clock = asyncio.get_running_loop().time
         credit_s = timeout_s
         received = io.BytesIO()
         while True:
             began = clock()
             try:
-                # A third the cost of an anyio deadline, and `receive` has no cleanup to shield.
+                # This costs a third of what an anyio deadline does, and `receive` has no cleanup to shield.
                 async with asyncio.timeout_at(began + credit_s):
-                    message = await self._call.receive()
+                    message = await self._request.receive()
             except TimeoutError:
-                log.warning("dropped a client of %s whose body came too slowly", self._call.path)
+                log.warning("dropped a client of %s whose body came too slowly", self._request.path)
                 pace = f"pause for less than {timeout_s:g} s and keep up {format_size(BYTES_PER_SECOND_MIN)}/s"
                 raise HttpError(408, "timeout", f"the body is too slow; {pace}", {"connection": "close"}) from None
             if message["type"] == "http.disconnect":
@@ -165,14 +167,20 @@ class Body:
             raise TooLargeError(f"the body is larger than the limit of {format_size(self._bytes_max)} for one request")
 
 
-async def read_document(call: Call) -> dict[str, Any]:
-    """The body as a JSON object."""
-    if "content-type" in call.headers:
-        check_media_type(call, (JSON,))
-    if call.headers.get("content-encoding", "identity").lower() != "identity":
+async def read_parameters(request: Request, model: type[P]) -> P:
+    """Read a body that is a JSON object of parameters. A member that is null counts as absent."""
+    document = await read_document(request)
+    return model.parse({name: value for name, value in document.items() if value is not None}, strict=True)
+
+
+async def read_document(request: Request) -> dict[str, Any]:
+    """Read a body that is a JSON object."""
+    if "content-type" in request.headers:
+        check_media_type(request, (JSON,))
+    if request.headers.get("content-encoding", "identity").lower() != "identity":
         raise InvalidInputError("only rows may be sent compressed; leave out Content-Encoding")
-    engine = call.service.engine
-    async with Body(call, min(DOCUMENT_BYTES_MAX, engine.budget.request_bytes_max)) as body:
+    engine = request.service.engine
+    async with Body(request, min(DOCUMENT_BYTES_MAX, engine.budget.request_bytes_max)) as body:
         return await engine.runtime.compute(partial(_parse_document, body.data), len(body.data))
 
 

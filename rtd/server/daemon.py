@@ -13,12 +13,12 @@ from rtd.engine import open_engine
 from rtd.errors import RtdError, UnavailableError
 from rtd.server.access import Access
 from rtd.server.allocator import return_unused, tune_malloc
-from rtd.server.app import ROUTES, Application
-from rtd.server.call import Service
+from rtd.server.app import make_application
 from rtd.server.config import Config
 from rtd.server.listener import accept, bind, load_certificate
-from rtd.server.logs import set_log_level, start_logging
-from rtd.server.redaction import Redactor
+from rtd.server.logs import Redactor, set_log_level, start_logging
+from rtd.server.request import Service
+from rtd.server.routes import ROUTES
 from rtd.server.systemd import Notifier
 from rtd.sources.registry import open_sources
 from rtd.tasks import task_group
@@ -31,6 +31,8 @@ _RELOADED_FILES = ("tokens_file", "tls_cert", "tls_key")
 
 
 class Server:
+    """A daemon that is serving. Only `reload` changes it, and only one task calls that."""
+
     def __init__(self, service: Service, url: str, tls: ssl.SSLContext | None) -> None:
         self.url = url
         self.engine = service.engine
@@ -47,7 +49,7 @@ class Server:
             update={key: getattr(wanted, key) for key in (*files, "allowed_hosts", "log_level")}
         )
         access = await block(lambda: Access(config))
-        load_certificate(config, self._tls)  # On the loop, so that no handshake sees half of the pair.
+        load_certificate(config, self._tls)  # This runs on the loop, so that no handshake sees half a pair.
         self._service.config = config
         self._service.access = access
         set_log_level(config.log_level)
@@ -69,7 +71,8 @@ async def open_server(config: Config) -> AsyncIterator[Server]:
             open_sources(engine, config.sources, Redactor(config)) as sources,
         ):
             service = Service(config, engine, sources, access, ROUTES)
-            async with service.leases.lapsing(), accept(listener, Application(service), tls, config.client_timeout):
+            application = make_application(service)
+            async with service.leases.lapsing(), accept(listener, application, tls, config.client_timeout):
                 try:
                     yield Server(service, url, tls)
                 finally:
@@ -90,13 +93,15 @@ def run(config: Config) -> None:
 
 
 class _Daemon:
+    """The process around a `Server`: its signals and its reports to systemd. It lives on the event loop."""
+
     def __init__(self, config: Config) -> None:
         self._config = config
         self._systemd = Notifier()
         self._starting = anyio.CancelScope()
         self._serving = anyio.CancelScope()
         self._started = False
-        # One waiting reload stands for any number.
+        # One waiting reload is enough, however many signals ask for it.
         self._reload_wanted, self._reloads = anyio.create_memory_object_stream[None](1)
 
     async def run(self) -> None:

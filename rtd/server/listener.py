@@ -1,24 +1,21 @@
-"""The listening socket and its connections: uvicorn's HTTP, with bounds on what a client can hold."""
+"""The listening socket, and uvicorn on it, with bounds on what a client can hold."""
 
 import asyncio
 import logging
 import os
 import socket
 import ssl
-import time
-from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Iterator
-from contextlib import asynccontextmanager, contextmanager
-from email.utils import formatdate
+from contextlib import asynccontextmanager, contextmanager, nullcontext
 from functools import partial
 from http import HTTPStatus
 from typing import Any, cast
 
 import anyio
 import uvicorn
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
-from uvicorn.server import ServerState
+from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
 
 from rtd.codecs import messages
 from rtd.errors import InvalidInputError, RtdError, UnavailableError
@@ -32,6 +29,11 @@ log = logging.getLogger(__name__)
 HEAD_BYTES_MAX = 60 * KIB
 STOP_GRACE_S = 10
 _BACKLOG = 2048
+_HEAD_TOO_LARGE = HttpError(
+    431,
+    "too_large",
+    f"the URL and headers pass {format_size(HEAD_BYTES_MAX)}; send a long filter in a POST to .../scan",
+)
 
 
 @contextmanager
@@ -58,7 +60,7 @@ def bind(address: Address, timeout_s: float) -> Iterator[socket.socket]:
 
 
 def load_certificate(config: Config, context: ssl.SSLContext | None = None) -> ssl.SSLContext | None:
-    """The TLS context, if TLS is configured. New connections on a given context get the new certificate."""
+    """Return the TLS context, if TLS is configured. New connections on a given context get the new certificate."""
     if not (config.tls_cert and config.tls_key):
         return None
     try:
@@ -74,8 +76,77 @@ def load_certificate(config: Config, context: ssl.SSLContext | None = None) -> s
     return context or fresh
 
 
-class _Joiner:
-    """Stands in for the transport of one reply, and sends its head with its body: one system call and one packet."""
+@asynccontextmanager
+async def accept(
+    listener: socket.socket, app: ASGIApp, tls: ssl.SSLContext | None, timeout_s: float
+) -> AsyncIterator[None]:
+    """Serve `app` during the block. Requests under way then get a while to finish, and none outlives the block."""
+    server = _Server(
+        uvicorn.Config(
+            app,
+            ws=_WebSocket,
+            ws_max_size=messages.REQUEST_BYTES_MAX,
+            ws_per_message_deflate=False,
+            ws_ping_interval=None,  # An idle stream is closed, like any other idle connection.
+            lifespan="off",
+            log_config=None,
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            headers=[("x-content-type-options", "nosniff")],
+            timeout_keep_alive=int(timeout_s) + 1,
+        )
+    )
+    # uvicorn would listen by itself, but it has no setting that bounds a TLS handshake.
+    tls_options: dict[str, Any] = {"ssl": tls, "ssl_handshake_timeout": timeout_s} if tls else {}
+    connect = partial(_Connection, server, timeout_s)
+    async with task_group() as tasks:
+        tasks.start_soon(server.serve_until_stop)
+        loop = asyncio.get_running_loop()
+        accepting = await loop.create_server(connect, sock=listener, backlog=_BACKLOG, **tls_options)
+        try:
+            yield
+        finally:
+            accepting.close()
+            with anyio.CancelScope(shield=True):
+                await server.stop()
+
+
+class _Server(uvicorn.Server):
+    """uvicorn as one of the daemon's tasks. It runs from `serve_until_stop` until `stop` returns."""
+
+    def __init__(self, config: uvicorn.Config) -> None:
+        super().__init__(config)
+        self._stopped = anyio.Event()
+
+    def capture_signals(self) -> Any:
+        return nullcontext()  # The daemon handles the signals, because it must commit after the server has stopped.
+
+    async def serve_until_stop(self) -> None:
+        try:
+            with anyio.CancelScope(shield=True):
+                await self.serve(sockets=[])
+        finally:
+            self._stopped.set()
+
+    async def stop(self) -> None:
+        self.should_exit = True
+        with anyio.move_on_after(STOP_GRACE_S):
+            await self._stopped.wait()
+        if self.server_state.tasks:
+            log.info("dropping %d unfinished requests", len(self.server_state.tasks))
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
+        await self._stopped.wait()
+
+
+class _WebSocket(WebSocketsSansIOProtocol):
+    def shutdown(self) -> None:
+        """uvicorn would close it at once. The stream's handler closes it, after the reply that is under way."""
+
+
+class _OnePacket:
+    """Stands in for the transport of one reply, and sends its head with its body, so that the client wakes once."""
 
     def __init__(self, transport: asyncio.Transport) -> None:
         self.close = transport.close
@@ -92,83 +163,40 @@ class _Joiner:
 
 
 class _Connection(HttpToolsProtocol):
-    """A request lasts no longer than its connection, and its head has a size limit."""
+    """uvicorn's HTTP, with the limits that an ASGI application cannot enforce.
 
-    def __init__(self, config: uvicorn.Config, state: ServerState) -> None:
-        super().__init__(config, state, {})
-        self._application: ASGIApp = self.app
+    A request's head has a size limit and a deadline. A request lasts no longer than its connection, and `HangUp` breaks
+    the connection of a reader that has stalled. This relies on uvicorn's internals, so pyproject.toml caps its version.
+    """
+
+    def __init__(self, server: uvicorn.Server, timeout_s: float) -> None:
+        super().__init__(server.config, server.server_state, {})
         self.app = self._serve
-        self._request: anyio.CancelScope | None = None
-        # uvicorn's `self.cycle` is the request that arrived last. With pipelining, an earlier one is being served.
-        self._served: RequestResponseCycle | None = None
-        self._waiting: deque[RequestResponseCycle] = deque()
-        self._answered_at = time.monotonic()
+        self._timeout_s = timeout_s
+        self._head_deadline: asyncio.TimerHandle | None = None
         self._head_bytes = 0
-        self._lingering = False
+        self._request: anyio.CancelScope | None = None
+        self._closes_after_body = False
 
-    def idle_s(self) -> float:
-        """How long the client has owed us a whole request head."""
-        busy = self.cycle is not None and not self.cycle.response_complete
-        return 0 if busy else time.monotonic() - self._answered_at
-
-    def hang_up(self) -> None:
-        self._give_up_reply()
-        # Closing would wait for the client to read what is buffered.
-        self.transport.abort()
-
-    def _give_up_reply(self) -> None:
-        """Have uvicorn drop the rest of the reply, and not log its absence as a fault of the application."""
-        if self._served is not None:
-            self._served.disconnected = True
-
-    async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._served = self._waiting.popleft()
-        if self.transport.is_closing():
-            return self.hang_up()
-        try:
-            with anyio.CancelScope() as self._request:
-                await self._application(scope, receive, partial(self._send, self._served))
-        except HangUp:
-            self.hang_up()
-
-    def _send(self, cycle: RequestResponseCycle, message: Any) -> Awaitable[None]:
-        if self.transport.is_closing():
-            # A write that fails closes the transport at once, but `connection_lost` is only called later.
-            self._give_up_reply()
-        elif message["type"] == "http.response.start":
-            # Closing on an unread body resets the connection, and the client would never see why it was refused.
-            if cycle.more_body and not (cycle.keep_alive or cycle.waiting_for_100_continue):
-                self._lingering = cycle.keep_alive = True
-            if cycle.scope["method"] != "HEAD" and b"content-length" in dict(message["headers"]):
-                cycle.transport = cast(asyncio.Transport, _Joiner(self.transport))
-        return cycle.send(message)
-
-    def connection_lost(self, exc: Exception | None) -> None:
-        # The kernel has given up on the client, which no handler learns of.
-        if isinstance(exc, TimeoutError) and self.cycle is not None and not self.cycle.response_complete:
-            log.warning("dropped a client of %s that had stopped reading or answering", self.cycle.scope["path"])
-        super().connection_lost(exc)
-        self._give_up_reply()
-        if self._request is not None:
-            self._request.cancel()
+    def connection_made(self, transport: Any) -> None:
+        super().connection_made(transport)
+        self._set_head_deadline(self._timeout_s)
 
     def data_received(self, data: bytes) -> None:
         self._head_bytes += len(data)
         super().data_received(data)
         if self._head_bytes > HEAD_BYTES_MAX:
-            self._refuse_head()
+            self._refuse(_HEAD_TOO_LARGE)
 
     def on_headers_complete(self) -> None:
-        # What has arrived may be mostly body, so only a suspect is measured.
-        suspect = self._head_bytes > HEAD_BYTES_MAX
+        # The bytes that have arrived may be mostly body, so the head is measured if they are too many.
+        is_suspect = self._head_bytes > HEAD_BYTES_MAX
+        if is_suspect and len(self.url) + sum(len(name) + len(value) for name, value in self.headers) > HEAD_BYTES_MAX:
+            self._refuse(_HEAD_TOO_LARGE)
+            raise HangUp  # This stops the parser.
         self._head_bytes = 0
-        if suspect and len(self.url) + sum(len(name) + len(value) for name, value in self.headers) > HEAD_BYTES_MAX:
-            self._refuse_head()
-            raise HangUp  # Stops the parser.
-        previous = self.cycle
+        self._set_head_deadline(None)
         super().on_headers_complete()
-        if self.cycle is not previous:  # An upgrade to a WebSocket gets no cycle.
-            self._waiting.append(self.cycle)
 
     def on_body(self, body: bytes) -> None:
         self._head_bytes = 0
@@ -176,19 +204,54 @@ class _Connection(HttpToolsProtocol):
 
     def on_message_complete(self) -> None:
         super().on_message_complete()
-        if self._lingering and self.cycle.response_complete:
+        if self._closes_after_body and self.cycle.response_complete:
             self.transport.close()
 
     def on_response_complete(self) -> None:
-        self._answered_at = time.monotonic()
+        if not self.pipeline:
+            self._set_head_deadline(self._timeout_s)
         super().on_response_complete()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        # The kernel has given up on the client, which no handler learns of.
+        if isinstance(exc, TimeoutError) and self.cycle is not None and not self.cycle.response_complete:
+            log.warning("dropped a client of %s that had stopped reading or answering", self.cycle.scope["path"])
+        super().connection_lost(exc)
+        self._set_head_deadline(None)
+        if self._request is not None:
+            self._request.cancel()
 
     def send_400_response(self, msg: str) -> None:
         self._refuse(InvalidInputError("this is not a valid HTTP request; are its path and query percent-encoded?"))
 
-    def _refuse_head(self) -> None:
-        message = f"the URL and headers pass {format_size(HEAD_BYTES_MAX)}; send a long filter in a POST to .../scan"
-        self._refuse(HttpError(431, "too_large", message))
+    async def _serve(self, scope: Scope, receive: Receive, send: Any) -> None:
+        # With pipelining, `self.cycle` is the request that arrived last, and not the one that is being served.
+        cycle: RequestResponseCycle = send.__self__
+        try:
+            if not self.transport.is_closing():
+                with anyio.CancelScope() as self._request:
+                    await self.config.loaded_app(scope, receive, partial(self._send, cycle))
+        except HangUp:
+            self.transport.abort()  # Closing would wait for the client to read what is buffered.
+        # If the client is gone, uvicorn must not log the missing reply as a fault of the application.
+        cycle.disconnected |= self.transport.is_closing()
+
+    def _send(self, cycle: RequestResponseCycle, message: Any) -> Awaitable[None]:
+        # A write that fails closes the transport at once, but `connection_lost` is only called later.
+        cycle.disconnected |= self.transport.is_closing()
+        if message["type"] == "http.response.start":
+            # Closing on an unread body resets the connection, and the client would never see why it was refused.
+            if cycle.more_body and not (cycle.keep_alive or cycle.waiting_for_100_continue):
+                cycle.keep_alive = True
+                self._closes_after_body = True
+            if cycle.scope["method"] != "HEAD" and b"content-length" in dict(message["headers"]):
+                cycle.transport = cast(asyncio.Transport, _OnePacket(self.transport))
+        return cycle.send(message)
+
+    def _set_head_deadline(self, delay_s: float | None) -> None:
+        if self._head_deadline is not None:
+            self._head_deadline.cancel()
+        self._head_deadline = None if delay_s is None else self.loop.call_later(delay_s, self.transport.abort)
 
     def _refuse(self, error: RtdError) -> None:
         if self.transport.is_closing():
@@ -198,74 +261,3 @@ class _Connection(HttpToolsProtocol):
         head = [status, *(b"%s: %s" % header for header in reply.raw_headers), b"connection: close"]
         self.transport.write(b"\r\n".join([*head, b"", reply.body]))
         self.transport.close()
-
-
-@asynccontextmanager
-async def accept(
-    listener: socket.socket, app: ASGIApp, tls: ssl.SSLContext | None, timeout_s: float
-) -> AsyncIterator[None]:
-    """Serve `app` during the block. Requests under way then get a while to finish; none outlives the block."""
-    settings = uvicorn.Config(
-        app,
-        http="httptools",
-        ws="websockets-sansio",
-        ws_max_size=messages.REQUEST_BYTES_MAX,
-        ws_per_message_deflate=False,
-        ws_ping_interval=None,  # An idle stream is closed, like any other idle connection.
-        lifespan="off",
-        interface="asgi3",
-        log_config=None,
-        access_log=False,
-        proxy_headers=False,
-        timeout_keep_alive=int(timeout_s) + 1,
-    )
-    settings.load()
-    state = ServerState()
-    _stamp_headers(state)
-    tls_options: dict[str, Any] = {"ssl": tls, "ssl_handshake_timeout": timeout_s} if tls else {}
-    server = await asyncio.get_running_loop().create_server(
-        lambda: _Connection(settings, state), sock=listener, backlog=_BACKLOG, **tls_options
-    )
-    try:
-        async with task_group() as tasks:
-            tasks.start_soon(_sweep_connections, state, timeout_s)
-            yield
-            tasks.cancel_scope.cancel()
-    finally:
-        server.close()
-        with anyio.CancelScope(shield=True):
-            await _drain(state)
-
-
-def _connections(state: ServerState) -> list[_Connection]:
-    return [connection for connection in state.connections if isinstance(connection, _Connection)]
-
-
-def _stamp_headers(state: ServerState) -> None:
-    state.default_headers = [(b"date", formatdate(usegmt=True).encode()), (b"x-content-type-options", b"nosniff")]
-
-
-async def _sweep_connections(state: ServerState, timeout_s: float) -> None:
-    while True:
-        await anyio.sleep(min(1, timeout_s / 4))
-        _stamp_headers(state)
-        for connection in _connections(state):
-            if connection.idle_s() > timeout_s:
-                connection.hang_up()
-
-
-async def _drain(state: ServerState) -> None:
-    for connection in _connections(state):
-        connection.shutdown()
-    with anyio.move_on_after(STOP_GRACE_S):
-        # uvicorn has no event for the last connection's end.
-        while state.tasks or any(c.transport.get_write_buffer_size() for c in state.connections):  # noqa: ASYNC110
-            await anyio.sleep(0.005)
-    if state.tasks:
-        log.info("dropping %d unfinished requests", len(state.tasks))
-    for connection in _connections(state):
-        connection.hang_up()
-    for stream in state.connections - set(_connections(state)):
-        stream.transport.abort()
-    if state.tasks:
-        await asyncio.wait(state.tasks)

@@ -1,5 +1,6 @@
-"""Prometheus metrics. Only requests are counted here; the rest is read from the engine at each scrape."""
+"""Prometheus metrics. Requests are counted here. The rest is read from the engine and the sources at each scrape."""
 
+import logging
 from collections.abc import Iterator
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
@@ -7,8 +8,10 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from rtd.engine import Engine
-from rtd.server.source_metrics import SourceCollector
 from rtd.sources.registry import Sources
+from rtd.sources.source import SourceState
+
+log = logging.getLogger(__name__)
 
 _LATENCY_BUCKETS_S = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
 
@@ -31,10 +34,20 @@ _PER_TABLE = (
     (GaugeMetricFamily, "offset", "offset", "The end of the acknowledged rows."),
     (GaugeMetricFamily, "committed_offset", "committed_offset", "The end of the committed rows."),
 )
+# The metric's type and name, the field of a source's description, and the help text.
+_PER_SOURCE = (
+    (CounterMetricFamily, "rows", "rows", "Rows copied and changes written."),
+    (CounterMetricFamily, "restarts", "restarts", "Times that the source tried again after a passing fault."),
+    (GaugeMetricFamily, "lag_seconds", "lag_s", "The age of the latest change when it became readable."),
+    (GaugeMetricFamily, "backlog", "backlog", "What is still to be read: bytes of PostgreSQL's log, or Kafka records."),
+)
+_LABEL_LENGTH_MAX = 300
 SHARES = ("requests", "buffers", "scans", "upkeep", "queries", "loads", "results")
 
 
 class Metrics:
+    """The daemon's registry of metrics. Requests count themselves in it, on the event loop."""
+
     def __init__(self, engine: Engine, sources: Sources) -> None:
         self._registry = CollectorRegistry()
         self._requests = Counter(
@@ -47,13 +60,15 @@ class Metrics:
             buckets=_LATENCY_BUCKETS_S,
             registry=self._registry,
         )
-        # `labels` costs more than the counting does.
+        # The labelled metrics are kept, because finding them costs more than the counting does.
         self._labelled: dict[tuple[str, int], tuple[Counter, Histogram]] = {}
         self._registry.register(_EngineCollector(engine))
-        self._registry.register(SourceCollector(sources))
+        self._registry.register(_SourceCollector(sources))
         ProcessCollector(registry=self._registry)
 
-    def observe(self, route: str, status: int, seconds: float) -> None:
+    def observe(self, route: str, status: int, seconds: float, request: str) -> None:
+        """Count a finished request, and log it."""
+        log.debug("%s %d %.1f ms", request, status, seconds * 1000)
         if (route, status) not in self._labelled:
             self._labelled[route, status] = self._requests.labels(route, status), self._latency.labels(route)
         requests, latency = self._labelled[route, status]
@@ -110,3 +125,31 @@ class _EngineCollector(Collector):
             stalls,
             CounterMetricFamily("rtd_log_stalls", "Times that a write waited at wal_limit.", self._engine.log_stalls),
         )
+
+
+class _SourceCollector(Collector):
+    def __init__(self, sources: Sources) -> None:
+        self._sources = sources
+
+    def collect(self) -> Iterator[Metric]:
+        sources = self._sources.describe()
+        for kind, name, field, description in _PER_SOURCE:
+            family = kind(f"rtd_source_{name}", description, labels=["source"])
+            for source in sources:
+                if source[field] is not None:
+                    family.add_metric([source["name"]], source[field])
+            yield family
+
+        states = GaugeMetricFamily(
+            "rtd_source_state", "1 for the state that a source is in.", labels=["source", "state"]
+        )
+        positions = GaugeMetricFamily("rtd_source_position", "The durable position, as a number.", labels=["source"])
+        errors = GaugeMetricFamily("rtd_source_error", "1 while this error holds it up.", labels=["source", "error"])
+        for source in sources:
+            name = source["name"]
+            states.add_metric([name, source["state"]], 1)
+            if source["position_number"] is not None:
+                positions.add_metric([name], source["position_number"])
+            if source["last_error"] and source["state"] in (SourceState.RETRYING, SourceState.STOPPED):
+                errors.add_metric([name, source["last_error"][:_LABEL_LENGTH_MAX]], 1)
+        yield from (states, positions, errors)

@@ -1,20 +1,17 @@
-"""The OpenAPI description, made from the routes' own declarations."""
+"""The OpenAPI description: the routes' declarations, with the JSON Schemas that pydantic makes of their types."""
 
+import inspect
 import re
-from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import Any
 
-from rtd.codecs.media import JSON
-from rtd.server import shapes
-from rtd.server.access import Scope
-from rtd.server.routing import JsonSchema, Parameter, Route
+from pydantic import TypeAdapter
 
-_KINDS: Mapping[type, JsonSchema] = {
-    str: shapes.TEXT,
-    bool: shapes.BOOLEAN,
-    int: {**shapes.INTEGER, "minimum": 0},
-    list: shapes.list_of(shapes.TEXT),
-}
+from rtd.codecs.media import JSON
+from rtd.server.access import Scope
+from rtd.server.replies import ErrorReply
+from rtd.server.routing import Content, Route
+
 _PATH_NAMES = {
     "table": "`database.name`, or a bare name in the database `default`.",
     "producer": "A producer's name.",
@@ -22,52 +19,56 @@ _PATH_NAMES = {
     "plan": "A plan's id.",
     "run": "A number from 0 to 2^32 - 1 that names one run of the plan.",
 }
+_TOKEN = {"type": "http", "scheme": "bearer", "description": "Needed if the daemon has a tokens file."}
 
 
-def shape_of(parameter: Parameter) -> JsonSchema:
-    return {**shapes.TEXT, "enum": parameter.kind} if isinstance(parameter.kind, tuple) else _KINDS[parameter.kind]
-
-
-def describe_routes(routes: Sequence[Route], version: str) -> dict[str, Any]:
+@cache
+def describe_routes(routes: tuple[Route, ...], version: str) -> dict[str, Any]:
+    models: dict[str, Any] = {}
     paths: dict[str, dict[str, Any]] = {}
     for route in sorted(routes, key=lambda route: route.path):
-        paths.setdefault(route.path, {})[route.method.lower()] = _operation(route)
+        paths.setdefault(route.path, {})[route.method.lower()] = _operation(route, models)
+    error = {"description": "A failure", "content": _content({JSON: ErrorReply}, models)}
     return {
         "openapi": "3.1.0",
         "info": {"title": "rtd", "summary": "Real-time Apache Paimon tables", "version": version},
         "paths": paths,
-        "components": {
-            "securitySchemes": {
-                "token": {"type": "http", "scheme": "bearer", "description": "Needed if the daemon has a tokens file."}
-            },
-            "responses": {"error": {"description": "A failure", "content": _content({JSON: shapes.ERROR})}},
-        },
+        "components": {"securitySchemes": {"token": _TOKEN}, "responses": {"error": error}, "schemas": models},
     }
 
 
-def _operation(route: Route) -> dict[str, Any]:
+def _operation(route: Route, models: dict[str, Any]) -> dict[str, Any]:
     in_path = [
-        {"name": name, "in": "path", "required": True, "description": _PATH_NAMES.get(name, ""), "schema": shapes.TEXT}
+        {"name": name, "in": "path", "required": True, "description": _PATH_NAMES[name], "schema": {"type": "string"}}
         for name in re.findall(r"{(\w+)}", route.path)
     ]
     in_query = [
-        {"name": parameter.name, "in": "query", "description": parameter.description, "schema": shape_of(parameter)}
-        for parameter in route.parameters
+        {"name": name, "in": "query", "description": schema.pop("description"), "schema": schema}
+        for name, schema in _schema(route.query, models)["properties"].items()
     ]
-    headers = {name: {"description": text, "schema": shapes.INTEGER} for name, text in route.reply_headers.items()}
+    headers = {name: {"description": text, "schema": {"type": "integer"}} for name, text in route.reply_headers.items()}
     if route.is_websocket:
         success: dict[str, Any] = {"101": {"description": "The connection is now a WebSocket"}}
     else:
-        success = {"200": {"description": "Success", "headers": headers, "content": _content(route.gives)}}
+        success = {"200": {"description": "Success", "headers": headers, "content": _content(route.gives, models)}}
     operation = {
         "operationId": route.name,
-        "summary": route.summary,
+        "summary": (inspect.getdoc(route.handler) or "").partition("\n\n")[0],
         "security": [] if route.scope is Scope.PUBLIC else [{"token": [route.scope.name.lower()]}],
         "parameters": in_path + in_query,
         "responses": success | {"default": {"$ref": "#/components/responses/error"}},
     }
-    return operation | ({"requestBody": {"required": True, "content": _content(route.takes)}} if route.takes else {})
+    if route.takes:
+        operation["requestBody"] = {"required": True, "content": _content(route.takes, models)}
+    return operation
 
 
-def _content(by_media_type: Mapping[str, JsonSchema]) -> dict[str, Any]:
-    return {media_type: {"schema": shape} for media_type, shape in by_media_type.items()}
+def _content(content: Content, models: dict[str, Any]) -> dict[str, Any]:
+    return {media_type: {"schema": _schema(body, models)} for media_type, body in content.items()}
+
+
+def _schema(python_type: Any, models: dict[str, Any]) -> dict[str, Any]:
+    """Return the type's schema, and add the models to which it refers to `models`."""
+    schema = TypeAdapter(python_type).json_schema(ref_template="#/components/schemas/{model}")
+    models.update(schema.pop("$defs", {}))
+    return schema

@@ -3,16 +3,19 @@
 import json
 from collections.abc import Mapping
 
+from pydantic import create_model
 from starlette.responses import Response
 
 from rtd.errors import InvalidInputError, RtdError
 
 BROKEN = 499
-"""nginx's number for a request that ended with its connection broken."""
+"""The status under which a request is counted if its connection broke. The number is nginx's."""
 
 _HEADERS_BY_STATUS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}, 503: {"retry-after": "1"}}
 # A message may quote the request, which can be huge.
 _MESSAGE_CHARACTERS_MAX = 4000
+
+ErrorReply = create_model("ErrorReply", error=create_model("Error", code=str, message=str))
 
 
 class HttpError(InvalidInputError):

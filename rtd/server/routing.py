@@ -1,123 +1,124 @@
-"""How a route is declared. The dispatcher, the access check and the OpenAPI description all read the declaration."""
+"""How a route and its parameters are declared.
 
+Starlette matches the paths, and pydantic checks the parameters. FastAPI would join the two for us, but it reads a
+declared body before the token is checked or memory is reserved, and takes 0.2 ms over the parameters of one write.
+"""
+
+import inspect
 import re
-from collections.abc import Awaitable, Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import cached_property
-from typing import TYPE_CHECKING, Any
-from urllib.parse import unquote_to_bytes
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass
+from functools import cache
+from typing import Annotated, Any, Self, TypeVar
 
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, WrapValidator
 from starlette.responses import Response
-from starlette.routing import compile_path
 
-from rtd.errors import InvalidInputError, NotFoundError
+from rtd.codecs.media import JSON
+from rtd.errors import InvalidInputError
 from rtd.server.access import Scope
-from rtd.server.replies import HttpError
 
-if TYPE_CHECKING:
-    from rtd.server.call import Call
-
-JsonSchema = Mapping[str, Any]
-Handler = Callable[["Call"], Awaitable[Response | None]]
-"""Returns the reply, or None if it has streamed one."""
-
-_TRUTHS = {"true": True, "false": False, "1": True, "0": False}
+Handler = TypeVar("Handler", bound=Callable[..., Awaitable[Response | None]])
+Content = Mapping[str, Any]
+"""The Python type of a body, for each media type that it may have."""
 
 
-@dataclass(frozen=True)
-class Parameter:
-    """A query parameter. `kind` is `str`, `int` (0 or more), `bool`, `list` (text that may repeat), or its words."""
+def _spelled_as(pattern: str, wanted: str) -> WrapValidator:
+    """Left to itself, pydantic would also read "1.0" as an integer and "y" as true."""
 
-    name: str
-    kind: type | tuple[str, ...]
-    description: str
+    def validate(value: object, convert: Callable[[object], object]) -> object:
+        if isinstance(value, str) and not re.fullmatch(pattern, value.lower()):
+            raise ValueError(f"must be {wanted}")
+        try:
+            return convert(value)
+        except ValidationError:
+            raise ValueError(f"must be {wanted}") from None
 
-    def parse(self, text: str) -> object:
-        if self.kind is int:
-            return self.check(int(text) if text.isascii() and text.isdigit() and len(text) < 20 else text)
-        if self.kind is bool:
-            return self.check(_TRUTHS.get(text.lower(), text))
-        return self.check(text)
+    return WrapValidator(validate)
 
-    def check(self, value: object) -> object:
-        if isinstance(self.kind, tuple):
-            fits = value in self.kind
-            wanted = " or ".join(self.kind)
-        elif self.kind is int:
-            fits = type(value) is int and 0 <= value < 2**63
-            wanted = "a whole number from 0 to 2^63 - 1"
-        else:
-            fits = isinstance(value, self.kind)
-            wanted = "true or false" if self.kind is bool else "text"
-        if not fits:
-            raise InvalidInputError(f"the parameter {self.name} must be {wanted}, not {value!r}")
-        return value
+
+Count = Annotated[int, Field(ge=0, lt=2**63), _spelled_as("[0-9]{1,19}", "a whole number from 0 to 2^63 - 1")]
+Switch = Annotated[bool, _spelled_as("true|false|1|0", "true or false")]
+
+
+class Parameters(BaseModel):
+    """The parameters of a route, from its query or from a JSON body. An unknown one is refused."""
+
+    model_config = ConfigDict(extra="forbid", defer_build=True)
+
+    @classmethod
+    def parse(cls, given: Mapping[str, object], *, strict: bool = False) -> Self:
+        """With `strict`, which suits JSON, a number or a boolean may not be written as text."""
+        try:
+            return cls.model_validate(given, strict=strict)
+        except ValidationError as invalid:
+            error = invalid.errors()[0]
+        name = error["loc"][0]
+        if error["type"] == "extra_forbidden":
+            known = ", ".join(cls.documented_names().values()) or "none"
+            raise InvalidInputError(f"there is no parameter {name!r}; this route takes {known}")
+        if error["type"] == "missing":
+            raise InvalidInputError(f"the parameter {name} is missing")
+        demand = error["msg"].removeprefix("Value error, ").replace("Input should", "must")
+        raise InvalidInputError(f"the parameter {name} {demand}, not {error['input']!r}")
+
+    @classmethod
+    @cache
+    def documented_names(cls) -> dict[str, str]:
+        """The documented name of each parameter, by its spelling with underscores."""
+        documented = [field.alias or name for name, field in cls.model_fields.items()]
+        return {name.replace("-", "_"): name for name in documented}
 
 
 @dataclass(frozen=True, eq=False)
 class Route:
+    """One method of one path. The fields from `takes` on only describe it, for /openapi.json."""
+
     method: str
     path: str
     scope: Scope
-    handler: Handler
-    summary: str
-    parameters: Sequence[Parameter] = ()
-    takes: Mapping[str, JsonSchema] = field(default_factory=dict)  # By media type, as is `gives`.
-    gives: Mapping[str, JsonSchema] = field(default_factory=dict)
-    reply_headers: Mapping[str, str] = field(default_factory=dict)
-    is_websocket: bool = False
+    handler: Callable[..., Awaitable[Response | None]]
+    query: type[Parameters]
+    is_websocket: bool
+    takes: Content
+    gives: Content
+    reply_headers: Mapping[str, str]
 
-    @cached_property
+    @property
     def name(self) -> str:
+        """The label of the route's metrics, and its `operationId`. Users rely on both."""
         return self.handler.__name__
 
-    @cached_property
-    def pattern(self) -> re.Pattern[str]:
-        return compile_path(self.path)[0]
 
-    @cached_property
-    def _parameters_by_name(self) -> Mapping[str, Parameter]:
-        return {parameter.name: parameter for parameter in self.parameters}
+class Routes:
+    """A decorator that declares routes, and lists them in `declared`.
 
-    def parse_query(self, query: bytes) -> dict[str, Any]:
-        values: dict[str, Any] = {}
-        for pair in filter(None, query.replace(b"+", b" ").split(b"&")):
-            raw_name, _, raw_value = pair.partition(b"=")
-            parameter = find_parameter(self._parameters_by_name, _unquote(raw_name))
-            name = parameter.name
-            text = _unquote(raw_value)
-            if parameter.kind is list:
-                values.setdefault(name, []).append(text)
-            elif name in values:
-                raise InvalidInputError(f"the parameter {name} is given twice")
-            else:
-                values[name] = parameter.parse(text)
-        return values
+    A handler takes the request, and also `query: SomeParameters` if it has any. It returns the reply, or None once it
+    has streamed one. The first paragraph of its docstring is the route's public summary.
+    """
 
+    def __init__(self) -> None:
+        self.declared: list[Route] = []
 
-def find_parameter(parameters: Mapping[str, Parameter], name: str) -> Parameter:
-    """`_` and `-` are alike in a name."""
-    found = parameters.get(name) or parameters.get(name.replace("_", "-")) or parameters.get(name.replace("-", "_"))
-    if found is None:
-        raise InvalidInputError(f"there is no parameter {name!r}; this route takes {', '.join(parameters) or 'none'}")
-    return found
+    def __call__(
+        self,
+        method: str,
+        path: str,
+        scope: Scope,
+        *,
+        takes: type[BaseModel] | Content | None = None,
+        gives: type[BaseModel] | Content | None = None,
+        reply_headers: Mapping[str, str] | None = None,
+        is_websocket: bool = False,
+    ) -> Callable[[Handler], Handler]:
+        def declare(handler: Handler) -> Handler:
+            query = inspect.get_annotations(handler).get("query", Parameters)
+            bodies = _content(takes), _content(gives)
+            self.declared.append(Route(method, path, scope, handler, query, is_websocket, *bodies, reply_headers or {}))
+            return handler
 
-
-def find_route(routes: Sequence[Route], method: str, raw_path: bytes) -> tuple[Route, dict[str, str]]:
-    """The route, and the names in its path. They are unquoted after matching, so that `%2F` stays part of a name."""
-    path = raw_path.decode("latin-1")
-    for route in routes:
-        # Some probes ask with HEAD. Elsewhere it would do a scan's work for nothing.
-        fits = route.method == method or (method == "HEAD" and route.method == "GET" and route.scope is Scope.PUBLIC)
-        if fits and (match := route.pattern.match(path)):
-            return route, {key: _unquote(text.encode("latin-1")) for key, text in match.groupdict().items()}
-    if allowed := ", ".join(sorted(route.method for route in routes if route.pattern.match(path))):
-        raise HttpError(405, "method_not_allowed", f"{path} takes {allowed}, not {method}", {"allow": allowed})
-    raise NotFoundError(f"there is no route {path}; /openapi.json lists them")
+        return declare
 
 
-def _unquote(quoted: bytes) -> str:
-    try:
-        return (unquote_to_bytes(quoted) if b"%" in quoted else quoted).decode()
-    except UnicodeDecodeError:
-        raise InvalidInputError(f"{quoted.decode('latin-1')!r} in the URL is not percent-encoded UTF-8") from None
+def _content(body: type[BaseModel] | Content | None) -> Content:
+    return {JSON: body} if isinstance(body, type) else body or {}

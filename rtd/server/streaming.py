@@ -9,15 +9,11 @@ import pyarrow as pa
 from rtd.codecs.encoding import open_encoder
 from rtd.codecs.media import ARROW, CSV, JSON, NDJSON, PARQUET, TSV
 from rtd.errors import InvalidInputError
-from rtd.server.call import Call
 from rtd.server.replies import HangUp, HttpError
-from rtd.server.routing import Parameter
+from rtd.server.request import Request
 from rtd.units import KIB, MIB
 
 ROW_TYPES = (NDJSON, ARROW, JSON, CSV, TSV, PARQUET)
-ESCAPE_FORMULAS = Parameter(
-    "escape_formulas", bool, "In CSV and TSV, put ' before text that a spreadsheet would run. Default: true."
-)
 
 # A result smaller than this goes out whole, with its length.
 _GATHER_BYTES = 64 * KIB
@@ -27,7 +23,7 @@ _PIECE_BYTES = MIB
 
 @lru_cache(64)
 def negotiate(accept: str | None, offered: Sequence[str] = ROW_TYPES) -> str:
-    """The offered type that the Accept header likes best; the first, if it has no preference."""
+    """Return the offered type that the Accept header likes best, or the first if it has no preference."""
     ranges = dict(map(_media_range, (accept or "*/*").lower().split(",")))
 
     def liking(media_type: str) -> tuple[float, int]:
@@ -51,12 +47,24 @@ def _media_range(text: str) -> tuple[str, float]:
 
 
 class RowStream:
-    """One reply. Its status waits for the first rows, so that an early failure can still be told as an error."""
+    """One reply of rows, which its request's task writes and then finishes.
 
-    def __init__(self, call: Call, media_type: str, schema: pa.Schema, headers: Mapping[str, object]) -> None:
-        self._call = call
-        self._engine = call.service.engine
-        self._encoder = open_encoder(media_type, schema, escape_formulas=call.query.get("escape_formulas", True))
+    The status waits for the first rows, so that an early failure can still be told as an error. Starlette's
+    `StreamingResponse` sends the status first, and sets no deadline for a reader that stalls.
+    """
+
+    def __init__(
+        self,
+        request: Request,
+        media_type: str,
+        schema: pa.Schema,
+        headers: Mapping[str, int | None] = {},
+        *,
+        escape_formulas: bool = True,
+    ) -> None:
+        self._request = request
+        self._engine = request.service.engine
+        self._encoder = open_encoder(media_type, schema, escape_formulas=escape_formulas)
         content_type = f"{media_type}; charset=utf-8" if media_type.startswith("text/") else media_type
         self._headers = [(b"content-type", content_type.encode()), (b"vary", b"accept")]
         self._headers += [(name.encode(), str(value).encode()) for name, value in headers.items() if value is not None]
@@ -76,16 +84,16 @@ class RowStream:
 
     async def flush(self) -> None:
         """Send the status, and the rows so far."""
-        if not self._call.streaming:
+        if not self._request.has_begun_reply:
             await self._start()
         gathered = self._gathered
         self._gathered = bytearray()
         await self._send_in_pieces(memoryview(gathered))
 
     async def finish(self) -> None:
-        """End the reply as complete. Call it only once the source has closed without error."""
+        """End the reply as complete. Request it only once the source has closed without error."""
         ending = await self._engine.runtime.compute(self._encoder.finish, None if self._saves_up else 0)
-        if self._call.streaming or len(ending) >= _GATHER_BYTES:
+        if self._request.has_begun_reply or len(ending) >= _GATHER_BYTES:
             await self.flush()
             await self._send_in_pieces(memoryview(ending))
             await self._send(b"", more=False)
@@ -93,11 +101,11 @@ class RowStream:
             self._gathered += ending
             self._headers.append((b"content-length", b"%d" % len(self._gathered)))
             await self._start()
-            await self._call.send({"type": "http.response.body", "body": self._gathered})
+            await self._request.send({"type": "http.response.body", "body": self._gathered})
 
     async def _start(self) -> None:
-        self._call.streaming = True
-        await self._call.send({"type": "http.response.start", "status": 200, "headers": self._headers})
+        self._request.has_begun_reply = True
+        await self._request.send({"type": "http.response.start", "status": 200, "headers": self._headers})
 
     async def _send_in_pieces(self, data: memoryview) -> None:
         with self._engine.budget.results.take(len(data)):
@@ -105,14 +113,14 @@ class RowStream:
                 await self._send(data[start : start + _PIECE_BYTES], more=True)
 
     async def _send(self, piece: bytes | memoryview, *, more: bool) -> None:
-        timeout_s = self._call.service.config.client_timeout
+        timeout_s = self._request.service.config.client_timeout
         budget = self._engine.budget
         began = anyio.current_time()
         # However steadily it reads, a slow client must not keep writers out with the rows that its scan has pinned.
         if not (self._waited_s > timeout_s and budget.buffers.contended and budget.readers_crowd_writers):
             with anyio.move_on_after(timeout_s):
-                await self._call.send({"type": "http.response.body", "body": piece, "more_body": more})
+                await self._request.send({"type": "http.response.body", "body": piece, "more_body": more})
                 self._waited_s += anyio.current_time() - began
                 return
-        self._call.report_slow_client(timeout_s)
+        self._request.report_slow_client()
         raise HangUp

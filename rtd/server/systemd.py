@@ -15,6 +15,8 @@ _EXTENSION = "EXTEND_TIMEOUT_USEC=30000000"
 
 
 class Notifier:
+    """Tells systemd what the daemon is doing. Only the daemon's own tasks use it, on the event loop."""
+
     def __init__(self) -> None:
         address = os.environ.get("NOTIFY_SOCKET", "")
         self._address = "\0" + address[1:] if address.startswith("@") else address

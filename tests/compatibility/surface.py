@@ -91,8 +91,18 @@ def _put_to_work(http):
     http.post(f"{TABLE}/rows", json=[{"id": 3}]).ok()
 
 
+def _without_references(value, models):
+    if isinstance(value, list):
+        return [_without_references(item, models) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if value.get("$ref", "").startswith("#/components/schemas/"):
+        value = models[value["$ref"].rpartition("/")[2]]
+    return {key: _without_references(item, models) for key, item in value.items()}
+
+
 def _add_routes(surface, openapi):
-    for path, operations in openapi["paths"].items():
+    for path, operations in _without_references(openapi["paths"], openapi["components"].get("schemas")).items():
         for method, operation in operations.items():
             route = f"{method.upper()} {path}"
             surface.offers.add(f"{route} is {operation['operationId']}, for {operation['security'] or 'anyone'}")
@@ -118,7 +128,7 @@ def _schema_facts(place, schema):
     types = schema.get("type", [])
     for name in [types] if isinstance(types, str) else types:
         yield f"{place} may be of type {name}"
-    for value in schema.get("enum", ()):
+    for value in [schema["const"]] if "const" in schema else schema.get("enum", ()):
         yield f"{place} may be {value}"
     for key, child in schema.get("properties", {}).items():
         yield from _schema_facts(f"{place}.{key}", child)

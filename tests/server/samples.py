@@ -1,3 +1,4 @@
+import jsonschema
 import numpy as np
 import pyarrow as pa
 from prometheus_client.parser import text_string_to_metric_families
@@ -36,3 +37,8 @@ def metric(http, name, **labels):
     families = text_string_to_metric_families(http.get("/metrics").body.decode())
     samples = [sample for family in families for sample in family.samples if sample.name == name]
     return next((sample.value for sample in samples if sample.labels == labels), None)
+
+
+def check_against(openapi, document, content):
+    """Validate a document against one media type's entry in the OpenAPI description."""
+    jsonschema.validate(document, content["schema"] | {"components": openapi["components"]})

@@ -7,7 +7,7 @@ import pytest
 from rtd.errors import InvalidInputError
 from rtd.server import Config
 from rtd.server.access import Access
-from rtd.server.app import ROUTES
+from rtd.server.routes import ROUTES
 from tests.server.samples import ORDERS, ROWS, TOKENS
 from tests.support.daemon import Daemon, eventually, running_server
 from tests.support.http import Http

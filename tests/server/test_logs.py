@@ -4,8 +4,7 @@ import os
 import pytest
 
 from rtd.server import Config
-from rtd.server.logs import LineFormatter
-from rtd.server.redaction import Redactor
+from rtd.server.logs import LineFormatter, Redactor
 from tests.server.samples import ORDERS
 from tests.support.daemon import Daemon, eventually
 from tests.support.proxy import Reply

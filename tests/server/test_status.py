@@ -8,15 +8,14 @@ import subprocess
 from importlib.resources import files
 from pathlib import Path
 
-import jsonschema
 import openapi_spec_validator
 from prometheus_client.parser import text_string_to_metric_families
 
 from rtd.budget import Budget, Share
 from rtd.codecs.media import JSON
-from rtd.server.app import ROUTES
+from rtd.server.routes import ROUTES
 from rtd.units import MIB
-from tests.server.samples import ORDERS, ROWS, metric
+from tests.server.samples import ORDERS, ROWS, check_against, metric
 from tests.support.daemon import Daemon, running_server
 from tests.support.prerequisites import ROOT, require
 
@@ -104,7 +103,7 @@ def test_every_operation_answers_as_openapi_describes_it(http):
             continue
         name, url = spec["operationId"], path.format(table="described", producer="p", plan=plan, run=0)
         if "requestBody" in spec:
-            jsonschema.validate(bodies[name], spec["requestBody"]["content"][JSON]["schema"])
+            check_against(description, bodies[name], spec["requestBody"]["content"][JSON])
         query = queries.get(name, {})
         reply = http.request(method.upper(), url, json=bodies.get(name), headers={"accept": JSON}, **query)
         assert reply.status == 200, (name, reply.body)
@@ -113,12 +112,12 @@ def test_every_operation_answers_as_openapi_describes_it(http):
         elif name == "hold_lease":
             queries["read_memory"] = {key: reply.json["splits"][0][key] for key in ("partition", "bucket")}
         success = spec["responses"]["200"]
-        shape = success["content"][reply.headers.get_content_type()]["schema"]
-        jsonschema.validate(reply.json if JSON in success["content"] else reply.body.decode(), shape)
+        shape = success["content"][reply.headers.get_content_type()]
+        check_against(description, reply.json if JSON in success["content"] else reply.body.decode(), shape)
         assert {header for header in reply.headers if header.startswith("rtd-")} == set(success["headers"])
 
         refusal = http.request(method.upper(), url, nonsense=1)
-        jsonschema.validate(refusal.json, description["components"]["responses"]["error"]["content"][JSON]["schema"])
+        check_against(description, refusal.json, description["components"]["responses"]["error"]["content"][JSON])
         described = [parameter["name"] for parameter in spec["parameters"] if parameter["in"] == "query"]
         assert refusal.error(400).endswith(f"takes {', '.join(described) or 'none'}")
 
@@ -128,7 +127,7 @@ def test_the_manual_names_every_route_parameter_and_metric(http, orders):
     for route in ROUTES:
         if route.name not in ("page_script", "page_style"):
             assert f"`{route.method} {route.path}`" in manual
-        assert [parameter.name for parameter in route.parameters if f"`{parameter.name}`" not in manual] == []
+        assert [name for name in route.query.documented_names().values() if f"`{name}`" not in manual] == []
     families = text_string_to_metric_families(http.get("/metrics").body.decode())
     served = {family.name for family in families if re.fullmatch(r"rtd_.*(?<!_created)", family.name)}
     documented = re.findall(r"`(rtd_\w+?)(?:_total)?`", (ROOT / "docs/operations.md").read_text())

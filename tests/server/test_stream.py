@@ -12,7 +12,7 @@ from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 
 from rtd.engine import Table
-from rtd.server import stream_route
+from rtd.server.routes import stream as stream_route
 from rtd.units import KIB
 from tests.server.samples import ORDERS, ROWS, TOKENS, arrow_bytes, by_id, metric, wide_rows, write_arrow
 from tests.support.daemon import Daemon, eventually, running_server

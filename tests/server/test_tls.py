@@ -59,3 +59,10 @@ def test_a_certificate_that_cannot_be_loaded_stops_the_start(tmp_path):
     files = {"tls_cert": tmp_path / "cert.pem", "tls_key": tmp_path / "key.pem"}
     with pytest.raises(InvalidInputError, match=r"tls_cert.*cert\.pem"), running_server(tmp_path, **files):
         pass
+
+
+def test_a_handshake_that_never_comes_is_dropped_like_an_unfinished_head(tmp_path):
+    issue_certificate(tmp_path)
+    files = {"tls_cert": tmp_path / "cert.pem", "tls_key": tmp_path / "key.pem"}
+    with running_server(tmp_path, client_timeout="200ms", **files) as server, server.http.connect() as silent:
+        assert silent.recv(1) == b""  # The socket gives up after 30 s, and the event loop by itself only after 60 s.

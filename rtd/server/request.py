@@ -1,13 +1,13 @@
 """What a handler is given: the request, and the daemon that it came to."""
 
 import logging
-from collections.abc import Awaitable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 import anyio
-from starlette.types import Receive, Send
+from starlette import types as asgi
+from starlette.requests import HTTPConnection
 
 from rtd.codecs.remedies import OptionError, as_parameters
 from rtd.engine import Engine, Table
@@ -16,8 +16,8 @@ from rtd.server.access import Access
 from rtd.server.body_memory import BodyMemory
 from rtd.server.config import Config
 from rtd.server.leases import Leases
+from rtd.server.logs import Redactor
 from rtd.server.metrics import Metrics
-from rtd.server.redaction import Redactor
 from rtd.server.replies import HangUp
 from rtd.server.routing import Route
 from rtd.sources.registry import Sources
@@ -27,25 +27,25 @@ log = logging.getLogger(__name__)
 
 
 class Service:
-    """What all requests share."""
+    """What all requests share. It lives on the event loop, and a reload replaces its `config` and `access`."""
 
     def __init__(
-        self, config: Config, engine: Engine, sources: Sources, access: Access, routes: Sequence[Route]
+        self, config: Config, engine: Engine, sources: Sources, access: Access, routes: tuple[Route, ...]
     ) -> None:
         self.config = config
         self.engine = engine
         self.sources = sources
-        self.access = access  # Replaced on reload.
+        self.access = access
         self.routes = routes
         self.redact = Redactor(config)
         self.metrics = Metrics(engine, sources)
         self.leases = Leases(engine)
         self.body_memory = BodyMemory(engine.budget.requests, config.write_wait)
-        self._endless: dict[anyio.CancelScope, float] = {}
+        self._grace_s_by_reply: dict[anyio.CancelScope, float] = {}
         self._stopping = False
 
     def explain(self, error: Exception, request: str) -> RtdError:
-        """The error that the client is told. One that is no fault of the client's is logged."""
+        """Return the error that the client is told. One that is no fault of the client's is also logged."""
         told: RtdError
         if isinstance(error, OptionError):
             told = InvalidInputError(error.worded(as_parameters))
@@ -61,41 +61,50 @@ class Service:
 
     @contextmanager
     def until_stop(self, grace_s: float = 0) -> Iterator[anyio.CancelScope]:
-        """For a reply that has no end of its own: a stop hangs up on it after `grace_s`, instead of waiting."""
+        """Wrap a reply that has no end of its own. When the daemon stops, it hangs up on the reply after `grace_s`."""
         with anyio.CancelScope() as scope:
-            self._endless[scope] = grace_s
+            self._grace_s_by_reply[scope] = grace_s
             if self._stopping:
                 scope.cancel()
             try:
                 yield scope
             finally:
-                del self._endless[scope]
+                del self._grace_s_by_reply[scope]
         if scope.cancelled_caught:
             raise HangUp
 
     def stop(self) -> None:
         self._stopping = True
-        for scope, grace_s in self._endless.items():
+        for scope, grace_s in self._grace_s_by_reply.items():
             scope.deadline = anyio.current_time() + grace_s
 
 
-@dataclass(slots=True)
-class Call:
-    service: Service
-    route: Route
-    path: str
-    names: Mapping[str, str]  # From the path.
-    query: Mapping[str, Any]  # Parsed, as the route declares.
-    headers: Mapping[str, str]
-    receive: Receive
-    send: Send
-    streaming: bool = False  # Whether a status has gone out ahead of the rows.
+class Request(HTTPConnection):
+    """One HTTP request or one WebSocket. Only the task that serves it uses it."""
 
-    def report_slow_client(self, timeout_s: float) -> None:
-        problem = f"dropped a client of {self.path} that had not kept up for {timeout_s:g} s"
-        log.warning("%s", problem)
-        if table := self.names.get("table"):
-            self.service.engine.report_slow_client(table, problem)
+    def __init__(self, service: Service, scope: asgi.Scope, receive: asgi.Receive, send: asgi.Send) -> None:
+        super().__init__(scope)
+        self.service = service
+        self.receive = receive
+        self.send = send
+        self.path: str = scope["path"]
+        self.names: dict[str, str] = {}
+        """The decoded names in the path, such as the table's."""
+        self.parameters: dict[str, Any] = {}
+        """The query as text, under the names that the route documents."""
+        self.has_begun_reply = False
+        """Once a status has gone out, a failure can no longer be answered with an error."""
+
+    @property
+    def media_type(self) -> str:
+        return self.headers.get("content-type", "").partition(";")[0].strip().lower()
 
     def table(self) -> Awaitable[Table]:
+        """Open the table that the path names."""
         return self.service.engine.table(self.names["table"])
+
+    def report_slow_client(self) -> None:
+        problem = f"dropped a client of {self.path} that had not kept up for {self.service.config.client_timeout:g} s"
+        log.warning("%s", problem)
+        if "table" in self.names:
+            self.service.engine.report_slow_client(self.names["table"], problem)

@@ -6,7 +6,6 @@ as on a kept HTTP connection, and a client that wants more at once joins its cal
 
 import asyncio
 import itertools
-import logging
 import time
 from contextlib import aclosing
 
@@ -16,108 +15,106 @@ from rtd.codecs import messages
 from rtd.codecs.casting.target import target_of
 from rtd.codecs.decoding.ipc import END_OF_STREAM
 from rtd.codecs.media import ARROW
-from rtd.codecs.messages import PROTOCOL, REPLY_ROWS_BYTES_MAX, Failure, Reply, Request
+from rtd.codecs.messages import PROTOCOL, REPLY_ROWS_BYTES_MAX, Failure, Reply
 from rtd.engine import Table
 from rtd.errors import InvalidInputError, TooLargeError
 from rtd.rows.batches import concat, size_of
 from rtd.server.access import Scope
 from rtd.server.bodies import Body
-from rtd.server.call import Call
 from rtd.server.listener import STOP_GRACE_S
 from rtd.server.replies import BROKEN, HangUp, shortened
-from rtd.server.routing import Route
+from rtd.server.request import Request
+from rtd.server.routing import Routes
 from rtd.sources.debezium.writing import give_way_to_events
 from rtd.units import format_size
 
-log = logging.getLogger(__name__)
+route = Routes()
 
 _REQUESTS_IN_A_TURN_MAX = 16
-"""Requests that were sent ahead may wait for nothing. After this many, other tasks get their turn."""
+"""Requests that a client has sent ahead may never wait. After this many of them, other tasks get their turn."""
 
 
-async def stream(call: Call) -> None:
-    offered = [name.strip() for name in call.headers.get("sec-websocket-protocol", "").split(",")]
+@route("GET", "/v1/tables/{table}/stream", Scope.READ, is_websocket=True)
+async def stream(request: Request) -> None:
+    """Open a WebSocket for small writes and lookups, with the subprotocol rtd.v1. Its writes take the write scope."""
+    offered = [name.strip() for name in request.headers.get("sec-websocket-protocol", "").split(",")]
     if PROTOCOL not in offered:
         raise InvalidInputError(f"this daemon speaks the subprotocol {PROTOCOL}; name it in Sec-WebSocket-Protocol")
-    await call.receive()
-    call.streaming = True
-    await call.send({"type": "websocket.accept", "subprotocol": PROTOCOL})
-    timeout_s = call.service.config.client_timeout
+    await request.receive()
+    request.has_begun_reply = True
+    await request.send({"type": "websocket.accept", "subprotocol": PROTOCOL})
+    timeout_s = request.service.config.client_timeout
     reply = None
     # A stop ends an idle stream at once, and lets a request that is under way have its reply.
-    with call.service.until_stop(), call.service.until_stop(STOP_GRACE_S) as request_under_way:
+    with request.service.until_stop(), request.service.until_stop(STOP_GRACE_S) as request_under_way:
         for number in itertools.count(1):
             try:
                 async with asyncio.timeout(timeout_s):
                     if reply is not None:
-                        await call.send({"type": "websocket.send", "bytes": reply})
+                        await request.send({"type": "websocket.send", "bytes": reply})
                         reply = None
                     request_under_way.shield = False
                     if number % _REQUESTS_IN_A_TURN_MAX == 0:
                         await asyncio.sleep(0)
-                    event = await call.receive()
+                    event = await request.receive()
             except TimeoutError:
                 if reply is not None:
-                    call.report_slow_client(timeout_s)
+                    request.report_slow_client()
                 raise HangUp from None
             except OSError:  # This is how ASGI says that the client has left.
                 raise HangUp from None
             if event["type"] == "websocket.disconnect":
                 return
             request_under_way.shield = True
-            reply = await _answer(call, event.get("bytes"))
+            reply = await _answer(request, event.get("bytes"))
 
 
-async def _answer(call: Call, message: bytes | None) -> bytes:
-    """The reply to one request, which is checked and counted as on the route that it stands for."""
-    service = call.service
+async def _answer(request: Request, message: bytes | None) -> bytes:
+    """Answer one message. It is checked and counted as a request to the route that it stands for."""
+    service = request.service
     began = time.perf_counter()
-    route = "unknown"
+    name = "unknown"
     status = BROKEN
     try:
-        request, rows = _parse(message)
-        route = "lookup" if request.op in ("lookup", "get") else "write"
-        service.access.check(call.headers, Scope.READ if route == "lookup" else Scope.WRITE)
-        table = await call.table()
-        if request.op == "get":
-            reply = await _get(table, request.key)
+        asked, rows = _parse(message)
+        name = "lookup" if asked.op in ("lookup", "get") else "write"
+        service.access.check(request.headers, Scope.READ if name == "lookup" else Scope.WRITE)
+        table = await request.table()
+        if asked.op == "get":
+            reply = await _get(table, asked.key)
         else:
-            async with Body(call, received=rows) as body:
+            async with Body(request, received=rows) as body:
                 batch = await body.rows(table.schema, ARROW)
-                if request.op == "lookup":
+                if asked.op == "lookup":
                     reply = _as_arrow(await _lookup(table, batch))
                 else:
                     await give_way_to_events(service.engine, table)
-                    reply = await _write(table, request, batch)
+                    reply = await _write(table, asked, batch)
         status = 200
         return reply
     except Exception as failure:
-        error = service.explain(failure, f"{route} on {call.path}")
+        error = service.explain(failure, f"{name} on {request.path}")
         status = error.status
         return messages.pack(Reply(status, error=Failure(error.code, shortened(service.redact(str(error))))))
     finally:
-        # The reply goes out first.
-        asyncio.get_running_loop().call_soon(_count, call, route, status, time.perf_counter() - began)
+        # The counting is put off, so that the reply goes out first.
+        seconds = time.perf_counter() - began
+        asyncio.get_running_loop().call_soon(
+            service.metrics.observe, name, status, seconds, f"{name} on {request.path}"
+        )
 
 
-def _count(call: Call, route: str, status: int, seconds: float) -> None:
-    call.service.metrics.observe(route, status, seconds)
-    log.debug("%s on %s %d %.1f ms", route, call.path, status, seconds * 1000)
-
-
-def _parse(message: bytes | None) -> tuple[Request, bytes]:
+def _parse(message: bytes | None) -> tuple[messages.Request, bytes]:
     if message is None:
         raise InvalidInputError("a request is a binary message, and this one is text")
     try:
-        return messages.unpack(message, Request)
+        return messages.unpack(message, messages.Request)
     except ValueError as error:
         raise InvalidInputError(f"the first line of the message is not a request: {error}") from None
 
 
-async def _write(table: Table, request: Request, rows: pa.Table | pa.RecordBatch) -> bytes:
-    result = await table.write(
-        rows, delete=request.op == "delete", producer=request.producer, sequence=request.sequence
-    )
+async def _write(table: Table, asked: messages.Request, rows: pa.Table | pa.RecordBatch) -> bytes:
+    result = await table.write(rows, delete=asked.op == "delete", producer=asked.producer, sequence=asked.sequence)
     return messages.pack(Reply(200, result.rows, result.offset, result.duplicate))
 
 
@@ -157,15 +154,3 @@ def _check_reply_size(size: int) -> None:
 
 def _as_arrow(rows: pa.RecordBatch) -> bytes:
     return messages.pack(Reply(200), rows.schema.serialize(), rows.serialize(), END_OF_STREAM)
-
-
-ROUTES = (
-    Route(
-        "GET",
-        "/v1/tables/{table}/stream",
-        Scope.READ,
-        stream,
-        f"Small writes and lookups over a WebSocket, with the subprotocol {PROTOCOL}. Writes take the write scope.",
-        is_websocket=True,
-    ),
-)
