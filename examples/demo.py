@@ -53,7 +53,8 @@ async def stream_changes(orders: rtd.Table, before: Orders, rounds: int) -> Orde
     """Send upserts and deletes, and return the rows that they should leave."""
     generator = random.Random(rounds)
     expected = dict(before)
-    upserts = deletes = 0
+    upserts = 0
+    deletes = 0
     for _ in range(rounds):
         keys = generator.sample(range(20_000), 1000)
         for key in keys:
