@@ -6,10 +6,14 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no
 # Modules are compiled as they are first used. Tests start hundreds of processes, which must not each do that again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: soak soak-kills soak-growth bench bench-memory bench-mirror test test-compatibility test-floors test-install test-mirror test-interop test-kafka test-spark lint format demo
+.PHONY: soak soak-kills soak-growth bench bench-memory bench-mirror test test-compatibility test-floors test-install test-mirror test-interop test-page test-kafka test-spark lint format demo
 
 test: $(VENV)/.dev-installed
-	$(BIN)/pytest -n 2 --dist loadgroup -ra -m "not interop and not compatibility" --timeout 300 $(PYTEST_ARGS)
+	$(BIN)/pytest -n 2 --dist loadgroup -ra -m "not (browser or compatibility or interop)" --timeout 300 $(PYTEST_ARGS)
+
+# Slow: watches the status page in Chromium.
+test-page: $(VENV)/.dev-installed
+	$(BIN)/pytest -n 2 -ra --timeout 300 tests/server/test_page.py $(PYTEST_ARGS)
 
 # Slow: has Java Paimon and pypaimon read each commit, and Java take turns at writing.
 test-interop: $(VENV)/.dev-installed

@@ -25,7 +25,7 @@ from tests.support.http import Http
 from tests.support.kafka import Cluster
 from tests.support.prerequisites import require
 
-pytestmark = pytest.mark.xdist_group("chromium")
+pytestmark = pytest.mark.browser
 
 MARKUP = "<img src=x onerror=alert(1)>"
 PHONE = 390

@@ -130,7 +130,7 @@ def test_the_manual_names_every_route_parameter_and_metric(http, orders):
         assert [name for name in route.query.documented_names().values() if f"`{name}`" not in manual] == []
     families = text_string_to_metric_families(http.get("/metrics").body.decode())
     served = {family.name for family in families if re.fullmatch(r"rtd_.*(?<!_created)", family.name)}
-    documented = re.findall(r"`(rtd_\w+?)(?:_total)?`", (ROOT / "docs/operations.md").read_text())
+    documented = re.findall(r"`(rtd_\w+?)(?:_total)?`", (ROOT / "docs/monitoring.md").read_text())
     assert served == set(documented)
 
 
