@@ -4,11 +4,11 @@ import asyncio
 import itertools
 import selectors
 import uuid
-from contextlib import contextmanager
-from unittest.mock import patch
+from contextlib import closing
+from functools import partial
+from operator import itemgetter
 
 import anyio
-from anyio._backends._asyncio import CancelScope
 
 from rtd.runtime import Runtime
 
@@ -28,45 +28,59 @@ class _Clock(selectors.SelectSelector):
         return []
 
 
+class _NumberedTask(asyncio.Task):
+    """It tells its loop which task is being cancelled, by a number that is the same in every run."""
+
+    def __init__(self, loop, coroutine, **keywords):
+        super().__init__(coroutine, loop=loop, **keywords)
+        self._number = next(loop.task_numbers)
+
+    def cancel(self, msg=None):
+        loop = self.get_loop()
+        loop.cancelling.append(self._number)
+        try:
+            return super().cancel(msg)
+        finally:
+            loop.cancelling.pop()
+
+
 class VirtualLoop(asyncio.SelectorEventLoop):
+    """Its time is simulated, and tasks that are cancelled together wake in the order of their creation.
+
+    anyio cancels the tasks of a scope in the order of their addresses, which differs from run to run. So the callbacks
+    that consecutive cancellations schedule are gathered and sorted. Every other callback keeps its place in the queue.
+    """
+
     def __init__(self):
+        self.task_numbers = itertools.count()
+        self.cancelling = []
+        self._gathered = []
         self._clock = _Clock()
         super().__init__(self._clock)
+        self.set_task_factory(_NumberedTask)
 
     def time(self):
         return self._clock.now
 
+    def call_soon(self, callback, *arguments, context=None):
+        if not self.cancelling:
+            self._gathered = []
+            return super().call_soon(callback, *arguments, context=context)
+        if not self._gathered:
+            super().call_soon(self._wake_in_order, self._gathered)
+        self._gathered.append((self.cancelling[-1], partial(context.run, callback, *arguments)))
+        return None  # Only futures call this during a cancellation, and they make no use of the handle.
 
-class _OrderedSet(dict):
-    def add(self, member):
-        self[member] = None
-
-    def discard(self, member):
-        self.pop(member, None)
-
-    remove = dict.__delitem__
-
-
-@contextmanager
-def _cancelling_in_order():
-    """anyio keeps a scope's tasks in sets, so it would cancel them in the order of their addresses."""
-    original = CancelScope.__init__
-
-    def ordered(self, *arguments, **keywords):
-        original(self, *arguments, **keywords)
-        self._tasks, self._child_scopes = _OrderedSet(), _OrderedSet()
-
-    with patch.object(CancelScope, "__init__", ordered):
-        yield
+    def _wake_in_order(self, gathered):
+        if gathered is self._gathered:
+            self._gathered = []
+        for _, wake in sorted(gathered, key=itemgetter(0)):
+            wake()
 
 
 def run_in_virtual_time(coroutine):
-    loop = VirtualLoop()
-    try:
-        with _cancelling_in_order():
-            return loop.run_until_complete(coroutine)
-    finally:
-        loop.close()
+    with closing(VirtualLoop()) as loop:
+        return loop.run_until_complete(coroutine)
 
 
 def now_ms():
