@@ -1,4 +1,4 @@
-"""One bound on memory.
+"""The memory budget, which is the one bound on all that grows with the data.
 
 Each kind of work reserves from a share of its own, so that writers can never starve the commit that would free them.
 The cache lives in whatever the shares are not using, and gives way when they need it.
@@ -7,7 +7,6 @@ The cache lives in whatever the shares are not using, and gives way when they ne
 import asyncio
 from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable
-from types import TracebackType
 from typing import Any, Self
 
 import anyio
@@ -27,7 +26,11 @@ IsStuck = Callable[[], object]
 
 
 class Cache:
-    """Values that can be computed again. The `spare` ones go first, and of each sort the least recently used."""
+    """An LRU cache of values that can be computed again. Only tasks on the event loop use it.
+
+    Values that were put as `spare` are evicted before all others, and never push one of those out. It is not a
+    library's cache because of that, and because its room changes with every reservation.
+    """
 
     def __init__(self, room: Callable[[], int]) -> None:
         self.used = 0
@@ -40,6 +43,7 @@ class Cache:
 
     @property
     def spare_room(self) -> int:
+        """The bytes that spare values may take in all."""
         return self._room() - self.used + self._spare_bytes
 
     def get(self, key: Hashable) -> Any:
@@ -68,11 +72,15 @@ class Cache:
             self.discard(next(iter(self._spares or self._entries)))
 
 
-class _Line:
-    """The waiters that are stuck together or not at all. Only the first is awake, so a crowd costs others nothing."""
+class _WaitQueue:
+    """The waiters that have the same `IsStuck`, which as a rule are those of one table.
+
+    Only the one that holds `front` checks for room, so a crowd of them costs the others nothing.
+    """
 
     def __init__(self) -> None:
         self.turns: deque[int] = deque()
+        """Each waiter's number in the order of arrival at the share."""
         self.front = asyncio.Lock()
 
 
@@ -81,8 +89,10 @@ class Share:
 
     A holder that could do without its memory may offer it, and loses it when others need the room.
 
-    Work that is stuck loses its place in the queue for as long. Up to `overdraft` bytes that it holds keep only other
-    stuck work waiting.
+    One table's trouble must not stall the others. So while work is stuck, as on storage that hangs, later arrivals may
+    pass it. They may also overdraw the share by what stuck work holds, up to `overdraft` bytes.
+
+    A reservation waits for at most `wait_s`, or for ever if that is `None`.
     """
 
     def __init__(self, name: str, limit: int, cache: Cache, wait_s: float | None, overdraft: int = 0) -> None:
@@ -91,18 +101,22 @@ class Share:
         self.used = 0
         self.stalls = 0
         self.on_pressure: Callable[[], None] = lambda: None
+        """Called whenever a reservation begins to wait."""
+        self.changed = Signal()
+        """Has the waiters check again. Notify it whenever something that keeps them waiting has changed."""
         self.offers: dict[Reservation, tuple[float, Callable[[], None]]] = {}
-        """Since when each has been on offer, oldest first, and what frees its memory."""
+        """The reservations on offer, oldest first, each with the time of its offer and the call that frees it."""
         self.may_stick: dict[Reservation, IsStuck] = {}
+        """The reservations whose holders can tell whether they are stuck."""
         self._overdraft = overdraft
         self._cache = cache
         self._wait_s = wait_s
-        self._lines: dict[IsStuck | None, _Line] = {}
-        self._changed = Signal()
+        self._queues: dict[IsStuck | None, _WaitQueue] = {}
 
     @property
     def contended(self) -> bool:
-        return bool(self._lines)
+        """Whether any reservation is waiting."""
+        return bool(self._queues)
 
     async def reserve(
         self, size: int, is_stuck: IsStuck | None = None, headroom: Callable[[], int] = lambda: 0
@@ -112,17 +126,18 @@ class Share:
         `headroom` gives the bytes that must stay free besides.
         """
         size = min(size, self.limit)
-        if size and (self._lines or not self._make_room(self.limit - size - headroom())):
+        if size and (self._queues or not self._make_room(self.limit - size - headroom())):
             await self._wait_for(size, is_stuck, headroom)
         return self.take(size, is_stuck)
 
     def reserve_spare(self, size: int, is_stuck: IsStuck | None = None) -> "Reservation | None":
-        """For work that is only ahead of its time. It never waits, and leaves a quarter of the share to the rest."""
-        if self._lines or not self._make_room(self.limit * 3 // 4 - size):
+        """Reserve for work that is not needed yet, such as reading ahead. It never waits, and leaves a quarter free."""
+        if self._queues or not self._make_room(self.limit * 3 // 4 - size):
             return None
         return self.take(size, is_stuck)
 
     def _make_room(self, used_max: int) -> bool:
+        """Take back offered memory until at most `used_max` is in use, and return whether that was enough."""
         while self.used > used_max and self.offers:
             reservation, (since, give_up) = next(iter(self.offers.items()))
             if anyio.current_time() - since < _IDLE_S:
@@ -142,33 +157,33 @@ class Share:
     async def _wait_for(self, size: int, is_stuck: IsStuck | None, headroom: Callable[[], int]) -> None:
         self.stalls += 1
         turn = self.stalls
-        line = self._lines.setdefault(is_stuck, _Line())
-        line.turns.append(turn)
+        queue = self._queues.setdefault(is_stuck, _WaitQueue())
+        queue.turns.append(turn)
         self.on_pressure()
         try:
             with anyio.move_on_after(self._wait_s):
-                async with line.front:
+                async with queue.front:
                     while True:
                         stuck = bool(is_stuck and is_stuck())
                         if self._may_go(turn, self.limit - size - headroom(), stuck):
                             return
                         recheck_s = _STUCK_RECHECK_S if stuck else _RECHECK_S
-                        with anyio.move_on_after(_IDLE_S if self.offers else recheck_s):
-                            await self._changed.wait()
+                        await self.changed.wait_until(anyio.current_time() + (_IDLE_S if self.offers else recheck_s))
         finally:
-            line.turns.remove(turn)
-            if not line.turns:
-                del self._lines[is_stuck]
-            self._changed.notify()
+            queue.turns.remove(turn)
+            if not queue.turns:
+                del self._queues[is_stuck]
+            self.changed.notify()
         raise OverloadedError(f"the memory for {self.name} ({format_size(self.limit)}) is in use; try again shortly")
 
     def _may_go(self, turn: int, used_max: int, stuck: bool) -> bool:
-        if stuck:  # The room comes first: in an outage every line is stuck, and each would ask all the others.
+        if stuck:  # The room comes first: in an outage every queue is stuck, and each would ask all the others.
             return self._make_room(used_max) and self._is_next(turn)
         return self._is_next(turn) and self._make_room(used_max + self._held_by_stuck_work())
 
     def _is_next(self, turn: int) -> bool:
-        return all(is_stuck and is_stuck() for is_stuck, line in self._lines.items() if line.turns[0] < turn)
+        """Whether all waiters that came earlier are stuck."""
+        return all(is_stuck and is_stuck() for is_stuck, queue in self._queues.items() if queue.turns[0] < turn)
 
     def _held_by_stuck_work(self) -> int:
         return min(self._overdraft, sum(held.size for held, is_stuck in self.may_stick.items() if is_stuck()))
@@ -178,11 +193,7 @@ class Share:
         if change > 0:
             self._cache.shrink()
         else:
-            self.wake_waiters()
-
-    def wake_waiters(self) -> None:
-        """Have those who wait look again, since something that keeps them waiting has changed."""
-        self._changed.notify()
+            self.changed.notify()
 
 
 class Reservation:
@@ -201,7 +212,7 @@ class Reservation:
         """Until `withdraw`, the share may release this for others' sake. It then calls `give_up` to free the memory."""
         self.withdraw()
         self._share.offers[self] = anyio.current_time(), give_up
-        self._share.wake_waiters()
+        self._share.changed.notify()
 
     def withdraw(self) -> None:
         self._share.offers.pop(self, None)
@@ -214,7 +225,7 @@ class Reservation:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
+    def __exit__(self, *_: object) -> None:
         self.release()
 
 
@@ -235,13 +246,13 @@ class Budget:
         # One table that is stuck on storage may hold all of this share, and the others must still commit.
         self.upkeep = Share("commits and compaction", total // 4, self.cache, None, overdraft=total // 4)
         self.compactions = Share("compaction", total // 8, self.cache, None, overdraft=total // 8)
-        """A part of `upkeep`, reserved before it. The rest is left to commits, however long a compaction runs."""
+        """A compaction reserves here before it does in `upkeep`, so that half of that is always left to commits."""
         # DuckDB holds its memory while it waits for scans, so it cannot have it from theirs.
         self.queries = Share("SQL queries", total * 10 // 100, self.cache, wait_s)
         # These two have no room set aside. They push the cache out, as the others do.
         self.loads = Share("reads into the cache", total // 16, self.cache, wait_s, overdraft=total // 16)
         self.results = Share("rows on their way to readers", total // 16, self.cache, None)
-        """Nobody waits for it, so a slow reader holds nobody up. The fuller it is, the smaller the batches get."""
+        """Nobody waits for this share, so a slow reader holds nobody up. The fuller it is, the smaller batches get."""
         self.held_for_readers = 0
         """The part of `buffers` whose rows are committed, and stay in memory only because a reader has pinned them."""
 
@@ -257,6 +268,7 @@ class Budget:
 
     @property
     def readers_crowd_writers(self) -> bool:
+        """Whether slow readers hold so many committed rows in memory that writers may stall."""
         return 4 * self.held_for_readers > self.buffers.limit
 
     @property

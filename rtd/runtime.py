@@ -24,29 +24,30 @@ _CLOCK_JUMP_MS = 3600 * 1000
 _CLOCK_DOUBT_MS = 86400 * 1000
 
 
-class _Pools:
-    """The process's threads. The pools are separate, so that no acknowledgement or query queues behind a compaction."""
-
-    def __init__(self) -> None:
-        self.renew()
-
-    def renew(self) -> None:
-        self.bulk = ThreadPoolExecutor(CORES, "rtd-bulk")
-        self.prompt = ThreadPoolExecutor(CORES, "rtd-compute")
-        self.disk = ThreadPoolExecutor(32, "rtd-disk")
+_pools: dict[str, Executor] = {}
+"""The process's threads. The pools are separate, so that no acknowledgement or query queues behind a compaction."""
 
 
-_pools = _Pools()
+def _make_pools() -> None:
+    for name, threads in (("bulk", CORES), ("compute", CORES), ("disk", 32)):
+        _pools[name] = ThreadPoolExecutor(threads, f"rtd-{name}")
+
+
+_make_pools()
 # A forked child inherits the pools but not their threads, and would wait for those for ever.
-os.register_at_fork(after_in_child=_pools.renew)
+os.register_at_fork(after_in_child=_make_pools)
 
 
 class Runtime:
-    """The real world. Delays and deadlines are not here: they follow the event loop's clock."""
+    """The real clock, randomness and threads. Delays and deadlines are not here: they follow the event loop's clock.
+
+    Its only state is that of `steady_ms`, which is called on the event loop.
+    """
 
     _skew_ms: int | None = None
     """How far the wall clock was ahead of the event loop's when it was last believed."""
     _jumped_at_ms: int | None = None
+    """When the jump that is not yet believed was first seen, by the event loop's clock."""
 
     def now_ms(self) -> int:
         return time.time_ns() // 1_000_000
@@ -75,14 +76,17 @@ class Runtime:
         return random.random()
 
     async def compute(self, work: Callable[[], T], size: int | None = None, *, bulk: bool = False) -> T:
-        """Run CPU work on about `size` bytes off the event loop. `bulk` marks work that no caller is waiting for."""
+        """Run CPU work on about `size` bytes in a thread, or on the event loop if that is too little for a hand-off.
+
+        `bulk` marks work that no caller is waiting for.
+        """
         if size is not None and size <= _INLINE_BYTES_MAX:
             return work()
-        return await self._hand_off(_pools.bulk if bulk else _pools.prompt, work)
+        return await self._hand_off(_pools["bulk" if bulk else "compute"], work)
 
     async def block(self, work: Callable[[], T]) -> T:
         """Run work that waits for the disk."""
-        return await self._hand_off(_pools.disk, work)
+        return await self._hand_off(_pools["disk"], work)
 
     async def _hand_off(self, pool: Executor, work: Callable[[], T]) -> T:
         loop = asyncio.get_running_loop()

@@ -1,6 +1,6 @@
-"""Structured concurrency that raises plain errors.
+"""Running tasks side by side, and letting them wait for one another.
 
-The events here are asyncio's own. Every write waits on several, and anyio's cost a look-up of the backend each.
+The events here are asyncio's own, because every write waits on several and each of anyio's must look up its backend.
 """
 
 import asyncio
@@ -45,14 +45,14 @@ async def task_group() -> AsyncIterator[TaskGroup]:
 
 
 def _gravity(error: BaseException) -> int:
-    """An error that nobody expected is the gravest, then damage, and least one that a retry or a reload mends."""
+    """An error that nobody expected is the gravest. Then come damage, an outage, and last a refusal or a conflict."""
     if not isinstance(error, RtdError):
         return 3
     return 2 if isinstance(error, CorruptionError) else int(error.status >= 500)
 
 
 def drop_tracebacks(error: BaseException | None) -> None:
-    """For an error that has been dealt with. Its frames hold rows, in cycles that would outlive their reservations."""
+    """Free the frames of an error that has been dealt with. They hold rows, in cycles that outlive reservations."""
     if error is not None and error.__traceback__ is not None:
         error.__traceback__ = None
         members = error.exceptions if isinstance(error, BaseExceptionGroup) else ()
@@ -88,7 +88,10 @@ async def map_concurrently(work: Callable[[T], Awaitable[R]], items: Iterable[T]
 
 
 class Reply(Generic[T]):
-    """An answer that one task gives and another awaits. The first answer stands."""
+    """An answer that one task gives and another awaits. The first answer stands, and later ones are ignored.
+
+    It is not an `asyncio.Future`, since cancelling the task that waits would cancel that, and lose the answer.
+    """
 
     _value: T
 
@@ -142,3 +145,10 @@ class Signal:
         if self._event is None:
             self._event = asyncio.Event()
         await self._event.wait()
+
+    async def wait_until(self, deadline: float) -> bool:
+        """Returns whether the signal came before the event loop's clock reached the deadline."""
+        with anyio.CancelScope(deadline=deadline):
+            await self.wait()
+            return True
+        return False

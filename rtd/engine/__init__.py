@@ -1,19 +1,37 @@
-"""Running tables: their lifecycle, ownership, write pipeline, commits and upkeep."""
+"""The engine runs tables: it makes writes durable, serves reads, commits snapshots and keeps the files in shape.
+
+Each table is a log-structured merge tree. Its write-ahead log is in `rtd.wal`, its memtables are in `rtd.realtime`,
+and its files and snapshots are in `rtd.lake`. This package has the tasks that drive those three.
+
+To follow one upsert from its caller to its snapshot, read these modules in order:
+
+1. `table`: `Table.write` checks the rows, reserves their memory, and posts a `Write` to the table's mailbox.
+2. `commands`: that mailbox, and everything that can be posted to it.
+3. `dispatcher`: takes each command out of the mailbox. It claims the table if it must, and hands the write on.
+4. `pipeline`: gives the rows their offsets, syncs them to the log, makes them readable through
+   `RealtimeWriter.apply`, and acknowledges the write. `ledger` is how it recognises a retry.
+5. `committer`: some seconds later, has the writer flush the memtables and commit their files, and trims the log.
+
+These say when a table is served, and by whom:
+
+- `engine`: opens, creates and drops tables. `settings` has what it is told.
+- `lifecycle` and `running`: the states of one table, and the task that moves it through them.
+- `session`: one stretch of service between two restarts, which begins by replaying the log.
+- `ownership`: which daemon may write a table. `watcher` polls storage for what others have done to it.
+
+The rest can be read in any order:
+
+- `upkeep` compacts, expires snapshots and removes orphans. `pacer` spreads the jobs of many tables over time.
+- `lookups` batches small lookups, and `feed` serves the followers of a table's changes.
+- `monitor` collects a table's counters and problems, and `reporting` presents them.
+
+An *offset* counts the rows that have been written to a table. The *watermark* is the offset at which the acknowledged
+rows end. A *lift* is the compaction that moves a commit's files out of level 0, where other engines may not look.
+"""
 
 from rtd.engine.commands import OffsetMovedError, WriteResult
 from rtd.engine.engine import Engine, open_engine
-from rtd.engine.feed import ChangeFeed
-from rtd.engine.reporting import TableStatistics
 from rtd.engine.settings import EngineSettings
 from rtd.engine.table import Table
 
-__all__ = [
-    "ChangeFeed",
-    "Engine",
-    "EngineSettings",
-    "OffsetMovedError",
-    "Table",
-    "TableStatistics",
-    "WriteResult",
-    "open_engine",
-]
+__all__ = ["Engine", "EngineSettings", "OffsetMovedError", "Table", "WriteResult", "open_engine"]

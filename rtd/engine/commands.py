@@ -1,7 +1,7 @@
-"""What a table's owner can be asked to do, and the mailbox through which it is asked."""
+"""The commands that a table's task carries out, and the mailbox in which they wait for it."""
 
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -27,16 +27,19 @@ class SchemaChangedError(ConflictError):
 
 @dataclass(frozen=True, slots=True)
 class WriteResult:
+    """The acknowledgement of a write."""
+
     rows: int
     offset: int
-    """Where the request's rows end."""
+    """The offset at which the write's rows end."""
     duplicate: bool = False
-    losses: int = field(default=0, repr=False)
-    """`Logs.losses` at the time, by which a later commit knows whether these rows can still be in the table."""
+    """Whether the write was a retry of one that had been kept already."""
+    set_aside_count: int = field(default=0, repr=False)
+    """`Logs.set_aside_count` at the time. If that has risen since, these rows may no longer be in the table."""
 
 
 class Sequences(NamedTuple):
-    """A producer, and the first and last of its sequences that a request stands for."""
+    """A producer, and the first and last of its sequence numbers that a write stands for."""
 
     producer: str
     first: int
@@ -44,25 +47,28 @@ class Sequences(NamedTuple):
 
 
 class Unchecked(NamedTuple):
-    """A few rows whose columns have the table's types. They can be checked together with others of the same form."""
+    """A few rows that need no cast. The pipeline checks them together with others, which is far cheaper than alone."""
 
     rows: pa.RecordBatch
     form: pa.Schema
+    """The result of `plain_form`. Rows can be checked together if they have the very same object here."""
 
 
 @dataclass(eq=False, slots=True)
 class Write:
-    """Its reservation is what bounds the queues, and outlives a caller who leaves."""
+    """Append, upsert or delete rows. `Table.write` explains `position` and `if_offset`."""
 
     changes: Changes | Unchecked
     rows: int
     schema: TableSchema
+    """The schema that the rows were checked against."""
     reservation: Reservation
+    """The rows' memory, which is what bounds the queues. It is held until the answer, even if the caller leaves."""
     sequences: Sequences | None = None
     position: tuple[str, str] | None = None
     if_offset: int | None = None
     first_row: int = 0
-    """Where its rows begin in `changes`, which writes that were checked together share."""
+    """Where this write's rows begin in `changes`, since writes that were checked together share one `Changes`."""
     reply: Reply[WriteResult] = field(default_factory=Reply)
 
     def succeed(self, result: WriteResult) -> None:
@@ -75,8 +81,8 @@ class Write:
 
 
 @dataclass(eq=False)
-class _Request:
-    """Answered with the id of the latest snapshot."""
+class Operation:
+    """Any command other than a write. It is answered with the id of the latest snapshot."""
 
     reply: Reply[int | None] = field(default_factory=Reply, kw_only=True)
 
@@ -85,87 +91,89 @@ class _Request:
 
 
 @dataclass(eq=False)
-class Commit(_Request):
-    """Make the rows below `end` visible to other engines. It is an error if those from `start` on cannot be."""
+class Commit(Operation):
+    """Make the rows below offset `end` visible to other engines.
+
+    A damaged file can keep some rows from them. That fails the command only if such rows lie at or after `start`.
+    """
 
     start: int
     end: int
-    losses: int
-    """`Logs.losses` from when the rows were written. If it has risen since, they may be gone."""
+    set_aside_count: int
+    """`Logs.set_aside_count` from when the rows were written. If that has risen since, they may be gone."""
     is_urgent: bool = False
-    """It waits neither for the pause after a failed commit, nor for a compaction that keeps commits out."""
+    """An urgent commit waits neither for the back-off after a failed one, nor for a compaction that blocks commits."""
+
+
+class Compact(Operation):
+    """Merge every bucket into one sorted run."""
 
 
 @dataclass(eq=False)
-class Compact(_Request):
-    """Merge every bucket into one run."""
-
-
-@dataclass(eq=False)
-class Survey(_Request):
-    """Read every file, for a `Repair`."""
+class Scrub(Operation):
+    """Read every file, to find the damaged ones for a `Repair`."""
 
     damaged: dict[BucketId, list[str]] = field(default_factory=dict)
-    """The names of those that cannot be read, once it has been answered."""
+    """The names of the files that cannot be read. They are filled in before the command is answered."""
 
 
 @dataclass(eq=False)
-class Repair(_Request):
-    """Take the files that a `Survey` could not read out of the table, by one snapshot at one offset."""
+class Repair(Operation):
+    """Take the files that a `Scrub` could not read out of the table, by one snapshot at one offset."""
 
     suspects: dict[BucketId, list[str]]
     discarded: list[str] = field(default_factory=list)
-    """Their names, once it has been answered."""
+    """The names of the files that were taken out. They are filled in before the command is answered."""
 
 
 @dataclass(eq=False)
-class Alter(_Request):
+class Alter(Operation):
+    """Change the table's columns or options."""
+
     changes: object
 
 
 @dataclass(eq=False)
-class Replace(_Request):
-    """Swap all rows for others, by one snapshot at one offset. Nothing stages files yet, so none come in."""
+class Replace(Operation):
+    """Replace all rows, by one snapshot at one offset. No new rows come with it, so this is a truncate."""
 
     position: tuple[str, str] | None
 
 
-@dataclass(eq=False)
-class Claim(_Request):
-    """Become the owner, unless another daemon is."""
+class Claim(Operation):
+    """Become the table's owner, unless another daemon is."""
 
 
-@dataclass(eq=False)
-class Takeover(_Request):
-    """Become the owner whoever is, and set our own log aside if it is damaged."""
+class Takeover(Operation):
+    """Become the table's owner even if another daemon is, and set our own log aside if it is damaged."""
 
 
-@dataclass(eq=False)
-class Close(_Request):
+class Close(Operation):
     """Free the table's tasks and memory until its next use, if it is still idle."""
 
 
-@dataclass(eq=False)
-class Stop(_Request):
+class Stop(Operation):
     """Commit everything and release the table."""
 
 
-Command = Write | Commit | Compact | Survey | Repair | Alter | Replace | Claim | Takeover | Close | Stop
+Command = Write | Operation
 
 
 class Mailbox:
-    """Commands in order of arrival. Anyone may post, and only the owner takes them out.
+    """A table's commands, in order of arrival. Any task may post one, and only the table's task takes them out.
 
     A command stays until it has been answered or handed on, so one that a restart interrupts is simply done again.
+    A command that has its reply already, as when its caller's time ran out, is passed over.
     """
 
     def __init__(self) -> None:
+        self.arrived = Signal()
         self._commands: deque[Command] = deque()
-        self._arrived = Signal()
         self._refusal: Callable[[], RtdError] | None = None
 
-    def __bool__(self) -> bool:
-        return any(not command.reply.is_given for command in self._commands)
+    @property
+    def is_empty(self) -> bool:
+        return all(command.reply.is_given for command in self._commands)
 
     def post(self, command: Command) -> None:
         if self._refusal:
@@ -174,18 +182,14 @@ class Mailbox:
             command.fail(OverloadedError("too many requests are waiting for the table; try again shortly"))
         else:
             self._commands.append(command)
-            self._arrived.notify()
+            self.arrived.notify()
 
-    def shut(self, refusal: Callable[[], RtdError]) -> None:
-        """Turn away whatever is posted from now on."""
+    def close(self, refusal: Callable[[], RtdError]) -> None:
+        """Fail whatever is posted from now on."""
         self._refusal = refusal
 
-    async def wait(self) -> None:
-        """Wait for the next command to be posted."""
-        await self._arrived.wait()
-
-    async def first(self) -> Command:
-        """The oldest command that somebody still waits for."""
+    async def peek(self) -> Command:
+        """Wait for a command that is not answered, and return the oldest such one without taking it out."""
         commands = self._commands
         while True:
             while commands and commands[0].reply.is_given:
@@ -193,13 +197,14 @@ class Mailbox:
                     command.reservation.release()
             if commands:
                 return commands[0]
-            await self._arrived.wait()
+            await self.arrived.wait()
 
-    def take_first(self) -> None:
+    def pop(self) -> None:
+        """Take out the command that `peek` returned."""
         self._commands.popleft()
 
-    def take_writes(self, limit: int) -> list[Write]:
-        """The writes that come before any other command."""
+    def pop_writes(self, limit: int) -> list[Write]:
+        """Take out the writes that come before any other command."""
         commands = self._commands
         writes: list[Write] = []
         while commands and len(writes) < limit and isinstance(write := commands[0], Write):
@@ -207,14 +212,16 @@ class Mailbox:
             commands.popleft()
         return writes
 
-    def put_back(self, commands: Iterable[Command]) -> None:
-        """Commands that were handed on and never answered come first again."""
-        self._commands.extendleft(reversed(list(commands)))
+    def put_back(self, commands: Sequence[Command]) -> None:
+        """Return commands that were handed on and never answered to the front."""
+        self._commands.extendleft(reversed(commands))
 
     def waiting(self, *kinds: type) -> list[Command]:
+        """The commands of these kinds that are not answered."""
         return [command for command in self._commands if isinstance(command, kinds) and not command.reply.is_given]
 
     def refuse(self, error: Callable[[], RtdError], spared: Callable[[Command], bool] = lambda _: False) -> None:
+        """Fail every command that is here now, unless it is `spared`."""
         commands = self._commands
         self._commands = deque()
         for command in commands:

@@ -1,7 +1,7 @@
-"""The engine: one task group that owns every running table."""
+"""The engine: it opens, creates and drops tables, and its one task group owns all of their tasks."""
 
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from typing import Any
 from weakref import WeakValueDictionary
@@ -13,14 +13,11 @@ from rtd.backend import Backend, open_backend
 from rtd.backoff import Backoff, RetryPolicy
 from rtd.budget import Budget
 from rtd.engine import reporting
-from rtd.engine.monitor import BRIEFLY_S, Part
+from rtd.engine.lifecycle import Dropped, Recovering
+from rtd.engine.monitor import BRIEFLY_S, Component
 from rtd.engine.ownership import Inherited, check_free
-from rtd.engine.reporting import KnownTable, TableStatistics
-from rtd.engine.roster import Roster
 from rtd.engine.running import RunningTable
-from rtd.engine.settings import EngineSettings
-from rtd.engine.shared import Shared
-from rtd.engine.state import Closed, Dropped, Recovering
+from rtd.engine.settings import EngineSettings, Shared
 from rtd.engine.table import Table
 from rtd.errors import (
     CorruptionError,
@@ -82,155 +79,157 @@ async def open_engine(
                 tasks.cancel_scope.cancel()
 
 
-class Engine:
-    """Tables with a log are opened at the start, and any other when it is first used.
+class Roster:
+    """Which tables the warehouse holds, as far as this process knows without asking storage.
 
-    Opening, creating and dropping a table happen under the lock of its name. A table that closes itself for lack of
-    use stays known, at the cost of its schema, so that its handles, counters and ownership last.
+    It is the last listing, corrected by every table that the engine has since made, opened or dropped. Only the engine
+    changes it. It is for people to look at: what others do to the warehouse reaches it late, so it decides no request.
+    """
+
+    def __init__(self) -> None:
+        self.tables: dict[str, str | None] = {}
+        """For each table, why the last attempt to open it failed, if it did."""
+        self._news: dict[object, dict[str, bool]] = {}
+        """For each listing under way, whether the tables that were noted meanwhile exist."""
+
+    async def relist(self, list_names: Callable[[], Awaitable[list[str]]]) -> list[str]:
+        """Take in a new listing, and return it as storage gave it."""
+        listing = object()
+        self._news[listing] = {}
+        try:
+            listed = await list_names()
+        finally:
+            news = self._news.pop(listing)
+        # A listing takes many requests, so it may have missed a table that came or went while it ran.
+        exists = dict.fromkeys(listed, True) | news
+        self.tables = {name: self.tables.get(name) for name in exists if exists[name]}
+        return listed
+
+    def note_present(self, name: str, unreadable: str | None = None) -> None:
+        self.tables[name] = unreadable
+        for news in self._news.values():
+            news[name] = True
+
+    def note_gone(self, name: str) -> None:
+        self.tables.pop(name, None)
+        for news in self._news.values():
+            news[name] = False
+
+
+class Engine:
+    """All tables of one warehouse. Those with a log are opened at the start, and any other when it is first used.
+
+    Any task on the event loop may call it. Opening, creating and dropping a table happen under the lock of its name.
+    A table that closes itself for lack of use stays here, so that its handle, counters and ownership last. That costs
+    little more than the memory of its schema.
     """
 
     def __init__(self, shared: Shared, catalog: Catalog, tasks: TaskGroup, logged: list[str]) -> None:
+        """`logged` are the tables that have a log in the state directory."""
         self.settings = shared.settings
         self.runtime = shared.runtime
         self.budget = shared.budget
         self.state_id = shared.logs.id
+        self.is_listed = False
+        """Whether `list_tables` has succeeded in this run. Until then `known_tables` lacks those that nobody used."""
         self.left_uncommitted: list[str] = []
         """The tables whose last commit failed at the stop."""
         self._shared = shared
         self._logs = shared.logs
         self._catalog = catalog
         self._tasks = tasks
-        self._known: dict[str, RunningTable] = {}
-        self._handles: dict[str, Table] = {}
-        self._unopened: dict[str, str] = {}
+        self._tables: dict[str, Table] = {}
+        self._stranded_logs: dict[str, str] = {}
+        """For each table whose log can be neither replayed nor set aside yet, the reason. Rows may wait in it."""
         self._roster = Roster()
         self._locks: WeakValueDictionary[str, anyio.Lock] = WeakValueDictionary()
         self._recovered = anyio.Event()
         self._is_stopping = False
-        shared.budget.buffers.on_pressure = self._relieve
-        shared.logs.space.on_pressure = self._relieve
+        shared.budget.buffers.on_pressure = self._commit_early
+        shared.logs.space.on_pressure = self._commit_early
         tasks.start_soon(self._recover, logged)
         tasks.start_soon(self._prune_history)
 
-    @property
-    def is_recovered(self) -> bool:
-        return self._recovered.is_set()
+    # Opening, creating and dropping tables.
 
-    @property
-    def log_stalls(self) -> int:
-        return self._logs.space.stalls
-
-    async def recovered(self) -> None:
-        """Wait until every table with a log has been replayed and committed, or has failed to be."""
-        await self._recovered.wait()
-
-    def problems(self) -> dict[str, str]:
-        found = {running.name: reporting.problem(running) for running in self._open_tables()}
-        return self._unopened | {name: problem for name, problem in found.items() if problem}
-
-    def report_slow_client(self, table: str, problem: str) -> None:
-        if running := self._find(table):
-            running.monitor.report(Part.CLIENT, problem, BRIEFLY_S)
-
-    def statistics(self) -> list[TableStatistics]:
-        return [reporting.statistics(running) for running in self._open_tables()]
-
-    async def describe_if_open(self, name: str) -> dict[str, Any] | None:
-        """A description from memory. It does not count as a use, so it neither opens a table nor keeps one open."""
-        running = self._find(name)
-        if running is None or isinstance(running.state.lifecycle, Closed):
-            return None
-        return await reporting.describe(running)
-
-    @property
-    def is_listed(self) -> bool:
-        """Whether `list_tables` has succeeded in this run. Until then `known_tables` lacks those that nobody used."""
-        return self._roster.is_listed
-
-    def known_tables(self) -> list[KnownTable]:
-        """Open or not, without a request to storage. What others have made or dropped shows after `list_tables`."""
-        written = {name: running.monitor.counters.rows_written for name, running in self._known.items()}
-        unreadable = self._roster.unreadable
-        return [KnownTable(name, written.get(name, 0), unreadable.get(name)) for name in sorted(self._roster.names)]
-
-    def _open_tables(self) -> list[RunningTable]:
-        return [
-            running for _, running in sorted(self._known.items()) if not isinstance(running.state.lifecycle, Closed)
-        ]
+    async def table(self, name: str) -> Table:
+        table = self._find(name)
+        if table is None or table.running.is_closed:
+            name = full_name(name)
+            async with self._lock(name):
+                table = await self._open(name)
+        return table
 
     async def list_tables(self) -> list[str]:
-        return sorted(await self._roster.relist(self._catalog.names))
+        names = await self._roster.relist(self._catalog.names)
+        self.is_listed = True
+        return sorted(names)
 
     async def create_table(self, name: str, definition: TableDefinition) -> bool:
-        """Whether the table is new. One that exists must be as the definition says."""
+        """Returns whether the table is new. One that exists must be as the definition says."""
         name = full_name(name)
         async with self._lock(name):
             created = await self._catalog.create(name, definition)
             self._roster.note_present(name)
-            if created and name in self._known:
-                await self._known[name].abort(Dropped(by_another=True))
+            if created and name in self._tables:  # Another process must have dropped the table that we have open.
+                await self._tables[name].running.abort(Dropped(by_another=True))
             return created
-
-    async def table(self, name: str) -> Table:
-        running = self._find(name)
-        if running is None or isinstance(running.state.lifecycle, Closed):
-            name = full_name(name)
-            async with self._lock(name):
-                running = await self._open(name)
-        return self._handles[running.name]
 
     async def drop_table(self, name: str) -> None:
         name = full_name(name)
         async with self._lock(name):
-            running = await self._droppable(name)
+            table = await self._open_to_drop(name)
             try:
-                await self._drop(name, running)
+                await self._drop(name, table)
             except BaseException:
-                # Opening it either finishes the drop or brings the table back, whichever the marker says.
+                # If the drop's marker is in storage, opening the table finishes the drop. If not, it serves again.
                 self._tasks.start_soon(self._keep_opening, name)
                 raise
 
-    async def _drop(self, name: str, running: RunningTable | None) -> None:
+    async def _open_to_drop(self, name: str) -> Table | None:
+        """Refuse a table that another daemon owns. One that cannot be read may be dropped unopened."""
+        try:
+            table = await self._open(name)
+        except (UnsupportedError, CorruptionError) as error:
+            log.warning("dropping a table that cannot be read: %s", error)
+            return None
+        await table.describe()  # This has the watcher find out who owns the table, unless the table is failing.
+        check_free(table.running.ownership, name)
+        return table
+
+    async def _drop(self, name: str, table: Table | None) -> None:
         await self._logs.note_drop(name)
         with anyio.CancelScope(shield=True):
-            # The table stops first, so that no commit can bring back a part of it. Its log stays until the marker.
-            if running:
-                await running.abort(Dropped(by_another=False))
+            # The table stops first, so that no commit can bring back a part of it. Its log is kept until `begin_drop`
+            # has put the marker in storage, since the drop may fail before that.
+            if table:
+                await table.running.abort(Dropped(by_another=False))
             await self._catalog.begin_drop(name)
             self._roster.note_gone(name)
-            self._unopened.pop(name, None)
+            self._stranded_logs.pop(name, None)
             await self._logs.remove(name)
         await self._catalog.finish_drop(name)
         await self._logs.finish_drop(name)
 
-    async def _droppable(self, name: str) -> RunningTable | None:
-        try:
-            running = await self._open(name)
-        except (UnsupportedError, CorruptionError) as error:
-            log.warning("dropping a table that cannot be read: %s", error)
-            return None
-        await self._handles[name].describe()  # This has the watcher look at who owns the table, unless it is failing.
-        check_free(running.state.ownership, name)
-        return running
-
-    def _find(self, name: str) -> RunningTable | None:
-        return self._known.get(name) or self._known.get(f"default.{name}")
+    def _find(self, name: str) -> Table | None:
+        return self._tables.get(name) or self._tables.get(f"default.{name}")
 
     def _lock(self, name: str) -> anyio.Lock:
         return self._locks.setdefault(name, anyio.Lock(fast_acquire=True))
 
-    async def _open(self, name: str) -> RunningTable:
-        running = self._known.get(name)
-        if running and isinstance(running.state.lifecycle, Closed):
-            with suppress(NotFoundError):  # It was dropped while it was closed, and the name may be a new table's.
-                await self._handles[name].describe()
-        if name not in self._known:
+    async def _open(self, name: str) -> Table:
+        """The caller holds the lock of the name."""
+        table = self._tables.get(name)
+        if table and table.running.is_closed:
+            # This wakes the table. If it was dropped while it was closed it ends, and the name may be a new table's.
+            with suppress(NotFoundError):
+                await table.describe()
+        if name not in self._tables:
             versions = await self._load(name)
             if self._is_stopping:
                 raise UnavailableError("the daemon is stopping")
-            self._known[name] = RunningTable(versions, self._shared, self._tasks, self._forget)
-            self._handles[name] = Table(self._known[name])
-        return self._known[name]
+            self._tables[name] = Table(RunningTable(versions, self._shared, self._tasks, self._forget))
+        return self._tables[name]
 
     async def _load(self, name: str) -> VersionSet:
         try:
@@ -239,18 +238,27 @@ class Engine:
             self._roster.note_gone(name)
             raise
         except RtdError as error:
-            # While storage is down, a misspelt name fails just as a table does.
-            if name in self._roster.names or not isinstance(error, UnavailableError):
-                self._roster.note_unreadable(name, str(error))
+            # While storage is down a misspelt name fails just as a table does, so it must not join the roster then.
+            if name in self._roster.tables or not isinstance(error, UnavailableError):
+                self._roster.note_present(name, unreadable=str(error))
             raise
         self._roster.note_present(name)
         return versions
 
     def _forget(self, running: RunningTable) -> None:
-        del self._known[running.name]
-        del self._handles[running.name]
-        if running.state.lifecycle == Dropped(by_another=True) and not self._is_stopping:
-            self._tasks.start_soon(self._keep_opening, running.name)
+        del self._tables[running.name]
+        if running.lifecycle == Dropped(by_another=True) and not self._is_stopping:
+            self._tasks.start_soon(self._keep_opening, running.name)  # This sets the table's log aside.
+
+    # Starting and stopping.
+
+    @property
+    def is_recovered(self) -> bool:
+        return self._recovered.is_set()
+
+    async def recovered(self) -> None:
+        """Wait until every table with a log has been replayed and committed, or has failed to be."""
+        await self._recovered.wait()
 
     async def _recover(self, names: list[str]) -> None:
         async def recover(name: str) -> None:
@@ -267,49 +275,83 @@ class Engine:
 
     async def _open_logged(self, name: str) -> bool:
         """Open a table that has a log here, or set the log aside if the table is gone. Returns whether it could."""
+        table = None
         try:
             async with self._lock(name):
                 try:
-                    running = await self._open(name)
+                    table = await self._open(name)
                 except NotFoundError:
                     for log_name in await self._logs.names(name):
                         await self._logs.set_aside(log_name, "the warehouse has no such table")
-                    running = None
         except Exception as error:
             is_expected = isinstance(error, RtdError | OSError)
             log.error("cannot open table %s, which has a log here: %s", name, error, exc_info=not is_expected)
-            self._unopened[name] = str(error)
+            self._stranded_logs[name] = str(error)
             return False
-        self._unopened.pop(name, None)
-        if running:
-            await _until_recovered(running)
+        self._stranded_logs.pop(name, None)
+        if table:
+            await _until_recovered(table.running)
         return True
+
+    async def stop(self) -> None:
+        """Commit and release all tables, side by side."""
+        self._is_stopping = True
+        tables = [table.running for table in self._tables.values()]
+        clean = await map_concurrently(RunningTable.stop, tables, len(tables))
+        self.left_uncommitted += [table.name for table, is_clean in zip(tables, clean, strict=True) if not is_clean]
+
+    # Freeing memory and log space.
+
+    def _commit_early(self) -> None:
+        for table in self._tables.values():
+            if (session := table.running.session) and session.stages:
+                session.stages.committer.note_pressure()
 
     async def _prune_history(self) -> None:
         while True:
             await self._logs.space.prune()
             await anyio.sleep(_PRUNE_INTERVAL_S)
 
-    def _relieve(self) -> None:
-        for running in self._known.values():
-            if (session := running.state.session) and session.stages:
-                session.stages.committer.note_pressure()
+    # Reporting. None of this asks storage, opens a table or keeps one open.
 
-    async def stop(self) -> None:
-        self._is_stopping = True
-        tables = list(self._known.values())
-        clean = await map_concurrently(RunningTable.stop, tables, len(tables))
-        self.left_uncommitted += [table.name for table, is_clean in zip(tables, clean, strict=True) if not is_clean]
+    @property
+    def log_stalls(self) -> int:
+        return self._logs.space.stalls
+
+    def problems(self) -> dict[str, str]:
+        found = {running.name: reporting.problem(running) for running in self._open_tables()}
+        return self._stranded_logs | {name: problem for name, problem in found.items() if problem}
+
+    def report_slow_client(self, table: str, problem: str) -> None:
+        if found := self._find(table):
+            found.running.monitor.report(Component.CLIENT, problem, BRIEFLY_S)
+
+    def statistics(self) -> list[reporting.TableStatistics]:
+        return [reporting.statistics(running) for running in self._open_tables()]
+
+    async def describe_if_open(self, name: str) -> dict[str, Any] | None:
+        table = self._find(name)
+        return None if table is None or table.running.is_closed else await reporting.describe(table.running)
+
+    def known_tables(self) -> list[reporting.KnownTable]:
+        """All tables, open or not. What others have made or dropped shows only after `list_tables`."""
+        written = {name: table.running.monitor.counters.rows_written for name, table in self._tables.items()}
+        roster = self._roster.tables
+        return [reporting.KnownTable(name, written.get(name, 0), roster[name]) for name in sorted(roster)]
+
+    def _open_tables(self) -> list[RunningTable]:
+        return [table.running for _, table in sorted(self._tables.items()) if not table.running.is_closed]
 
 
 async def _until_recovered(running: RunningTable) -> None:
-    """Wait until a table is served under a tenure of this run, or has a problem: its commit would try for ever."""
+    """Wait until a table is served under a tenure of this run.
+
+    Its first commit waits out any outage, so a problem of the table or a fault of its storage ends the wait too.
+    """
 
     def is_under_way() -> bool:
-        state = running.state
-        session = state.session
-        is_claiming = session and session.stages and isinstance(state.ownership, Inherited)
-        return bool(is_claiming or isinstance(state.lifecycle, Recovering)) and not running.monitor.problems()
+        is_claiming = running.session and running.session.stages and isinstance(running.ownership, Inherited)
+        return bool(is_claiming or isinstance(running.lifecycle, Recovering)) and not running.monitor.problems()
 
     while True:
         with anyio.move_on_after(_STUCK_S):

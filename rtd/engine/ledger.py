@@ -1,4 +1,7 @@
-"""How far each producer and source has got. Every commit records this as of its cut."""
+"""How far each producer and each source has got, so that a retry is recognised and a source can resume.
+
+Each log record carries what its writes add to this, and each commit stores all of it in the snapshot's properties.
+"""
 
 import json
 import re
@@ -6,11 +9,11 @@ from collections.abc import Mapping
 
 from rtd.errors import CorruptionError
 from rtd.format.offsets import CLIENTS_PROPERTY
-from rtd.wal import LastWrite, Record
+from rtd.wal import LastWrite, LogRecord
 
 PRODUCER_IDLE_S = 7 * 86400
 PRODUCERS_MAX = 4096
-# A client retries for a minute or so. Only this many of them are kept for longer than it could still matter.
+# A client retries for a minute or so. So invented producers are forgotten after an idle hour, but for the latest few.
 _LASTING_CLIENTS_MAX = 256
 _CLIENT_IDLE_S = 3600
 
@@ -23,7 +26,10 @@ _INVENTED = re.compile(r"[0-9a-f]{32}")
 
 
 class Ledger:
-    """Only the write pipeline adds to it, as it publishes a record. Each mapping has the longest idle producer first.
+    """The last write of each producer, and the position of each source, as of the watermark.
+
+    Only the pipeline adds to it, as it publishes a record, and only whoever commits has it forget idle producers. Both
+    mappings of producers are in order of their last write, so the first entry is the one to forget when one is full.
 
     A client invents a producer of 32 hex digits for its own retries. Those are counted apart, so that short-lived
     clients never push out a producer that somebody has named, and are stored apart, so that snapshots stay small.
@@ -48,7 +54,7 @@ class Ledger:
         """No named producer that wrote at or after this offset has been forgotten to make room for others."""
         return next(iter(self._named.values())).end if len(self._named) >= PRODUCERS_MAX else 0
 
-    def note(self, record: Record) -> None:
+    def note(self, record: LogRecord) -> None:
         for name, last in record.producers.items():
             self._remember(name, last)
         self.positions.update(record.positions)
@@ -76,11 +82,12 @@ class Ledger:
 
 
 def _recent(producers: Mapping[str, LastWrite], now_ms: int, idle_s: float) -> dict[str, LastWrite]:
-    """A write that is dated in the future, or long overdue to be forgotten, counts from now.
+    """The producers that have written within `idle_s`.
 
-    Either its clock or ours may be wrong, and to remember a producer for too long does no harm.
+    A write that is dated in the future, or is long overdue to be forgotten, counts from now. Either its clock or ours
+    may be wrong, and to remember a producer for too long does no harm.
     """
-    plausible = range(now_ms - 2000 * PRODUCER_IDLE_S, now_ms + 1)
+    plausible = range(now_ms - 2 * 1000 * PRODUCER_IDLE_S, now_ms + 1)
     return {
         name: last if last.time_ms in plausible else last._replace(time_ms=now_ms)
         for name, last in producers.items()

@@ -1,4 +1,4 @@
-"""Joining the small lookups that arrive together, from whichever connections, so that they share one view."""
+"""Batching the small lookups that arrive together, from whichever connections, so that they share one view."""
 
 import asyncio
 from collections.abc import AsyncGenerator, Callable
@@ -19,27 +19,28 @@ from rtd.units import MIB
 Find = Callable[[pa.RecordBatch], AsyncGenerator[pa.RecordBatch, None]]
 
 _KEYS_MAX = 8
-"""A lookup of more keys gains little from company."""
+"""A lookup of more keys gains little from being batched."""
 _JOINED_KEYS_MAX = 128
 _JOINED_BYTES_MAX = MIB
 
 
-class _Call(NamedTuple):
+class _Lookup(NamedTuple):
     keys: pa.RecordBatch
     reply: Reply[pa.RecordBatch | None]
 
 
-class JoinedLookups:
-    """The first lookup in a turn of the event loop goes alone and at once. The next leads a group, for one turn.
+class LookupBatcher:
+    """Batches the lookups of one table. It has no task of its own, and any task on the event loop may call it.
 
-    The leader looks up everyone's keys in its own task, and hands each call its rows. If that fails in any way, or
-    finds too much, each call goes alone after all, and so gets a result or an error of its own.
+    The first lookup in a turn of the event loop goes alone and at once. The next becomes the leader of a group, which
+    others may join for one turn. The leader then looks up everyone's keys, and hands each call its rows. If that fails
+    in any way, or finds too much, each call goes alone after all, and so gets a result or an error of its own.
     """
 
     def __init__(self, find: Find) -> None:
         self._find = find
         self._is_busy_turn = False
-        self._group: list[_Call] | None = None
+        self._group: list[_Lookup] | None = None
         self._group_keys = 0
 
     def is_first_in_turn(self) -> bool:
@@ -57,29 +58,30 @@ class JoinedLookups:
         if keys.num_rows > _KEYS_MAX:
             await asyncio.sleep(0)  # Cached keys wait for nothing, so a loop of such lookups would starve other tasks.
             return None
-        call = _Call(conform_keys(keys, schema), Reply())
+        call = _Lookup(conform_keys(keys, schema), Reply())
         if self._group is not None and self._group_keys + keys.num_rows <= _JOINED_KEYS_MAX:
             self._group.append(call)
             self._group_keys += keys.num_rows
             return await call.reply.wait()
-        group = self._group = [call]
+        group = [call]
+        self._group = group
         self._group_keys = keys.num_rows
         try:
             await asyncio.sleep(0)
-            self._shut(group)
+            self._stop_gathering(group)
             if len(group) > 1:
                 await self._answer(group)
         finally:
-            self._shut(group)
+            self._stop_gathering(group)
             for member in group:
-                member.reply.succeed(None)
+                member.reply.succeed(None)  # Those that have no rows by now go alone.
         return await call.reply.wait()
 
-    def _shut(self, group: list[_Call]) -> None:
+    def _stop_gathering(self, group: list[_Lookup]) -> None:
         if self._group is group:
             self._group = None
 
-    async def _answer(self, group: list[_Call]) -> None:
+    async def _answer(self, group: list[_Lookup]) -> None:
         names = group[0].keys.schema.names
         if any(call.keys.schema.types != group[0].keys.schema.types for call in group):
             return  # The table was altered in between.

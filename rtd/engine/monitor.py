@@ -1,4 +1,4 @@
-"""What a table's tasks tell the outside: counts, problems, and that something has moved."""
+"""What a table's tasks tell the outside: their counters, their problems, and that the table has changed."""
 
 import math
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ import anyio
 from rtd.tasks import Signal
 
 BRIEFLY_S = 60.0
-"""How long a problem shows that is over, and that nothing will try again."""
+"""How long to show a problem that no later success will clear, because nothing will be tried again."""
 
 
 @dataclass
@@ -22,8 +22,8 @@ class Counters:
     restarts: int = 0
 
 
-class Part(Enum):
-    """Where a problem lies, the gravest first."""
+class Component(Enum):
+    """The work that a problem concerns. Problems are shown in this order, the gravest first."""
 
     TABLE = auto()
     LOG = auto()
@@ -38,28 +38,28 @@ class Part(Enum):
 
 
 class Monitor:
-    """It lasts through a table's restarts, and any task may report here.
+    """The health of one table. It lasts through the table's restarts, and any task on the event loop may report here.
 
-    No row's fate depends on it, but some timing does. A table with a problem is not closed, and holds up readiness no
-    longer. A rise in `counters.commits` resets the back-off, and the first uncommitted row wakes the watcher.
+    No row's fate depends on it, but some timing does. A table with a problem is not closed, and the engine's start does
+    not wait for it. A rise in `counters.commits` resets the back-off, and the first uncommitted row wakes the watcher.
     """
 
     def __init__(self) -> None:
         self.counters = Counters()
         self.changed = Signal()
-        """The state, the watermark or what is known of storage has changed."""
+        """Notified when the lifecycle or the watermark has changed, or a poll of storage has finished."""
         self.uncommitted_since: float | None = None
         """When the oldest row that is not committed was acknowledged, by the event loop's clock."""
-        self._problems: dict[Part, tuple[str, float]] = {}
+        self._problems: dict[Component, tuple[str, float]] = {}
 
-    def report(self, part: Part, problem: str, for_s: float = math.inf) -> None:
-        """Show a problem until it is cleared. One that nothing will try again shows only for a while."""
-        self._problems[part] = problem, anyio.current_time() + for_s
+    def report(self, component: Component, problem: str, for_s: float = math.inf) -> None:
+        """Show a problem until it is cleared or `for_s` is over. It replaces the component's last one."""
+        self._problems[component] = problem, anyio.current_time() + for_s
 
-    def clear(self, part: Part) -> None:
-        self._problems.pop(part, None)
+    def clear(self, component: Component) -> None:
+        self._problems.pop(component, None)
 
     def problems(self) -> list[str]:
         now = anyio.current_time() if self._problems else 0
-        shown = (self._problems[part] for part in Part if part in self._problems)
+        shown = (self._problems[component] for component in Component if component in self._problems)
         return [problem for problem, until in shown if now < until]

@@ -1,11 +1,12 @@
-"""Who may write a table. Storage decides: a claim and a release are each a snapshot.
+"""Which daemon may write a table. Storage decides, since a claim and a release are each a snapshot.
 
-A *tenure* is one run of one daemon as a table's owner. Its log is made, under that name, before the claim. So a state
-directory may go on with a table exactly if it has the log that the latest snapshot names. Each restart claims a new
-tenure, which turns away any copy of the directory.
+A *tenure* is one run of one daemon as a table's owner, and its name serves as the fencing token of that daemon's
+commits. The daemon makes a log under that name before it claims the table. So a state directory may go on with a table
+exactly if it has the log that the latest snapshot names. Each start of a daemon claims a new tenure, which fences out
+any copy of the directory.
 
-A tenure's name is its epoch and a *claimant*: a random id that a running table makes up. By that the table knows a
-claim of its own, even one whose reply was lost. Taking a new id gives the tenure up.
+The name is an epoch, which rises with each claim, and a *claimant*, which is a random id that a running table makes up.
+By that id the table knows a claim of its own, even one whose reply was lost. Taking a new id gives the tenure up.
 """
 
 import logging
@@ -14,7 +15,7 @@ from dataclasses import dataclass
 from rtd.errors import ConflictError, UnsupportedError
 from rtd.lake.expiry import hold_snapshots_from
 from rtd.lake.version import FLOOR_PROPERTY, OWNER_NAME_PROPERTY, TENURE_PROPERTY, Edit
-from rtd.lake.versions import CommitPolicy, VersionSet
+from rtd.lake.versions import VersionSet
 from rtd.wal import DiskFullError, LogName, Logs
 
 logger = logging.getLogger(__name__)
@@ -29,12 +30,15 @@ _EPOCH_PROPERTY = "rtd.epoch"
 class Unowned:
     """The first daemon to write will own the table."""
 
+    log: None = None
+
 
 @dataclass(frozen=True)
 class Foreign:
     """Another daemon owns the table, or one whose state directory is lost."""
 
     owner: str | None
+    log: None = None
 
 
 @dataclass(frozen=True)
@@ -46,23 +50,16 @@ class Inherited:
 
 @dataclass(frozen=True)
 class Owned:
+    """The latest snapshot names the tenure of this run."""
+
     log: LogName
 
 
 Ownership = Unowned | Foreign | Inherited | Owned
 
 
-def log_of(ownership: Ownership) -> LogName | None:
-    return ownership.log if isinstance(ownership, Inherited | Owned) else None
-
-
-def policy_of(ownership: Ownership) -> CommitPolicy:
-    """A daemon takes in the commits of others by replaying its log on top of them, and never by rebasing."""
-    log = log_of(ownership)
-    return CommitPolicy(log.tenure if log else None, rebases=False)
-
-
 def check_free(ownership: Ownership, table: str) -> None:
+    """Refuse a table that another daemon owns."""
     if isinstance(ownership, Foreign):
         raise ConflictError(
             f"table {table} is owned by the daemon at {ownership.owner}; "
@@ -82,7 +79,7 @@ def check_writable(versions: VersionSet) -> None:
 
 
 async def resume(versions: VersionSet, logs: Logs, claimant: str) -> Ownership:
-    """What the latest snapshot and the state directory say together. Every other log of this name is set aside."""
+    """Get the ownership from the latest snapshot and the state directory, and set the table's other logs aside."""
     properties = versions.version.properties
     tenure = properties.get(TENURE_PROPERTY)
     owner = properties.get(OWNER_NAME_PROPERTY)
@@ -101,7 +98,7 @@ async def resume(versions: VersionSet, logs: Logs, claimant: str) -> Ownership:
 
 
 async def _set_aside_if_possible(logs: Logs, name: LogName, reason: str) -> None:
-    """For a log that no snapshot can name again. On a full disk it may wait for a later session."""
+    """No snapshot can name this log again, so on a full disk it is safe to leave it for a later session."""
     try:
         await logs.set_aside(name, reason)
     except DiskFullError as error:

@@ -12,12 +12,16 @@ _SMALL_COMMIT_S = 0.025
 
 
 class Pacer:
-    """All tables of an engine share one. Any task on the event loop may call it."""
+    """Keeps the commits, claims and chores of many tables from beginning all at once.
+
+    All tables of an engine share one, and any task on the event loop may call it.
+    """
 
     def __init__(self) -> None:
         self._background = anyio.Lock(fast_acquire=True)
         self._awaited = anyio.Lock(fast_acquire=True)
         self._deadlines = OrderedDict[str, float]()
+        """When the commit interval of each table with uncommitted rows ends, the earliest first."""
 
     async def wait_for_turn(self, *, is_awaited: bool = False) -> None:
         """Let jobs begin some turns of the event loop apart, so that hundreds at once cannot swamp it.

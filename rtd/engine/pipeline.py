@@ -1,7 +1,12 @@
-"""The way of a write: check, sequence, sync, and publish.
+"""The write pipeline, which takes writes through the log by group commit.
 
-The stages overlap. While one group of writes is being synced, the next is checked, and the bucket tasks take the rows
-of earlier ones. A group is whatever has come in by the time that the log is free, so a lone write waits for nothing.
+1. Check. `submit` checks the rows of the small writes whose callers have left that to it.
+2. Sequence. When the log is free, the waiting writes become one group. Each is a duplicate, or gets its offsets.
+3. Sync. The group is appended to the log as one record, with one fsync.
+4. Publish. The record's rows become readable, the watermark moves past them, and the writes are acknowledged.
+
+The steps overlap. While one group is being synced, the next is checked, and the bucket tasks take the rows of earlier
+ones. No timer closes a group, so a lone write waits for nothing.
 """
 
 import itertools
@@ -13,15 +18,15 @@ import pyarrow as pa
 
 from rtd.engine.commands import OffsetMovedError, Unchecked, Write, WriteResult
 from rtd.engine.ledger import Ledger
-from rtd.engine.monitor import Monitor, Part
-from rtd.engine.shared import Shared
+from rtd.engine.monitor import Component, Monitor
+from rtd.engine.settings import Shared
 from rtd.errors import InvalidInputError, UnavailableError
 from rtd.realtime import RealtimeContext, RealtimeWriter
 from rtd.rows.batches import SYSTEM_BYTES_PER_ROW
 from rtd.rows.changes import Changes
 from rtd.tasks import Signal
 from rtd.units import MIB
-from rtd.wal import DiskFullError, LastWrite, Log, Record
+from rtd.wal import DiskFullError, LastWrite, Log, LogRecord
 
 _GROUP_BYTES_MAX = 4 * MIB
 _REQUEST_OVERHEAD = 512
@@ -33,7 +38,7 @@ def overhead_of(rows: pa.RecordBatch) -> int:
 
 
 class Pipeline:
-    """The table's owner submits writes, and the pipeline's one task takes them through the log, in order.
+    """The dispatcher submits writes, and the pipeline's one task takes them through the log, in order.
 
     Only `publish` moves the watermark and adds to the ledger. Recovery calls it before the task starts, and after that
     only the task does. `on_progress` is called once rows have been published, or have found the disk full.
@@ -57,7 +62,7 @@ class Pipeline:
         self._writer = writer
         self._log = log
         self._runtime = shared.runtime
-        self._losses = shared.logs.losses(log.name.table)
+        self._set_aside_count = shared.logs.set_aside_count(log.name.table)
         self._monitor = monitor
         self._on_progress = on_progress
         self._waiting: deque[Write] = deque()
@@ -66,13 +71,13 @@ class Pipeline:
         self._drained = Signal()
 
     def submit(self, writes: Sequence[Write]) -> None:
-        """Check those of the writes that their callers have not, and queue them all for the log."""
+        """Check the writes that are still unchecked, and queue all that pass for the log."""
         for _, alike in itertools.groupby(writes, _form):
-            self._check(list(alike))
+            self._check_and_queue(list(alike))
         self._arrived.notify()
 
-    def _check(self, writes: list[Write]) -> None:
-        """Rows in the table's own types have one reading, so checking them together changes none of their values."""
+    def _check_and_queue(self, writes: list[Write]) -> None:
+        """Unchecked rows need no cast, so checking them together changes none of their values."""
         batches = [write.changes.rows for write in writes if isinstance(write.changes, Unchecked)]
         if batches:
             try:
@@ -81,9 +86,9 @@ class Pipeline:
                 if len(writes) == 1 or not isinstance(error, InvalidInputError):
                     for write in writes:
                         write.fail(error)
-                else:  # Each write gets its own answer, in terms of its own rows.
-                    self._check(writes[: len(writes) // 2])
-                    self._check(writes[len(writes) // 2 :])
+                else:  # Halving finds the bad write, which then fails alone, in terms of its own rows.
+                    self._check_and_queue(writes[: len(writes) // 2])
+                    self._check_and_queue(writes[len(writes) // 2 :])
                 return
             first_row = 0
             for write in writes:
@@ -91,21 +96,6 @@ class Pipeline:
                 write.first_row = first_row
                 first_row += write.rows
         self._waiting += writes
-
-    @property
-    def is_idle(self) -> bool:
-        return not self._waiting and not self._is_syncing
-
-    async def drain(self) -> None:
-        """Wait until every write that has been submitted is answered."""
-        while not self.is_idle:
-            await self._drained.wait()
-
-    def take_back(self) -> list[Write]:
-        """The writes that have not reached the log, once the task has ended."""
-        writes = list(self._waiting)
-        self._waiting.clear()
-        return writes
 
     async def run(self) -> None:
         while True:
@@ -115,21 +105,26 @@ class Pipeline:
             self._is_syncing = True
             # A restart lets the group finish, so that no write is left in doubt.
             with anyio.CancelScope(shield=True):
-                group = _Group(self._waiting, self.ledger, self.watermark, self._runtime.steady_ms(), self._losses)
-                await self._log_group(group)
+                group = _WriteGroup(self.ledger, self.watermark, self._runtime.steady_ms(), self._set_aside_count)
+                group.fill_from(self._waiting)
+                await self._sync_and_acknowledge(group)
             self._is_syncing = False
             if self._waiting:
                 await anyio.lowlevel.checkpoint()
 
-    async def _log_group(self, group: "_Group") -> None:
+    async def _sync_and_acknowledge(self, group: "_WriteGroup") -> None:
         try:
-            if group.has_record:
-                record = await self._runtime.compute(group.record, group.bytes_to_join)
+            if group.slices:  # A group of duplicates alone has nothing to log.
+                # Joining is a plain copy, and far quicker than the work by which the runtime judges sizes.
+                record = await self._runtime.compute(group.record, group.size // 8 if len(group.slices) > 1 else 0)
                 await self._log.append(record, self._context.schema)
                 self.publish(record)
-                self._note_disk(None)
+                self.is_disk_full = False
+                self._monitor.clear(Component.LOG)
         except DiskFullError as error:
-            self._note_disk(error)
+            self.is_disk_full = True
+            self._monitor.report(Component.LOG, str(error))
+            self._on_progress()
             group.fail(error)
             return
         except BaseException as error:
@@ -145,7 +140,7 @@ class Pipeline:
                 counters.rows_written += result.rows
             write.succeed(result)
 
-    def publish(self, record: Record) -> None:
+    def publish(self, record: LogRecord) -> None:
         """Make a durable record's rows readable."""
         # A context that has ended serves no reader, and its successor replays the record before it serves any.
         if not self._context.has_ended:
@@ -155,86 +150,95 @@ class Pipeline:
         self._on_progress()
         self._monitor.changed.notify()
 
-    def _note_disk(self, error: DiskFullError | None) -> None:
-        self.is_disk_full = error is not None
-        if error:
-            self._monitor.report(Part.LOG, str(error))
-            self._on_progress()
-        else:
-            self._monitor.clear(Part.LOG)
+    @property
+    def is_idle(self) -> bool:
+        return not self._waiting and not self._is_syncing
+
+    async def drain(self) -> None:
+        """Wait until every write that has been submitted is answered."""
+        while not self.is_idle:
+            await self._drained.wait()
+
+    def take_unlogged(self) -> list[Write]:
+        """Take out the writes that have not reached the log, once the task has ended."""
+        writes = list(self._waiting)
+        self._waiting.clear()
+        return writes
 
 
 def _form(write: Write) -> int | None:
+    """A key that is the same for writes that can be checked together."""
     return id(write.changes.form) if isinstance(write.changes, Unchecked) else None
 
 
-class _Group:
-    """Writes that are logged as one record and answered together. So a duplicate never overtakes its original."""
+class _WriteGroup:
+    """Writes that are logged as one record, from `offset` on. The pipeline's task fills it, and then only reads it.
 
-    def __init__(self, waiting: deque[Write], ledger: Ledger, offset: int, now_ms: int, losses: int) -> None:
-        self._losses = losses
+    They are answered together, so a duplicate is never acknowledged before its original is durable.
+    """
+
+    def __init__(self, ledger: Ledger, offset: int, now_ms: int, set_aside_count: int) -> None:
         self.results: list[tuple[Write, WriteResult]] = []
-        self._size = 0
+        self.slices: list[tuple[Changes, int, int]] = []
+        """The rows of the accepted writes: checked changes, the first row to take, and the row at which to stop."""
+        self.size = 0
+        self._ledger = ledger
+        self._now_ms = now_ms
+        self._set_aside_count = set_aside_count
         self._start = offset
         self._end = offset
-        self._parts: list[tuple[Changes, int, int]] = []
-        """The rows of the accepted writes, each as checked changes with a first and an end row."""
         self._producers: dict[str, LastWrite] = {}
         self._positions: dict[str, str] = {}
-        while waiting and (not self._size or self._size + waiting[0].reservation.size <= _GROUP_BYTES_MAX):
+
+    def fill_from(self, waiting: deque[Write]) -> None:
+        """Take writes out of the queue, as many as fit and at least one, and work out the result of each."""
+        while waiting and (not self.size or self.size + waiting[0].reservation.size <= _GROUP_BYTES_MAX):
             write = waiting.popleft()
-            if write.reply.is_given:  # Its time ran out.
+            if write.reply.is_given:  # Its caller's time ran out.
                 write.reservation.release()
-            elif duplicate := self._duplicate(write, ledger):
+            elif duplicate := self._duplicate(write):
                 self.results.append((write, duplicate))
             elif write.if_offset not in (None, self._end):
                 write.fail(OffsetMovedError(f"the table's rows end at {self._end}, and no longer at {write.if_offset}"))
             else:
-                self.results.append((write, self._accept(write, now_ms)))
+                self.results.append((write, self._accept(write)))
 
-    def _duplicate(self, write: Write, ledger: Ledger) -> WriteResult | None:
+    def _duplicate(self, write: Write) -> WriteResult | None:
+        """The result of a write that repeats an earlier one. Only the rows of a producer's latest write are known."""
         if write.sequences is None:
             return None
         producer, first, last = write.sequences
-        latest = self._producers.get(producer) or ledger.last_write(producer)
+        latest = self._producers.get(producer) or self._ledger.last_write(producer)
         if latest is None or first > latest.sequence:
             return None
-        return WriteResult(latest.rows if last == latest.sequence else 0, latest.end, True, self._losses)
+        return WriteResult(latest.rows if last == latest.sequence else 0, latest.end, True, self._set_aside_count)
 
-    def _accept(self, write: Write, now_ms: int) -> WriteResult:
+    def _accept(self, write: Write) -> WriteResult:
         changes = write.changes
         assert isinstance(changes, Changes)
         first_row = write.first_row
-        if self._parts and self._parts[-1][0] is changes and self._parts[-1][2] == first_row:
-            first_row = self._parts.pop()[1]
-        self._parts.append((changes, first_row, write.first_row + write.rows))
+        # Writes that were checked together lie side by side, so one slice can grow to cover them all.
+        if self.slices and self.slices[-1][0] is changes and self.slices[-1][2] == first_row:
+            first_row = self.slices.pop()[1]
+        self.slices.append((changes, first_row, write.first_row + write.rows))
         self._end += write.rows
-        self._size += write.reservation.size
-        if write.sequences:
-            self._producers[write.sequences.producer] = LastWrite(write.sequences.last, write.rows, self._end, now_ms)
+        self.size += write.reservation.size
+        if sequences := write.sequences:
+            self._producers[sequences.producer] = LastWrite(sequences.last, write.rows, self._end, self._now_ms)
         if write.position:
             self._positions[write.position[0]] = write.position[1]
-        return WriteResult(write.rows, self._end, False, self._losses)
+        return WriteResult(write.rows, self._end, False, self._set_aside_count)
 
-    @property
-    def has_record(self) -> bool:
-        return bool(self._parts)
-
-    @property
-    def bytes_to_join(self) -> int:
-        # Joining is a plain copy, and far quicker than the work by which the runtime judges sizes.
-        return self._size // 8 if len(self._parts) > 1 else 0
-
-    def record(self) -> Record:
-        changes = Changes.joined([_cut(changes, first, end) for changes, first, end in self._parts])
-        return Record(self._start, changes, self._producers, self._positions)
+    def record(self) -> LogRecord:
+        changes = Changes.joined([_slice(changes, first, end) for changes, first, end in self.slices])
+        return LogRecord(self._start, changes, self._producers, self._positions)
 
     def fail(self, error: Exception) -> None:
         for write, _ in self.results:
             write.fail(error)
 
 
-def _cut(changes: Changes, first: int, end: int) -> Changes:
+def _slice(changes: Changes, first: int, end: int) -> Changes:
     if end - first == changes.rows.num_rows:
         return changes
     return Changes(changes.rows.slice(first, end - first), None if changes.kinds is None else changes.kinds[first:end])

@@ -7,9 +7,9 @@ from typing import Any
 import anyio
 
 from rtd.engine.ledger import LOSS_PROPERTY
+from rtd.engine.lifecycle import Closed, Failed, Recovering, Serving
 from rtd.engine.monitor import Counters
 from rtd.engine.running import RunningTable
-from rtd.engine.state import Closed, Failed, Recovering, Serving
 from rtd.format.buckets import BucketId
 from rtd.format.definition import column_json
 from rtd.format.manifests import DataFile
@@ -24,6 +24,8 @@ _BUCKETS_SHOWN = 1000
 
 @dataclass(kw_only=True)
 class TableStatistics(Counters):
+    """The figures of one open table at one moment."""
+
     name: str
     state: str
     problem: str | None
@@ -67,7 +69,7 @@ def problem(running: RunningTable) -> str | None:
 
 
 def statistics(running: RunningTable) -> TableStatistics:
-    session = running.state.session
+    session = running.session
     version = running.versions.version
     memory = session.context.statistics() if session else StoreStatistics()
     since = running.monitor.uncommitted_since
@@ -75,7 +77,7 @@ def statistics(running: RunningTable) -> TableStatistics:
     return TableStatistics(
         **asdict(running.monitor.counters),
         name=running.name,
-        state=_STATE_NAMES.get(type(running.state.lifecycle), "stopped"),
+        state=_STATE_NAMES.get(type(running.lifecycle), "stopped"),
         problem=problem(running),
         building_rows=memory.building_rows,
         building_bytes=memory.building_bytes,
@@ -91,12 +93,13 @@ def statistics(running: RunningTable) -> TableStatistics:
 
 
 async def describe(running: RunningTable) -> dict[str, Any]:
-    session = running.state.session
+    """The document that `rtd describe` shows. It is made from memory alone."""
+    session = running.session
     in_memory = await session.context.statistics_by_bucket() if session else {}
-    table = running.versions
+    versions = running.versions
     figures = statistics(running)
-    schema = table.schema
-    version = table.version
+    schema = versions.schema
+    version = versions.version
     buckets = sorted({*version.buckets, *in_memory})
 
     def bucket_figures(bucket: BucketId) -> dict[str, Any]:
@@ -110,7 +113,7 @@ async def describe(running: RunningTable) -> dict[str, Any]:
         }
 
     return {
-        "name": table.name,
+        "name": versions.name,
         "columns": [column_json(field) for field in schema.fields],
         "primary_key": list(schema.primary_keys),
         "partition_by": list(schema.partition_keys),
@@ -123,8 +126,8 @@ async def describe(running: RunningTable) -> dict[str, Any]:
         "state": figures.state,
         "problem": figures.problem,
         "owner": version.properties.get(OWNER_NAME_PROPERTY),
-        "read_only": table.write_obstacle(),
-        "request_bytes_max": table.files.budget.request_bytes_max,
+        "read_only": versions.write_obstacle(),
+        "request_bytes_max": versions.files.budget.request_bytes_max,
         "memory": {
             name: getattr(figures, name) for name in ("building_rows", "building_bytes", "sealed_rows", "sealed_bytes")
         },
@@ -139,7 +142,7 @@ async def describe(running: RunningTable) -> dict[str, Any]:
 
 def _live_rows(running: RunningTable) -> int | None:
     """How many rows a scan would give, or `None` if only reading the table can tell."""
-    session = running.state.session
+    session = running.session
     if session is None:
         return None
     schema = running.versions.schema

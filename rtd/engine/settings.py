@@ -1,12 +1,16 @@
-"""What an engine is told."""
+"""The settings of an engine, and the resources that all of its tables share."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from rtd.budget import Budget
+from rtd.engine.pacer import Pacer
 from rtd.errors import InvalidInputError
+from rtd.runtime import Runtime
 from rtd.units import GIB, MIB, format_size
+from rtd.wal import Logs
 
 MEMORY_BYTES_MIN = 16 * MIB
 
@@ -29,3 +33,14 @@ class EngineSettings:
             raise InvalidInputError(f"the memory budget must be at least {format_size(MEMORY_BYTES_MIN)}")
         if self.commit_interval_s <= 0:
             raise InvalidInputError("the commit interval must be above zero")
+
+
+@dataclass(frozen=True)
+class Shared:
+    """An engine has one of each of these, for all of its tables."""
+
+    settings: EngineSettings
+    runtime: Runtime
+    budget: Budget
+    logs: Logs
+    pacer: Pacer = field(default_factory=Pacer)

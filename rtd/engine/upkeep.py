@@ -1,4 +1,7 @@
-"""An owner's background chores: compaction, expiry and the removal of orphans. One that fails stops nothing else."""
+"""The background maintenance of a table that we own: compaction, snapshot expiry, and the sweep for orphan files.
+
+These are its three *chores*. One that fails is reported and tried again later, and stops nothing else.
+"""
 
 import logging
 import math
@@ -10,17 +13,18 @@ from functools import partial
 
 import anyio
 
-from rtd.engine.commands import Compact, Survey
+from rtd.engine.commands import Compact, Scrub
 from rtd.engine.committer import Committer
-from rtd.engine.monitor import BRIEFLY_S, Monitor, Part
+from rtd.engine.monitor import BRIEFLY_S, Component, Monitor
 from rtd.engine.pacer import PlaceInLine
-from rtd.engine.shared import Shared
+from rtd.engine.settings import Shared
+from rtd.engine.watcher import Watcher
 from rtd.errors import NotFoundError, RtdError, UnavailableError
 from rtd.format.buckets import BucketId
 from rtd.lake import compaction, damage, expiry
 from rtd.lake.compaction import Compaction, Outcome
 from rtd.lake.storage import RETRY_FOREVER
-from rtd.lake.versions import CommitPolicy, StaleError, VersionSet
+from rtd.lake.versions import CommitPolicy, StaleError
 from rtd.realtime import RealtimeContext
 from rtd.tasks import Signal, task_group
 
@@ -37,38 +41,41 @@ _RUNS_BEYOND_TRIGGER_MAX = 8
 class Schedule:
     """When each chore is next due. It lasts through a table's restarts.
 
-    Only its `Upkeep` changes it, or between two sessions the table's owner.
+    During a session only `Upkeep` changes it, and between two sessions only the table's task.
     """
 
     def __init__(self) -> None:
         now = anyio.current_time()
-        self.due = {Part.COMPACTION: now, Part.EXPIRY: now, Part.ORPHAN_REMOVAL: now + _FIRST_SWEEP_S}
-        self.failing: set[Part] = set()
+        self.due = {Component.COMPACTION: now, Component.EXPIRY: now, Component.ORPHAN_REMOVAL: now + _FIRST_SWEEP_S}
+        self.failing: set[Component] = set()
+        """The chores whose last attempt failed."""
         self.expired_at = 0
-        """The latest snapshot at the time of the last expiry."""
+        """The id of the snapshot that was the latest when expiry last ran."""
 
-    def put_off(self, chore: Part, delay_s: float) -> None:
+    def put_off(self, chore: Component, delay_s: float) -> None:
         self.due[chore] = max(self.due[chore], anyio.current_time() + delay_s)
 
 
 class Upkeep:
-    """One task compacts and sweeps for orphans. Another expires, and needs no lock that a stuck commit could hold.
+    """Runs the chores of one session, in two tasks. One compacts and sweeps, and the other expires snapshots.
 
-    So space can be freed on a full disk. `confirm` returns once storage is known to have no other owner's commit.
+    Expiry has a task of its own and does not take the files lock, so that it can free space while a commit is stuck on
+    a full disk. Other tasks only add requests, cancel a blocking compaction, and read.
     """
 
     def __init__(
         self,
-        versions: VersionSet,
         context: RealtimeContext,
         committer: Committer,
         policy: CommitPolicy,
         schedule: Schedule,
+        watcher: Watcher,
         shared: Shared,
         monitor: Monitor,
-        confirm: Callable[[], Awaitable[None]],
     ) -> None:
-        self._versions = versions
+        self.requests: deque[Compact | Scrub] = deque()
+        """The commands that are not answered yet. The first stays here while it is carried out."""
+        self._versions = context.versions
         self._context = context
         self._committer = committer
         # A snapshot of ours that landed unknown to us would restart the table, perhaps in the midst of an outage.
@@ -76,28 +83,23 @@ class Upkeep:
         self._schedule = schedule
         self._shared = shared
         self._monitor = monitor
-        self._confirm = confirm
-        self._candidates = set(versions.version.buckets)
+        self._watcher = watcher
+        self._candidates = set(self._versions.version.buckets)
         """The buckets that may need compacting."""
         self._awaiting_calm: set[BucketId] = set()
-        """Those that were judged while the table was busy. Once it is calm, fewer dead rows are worth a purge."""
-        self._requests: deque[Compact | Survey] = deque()
+        """The buckets that were judged while the table was busy. Once it is calm, fewer dead rows merit a rewrite."""
         self._is_compacting = False
         self._place = PlaceInLine(shared.pacer)
         self._blocking_rewrite: anyio.CancelScope | None = None
         self._deleting = anyio.Lock(fast_acquire=True)
-        """Keeps expiry and the sweep apart. Take it after the files lock."""
+        """This lock keeps expiry and the sweep apart. Whoever needs the files lock too takes that one first."""
         self._wake = Signal()
 
-    def request(self, command: Compact | Survey) -> None:
-        self._requests.append(command)
+    def request(self, command: Compact | Scrub) -> None:
+        self.requests.append(command)
         self._wake.notify()
 
-    def take_back(self) -> list[Compact | Survey]:
-        """The requests that are not answered, once the tasks have ended."""
-        return list(self._requests)
-
-    def give_way(self) -> None:
+    def cancel_blocking_compaction(self) -> None:
         """Give up a compaction that keeps commits waiting. What it has written is left to the sweep."""
         if self._blocking_rewrite:
             self._blocking_rewrite.cancel()
@@ -105,10 +107,11 @@ class Upkeep:
     @property
     def is_idle(self) -> bool:
         """Whether nothing is left to do until the next commit, but for the daily sweep."""
-        has_work = self._requests or self._candidates or self._awaiting_calm
-        return not has_work and self._schedule.due[Part.EXPIRY] == math.inf
+        has_work = self.requests or self._candidates or self._awaiting_calm
+        return not has_work and self._schedule.due[Component.EXPIRY] == math.inf
 
-    def outruns_compaction(self) -> bool:
+    def is_compaction_behind(self) -> bool:
+        """Whether commits add sorted runs more quickly than the compaction that is under way can merge them."""
         return self._is_compacting and self._has_too_many_runs()
 
     def _has_too_many_runs(self) -> bool:
@@ -119,18 +122,20 @@ class Upkeep:
         return any(len(self._versions.version.bucket(bucket).runs) >= limit for bucket in self._candidates)
 
     async def run(self) -> None:
+        """Start the two tasks, and wake them after each commit."""
         async with task_group() as tasks:
             tasks.start_soon(self._compact_when_due)
             tasks.start_soon(self._expire_when_due)
             while True:
-                self._candidates |= self._committer.take_touched()
+                self._candidates |= self._committer.touched
+                self._committer.touched = set()
                 if self._place.is_waiting and self._has_too_many_runs():
                     self._place.skip()
                 self._wake.notify()
                 await self._committer.finished.wait()
 
     async def run_before_claim(self) -> None:
-        """A claim ends the session, as a rule at once. If a full disk keeps it from that, expiry must make room."""
+        """For an inherited log. The claim usually follows at once, but on a full disk expiry must first make room."""
         await anyio.sleep(_RETRY_S)
         await self._expire_when_due()
 
@@ -138,37 +143,35 @@ class Upkeep:
         due = self._schedule.due
         while True:
             compaction_due = self._compaction_due()
-            if self._requests:
-                await self._answer(self._requests[0])
-                self._requests.popleft()
-            elif anyio.current_time() >= due[Part.ORPHAN_REMOVAL]:
-                await self._attempt(Part.ORPHAN_REMOVAL, self._remove_orphans)
+            if self.requests:
+                await self._answer(self.requests[0])
+                self.requests.popleft()
+            elif anyio.current_time() >= due[Component.ORPHAN_REMOVAL]:
+                await self._attempt(Component.ORPHAN_REMOVAL, self._remove_orphans)
             elif anyio.current_time() >= compaction_due:
-                await self._attempt(Part.COMPACTION, self._compact_a_step)
+                await self._attempt(Component.COMPACTION, self._compact_a_step)
             else:
-                with anyio.CancelScope(deadline=min(compaction_due, due[Part.ORPHAN_REMOVAL])):
-                    await self._wake.wait()
+                await self._wake.wait_until(min(compaction_due, due[Component.ORPHAN_REMOVAL]))
 
     def _compaction_due(self) -> float:
-        not_before = self._schedule.due[Part.COMPACTION]
+        not_before = self._schedule.due[Component.COMPACTION]
         if self._candidates:
             return not_before
         return max(not_before, self._committer.calm_at) if self._awaiting_calm else math.inf
 
     async def _expire_when_due(self) -> None:
-        schedule = self._schedule
+        due = self._schedule.due
         while True:
-            new_snapshots = self._versions.version.id - schedule.expired_at
-            if new_snapshots and Part.EXPIRY not in schedule.failing:
+            new_snapshots = self._versions.version.id - self._schedule.expired_at
+            if new_snapshots and Component.EXPIRY not in self._schedule.failing:
                 delay_s = 0 if new_snapshots >= _EXPIRY_SNAPSHOTS else _EXPIRY_INTERVAL_S
-                schedule.due[Part.EXPIRY] = min(schedule.due[Part.EXPIRY], anyio.current_time() + delay_s)
-            if anyio.current_time() >= schedule.due[Part.EXPIRY]:
-                await self._attempt(Part.EXPIRY, self._expire)
+                due[Component.EXPIRY] = min(due[Component.EXPIRY], anyio.current_time() + delay_s)
+            if anyio.current_time() >= due[Component.EXPIRY]:
+                await self._attempt(Component.EXPIRY, self._expire)
             else:
-                with anyio.CancelScope(deadline=schedule.due[Part.EXPIRY]):
-                    await self._wake.wait()
+                await self._wake.wait_until(due[Component.EXPIRY])
 
-    async def _attempt(self, chore: Part, work: Callable[[], Awaitable[float]]) -> None:
+    async def _attempt(self, chore: Component, work: Callable[[], Awaitable[float]]) -> None:
         """Do a chore, which returns the seconds until it is next due. One that fails is reported and put off."""
         await self._wait_for_turn(chore)
         try:
@@ -179,31 +182,31 @@ class Upkeep:
             self._report(chore, error)
             self._schedule.failing.add(chore)
             # A sweep lists the whole table, so it is repeated soon only if waiting may have helped.
-            is_costly = chore is Part.ORPHAN_REMOVAL and not isinstance(error, UnavailableError)
+            is_costly = chore is Component.ORPHAN_REMOVAL and not isinstance(error, UnavailableError)
             delay_s = _FIRST_SWEEP_S if is_costly else _RETRY_S
         else:
             self._schedule.failing.discard(chore)
             self._monitor.clear(chore)
         self._schedule.due[chore] = anyio.current_time() + delay_s
 
-    async def _wait_for_turn(self, chore: Part) -> None:
-        """A busy table's commits pass the line of background jobs, so its compaction must not fall far behind there."""
-        if chore is Part.EXPIRY:
+    async def _wait_for_turn(self, chore: Component) -> None:
+        """A busy table's commits skip the line of background jobs. So does its compaction, once it is far behind."""
+        if chore is Component.EXPIRY:
             await self._shared.pacer.wait_for_turn()
         elif not self._has_too_many_runs():
             await self._place.wait()
 
-    def _report(self, chore: Part, error: Exception, for_s: float = math.inf) -> None:
+    def _report(self, chore: Component, error: Exception, for_s: float = math.inf) -> None:
         problem = f"{chore.name.lower().replace('_', ' ')} failed: {error}"
         log.warning("table %s: %s", self._versions.name, problem, exc_info=not isinstance(error, RtdError))
         self._monitor.report(chore, problem, for_s)
 
-    async def _answer(self, command: Compact | Survey) -> None:
+    async def _answer(self, command: Compact | Scrub) -> None:
         if command.reply.is_given:
             return
         try:
-            if isinstance(command, Survey):
-                await self._survey(command)
+            if isinstance(command, Scrub):
+                await self._scrub(command)
             elif outcome := await self._compact(partial(compaction.everything, self._versions, self._policy)):
                 outcome.raise_damage()
             else:
@@ -213,12 +216,12 @@ class Upkeep:
         except (StaleError, NotFoundError):
             raise
         except Exception as error:
-            self._report(Part.COMPACTION, error, BRIEFLY_S)
+            self._report(Component.COMPACTION, error, BRIEFLY_S)
             command.fail(error)
         command.reply.succeed(self._versions.version.id or None)
         self._wake.notify()
 
-    async def _survey(self, command: Survey) -> None:
+    async def _scrub(self, command: Scrub) -> None:
         versions = self._versions
         with versions.pinned(versions.version.id):
             command.damaged = await damage.find_damage(versions.files, versions.version)
@@ -226,12 +229,12 @@ class Upkeep:
             versions.failed_lifts.pop(bucket, None)
             versions.failed_compactions.pop(bucket, None)
         if not command.damaged:
-            self._monitor.clear(Part.READ)
+            self._monitor.clear(Component.READ)
 
     async def _compact_a_step(self) -> float:
         outcome = await self._compact(self._next_step)
         self._wake.notify()
-        # Whoever it gave way to is about to restart the table, or else has failed.
+        # A compaction is cancelled only for a command that is about to restart the table, so the next one can wait.
         return 0 if outcome else _RETRY_S
 
     def _next_step(self) -> Compaction:
@@ -244,7 +247,11 @@ class Upkeep:
         return compaction.next_step(self._versions, self._candidates, self._policy, is_calm=is_calm)
 
     async def _compact(self, choose: Callable[[], Compaction]) -> Outcome | None:
-        """Compact, and meanwhile leave the files lock to commits if they can do no harm. `None` if it gave way."""
+        """Choose a compaction, write its files and publish them. Returns `None` if it was cancelled for a commit.
+
+        Choosing and publishing take the files lock. In between, most compactions leave it to commits, and then catch
+        up by marking the rows that those commits have replaced. One that cannot do so keeps the lock, and blocks them.
+        """
         lock = self._committer.files_lock
         self._is_compacting = True
         try:
@@ -258,7 +265,7 @@ class Upkeep:
                     else:
                         self._blocking_rewrite = rewriting
                     await work.rewrite()
-                    await work.catch_up(self._versions.version)  # So that little of it is left to do under the lock.
+                    await work.catch_up(self._versions.version)  # This leaves little to catch up under the lock.
                 if rewriting.cancelled_caught:
                     return None
                 if work.lets_commits_pass:
@@ -274,20 +281,21 @@ class Upkeep:
         return outcome
 
     async def _expire(self) -> float:
+        """Expire old snapshots, and return the seconds until more may be old enough."""
         versions = self._versions
-        await self._confirm()
+        await self._watcher.wait_for_recent_poll()
         async with self._deleting:
             latest = versions.version.snapshot
             began_ms = self._shared.runtime.steady_ms()
             self._context.drop_lapsed_views()
-            is_held_back = (versions.oldest_pin or math.inf) < versions.version.id
+            is_pinned_by_reader = (versions.oldest_pin or math.inf) < versions.version.id
             expired = await expiry.expire(versions)
             if expired:
                 await expiry.hold_snapshots_from(versions.files, versions.expired_below)
         self._schedule.expired_at = latest.id if latest else 0
         if expired >= expiry.SNAPSHOTS_PER_PASS:
             return 0
-        if is_held_back:
+        if is_pinned_by_reader:
             return _EXPIRY_INTERVAL_S
         # Without further commits, one more pass is enough: when the latest snapshot has come of age.
         retention_s = versions.schema.options.snapshot_retention_s
@@ -297,7 +305,7 @@ class Upkeep:
     async def _remove_orphans(self) -> float:
         suspects = await expiry.old_files(self._versions.files)  # Listing a large table takes long, and needs no lock.
         if suspects:
-            await self._confirm()
+            await self._watcher.wait_for_recent_poll()
             async with self._committer.files_lock, self._deleting:
                 await expiry.remove_orphans(self._versions, suspects)
         return _SWEEP_INTERVAL_S

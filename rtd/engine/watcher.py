@@ -1,4 +1,4 @@
-"""Looking at storage for what others have done to a table: a commit, an alter, a takeover or a drop."""
+"""Polling storage for what others have done to a table: a commit, an alter, a takeover or a drop."""
 
 import logging
 import math
@@ -13,109 +13,103 @@ from rtd.tasks import Signal, loop_time
 
 log = logging.getLogger(__name__)
 
-OWNER_LAG_S_MAX = 2.0
+_OWNER_LAG_S_MAX = 2.0
 """How far an owner that can reach storage may be behind another engine's commit."""
-_LOOK_AHEAD_S = 1.0  # While requests keep coming, looks begin this early, so that none has to wait.
-_SLOW_LOOK_S_MAX = 30.0
+_POLL_AHEAD_S = 1.0
+"""While requests keep coming, a poll begins this long after the last one, so that none of them has to wait."""
+_SLOW_POLL_S_MAX = 30.0
 _IDLE_INTERVAL_S = 900.0
-_FULL_LOOK_INTERVAL_S = 10.0
+_FULL_POLL_INTERVAL_S = 10.0
 
 
 class Watcher:
-    """The only part of a running table that looks at storage on behalf of requests. Those share its looks.
+    """Polls storage on behalf of all requests to one table. It lasts through the table's restarts.
 
-    Looks are numbered as they begin. A request asks which one it needs, and waits until that one has been seen. A look
-    that finds a change ends the session, and counts as seen once the owner has loaded the table again.
+    Polls are numbered from 1 as they begin. Any task may ask which poll it needs, and then waits on `changed` until
+    that one has finished. The answer 0 means that it need not wait. During a session only the task in `run` polls. A
+    poll that finds a change ends the session, and counts as finished once the table's task has called `load`.
     """
 
     def __init__(self, versions: VersionSet, changed: Signal) -> None:
-        self.used_at = loop_time()
+        self.wake = Signal()
+        """Has the watcher's task work out again when its next poll is due."""
         self._versions = versions
         self._changed = changed
-        self._wake = Signal()
         self._wanted = 0
         self._begun = 0
-        self._seen = 0
+        self._finished = 0
         self._error: RtdError | None = None
-        """Why the last look failed, if it did."""
-        self._looked_at = loop_time()
-        self._looked_fully_at = self._looked_at
+        """Why the last poll failed, if it did."""
+        self._polled_at = loop_time()
+        self._polled_fully_at = self._polled_at
 
     def ask_as_owner(self) -> int:
-        """An owner's view is the true one unless someone else has written, so it seldom needs to wait."""
-        age_s = loop_time() - self._looked_at
-        if age_s < _LOOK_AHEAD_S:
+        """The poll to wait for. An owner's view is the true one unless someone else has written, so it seldom waits."""
+        age_s = loop_time() - self._polled_at
+        if age_s < _POLL_AHEAD_S:
             return 0
-        is_under_way = self._begun > self._seen
-        look = self._begun if is_under_way else self._want_next()
+        is_under_way = self._begun > self._finished
+        poll = self._begun if is_under_way else self._want_next()
         is_out_of_reach = self._versions.files.storage.fault or (is_under_way and self._error)
-        return 0 if age_s < OWNER_LAG_S_MAX or is_out_of_reach else look
+        return 0 if age_s < _OWNER_LAG_S_MAX or is_out_of_reach else poll
 
     def ask(self, age_max_s: float) -> int:
-        """For a table that we do not own, of which storage alone has the truth."""
-        is_recent = not self._error and loop_time() - self._looked_at < age_max_s
+        """The poll to wait for, if we do not own the table. Storage alone then has the truth."""
+        is_recent = not self._error and loop_time() - self._polled_at < age_max_s
         return 0 if is_recent else self._want_next()
 
     def _want_next(self) -> int:
         self._wanted = self._begun + 1
-        self._wake.notify()
+        self.wake.notify()
         return self._wanted
 
-    def note_use(self) -> None:
-        self.used_at = loop_time()
+    def has_finished(self, poll: int) -> bool:
+        return self._finished >= poll
 
-    def has_seen(self, look: int) -> bool:
-        return self._seen >= look
-
-    def check_last_look(self) -> None:
+    def raise_last_error(self) -> None:
+        """If the last poll failed, raise a copy of its error, since many requests may share one poll."""
         if self._error:
             raise type(self._error)(str(self._error)) from self._error
 
-    async def confirm(self) -> None:
-        """For the owner's own chores: return once storage has been looked at lately."""
-        look = self.ask_as_owner()
-        while not self.has_seen(look):
+    async def wait_for_recent_poll(self) -> None:
+        """An owner calls this before it deletes files, in case the table has been taken over."""
+        poll = self.ask_as_owner()
+        while not self.has_finished(poll):
             await self._changed.wait()
 
     async def load(self) -> None:
         """Catch up with storage, between two sessions."""
         began = self._begin()
         await self._versions.refresh()
-        self._looked_fully_at = began
+        self._polled_fully_at = began
         self._finish(began, None)
 
     async def run(self, is_owner: bool, has_uncommitted_rows: Callable[[], bool]) -> None:
-        """Raises `StaleError` once someone else has changed the table."""
-        self._wanted = max(self._wanted, self._begun)  # The last session may have ended in the middle of a look.
+        """Poll whenever that is wanted or due. Raises `StaleError` once someone else has changed the table."""
+        self._wanted = max(self._wanted, self._begun)  # The last session may have ended in the middle of a poll.
         while True:
             due = math.inf
             if is_owner:  # Rows in the log would be lost to a takeover, and the operator should soon hear of that.
-                due = self._looked_at + (OWNER_LAG_S_MAX if has_uncommitted_rows() else _IDLE_INTERVAL_S)
-            if self._wanted > self._seen or loop_time() >= due:
-                await (self._look_as_owner() if is_owner else self._look())
-            else:
-                with anyio.CancelScope(deadline=due):
-                    await self._wake.wait()
+                due = self._polled_at + (_OWNER_LAG_S_MAX if has_uncommitted_rows() else _IDLE_INTERVAL_S)
+            if self._wanted <= self._finished and loop_time() < due:
+                await self.wake.wait_until(due)
+            elif not is_owner:
+                await self._poll_as_reader()
+            elif not await self._poll_as_owner(_OWNER_LAG_S_MAX):
+                # Requests wait no longer, but storage that is always this slow must be heard all the same.
+                await self._poll_as_owner(_SLOW_POLL_S_MAX)
 
-    def note_uncommitted_rows(self) -> None:
-        self._wake.notify()
-
-    async def _look_as_owner(self) -> None:
-        if not await self._look_within(OWNER_LAG_S_MAX):
-            # Requests wait no longer, but storage that is always this slow must be heard all the same.
-            await self._look_within(_SLOW_LOOK_S_MAX)
-
-    async def _look_within(self, timeout_s: float) -> bool:
-        """Whether the look ended in time, be it with an error."""
+    async def _poll_as_owner(self, timeout_s: float) -> bool:
+        """Returns whether the poll ended in time, be it with an error."""
         began = self._begin()
         try:
             with anyio.fail_after(timeout_s):
-                # A commit of our own is about to find out as much.
+                # A commit of our own would fail if someone else had committed, so it stands in for the poll.
                 if not self._versions.is_changing:
                     await self._compare(began, is_owner=True)
+        except StaleError:
+            raise
         except (RtdError, TimeoutError) as error:
-            if isinstance(error, StaleError):
-                raise
             cause = str(error) or "storage does not answer"
             if not self._error:
                 log.warning("cannot look for other commits to %s: %s", self._versions.name, cause)
@@ -124,10 +118,9 @@ class Watcher:
         self._finish(began, None)
         return True
 
-    async def _look(self) -> None:
+    async def _poll_as_reader(self) -> None:
         began = self._begin()
         try:
-            # A claim of our own hides the answer, so wait for its end and look again.
             while not await self._compare(began, is_owner=False):
                 await self._versions.settled()
         except StaleError:
@@ -138,17 +131,21 @@ class Watcher:
             self._finish(began, None)
 
     async def _compare(self, began: float, *, is_owner: bool) -> bool:
-        """Whether storage is as we know it. `False` if a change of our own has made that impossible to tell."""
+        """Returns True if storage is as we know it, and raises `StaleError` if someone else has changed it.
+
+        It returns False if we were changing the table ourselves meanwhile, as by a claim, so that it cannot tell.
+        """
         versions = self._versions
         version = versions.version
         schema = versions.schema
-        # After a silence the next snapshot may have come and expired, so its absence would prove nothing.
-        follows_silence = began - self._looked_at > 1.25 * OWNER_LAG_S_MAX
-        if is_owner and not follows_silence and began - self._looked_fully_at < _FULL_LOOK_INTERVAL_S:
+        # The cheap poll only asks whether the next snapshot exists. After a silence that one may have come and
+        # expired, so its absence would prove nothing. The full poll also finds an alter or a drop.
+        follows_silence = began - self._polled_at > 1.25 * _OWNER_LAG_S_MAX
+        if is_owner and not follows_silence and began - self._polled_fully_at < _FULL_POLL_INTERVAL_S:
             is_current = not await versions.has_successor(RETRY_NEVER)
         else:
             is_current = await versions.is_current(RETRY_NEVER if is_owner else RETRY_BRIEFLY)
-            self._looked_fully_at = began
+            self._polled_fully_at = began
         if not is_current and versions.version is version and versions.schema is schema and not versions.is_changing:
             raise StaleError(f"table {versions.name} was changed by someone else after snapshot {version.id}")
         return is_current
@@ -157,8 +154,8 @@ class Watcher:
         self._begun += 1
         return loop_time()
 
-    def _finish(self, looked_at: float, error: RtdError | None) -> None:
-        self._seen = self._begun
-        self._looked_at = looked_at
+    def _finish(self, polled_at: float, error: RtdError | None) -> None:
+        self._finished = self._begun
+        self._polled_at = polled_at
         self._error = error
         self._changed.notify()

@@ -1,5 +1,7 @@
 """One bucket's part of a scan, as jobs for `read_ahead`.
 
+The *base* is the bucket's files that hold each key at most once, and the *overlay* is everything newer than those.
+
 1. `open` fetches the deletion vectors and the footers.
 2. In a primary-key table the overlay is merged, a range of keys to a job. That shows what it replaces in the base.
 3. The base is read, one or a few row groups to a job.
@@ -37,22 +39,25 @@ _JOINED_GROUPS_MAX = 3  # A dictionary can hide most of a group's size.
 
 
 class _Span(NamedTuple):
+    """Adjacent row groups that one job reads: the first, their number, and their decoded size."""
+
     group: int
     groups: int
     size: int
 
 
-class Scan:
+class ScanState:
     """What the buckets of one scan have in common. Their jobs add to `report` and `decoded_bytes`."""
 
     def __init__(
         self, view: "TableView", predicate: Predicate | None, columns: Sequence[str], report: ScanReport, *, eager: bool
     ) -> None:
-        schema = view.engine.schema
+        schema = view.schema
         needed = {*columns, *(predicate.columns if predicate else ())}
         self.view = view
         self.predicate = predicate
         self.on_keys = predicate and predicate.restricted_to(schema.primary_keys)
+        """The part of the filter that concerns only the primary key, and so may be applied before the merge."""
         self.columns = list(columns)
         self.fields = [schema.field(name) for name in columns]
         self.base_fields = [field for field in schema.fields if field.name in needed]
@@ -60,23 +65,26 @@ class Scan:
         self.decodes_keys = needed.issuperset(schema.key_names)
         self.report = report
         self.eager = eager
+        """False under a limit, where the first rows may be enough, so that files are opened only as they are needed."""
         self.decoded_bytes = 0
 
     def finished(self, rows: pa.RecordBatch) -> pa.RecordBatch:
+        """The rows that pass the filter, with the columns that were asked for."""
         return _passing(rows, self.predicate).select(self.columns)
 
 
 class BucketScan:
-    """Its jobs change it: the merge's one at a time, and those of the base not at all. Call `release` at the end.
+    """The state that one bucket's jobs share. Call `release` at the end.
 
-    Any job can run again, and the share may take back what the merge holds between two jobs.
+    `open` and the merge's jobs run one at a time, and only they change it. The jobs that read the base run side by side
+    after those. Any job can run again, and the share may take back what the merge holds between two jobs.
     """
 
     _reader: BucketReader
     _hidden: DeadRows
     """The rows of the base that are dead or replaced. The reader's own stay as they were, for jobs that run again."""
 
-    def __init__(self, scan: Scan, bucket: BucketId, share: Share) -> None:
+    def __init__(self, scan: ScanState, bucket: BucketId, share: Share) -> None:
         self._scan = scan
         self._bucket = bucket
         self._share = share
@@ -85,6 +93,7 @@ class BucketScan:
         self._base: list[FileReader] = []
         self._overlay: list[FileReader] = []
         self._scanned_before: set[FileReader] = set()
+        """The files of the base that an earlier scan has read, whose decoded columns are worth caching."""
         self._memory: list[pa.RecordBatch] = []
         self._memory_runs: list[pa.RecordBatch] | None = None
         self._ranges: KeyRanges | None = None
@@ -93,6 +102,7 @@ class BucketScan:
         self._compared: list[FileReader] = []
         """Files of the base whose row groups are compared with `_newer_keys` as they are decoded."""
         self._newer_keys: dict[Place, SortedKeys] = {}
+        """The overlay's keys, for each range that has been merged."""
         self._key_holds: list[Reservation] = []
 
     def release(self) -> None:
@@ -126,16 +136,19 @@ class BucketScan:
         return Step(then=[Job(self._merge_bytes, partial(self._merge, None))])
 
     def _is_worth_comparing(self, file: FileReader) -> bool:
-        """Comparing spares a second decoding of the keys. Only integers are quick enough for every scan."""
+        """Whether to find a file's replaced rows by comparing keys as they are decoded, and not through an index.
+
+        That spares a second decoding of the keys, but only for integers is it quick enough to repeat in every scan.
+        """
         is_indexed = self._table.cache.get(INDEX, file.file.name) is not None
         return not is_indexed and (file.has_integer_key or file not in self._scanned_before)
 
     async def _merge(self, place: Place | None) -> Step:
-        """The rows of one range of the keys in level 0 and memory. Only a filter on the key may come before this."""
+        """Merge the overlay's rows in the range of keys that begins at `place`, or in the first range."""
         scan = self._scan
         reader = self._reader
         self._release_merge_holds()
-        # The sorted copy of uncommitted rows counts with them, beyond what a job may reserve.
+        # What the sorted copy of uncommitted rows takes beyond a job's reservation is counted in the buffers.
         granted = min(self._merge_bytes, self._share.limit // 4)
         surplus = max(0, sum(batch.nbytes for batch in self._memory) - granted)
         self._merge_holds.append(self._table.budget.buffers.take(surplus))
@@ -220,7 +233,10 @@ class BucketScan:
         return [*jobs, Job(0, self._finish)] if self._newer_keys else jobs
 
     async def _finish(self) -> Step:
-        """A job that follows from this one begins only after all earlier rows have been handed out."""
+        """Free the kept keys, but only once all earlier rows have been handed out, since their jobs may run again.
+
+        That is why it takes two jobs: one that follows from another does not begin before then.
+        """
 
         async def release() -> Step:
             self.release()

@@ -10,13 +10,12 @@ from os import PathLike
 from rtd.budget import Reservation
 from rtd.errors import UnavailableError
 from rtd.format.buckets import BucketId
+from rtd.format.manifests import ManifestEntry
 from rtd.format.offsets import DurableOffsets, PartitionBucket, name_bucket
 from rtd.lake.versions import VersionSet
-from rtd.realtime.arrow_store import ArrowRealtimeStore
-from rtd.realtime.intake import Intake, Rows, SortedRows
+from rtd.realtime.intake import Intake, OffsetRows, SortedRows
 from rtd.realtime.layout import RealtimeSchemaLayout
-from rtd.realtime.progress import RealtimeCommitProgress
-from rtd.realtime.store import RealtimeStore, StoreFactory, StoreStatistics
+from rtd.realtime.store import ArrowRealtimeStore, RealtimeStore, StoreFactory, StoreStatistics
 from rtd.realtime.tickets import Tickets
 from rtd.rows.merging import merge_engine
 from rtd.rows.routing import count_by_bucket
@@ -25,9 +24,26 @@ OFFSET_MAX = 2**63 - 1
 _BUCKET_OVERHEAD = 1536
 
 
+@dataclass(frozen=True)
+class RealtimeCommitProgress:
+    """One bucket's rows with offsets from `start` up to `end`, written as files but not yet committed."""
+
+    bucket: PartitionBucket
+    start: int
+    end: int
+    previous_end: int
+    """Where the range before this one ended. Offsets may have gaps, so only this shows that none was skipped."""
+    files: tuple[ManifestEntry, ...] = field(repr=False)
+    changelog: tuple[ManifestEntry, ...] = field(repr=False)
+
+
 @dataclass(eq=False, slots=True)
 class BucketState:
-    """Along a bucket's offsets lie its committed rows, then its prepared, sealed and building ones."""
+    """One bucket's store, and how far its rows have got. Only the context and its writer change it.
+
+    In order of offset, a bucket has committed rows, then prepared ones that are flushed but not committed, then sealed
+    ones, and then building ones. The fields that end in `_end` are the offsets at which each kind ends.
+    """
 
     id: BucketId
     name: PartitionBucket
@@ -37,11 +53,12 @@ class BucketState:
     sealed_end: int
     readable_end: int
     end: int
-    """Ahead of `readable_end` only while the store is taking a write."""
+    """Where all rows end. This is ahead of `readable_end` only while the store is taking a write."""
     next_sequence: int = 0
-    """For an append table, whose rows are numbered as they are flushed."""
+    """The next sequence number in an append table, whose rows are numbered only as they are flushed."""
     building_bytes: int = 0
     held_for_readers: int = 0
+    """These two are the store's sizes as `account` last saw them."""
     prepared: list[RealtimeCommitProgress] = field(default_factory=list)
 
 
@@ -68,13 +85,13 @@ class RealtimeContext:
         self.durable_offsets: DurableOffsets = table.version.offsets
         # The rest is for the writer and the views.
         self.versions = table
-        self.table = table.files
+        self.files = table.files
         self.engine = merge_engine(table.schema)
         self.intake = Intake(table.files.budget, table.schema.primary_keys)
         self.buckets: dict[BucketId, BucketState] = {}
         self.tickets = Tickets(table.files.runtime, options.view_ttl_s)
-        self.unsettled_views: dict[Callable[[], None], None] = {}
-        """For each view that takes its rows only as it reads them, the call that makes it take all of them."""
+        self.lazy_views: dict[Callable[[], None], None] = {}
+        """A view pins a store only when it first reads it. For each such view, this has the call that pins all."""
         self.has_writer = False
         self.end = self.durable_offsets.end
         """An offset above those of all rows that have been written."""
@@ -102,7 +119,7 @@ class RealtimeContext:
         batches = [block.rows.batch for block in self.intake.blocks]
         if batches:
             size = self.intake.size
-            counts = await self.table.runtime.compute(partial(count_by_bucket, batches, self.engine.schema), size)
+            counts = await self.files.runtime.compute(partial(count_by_bucket, batches, self.schema), size)
             row_bytes = size // sum(counts.values())
             for bucket, rows in counts.items():
                 unrouted = StoreStatistics(rows, rows * row_bytes, memory_bytes=rows * row_bytes)
@@ -141,14 +158,15 @@ class RealtimeContext:
         return self._failure is not None
 
     def check(self) -> None:
+        """Raise `UnavailableError` if the context has ended."""
         if self._failure is not None:
             raise UnavailableError(
-                f"the real-time context of {self.table.name} has ended, because of {self._failure!r}; "
+                f"the real-time context of {self.files.name} has ended, because of {self._failure!r}; "
                 "make a new context and writer, and replay from the durable offsets"
             ) from self._failure
 
     @contextmanager
-    def ending_on_error(self) -> Iterator[None]:
+    def poison_on_error(self) -> Iterator[None]:
         """Half-changed state is never used again: a failure or a cancellation in the block ends the context."""
         self.check()
         try:
@@ -158,37 +176,40 @@ class RealtimeContext:
             raise
 
     def invalidate(self, cause: BaseException) -> None:
+        """End the context, and free all rows that no view holds."""
         if self._failure is None:
             self._failure = cause
-        self.settle_views()
+        self.pin_lazy_views()
         self.intake.clear()
         for state in self.states():
             self.account(state)
 
-    async def sort(self, parts: Sequence[Rows], size: int) -> SortedRows:
+    async def sort(self, parts: Sequence[OffsetRows], size: int) -> SortedRows:
         """Sort rows by bucket, and give them sequence numbers above those of all rows that have been sorted before."""
         first = max(self._next_sequence, self.versions.version.next_sequence)
         self._next_sequence = first + sum(len(part.offsets) for part in parts)
-        return await self.table.runtime.compute(
-            lambda: SortedRows.of(Rows.joined(parts), self.engine.schema, self.layout, first), size
+        return await self.files.runtime.compute(
+            lambda: SortedRows.of(OffsetRows.joined(parts), self.schema, self.layout, first), size
         )
 
     def state_of(self, bucket: BucketId) -> BucketState:
+        """The state of a bucket, which is given a store if it has none."""
         state = self.buckets.get(bucket)
         if state is None:
-            name = name_bucket(self.engine.schema, bucket)
+            name = name_bucket(self.schema, bucket)
             start = self.durable_offsets.of(name)
-            reservation = self.table.budget.buffers.take(0)
+            reservation = self.files.budget.buffers.take(0)
             state = BucketState(bucket, name, self._new_store(self.layout), reservation, start, start, start, start)
             self.buckets[bucket] = state
         return state
 
     def states(self) -> list[BucketState]:
+        """A copy of the states, since buckets come and go while a caller waits or accounts for one."""
         return list(self.buckets.values())
 
     def adopt(self, offsets: DurableOffsets) -> None:
         """Take up the offsets of a snapshot. `release_committed` then frees the rows that they cover."""
-        self.settle_views()
+        self.pin_lazy_views()
         self.durable_offsets = offsets
         self.end = max(self.end, offsets.end)
 
@@ -202,10 +223,10 @@ class RealtimeContext:
         state.store.release(end)
         self.account(state)
 
-    def settle_views(self) -> None:
-        """Have every open view take hold of all of its rows, before the stores change in a way that it would notice."""
-        for hold_all in list(self.unsettled_views):
-            hold_all()
+    def pin_lazy_views(self) -> None:
+        """Have every open view pin all stores now, before those change in a way that the view would notice."""
+        for pin_stores in list(self.lazy_views):
+            pin_stores()
 
     def account(self, state: BucketState) -> None:
         """Let the budget follow a store, and forget a bucket that has nothing left, so that idle ones cost nothing."""
@@ -213,7 +234,7 @@ class RealtimeContext:
             state.store.release(OFFSET_MAX)
         figures = state.store.statistics()
         held = max(0, figures.memory_bytes - figures.building_bytes - figures.sealed_bytes)
-        self.table.budget.held_for_readers += held - state.held_for_readers
+        self.files.budget.held_for_readers += held - state.held_for_readers
         state.held_for_readers = held
         self._stores_building_bytes += figures.building_bytes - state.building_bytes
         state.building_bytes = figures.building_bytes

@@ -1,7 +1,7 @@
-"""Writing one bucket's sealed rows as level-0 files."""
+"""From sealed rows to a snapshot: writing each bucket's as level-0 files, and the edit that commits those."""
 
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
@@ -9,8 +9,10 @@ from functools import partial
 import numpy as np
 import pyarrow as pa
 
+from rtd.errors import ConflictError
 from rtd.format.kinds import REALTIME_OFFSET, SEQUENCE_NUMBER
 from rtd.format.manifests import DataFile, ManifestEntry
+from rtd.format.offsets import DurableOffsets, PartitionBucket
 from rtd.format.words import as_arrow
 from rtd.lake.bucket_reader import BucketReader
 from rtd.lake.dead_rows import DeadRows
@@ -18,8 +20,8 @@ from rtd.lake.file_reader import DamagedFileError
 from rtd.lake.file_writer import FileWriter
 from rtd.lake.files import TableFiles
 from rtd.lake.report import SourceReport
-from rtd.realtime.context import BucketState, RealtimeContext
-from rtd.realtime.progress import RealtimeCommitProgress
+from rtd.lake.version import Edit, Version
+from rtd.realtime.context import BucketState, RealtimeCommitProgress, RealtimeContext
 from rtd.rows.batches import concat, size_of
 from rtd.rows.order import groups
 from rtd.runtime import CORES
@@ -29,17 +31,22 @@ log = logging.getLogger(__name__)
 
 
 class Flush:
-    """One task runs it once, and no other flush of the bucket runs meanwhile. It moves the bucket's `prepared_end`."""
+    """Writes one bucket's sealed rows as files, and moves its `prepared_end` past them.
+
+    One task runs it once, and no other flush of the bucket runs meanwhile. An append table's rows are written as they
+    came. Those of a primary-key table are merged by key and written as sorted runs.
+    """
 
     def __init__(self, context: RealtimeContext, state: BucketState, table: TableFiles) -> None:
         self._context = context
         self._state = state
         self._table = table
-        self._schema = context.engine.schema
+        self._schema = context.schema
         self._files: list[DataFile] = []
         self._changelog: list[DataFile] = []
 
     async def run(self, end: int) -> RealtimeCommitProgress | None:
+        """Flush the rows below `end` that are not flushed yet. Returns `None` if there are none."""
         state = self._state
         budget = self._table.budget
         offsets = []
@@ -87,6 +94,7 @@ class Flush:
         state.next_sequence = self._files[-1].max_sequence + 1
 
     async def _write_runs(self, batches: list[pa.RecordBatch], size: int) -> None:
+        """Most merge engines fold each key's rows into one, which makes one sorted run. The others may need several."""
         if self._schema.options.changelog_producer == "input":
             self._changelog += await self._writer(changelog=True).write_only(partial(self._unmerged, batches), size)
         if self._context.engine.folds_retractions:
@@ -113,6 +121,7 @@ class Flush:
         return await self._writer().write_only(lambda: run, run.nbytes)
 
     async def _runs(self, rows: pa.RecordBatch, size: int) -> list[pa.RecordBatch]:
+        """The rows as sorted runs, oldest first. What a retraction does may depend on whether its key exists."""
         engine = self._context.engine
         compute = partial(self._table.runtime.compute, size=size, bulk=True)
         to_look_up = await compute(partial(engine.rows_needing_lookup, rows))
@@ -140,6 +149,7 @@ class Flush:
             return await BucketReader(table, self._context.engine, state.id, files, dead, bulk=True).runs_of(rows)
 
     def _unmerged(self, batches: list[pa.RecordBatch]) -> pa.RecordBatch:
+        """Every change in order of key, for the changelog."""
         rows = self._context.engine.without_ignored(concat(batches))
         return rows.take(groups([rows.column(name) for name in self._schema.key_names])[0])
 
@@ -159,3 +169,33 @@ def _slices(rows: pa.RecordBatch, bytes_max: int) -> list[tuple[pa.RecordBatch, 
     step = max(1, rows.num_rows * bytes_max // size)
     parts = [rows.slice(start, step) for start in range(0, rows.num_rows, step)]
     return [(part, part.nbytes) for part in parts]
+
+
+def edit_for(version: Version, progress: Sequence[RealtimeCommitProgress], floor: int, keyed: bool) -> Edit | None:
+    """The edit that publishes flushed files with their offsets, or `None` if the version covers them all already.
+
+    With table-wide offsets, `floor` is the offset below which every bucket's rows are committed by this edit.
+    """
+    edit = Edit("APPEND")
+    durable = version.offsets
+    ends: dict[PartitionBucket, int] = {}
+    for part in sorted(progress, key=lambda part: part.start):
+        reached = ends.get(part.bucket, durable.of(part.bucket))
+        if part.end <= reached:
+            continue
+        what = f"offsets {part.start} to {part.end} of {part.bucket}"
+        if part.start < reached:
+            raise ConflictError(f"{what} partly overlap those that are committed, which end at {reached}")
+        if part.previous_end > reached:
+            raise ConflictError(f"{what} follow a prepared range that ends at {part.previous_end} and is not committed")
+        if keyed and any(entry.file.min_sequence < version.bucket(entry.bucket).next_sequence for entry in part.files):
+            raise ConflictError(f"{what} would lose to rows that another writer committed; recover and replay them")
+        ends[part.bucket] = part.end
+        edit.entries += part.files
+        edit.changelog += part.changelog
+    if not ends and floor <= durable.floor:
+        return None
+    floor = max(floor, durable.floor)
+    # Buckets that end at or below the floor are left out, so the file of offsets does not grow with the table.
+    edit.offsets = DurableOffsets({bucket: end for bucket, end in durable.buckets.items() if end > floor} | ends, floor)
+    return edit

@@ -27,8 +27,6 @@ from rtd.rows.keys import Key
 from rtd.rows.routing import route
 from rtd.units import KIB
 
-Offsets = NDArray[np.int64]
-
 _COLUMN_OVERHEAD = 384
 _ROUTE_OVERHEAD = 256
 _BULK_ROWS = 512
@@ -41,12 +39,12 @@ _END = attrgetter("end")
 
 
 @dataclass(frozen=True, slots=True)
-class Rows:
+class OffsetRows:
     """Checked rows in the table's schema, each with its kind and offset."""
 
     batch: pa.RecordBatch
     kinds: NDArray[np.int8] | None
-    offsets: Offsets
+    offsets: NDArray[np.int64]
 
     @classmethod
     def joined(cls, parts: Sequence[Self]) -> Self:
@@ -55,21 +53,21 @@ class Rows:
         changes = Changes.joined([Changes(part.batch, part.kinds) for part in parts])
         return cls(changes.rows, changes.kinds, np.concatenate([part.offsets for part in parts]))
 
-    def take(self, positions: NDArray[np.intp]) -> "Rows":
+    def take(self, positions: NDArray[np.intp]) -> "OffsetRows":
         kinds = None if self.kinds is None else self.kinds[positions]
-        return Rows(self.batch.take(as_arrow(positions)), kinds, self.offsets[positions])
+        return OffsetRows(self.batch.take(as_arrow(positions)), kinds, self.offsets[positions])
 
 
 @dataclass(frozen=True, slots=True)
 class SortedRows:
     """Rows that lie bucket by bucket. `stored` has the same buffers as `rows`, in the store-write schema."""
 
-    rows: Rows
+    rows: OffsetRows
     stored: pa.RecordBatch
     routes: dict[BucketId, slice]
 
     @classmethod
-    def of(cls, rows: Rows, schema: TableSchema, layout: RealtimeSchemaLayout, first_sequence: int) -> Self:
+    def of(cls, rows: OffsetRows, schema: TableSchema, layout: RealtimeSchemaLayout, first_sequence: int) -> Self:
         """Pure, so any thread may call it."""
         order, buckets = route(rows.batch, schema)
         if order is not None:
@@ -86,11 +84,17 @@ class SortedRows:
 
 
 class Block:
-    """Consecutive writes, and the memory that they take. That is counted until the last holder has let go."""
+    """The rows of consecutive writes, with the offsets from `start` up to `end`. The rows never change.
 
-    __slots__ = ("_budget", "_holders", "_is_retired", "_reservation", "end", "rows", "size", "sorted", "start")
+    Readers count their references to it, on the event loop. Its memory stays reserved until the intake has retired it
+    and the last reference is gone. `sorted` is set only in a copy that a reader has sorted by bucket.
+    """
 
-    def __init__(self, budget: Budget, rows: Rows, start: int, end: int, by_bucket: SortedRows | None = None) -> None:
+    __slots__ = ("_budget", "_is_retired", "_refs", "_reservation", "end", "rows", "size", "sorted", "start")
+
+    def __init__(
+        self, budget: Budget, rows: OffsetRows, start: int, end: int, by_bucket: SortedRows | None = None
+    ) -> None:
         self.rows = rows
         self.start = start
         self.end = end
@@ -103,22 +107,22 @@ class Block:
         )
         self._budget = budget
         self._reservation = budget.buffers.take(self.size)
-        self._holders = 0
+        self._refs = 0
         self._is_retired = False
 
-    def hold(self) -> None:
-        self._holders += 1
+    def ref(self) -> None:
+        self._refs += 1
 
-    def let_go(self) -> None:
-        self._holders -= 1
-        if self._is_retired and not self._holders:
+    def unref(self) -> None:
+        self._refs -= 1
+        if self._is_retired and not self._refs:
             self._budget.held_for_readers -= self.size
             self._reservation.release()
 
     def retire(self) -> None:
-        """The intake has no more use for it, though readers may."""
+        """Note that the intake has no more use for the block, though readers may."""
         self._is_retired = True
-        if self._holders:
+        if self._refs:
             self._budget.held_for_readers += self.size
         else:
             self._reservation.release()
@@ -127,8 +131,9 @@ class Block:
 class Intake:
     """A context's unrouted rows, as blocks in order of offset. Their offsets are above those of every store's rows.
 
-    The writer adds at the end, and removes from the start what the stores have taken. Readers hold blocks, and leave
-    two things here for one another: a copy that is sorted by bucket, and an index of the keys. All is on the loop.
+    The writer adds at the end, and removes from the start what the stores have taken. Readers reference blocks, and
+    leave two things here for one another: a copy that is sorted by bucket, and an index of the keys. Every call is made
+    on the event loop, and none waits.
     """
 
     def __init__(self, budget: Budget, key_names: Sequence[str]) -> None:
@@ -137,13 +142,15 @@ class Intake:
         self.leaving = 0
         """How many of the first blocks are being routed."""
         self.sorted_copy: Block | None = None
-        """The first blocks as one, until any are routed."""
+        """A copy of the first blocks, sorted by bucket. It is dropped as soon as any of them is routed."""
         self.sorting = anyio.Lock(fast_acquire=True)
         """Held by the reader who makes such a copy, so that the others wait for it and make none of their own."""
         self._budget = budget
         self._key_names = key_names
         self._bulk_end = 0
+        """The offset at which the latest large write ends."""
         self._unjoined = 0
+        """How many blocks have been added since small ones were last joined."""
         self._newest: dict[Key, int] = {}
         """The offset of each key's last row below `_indexed_end`."""
         self._indexed_end = 0
@@ -154,7 +161,7 @@ class Intake:
         """Whether any of the rows came in a large write."""
         return bool(self.blocks) and self._bulk_end > self.blocks[0].start
 
-    def add(self, rows: Rows, start: int, end: int) -> None:
+    def add(self, rows: OffsetRows, start: int, end: int) -> None:
         block = Block(self._budget, rows, start, end)
         self.blocks.append(block)
         self.size += block.size
@@ -176,7 +183,7 @@ class Intake:
             size += blocks[first].size
         self._unjoined = 0
         if len(blocks) - first > 1:
-            rows = Rows.joined([block.rows for block in blocks[first:]])
+            rows = OffsetRows.joined([block.rows for block in blocks[first:]])
             self._replace(first, len(blocks), [Block(self._budget, rows, blocks[first].start, blocks[-1].end)])
 
     def share(self, by_bucket: Block) -> None:
@@ -190,10 +197,10 @@ class Intake:
     def newest(self, keys: Iterable[Key]) -> dict[Key, pa.RecordBatch | None] | None:
         """The last row here of each of these primary keys that has any, with `None` for a retraction.
 
-        It is for rows that came in small writes, whose cost was for each row already. Otherwise it returns `None`, as
-        it does while the index is still catching up.
+        The index costs Python's time for each row. Small writes have cost that already, but large ones have not, so
+        while any of those is here the result is `None`. So it is while the index is still catching up.
         """
-        if self.has_bulk_rows or not self._catch_up():
+        if self.has_bulk_rows or not self._index_more():
             return None
         found: dict[Key, pa.RecordBatch | None] = {}
         for key in keys:
@@ -204,8 +211,8 @@ class Intake:
                 found[key] = None if is_retraction else rows.batch.slice(row, 1)
         return found
 
-    def _catch_up(self) -> bool:
-        """Index a few more rows, and say whether that was all."""
+    def _index_more(self) -> bool:
+        """Index some more rows, and return whether all rows are now indexed."""
         left = _INDEXED_AT_ONCE
         while self.blocks and self._indexed_end < self.blocks[-1].end:
             if left <= 0:
@@ -226,6 +233,7 @@ class Intake:
         return self.blocks[bisect.bisect_right(self.blocks, offset, key=_END)]
 
     def remove_leaving(self) -> None:
+        """Remove the blocks that have been routed. The sorted copy and the index cover them, and so go too."""
         self._replace(0, self.leaving, [])
         self.leaving = 0
         self._drop_sorted_copy()

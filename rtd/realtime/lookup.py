@@ -1,4 +1,8 @@
-"""Rows by primary key, across memory, level 0 and the levels above."""
+"""Rows by primary key, across memory, level 0 and the levels above.
+
+There are two paths. A few keys whose rows are in memory or cached are answered *at once*, on the event loop. All other
+keys are grouped by bucket, and found by jobs that `read_ahead` runs.
+"""
 
 from collections.abc import AsyncGenerator, Callable, Iterable, Mapping
 from contextlib import ExitStack, aclosing
@@ -68,7 +72,7 @@ async def lookup(view: "TableView", keys: pa.Table | pa.RecordBatch) -> AsyncGen
 
 
 async def row_at_once(view: "TableView", key: Mapping[str, object]) -> pa.RecordBatch | None:
-    """The row of one key, or an empty batch. It is `None` if that takes a cast, I/O or a merge, and so `lookup`.
+    """The row of one key, or an empty batch. It is `None` if that takes a cast, I/O or a merge.
 
     The key stays out of Arrow, whose fixed costs would be a third of the whole. The row is a slice, not to be kept.
     """
@@ -112,6 +116,7 @@ def _names_partition(schema: TableSchema) -> bool:
 
 
 def _can_route(view: "TableView") -> bool:
+    """Whether a primary key tells which one bucket its row is in."""
     return view.version.hashes_keys(view.engine.schema) and _names_partition(view.engine.schema)
 
 
@@ -193,12 +198,13 @@ def _newest_rows(
 
 
 async def _locate(view: "TableView", bucket: BucketId, wanted: pa.RecordBatch, held: ExitStack) -> Step:
+    """The first job of a bucket, which finds where the keys' rows are. The jobs that follow from it read them."""
     reader = await view.reader(bucket, None, ScanReport())
     keys = await view.table.runtime.compute(partial(reader.distinct_keys, wanted), 16 * wanted.num_rows)
     runs = []
     stored = await view.stored(bucket, None, SourceReport())
     if (in_memory := await _versions_in(view, stored, wanted)) is not None:
-        # The copy of uncommitted rows counts with them.
+        # This copy of uncommitted rows is counted in the buffers, as the rows themselves are.
         held.enter_context(view.table.budget.buffers.take(size_of(in_memory)))
         runs = await view.runs(bucket, reader, in_memory)
     located = await BucketLookup.locate(view.table, reader, keys, runs)

@@ -1,6 +1,6 @@
 """Opening a table without a daemon, or a view that another process holds."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
 from os import PathLike, fspath
@@ -23,9 +23,8 @@ from rtd.lake.version import Version
 from rtd.lake.versions import VersionSet
 from rtd.realtime.layout import RealtimeSchemaLayout
 from rtd.realtime.memory import Memory
-from rtd.realtime.tickets import Tickets
+from rtd.realtime.tickets import Ticket, Tickets
 from rtd.realtime.view import TableView
-from rtd.rows.keys import Key
 from rtd.rows.merging import merge_engine
 from rtd.runtime import Runtime
 from rtd.units import GIB
@@ -79,12 +78,12 @@ async def open_view(
         version = Version()
         if exported["snapshot_id"]:
             version = await VersionSet(files).version_at(exported["snapshot_id"])
-            if await files.is_gone():  # A successor has the same snapshot numbers.
+            if await files.is_gone():  # A new table of the same name has the same snapshot numbers.
                 raise gone
         splits = {BucketId(bytes.fromhex(split["partition"]), split["bucket"]): split for split in exported["splits"]}
         version = replace(version, buckets={bucket: version.bucket(bucket) for bucket in splits})
         memory = _RemoteMemory({bucket for bucket, split in splits.items() if split["has_memory"]}, read_memory)
-        ticket = Tickets(files.runtime, schema.options.view_ttl_s).issue(lambda: None)
+        ticket = Ticket(Tickets(files.runtime, schema.options.view_ttl_s), release=lambda: None)
         engine = merge_engine(schema)
         layout = RealtimeSchemaLayout(schema)
         offset = exported["offset"]
@@ -93,7 +92,7 @@ async def open_view(
 
 
 @dataclass(frozen=True)
-class _RemoteMemory:
+class _RemoteMemory(Memory):
     """Rows that the exporter has already cut to those between its snapshot and its offset."""
 
     _buckets: Collection[BucketId]
@@ -101,12 +100,6 @@ class _RemoteMemory:
 
     async def buckets(self) -> Collection[BucketId]:
         return self._buckets
-
-    def newest(self, keys: Iterable[Key]) -> None:
-        return None
-
-    async def narrowed(self, keys: pa.RecordBatch) -> Memory:
-        return self
 
     async def read(
         self, bucket: BucketId, committed: DurableOffsets, hint: Predicate | None, report: SourceReport

@@ -18,6 +18,8 @@ _SMALL_JOB_BYTES = 128 * KIB
 
 
 class Job(NamedTuple):
+    """One piece of a read, such as opening a bucket or decoding some row groups."""
+
     size: int
     """The memory that it needs while it runs."""
     run: Callable[[], Awaitable["Step"]]
@@ -25,6 +27,8 @@ class Job(NamedTuple):
 
 
 class Step(NamedTuple):
+    """What a job returns."""
+
     rows: pa.RecordBatch | None = None
     then: Sequence[Job] = ()
     """Jobs that begin once these rows have been handed out. Their rows come in this order."""
@@ -66,9 +70,11 @@ class _ReadAhead:
         self._is_stuck = is_stuck
         self._eager = eager
         self._window = _WINDOW_MAX if eager else 1
+        """How many jobs may have begun without their rows having been handed out."""
         self._unopened = deque(jobs)
         self._lanes: list[_Lane] = []
         self._runs: deque[_Run] = deque()
+        """The jobs that have begun, in the order in which their rows are handed out."""
 
     async def next_rows(self) -> pa.RecordBatch | None:
         while self._runs or self._lanes or self._unopened:
@@ -159,7 +165,7 @@ class _ReadAhead:
 
 
 class _Lane:
-    """One of the first jobs, and all that follow from it."""
+    """One of the jobs that `read_ahead` was given, and all that follow from it. As a rule they are one bucket's."""
 
     def __init__(self, first: Job) -> None:
         self.waiting = deque([first])
@@ -207,6 +213,7 @@ class _Run:
             raise self._error
 
     def take_rows(self, bytes_max: int) -> pa.RecordBatch | None:
+        """The job's rows, or the next piece of them if they pass `bytes_max`. After the last piece it `is_spent`."""
         rows = self._rows
         size = self.reservation.size
         if rows is None or not rows.num_rows or (not self._taken and size <= bytes_max):

@@ -1,6 +1,12 @@
-"""The union scan: levels above 0, level 0 and memory as one stream of batches."""
+"""The union scan: levels above 0, level 0 and memory as one stream of batches.
 
-from collections.abc import AsyncGenerator, Collection, Sequence
+This module plans it. It leaves out the buckets that the filter cannot match, going by their partition and by the hash
+of the keys that the filter names. `bucket_scan` reads the others.
+"""
+
+import itertools
+import math
+from collections.abc import AsyncGenerator, Collection, Iterable, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, field
 from types import TracebackType
@@ -10,18 +16,23 @@ import pyarrow as pa
 
 from rtd.errors import InvalidInputError
 from rtd.filters import Predicate, parse_filter
-from rtd.format.buckets import BucketId
+from rtd.format.bounds import Bounds
+from rtd.format.buckets import BucketId, bucket_numbers
 from rtd.format.offsets import PartitionBucket, name_bucket
+from rtd.format.partitions import partition_values
 from rtd.format.schema import TableSchema
+from rtd.format.types import FLOATS, from_stored
 from rtd.lake.report import ScanReport
-from rtd.realtime.bucket_scan import BucketScan, Scan
-from rtd.realtime.pruning import is_settled_by_partition, matching_buckets
+from rtd.lake.version import Version
+from rtd.realtime.bucket_scan import BucketScan, ScanState
 from rtd.realtime.read_ahead import Job, read_ahead
 
 if TYPE_CHECKING:
     from rtd.realtime.view import TableView
 
 Batches = AsyncGenerator[pa.RecordBatch, None]
+
+_HASHED_KEYS_MAX = 10_000
 
 
 @dataclass(frozen=True)
@@ -33,7 +44,11 @@ class Split:
 
 
 class ScanPlan:
-    """Iterate over it for all rows, or `read` its `splits` one by one. Only append tables have an order, per bucket."""
+    """A scan of one view. Iterate over it for all rows, or `read` its `splits` one by one, and then close it.
+
+    Only the rows of an append table come in an order, which is that of their writes within each bucket. Several tasks
+    on the event loop may read splits at once. Each reader has its own jobs, and all of them add to `report`.
+    """
 
     def __init__(
         self,
@@ -43,19 +58,21 @@ class ScanPlan:
         columns: Sequence[str],
         limit: int | None,
     ) -> None:
-        schema = view.engine.schema
+        schema = view.schema
         every = sorted({*view.version.buckets, *in_memory})
-        self._buckets = matching_buckets(every, view.version, schema, predicate)
+        self._buckets = _matching_buckets(every, view.version, schema, predicate)
         self.schema = pa.schema([schema.field(name).arrow for name in columns])
         self.snapshot_id = view.version.id or None
         self.offset = view.offset
         self.report = ScanReport(buckets_skipped=len(every) - len(self._buckets))
         self.share = view.table.budget.scans
+        """Where the reads reserve their memory. A caller may set another share before it begins to read."""
         self._view = view
         self._limit = limit
         self._is_closed = False
-        unsettled = None if predicate and is_settled_by_partition(schema, predicate) else predicate
-        self._scan = Scan(view, unsettled, columns, self.report, eager=limit is None)
+        if predicate and predicate.columns and predicate.columns <= set(schema.partition_keys):
+            predicate = None  # Every row of the buckets that are left passes it.
+        self._scan = ScanState(view, predicate, columns, self.report, eager=limit is None)
         self._open: list[Batches] = []
 
     @classmethod
@@ -63,7 +80,7 @@ class ScanPlan:
         cls, view: "TableView", where: str | None, columns: Sequence[str] | None, limit: int | None
     ) -> "ScanPlan":
         """The plan holds the view's rows until it is closed, even if the view is closed first."""
-        schema = view.engine.schema
+        schema = view.schema
         if limit is not None and limit < 0:
             raise InvalidInputError(f"the limit is {limit}, and cannot be negative")
         names = _column_names(schema, columns)
@@ -80,7 +97,7 @@ class ScanPlan:
 
     @property
     def splits(self) -> list[Split]:
-        return [Split(name_bucket(self._view.engine.schema, bucket), bucket) for bucket in self._buckets]
+        return [Split(name_bucket(self._view.schema, bucket), bucket) for bucket in self._buckets]
 
     def read(self, split: Split) -> Batches:
         """One split's rows, with the limit applied to it alone. An open reader outlasts the ticket's lifetime."""
@@ -138,3 +155,48 @@ def _column_names(schema: TableSchema, columns: Sequence[str] | None) -> list[st
     if isinstance(columns, str) or len(set(columns)) < len(columns):
         raise InvalidInputError(f"columns must be a list of distinct names, unlike {columns!r}")
     return [schema.field(name).name for name in columns]
+
+
+def _matching_buckets(
+    buckets: Iterable[BucketId], version: Version, schema: TableSchema, predicate: Predicate | None
+) -> list[BucketId]:
+    if predicate is None:
+        return list(buckets)
+    numbers = _bucket_numbers(schema, predicate)
+    count = schema.options.buckets
+    # A partition that was written before a rescale has its keys in other buckets.
+    buckets = [
+        bucket
+        for bucket in buckets
+        if numbers is None or bucket.bucket in numbers or version.bucket(bucket).total_buckets not in (count, None)
+    ]
+    partitions = {bucket.partition for bucket in buckets}
+    matching = {partition for partition in partitions if _may_match(schema, partition, predicate)}
+    return [bucket for bucket in buckets if bucket.partition in matching]
+
+
+def _may_match(schema: TableSchema, partition: bytes, predicate: Predicate) -> bool:
+    values = partition_values(schema, partition)
+    if values and predicate.columns and predicate.columns <= values.keys():
+        row = pa.record_batch({name: from_stored([value], schema.field(name).type) for name, value in values.items()})
+        return bool(predicate.mask(row)[0].as_py())
+    return predicate.may_match({name: Bounds(value, value, int(value is None), 1) for name, value in values.items()})
+
+
+def _bucket_numbers(schema: TableSchema, predicate: Predicate) -> set[int] | None:
+    """The buckets that the filter's keys hash to, or `None` if it does not confine each bucket key to a few values."""
+    options = schema.options
+    fields = schema.bucket_fields
+    if options.buckets < 2 or options.bucket_function != "default":
+        return None
+    choices = []
+    for column in fields:
+        values = None if column.type.is_nested or column.type.root in FLOATS else predicate.candidates(column.name)
+        if values is None:
+            return None
+        choices.append(values)
+    if math.prod(map(len, choices)) > _HASHED_KEYS_MAX:
+        return None
+    keys = list(itertools.product(*choices))
+    columns = [from_stored([key[at] for key in keys], field.type) for at, field in enumerate(fields)]
+    return set(bucket_numbers(columns, [field.type for field in fields], options.buckets).tolist()) if keys else set()

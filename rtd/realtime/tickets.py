@@ -10,6 +10,7 @@ class Ticket:
     """Calls `release` once, when its last holder has closed it or it has lapsed, and no reader is left.
 
     A view is the first holder, and each plan of it another. A `with` block is a reader, which keeps it from lapsing.
+    All calls are made on the event loop.
     """
 
     def __init__(self, registry: "Tickets", release: Callable[[], None]) -> None:
@@ -19,6 +20,8 @@ class Ticket:
         self._holders = 1
         self._readers = 0
         self._ended: str | None = None
+        """Why the ticket can no longer be used, once it cannot."""
+        registry.open[self] = None
 
     def __enter__(self) -> None:
         self.lapse_if_unused()
@@ -54,17 +57,15 @@ class Ticket:
 
 
 class Tickets:
-    """There is no timer. Tickets lapse when they are next used, or when a commit or an expiry wants what they hold."""
+    """The open tickets of one table, oldest first.
+
+    There is no timer. A ticket lapses when it is next used, or when a commit or an expiry calls `sweep`.
+    """
 
     def __init__(self, runtime: Runtime, ttl_s: float) -> None:
         self.runtime = runtime
         self.ttl_s = ttl_s
         self.open: dict[Ticket, None] = {}
-
-    def issue(self, release: Callable[[], None]) -> Ticket:
-        ticket = Ticket(self, release)
-        self.open[ticket] = None
-        return ticket
 
     def sweep(self) -> None:
         for ticket in list(self.open):

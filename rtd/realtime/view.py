@@ -52,7 +52,7 @@ async def plan_scan(
 class TableView:
     """A moment that never changes. Use it in a `with` block, whose end frees what no open plan still needs.
 
-    It holds no task, so the block may be left in another one. Its fields are for the scans and lookups that read it.
+    It holds no task, so another task may end the block. Its fields are for the scans and lookups that read it.
     """
 
     table: TableFiles
@@ -62,9 +62,10 @@ class TableView:
     offset: int
     """With table-wide offsets, where the rows of this moment end."""
     hides_level_0: bool = False
+    """Whether the view shows what other engines see, in a table whose level 0 they skip."""
     uncommitted: Memory | None = None
     layout: RealtimeSchemaLayout | None = None
-    """That of the uncommitted rows."""
+    """The layout of the uncommitted rows, whose schema may be older than the view's."""
 
     @classmethod
     async def pin(
@@ -113,13 +114,14 @@ class TableView:
             release()
             raise
         schema = versions.schema
-        if snapshot_id is not None and version.snapshot and not has_rows:
+        if snapshot_id is not None and version.snapshot and not has_rows:  # Time travel shows the columns of the time.
             schema = versions.files.schemas[version.snapshot.schema_id]
-        engine = context.engine if context and context.engine.schema is schema else merge_engine(schema)
+        engine = context.engine if context and context.schema is schema else merge_engine(schema)
         offset = max(version.offsets.end, up_to if context and up_to is not None and up_to < OFFSET_MAX else 0)
         hides_level_0 = committed and _others_skip_level_0(schema)
         layout = context.layout if context else None
-        return cls(versions.files, engine, version, tickets.issue(release), offset, hides_level_0, memory, layout)
+        ticket = Ticket(tickets, release)
+        return cls(versions.files, engine, version, ticket, offset, hides_level_0, memory, layout)
 
     def __enter__(self) -> Self:
         self.ticket.__enter__()
@@ -149,7 +151,7 @@ class TableView:
         return lookup(self, keys)
 
     def row_at_once(self, key: Mapping[str, object]) -> Awaitable[pa.RecordBatch | None]:
-        """The row of one key, or an empty batch, if no cast and no I/O is needed. If it is `None`, use `lookup`."""
+        """The row of one key, or an empty batch. It is `None` if that takes a cast or I/O, and so needs `lookup`."""
         return row_at_once(self, key)
 
     async def export(self, splits: Sequence[Split]) -> dict[str, Any]:
@@ -188,9 +190,9 @@ class TableView:
     async def reader(
         self, bucket: BucketId, fields: Sequence[Field] | None, report: ScanReport, on_keys: Predicate | None = None
     ) -> BucketReader:
-        """A caller that reads only files which may match `on_keys` is spared the deletion vectors, if none may."""
+        """A reader of one bucket. If no file may match the filter `on_keys`, its deletion vectors are not loaded."""
         files = self.files(bucket)
-        if any(file.may_match(on_keys) for file in sides(self.table, self.engine.schema, bucket, files).files):
+        if any(file.may_match(on_keys) for file in sides(self.table, self.schema, bucket, files).files):
             dead = await DeadRows.load(self.table, bucket, files)
         else:
             dead = DeadRows(self.table, bucket, files, {})
@@ -207,6 +209,7 @@ class TableView:
     async def memory(
         self, bucket: BucketId, fields: Sequence[Field], hint: Predicate | None, report: SourceReport
     ) -> list[pa.RecordBatch]:
+        """As `stored`, but with just these fields, and counted in the report."""
         stored = await self.stored(bucket, hint, report)
         report.parts_read += len(stored)
         report.rows_read += sum(batch.num_rows for batch in stored)

@@ -1,4 +1,13 @@
-"""The writer: rows go in, become readable, are sealed, written as files, and committed with their offsets."""
+"""The writer, which takes rows through these steps:
+
+1. `check` casts them, and `apply` adds them to the intake, where readers see them.
+2. They are *routed*: sorted by bucket, many writes at a time, and appended to the buckets' stores.
+3. `prepare_commit_with_progress` seals the stores, and flushes the sealed rows as level-0 files.
+4. `commit_with_progress` publishes those files and their offsets in one snapshot.
+5. `refresh_committed_snapshot` frees the rows in memory that the snapshot covers.
+
+The daemon calls just these. `write` is for a program that chooses an offset for each row, and does the first two steps.
+"""
 
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -18,11 +27,10 @@ from rtd.format.words import contiguous, integers
 from rtd.lake import compaction
 from rtd.lake.versions import DEFAULT_POLICY, CommitPolicy, StaleError
 from rtd.realtime.admission import admit
-from rtd.realtime.bucket_tasks import Append, BucketTasks, Seal
-from rtd.realtime.context import OFFSET_MAX, BucketState, RealtimeContext
-from rtd.realtime.flush import Flush
-from rtd.realtime.intake import Rows, SortedRows
-from rtd.realtime.progress import RealtimeCommitProgress, edit_for
+from rtd.realtime.bucket_tasks import BucketTasks
+from rtd.realtime.context import OFFSET_MAX, BucketState, RealtimeCommitProgress, RealtimeContext
+from rtd.realtime.flush import Flush, edit_for
+from rtd.realtime.intake import OffsetRows, SortedRows
 from rtd.rows.batches import copied
 from rtd.rows.changes import Changes
 from rtd.tasks import map_concurrently
@@ -39,9 +47,9 @@ _FLUSHES_AT_ONCE = 32  # Enough to hide the latency of an object store.
 class RealtimeWriter:
     """A context has one writer at a time. Writes may go on while it seals, prepares and commits.
 
-    Its calls are made on one event loop. One lock orders the rows' way to the stores, and another lets one seal or
-    prepare run at a time. A failure or cancellation inside `write`, `seal` or `prepare_commit_with_progress` ends the
-    writer and its context.
+    Its calls are made on one event loop. `_routing` orders the rows' way to the stores, and `_preparing` lets one seal
+    or prepare run at a time. A failure or cancellation inside `write`, `seal` or `prepare_commit_with_progress` ends
+    the writer and its context.
 
     With `tasks`, the rows of `apply` are routed to their buckets in the background, by tasks of that group. Without,
     they are routed by the next seal. `policy` is for a program that owns the table, as the daemon does.
@@ -52,13 +60,12 @@ class RealtimeWriter:
     ) -> None:
         context.check()
         if obstacle := context.versions.write_obstacle():
-            raise UnsupportedError(f"table {context.table.name} is read-only for rtd: {obstacle}")
+            raise UnsupportedError(f"table {context.files.name} is read-only for rtd: {obstacle}")
         if context.has_writer:
             raise ConflictError("the context has a writer already; close that one first")
         context.has_writer = True
         self._context = context
         self._versions = context.versions
-        self._schema = context.engine.schema
         self._tasks = tasks
         self._policy = policy
         self._buckets = BucketTasks(context, tasks)
@@ -66,7 +73,9 @@ class RealtimeWriter:
         self._preparing = anyio.Lock(fast_acquire=True)
         self._is_routing_in_background = False
         self._routed_bytes = _ROUTED_BYTES_MIN
+        """How large the intake must be before it is worth routing. It follows the number of buckets last written."""
         self._prepared_up_to = 0
+        """The highest table-wide offset that a prepare was asked for."""
         self._closed = False
 
     def check(self, batch: pa.RecordBatch | pa.Table, *, delete: bool = False) -> Changes:
@@ -85,7 +94,7 @@ class RealtimeWriter:
             raise InvalidInputError(f"offsets {offset} to {end} are not from {context.end} and below {OFFSET_MAX}")
         if end == offset:
             return
-        context.intake.add(Rows(changes.rows, changes.kinds, np.arange(offset, end)), offset, end)
+        context.intake.add(OffsetRows(changes.rows, changes.kinds, np.arange(offset, end)), offset, end)
         context.end = end
         if self._tasks and not self._is_routing_in_background and self._is_due_for_routing:
             self._is_routing_in_background = True
@@ -101,20 +110,20 @@ class RealtimeWriter:
         self._check_open()
         context = self._context
         size = batch.get_total_buffer_size()
-        with context.ending_on_error():
+        with context.poison_on_error():
             async with self._routing:
                 await self._route(OFFSET_MAX)
-                rows = await context.table.runtime.compute(partial(self._checked, batch, kinds), size)
+                rows = await context.files.runtime.compute(partial(self._checked, batch, kinds), size)
                 by_bucket = await context.sort([rows], size)
-                by_bucket = await context.table.runtime.compute(partial(self._new_rows, by_bucket, replay), size)
+                by_bucket = await context.files.runtime.compute(partial(self._new_rows, by_bucket, replay), size)
                 if context.intake.blocks:
                     raise ConflictError("rows were applied while a write was under way")
-                # Views cannot tell these rows from older ones by a table-wide offset, so they take their rows first.
-                context.settle_views()
+                # Views cannot tell these rows from older ones by a table-wide offset, so they must pin the stores now.
+                context.pin_lazy_views()
                 context.end = max(context.end, int(rows.offsets.max(initial=-1)) + 1)
-                await self._buckets.run(Append(by_bucket), by_bucket.routes)
+                await self._buckets.append(by_bucket)
 
-    def _checked(self, batch: pa.RecordBatch | pa.Table, kinds: ArrayLike | None) -> Rows:
+    def _checked(self, batch: pa.RecordBatch | pa.Table, kinds: ArrayLike | None) -> OffsetRows:
         column = contiguous(batch.column(REALTIME_OFFSET)) if REALTIME_OFFSET in batch.schema.names else None
         if column is None or column.type != pa.int64() or column.null_count:
             raise InvalidInputError(f"the rows need an int64 column {REALTIME_OFFSET} without nulls")
@@ -125,13 +134,13 @@ class RealtimeWriter:
         if numbers is not None and (numbers.shape != offsets.shape or not np.isin(numbers, list(RowKind)).all()):
             raise InvalidInputError("kinds must give one RowKind for each row")
         changes = admit(batch.drop_columns(REALTIME_OFFSET), self._context.engine, kinds=numbers)
-        return Rows(copied(changes.rows), changes.kinds, offsets.copy())
+        return OffsetRows(copied(changes.rows), changes.kinds, offsets.copy())
 
     def _new_rows(self, rows: SortedRows, replay: bool) -> SortedRows:
         """Check each bucket's offsets, and in a replay leave out its committed rows."""
         routes = {}
         for bucket, place in rows.routes.items():
-            name = name_bucket(self._schema, bucket)
+            name = name_bucket(self._context.schema, bucket)
             offsets = rows.rows.offsets[place]
             if (offsets[1:] <= offsets[:-1]).any():
                 raise InvalidInputError(f"the offsets of {name} do not rise strictly")
@@ -153,14 +162,14 @@ class RealtimeWriter:
 
     @property
     def _intake_bytes_max(self) -> int:
-        return self._context.table.budget.buffers.limit // 16
+        return self._context.files.budget.buffers.limit // 16
 
     async def _route_in_background(self) -> None:
         context = self._context
         try:
             while self._is_due_for_routing:
                 async with self._routing:
-                    with context.ending_on_error():
+                    with context.poison_on_error():
                         await self._route_some(OFFSET_MAX)
         finally:
             self._is_routing_in_background = False
@@ -173,6 +182,7 @@ class RealtimeWriter:
             await self._route_some(up_to)
 
     async def _route_some(self, up_to: int) -> None:
+        """Route the first blocks of the intake. They stay there, and readable, until every store has its part."""
         context = self._context
         intake = context.intake
         size = 0
@@ -185,7 +195,7 @@ class RealtimeWriter:
         if not blocks:
             return
         by_bucket = await context.sort([block.rows for block in blocks], size)
-        await self._buckets.run(Append(by_bucket), by_bucket.routes)
+        await self._buckets.append(by_bucket)
         intake.remove_leaving()
         wanted = min(_ROUTED_BYTES_PER_BUCKET * len(by_bucket.routes), self._intake_bytes_max)
         self._routed_bytes = max(wanted, _ROUTED_BYTES_MIN)
@@ -193,7 +203,7 @@ class RealtimeWriter:
     async def seal(self, up_to: int | None = None) -> None:
         """Freeze the building rows, or those below `up_to`. Writes no table file and no snapshot."""
         self._check_open()
-        with self._context.ending_on_error():
+        with self._context.poison_on_error():
             async with self._preparing:
                 await self._seal(OFFSET_MAX if up_to is None else up_to)
 
@@ -201,7 +211,7 @@ class RealtimeWriter:
         """Seal, and write all sealed rows, or those below `up_to`, as durable files. They stay readable in memory."""
         self._check_open()
         end = OFFSET_MAX if up_to is None else up_to
-        with self._context.ending_on_error():
+        with self._context.poison_on_error():
             async with self._preparing:
                 await self._seal(end)
                 due = [state for state in self._context.states() if state.prepared_end < min(state.sealed_end, end)]
@@ -216,12 +226,12 @@ class RealtimeWriter:
             async with self._routing:
                 await self._route(up_to)
         due = [state.id for state in context.states() if state.sealed_end < state.readable_end]
-        await self._buckets.run(Seal(up_to), due)
+        await self._buckets.seal(due, up_to)
 
     async def _flush(self, up_to: int, state: BucketState) -> RealtimeCommitProgress | None:
         context = self._context
         context.check()
-        return await Flush(context, state, context.table.retrying(self._policy.retry)).run(min(state.sealed_end, up_to))
+        return await Flush(context, state, context.files.retrying(self._policy.retry)).run(min(state.sealed_end, up_to))
 
     async def commit_with_progress(
         self,
@@ -256,6 +266,7 @@ class RealtimeWriter:
         return versions.version.id or None
 
     def _check_floor(self, progress: Sequence[RealtimeCommitProgress], up_to: int) -> None:
+        """A commit with `up_to` says that all rows below it are committed, so none of them may be left out."""
         committed = self._versions.version.offsets
         given = {(part.bucket, part.end) for part in progress}
         left_out = any(
@@ -291,7 +302,7 @@ class RealtimeWriter:
             return
         self._closed = True
         context = self._context
-        with context.ending_on_error():
+        with context.poison_on_error():
             async with self._preparing, self._routing:  # Calls that are under way finish first.
                 states = context.states()
             if context.intake.blocks:

@@ -18,12 +18,10 @@ from rtd.rows.evolution import evolve_batch
 from rtd.runtime import Runtime
 from rtd.units import KIB
 from rtd.wal.disk import Disk
-from rtd.wal.format import Record, RecordHead
-from rtd.wal.reader import DamagedLogError, SegmentReader
-from rtd.wal.space import Segment
+from rtd.wal.segment import DamagedLogError, LogRecord, RecordHead, Segment, SegmentReader
 
 _PIECE_BYTES = 256 * KIB
-_MISSES_MAX = 80  # About half a minute in all.
+_MISSES_MAX = 80  # With the growing pauses between them, these take about half a minute.
 _KINDS = pa.array(KIND_SPELLINGS)
 
 
@@ -31,7 +29,8 @@ def change_schema(schema: TableSchema) -> pa.Schema:
     return pa.schema([pa.field(OFFSET_COLUMN, pa.int64()), pa.field(KIND_COLUMN, pa.string()), *schema.arrow])
 
 
-def as_changes(records: Sequence[Record], written: TableSchema, wanted: TableSchema) -> pa.RecordBatch:
+def as_changes(records: Sequence[LogRecord], written: TableSchema, wanted: TableSchema) -> pa.RecordBatch:
+    """The rows of records that were `written` in one schema, in the `change_schema` of another."""
     rows = evolve_batch(concat([record.changes.rows for record in records]), written.by_id, wanted.fields)
     counts = [record.changes.rows.num_rows for record in records]
     offsets = [np.arange(record.offset, record.offset + count) for record, count in zip(records, counts, strict=True)]
@@ -53,7 +52,8 @@ class _LargeRecord(NamedTuple):
 class LogCursor:
     """One follower's place in a table's changes. Between reads it holds no rows, so a slow follower costs nothing.
 
-    A record too large for one piece is loaded once into the cache, and all followers copy their pieces from there.
+    Only that follower's task calls it. A record too large for one piece is loaded once into the cache, under a lock
+    that all cursors share, and every follower copies its pieces from there.
     """
 
     def __init__(
@@ -67,7 +67,7 @@ class LogCursor:
         reading_large_record: anyio.Lock,
     ) -> None:
         self.offset = offset
-        """That of the next change."""
+        """The offset of the next change to read."""
         self._table = table
         self._segments = segments
         self._disk = disk
@@ -78,13 +78,9 @@ class LogCursor:
         self._segment: Segment | None = None
         self._reader = SegmentReader(disk, may_be_torn=False)
 
-    def check_kept(self) -> None:
-        """Raises `ConflictError` unless the next change is still on disk."""
-        self._locate()
-
     async def read(self, end: int, schema: TableSchema) -> pa.RecordBatch | None:
         """The next changes below `end`, in the columns of `schema`. `None` means that the caller should ask again."""
-        segment = self._locate()
+        segment = self.locate()
         if segment is not self._segment:
             self._segment = segment
             self._reader = SegmentReader(self._disk, may_be_torn=False)
@@ -108,12 +104,12 @@ class LogCursor:
         except OSError as error:
             raise UnavailableError(f"{missing}: {error}") from error
 
-    async def _next_records(self, segment: Segment, end: int) -> list[Record]:
+    async def _next_records(self, segment: Segment, end: int) -> list[LogRecord]:
         reader = self._reader
         path = segment.path
         size = segment.size
 
-        def read_unless_large() -> list[Record] | RecordHead:
+        def read_unless_large() -> list[LogRecord] | RecordHead:
             head = reader.skip_to(path, size, self.offset)
             return head if head and head.size > _PIECE_BYTES else reader.read(path, size, end, _PIECE_BYTES)
 
@@ -124,11 +120,11 @@ class LogCursor:
             raise DamagedLogError(f"{path} ends too soon")
         return found
 
-    async def _piece_of(self, segment: Segment, head: RecordHead) -> Record:
+    async def _piece_of(self, segment: Segment, head: RecordHead) -> LogRecord:
         cache = self._budget.cache
         key = _LargeRecord(segment, head.offset)
         async with self._reading_large_record:
-            record: Record | None = cache.get(key)
+            record: LogRecord | None = cache.get(key)
             with self._budget.scans.take(0 if record else head.size):
                 record = record or await self._runtime.block(partial(self._reader.peek, segment.path, head))
                 cut = partial(_piece, record, self.offset - head.offset, head.rows * _PIECE_BYTES // head.size + 1)
@@ -136,7 +132,7 @@ class LogCursor:
             cache.put(key, record, head.size)
         return piece
 
-    async def _as_changes(self, records: Sequence[Record], schema: TableSchema) -> pa.RecordBatch:
+    async def _as_changes(self, records: Sequence[LogRecord], schema: TableSchema) -> pa.RecordBatch:
         written = self._reader.schema
         start = self.offset
         assert written
@@ -148,7 +144,8 @@ class LogCursor:
         self.offset = records[-1].end
         return rows.slice(start - records[0].offset)
 
-    def _locate(self) -> Segment:
+    def locate(self) -> Segment:
+        """The segment that has the next change. Raises `ConflictError` if that is no longer on disk."""
         segments = self._segments()
         for segment in reversed(segments):
             if segment.start <= self.offset < segment.end:
@@ -161,11 +158,11 @@ class LogCursor:
         )
 
 
-def _piece(record: Record, start: int, count: int) -> Record:
+def _piece(record: LogRecord, start: int, count: int) -> LogRecord:
     """A copy of some rows, which does not keep the whole record in memory. Wide rows make for fewer."""
     rows = record.changes.rows.slice(start, count)
     while rows.num_rows > 1 and rows.nbytes > 2 * _PIECE_BYTES:
         rows = rows.slice(0, rows.num_rows // 2)
     kinds = record.changes.kinds
     kinds = None if kinds is None else kinds[start : start + rows.num_rows].copy()
-    return Record(record.offset + start, Changes(copied(rows), kinds))
+    return LogRecord(record.offset + start, Changes(copied(rows), kinds))

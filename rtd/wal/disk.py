@@ -39,7 +39,7 @@ class File:
 
 
 class Disk:
-    """A new, renamed or removed name is safe only after `sync_folder`."""
+    """The local file system. A new, renamed or removed name survives a loss of power only after `sync_folder`."""
 
     def lock(self, path: Path) -> Callable[[], None]:
         """Lock a file until the result is called or the process ends. Raises `BlockingIOError` if another holds it."""
@@ -79,7 +79,7 @@ class Disk:
         return path.stat().st_size
 
     def names(self, folder: Path) -> list[str]:
-        """Sorted, and empty if there is no such folder."""
+        """The sorted names in a folder. There are none if there is no such folder."""
         try:
             return sorted(os.listdir(folder))
         except (FileNotFoundError, NotADirectoryError):

@@ -14,11 +14,9 @@ from rtd.errors import UnavailableError
 from rtd.format.schema import TableSchema
 from rtd.runtime import Runtime
 from rtd.units import KIB, MIB
-from rtd.wal.directory import HISTORY
 from rtd.wal.disk import Disk, File, is_disk_full
-from rtd.wal.format import Record, encode_record, encode_segment_head
-from rtd.wal.reader import SegmentReader
-from rtd.wal.space import LogSpace, Segment
+from rtd.wal.segment import LogRecord, Segment, SegmentReader, encode_record, encode_segment_head, segment_paths
+from rtd.wal.space import HISTORY, LogSpace
 
 logger = logging.getLogger(__name__)
 
@@ -34,18 +32,18 @@ class DiskFullError(UnavailableError):
     """Nothing was kept, and the log is as it was."""
 
 
-def segment_paths(disk: Disk, folder: Path) -> list[Path]:
-    return [folder / name for name in disk.names(folder) if name.endswith(".log") and name[:-4].isdecimal()]
-
-
 class LogName(NamedTuple):
     table: str
     identity: str
+    """Tells the table from an earlier one of the same name that has been dropped."""
     tenure: str
 
 
 class Log:
-    """One task appends while another rolls and trims, and a lock keeps those apart. Followers only read `segments`.
+    """An open log. Call `replay` and `sync_tail` first, and `close` last.
+
+    The pipeline's task appends while the committer's rolls and trims, and a lock keeps appending and trimming apart.
+    Followers only read `segments`. Whatever waits for the disk runs in a thread, for which its caller waits.
 
     After any error but `DiskFullError` the disk's state is unknown, and the log must be opened and replayed again.
     """
@@ -58,12 +56,14 @@ class Log:
         self._runtime = runtime
         self._space = space
         self._file: File | None = None
+        """The last segment, while records are being appended to it."""
         self._salt = 0
-        self._rolls = False
+        self._must_roll = False
         self._small_records = 0
+        """How many small records have been written in a row."""
         self._padded_end = 0
         """Where the zeros after the open segment's records end, if it has been padded."""
-        self._unsecured: tuple[Segment, range | None] | None = None
+        self._replayed_tail: tuple[Segment, range | None] | None = None
         """The last segment of a replay, and where its last sound record lies."""
         self._lock = asyncio.Lock()
 
@@ -71,7 +71,7 @@ class Log:
     def size(self) -> int:
         return sum(segment.size for segment in self.segments)
 
-    async def replay(self) -> AsyncGenerator[tuple[TableSchema, Record], None]:
+    async def replay(self) -> AsyncGenerator[tuple[TableSchema, LogRecord], None]:
         """The records that a former run left. A segment joins the log, and so can be trimmed, once it has been read."""
         # A torn segment whose removal was never synced could otherwise come back, behind a newer one.
         await self._runtime.block(partial(self._disk.sync_folder, self._folder))
@@ -79,7 +79,7 @@ class Log:
         for path in paths:
             reader = SegmentReader(self._disk, may_be_torn=path == paths[-1])
             size = await self._runtime.block(partial(self._disk.size, path))
-            start = end = int(path.stem)
+            end = int(path.stem)
             while records := await self._runtime.block(partial(reader.read, path, size)):
                 assert reader.schema
                 for record in records:
@@ -87,20 +87,20 @@ class Log:
                     end = record.end
             if reader.torn_bytes:
                 logger.warning("dropped a torn record of %d bytes from the end of %s", reader.torn_bytes, path)
-            self._add(Segment(path, start, end, size))
-            self._unsecured = self.segments[-1], reader.last_record
+            self._add(Segment(path, int(path.stem), end, size))
+            self._replayed_tail = self.segments[-1], reader.last_record
 
-    async def secure(self) -> None:
+    async def sync_tail(self) -> None:
         """Make what was replayed durable, and cut off a torn end, so that new segments may follow.
 
         Only the last record can have missed its sync. Linux does not try again to write pages whose sync has failed,
         so the record is written over with the same bytes.
         """
-        if self._unsecured is None:
+        if self._replayed_tail is None:
             return
-        segment, last_record = self._unsecured
+        segment, last_record = self._replayed_tail
         try:
-            await self._runtime.block(partial(self._secure, segment.path, last_record))
+            await self._runtime.block(partial(self._rewrite_tail, segment.path, last_record))
         except OSError as error:
             if not is_disk_full(error):
                 raise
@@ -110,9 +110,9 @@ class Log:
         segment.size = size
         if last_record is None:
             self.segments.remove(segment)
-        self._unsecured = None
+        self._replayed_tail = None
 
-    def _secure(self, path: Path, last_record: range | None) -> None:
+    def _rewrite_tail(self, path: Path, last_record: range | None) -> None:
         if last_record:
             self._disk.rewrite_end(path, last_record.start, self._disk.read(path, last_record.start, len(last_record)))
         else:
@@ -121,10 +121,10 @@ class Log:
 
     def roll(self) -> None:
         """Begin a new segment with the next record, so that the commit now starting covers the old ones whole."""
-        self._rolls = True
+        self._must_roll = True
 
-    async def append(self, record: Record, schema: TableSchema) -> None:
-        """Returns once the record is durable."""
+    async def append(self, record: LogRecord, schema: TableSchema) -> None:
+        """Returns once the record is durable. On a full disk it gives up the followers' history, and tries again."""
         async with self._lock:
             try:
                 await self._append(record, schema)
@@ -132,19 +132,19 @@ class Log:
                 await self._space.prune(everything=True)
                 await self._append(record, schema)
 
-    async def _append(self, record: Record, schema: TableSchema) -> None:
-        if self._file is None or self._rolls or self.segments[-1].size >= _SEGMENT_BYTES_MAX:
-            self._rolls = False
+    async def _append(self, record: LogRecord, schema: TableSchema) -> None:
+        if self._file is None or self._must_roll or self.segments[-1].size >= _SEGMENT_BYTES_MAX:
+            self._must_roll = False
             if self._padded_end:  # Only the last segment may go on beyond its last record.
-                await self._runtime.block(partial(self._cut_off, self.segments[-1].size))
+                await self._runtime.block(partial(self._truncate, self.segments[-1].size))
             self._close_file()
             self._salt = zlib.crc32(self._runtime.uuid().encode())
             path = self._folder / f"{record.offset:020}.log"
             head = encode_segment_head(schema, self._salt)
-            # One of this name was begun already, if the disk was too full for its first record.
+            # A segment of this name exists already if the disk was too full for its first record.
             if self.segments and self.segments[-1].path == path:
                 self._space.adjust(-self.segments.pop().size)
-            await self._runtime.block(partial(self._begin, path, head))
+            await self._runtime.block(partial(self._create_segment, path, head))
             self._add(Segment(path, record.offset, record.offset, len(head)))
         segment = self.segments[-1]
         size = await self._runtime.block(partial(self._write, record, segment.size))
@@ -152,7 +152,7 @@ class Log:
         segment.end = record.end
         self._space.adjust(size)
 
-    def _begin(self, path: Path, head: bytes) -> None:
+    def _create_segment(self, path: Path, head: bytes) -> None:
         try:
             self._file = self._disk.create(path)
             self._file.write(0, [head])
@@ -166,7 +166,8 @@ class Log:
             self._disk.sync_folder(self._folder)
             raise self._full(error) from error
 
-    def _write(self, record: Record, size_before: int) -> int:
+    def _write(self, record: LogRecord, size_before: int) -> int:
+        """Write a record and sync it, and return its size. This sync is what an acknowledgement waits for."""
         assert self._file
         encoded = encode_record(record, self._salt)
         size = sum(map(len, encoded))
@@ -180,11 +181,11 @@ class Log:
         except OSError as error:
             if not is_disk_full(error):
                 raise
-            self._cut_off(size_before)
+            self._truncate(size_before)
             raise self._full(error) from error
         return size
 
-    def _cut_off(self, size: int) -> None:
+    def _truncate(self, size: int) -> None:
         assert self._file
         self._file.truncate(size)
         self._file.sync()
@@ -195,7 +196,7 @@ class Log:
         return DiskFullError(f"cannot write the log in {self._folder}: {error.strerror}; nothing was kept")
 
     async def trim(self, committed: int) -> None:
-        """Hand the segments that a commit covers to the followers' history."""
+        """Move the segments that end at or below a committed offset out of the log, into the followers' history."""
         history = self._folder.parent / HISTORY
         while self.segments and self.segments[0].end <= committed:
             async with self._lock:
@@ -204,11 +205,11 @@ class Log:
                 segment = self.segments[0]
                 if len(self.segments) == 1:
                     if self._padded_end:
-                        await self._runtime.block(partial(self._cut_off, segment.size))
+                        await self._runtime.block(partial(self._truncate, segment.size))
                     self._close_file()
                 segment.committed_ms = self._runtime.steady_ms()
                 target = history / segment.history_name()
-                with anyio.CancelScope(shield=True):  # A segment that has moved must be known to have.
+                with anyio.CancelScope(shield=True):  # Once the file has moved, `segments` must follow.
                     kept = await self._runtime.block(partial(self._retire, segment, target))
                 self._space.adjust(-self.segments.pop(0).size)
                 if kept:
@@ -218,6 +219,7 @@ class Log:
         await self._space.prune()
 
     def _retire(self, segment: Segment, target: Path) -> bool:
+        """Move a segment to the history, and return True. One that is empty or cannot be moved is deleted instead."""
         kept = segment.end > segment.start
         try:
             if kept:

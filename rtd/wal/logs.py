@@ -1,24 +1,34 @@
-"""All the logs of one state directory: making, opening, setting aside and removing them."""
+"""The state directory and all the logs in it. docs/formats.md has its layout.
 
+`Logs` is for a running engine, and `list_logs` for getting rows out without one. `_StateDirectory` knows the paths.
+"""
+
+import json
 import logging
+import socket
 from collections import Counter
 from collections.abc import AsyncIterator, Iterator
 from contextlib import ExitStack, asynccontextmanager, contextmanager
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
 import anyio
+import pyarrow as pa
 
 from rtd.budget import Budget
-from rtd.errors import UnavailableError
+from rtd.errors import ConflictError, CorruptionError, UnavailableError, UnsupportedError
 from rtd.runtime import Runtime
-from rtd.wal.cursor import LogCursor
-from rtd.wal.directory import HISTORY, StateDirectory
+from rtd.wal.cursor import LogCursor, as_changes
 from rtd.wal.disk import Disk, is_disk_full
-from rtd.wal.log import DiskFullError, Log, LogName, segment_paths
-from rtd.wal.space import LogLimits, LogSpace, Segment
+from rtd.wal.log import DiskFullError, Log, LogName
+from rtd.wal.segment import Segment, SegmentReader, segment_paths
+from rtd.wal.space import HISTORY, LogLimits, LogSpace
 
 logger = logging.getLogger(__name__)
+
+_VERSION = 1
+_DROPPING = "dropping"
 
 
 @asynccontextmanager
@@ -26,13 +36,13 @@ async def open_logs(
     root: Path, limits: LogLimits, runtime: Runtime, budget: Budget, disk: Disk | None = None
 ) -> AsyncIterator["Logs"]:
     """Lock a state directory for the block. It is made if it is not there."""
-    with ExitStack() as stack:
+    state = _StateDirectory(disk or Disk(), root)
+    space = LogSpace(state.disk, runtime, limits)
+    with ExitStack() as locked:
         with _using(root):
-            state = await runtime.block(partial(StateDirectory.lock, disk or Disk(), root, runtime.uuid()))
-            stack.callback(state.unlock)
-            space = LogSpace(state, runtime, limits)
-            await runtime.block(space.load_history)
-        yield Logs(state, space, runtime, budget)
+            state_id = await runtime.block(partial(state.lock, locked, runtime.uuid()))
+            await runtime.block(partial(space.load_history, root / "tables"))
+        yield Logs(state, state_id, space, runtime, budget)
 
 
 @contextmanager
@@ -44,21 +54,25 @@ def _using(root: Path) -> Iterator[None]:
 
 
 class Logs:
-    """Different tables may call it at the same time. While a table runs, only its owner changes its logs.
+    """The logs of a locked state directory. Different tables may call it at the same time, on the event loop.
 
-    The engine notes a drop, and removes or sets aside the logs of a table that has ended or is gone.
+    While a table runs, only its task makes, opens and sets aside its logs. The engine notes a drop, and removes or sets
+    aside the logs of a table that has ended or is gone.
     """
 
-    def __init__(self, state: StateDirectory, space: LogSpace, runtime: Runtime, budget: Budget) -> None:
-        self.id = state.id
-        self.owner_name = state.owner_name
+    def __init__(
+        self, state: "_StateDirectory", state_id: str, space: LogSpace, runtime: Runtime, budget: Budget
+    ) -> None:
+        self.id = state_id
+        """A random id that the state directory got when it was made."""
+        self.owner_name = f"{socket.gethostname()}:{state.root}"
         self.space = space
         self._state = state
         self._runtime = runtime
         self._budget = budget
         self._latest: dict[tuple[str, str], Log] = {}
         """The log that was last opened, by table and identity. One that has been closed has no segments."""
-        self._losses = Counter[str]()
+        self._set_aside_counts = Counter[str]()
         self._reading_large_record = anyio.Lock()
 
     async def names(self, table: str | None = None) -> list[LogName]:
@@ -80,7 +94,7 @@ class Logs:
             raise DiskFullError(f"cannot make the log in {folder}: {error.strerror}; nothing was kept") from error
 
     def open(self, name: LogName) -> Log:
-        """Replay it before appending to it, and close it before opening another of the table."""
+        """Open a log that `create` has made. The table's previous log must have been closed."""
         log = Log(name, self._folder(name), self._state.disk, self._runtime, self.space)
         self._latest[name.table, name.identity] = log
         return log
@@ -100,7 +114,8 @@ class Logs:
         state = self._state
         folder = self._folder(name)
         if await self._runtime.block(partial(segment_paths, state.disk, folder)):
-            self._losses[name.table] += 1  # First, since a move that fails may have happened all the same.
+            # It is counted first, since a move that fails may have happened all the same.
+            self._set_aside_counts[name.table] += 1
             try:
                 target = await self._runtime.block(partial(state.set_aside, name.table, folder))
             except OSError as error:
@@ -115,12 +130,15 @@ class Logs:
         elif not keep_empty:
             await self._runtime.block(partial(state.disk.remove, folder))
 
-    def losses(self, table: str) -> int:
-        """A number that rises whenever a log of this table that is not empty is set aside."""
-        return self._losses[table]
+    def set_aside_count(self, table: str) -> int:
+        """How many of this table's logs, other than empty ones, have been set aside in this run.
+
+        Acknowledged rows may leave the table with such a log. So whoever relies on earlier writes compares this count.
+        """
+        return self._set_aside_counts[table]
 
     async def note_drop(self, table: str) -> None:
-        """Until `finish_drop`, each start will open the table, and thereby finish a drop that was interrupted."""
+        """Leave an empty log until `finish_drop`, so that a start opens the table and finishes an interrupted drop."""
         with _using(self._state.root):
             await self._runtime.block(partial(self._state.note_drop, table))
 
@@ -137,3 +155,108 @@ class Logs:
 
     def _folder(self, name: LogName) -> Path:
         return self._state.folder(name.table, name.identity) / name.tenure
+
+
+@dataclass(frozen=True)
+class StoredLog:
+    """A log as it lies on disk, for `rtd log export`."""
+
+    table: str
+    path: Path
+    set_aside: bool
+    disk: Disk = field(repr=False, compare=False)
+
+    def changes(self) -> Iterator[pa.RecordBatch]:
+        """The rows in order, with `_offset` and `_kind`. Damage raises after the rows before it."""
+        disk = self.disk
+        paths = segment_paths(disk, self.path)
+        for path in paths:
+            reader = SegmentReader(disk, may_be_torn=path == paths[-1])
+            size = disk.size(path)
+            while records := reader.read(path, size):
+                assert reader.schema
+                yield as_changes(records, reader.schema, reader.schema)
+
+
+def list_logs(state_dir: Path, disk: Disk | None = None) -> list[StoredLog]:
+    """The logs that hold anything, those that are set aside too. This only reads, so it needs no lock."""
+    disk = disk or Disk()
+    state = _StateDirectory(disk, state_dir)
+    logs = [StoredLog(table, path, aside, disk) for aside in (True, False) for table, path in state.logs(aside=aside)]
+    return [log for log in logs if segment_paths(disk, log.path)]
+
+
+@dataclass(frozen=True)
+class _StateDirectory:
+    """Where things lie in a state directory, and the steps that change it. Its calls block."""
+
+    disk: Disk
+    root: Path
+
+    def lock(self, locked: ExitStack, new_id: str) -> str:
+        """Lock the directory until `locked` is closed, and return its id. A new directory gets `new_id`."""
+        self.disk.make_folder(self.root)
+        try:
+            locked.callback(self.disk.lock(self.root / "lock"))
+        except BlockingIOError:
+            raise ConflictError(f"the state directory {self.root} is in use by another rtd") from None
+        return _identify(self.disk, self.root, new_id)
+
+    def folder(self, table: str, identity: str = "", *, aside: bool = False) -> Path:
+        return self.root.joinpath("set-aside" if aside else "tables", *table.split("."), identity)
+
+    def logs(self, table: str | None = None, *, aside: bool = False) -> Iterator[tuple[str, Path]]:
+        """Each log's table and folder. The folder is named after a tenure, its parent after an identity."""
+        top = self.root / ("set-aside" if aside else "tables")
+        names = self.disk.names
+        for name in [table] if table else [f"{db}.{name}" for db in names(top) for name in names(top / db)]:
+            for identity in names(self.folder(name, aside=aside)):
+                parent = self.folder(name, identity, aside=aside)
+                yield from ((name, parent / tenure) for tenure in names(parent) if tenure != HISTORY)
+
+    def note_drop(self, table: str) -> None:
+        try:
+            self.disk.make_folder(self.folder(table, _DROPPING) / "0")
+        except OSError as error:
+            if not is_disk_full(error):  # Dropping a table is one way to make room.
+                raise
+
+    def remove_logs(self, table: str) -> None:
+        for identity in self.disk.names(self.folder(table)):
+            if identity != _DROPPING:
+                self.disk.remove(self.folder(table, identity))
+                self.disk.sync_folder(self.folder(table))
+
+    def set_aside(self, table: str, log: Path) -> Path:
+        parent = self.folder(table, log.parent.name, aside=True)
+        self.disk.make_folder(parent)
+        copies = sum(name.startswith(log.name) for name in self.disk.names(parent))
+        target = parent / (f"{log.name}.{copies}" if copies else log.name)
+        self.disk.rename(log, target)
+        self.disk.sync_folder(parent)
+        self.disk.sync_folder(log.parent)
+        return target
+
+
+def _identify(disk: Disk, root: Path, new_id: str) -> str:
+    """Read the directory's id, after writing it if there is none, and check the directory's version."""
+    path = root / "state.json"
+    if path.name not in disk.names(root):
+        draft = path.with_suffix(".tmp")
+        file = disk.create(draft)
+        try:
+            file.write(0, [json.dumps({"version": _VERSION, "id": new_id}).encode()])
+            file.sync()
+        finally:
+            file.close()
+        disk.rename(draft, path)
+        disk.sync_folder(root)
+    try:
+        document = json.loads(disk.read(path, 0, disk.size(path)))
+        version = document["version"]
+        identity = str(document["id"])
+    except (ValueError, KeyError, TypeError) as error:
+        raise CorruptionError(f"{path} is damaged: {error!r}") from error
+    if version != _VERSION:
+        raise UnsupportedError(f"the state directory {root} has version {version}, so a newer rtd wrote it")
+    return identity

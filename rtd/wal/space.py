@@ -14,9 +14,13 @@ from rtd.errors import OverloadedError
 from rtd.runtime import Runtime
 from rtd.tasks import Signal
 from rtd.units import format_size
-from rtd.wal.directory import HISTORY, StateDirectory
+from rtd.wal.disk import Disk
+from rtd.wal.segment import Segment
 
 log = logging.getLogger(__name__)
+
+HISTORY = "history"
+"""The folder of a table's committed segments, which lies beside the folders of its logs."""
 
 
 @dataclass(frozen=True)
@@ -28,34 +32,25 @@ class LogLimits:
     """How long a write waits for room."""
 
 
-@dataclass(eq=False)
-class Segment:
-    """One file of a log. Only its `Log` changes it, until `LogSpace` keeps it as history. Followers only read it."""
-
-    path: Path
-    start: int
-    end: int
-    size: int
-    committed_ms: int = 0
-
-    def history_name(self) -> str:
-        return f"{self.start:020}-{self.end:020}-{self.committed_ms}.log"
-
-
 class LogSpace:
-    """Each open log reports its size here, and hands over its committed segments. All calls are on the event loop."""
+    """Each open log reports its size here, and hands over its committed segments.
 
-    def __init__(self, state: StateDirectory, runtime: Runtime, limits: LogLimits) -> None:
+    `load_history` runs in a thread, before anything else. All other calls are made on the event loop.
+    """
+
+    def __init__(self, disk: Disk, runtime: Runtime, limits: LogLimits) -> None:
         self.limit = limits.bytes_max
         self.live_bytes = 0
+        """The size of all open logs, without their history."""
         self.stalls = 0
         self.on_pressure: Callable[[], None] = lambda: None
+        """Called whenever a write begins to wait for room."""
         self.history: defaultdict[Path, deque[Segment]] = defaultdict(deque)
-        """By the folder of the table, oldest first."""
+        """The committed segments of each table, by the table's folder, and oldest first."""
         self._history_bytes = 0
         self._oldest_ms = math.inf
         """No segment of the history is older, so most commits need not look through it."""
-        self._state = state
+        self._disk = disk
         self._runtime = runtime
         self._limits = limits
         self._waiting = 0
@@ -65,10 +60,10 @@ class LogSpace:
     def contended(self) -> bool:
         return bool(self._waiting)
 
-    def load_history(self) -> None:
-        disk = self._state.disk
-        top = self._state.root / "tables"
-        folders = [top]
+    def load_history(self, tables_folder: Path) -> None:
+        """Find the segments that earlier runs have kept."""
+        disk = self._disk
+        folders = [tables_folder]
         for _ in ("database", "table", "identity"):
             folders = [folder / name for folder in folders for name in disk.names(folder)]
         for folder in folders:
@@ -79,7 +74,7 @@ class LogSpace:
                     self.keep(folder, Segment(path, start, end, disk.size(path), committed_ms))
 
     async def wait_for_room(self, size: int) -> None:
-        """Requests that are let in together may pass the limit by what they hold in memory, and no more."""
+        """Wait until a write fits. Those that are let in together may pass the limit by what they hold in memory."""
         if not self.live_bytes or self.live_bytes + size <= self.limit:
             return
         self._waiting += 1
@@ -100,7 +95,9 @@ class LogSpace:
             self._freed.notify()
 
     def keep(self, folder: Path, segment: Segment) -> None:
-        for earlier in reversed(self.history[folder]):  # One that a wrong clock dated must not hold up the rest.
+        """Add a committed segment to a table's history."""
+        # Pruning goes in order, so a segment that a wrong clock dated in the future would keep all later ones.
+        for earlier in reversed(self.history[folder]):
             if earlier.committed_ms <= segment.committed_ms:
                 break
             earlier.committed_ms = segment.committed_ms
@@ -109,12 +106,15 @@ class LogSpace:
         self._oldest_ms = min(self._oldest_ms, segment.committed_ms)
 
     def forget(self, parent: Path) -> None:
-        """The history below this folder has been removed."""
+        """Stop counting the history below this folder, which the caller is about to remove."""
         for folder in [folder for folder in self.history if folder.is_relative_to(parent)]:
             self._history_bytes -= sum(segment.size for segment in self.history.pop(folder))
 
     async def prune(self, everything: bool = False) -> None:
-        """History gets a quarter of the limit, and gives way to live segments."""
+        """Delete the oldest history, while it is past its retention or takes over a quarter of the limit.
+
+        History also gives way to the open logs, and on a full disk `everything` goes.
+        """
         horizon_ms = self._runtime.steady_ms() - 1000 * self._limits.history_s
         while True:
             is_crowded = self._history_bytes > min(self.limit // 4, self.limit - self.live_bytes)
@@ -128,6 +128,6 @@ class LogSpace:
             segment = oldest.popleft()
             self._history_bytes -= segment.size
             try:
-                await self._runtime.block(partial(self._state.disk.remove, segment.path))
+                await self._runtime.block(partial(self._disk.remove, segment.path))
             except OSError as error:
                 log.warning("cannot remove %s, whose rows are committed: %s", segment.path, error)

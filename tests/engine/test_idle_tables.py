@@ -5,7 +5,7 @@ import asyncio
 import anyio
 import pytest
 
-from rtd.engine.running import RunningTable
+from rtd.engine.dispatcher import Dispatcher
 from rtd.errors import ConflictError, NotFoundError
 from rtd.tasks import task_group
 from tests.simulation.scenes import appending, batch, foreign_commit, keyed, keys, lake_rows, until
@@ -144,7 +144,7 @@ async def test_a_closed_table_sees_what_others_did_meanwhile(world):
 @simulated
 async def test_a_write_that_meets_the_closing_is_acknowledged(world, monkeypatch, delay_s):
     engine, table = await written(world.machine())
-    close = RunningTable._close
+    close = Dispatcher._close
     closing = anyio.Event()
 
     def noted(*arguments):
@@ -152,7 +152,7 @@ async def test_a_write_that_meets_the_closing_is_acknowledged(world, monkeypatch
             closing.set()
         return ending
 
-    monkeypatch.setattr(RunningTable, "_close", noted)
+    monkeypatch.setattr(Dispatcher, "_close", noted)
     await closing.wait()
     if delay_s:
         await anyio.sleep(delay_s)

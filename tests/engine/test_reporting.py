@@ -5,7 +5,7 @@ from dataclasses import replace
 import anyio
 import pytest
 
-from rtd.engine.roster import Roster
+from rtd.engine.engine import Roster
 from rtd.errors import CorruptionError, NotFoundError, UnavailableError
 from rtd.lake.bucket_reader import count_from_metadata
 from tests.simulation.scenes import FOLDER, appending, batch, foreign_commit, keyed, keys, lake_table, until
@@ -151,4 +151,4 @@ async def test_a_slow_listing_does_not_undo_what_happened_meanwhile(world):
         return ["dropped", "kept"]
 
     await roster.relist(list_names)
-    assert roster.names == {"kept", "made"}
+    assert roster.tables.keys() == {"kept", "made"}

@@ -15,8 +15,8 @@ from unittest.mock import patch
 
 import anyio
 
+from rtd.engine.lifecycle import Closed
 from rtd.engine.running import RunningTable
-from rtd.engine.state import Closed
 from rtd.errors import RtdError
 from rtd.lake.compaction import Compaction
 from rtd.tasks import task_group

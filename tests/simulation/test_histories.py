@@ -11,8 +11,7 @@ import pytest
 from rtd.engine import running
 from rtd.engine.committer import Committer
 from rtd.engine.ownership import Owned
-from rtd.engine.session import Session
-from rtd.engine.table import Table
+from rtd.engine.session import TableSession
 from rtd.engine.upkeep import Upkeep
 from rtd.engine.watcher import Watcher
 from rtd.errors import UnavailableError
@@ -88,7 +87,7 @@ def without_conditional_create(patch):
 
 
 def without_deduplication(patch):
-    patch.setattr("rtd.engine.pipeline._Group._duplicate", lambda *_: None)
+    patch.setattr("rtd.engine.pipeline._WriteGroup._duplicate", lambda *_: None)
 
 
 def with_greedy_expiry(patch):
@@ -108,16 +107,16 @@ def acknowledging_before_its_own_sync(patch):
     patch.setattr(FakeFile, "write", sync_and_write)
 
 
-def without_securing_a_replay(patch):
-    patch.setattr(Log, "_secure", lambda *_: None)
+def without_syncing_the_replayed_tail(patch):
+    patch.setattr(Log, "_rewrite_tail", lambda *_: None)
 
 
-def restarting_after_a_failed_look(patch):
+def restarting_after_a_failed_poll(patch):
     """An owner that cannot see the store loads the table again, and so refuses requests until the store is back."""
     finish = Watcher._finish
 
-    def finish_or_fail(watcher, looked_at, error):
-        finish(watcher, looked_at, error)
+    def finish_or_fail(watcher, polled_at, error):
+        finish(watcher, polled_at, error)
         if error:
             raise error
 
@@ -125,18 +124,18 @@ def restarting_after_a_failed_look(patch):
 
 
 def refusing_reads_on_a_full_disk(patch):
-    pin = Table._pin
+    pin = TableSession.pin
 
-    async def pin_unless_full(table, session, *arguments):
+    async def pin_unless_full(session, *arguments):
         if session.stages and session.stages.pipeline.is_disk_full:
             raise UnavailableError("the disk is full")
-        return await pin(table, session, *arguments)
+        return await pin(session, *arguments)
 
-    patch.setattr(Table, "_pin", pin_unless_full)
+    patch.setattr(TableSession, "pin", pin_unless_full)
 
 
 def committing_before_serving(patch):
-    recover = Session.recover
+    recover = TableSession.recover
 
     async def recover_and_commit(session, *arguments, **keywords):
         fault = await recover(session, *arguments, **keywords)
@@ -144,7 +143,7 @@ def committing_before_serving(patch):
             await session.stages.committer.commit()
         return fault
 
-    patch.setattr(Session, "recover", recover_and_commit)
+    patch.setattr(TableSession, "recover", recover_and_commit)
 
 
 def with_one_commit_at_a_time(patch):
@@ -191,8 +190,8 @@ OUTAGES = Plan(0, "append", requests=4, fault_rate=0.05, fault_kinds=(Fault.OUTA
         (without_deduplication, replace(CRASHES, kind="sum"), "doubled"),
         (with_greedy_expiry, replace(CRASHES, chores=("commit", "rest", "kill"), fault_rate=0), "was deleted while"),
         (acknowledging_before_its_own_sync, CRASHES, "lost"),
-        (without_securing_a_replay, RESTARTS, "lost"),
-        (restarting_after_a_failed_look, OUTAGES, "out of service"),
+        (without_syncing_the_replayed_tail, RESTARTS, "lost"),
+        (restarting_after_a_failed_poll, OUTAGES, "out of service"),
         (refusing_reads_on_a_full_disk, replace(OUTAGES, fault_devices=("disk",)), "out of service: a read"),
         (committing_before_serving, RESTARTS, "out of service after a restart"),
         (with_one_commit_at_a_time, replace(OUTAGES, has_neighbour=True), "out of service: a commit of u"),

@@ -17,7 +17,7 @@ from rtd.budget import Budget
 from rtd.engine import EngineSettings, open_engine
 from rtd.errors import UnavailableError
 from rtd.lake.catalog import Catalog
-from rtd.wal.export import logs_in
+from rtd.wal import list_logs
 from tests.simulation.clock import InlineRuntime, run_in_virtual_time
 from tests.simulation.disk import Drive, FakeDisk
 from tests.simulation.faults import Fault
@@ -190,7 +190,7 @@ class Machine:
 
     def logs(self, *, set_aside):
         disk = FakeDisk(self.drive, _Bystander(), self.world.random)
-        return [log for log in logs_in(disk, STATE) if log.set_aside == set_aside]
+        return [log for log in list_logs(STATE, disk) if log.set_aside == set_aside]
 
     def begin_outage(self, device):
         holder, flag = (self, "is_cut_off") if device == "store" else (self.drive, "is_full")

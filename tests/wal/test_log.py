@@ -7,11 +7,10 @@ import pytest
 from rtd.format.definition import TableDefinition
 from rtd.rows.changes import Changes
 from rtd.runtime import Runtime
-from rtd.wal.directory import StateDirectory
 from rtd.wal.disk import Disk
-from rtd.wal.format import Record
 from rtd.wal.log import DiskFullError, Log, LogName
-from rtd.wal.space import LogLimits, LogSpace, Segment
+from rtd.wal.segment import LogRecord, Segment
+from rtd.wal.space import LogLimits, LogSpace
 from tests.support.tables import definition
 
 
@@ -28,10 +27,10 @@ async def test_a_trim_copes_with_an_append_that_removes_the_empty_segment_first(
         tmp_path,
         disk,
         runtime,
-        LogSpace(StateDirectory(disk, tmp_path), runtime, LogLimits(2**30, 3600, 10)),
+        LogSpace(disk, runtime, LogLimits(2**30, 3600, 10)),
     )
     log.segments.append(Segment(tmp_path / f"{0:020}.log", 0, 0, 0))
-    record = Record(0, Changes(pa.record_batch([[1]], schema=schema.arrow), None))
+    record = LogRecord(0, Changes(pa.record_batch([[1]], schema=schema.arrow), None))
 
     async def append():
         with pytest.raises(DiskFullError):

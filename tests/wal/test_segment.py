@@ -10,8 +10,15 @@ from hypothesis import strategies as st
 
 from rtd.format.definition import TableDefinition
 from rtd.rows.changes import Changes
-from rtd.wal.format import RECORD_MAGIC, LastWrite, Record, encode_record, encode_segment_head
-from rtd.wal.reader import DamagedLogError, SegmentReader
+from rtd.wal.segment import (
+    RECORD_MAGIC,
+    DamagedLogError,
+    LastWrite,
+    LogRecord,
+    SegmentReader,
+    encode_record,
+    encode_segment_head,
+)
 from tests.support.tables import definition
 
 SCHEMA = TableDefinition.from_json(definition({"v": "BYTES"})).to_schema("id", 0)
@@ -33,7 +40,7 @@ def segment(requests, salt=SALT):
     for values in requests:
         rows = pa.record_batch([pa.array(values, pa.binary())], schema=SCHEMA.arrow)
         kinds = np.full(len(values), 3, np.int8) if len(values) % 2 else None
-        record = Record(offset, Changes(rows, kinds), {"p": LastWrite(offset, 1, 2, 3)}, {"source": "é"})
+        record = LogRecord(offset, Changes(rows, kinds), {"p": LastWrite(offset, 1, 2, 3)}, {"source": "é"})
         data, offset = data + b"".join(encode_record(record, salt)), record.end
         ends.append(len(data))
     return data, ends
