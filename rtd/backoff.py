@@ -10,6 +10,8 @@ import anyio
 
 @dataclass(frozen=True)
 class RetryPolicy:
+    """The shortest and the longest pause, before jitter takes up to half off each."""
+
     first_delay_s: float
     delay_max_s: float
     give_up_s: float = math.inf
@@ -20,6 +22,9 @@ class Backoff:
     """The pauses of one series of attempts. Each is up to twice the last, with jitter so that callers drift apart.
 
     It belongs to the one task that makes the attempts. `draw` gives a number from 0 to 1.
+
+    A retry library would own the loop. Some callers here serve requests during the pause, or hand its length on to
+    another task, and a simulation must be able to supply the random numbers.
     """
 
     def __init__(self, policy: RetryPolicy, draw: Callable[[], float] = random.random) -> None:

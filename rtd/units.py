@@ -8,7 +8,7 @@ KIB = 1 << 10
 MIB = 1 << 20
 GIB = 1 << 30
 
-# Paimon reads "mb" as 2**20 bytes, so every spelling is binary.
+# Paimon reads "mb" as 2**20 bytes, unlike the usual parsers of sizes, so every spelling is binary.
 _BYTES = {"": 1, "b": 1, "bytes": 1} | {
     prefix + suffix: 1 << shift
     for prefix, shift in (("k", 10), ("m", 20), ("g", 30), ("t", 40))

@@ -25,6 +25,8 @@ _JOINED_BYTES_MAX = MIB
 
 
 class _Lookup(NamedTuple):
+    """One caller's keys. The reply is its rows, or `None` if it must look them up itself."""
+
     keys: pa.RecordBatch
     reply: Reply[pa.RecordBatch | None]
 

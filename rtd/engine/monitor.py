@@ -14,6 +14,8 @@ BRIEFLY_S = 60.0
 
 @dataclass
 class Counters:
+    """What a table has done since the engine first opened it. The metrics read these by name."""
+
     rows_written: int = 0
     requests_written: int = 0
     duplicates: int = 0

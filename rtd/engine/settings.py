@@ -17,6 +17,8 @@ MEMORY_BYTES_MIN = 16 * MIB
 
 @dataclass(frozen=True)
 class EngineSettings:
+    """The daemon makes these from its configuration, and `rtd.open` from its arguments."""
+
     warehouse: str
     state_dir: Path
     memory_bytes: int = GIB

@@ -136,7 +136,7 @@ class Table:
             check_writable(self._versions)
             check_free(session.ownership, self.name)
         writer = session.writer
-        assert writer
+        assert writer  # Only a table that rtd cannot write has none.
         if isinstance(data, pa.Table) and len(batches := data.to_batches()) == 1:
             data = batches[0]
         size = data.get_total_buffer_size()

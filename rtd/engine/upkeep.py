@@ -234,7 +234,7 @@ class Upkeep:
     async def _compact_a_step(self) -> float:
         outcome = await self._compact(self._next_step)
         self._wake.notify()
-        # A compaction is cancelled only for a command that is about to restart the table, so the next one can wait.
+        # The command that cancelled it is about to restart the table. The delay matters only if that command fails.
         return 0 if outcome else _RETRY_S
 
     def _next_step(self) -> Compaction:

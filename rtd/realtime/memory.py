@@ -45,6 +45,8 @@ class Memory(ABC):
 
 
 class Newest(NamedTuple):
+    """What the index of the intake knows about some primary keys."""
+
     rows: dict[Key, pa.RecordBatch | None]
     """The newest version of some of the keys, with the table's columns, or `None` if it is a retraction."""
     rest: Memory | None
@@ -218,7 +220,7 @@ def may_have_key(rows: pa.RecordBatch, keys: pa.RecordBatch) -> Mask:
 
 
 def _is_in(column: pa.Array, values: pa.Array) -> Mask:
-    if len(values) == 1 and pa.types.is_integer(values.type):
+    if len(values) == 1 and pa.types.is_integer(values.type):  # For one integer, NumPy is much quicker than `is_in`.
         mask: Mask = integers(column) == values[0].as_py()
         return mask
     return flags(pc.is_in(column, values))

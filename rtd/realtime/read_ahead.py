@@ -37,7 +37,7 @@ class Step(NamedTuple):
 async def read_ahead(
     jobs: Iterable[Job], share: Share, results: Share, is_stuck: IsStuck | None = None, *, eager: bool = True
 ) -> AsyncGenerator[pa.RecordBatch, None]:
-    """The rows of these jobs, and of those that follow from them. Close it when done.
+    """The rows of these jobs, and of those that follow from them, in batches that are not empty. Close it when done.
 
     Jobs reserve from `share`. The batch that the consumer has is counted in `results`. Unless `eager`, it starts with
     one job at a time, since the first rows may be enough. While `is_stuck`, its jobs keep no other table's waiting.

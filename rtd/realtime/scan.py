@@ -101,10 +101,10 @@ class ScanPlan:
 
     def read(self, split: Split) -> Batches:
         """One split's rows, with the limit applied to it alone. An open reader outlasts the ticket's lifetime."""
-        return self._limited([split.id])
+        return self._read([split.id])
 
     def __aiter__(self) -> Batches:
-        self._open.append(self._limited(self._buckets))
+        self._open.append(self._read(self._buckets))
         return self._open[-1]
 
     async def close(self) -> None:
@@ -124,29 +124,23 @@ class ScanPlan:
     ) -> None:
         await self.close()
 
-    async def _limited(self, buckets: Sequence[BucketId]) -> Batches:
+    async def _read(self, buckets: Sequence[BucketId]) -> Batches:
         left = self._limit
-        with self._view.ticket:
-            async with aclosing(self._batches(buckets)) as batches:
-                while left != 0 and (batch := await anext(batches, None)) is not None:
-                    if left is not None:
-                        batch = batch.slice(0, min(left, batch.num_rows))
-                        left -= batch.num_rows
-                    if batch.num_rows:
-                        yield batch
-
-    async def _batches(self, buckets: Sequence[BucketId]) -> Batches:
-        scans = [BucketScan(self._scan, bucket, self.share) for bucket in buckets]
-        jobs = [Job(0, scan.open) for scan in scans]
         table = self._view.table
-        ahead = read_ahead(jobs, self.share, table.budget.results, table.storage.stall, eager=self._limit is None)
-        try:
-            async with aclosing(ahead) as batches:
-                async for batch in batches:
-                    yield batch
-        finally:
-            for scan in scans:
-                scan.release()
+        with self._view.ticket:
+            scans = [BucketScan(self._scan, bucket, self.share) for bucket in buckets]
+            jobs = [Job(0, scan.open) for scan in scans]
+            batches = read_ahead(jobs, self.share, table.budget.results, table.storage.stall, eager=left is None)
+            try:
+                async with aclosing(batches):
+                    while left != 0 and (batch := await anext(batches, None)) is not None:
+                        if left is not None:
+                            batch = batch.slice(0, min(left, batch.num_rows))
+                            left -= batch.num_rows
+                        yield batch
+            finally:
+                for scan in scans:
+                    scan.release()
 
 
 def _column_names(schema: TableSchema, columns: Sequence[str] | None) -> list[str]:

@@ -29,6 +29,8 @@ _COLUMN_OVERHEAD = 192
 
 @dataclass(frozen=True)
 class StoreStatistics:
+    """The size of one store, or the sum over several."""
+
     building_rows: int = 0
     building_bytes: int = 0
     sealed_rows: int = 0

@@ -87,8 +87,10 @@ class TableView:
             versions = source
             tickets = Tickets(source.files.runtime, source.schema.options.view_ttl_s)
             context = None
+        if up_to is None or context is None:
+            up_to = OFFSET_MAX
         # Memory comes first and the snapshot second. A commit in between then covers rows that memory still holds.
-        memory = PinnedMemory(context, OFFSET_MAX if up_to is None else up_to) if context else None
+        memory = PinnedMemory(context, up_to) if context else None
         adopted = context.durable_offsets if context else None
         has_rows = context is not None and bool(context.buckets or context.intake.blocks or context.durable_offsets.end)
         pinned_id = None
@@ -117,7 +119,7 @@ class TableView:
         if snapshot_id is not None and version.snapshot and not has_rows:  # Time travel shows the columns of the time.
             schema = versions.files.schemas[version.snapshot.schema_id]
         engine = context.engine if context and context.schema is schema else merge_engine(schema)
-        offset = max(version.offsets.end, up_to if context and up_to is not None and up_to < OFFSET_MAX else 0)
+        offset = max(version.offsets.end, up_to if up_to < OFFSET_MAX else 0)
         hides_level_0 = committed and _others_skip_level_0(schema)
         layout = context.layout if context else None
         ticket = Ticket(tickets, release)
@@ -184,6 +186,7 @@ class TableView:
         return await self.uncommitted.buckets() if self.uncommitted else ()
 
     def files(self, bucket: BucketId) -> Bucket:
+        """The files of a bucket that this view shows."""
         files = self.version.bucket(bucket)
         return replace(files, files=tuple(file for file in files.files if file.level)) if self.hides_level_0 else files
 

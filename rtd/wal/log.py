@@ -33,6 +33,8 @@ class DiskFullError(UnavailableError):
 
 
 class LogName(NamedTuple):
+    """A table has a new log for each tenure, which is one run of one daemon as its owner."""
+
     table: str
     identity: str
     """Tells the table from an earlier one of the same name that has been dropped."""
@@ -43,7 +45,7 @@ class Log:
     """An open log. Call `replay` and `sync_tail` first, and `close` last.
 
     The pipeline's task appends while the committer's rolls and trims, and a lock keeps appending and trimming apart.
-    Followers only read `segments`. Whatever waits for the disk runs in a thread, for which its caller waits.
+    Followers only read `segments`. The steps that wait for the disk run in a thread, one at a time.
 
     After any error but `DiskFullError` the disk's state is unknown, and the log must be opened and replayed again.
     """

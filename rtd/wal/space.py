@@ -25,6 +25,8 @@ HISTORY = "history"
 
 @dataclass(frozen=True)
 class LogLimits:
+    """The limits on all logs of a state directory together."""
+
     bytes_max: int
     history_s: float
     """How long committed segments are kept for followers."""

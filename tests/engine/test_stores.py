@@ -5,6 +5,7 @@ import asyncio
 import anyio
 import pytest
 
+from rtd.backoff import RetryPolicy
 from rtd.errors import ConflictError, UnavailableError, UnsupportedError
 from rtd.lake.metadata import snapshot_path
 from rtd.lake.storage import Storage
@@ -73,7 +74,9 @@ async def test_a_store_that_cannot_commit_safely_is_refused_at_the_start(tmp_pat
     assert s3.keys() == []
 
 
-async def test_writes_are_acknowledged_through_an_outage_and_drain_after_it(tmp_path, s3, proxy):
+async def test_writes_are_acknowledged_through_an_outage_and_drain_after_it(tmp_path, s3, proxy, monkeypatch):
+    # The listing below would otherwise be retried for five seconds of real time.
+    monkeypatch.setattr("rtd.lake.storage.RETRY_BRIEFLY", RetryPolicy(0.05, 0.1, give_up_s=0.3))
     async with through(proxy, s3, tmp_path) as engine:
         table = await appending(engine)
         await table.write(batch((1, "x")))

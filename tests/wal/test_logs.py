@@ -1,0 +1,28 @@
+"""The lock on a state directory lasts exactly as long as its logs are open."""
+
+import anyio
+import pytest
+
+from rtd.budget import Budget
+from rtd.errors import ConflictError
+from rtd.runtime import Runtime
+from rtd.wal import LogLimits, open_logs
+
+LIMITS = LogLimits(2**30, 3600, 10)
+
+
+async def test_an_opening_that_is_cancelled_while_it_locks_leaves_the_directory_free(tmp_path):
+    class CancelledInTheThread(Runtime):
+        async def block(self, work):
+            await super().block(work)
+            scope.cancel()
+            await anyio.lowlevel.checkpoint()
+
+    with anyio.CancelScope() as scope:
+        async with open_logs(tmp_path, LIMITS, CancelledInTheThread(), Budget()):
+            pytest.fail("the opening was not cancelled")
+
+    async with open_logs(tmp_path, LIMITS, Runtime(), Budget()):
+        with pytest.raises(ConflictError, match="in use by another rtd"):
+            async with open_logs(tmp_path, LIMITS, Runtime(), Budget()):
+                pass
