@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 __all__ = ["Backend", "BackendOpener", "Entry", "open_backend"]
 
-# Hadoop's names for S3.
+# These are Hadoop's names for S3.
 _SCHEME_ALIASES = {"s3a": "s3", "s3n": "s3"}
 
 
@@ -72,3 +72,20 @@ def open_backend(url: str, options: Mapping[str, Any] | None = None) -> Abstract
         name = _SCHEME_ALIASES.get(name, "fsspec")
     opener: BackendOpener = plugins[name].load()
     return opener(url, options or {})
+
+
+async def probe_creates(backend: Backend, path: str) -> str | None:
+    """What is wrong with a store's `create`, if anything: some stores that look like S3 do not honour its condition.
+
+    The probe uses a file at `path`, and removes it. It is harmless to repeat after a storage fault.
+    """
+    await backend.write(path, b"first")
+    try:
+        await backend.create(path, b"second")
+    except FileExistsError:
+        return None
+    except NotImplementedError as error:
+        return f"refuses If-None-Match ({error})"
+    finally:
+        await backend.delete(path)
+    return "ignores If-None-Match"

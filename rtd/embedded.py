@@ -2,21 +2,26 @@
 
 import asyncio
 import os
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping
+from concurrent.futures import Executor
 from contextlib import asynccontextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import anyio
 import pyarrow as pa
 
 from rtd.client.database import RETRY_S, Database
-from rtd.client.transport import ArrowRows, Batches, Document, Opening, WriteResult
+from rtd.client.threads import is_refusal_at_exit
+from rtd.client.transport import ArrowRows, Batches, Document, Opening, Operation, WriteResult
 from rtd.engine import Engine, EngineSettings, open_engine
 from rtd.errors import UnavailableError
 from rtd.format.definition import TableDefinition
+from rtd.runtime import Runtime
 from rtd.sql import run_query
 from rtd.units import parse_duration, parse_size
+
+T = TypeVar("T")
 
 
 def open(
@@ -46,8 +51,23 @@ def open(
     return Database(EngineTransport(settings), retry_s)
 
 
+class _LastingRuntime(Runtime):
+    """It does its work on the event loop once the thread pools are shut, so that a commit can be made at exit."""
+
+    async def _hand_off(self, pool: Executor, work: Callable[[], T]) -> T:
+        try:
+            return await super()._hand_off(pool, work)
+        except RuntimeError as error:
+            if not is_refusal_at_exit(error):
+                raise
+        return work()
+
+
 class EngineTransport:
-    """The engine holds a task group, so it gets a task of its own: callers may open and close it from any other."""
+    """The transport that calls the engine directly.
+
+    The engine holds a task group, so it gets a task of its own, and callers may open and close it from any other.
+    """
 
     _engine: Engine
     _task: asyncio.Task[None]
@@ -76,7 +96,7 @@ class EngineTransport:
             await asyncio.shield(self._task)
 
     async def _run(self, started: asyncio.Event) -> None:
-        async with open_engine(self._settings) as self._engine:
+        async with open_engine(self._settings, runtime=_LastingRuntime()) as self._engine:
             started.set()
             await self._stopping.wait()
         if tables := self._engine.left_uncommitted:
@@ -101,35 +121,19 @@ class EngineTransport:
     async def drop(self, table: str) -> None:
         await self.engine.drop_table(table)
 
-    async def alter(self, table: str, changes: list[Document]) -> None:
-        await (await self.engine.table(table)).alter(changes)
+    def sql(self, query: str) -> Opening:
+        return run_query(self.engine, query)
 
-    async def describe(self, table: str) -> Document:
-        return await (await self.engine.table(table)).describe()
+    async def call(self, table: str, operation: Operation[T]) -> T:
+        method = getattr(await self.engine.table(table), operation.name)
+        return cast(T, await method(**operation.arguments))
 
-    async def snapshots(self, table: str) -> list[Document]:
-        return await (await self.engine.table(table)).snapshots()
-
-    async def check(self, table: str) -> list[str]:
-        return await (await self.engine.table(table)).check()
-
-    async def repair(self, table: str) -> list[str]:
-        return await (await self.engine.table(table)).repair()
-
-    async def commit(self, table: str) -> int | None:
-        return await (await self.engine.table(table)).commit()
-
-    async def compact(self, table: str) -> int | None:
-        return await (await self.engine.table(table)).compact()
-
-    async def takeover(self, table: str) -> int | None:
-        return await (await self.engine.table(table)).takeover()
-
-    async def progress(self, table: str, producer: str) -> int | None:
-        return await (await self.engine.table(table)).progress(producer)
-
-    async def count(self, table: str, where: str | None, committed: bool) -> int:
-        return await (await self.engine.table(table)).count(where, committed=committed)
+    @asynccontextmanager
+    async def stream(self, table: str, operation: Operation[Batches]) -> AsyncIterator[Batches]:
+        method = getattr(await self.engine.table(table), operation.name)
+        async with method(**operation.arguments) as rows:
+            # A feed of changes reads no one snapshot.
+            yield Batches(rows.schema, aiter(rows), getattr(rows, "snapshot_id", None), rows.offset)
 
     async def write(
         self, table: str, rows: ArrowRows, producer: str, sequence: int, *, delete: bool, committed: bool
@@ -144,25 +148,4 @@ class EngineTransport:
         return await (await self.engine.table(table)).lookup(keys)
 
     async def get(self, table: str, key: Document) -> None:
-        return None
-
-    @asynccontextmanager
-    async def scan(
-        self,
-        table: str,
-        where: str | None,
-        columns: Sequence[str] | None,
-        limit: int | None,
-        snapshot: int | None,
-        committed: bool,
-    ) -> AsyncIterator[Batches]:
-        async with (await self.engine.table(table)).scan(where, columns, limit, snapshot, committed) as scan:
-            yield Batches(scan.schema, aiter(scan), scan.snapshot_id, scan.offset)
-
-    @asynccontextmanager
-    async def changes(self, table: str, start: int | None, initial: bool, follow: bool) -> AsyncIterator[Batches]:
-        async with (await self.engine.table(table)).changes(start, initial=initial, follow=follow) as feed:
-            yield Batches(feed.schema, aiter(feed), offset=feed.offset)
-
-    def sql(self, query: str) -> Opening:
-        return run_query(self.engine, query)
+        """There is no quicker way than `lookup` here."""

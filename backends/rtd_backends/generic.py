@@ -31,6 +31,8 @@ async def open_generic(url: str, options: Mapping[str, Any]) -> AsyncIterator[Ba
 
 
 class GenericBackend:
+    """Its calls run side by side in threads. Only creates take turns, under a lock."""
+
     creates_atomically = False
 
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
@@ -40,16 +42,20 @@ class GenericBackend:
             raise ValueError("a storage URL starts with one scheme, as in gs://bucket/prefix")
         if scheme not in fsspec.available_protocols() and scheme not in fsspec.registry:
             raise ValueError(f"no storage plugin or fsspec file system knows the scheme {scheme!r}")
+        url = f"{scheme}://{rest}"
+        settings = {**options, "skip_instance_cache": True, "use_listings_cache": False}
         try:
-            kind = fsspec.get_filesystem_class(scheme)
+            # fsspec would take `::` in a path for a chain of file systems. Under the scheme's name, the settings reach
+            # the file system whole, even those that `fsspec.open` would take for its own, such as `encoding`.
+            self._files, _ = fsspec.url_to_fs(url.partition("::")[0], **{scheme: settings})
         except ImportError as error:
             raise ValueError(f"the scheme {scheme!r} needs a package that is not installed: {error}") from error
-        url = f"{scheme}://{rest}"
-        settings = kind._get_kwargs_from_urls(url) | dict(options)
-        self._files = kind(**settings | {"skip_instance_cache": True, "use_listings_cache": False})
-        self._root = kind._strip_protocol(url).rstrip("/")
+        except TypeError as error:
+            raise ValueError(f"a storage option is unknown, or contradicts the URL: {error}") from error
+        self._root = fsspec.core.strip_protocol(url).rstrip("/")
         # A file system may be registered under any scheme, so the names that it gives itself count too.
-        names = {scheme, kind.protocol} if isinstance(kind.protocol, str) else {scheme, *kind.protocol}
+        protocol = self._files.protocol
+        names = {scheme, protocol} if isinstance(protocol, str) else {scheme, *protocol}
         self._is_object_store = bool(names & _OBJECT_STORES)
         # An Azure account with a hierarchical namespace has real folders, which outlast their files.
         self._keeps_empty_folders = not self._is_object_store or bool(names & _AZURE)
@@ -106,7 +112,7 @@ class GenericBackend:
         self._files.mv(temporary, path)
 
     def _create(self, path: str, data: bytes) -> None:
-        with self._creating:  # Settles races within this process only.
+        with self._creating:  # This settles races within this process only.
             try:
                 self._files.info(path)  # Unlike `exists`, this does not take a fault for absence.
             except FileNotFoundError:

@@ -23,7 +23,7 @@ from rtd_backends.paths import check_path, check_range, folder_prefix
 
 T = TypeVar("T")
 
-# Enough that reads do not queue behind a commit's fsyncs.
+# These are enough that reads do not queue behind a commit's fsyncs.
 _THREADS_MAX = 16
 _FOLDER_ATTEMPTS_MAX = 100
 # The files of a group are synced one after another, so a large or a long one would lose more time than it saves.
@@ -45,7 +45,7 @@ class _NewFile(NamedTuple):
     path: str
     data: bytes | memoryview
     place: Callable[[str, str], None]
-    """Moves a temporary file to the path."""
+    """The function that moves a temporary file to the path."""
 
 
 @dataclass
@@ -80,7 +80,10 @@ async def open_local(url: str, options: Mapping[str, Any]) -> AsyncIterator[Back
 
 
 class LocalBackend:
-    """Small files that are written to one folder in the same turn of the event loop are published as a group."""
+    """Small files that are written to one folder in the same turn of the event loop are published as a group.
+
+    Only the event loop changes the groups that are forming. A thread gets a group once it is closed.
+    """
 
     creates_atomically = True
 
@@ -173,7 +176,7 @@ def _publish(folder: str, files: Sequence[_NewFile]) -> list[Exception | None]:
             errors.append(error)
         else:
             errors.append(None)
-    # Also when a file was there: it may be our own earlier attempt, which failed before this sync.
+    # A file that was there already needs the sync too: it may be our own earlier attempt, which failed before it.
     if any(error is None or isinstance(error, FileExistsError) for error in errors):
         with suppress(FileNotFoundError):  # The files have been deleted since, and the folder with them.
             _sync_folder(folder)
@@ -245,7 +248,7 @@ def _sync_folder(folder: str) -> None:
 
 
 def _lock_of(folder: str) -> threading.Lock:
-    """Held to make a folder or to add to it, so that no write relies on a folder that is made but not yet synced.
+    """The lock for making a folder or adding to it, so that no write relies on a folder that is not yet synced.
 
     A thread that holds one takes only those of the folders above it, so no two can wait for each other.
     """
@@ -261,7 +264,7 @@ def _list(folder: str) -> list[Entry]:
     entries = []
     with children:
         for child in children:
-            with suppress(FileNotFoundError):  # Deleted since the scan.
+            with suppress(FileNotFoundError):  # It may have been deleted since the scan.
                 status = child.stat()
                 is_folder = stat.S_ISDIR(status.st_mode)
                 entries.append(Entry(child.name, is_folder, status.st_size, status.st_mtime_ns // 1_000_000))

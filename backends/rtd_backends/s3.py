@@ -5,7 +5,9 @@ methods read patterns and versions into keys, retry on their own, and blur the r
 """
 
 import base64
+import copy
 import hashlib
+import io
 import logging
 import re
 import secrets
@@ -14,24 +16,36 @@ from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager, contextmanager
 from typing import Any
 
+import aiohttp
 import anyio
 from aiobotocore.httpsession import AIOHTTPSession
 from botocore.exceptions import ClientError
 from s3fs import S3FileSystem
 
-from rtd.backend import Backend, Entry
+from rtd.backend import Backend, Entry, probe_creates
 from rtd_backends.paths import check_path, check_range, folder_prefix
 
 log = logging.getLogger(__name__)
 
 
-class _SendOnce(AIOHTTPSession):  # type: ignore[misc]
-    """aiohttp resends once when a connection breaks, so a create that landed would come back as a lost race."""
+class _UnrepeatableBody(aiohttp.BytesIOPayload):
+    @property
+    def consumed(self) -> bool:
+        return True
 
-    async def _get_session(self, *arguments: Any, **options: Any) -> Any:
-        session = await super()._get_session(*arguments, **options)
-        session._retry_connection = False  # There is no public switch.
-        return session
+
+class _SendOnce(AIOHTTPSession):  # type: ignore[misc]
+    """aiohttp resends a request when its connection breaks, so a create that landed would come back as a lost race.
+
+    It has no switch for that, but never resends a request whose body says that it cannot be read again.
+    """
+
+    async def send(self, request: Any) -> Any:
+        body = request.body or b""
+        if isinstance(body, bytes | io.BytesIO):  # Any other body is a stream, which truly cannot be read again.
+            request = copy.copy(request)  # botocore rewinds the original to follow a bucket to its region.
+            request.body = _UnrepeatableBody(io.BytesIO(body) if isinstance(body, bytes) else body)
+        return await super().send(request)
 
 
 _CONFIG: dict[str, Any] = {
@@ -45,6 +59,9 @@ _CONFIG: dict[str, Any] = {
     "response_checksum_validation": "when_required",
 }
 _UPLOAD_BYTES_PER_S_MIN = 64 * 1024
+# The ARN of an access point may stand for a bucket's name. It has slashes of its own, and more of them on an outpost.
+_ARN = r"arn:[\w-]+:[\w-]+:[\w-]*:\d{12}:(?:outpost[/:][\w-]+[/:])?accesspoint[/:]"
+_BUCKET_AND_FOLDER = re.compile(rf"((?:{_ARN})?[\w.-]+)(?:/(.*))?", re.ASCII | re.DOTALL)
 # AWS reserves these endings for directory buckets, and for the access points of those.
 _DIRECTORY_BUCKET_SUFFIXES = ("--x-s3", "--xa-s3")
 
@@ -54,9 +71,9 @@ async def open_s3(url: str, options: Mapping[str, Any]) -> AsyncIterator[Backend
     """Open `s3://bucket/prefix`. The options are those of `s3fs.S3FileSystem`. Opening sends nothing to the store."""
     scheme, _, place = url.partition("://")
     scheme = scheme.lower()
-    bucket, _, folder = place.rstrip("/").partition("/")
-    if not re.fullmatch(r"[\w.-]+", bucket, re.ASCII):
+    if not (parts := _BUCKET_AND_FOLDER.fullmatch(place.rstrip("/"))):
         raise ValueError("an S3 URL is s3://bucket/prefix; credentials go in AWS_* variables or the storage options")
+    bucket, folder = parts.groups("")
     prefix = folder_prefix(folder)
     config = _CONFIG | dict(options.get("config_kwargs", {}))
     config["s3"] = {"payload_signing_enabled": False, **config.get("s3", {})}
@@ -77,6 +94,8 @@ async def open_s3(url: str, options: Mapping[str, Any]) -> AsyncIterator[Backend
 
 
 class S3Backend:
+    """Each call is one request, or one for each page of a listing. It keeps no state between calls."""
+
     creates_atomically = True
 
     def __init__(self, client: Any, scheme: str, bucket: str, prefix: str, extras: Mapping[str, Any]) -> None:
@@ -187,21 +206,25 @@ class S3Backend:
 class S3aBackend(S3Backend):
     """Also serves a store that has no conditional writes, because warehouses at `s3a://` already live on such stores.
 
-    The first `create` finds out what the store does, and `creates_atomically` is corrected then.
+    The first `create` probes the store and corrects `creates_atomically`. It cannot leave that to the engine's start,
+    since `rtd.realtime` opens tables without an engine.
     """
 
     def __init__(self, client: Any, scheme: str, bucket: str, prefix: str, extras: Mapping[str, Any]) -> None:
         super().__init__(client, scheme, bucket, prefix, extras)
+        self._strict = S3Backend(client, scheme, bucket, prefix, extras)
         self._is_probed = False
         self._creating = anyio.Lock()
 
     async def create(self, path: str, data: bytes) -> None:
         check_path(path)
         if not self._is_probed:
-            self.creates_atomically = await self._honours_the_condition()
+            if flaw := await probe_creates(self._strict, f".rtd-probe-{secrets.token_hex(16)}"):
+                log.warning("%s %s: never let two writers use it at once", self.url, flaw)
+                self.creates_atomically = False
             self._is_probed = True
         if self.creates_atomically:
-            await super().create(path, data)
+            await self._strict.create(path, data)
             return
         async with self._creating:  # This settles races within this process only.
             try:
@@ -210,22 +233,6 @@ class S3aBackend(S3Backend):
                 await self.write(path, data)
             else:
                 raise FileExistsError(path)
-
-    async def _honours_the_condition(self) -> bool:
-        path = f".rtd-probe-{secrets.token_hex(16)}"
-        await self.write(path, b"first")
-        try:
-            await super().create(path, b"second")
-        except FileExistsError:
-            return True
-        except NotImplementedError as error:
-            finding = f"refuses If-None-Match ({error})"
-        else:
-            finding = "ignores If-None-Match"
-        finally:
-            await self.delete(path)
-        log.warning("%s %s: never let two writers use it at once", self.url, finding)
-        return False
 
 
 def _with_checksum(data: bytes | memoryview, bucket: str) -> tuple[bytes, dict[str, str]]:

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from rtd.cli import logs, mirror, reading, serve, tables, write
+from rtd.cli import mirror, reading, serve, tables, write
 from rtd.cli.connection import Url
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]})
@@ -49,5 +49,5 @@ for _command in (
     app.command()(_command)
 
 _log = typer.Typer(help="Work on a state directory's logs, with no daemon.", rich_markup_mode=None)
-_log.command()(logs.export)
+_log.command()(serve.export)
 app.add_typer(_log, name="log")

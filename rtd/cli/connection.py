@@ -20,6 +20,7 @@ RETRY_S = 10
 
 
 def _here_or_before(context: typer.Context, url: str | None) -> str | None:
+    """`--url` may stand after the command's name or before it."""
     before: str | None = context.find_root().params.get("url")
     return url or before
 

@@ -3,10 +3,11 @@
 from typing import Any
 
 import anyio
-import pyarrow as pa
 
 import rtd
 from rtd.cli.connection import RETRY_S
+from rtd.cli.formats import Format
+from rtd.cli.output import Output
 from rtd.cli.terminal import counted, printable, remark
 from rtd.errors import RtdError
 from rtd.format.types import parse_type
@@ -40,16 +41,12 @@ async def _count(table: rtd.Table) -> int | None:
 
 
 def print_description(description: dict[str, Any]) -> None:
-    from rtd.cli.grid import print_rows  # It loads rich, of which a description as JSON has no need.
-
-    columns = pa.RecordBatch.from_pylist(
-        [
-            {"column": column["name"], "type": str(parse_type(column["type"])), "role": _role(column, description)}
-            for column in description["columns"]
-        ]
-    )
+    columns = [
+        {"column": column["name"], "type": str(parse_type(column["type"])), "role": _role(column, description)}
+        for column in description["columns"]
+    ]
     print(printable(description["name"]), end="\n\n")
-    print_rows(columns.schema, [columns], None)
+    Output(Format.TABLE).write_dicts(columns, {"column": "string", "type": "string", "role": "string"})
     print()
     facts = [(label, value) for label, value in _facts(description) if value is not None]
     width = max(len(label) for label, _ in facts)

@@ -1,17 +1,18 @@
-"""Rows on standard output."""
+"""Rows on standard output. Arrow is imported only once there are rows, so that every command can import this."""
 
 import sys
-from collections.abc import Iterable
-
-import pyarrow as pa
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 from rtd.cli.formats import Format
 from rtd.codecs import media
-from rtd.codecs.encoding import open_encoder
 from rtd.errors import InvalidInputError
 
-# What a terminal shows of a result, unless the user asks for more.
-SHOWN_ROWS = 100
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+# A terminal shows this much of a result, unless the user asks for more.
+_SHOWN_ROWS = 100
 
 _MEDIA_TYPES = {
     Format.CSV: media.CSV,
@@ -22,23 +23,33 @@ _MEDIA_TYPES = {
 
 
 class Output:
+    """Make it before the work begins, so that a format which cannot be shown is refused at once."""
+
     def __init__(self, asked: Format | None, escape_formulas: bool = True) -> None:
         self.format = asked or (Format.TABLE if sys.stdout.isatty() else Format.CSV)
         self._escape_formulas = escape_formulas
-        self._shown_rows = None if asked else SHOWN_ROWS
+        self._shown_rows = None if asked else _SHOWN_ROWS
         if self.format in (Format.ARROW, Format.PARQUET) and sys.stdout.isatty():
             raise InvalidInputError(f"{self.format} is binary; send it to a file or a pipe")
 
-    def write_table(self, table: pa.Table) -> None:
+    def write_dicts(self, rows: Sequence[Mapping[str, Any]], columns: Mapping[str, "str | pa.DataType"]) -> None:
+        """Write these columns of the rows. Each has an Arrow type, or the name of one."""
+        import pyarrow as pa
+
+        self.write_table(pa.Table.from_pylist(rows, pa.schema(columns)))
+
+    def write_table(self, table: "pa.Table") -> None:
         self.write(table.schema, table.to_batches(), whole=True)
 
-    def write(self, schema: pa.Schema, batches: Iterable[pa.RecordBatch], *, whole: bool = False) -> None:
-        """Write each batch as it comes. Unless `whole`, a terminal that was not asked for a table gets the start."""
+    def write(self, schema: "pa.Schema", batches: Iterable["pa.RecordBatch"], *, whole: bool = False) -> None:
+        """Write each batch as it comes. Unless `whole`, only the first rows are shown if no format was asked for."""
         if self.format is Format.TABLE:
             from rtd.cli.grid import print_rows
 
             print_rows(schema, batches, None if whole else self._shown_rows)
             return
+        from rtd.codecs.encoding import open_encoder
+
         media_type = _MEDIA_TYPES[self.format]
         encoder = open_encoder(media_type, schema, escape_formulas=self._escape_formulas)
         for batch in batches:

@@ -10,12 +10,13 @@ from typer import Argument, Option
 
 from rtd.cli.connection import TableName, Url, open_database, split_names, split_pairs
 from rtd.cli.formats import EscapeOption, FormatOption
+from rtd.cli.output import Output
 from rtd.errors import InvalidInputError, NotFoundError
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
-    from rtd.client.blocking import BlockingChanges
+    from rtd.client.blocking import BlockingFollower
 
 
 def scan(
@@ -30,8 +31,6 @@ def scan(
     url: Url = None,
 ) -> None:
     """Print a table's rows, the newest writes included."""
-    from rtd.cli.output import Output
-
     output = Output(format, escape_formulas)
     with open_database(url) as db:
         names = split_names(columns) or None
@@ -47,8 +46,6 @@ def get(
     url: Url = None,
 ) -> None:
     """Print the row with a primary key. Fails if there is none."""
-    from rtd.cli.output import Output
-
     output = Output(format, escape_formulas)
     with open_database(url) as db:
         found = db.table(table).lookup([split_pairs(key, "id=42")])
@@ -64,8 +61,6 @@ def sql(
     url: Url = None,
 ) -> None:
     """Run a SQL query over fresh tables."""
-    from rtd.cli.output import Output
-
     output = Output(format, escape_formulas)
     text = sys.stdin.read() if query == "-" else query
     with open_database(url) as db, db.sql(text) as batches:
@@ -82,8 +77,6 @@ def tail(
     url: Url = None,
 ) -> None:
     """Follow a table's changes, until Ctrl-C."""
-    from rtd.cli.output import Output
-
     if not (follow or initial or start is not None):
         raise InvalidInputError("--no-follow would print nothing; add --from OFFSET or --initial")
     output = Output(format, escape_formulas)
@@ -91,7 +84,7 @@ def tail(
         output.write(feed.schema, _until_interrupted(feed) if follow else feed, whole=True)
 
 
-def _until_interrupted(feed: "BlockingChanges") -> Iterator["pa.RecordBatch"]:
+def _until_interrupted(feed: "BlockingFollower") -> Iterator["pa.RecordBatch"]:
     """Ctrl-C is how following ends, so the output is finished properly: Parquet needs its footer.
 
     One that comes while a batch is being written takes effect after it. A second does not wait.

@@ -9,10 +9,13 @@ from typer import Argument, Option
 
 from rtd.cli.connection import TableName, Url, open_database, split_names, split_pairs
 from rtd.cli.formats import FormatOption
-from rtd.cli.terminal import confirm, printable, will_ask
+from rtd.cli.output import Output
+from rtd.cli.terminal import confirm, counted, printable, remark, will_ask
 from rtd.errors import CorruptionError, InvalidInputError
 
 Yes = Annotated[bool, Option("--yes", "-y", help="Do not ask for confirmation.")]
+
+_DEPTH_CHANGES = {"(": 1, "<": 1, ")": -1, ">": -1}
 
 
 def create(
@@ -35,13 +38,9 @@ def create(
 
 def tables(format: FormatOption = None, url: Url = None) -> None:
     """List the tables."""
-    import pyarrow as pa
-
-    from rtd.cli.output import Output
-
     output = Output(format)
     with open_database(url) as db:
-        output.write_table(pa.table({"table": pa.array(db.tables(), pa.string())}))
+        output.write_dicts([{"table": name} for name in db.tables()], {"table": "string"})
 
 
 def describe(
@@ -110,14 +109,20 @@ def snapshots(table: TableName, format: FormatOption = None, url: Url = None) ->
     """List the snapshots that a table keeps."""
     import pyarrow as pa
 
-    from rtd.cli.output import Output
-
     output = Output(format)
     with open_database(url) as db:
         found = [snapshot | {"time": snapshot["time_ms"]} for snapshot in db.table(table).snapshots()]
-    counts = [(name, pa.int64()) for name in ("schema_id", "total_rows", "delta_rows", "offset")]
-    fields = [("id", pa.int64()), ("kind", pa.string()), ("time", pa.timestamp("ms", "UTC")), *counts]
-    output.write_table(pa.Table.from_pylist(found, pa.schema([*fields, ("commit_user", pa.string())])))
+    columns = {
+        "id": "int64",
+        "kind": "string",
+        "time": pa.timestamp("ms", "UTC"),
+        "schema_id": "int64",
+        "total_rows": "int64",
+        "delta_rows": "int64",
+        "offset": "int64",
+        "commit_user": "string",
+    }
+    output.write_dicts(found, columns)
 
 
 def check(table: TableName, url: Url = None) -> None:
@@ -127,7 +132,7 @@ def check(table: TableName, url: Url = None) -> None:
     for problem in problems:
         _say(problem)
     if problems:
-        raise CorruptionError(f"{table} has {len(problems)} problem{'s' * (len(problems) > 1)}")
+        raise CorruptionError(f"{table} has {counted(len(problems), 'problem')}")
     _say(f"{table} is sound")
 
 
@@ -140,7 +145,7 @@ def repair(table: TableName, yes: Yes = False, url: Url = None) -> None:
                 _say(f"{table} is sound")
                 return
             for problem in problems:
-                print(printable(problem), file=sys.stderr)
+                remark(problem)
             confirm(f"Discard those files of {table} that cannot be read, and lose their rows?", yes=yes)
         discarded = db.table(table).repair()
     for name in discarded:
@@ -167,7 +172,7 @@ def _say_snapshot(table: str, snapshot_id: int | None) -> None:
 def _columns(texts: list[str] | None) -> list[dict[str, str]]:
     """Columns from SQL's spelling. Backticks quote a name."""
     columns = []
-    for text in (part for given in texts or () for part in _split_at_outer_commas(given) if part.strip()):
+    for text in [part for given in texts or () for part in _split_at_outer_commas(given)]:
         match = re.fullmatch(r"\s*(?:`((?:[^`]|``)+)`|([^\s:`]+))[\s:]+(\S.*?)\s*", text, re.DOTALL)
         if not match:
             raise InvalidInputError(f'{text.strip()!r} is not a column; write it in quotes, like "id BIGINT"')
@@ -179,9 +184,9 @@ def _split_at_outer_commas(text: str) -> list[str]:
     parts = [""]
     depth = 0
     for token in re.findall(r"`[^`]*`|.", text, re.DOTALL):
-        depth += (token in ("(", "<")) - (token in (")", ">"))
+        depth += _DEPTH_CHANGES.get(token, 0)
         if token == "," and not depth:
             parts.append("")
         else:
             parts[-1] += token
-    return parts
+    return [part for part in parts if part.strip()]

@@ -17,6 +17,7 @@ def printable(text: str) -> str:
 
 
 def remark(text: str) -> None:
+    """Tell the user something on standard error, where it does not mix with the output."""
     print(printable(text), file=sys.stderr, flush=True)
 
 

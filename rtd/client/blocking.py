@@ -1,31 +1,30 @@
-"""The same API without `await`, for scripts and notebooks. It runs the async one on an event loop in a thread."""
+"""The same API without `await`, for scripts and notebooks. It runs the async one on an event loop in a thread.
+
+Each class lists its methods, one line each, so that type checkers and `help` see the async method's signature.
+"""
 
 import asyncio
 import atexit
 import ctypes
-import threading
 from collections.abc import Callable, Coroutine, Iterator
-from contextlib import ExitStack, closing
+from contextlib import AbstractAsyncContextManager, ExitStack, closing
 from functools import wraps
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 
 import pyarrow as pa
 from anyio.from_thread import start_blocking_portal
 
-from rtd.client.changes import Changes
 from rtd.client.database import Database
-from rtd.client.rows import Rows
+from rtd.client.reading import Follower, LazyRows
 from rtd.client.table import Table
-from rtd.client.threads import LoopHandle, PulledBatches, next_or_none
+from rtd.client.threads import LastingEventLoop, LoopHandle, PulledBatches, next_or_none
 from rtd.client.writer import BufferedWriter
 
 P = ParamSpec("P")
 R = TypeVar("R")
 Inner = TypeVar("Inner")
 Outer = TypeVar("Outer")
-
-# The last commit needs the thread pools, which are shut down before `atexit` functions run.
-_before_exit: Callable[[Callable[[], None]], object] = getattr(threading, "_register_atexit", atexit.register)
+Context = TypeVar("Context", bound=AbstractAsyncContextManager[Any, None])
 
 
 def blocking(database: Database) -> "BlockingDatabase":
@@ -34,12 +33,23 @@ def blocking(database: Database) -> "BlockingDatabase":
 
 
 class _Blocking(Generic[Inner]):
+    """Wraps an object of the async API, which only the event loop's thread changes. Any thread may call it."""
+
     def __init__(self, loop: LoopHandle, inner: Inner) -> None:
         self._loop = loop
         self._inner = inner
 
     def _wait(self, work: Coroutine[Any, Any, R]) -> R:
         return self._loop.wait_for(work)
+
+
+class _BlockingContext(_Blocking[Context]):
+    def __enter__(self) -> Self:
+        self._wait(self._inner.__aenter__())
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        self._wait(self._inner.__aexit__(*exception))
 
 
 def _waiting(
@@ -68,14 +78,14 @@ def _wrapping(
     return call
 
 
-class BlockingRows(_Blocking[Rows]):
+class BlockingRows(_Blocking[LazyRows]):
     """Iterate it for batches, convert it, or hand it to DuckDB or Polars. Each use runs the read anew."""
 
-    to_arrow = _waiting(Rows.to_arrow)
-    to_pandas = _waiting(Rows.to_pandas)
-    to_polars = _waiting(Rows.to_polars)
+    to_arrow = _waiting(LazyRows.to_arrow)
+    to_pandas = _waiting(LazyRows.to_pandas)
+    to_polars = _waiting(LazyRows.to_polars)
 
-    def __init__(self, loop: LoopHandle, inner: Rows) -> None:
+    def __init__(self, loop: LoopHandle, inner: LazyRows) -> None:
         super().__init__(loop, inner)
         self._entered = ExitStack()
 
@@ -92,7 +102,9 @@ class BlockingRows(_Blocking[Rows]):
         return self._inner.__arrow_c_stream__(requested_schema)
 
 
-class BlockingChanges(_Blocking[Changes]):
+class BlockingFollower(_BlockingContext[Follower]):
+    """Iterate it for batches of changes."""
+
     @property
     def offset(self) -> int | None:
         return self._inner.offset
@@ -101,20 +113,13 @@ class BlockingChanges(_Blocking[Changes]):
     def schema(self) -> pa.Schema:
         return self._inner.schema
 
-    def __enter__(self) -> Self:
-        self._wait(self._inner.__aenter__())
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._wait(self._inner.__aexit__())
-
     def __iter__(self) -> Iterator[pa.RecordBatch]:
         batches = aiter(self._inner)
         while (batch := self._wait(next_or_none(batches))) is not None:
             yield batch
 
 
-class BlockingWriter(_Blocking[BufferedWriter]):
+class BlockingWriter(_BlockingContext[BufferedWriter]):
     write = _waiting(BufferedWriter.write)
     delete = _waiting(BufferedWriter.delete)
     flush = _waiting(BufferedWriter.flush)
@@ -122,13 +127,6 @@ class BlockingWriter(_Blocking[BufferedWriter]):
     @property
     def unsent(self) -> list[dict[str, Any]]:
         return self._inner.unsent
-
-    def __enter__(self) -> Self:
-        self._wait(self._inner.__aenter__())
-        return self
-
-    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, traceback: object) -> None:
-        self._wait(self._inner.__aexit__(kind, error, traceback))
 
 
 class BlockingTable(_Blocking[Table]):
@@ -140,7 +138,7 @@ class BlockingTable(_Blocking[Table]):
     scan = _wrapping(Table.scan, BlockingRows)
     read = _waiting(Table.read)
     count = _waiting(Table.count)
-    changes = _wrapping(Table.changes, BlockingChanges)
+    changes = _wrapping(Table.changes, BlockingFollower)
     commit = _waiting(Table.commit)
     compact = _waiting(Table.compact)
     alter = _waiting(Table.alter)
@@ -168,11 +166,11 @@ class BlockingDatabase(_Blocking[Database]):
 
     def __init__(self, database: Database) -> None:
         with ExitStack() as stack:
-            portal = stack.enter_context(start_blocking_portal())
+            portal = stack.enter_context(start_blocking_portal(backend_options={"loop_factory": LastingEventLoop}))
             super().__init__(LoopHandle(portal.call(asyncio.get_running_loop)), database)
             stack.enter_context(portal.wrap_async_context_manager(database))
             self._stack = stack.pop_all()
-        _before_exit(self.close)
+        atexit.register(self.close)
 
     def __enter__(self) -> Self:
         return self
@@ -186,4 +184,5 @@ class BlockingDatabase(_Blocking[Database]):
             # finalizers may run here. Only a leaked reference keeps them from running when the interpreter ends.
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
         else:
+            atexit.unregister(self.close)
             self._stack.close()

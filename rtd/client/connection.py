@@ -7,7 +7,7 @@ import ssl
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
-from urllib.parse import quote
+from typing import NamedTuple
 
 import aiohttp
 import pyarrow as pa
@@ -24,6 +24,7 @@ from rtd.errors import InvalidInputError, RtdError, UnavailableError
 from rtd.units import MIB
 
 Query = Mapping[str, str | int | bool | None]
+"""A parameter that is None is left out."""
 
 PROMPT = aiohttp.ClientTimeout(sock_connect=10, sock_read=30)
 """For requests that the daemon answers, or refuses, within seconds. A longer silence means that it is gone."""
@@ -49,8 +50,16 @@ class Encoded:
 Body = Document | ArrowRows | Encoded
 
 
+class Answer(NamedTuple):
+    """What comes back on a table's stream."""
+
+    head: Reply
+    rows: bytes
+    """An Arrow stream, or nothing."""
+
+
 class Connection:
-    """Usable between `open` and `close`, on the event loop that opened it."""
+    """It is usable between `open` and `close`, and only on the event loop that opened it, so it needs no lock."""
 
     _session: aiohttp.ClientSession
     _sockets: Sockets
@@ -60,6 +69,7 @@ class Connection:
         self._headers = _authorization(token)
         self._tls = True if ca_file is None else _trusting(ca_file)
         self._reached = False
+        """Whether anything has ever answered. Until then, a failure to connect means that the address is wrong."""
         # Streams are not counted, or followers of changes could starve the writers.
         self._calls = asyncio.Semaphore(_CALLS_MAX)
 
@@ -79,15 +89,15 @@ class Connection:
         finally:
             await self._session.close()
 
-    async def ask(self, path: str, request: Request, rows: ArrowRows | None = None) -> tuple[Reply, bytes] | None:
-        """A small request on a table's stream: the reply and its rows. None if it has to take its route instead."""
+    async def ask(self, path: str, request: Request, rows: ArrowRows | None = None) -> Answer | None:
+        """Make a small request on a table's stream. Returns None if it has to take its route instead."""
         if not self._sockets.are_carried:
             return None
         if rows is not None and rows.get_total_buffer_size() > messages.REQUEST_BYTES_MAX:
             return None
         try:
             message = messages.pack(request) if rows is None else messages.pack(request, *ipc.encode_small(rows))
-        except UnicodeError:  # Half of a surrogate pair, which the route's checks will name.
+        except UnicodeError:  # The text holds half of a surrogate pair, which the route's checks will name.
             return None
         if len(message) > messages.REQUEST_BYTES_MAX:
             return None
@@ -99,11 +109,11 @@ class Connection:
             return None
         try:
             reply, found = messages.unpack(answer, Reply)
-        except ValueError as error:
+        except InvalidInputError as error:
             raise UnavailableError(f"{self._url} answered on a stream, and not as rtd does: {error}") from None
         if reply.error is not None:
             raise _error_of(reply.status, reply.error.code, reply.error.message)
-        return reply, found
+        return Answer(reply, found)
 
     async def call(
         self,
@@ -114,12 +124,13 @@ class Connection:
         timeouts: aiohttp.ClientTimeout = PROMPT,
     ) -> Document:
         """A request whose reply is a JSON object."""
-        document: Document = json.loads(await self._exchange(method, path, query, body, JSON, timeouts))
-        return document
+        async with self._calls, await self._send(method, path, query, body, JSON, timeouts) as response:
+            return dict(json.loads(await self._read(response)))
 
     async def fetch(self, path: str, body: ArrowRows) -> pa.Table:
         """A request whose reply is a few rows."""
-        return ipc.decode_whole(await self._exchange("POST", path, None, body, ARROW, PROMPT))
+        async with self._calls, await self._send("POST", path, None, body, ARROW, PROMPT) as response:
+            return ipc.decode_whole(await self._read(response))
 
     @asynccontextmanager
     async def stream(
@@ -131,11 +142,7 @@ class Connection:
         timeouts: aiohttp.ClientTimeout = PATIENT,
     ) -> AsyncIterator[Batches]:
         """A request whose reply is an Arrow stream."""
-        try:
-            response = await self._send(method, path, query, body, ARROW, timeouts)
-        except _NETWORK_ERRORS as error:
-            raise self._translate(error) from error
-        async with response:
+        async with await self._send(method, path, query, body, ARROW, timeouts) as response:
             schema, batches = await ipc.decode(self._chunks(response))
             yield Batches(schema, batches, _number(response, "rtd-snapshot"), _number(response, "rtd-offset"))
 
@@ -148,21 +155,11 @@ class Connection:
             raise aiohttp.ClientConnectionError("the subprotocol was not agreed")
         return socket
 
-    async def _exchange(
-        self,
-        method: str,
-        path: str,
-        query: Query | None,
-        body: Body | None,
-        accept: str,
-        timeouts: aiohttp.ClientTimeout,
-    ) -> bytes:
-        async with self._calls:
-            try:
-                async with await self._send(method, path, query, body, accept, timeouts) as response:
-                    return await response.read()
-            except _NETWORK_ERRORS as error:
-                raise self._translate(error) from error
+    async def _read(self, response: aiohttp.ClientResponse) -> bytes:
+        try:
+            return await response.read()
+        except _NETWORK_ERRORS as error:
+            raise self._translate(error) from error
 
     async def _chunks(self, response: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
         try:
@@ -180,45 +177,40 @@ class Connection:
         accept: str,
         timeouts: aiohttp.ClientTimeout,
     ) -> aiohttp.ClientResponse:
+        """The response, with its body unread. A refusal raises, and so does a reply in another type than `accept`."""
         headers = {"Accept": accept}
-        data: bytes | memoryview | AsyncIterator[memoryview] | None = None
-        if isinstance(body, dict):
-            headers["Content-Type"] = JSON
-            data = json.dumps(body).encode()
-        elif body is not None:
-            if isinstance(body, Encoded):
-                headers["Content-Type"] = body.media_type
-                encoded = body.data
-            else:
-                headers["Content-Type"] = ARROW
-                small = body.get_total_buffer_size() <= _INLINE_BYTES_MAX
-                encoded = ipc.encode(body) if small else await asyncio.to_thread(ipc.encode, body)
-            data = view = memoryview(encoded).cast("B")
-            if len(view) > _SLICE_BYTES:
-                headers["Content-Length"] = str(len(view))
-                data = _slices(view)
+        data: memoryview | AsyncIterator[memoryview] | None = None
+        if body is not None:
+            encoded = await _encode(body)
+            headers["Content-Type"] = encoded.media_type
+            data = memoryview(encoded.data).cast("B")
+            if len(data) > _SLICE_BYTES:
+                headers["Content-Length"] = str(len(data))
                 # The wait for a reply starts only after the upload, which can stall as well.
-                total_s = 60 + len(view) / _UPLOAD_BYTES_PER_S_MIN
+                total_s = 60 + len(data) / _UPLOAD_BYTES_PER_S_MIN
                 timeouts = aiohttp.ClientTimeout(total_s, None, timeouts.sock_read, timeouts.sock_connect)
-        url = URL(self._url + path + _query_string(query), encoded=True)
-        response = await self._session.request(
-            method, url, data=data, headers=headers, timeout=timeouts, allow_redirects=False
-        )
+                data = _slices(data)
+        url = URL(self._url + path, encoded=True)
+        params = {name: _spell(name, value) for name, value in (query or {}).items() if value is not None}
+        try:
+            response = await self._session.request(
+                method, url, params=params, data=data, headers=headers, timeout=timeouts, allow_redirects=False
+            )
+        except _NETWORK_ERRORS as error:
+            raise self._translate(error) from error
         self._reached = True
         if response.status < 300 and response.content_type == accept:
             return response
         async with response:
-            raise self._refusal(response, await response.read())
+            raise self._refusal(response, await self._read(response))
 
     def _refusal(self, response: aiohttp.ClientResponse, body: bytes) -> RtdError:
         try:
             error = json.loads(body)["error"]
-            code = error["code"]
-            message = error["message"]
+            return _error_of(response.status, error["code"], error["message"])
         except (ValueError, KeyError, TypeError):
-            code = None
             message = f"{self._url} answered {response.status} {response.reason}, and not as rtd does"
-        return _error_of(response.status, code, message)
+            return _error_of(response.status, None, message)
 
     def _translate(self, error: Exception) -> UnavailableError:
         if isinstance(error, aiohttp.ClientSSLError):
@@ -238,9 +230,11 @@ class Connection:
 
 
 def _error_of(status: int, code: str | None, message: str) -> RtdError:
-    known = [kind for kind in _ERRORS if kind.code == code]
-    known += [kind for kind in _ERRORS if kind.status == status]
-    return (known[0] if known else UnavailableError if status >= 500 else InvalidInputError)(message)
+    """The error with this code. A proxy or a newer daemon may send none that is known, and then the status decides."""
+    kinds = [kind for kind in _ERRORS if kind.code == code]
+    kinds += [kind for kind in _ERRORS if kind.status == status]
+    fallback = UnavailableError if status >= 500 else InvalidInputError
+    return kinds[0](message) if kinds else fallback(message)
 
 
 async def _refuse_redirected_stream(
@@ -254,19 +248,27 @@ async def _refuse_redirected_stream(
     return response
 
 
+async def _encode(body: Body) -> Encoded:
+    if isinstance(body, Encoded):
+        return body
+    if isinstance(body, dict):
+        return Encoded(JSON, json.dumps(body).encode())
+    is_small = body.get_total_buffer_size() <= _INLINE_BYTES_MAX
+    return Encoded(ARROW, ipc.encode(body) if is_small else await asyncio.to_thread(ipc.encode, body))
+
+
 async def _slices(body: memoryview) -> AsyncIterator[memoryview]:
+    """A large body goes in slices, so that it is not copied whole into the socket's buffer."""
     for start in range(0, len(body), _SLICE_BYTES):
         yield body[start : start + _SLICE_BYTES]
 
 
-def _query_string(query: Query | None) -> str:
-    given = ((key, value) for key, value in (query or {}).items() if value is not None and value is not False)
-    pairs = [f"{key}={'true' if value is True else _quoted(str(value))}" for key, value in given]
-    return "?" + "&".join(pairs) if pairs else ""
-
-
-def _quoted(text: str) -> str:
-    return text if text.isascii() and text.isalnum() else quote(text, safe="")
+def _spell(name: str, value: str | int | bool) -> str:
+    """A parameter as text. yarl takes no booleans, and would drop half of a surrogate pair without a word."""
+    text = str(value).lower() if isinstance(value, bool) else str(value)
+    if text.encode(errors="ignore").decode() != text:
+        raise InvalidInputError(f"{name} is not valid Unicode: {text!a}")
+    return text
 
 
 def _number(response: aiohttp.ClientResponse, header: str) -> int | None:

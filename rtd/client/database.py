@@ -5,7 +5,7 @@ from typing import Any, Self, TypeAlias
 
 import pyarrow as pa
 
-from rtd.client.rows import Rows
+from rtd.client.reading import LazyRows
 from rtd.client.session import Session
 from rtd.client.table import Table, name_list
 from rtd.client.transport import Document, Transport
@@ -18,7 +18,7 @@ RETRY_S = 60.0
 
 
 class Database:
-    """Made by `rtd.connect` or `rtd.open`, and used in `async with`. Many tasks may share one."""
+    """The tables that `rtd.connect` or `rtd.open` gives, for use in `async with`. Many tasks may share one."""
 
     def __init__(self, transport: Transport, retry_s: float) -> None:
         self._session = Session(transport, retry_s)
@@ -69,9 +69,9 @@ class Database:
         """Every table, as `database.name`, sorted."""
         return await self._session.retry(lambda transport: transport.tables())
 
-    def sql(self, query: str) -> Rows:
+    def sql(self, query: str) -> LazyRows:
         """The result of one SELECT over fresh tables: await it for a table, or stream it with `async with`."""
-        return Rows(self._session, lambda transport: transport.sql(query))
+        return LazyRows(self._session, lambda transport: transport.sql(query))
 
 
 def _columns(schema: Columns) -> list[Document]:

@@ -1,10 +1,10 @@
 """The transport to a daemon: each operation as a route, and small writes and lookups on the table's stream."""
 
 import os
-from collections.abc import Sequence
 from contextlib import suppress
 from datetime import date
 from functools import lru_cache
+from typing import Any, TypeVar, cast
 from urllib.parse import quote
 
 import pyarrow as pa
@@ -12,9 +12,11 @@ import pyarrow as pa
 from rtd.client import ipc
 from rtd.client.connection import PATIENT, PROMPT, Connection
 from rtd.client.database import RETRY_S, Database
-from rtd.client.transport import ArrowRows, Document, Opening, WriteResult
+from rtd.client.transport import ArrowRows, Batches, Document, Opening, Operation, WriteResult
 from rtd.codecs.messages import Request, row_of
 from rtd.errors import InvalidInputError, TooLargeError
+
+T = TypeVar("T")
 
 DEFAULT_URL = "http://127.0.0.1:8470"
 
@@ -22,6 +24,8 @@ _LOOKUP = Request("lookup")
 # More keys would often find more than a stream carries, and so be looked up twice.
 _STREAM_KEYS_MAX = 1024
 _JSON_KEY_TYPES = (int, str, date)
+# Python reserves the word that the route uses.
+_PARAMETER_NAMES = {"start": "from"}
 
 
 def connect(
@@ -48,6 +52,8 @@ def connection_to(url: str | None, token: str | None, ca_file: str | os.PathLike
 
 
 class HttpTransport:
+    """It knows the routes and their replies. The `Connection` knows HTTP."""
+
     def __init__(self, connection: Connection) -> None:
         self._http = connection
 
@@ -66,38 +72,15 @@ class HttpTransport:
     async def drop(self, table: str) -> None:
         await self._http.call("DELETE", table_path(table), timeouts=PATIENT)
 
-    async def alter(self, table: str, changes: list[Document]) -> None:
-        await self._http.call("PATCH", table_path(table), body={"changes": changes}, timeouts=PATIENT)
+    def sql(self, query: str) -> Opening:
+        return self._http.stream("POST", "/v1/sql", body={"query": query})
 
-    async def describe(self, table: str) -> Document:
-        return await self._http.call("GET", table_path(table))
+    async def call(self, table: str, operation: Operation[T]) -> T:
+        reply = await self._http.call(**_request_for(table, operation))
+        return cast(T, reply[operation.reply_field] if operation.reply_field else reply)
 
-    async def snapshots(self, table: str) -> list[Document]:
-        return list((await self._http.call("GET", table_path(table, "/snapshots"), timeouts=PATIENT))["snapshots"])
-
-    async def check(self, table: str) -> list[str]:
-        return list((await self._http.call("POST", table_path(table, "/check"), timeouts=PATIENT))["problems"])
-
-    async def repair(self, table: str) -> list[str]:
-        return list((await self._http.call("POST", table_path(table, "/repair"), timeouts=PATIENT))["discarded"])
-
-    async def commit(self, table: str) -> int | None:
-        return await self._snapshot_after(table_path(table, "/commit"))
-
-    async def compact(self, table: str) -> int | None:
-        return await self._snapshot_after(table_path(table, "/compact"))
-
-    async def takeover(self, table: str) -> int | None:
-        return await self._snapshot_after(table_path(table, "/takeover"))
-
-    async def progress(self, table: str, producer: str) -> int | None:
-        reply = await self._http.call("GET", table_path(table, f"/producers/{quote(producer, safe='')}"))
-        sequence: int | None = reply["sequence"]
-        return sequence
-
-    async def count(self, table: str, where: str | None, committed: bool) -> int:
-        query = {"where": where, "committed": committed}
-        return int((await self._http.call("GET", table_path(table, "/count"), query, timeouts=PATIENT))["count"])
+    def stream(self, table: str, operation: Operation[Batches]) -> Opening:
+        return self._http.stream(**_request_for(table, operation))
 
     async def write(
         self, table: str, rows: ArrowRows, producer: str, sequence: int, *, delete: bool, committed: bool
@@ -106,12 +89,13 @@ class HttpTransport:
         if not committed and type(producer) is str and type(sequence) is int:
             request = Request("delete" if delete else "write", producer, sequence)
             if answer := await self._http.ask(table_path(table, "/stream"), request, rows):
-                return WriteResult(answer[0].rows, answer[0].offset, answer[0].duplicate)
-        query: Document = {"producer": producer, "sequence": sequence}
-        if delete:
-            query["op"] = "delete"
-        if committed:
-            query["ack"] = "committed"
+                return WriteResult(answer.head.rows, answer.head.offset, answer.head.duplicate)
+        query: Document = {
+            "producer": producer,
+            "sequence": sequence,
+            "op": "delete" if delete else None,
+            "ack": "committed" if committed else None,
+        }
         reply = await self._http.call("POST", table_path(table, "/rows"), query, rows)
         return WriteResult(reply["rows"], reply["offset"], reply["duplicate"])
 
@@ -119,7 +103,7 @@ class HttpTransport:
         if keys.num_rows <= _STREAM_KEYS_MAX:
             with suppress(TooLargeError):  # The route carries a result of any size, and repeats any other refusal.
                 if answer := await self._http.ask(table_path(table, "/stream"), _LOOKUP, keys):
-                    return ipc.decode_single(answer[1])
+                    return ipc.decode_single(answer.rows)
         return await self._http.fetch(table_path(table, "/lookup"), keys)
 
     async def get(self, table: str, key: Document) -> list[Document] | None:
@@ -129,36 +113,27 @@ class HttpTransport:
         answer = await self._http.ask(table_path(table, "/stream"), Request("get", key=key))
         if answer is None:
             return None
-        reply, rows = answer
-        if rows:
-            return list(ipc.decode_single(rows).to_pylist())
-        row = row_of(reply)
+        if answer.rows:
+            return list(ipc.decode_single(answer.rows).to_pylist())
+        row = row_of(answer.head)
         return [] if row is None else [row]
 
-    def scan(
-        self,
-        table: str,
-        where: str | None,
-        columns: Sequence[str] | None,
-        limit: int | None,
-        snapshot: int | None,
-        committed: bool,
-    ) -> Opening:
-        asked = {"where": where, "columns": columns, "limit": limit, "snapshot": snapshot, "committed": committed}
-        body = {key: value for key, value in asked.items() if value is not None}
-        return self._http.stream("POST", table_path(table, "/scan"), body=body)
 
-    def changes(self, table: str, start: int | None, initial: bool, follow: bool) -> Opening:
-        query = {"from": start, "initial": initial, "follow": "true" if follow else "false"}
-        # An idle feed sends heartbeats, so silence means a dead connection.
-        return self._http.stream("GET", table_path(table, "/changes"), query, timeouts=PROMPT)
-
-    def sql(self, query: str) -> Opening:
-        return self._http.stream("POST", "/v1/sql", body={"query": query})
-
-    async def _snapshot_after(self, path: str) -> int | None:
-        snapshot_id: int | None = (await self._http.call("POST", path, timeouts=PATIENT))["snapshot_id"]
-        return snapshot_id
+def _request_for(table: str, operation: Operation[Any]) -> dict[str, Any]:
+    """The arguments of the `Connection` method that carries an operation."""
+    method, _, route = operation.route.partition(" ")
+    parameters = {}
+    for name, value in operation.arguments.items():
+        if (placeholder := "{" + name + "}") in route:
+            route = route.replace(placeholder, quote(value, safe=""))
+        elif value is not None:
+            parameters[_PARAMETER_NAMES.get(name, name)] = value
+    return {
+        "method": method,
+        "path": table_path(table, route),
+        "query" if method == "GET" else "body": parameters or None,
+        "timeouts": PROMPT if operation.is_prompt else PATIENT,
+    }
 
 
 @lru_cache(256)

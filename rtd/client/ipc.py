@@ -10,18 +10,23 @@ from functools import lru_cache
 
 import pyarrow as pa
 
-from rtd.client.flatbuffers import FlatTable
 from rtd.client.transport import ArrowRows
-from rtd.errors import UnavailableError
+from rtd.codecs.decoding.ipc import (
+    ARROW_ERRORS,
+    CONTINUATION,
+    END_OF_STREAM,
+    PREFIX_BYTES,
+    MessageHeader,
+    header_end,
+    parse_header,
+)
+from rtd.errors import InvalidInputError, UnavailableError
 
-_CONTINUATION = b"\xff\xff\xff\xff"
-_END_MARK = _CONTINUATION + bytes(4)
 _BROKE_OFF = "the reply broke off before its last row; the daemon's log may say why"
-# Fields of a message.
-_HEADER_TYPE = 1
-_BODY_LENGTH = 3
-_RECORD_BATCH = 3  # A header type.
-_OPTIONS = pa.ipc.IpcWriteOptions()  # Or Arrow looks for them in the environment each time.
+_NOT_ARROW = "the reply is not a sound Arrow stream"
+_DECODING_ERRORS = (InvalidInputError, OverflowError, EOFError, *ARROW_ERRORS)
+# Without options, Arrow would look for them in the environment at each call.
+_OPTIONS = pa.ipc.IpcWriteOptions()
 
 
 def encode(rows: ArrowRows) -> pa.Buffer:
@@ -33,7 +38,7 @@ def encode(rows: ArrowRows) -> pa.Buffer:
 def encode_small(rows: ArrowRows) -> tuple[bytes | pa.Buffer, ...]:
     """The same stream in pieces. For a few rows, opening a writer would take longer than all the rest."""
     if isinstance(rows, pa.RecordBatch) and _is_flat(schema := rows.schema.serialize().to_pybytes()):
-        return schema, rows.serialize(), _END_MARK
+        return schema, rows.serialize(), END_OF_STREAM
     return (encode(rows),)
 
 
@@ -59,16 +64,22 @@ def _write(rows: ArrowRows, sink: pa.NativeFile) -> None:
 
 def decode_whole(stream: bytes) -> pa.Table:
     """The quick way for a small reply that has arrived in full."""
-    if not stream.endswith(_END_MARK):
+    if not stream.endswith(END_OF_STREAM):
         raise UnavailableError(_BROKE_OFF)
-    return pa.ipc.open_stream(stream).read_all()
+    try:
+        return pa.ipc.open_stream(stream).read_all()
+    except _DECODING_ERRORS as error:
+        raise UnavailableError(f"{_NOT_ARROW}: {error}") from None
 
 
 def decode_single(stream: bytes) -> pa.Table:
     """The quickest way, for a stream that is known to have exactly one batch and no dictionary."""
-    batch_at = 8 + int.from_bytes(stream[4:8], "little")
-    batch = pa.ipc.read_record_batch(pa.py_buffer(stream).slice(batch_at), _schema(stream[:batch_at]))
-    return pa.Table.from_batches([batch])
+    batch_at = header_end(stream)
+    try:
+        batch = pa.ipc.read_record_batch(pa.py_buffer(stream).slice(batch_at), _schema(stream[:batch_at]))
+        return pa.Table.from_batches([batch])
+    except (IndexError, *_DECODING_ERRORS) as error:
+        raise UnavailableError(f"{_NOT_ARROW}: {error}") from None
 
 
 @lru_cache(64)
@@ -79,13 +90,19 @@ def _schema(message: bytes) -> pa.Schema:
 async def decode(chunks: AsyncIterator[bytes]) -> tuple[pa.Schema, AsyncIterator[pa.RecordBatch]]:
     """The schema, and the batches that follow it. A stream without its end mark raises `UnavailableError`."""
     messages = _Messages(chunks)
-    await messages.receive()
-    reader = pa.ipc.open_stream(pa.PythonFile(messages, "r"))
+    try:
+        await messages.receive()
+        reader = pa.ipc.open_stream(pa.PythonFile(messages, "r"))
+    except _DECODING_ERRORS as error:
+        raise UnavailableError(f"{_NOT_ARROW}: {error}") from None
 
     async def batches() -> AsyncIterator[pa.RecordBatch]:
-        while (kind := await messages.receive()) is not None:
-            if kind == _RECORD_BATCH:
-                yield reader.read_next_batch()
+        try:
+            while (header := await messages.receive()) is not None:
+                if header.is_record_batch:
+                    yield reader.read_next_batch()
+        except _DECODING_ERRORS as error:
+            raise UnavailableError(f"{_NOT_ARROW}: {error}") from None
         # Reading to the end frees the connection for the next request.
         async for _ in chunks:
             pass
@@ -94,34 +111,31 @@ async def decode(chunks: AsyncIterator[bytes]) -> tuple[pa.Schema, AsyncIterator
 
 
 class _Messages:
-    """A file for Arrow's reader, which asks for each message in the four pieces that `receive` queues."""
+    """A file for Arrow's reader, which asks for each message in the pieces that `receive` queues."""
 
     closed = False
 
     def __init__(self, chunks: AsyncIterator[bytes]) -> None:
         self._chunks = chunks
         self._unread = memoryview(b"")
-        self._pieces: deque[memoryview] = deque()
+        self._pieces: deque[bytes | memoryview] = deque()
 
-    async def receive(self) -> int | None:
-        """Queue the next message and return its kind, or None at the end mark."""
-        prefix = await self._take(8)
-        if prefix[:4] != _CONTINUATION:
-            raise UnavailableError("the reply is not an Arrow stream")
-        metadata_size = int.from_bytes(prefix[4:], "little")
-        if not metadata_size:
+    async def receive(self) -> MessageHeader | None:
+        """Queue the next message and return its header, or None at the end mark."""
+        prefix = bytes(await self._take(PREFIX_BYTES))
+        if prefix == END_OF_STREAM:
             return None
-        metadata = await self._take(metadata_size)
-        message = FlatTable.root(metadata)
-        kind = message.number(_HEADER_TYPE, "<B")
-        body_size = message.number(_BODY_LENGTH, "<q")
-        self._pieces += (prefix[:4], prefix[4:], metadata)
-        if body_size:
-            self._pieces.append(await self._take(body_size))
-        return kind
+        if not prefix.startswith(CONTINUATION):
+            raise UnavailableError(_NOT_ARROW)
+        encoded_header = await self._take(header_end(prefix) - PREFIX_BYTES)
+        header = parse_header(bytes(encoded_header))
+        self._pieces += (CONTINUATION, prefix[len(CONTINUATION) :], encoded_header)
+        if header.body_bytes:
+            self._pieces.append(await self._take(header.body_bytes))
+        return header
 
-    def read(self, size: int) -> memoryview:
-        return self._pieces.popleft() if size else memoryview(b"")
+    def read(self, size: int) -> bytes | memoryview:
+        return self._pieces.popleft() if size and self._pieces else b""
 
     async def _take(self, size: int) -> memoryview:
         """The next bytes, copied once, into memory that Arrow has aligned."""

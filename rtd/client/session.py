@@ -1,4 +1,4 @@
-"""What a database and its tables share: the transport, and the rules for trying again."""
+"""What a database and its tables share: the transport, the rules for trying again, and the open streams."""
 
 import asyncio
 import logging
@@ -6,11 +6,14 @@ import os
 import uuid
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import AsyncExitStack
-from typing import Any, TypeVar
+from dataclasses import replace
+from typing import Any, Self, TypeVar
+
+import anyio
+import pyarrow as pa
 
 from rtd.backoff import Backoff, RetryPolicy
-from rtd.client.stream import Stream
-from rtd.client.transport import Opening, Transport, UnreachableError, WriteResult
+from rtd.client.transport import ArrowRows, Batches, Opening, Transport, UnreachableError, WriteResult
 from rtd.errors import CorruptionError, InvalidInputError, OverloadedError, RtdError, UnavailableError
 
 T = TypeVar("T")
@@ -22,18 +25,14 @@ PRODUCERS_MAX = 128
 
 
 async def pause_after(error: RtdError, backoff: Backoff) -> bool:
-    """Wait before the next attempt. False if there is to be none."""
-    if not _may_pass(error) or (delay_s := backoff.next_delay_s()) is None:
-        return False
-    log.info("trying again after: %s", error)
-    await asyncio.sleep(delay_s)
-    return True
-
-
-def _may_pass(error: RtdError) -> bool:
+    """Wait before the next attempt. Returns False if the error will not pass, or if the time for attempts is up."""
     if isinstance(error, CorruptionError | UnreachableError):
         return False
-    return isinstance(error, OverloadedError) or error.status >= 500
+    may_pass = isinstance(error, OverloadedError) or error.status >= 500
+    if not may_pass or not await backoff.pause():
+        return False
+    log.info("trying again after: %s", error)
+    return True
 
 
 def check_process(opened_in: int) -> None:
@@ -42,8 +41,56 @@ def check_process(opened_in: int) -> None:
         raise RuntimeError("the database was opened before this process was forked; open it again in this process")
 
 
+class Stream:
+    """An open stream of batches. Any task of the event loop may read or close it, and a lock makes them take turns.
+
+    A generator that has failed or been closed goes on to say that it is finished. This raises instead, so that a part
+    of the rows is never taken for all of them.
+    """
+
+    def __init__(self, source: Batches, exits: AsyncExitStack) -> None:
+        self._source = source
+        self._exits = exits
+        self._lock = asyncio.Lock()
+        self._current_read = anyio.CancelScope()
+        self._has_ended = False
+        self._is_complete = False
+
+    @property
+    def batches(self) -> Batches:
+        """The stream as users see it, with its schema and its place in the table."""
+        return replace(self._source, batches=self)
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> pa.RecordBatch:
+        async with self._lock:
+            if not self._has_ended:
+                with anyio.CancelScope() as self._current_read:
+                    try:
+                        return await anext(self._source.batches)
+                    except BaseException as error:
+                        self._is_complete = isinstance(error, StopAsyncIteration)
+                        self._has_ended = True
+                        raise
+        if self._is_complete:
+            raise StopAsyncIteration
+        raise UnavailableError("the stream was closed or interrupted before its last row")
+
+    async def aclose(self) -> None:
+        self._has_ended = True
+        self._current_read.cancel()
+        with anyio.CancelScope(shield=True):
+            async with self._lock:
+                await self._exits.aclose()
+
+
 class Session:
-    """Open from `open` to `close`, on one event loop in one process. It owns the streams and tasks that it starts."""
+    """An open database. It owns the streams and the tasks that it starts, and `close` ends them.
+
+    Only the event loop that opened it may use it, and only in the same process, so it needs no lock.
+    """
 
     def __init__(self, transport: Transport, retry_s: float) -> None:
         self.retry_policy = RetryPolicy(first_delay_s=0.05, delay_max_s=1.0, give_up_s=retry_s)
@@ -53,6 +100,7 @@ class Session:
         self._streams: set[Stream] = set()
         self._tasks: set[asyncio.Task[None]] = set()
         self._idle_producers: list[tuple[str, int]] = []
+        """The producers that have no request in flight, each with its last sequence."""
         self._producer_slots = asyncio.Semaphore(PRODUCERS_MAX)
 
     @property
@@ -64,7 +112,7 @@ class Session:
 
     @property
     def transport(self) -> Transport:
-        _ = self.loop
+        _ = self.loop  # This raises unless the database is open in this process.
         return self._transport
 
     async def open(self) -> None:
@@ -109,8 +157,10 @@ class Session:
 
     async def stream(self, request: Callable[[Transport], Opening]) -> Stream:
         """Open a stream. If its reader has not closed it by then, it is closed with the session."""
-        stream = await self.retry(lambda transport: Stream.open(request(transport), self._streams.discard))
+        exits = AsyncExitStack()
+        stream = Stream(await self.retry(lambda transport: exits.enter_async_context(request(transport))), exits)
         self._streams.add(stream)
+        exits.callback(self._streams.discard, stream)
         return stream
 
     async def write_as(self, attempt: Callable[[], Awaitable[WriteResult]]) -> WriteResult:
@@ -130,17 +180,22 @@ class Session:
                 causes = str(error) if error is doubt else f"{doubt}; and then: {error}"
                 raise UnavailableError(f"the write may or may not have landed: {causes}") from error
 
-    async def write(self, attempt: Callable[[str, int], Awaitable[WriteResult]]) -> WriteResult:
-        """Write exactly once, under a producer that has no other request in flight."""
+    async def write(self, table: str, rows: ArrowRows, *, delete: bool = False, committed: bool = False) -> int:
+        """Write exactly once, under a producer that has no other request in flight. Returns the offset past the rows.
+
+        Only a retry of ours can be a duplicate, and to the caller that is one write, so it is not reported.
+        """
         async with self._producer_slots:
             idle = self._idle_producers
             producer, last = idle.pop() if idle else (uuid.uuid4().hex, 0)
             sequence = last + 1
             # Any other failure, cancellation too, retires the producer: its request may still be on its way.
             try:
-                result = await self.write_as(lambda: attempt(producer, sequence))
+                result = await self.write_as(
+                    lambda: self.transport.write(table, rows, producer, sequence, delete=delete, committed=committed)
+                )
             except (InvalidInputError, OverloadedError):
                 idle.append((producer, sequence))
                 raise
             idle.append((producer, sequence))
-            return result
+            return result.offset

@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 Socket = aiohttp.ClientWebSocketResponse
 
 _SOCKETS_MAX = 128
-# Shorter than the time for which servers commonly keep an idle connection.
+# This is shorter than the time for which servers commonly keep an idle connection.
 IDLE_S = 4.0
 _REPLY_WAIT_S = 30.0
 _HANDSHAKE_WAIT_S = 10.0
@@ -24,7 +24,7 @@ _DECLINED_FOR_S = 60.0
 
 
 class Sockets:
-    """A pool. A socket is idle, spent, or held by the one call that is waiting for its reply.
+    """A pool on one event loop. A socket is idle, spent, or held by the one call that is waiting for its reply.
 
     Calls take and return sockets, and a sweeper task closes those that are spent or have been idle for long, and
     fails the calls whose replies are overdue. It runs only while a socket is open, and `close` ends it.
@@ -33,7 +33,7 @@ class Sockets:
     def __init__(self, connect: Callable[[str], Awaitable[Socket]]) -> None:
         self._connect = connect
         self._idle: defaultdict[str, list[tuple[Socket, float]]] = defaultdict(list)
-        """By path, with the time of the last use. The most recent is last."""
+        """The idle sockets of each path, with the times of their last use. The most recent is last."""
         self._spent: list[Socket] = []
         self._deadlines: dict[asyncio.Timeout, float] = {}
         self._count = 0
@@ -49,7 +49,8 @@ class Sockets:
         """The reply, or None if nothing was sent and the caller should use a route. Raises network errors."""
         socket = self._take_idle(path)
         is_new = socket is None
-        if socket is None and (socket := await self._open(path)) is None:
+        socket = socket or await self._open(path)
+        if socket is None:
             return None
         try:
             # The sweeper sets this deadline off, since a timer of its own is a real part of a small call's cost.
@@ -71,8 +72,7 @@ class Sockets:
                     self._decline(error)
             raise
         self._idle[path].append((socket, time.monotonic()))
-        data: bytes = reply.data
-        return data
+        return bytes(reply.data)
 
     async def close(self) -> None:
         if self._sweeper is not None:

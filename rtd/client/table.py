@@ -1,36 +1,31 @@
 """One table: writes that land exactly once, and reads that include them."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any, Literal, Self, TypeVar, Unpack
 
 import pyarrow as pa
 
-from rtd.client.changes import Changes
-from rtd.client.ipc import encoded_size
-from rtd.client.parts import checked_parts
-from rtd.client.rows import Rows
+from rtd.client.joining import SmallCalls
+from rtd.client.reading import Follower, LazyRows
 from rtd.client.schemas import SchemaCache
 from rtd.client.session import Session
-from rtd.client.small_calls import SmallCalls
-from rtd.client.transport import ArrowRows, WriteResult
+from rtd.client.transport import ArrowRows, Batches, Operation, WriteResult
 from rtd.client.writer import BufferedWriter, OnRefused
-from rtd.codecs.decoding.options import DEFAULT_OPTIONS, ReadOptions, ValueOptions
-from rtd.codecs.remedies import OptionError, as_arguments
+from rtd.codecs.decoding.options import ReadOptions, ValueOptions
 from rtd.errors import CorruptionError, InvalidInputError, RtdError, TooLargeError, UnavailableError
-from rtd.units import MIB, format_size
+from rtd.units import format_size
 
 T = TypeVar("T")
 Ack = Literal["durable", "committed"]
 
-# Every daemon takes a request of this size, so a smaller one needs no look at the limit.
-_SURELY_FITS_BYTES = MIB
-
 
 class Table:
-    """Rows come in as Arrow, pandas, Polars or a list of dicts."""
+    """A handle on a table, from `Database.table`. Many tasks may share one.
+
+    It takes rows as Arrow, as a pandas or Polars frame, or as a list of dicts.
+    """
 
     def __init__(self, session: Session, name: str) -> None:
         self.name = name
@@ -116,12 +111,12 @@ class Table:
         limit: int | None = None,
         snapshot: int | None = None,
         committed: bool = False,
-    ) -> Rows:
+    ) -> LazyRows:
         """The rows that match a SQL condition. `committed` leaves out memory; with `snapshot` it is time travel."""
         names = None if columns is None else name_list(columns)
-        return Rows(
-            self._session, lambda transport: transport.scan(self.name, where, names, limit, snapshot, committed)
-        )
+        arguments = {"where": where, "columns": names, "limit": limit, "snapshot": snapshot, "committed": committed}
+        scan = Operation[Batches]("scan", "POST /scan", arguments)
+        return LazyRows(self._session, lambda transport: transport.stream(self.name, scan))
 
     async def read(
         self,
@@ -136,55 +131,67 @@ class Table:
         return await self.scan(where, columns, limit=limit, snapshot=snapshot, committed=committed).to_arrow()
 
     async def count(self, where: str | None = None, *, committed: bool = False) -> int:
-        return await self._session.retry(lambda transport: transport.count(self.name, where, committed))
+        """The number of rows that a `scan` would give."""
+        arguments = {"where": where, "committed": committed}
+        return await self._call(Operation("count", "GET /count", arguments, reply_field="count"))
 
-    def changes(self, start: int | None = None, *, initial: bool = False, follow: bool = True) -> Changes:
+    def changes(self, start: int | None = None, *, initial: bool = False, follow: bool = True) -> Follower:
         """Every change from offset `start`, or from now on. `initial` puts the current rows first."""
-        return Changes(self._session, self.name, start, initial, follow)
+        return Follower(self._session, self.name, start, initial, follow)
 
     async def commit(self) -> int | None:
         """Make all acknowledged rows visible to other engines. Returns the snapshot's id, if there is any."""
-        return await self._session.retry(lambda transport: transport.commit(self.name))
+        return await self._call(Operation("commit", "POST /commit", reply_field="snapshot_id"))
 
     async def compact(self) -> int | None:
         """Commit, and merge each bucket's files fully. Returns the snapshot's id, if there is any."""
-        return await self._session.retry(lambda transport: transport.compact(self.name))
+        return await self._call(Operation("compact", "POST /compact", reply_field="snapshot_id"))
 
     async def alter(self, changes: Sequence[Mapping[str, Any]]) -> None:
         """Apply `add`, `rename`, `drop` and `retype` changes, all or none. Never retried: twice is not harmless."""
         try:
-            await self._session.transport.alter(self.name, [dict(change) for change in changes])
+            await self._call_once(Operation("alter", "PATCH", {"changes": [dict(change) for change in changes]}))
         finally:
             self._schemas.expire()
 
     async def describe(self) -> dict[str, Any]:
         """The definition and the present state."""
-        return await self._session.retry(lambda transport: transport.describe(self.name))
+        return await self._call(Operation("describe", "GET", is_prompt=True))
 
     async def snapshots(self) -> list[dict[str, Any]]:
-        return await self._session.retry(lambda transport: transport.snapshots(self.name))
+        """The snapshots that the table keeps."""
+        return await self._call(Operation("snapshots", "GET /snapshots", reply_field="snapshots"))
 
     async def check(self) -> list[str]:
         """Where the table's files break the format's rules. Empty if they are sound."""
-        return await self._session.retry(lambda transport: transport.check(self.name))
+        return await self._call(Operation("check", "POST /check", reply_field="problems"))
 
     async def repair(self) -> list[str]:
         """Discard the files that cannot be read, and with them their rows, for good. Returns their names.
 
         Never retried: a second attempt would report that nothing was lost.
         """
-        return await self._session.transport.repair(self.name)
+        return await self._call_once(Operation("repair", "POST /repair", reply_field="discarded"))
 
     async def takeover(self) -> int | None:
         """Claim the table from a dead owner, whose uncommitted rows stay in its own log. Returns the snapshot's id."""
-        return await self._session.retry(lambda transport: transport.takeover(self.name))
+        return await self._call(Operation("takeover", "POST /takeover", reply_field="snapshot_id"))
 
     async def progress(self, producer: str) -> int | None:
         """The last durable sequence of a producer, or None if the table does not know it."""
-        return await self._session.retry(lambda transport: transport.progress(self.name, producer))
+        return await self._call(
+            Operation("progress", "GET /producers/{producer}", {"producer": producer}, "sequence", is_prompt=True)
+        )
+
+    async def _call(self, operation: Operation[T]) -> T:
+        """Carry out an operation that is harmless to repeat, and try again after a fault that may pass."""
+        return await self._session.retry(lambda transport: transport.call(self.name, operation))
+
+    async def _call_once(self, operation: Operation[T]) -> T:
+        return await self._session.transport.call(self.name, operation)
 
     async def _look_up_alone(self, keys: object) -> pa.Table:
-        return await self._with_arrow(
+        return await self._schemas.send_as_arrow(
             keys, lambda rows: self._session.retry(lambda transport: transport.lookup(self.name, rows))
         )
 
@@ -213,7 +220,7 @@ class Table:
         async def send(rows: ArrowRows) -> WriteResult:
             if producer is None or sequence is None:
                 return await self._write_any_size(rows, delete=delete, committed=committed)
-            if limit := await self._limit_passed_by(rows):
+            if limit := await self._schemas.limit_passed_by(rows):
                 raise TooLargeError(f"a sequence covers one request, of at most {format_size(limit)}; write in parts")
             return await self._session.write_as(
                 lambda: self._session.transport.write(
@@ -221,48 +228,31 @@ class Table:
                 )
             )
 
-        return await self._with_arrow(data, send, options)
+        return await self._schemas.send_as_arrow(data, send, options)
 
     async def _write_any_size(self, rows: ArrowRows, *, delete: bool, committed: bool) -> WriteResult:
+        """Write in one request if the rows fit in one, and otherwise check them all and then write them in parts."""
         refusal = None
-        if not await self._limit_passed_by(rows):
+        if not await self._schemas.limit_passed_by(rows):
             try:
-                return await self._write_once(rows, delete=delete, committed=committed)
+                offset = await self._session.write(self.name, rows, delete=delete, committed=committed)
+                return WriteResult(rows.num_rows, offset, False)
             except TooLargeError as error:  # Rows can grow when they are cast, as those of a dictionary do.
                 refusal = error
         known = await self._schemas.get(doubted=await self._schemas.get())
         # Each part is cast twice, which costs less than holding a second copy of data this large.
-        parts = partial(checked_parts, rows, known.schema, known.request_bytes_max, delete=delete)
-        size = await asyncio.to_thread(lambda: sum(part.nbytes for part in parts()))
+        size = await asyncio.to_thread(sum, (part.nbytes for part in known.parts(rows, delete=delete)))
         if refusal and size <= known.request_bytes_max:
             raise refusal
-        return await self._write_parts(parts(), rows.num_rows, committed=committed)
-
-    async def _write_once(self, rows: ArrowRows, *, delete: bool, committed: bool) -> WriteResult:
-        result = await self._session.write(
-            lambda producer, sequence: self._session.transport.write(
-                self.name, rows, producer, sequence, delete=delete, committed=committed
-            )
-        )
-        # Only a retry of ours can be a duplicate, and to the caller that is one write.
-        return WriteResult(rows.num_rows, result.offset, False) if result.duplicate else result
-
-    async def _limit_passed_by(self, rows: ArrowRows) -> int | None:
-        """The limit on a request's bytes, if the rows are above it."""
-        if rows.get_total_buffer_size() <= _SURELY_FITS_BYTES:
-            return None
-        size = encoded_size(rows)
-        known = await self._schemas.get()
-        if size > known.request_bytes_max:
-            known = await self._schemas.get(doubted=known)
-        return known.request_bytes_max if size > known.request_bytes_max else None
+        return await self._write_parts(known.parts(rows, delete=delete), rows.num_rows, committed=committed)
 
     async def _write_parts(self, parts: Iterator[pa.RecordBatch], total: int, *, committed: bool) -> WriteResult:
-        written = offset = 0
+        written = 0
+        offset = 0
         while (part := await asyncio.to_thread(next, parts, None)) is not None:
-            last = written + part.num_rows == total
+            is_last = written + part.num_rows == total
             try:
-                offset = (await self._write_once(part, delete=False, committed=committed and last)).offset
+                offset = await self._session.write(self.name, part, committed=committed and is_last)
             except RtdError as error:
                 if not written:
                     raise
@@ -275,38 +265,7 @@ class Table:
             written += part.num_rows
         return WriteResult(written, offset, False)
 
-    async def _with_arrow(
-        self, data: object, send: Callable[[ArrowRows], Awaitable[T]], options: ReadOptions = DEFAULT_OPTIONS
-    ) -> T:
-        try:
-            return await self._convert_and_send(data, send, options)
-        except OptionError as error:  # Callers know only the public errors.
-            raise InvalidInputError(error.worded(as_arguments)) from None
-
-    async def _convert_and_send(
-        self, data: object, send: Callable[[ArrowRows], Awaitable[T]], options: ReadOptions
-    ) -> T:
-        """Send `data` as Arrow. If it is refused and the schema that shaped it was stale, shape and send it again."""
-        if isinstance(data, pa.RecordBatch | pa.Table) and options is DEFAULT_OPTIONS:
-            return await send(data)
-        known = await self._schemas.get()
-        # A column that has just been added would be left out as unknown, with no refusal to show it.
-        if options.ignore_unknown or not _can_be_read_twice(data):
-            return await send(await (await self._schemas.get(doubted=known)).convert(data, options))
-        try:
-            return await send(await known.convert(data, options))
-        except InvalidInputError:
-            fresh = await self._schemas.get(doubted=known)
-            if fresh == known:
-                raise
-        return await send(await fresh.convert(data, options))
-
 
 def name_list(names: Sequence[str]) -> list[str]:
     """A bare string is one name, and not a name for each of its letters."""
     return [names] if isinstance(names, str) else list(names)
-
-
-def _can_be_read_twice(data: object) -> bool:
-    """True of lists and data frames, and not of streams."""
-    return hasattr(data, "__len__")

@@ -1,14 +1,15 @@
 """What the Python API needs from whatever holds the tables."""
 
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager
-from dataclasses import dataclass
-from typing import Any, Protocol, TypeAlias
+from dataclasses import dataclass, field
+from typing import Any, Generic, Protocol, TypeAlias, TypeVar
 
 import pyarrow as pa
 
 from rtd.errors import UnavailableError
 
+T = TypeVar("T")
 Document = dict[str, Any]
 ArrowRows: TypeAlias = pa.Table | pa.RecordBatch
 
@@ -43,8 +44,28 @@ Opening = AbstractAsyncContextManager[Batches]
 """A stream to be opened. It may be entered, read and left in different tasks."""
 
 
+@dataclass(frozen=True)
+class Operation(Generic[T]):
+    """One call on a table, described so that either transport can make it. Its result is a `T`."""
+
+    name: str
+    """The method of the engine's `Table`, which takes the arguments by keyword."""
+    route: str
+    """The HTTP method, and the path below the table's, as in `GET /producers/{producer}`."""
+    arguments: Document = field(default_factory=dict)
+    """Those that the path does not name go in the query of a GET, and in the JSON body of any other request."""
+    reply_field: str | None = None
+    """The member of the route's reply that holds the result. Without one, the result is the whole reply."""
+    is_prompt: bool = False
+    """Whether the daemon is never silent for long, however large the table is. A silence then means that it is gone."""
+
+
 class Transport(Protocol):
-    """Each method is one attempt, and every failure is an `RtdError`. Retrying is the caller's business."""
+    """Each method is one attempt, and every failure is an `RtdError`. Retrying is the caller's business.
+
+    Every operation on a table goes through `call` or `stream`, except writes and lookups, which carry rows and have
+    quicker ways of their own.
+    """
 
     async def open(self) -> None: ...
 
@@ -56,25 +77,11 @@ class Transport(Protocol):
 
     async def drop(self, table: str) -> None: ...
 
-    async def alter(self, table: str, changes: list[Document]) -> None: ...
+    def sql(self, query: str) -> Opening: ...
 
-    async def describe(self, table: str) -> Document: ...
+    async def call(self, table: str, operation: Operation[T]) -> T: ...
 
-    async def snapshots(self, table: str) -> list[Document]: ...
-
-    async def check(self, table: str) -> list[str]: ...
-
-    async def repair(self, table: str) -> list[str]: ...
-
-    async def commit(self, table: str) -> int | None: ...
-
-    async def compact(self, table: str) -> int | None: ...
-
-    async def takeover(self, table: str) -> int | None: ...
-
-    async def progress(self, table: str, producer: str) -> int | None: ...
-
-    async def count(self, table: str, where: str | None, committed: bool) -> int: ...
+    def stream(self, table: str, operation: Operation[Batches]) -> Opening: ...
 
     async def write(
         self, table: str, rows: ArrowRows, producer: str, sequence: int, *, delete: bool, committed: bool
@@ -84,17 +91,3 @@ class Transport(Protocol):
 
     async def get(self, table: str, key: Document) -> list[Document] | None:
         """A quicker `lookup` of one key: a list of its row, if it exists. None if there is no quicker way for it."""
-
-    def scan(
-        self,
-        table: str,
-        where: str | None,
-        columns: Sequence[str] | None,
-        limit: int | None,
-        snapshot: int | None,
-        committed: bool,
-    ) -> Opening: ...
-
-    def changes(self, table: str, start: int | None, initial: bool, follow: bool) -> Opening: ...
-
-    def sql(self, query: str) -> Opening: ...

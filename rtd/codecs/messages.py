@@ -14,6 +14,7 @@ from zoneinfo import ZoneInfo
 import msgspec
 import pyarrow as pa
 
+from rtd.errors import InvalidInputError
 from rtd.format.types import BINARIES, FLOATS, INTEGERS, TEXTS, TIMESTAMPS, Field
 from rtd.units import KIB, MIB
 
@@ -42,7 +43,7 @@ class Request(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True):
     producer: str | None = None
     sequence: _Sequence | None = None
     key: dict[str, int | str] | None = None
-    """For `get`, which spares one row the fixed cost of Arrow in both directions."""
+    """The key of a `get`. It and its row travel as JSON, which spares them the fixed cost of Arrow."""
 
 
 class Failure(msgspec.Struct):
@@ -58,7 +59,7 @@ class Reply(msgspec.Struct, omit_defaults=True):
     error: Failure | None = None
     row: dict[str, Any] | None = None
     types: dict[str, str] = {}
-    """For the columns of `row` that JSON holds as text, what they are."""
+    """The type of each column of `row` that JSON can hold only as text, such as `date`."""
 
 
 Head = TypeVar("Head", Request, Reply)
@@ -71,12 +72,12 @@ def pack(head: Request | Reply, *rows: bytes | memoryview) -> bytes:
 
 
 def unpack(message: bytes, kind: type[Head]) -> tuple[Head, bytes]:
-    """The head and the Arrow stream. Raises `ValueError` if the head is not of this kind."""
+    """The head and the Arrow stream. Raises `InvalidInputError` if the head is not of this kind."""
     head, _, rows = message.partition(b"\n")
     try:
         return msgspec.json.decode(head, type=kind), rows
-    except (msgspec.DecodeError, RecursionError) as error:
-        raise ValueError(str(error)) from None
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise InvalidInputError(str(error)) from None
 
 
 def reply_with_row(found: pa.RecordBatch, fields: Sequence[Field]) -> Reply | None:
@@ -101,9 +102,13 @@ def reply_with_row(found: pa.RecordBatch, fields: Sequence[Field]) -> Reply | No
 def row_of(reply: Reply) -> dict[str, Any] | None:
     """The row of a reply to a `get`, with the values that Arrow would have given."""
     row = reply.row
-    if row is not None:
+    if row is None:
+        return None
+    try:
         for name, kind in reply.types.items():
             if row[name] is not None:
                 value: Any = msgspec.convert(row[name], _PYTHON_TYPES[kind])
                 row[name] = value.replace(tzinfo=ZoneInfo("UTC")) if kind == "timestamp" and value.tzinfo else value
+    except (KeyError, ValueError) as error:
+        raise InvalidInputError(f"the row does not have the types that its reply gives: {error}") from None
     return row

@@ -1,6 +1,6 @@
 import threading
+from importlib import import_module
 
-import fsspec
 import pytest
 from fsspec.implementations.local import LocalFileSystem
 from fsspec.implementations.memory import MemoryFileSystem
@@ -39,6 +39,36 @@ async def test_calls_run_off_the_loop_and_any_fault_is_an_os_error(monkeypatch):
     assert threads[0] is not threading.current_thread()
 
 
+def register(monkeypatch, scheme, kind):
+    """fsspec has no public way to take a registration back."""
+    monkeypatch.setitem(import_module("fsspec.registry")._registry, scheme, kind)
+
+
+async def test_the_file_system_gets_the_options_and_what_the_url_says(monkeypatch):
+    given = {}
+
+    class Remote(MemoryFileSystem):
+        def __init__(self, **options):
+            given.update(options)
+            super().__init__(**options)
+
+        @staticmethod
+        def _get_kwargs_from_urls(path):
+            return {"host": path.split("/")[2]}
+
+    register(monkeypatch, "remote", Remote)
+    async with open_backend("remote://there/lake", {"encoding": "cp1252", "host": "there"}):
+        assert given == {"host": "there", "encoding": "cp1252", "use_listings_cache": False}
+    with pytest.raises(ValueError, match=r"contradicts the URL.*'host'"):
+        await open_backend("remote://there/lake", {"host": "elsewhere"}).__aenter__()
+
+
+async def test_two_colons_in_a_path_are_no_chain_of_file_systems(tmp_path):
+    async with open_backend(f"local://{tmp_path}/a::b") as backend:
+        await backend.write("file", b"x")
+    assert (tmp_path / "a::b/file").read_bytes() == b"x"
+
+
 def stand_in(monkeypatch, scheme, protocol):
     """Have a scheme lead to the local disk, under the names that a store's own file system gives itself."""
     renames = []
@@ -56,8 +86,7 @@ def stand_in(monkeypatch, scheme, protocol):
             super().mv(source, target)
 
     StandIn.protocol = protocol
-    monkeypatch.setattr(fsspec, "available_protocols", lambda: [scheme])
-    monkeypatch.setattr(fsspec, "get_filesystem_class", {scheme: StandIn}.get)
+    register(monkeypatch, scheme, StandIn)
     return renames
 
 

@@ -7,6 +7,7 @@ import zlib
 import pytest
 
 from rtd.backend import open_backend
+from rtd.backoff import RetryPolicy
 from rtd.errors import UnavailableError, UnsupportedError
 from tests.simulation.scenes import batch, keyed, keys
 from tests.support.proxy import (
@@ -106,6 +107,42 @@ async def test_a_lost_reply_is_an_unknown_outcome(backend, proxy):
     with pytest.raises(FileExistsError):
         await backend.create("file", b"ours")
     assert await backend.read("file") == b"ours"
+
+
+@pytest.mark.parametrize("data", [b"", b"x" * 3_000_000], ids=["empty", "large"])
+async def test_a_create_of_any_size_is_never_resent_and_so_never_loses_a_race_to_itself(backend, s3, proxy, data):
+    await backend.list("")
+    proxy.inject(drop_reply)
+    await plain_failure(backend.create("file", data), "cannot create")
+    assert (proxy.count("PUT"), s3.get("warehouse/file")) == (1, data)
+
+
+async def test_a_write_follows_a_bucket_to_its_region(backend, s3, proxy):
+    moved = b"<Error><Code>PermanentRedirect</Code></Error>"
+    proxy.inject(lambda request: Reply(301, {"x-amz-bucket-region": "eu-west-1"}, moved))
+    await backend.write("file", b"x")
+    assert "/eu-west-1/" in proxy.requests[-1].headers["authorization"]
+    assert s3.get("warehouse/file") == b"x"
+
+
+@pytest.mark.parametrize("scheme", ["s3", "s3a"])
+@pytest.mark.parametrize("separator", ["/", ":"])
+async def test_the_arn_of_an_access_point_stands_for_a_bucket(s3, proxy, scheme, separator):
+    # An access point has a host name of its own. As an HTTP proxy, ours gets the request, and no name is looked up.
+    proxy.inject(lambda request: Reply(200, {}, b"found"), times=None)
+    proxies = {"http": proxy.endpoint, "https": proxy.endpoint}
+    options = s3.options | {"endpoint_url": "http://localhost", "config_kwargs": {"proxies": proxies}}
+    url = f"{scheme}://arn:aws:s3:us-east-1:123456789012:accesspoint{separator}lake/warehouse"
+    async with open_backend(url, options) as backend:
+        assert (backend.url, await backend.read("file")) == (url, b"found")
+    assert [request.target for request in proxy.requests] == ["http://lake-123456789012.localhost/warehouse/file"]
+
+
+async def test_the_slashes_in_an_outposts_arn_are_no_folders(s3):
+    """botocore reaches an outpost only by TLS, which the proxy does not speak, so no request is made."""
+    arn = "arn:aws:s3-outposts:us-east-1:123456789012:outpost/op-01/accesspoint/lake"
+    async with open_backend(f"s3://{arn}/warehouse", s3.options) as backend:
+        assert (backend._bucket, backend._prefix) == (arn, "warehouse/")
 
 
 async def test_a_cut_or_garbled_reply_is_never_taken_for_data(backend, proxy):
@@ -253,7 +290,8 @@ async def test_a_501_for_another_header_is_not_blamed_on_the_condition(backend, 
     await plain_failure(backend.create("file", b"x"), told)
 
 
-async def test_a_start_on_a_store_that_refuses_md5_gives_the_stores_message(tmp_path, s3, proxy):
+async def test_a_start_on_a_store_that_refuses_md5_gives_the_stores_message(tmp_path, s3, proxy, monkeypatch):
+    monkeypatch.setattr("rtd.lake.storage.RETRY_BRIEFLY", RetryPolicy(0.01, 0.01, give_up_s=0.05))
     proxy.inject(lambda request: refusal(NO_MD5), method="PUT", times=None)
     with pytest.raises(UnavailableError, match="does not support Content Md5 header"):
         await running(tmp_path, s3.url, storage_options=s3.through(proxy).options).__aenter__()

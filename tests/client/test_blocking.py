@@ -1,4 +1,6 @@
 import asyncio
+import inspect
+import re
 import signal
 import subprocess
 import sys
@@ -32,8 +34,11 @@ async def test_it_works_inside_a_running_event_loop_as_in_a_notebook(database):
 
 
 @pytest.mark.parametrize(("original", "wrapper"), [(rtd.Table, BlockingTable), (rtd.Database, BlockingDatabase)])
-def test_it_has_every_method(original, wrapper):
-    assert {name for name in dir(original) if not name.startswith("_")} <= set(dir(wrapper))
+def test_it_has_every_method_with_its_signature_and_its_help(original, wrapper):
+    for name, method in inspect.getmembers(original):
+        if not name.startswith("_"):
+            assert inspect.signature(getattr(wrapper, name)) == inspect.signature(method)
+            assert getattr(wrapper, name).__doc__ == method.__doc__ is not None
 
 
 def test_an_abandoned_stream_is_closed(server):
@@ -77,9 +82,33 @@ def test_ctrl_c_ends_a_call_also_when_the_signal_does_not_wake_the_waiting_threa
     assert outcome == ["cancelled"]
 
 
-def test_a_script_that_never_closes_still_commits_and_ends_quietly(tmp_path):
-    script = "import rtd; db = rtd.blocking(rtd.open('data')); db.create_table('t', {'n': 'INT'}).write([{'n': 1}])"
-    script += "; unfinished = iter(db.sql('from t, range(1000000000000)')); next(unfinished)"
-    ran = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True, timeout=50)
+@pytest.mark.parametrize("store", ["disk", "s3"])
+def test_a_script_that_never_closes_still_commits_and_ends_quietly(tmp_path, request, store):
+    bucket = request.getfixturevalue("s3") if store == "s3" else None
+    # The name `localhost` has to be looked up, which takes a thread of the event loop's own pool.
+    options = bucket and bucket.options | {"endpoint_url": bucket.endpoint.replace("127.0.0.1", "localhost")}
+    script = f"""
+import rtd
+db = rtd.blocking(rtd.open("data", warehouse={bucket and bucket.url!r}, storage_options={options!r}))
+db.create_table("t", {{"n": "INT"}}).write([{{"n": n}} for n in range(20_000)])
+unfinished = iter(db.sql("from t, range(1000000000000)"))
+next(unfinished)
+"""
+    ran = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True, timeout=120)
     assert (ran.returncode, ran.stderr) == (0, "")
-    assert list((tmp_path / "data/warehouse/default.db/t").glob("bucket-*/*.parquet"))
+    files = bucket.keys() if bucket else map(str, (tmp_path / "data/warehouse").rglob("*"))
+    assert any(re.search(r"default.db/t/bucket-\d+/.*parquet", file) for file in files)
+
+
+def test_a_thread_may_go_on_using_the_database_after_the_main_thread_has_ended(tmp_path):
+    script = """
+import rtd, threading
+table = rtd.blocking(rtd.open("data")).create_table("t", {"n": "INT"})
+def work():
+    threading.main_thread().join()
+    table.write({"n": 1}, ack="committed")
+    print(table.count(committed=True))
+threading.Thread(target=work).start()
+"""
+    ran = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True, timeout=120)
+    assert (ran.returncode, ran.stdout, ran.stderr) == (0, "1\n", "")

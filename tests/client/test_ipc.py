@@ -1,8 +1,13 @@
+import asyncio
+from contextlib import suppress
+
 import pyarrow as pa
 import pytest
+from hypothesis import given, settings
 
 import rtd
 from rtd.client import ipc
+from tests.codecs.damage import damaged
 
 BATCHES = [
     pa.record_batch({"n": pa.array(numbers, pa.int64()), "s": pa.array(texts, pa.string()).dictionary_encode()})
@@ -50,6 +55,22 @@ async def test_batches_without_a_body_are_read():
         writer.write(empty)
         writer.write(empty)
     assert (await decode(pieces(sink.getvalue().to_pybytes(), 5))).num_rows == 6
+
+
+@settings(max_examples=300)
+@given(damaged(STREAM))
+def test_a_damaged_stream_gives_rows_or_is_called_unavailable(stream):
+    with suppress(rtd.UnavailableError):
+        asyncio.run(decode(pieces(stream, 64)))
+    with suppress(rtd.UnavailableError):
+        ipc.decode_whole(stream)
+
+
+@settings(max_examples=300)
+@given(damaged(ipc.encode(pa.record_batch({"n": [1, None], "s": ["a", "b"]})).to_pybytes()))
+def test_a_damaged_single_batch_gives_rows_or_is_called_unavailable(stream):
+    with suppress(rtd.UnavailableError):
+        ipc.decode_single(stream)
 
 
 WORDS = pa.array(["a", "b", "a"]).dictionary_encode()

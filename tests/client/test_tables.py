@@ -256,3 +256,14 @@ async def test_a_repair_returns_the_files_that_it_discarded(orders, tmp_path):
     file.unlink()
     assert await orders.repair() == [file.name]
     assert await orders.count() == 0
+
+
+@pytest.mark.parametrize("text", ["a+b c", "%41&x=1;y", "{producer}/?#é"])
+async def test_text_in_a_path_or_a_query_arrives_as_it_is(orders, text):
+    await orders.write([{"id": 1, "status": text}], producer=text, sequence=7, ack="committed")
+    assert (await orders.count(f"status = '{text}'"), await orders.progress(text)) == (1, 7)
+
+
+async def test_half_of_a_surrogate_pair_is_not_dropped_from_a_query(events):
+    with pytest.raises(rtd.InvalidInputError, match="where is not valid Unicode"):
+        await events.count("n = 1\ud800")

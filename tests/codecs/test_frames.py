@@ -1,7 +1,7 @@
 import subprocess
 import sys
+from contextlib import suppress
 from datetime import UTC, date, datetime, timedelta, timezone
-from decimal import Decimal
 from uuid import UUID
 
 import numpy as np
@@ -84,9 +84,10 @@ def test_a_bad_row_is_named(row, message):
         stored([{"id": 1}, row])
 
 
-def test_without_a_schema_later_keys_and_mixed_values_lose_nothing():
-    rows = [{"a": date(2024, 1, 1)}, {"a": datetime(2024, 1, 1, 5), "b": Decimal("1.50")}]
-    assert to_arrow(rows).to_pydict() == {"a": ["2024-01-01", "2024-01-01T05:00:00"], "b": [None, Decimal("1.50")]}
+@pytest.mark.parametrize("frame", [pd.DataFrame, lambda columns: pl.DataFrame(columns, {"id": int, "odd": pl.Object})])
+def test_an_unknown_column_of_a_frame_is_refused_by_name_whatever_it_holds(frame):
+    with pytest.raises(InvalidInputError, match=r"there is no column 'odd'.*ignore_unknown=True"):
+        stored(frame({"id": [1, 2], "odd": [[1], {"a": date(2024, 1, 1)}]}))
 
 
 @pytest.mark.parametrize("data", ["a,b", 5, pl.Series([1])], ids=lambda data: type(data).__name__)
@@ -106,6 +107,33 @@ def test_a_dict_is_one_row_and_never_columns():
 def test_unlike_batches_are_refused(second, cause):
     with pytest.raises(InvalidInputError, match=cause):
         stored([pa.record_batch({"id": [1]}), second])
+
+
+ANY_VALUE = st.recursive(
+    st.one_of(
+        *(st.none(), st.booleans(), st.integers(), st.floats(), st.decimals(), st.complex_numbers(), st.uuids()),
+        *(
+            st.text(st.characters(), max_size=5),
+            st.binary(max_size=5),
+            st.sampled_from([pd.NA, np.float32(1), object()]),
+        ),
+        *(st.dates(), st.times(), st.timedeltas(), st.datetimes(timezones=st.sampled_from([None, UTC]))),
+    ),
+    lambda inner: st.lists(inner) | st.tuples(inner, inner) | st.dictionaries(st.text("ab") | st.integers(), inner),
+    max_leaves=4,
+)
+EVERY_TYPE = schema_of(**{f"c{number}": kind for number, kind in enumerate(TYPES)})
+NAMES = st.sampled_from([*EVERY_TYPE.by_name, "_kind", "C0", "unknown", "\ud800", 0, None])
+
+
+@settings(max_examples=400)
+@given(st.lists(ANY_VALUE, min_size=1, max_size=3), NAMES)
+def test_any_values_in_any_shape_give_sound_rows_or_a_refusal(values, name):
+    rows = [{name: value} for value in values]
+    frame = pd.Series(values, dtype=object).to_frame().set_axis(pd.Index([name], dtype=object), axis=1)
+    for data in (rows, rows[0], frame, values, values[0]):
+        with suppress(InvalidInputError):
+            stored(data, EVERY_TYPE).validate(full=True)
 
 
 def test_neither_pandas_nor_polars_is_imported():

@@ -1,31 +1,71 @@
 """Arrow streams from strangers.
 
 Arrow takes a stream that ends between batches for a whole one, and inflates compressed buffers to whatever size they
-claim. So the messages' headers (FlatBuffers, laid out in Arrow's Message.fbs) are looked over first.
+claim. So the header of each message is checked here before Arrow sees the stream.
+
+A message is the four bytes of `CONTINUATION`, the size of its header in four more, the header, and then a body.
 """
 
+import struct
 from collections.abc import Iterator, Mapping
 from functools import lru_cache
-from struct import Struct, unpack_from
-from struct import error as StructError
+from typing import NamedTuple
 
 import pyarrow as pa
 
 from rtd.codecs.decoding.sizes import Allowance, is_flat, spend_and_validate
+from rtd.codecs.flatbuffers import FlatTable
 from rtd.errors import InvalidInputError, TooLargeError
 
 ARROW_ERRORS = (pa.ArrowException, OSError, UnicodeError)
-END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
+CONTINUATION = b"\xff\xff\xff\xff"
+END_OF_STREAM = CONTINUATION + bytes(4)
+PREFIX_BYTES = 8
 CUT_SHORT = "the Arrow stream is cut short: it lacks the end-of-stream marker that closing a writer adds"
 
-# Version 4 could declare compression in a message's custom metadata.
-_OLD_COMPRESSION = b"ARROW:experimental_compression"
 _USUAL_HEADER_BYTES_MAX = 1 << 15
 _BATCHES_MAX = 1 << 16
 _ARRAY_OVERHEAD_BYTES = 128
+# Version 4 of the format could declare compression in a message's custom metadata.
+_OLD_COMPRESSION = b"ARROW:experimental_compression"
+# Two kinds of message, and the positions of fields, as Arrow's Message.fbs declares them.
 _DICTIONARY_BATCH = 2
 _RECORD_BATCH = 3
-_slots, _int, _offset, _long = (Struct(form).unpack_from for form in ("<6H", "<i", "<I", "<q"))
+_MESSAGE_KIND = 1
+_MESSAGE_CONTENT = 2
+_MESSAGE_BODY_BYTES = 3
+_DICTIONARY_VALUES = 1
+_BATCH_BUFFERS = 2
+_BATCH_COMPRESSION = 3
+
+
+class MessageHeader(NamedTuple):
+    is_record_batch: bool
+    body_bytes: int
+    buffers: tuple[int, ...] = ()
+    """The offset and the length of each buffer in the body, in turn."""
+    is_compressed: bool = False
+
+
+def header_end(stream: bytes, position: int = 0) -> int:
+    """Where the header of the message at this position ends, and so where its body begins."""
+    return position + PREFIX_BYTES + int.from_bytes(stream[position + 4 : position + PREFIX_BYTES], "little")
+
+
+def parse_header(header: bytes) -> MessageHeader:
+    try:
+        message = FlatTable.root(header)
+        kind = message.number(_MESSAGE_KIND, "<B")
+        body_bytes = message.number(_MESSAGE_BODY_BYTES, "<Q")
+        if kind not in (_DICTIONARY_BATCH, _RECORD_BATCH):
+            return MessageHeader(False, body_bytes)
+        batch = message.table(_MESSAGE_CONTENT)
+        if kind == _DICTIONARY_BATCH:
+            batch = batch.table(_DICTIONARY_VALUES)
+        is_compressed = batch.has(_BATCH_COMPRESSION) or _OLD_COMPRESSION in header
+        return MessageHeader(kind == _RECORD_BATCH, body_bytes, batch.pairs(_BATCH_BUFFERS), is_compressed)
+    except (struct.error, IndexError, OverflowError):
+        raise InvalidInputError("the Arrow stream is malformed: a header names parts that it does not hold") from None
 
 
 def usual_batch(body: bytes, usual: Mapping[bytes, pa.Schema]) -> pa.RecordBatch | None:
@@ -33,43 +73,35 @@ def usual_batch(body: bytes, usual: Mapping[bytes, pa.Schema]) -> pa.RecordBatch
 
     The batch points into the body, and only its structure is checked, so the time taken does not grow with its rows.
     """
-    start = 8 + int.from_bytes(body[4:8], "little")
-    if start > _USUAL_HEADER_BYTES_MAX or (schema := usual.get(body[:start])) is None:
+    batch_at = header_end(body)
+    if batch_at > _USUAL_HEADER_BYTES_MAX or (schema := usual.get(body[:batch_at])) is None:
+        return None
+    rows_at = header_end(body, batch_at)
+    if rows_at - batch_at > _USUAL_HEADER_BYTES_MAX or not body.endswith(END_OF_STREAM):
         return None
     try:
-        rows_at = start + 8 + _offset(body, start + 4)[0]
-        if rows_at - start > _USUAL_HEADER_BYTES_MAX or not body.endswith(END_OF_STREAM):
+        if _plain_body_bytes(body[batch_at:rows_at]) != len(body) - rows_at - len(END_OF_STREAM):
             return None
-        if _plain_batch_bytes(body[start:rows_at]) != len(body) - rows_at - len(END_OF_STREAM):
-            return None
-        batch = pa.ipc.read_record_batch(pa.py_buffer(body).slice(start), schema)
+        batch = pa.ipc.read_record_batch(pa.py_buffer(body).slice(batch_at), schema)
         batch.validate()
-    except (StructError, IndexError, OverflowError, InvalidInputError, *ARROW_ERRORS):
+    except (InvalidInputError, *ARROW_ERRORS):
         return None  # `decode_stream` says what is wrong.
     return batch
 
 
 # Requests of a few rows differ only in the lengths of their values, so the same few headers come again and again.
 @lru_cache(256)
-def _plain_batch_bytes(header: bytes) -> int | None:
-    """The length of the data that follows this message header, if it is an uncompressed batch that fits in it."""
-    _, kind_at, batch_at, length_at = _fields(header, 8)
-    if not (header.startswith(END_OF_STREAM[:4]) and kind_at and length_at and header[kind_at] == _RECORD_BATCH):
-        return None
-    _, _, buffers_at, compression_at = _fields(header, batch_at)
-    if compression_at or _OLD_COMPRESSION in header:
-        return None
-    length: int = _long(header, length_at)[0]
-    return length if _buffer_bytes(header, buffers_at, 0, len(header), False) <= length else None
+def _plain_body_bytes(start_of_message: bytes) -> int | None:
+    """The size of the message's body, if that is an uncompressed batch whose buffers fit in it."""
+    header = parse_header(start_of_message[PREFIX_BYTES:])
+    is_plain = start_of_message.startswith(CONTINUATION) and header.is_record_batch and not header.is_compressed
+    return header.body_bytes if is_plain and sum(header.buffers[1::2]) <= header.body_bytes else None
 
 
 def decode_stream(body: bytes, allowance: Allowance, usual: Mapping[bytes, pa.Schema]) -> pa.Table:
-    """The `usual` schemas, given by their messages, need no second look."""
-    head = next(filter(body.startswith, usual), b"")
-    try:
-        messages = _prescan(body, len(head), allowance)
-    except (StructError, IndexError, OverflowError):
-        raise InvalidInputError(CUT_SHORT) from None
+    """All the rows, validated. The `usual` schemas, which are keyed by their messages, need no check of their own."""
+    usual_start = next(filter(body.startswith, usual), b"")
+    messages = _check_messages(body, len(usual_start), allowance)
     try:
         reader = pa.ipc.open_stream(body)
         schema = reader.schema
@@ -92,51 +124,40 @@ def _checked(reader: pa.RecordBatchReader, allowance: Allowance) -> Iterator[pa.
         yield batch
 
 
-def _prescan(body: bytes, position: int, allowance: Allowance) -> int:
-    """Check that the stream is whole and its buffers fit, and count its messages from a position on."""
-    messages = size = 0
-    while not body.startswith(END_OF_STREAM, position):
-        if not body.startswith(END_OF_STREAM[:4], position):
-            if position + 4 > len(body):
-                raise InvalidInputError(CUT_SHORT)
-            hint = " but an Arrow file; send the stream format" if body.startswith(b"ARROW1") else ""
+def _check_messages(stream: bytes, position: int, allowance: Allowance) -> int:
+    """Check that the stream is whole and that its buffers fit. Returns the number of messages from the position on."""
+    messages = 0
+    size = 0
+    while not stream.startswith(END_OF_STREAM, position):
+        if position + len(CONTINUATION) <= len(stream) and not stream.startswith(CONTINUATION, position):
+            hint = " but an Arrow file; send the stream format" if stream.startswith(b"ARROW1") else ""
             raise InvalidInputError(f"the body is not an Arrow stream{hint} (at byte {position})")
-        if (messages := messages + 1) > _BATCHES_MAX:
+        messages += 1
+        if messages > _BATCHES_MAX:
             raise TooLargeError(f"the Arrow stream has more than the limit of {_BATCHES_MAX} batches")
-        start = position + 8 + _offset(body, position + 4)[0]
-        _, kind_at, header_at, length_at = _fields(body, position + 8)
-        length = _long(body, length_at)[0] if length_at else 0
-        if length < 0 or start + length > len(body):
+        body_at = header_end(stream, position)
+        if body_at > len(stream):
             raise InvalidInputError(CUT_SHORT)
-        if kind_at and body[kind_at] in (_DICTIONARY_BATCH, _RECORD_BATCH):
-            batch_at = _fields(body, header_at)[1] if body[kind_at] == _DICTIONARY_BATCH else header_at
-            _, _, buffers_at, compression_at = _fields(body, batch_at)
-            is_compressed = bool(compression_at) or _OLD_COMPRESSION in body[position:start]
-            size += _buffer_bytes(body, buffers_at, start, start - position, is_compressed)
-            allowance.check(size)
-        position = start + length
-    if position + len(END_OF_STREAM) != len(body):
+        header = parse_header(stream[position + PREFIX_BYTES : body_at])
+        position = body_at + header.body_bytes
+        if position > len(stream):
+            raise InvalidInputError(CUT_SHORT)
+        size += _decoded_bytes(header, stream, body_at)
+        allowance.check(size)
+    if position + len(END_OF_STREAM) != len(stream):
         raise InvalidInputError(f"bytes follow the end of the Arrow stream at byte {position + len(END_OF_STREAM)}")
     return messages
 
 
-def _buffer_bytes(body: bytes, buffers_at: int, start: int, header_bytes: int, is_compressed: bool) -> int:
-    """Buffers may overlap, so even uncompressed ones can add up to more than the body."""
-    if not buffers_at:
-        return 0
-    first = buffers_at + _offset(body, buffers_at)[0] + 4
-    count = _offset(body, first - 4)[0]
-    if 16 * count > header_bytes:
-        raise InvalidInputError("the Arrow stream is malformed: a batch lists more buffers than it has room for")
-    spans = unpack_from(f"<{2 * count}Q", body, first)
-    if not is_compressed:
-        return int(sum(spans[1::2]))
-    pairs = zip(spans[::2], spans[1::2], strict=True)
-    return sum(max(length, _long(body, start + offset)[0]) for offset, length in pairs if length)
-
-
-def _fields(body: bytes, pointer: int) -> list[int]:
-    """Where the first four fields of the table at a pointer are; 0 for an absent one."""
-    table = pointer + _offset(body, pointer)[0]
-    size, _, *offsets = _slots(body, table - _int(body, table)[0])
-    return [table + offset if offset and 2 * slot + 4 < size else 0 for slot, offset in enumerate(offsets)]
+def _decoded_bytes(header: MessageHeader, stream: bytes, body_at: int) -> int:
+    """What a message's buffers take in memory. They may overlap, so even uncompressed ones can outgrow the body."""
+    lengths = header.buffers[1::2]
+    if not header.is_compressed:
+        return sum(lengths)
+    size = 0
+    for offset, length in zip(header.buffers[::2], lengths, strict=True):
+        if length:
+            # A compressed buffer begins with its size once inflated, or with -1 if it is stored as it is.
+            start = body_at + offset
+            size += max(length, int.from_bytes(stream[start : start + 8], "little", signed=True))
+    return size
