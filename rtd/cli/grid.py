@@ -1,4 +1,7 @@
-"""Rows as a table for people. Every cell is plain text to Rich, and harmless to the terminal."""
+"""Rows as a table for people. Every cell is plain text to Rich, and harmless to the terminal.
+
+Rich's own `Table` needs all its rows before it prints any, so it could not show a scan or a feed as it arrives.
+"""
 
 import sys
 from collections.abc import Iterable

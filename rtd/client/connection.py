@@ -128,9 +128,9 @@ class Connection:
             return dict(json.loads(await self._read(response)))
 
     async def fetch(self, path: str, body: ArrowRows) -> pa.Table:
-        """A request whose reply is a few rows."""
-        async with self._calls, await self._send("POST", path, None, body, ARROW, PROMPT) as response:
-            return ipc.decode_whole(await self._read(response))
+        """A request whose reply is rows, all of which are wanted at once."""
+        async with self._calls, self.stream("POST", path, body=body, timeouts=PROMPT) as reply:
+            return pa.Table.from_batches([batch async for batch in reply], reply.schema)
 
     @asynccontextmanager
     async def stream(

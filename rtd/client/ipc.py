@@ -2,6 +2,9 @@
 
 Arrow's own reader blocks, and takes a stream that was cut between batches for a complete one. So the messages are
 framed here, and it is handed only those that have arrived whole.
+
+The structure of each batch is checked. Its values are trusted, since the daemon has checked them and a second look at
+each would slow every scan.
 """
 
 from collections import deque
@@ -62,21 +65,12 @@ def _write(rows: ArrowRows, sink: pa.NativeFile) -> None:
         writer.write(rows)
 
 
-def decode_whole(stream: bytes) -> pa.Table:
-    """The quick way for a small reply that has arrived in full."""
-    if not stream.endswith(END_OF_STREAM):
-        raise UnavailableError(_BROKE_OFF)
-    try:
-        return pa.ipc.open_stream(stream).read_all()
-    except _DECODING_ERRORS as error:
-        raise UnavailableError(f"{_NOT_ARROW}: {error}") from None
-
-
 def decode_single(stream: bytes) -> pa.Table:
-    """The quickest way, for a stream that is known to have exactly one batch and no dictionary."""
+    """The quick way, for a whole stream that is known to have exactly one batch and no dictionary."""
     batch_at = header_end(stream)
     try:
         batch = pa.ipc.read_record_batch(pa.py_buffer(stream).slice(batch_at), _schema(stream[:batch_at]))
+        batch.validate()
         return pa.Table.from_batches([batch])
     except (IndexError, *_DECODING_ERRORS) as error:
         raise UnavailableError(f"{_NOT_ARROW}: {error}") from None
@@ -100,7 +94,9 @@ async def decode(chunks: AsyncIterator[bytes]) -> tuple[pa.Schema, AsyncIterator
         try:
             while (header := await messages.receive()) is not None:
                 if header.is_record_batch:
-                    yield reader.read_next_batch()
+                    batch = reader.read_next_batch()
+                    batch.validate()
+                    yield batch
         except _DECODING_ERRORS as error:
             raise UnavailableError(f"{_NOT_ARROW}: {error}") from None
         # Reading to the end frees the connection for the next request.

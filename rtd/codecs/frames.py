@@ -16,7 +16,7 @@ from rtd.errors import InvalidInputError
 from rtd.format.schema import TableSchema
 
 _SIZED_VALUES = (str, bytes, bytearray, memoryview, Mapping)
-_CONVERSION_ERRORS = (pa.ArrowException, OverflowError, TypeError, ValueError)
+_CONVERSION_ERRORS = (pa.ArrowException, ArithmeticError, TypeError, ValueError)
 
 
 def to_arrow(data: object, schema: TableSchema, options: ReadOptions = DEFAULT_OPTIONS) -> pa.Table:
@@ -108,14 +108,15 @@ def _from_pandas(frame: Any, schema: TableSchema, options: ReadOptions) -> pa.Ta
     arrays = {}
     for name, position in _positions([str(name) for name, _ in columns], schema, options).items():
         _, series = columns[position]
-        if series.dtype == object:
-            values = [None if is_missing else value for value, is_missing in zip(series, series.isna(), strict=True)]
-            arrays[name] = _from_values(values, name, schema, options)
-            continue
         try:
-            arrays[name] = pa.array(series, from_pandas=True)
+            if series.dtype != object:
+                arrays[name] = pa.array(series, from_pandas=True)
+                continue
+            missing = series.isna()  # This raises at a decimal that is a signalling NaN.
         except _CONVERSION_ERRORS as error:
-            raise InvalidInputError(f"column {show(name)}: {error}") from None
+            raise InvalidInputError(f"column {show(name)} has a value that cannot be read: {error}") from None
+        values = [None if is_missing else value for value, is_missing in zip(series, missing, strict=True)]
+        arrays[name] = _from_values(values, name, schema, options)
     return pa.table(arrays)
 
 

@@ -1,4 +1,3 @@
-import asyncio
 from contextlib import suppress
 
 import pyarrow as pa
@@ -37,8 +36,6 @@ async def test_a_stream_cut_at_any_byte_raises():
     for cut in range(len(STREAM)):
         with pytest.raises(rtd.UnavailableError, match="broke off"):
             await decode(pieces(STREAM[:cut], 64))
-    with pytest.raises(rtd.UnavailableError, match="broke off"):
-        ipc.decode_whole(STREAM[:-8])
 
 
 async def test_a_batch_is_given_before_the_next_is_read():
@@ -59,18 +56,16 @@ async def test_batches_without_a_body_are_read():
 
 @settings(max_examples=300)
 @given(damaged(STREAM))
-def test_a_damaged_stream_gives_rows_or_is_called_unavailable(stream):
+async def test_a_damaged_stream_gives_rows_or_is_called_unavailable(stream):
     with suppress(rtd.UnavailableError):
-        asyncio.run(decode(pieces(stream, 64)))
-    with suppress(rtd.UnavailableError):
-        ipc.decode_whole(stream)
+        (await decode(pieces(stream, 64))).validate()
 
 
 @settings(max_examples=300)
 @given(damaged(ipc.encode(pa.record_batch({"n": [1, None], "s": ["a", "b"]})).to_pybytes()))
 def test_a_damaged_single_batch_gives_rows_or_is_called_unavailable(stream):
     with suppress(rtd.UnavailableError):
-        ipc.decode_single(stream)
+        ipc.decode_single(stream).validate()
 
 
 WORDS = pa.array(["a", "b", "a"]).dictionary_encode()

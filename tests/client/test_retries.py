@@ -99,6 +99,15 @@ async def test_a_broken_scan_never_looks_complete(link, events, fault):
         await asyncio.to_thread(pa.table, events.scan())
 
 
+@pytest.mark.parametrize("fault", [cut_reply, without_end_mark])
+async def test_a_broken_lookup_is_made_again(link, fault):
+    async with rtd.connect(link.endpoint) as db:
+        table = await db.create_table("t", {"id": "INT"}, primary_key="id")
+        await table.write({"id": 1})
+        rule = link.inject(fault, path="/lookup")
+        assert ((await table.lookup(pa.table({"id": [1, 2]}))).to_pylist(), rule.hits) == ([{"id": 1}], 1)
+
+
 async def test_reads_are_retried(link, events):
     link.inject(answer(503), path="/scan")
     assert await numbers(events) == []

@@ -2,6 +2,7 @@ import subprocess
 import sys
 from contextlib import suppress
 from datetime import UTC, date, datetime, timedelta, timezone
+from decimal import Decimal
 from uuid import UUID
 
 import numpy as np
@@ -9,7 +10,7 @@ import pandas as pd
 import polars as pl
 import pyarrow as pa
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from rtd.codecs.casting import conform
@@ -127,6 +128,7 @@ NAMES = st.sampled_from([*EVERY_TYPE.by_name, "_kind", "C0", "unknown", "\ud800"
 
 
 @settings(max_examples=400)
+@example([Decimal("sNaN")], "c0")
 @given(st.lists(ANY_VALUE, min_size=1, max_size=3), NAMES)
 def test_any_values_in_any_shape_give_sound_rows_or_a_refusal(values, name):
     rows = [{name: value} for value in values]
