@@ -11,10 +11,10 @@ from pydantic import ValidationError
 from rtd.errors import InvalidInputError, UnsupportedError
 from rtd.sources.source import Source, SourceSettings
 
-# The `type` setting, which also names the extra, and then the module and the class.
+# Each value of the `type` setting, which also names the extra, has a module and a class.
 _KINDS = {
-    "postgres": ("rtd.sources.postgres", "PostgresSource"),
-    "kafka": ("rtd.sources.kafka", "KafkaSource"),
+    "postgres": ("rtd.sources.postgres.source", "PostgresSource"),
+    "kafka": ("rtd.sources.kafka.source", "KafkaSource"),
 }
 
 
@@ -33,14 +33,14 @@ def parse_source(name: str, document: object) -> SourceSettings:
     """One source's settings. An `InvalidInputError` names the key and the fix, and repeats no value."""
     if not re.fullmatch(r"[a-z][a-z0-9_]{0,39}", name):
         raise InvalidInputError(f"{name[:80]!r} cannot name a source: use up to 40 of a-z, 0-9 and _, from a letter")
+    if not isinstance(document, Mapping):
+        raise InvalidInputError(f'source {name}: must be a table of settings, such as type = "postgres"')
     try:
-        if not isinstance(document, Mapping):
-            raise InvalidInputError('must be a table of settings, such as type = "postgres"')
         model: type[SourceSettings] = source_class(document.get("type")).settings_type
-        try:
-            return model.model_validate(document)
-        except ValidationError as invalid:
-            raise InvalidInputError("; ".join(_explain(error, model) for error in invalid.errors())) from None
+        return model.model_validate(document)
+    except ValidationError as invalid:
+        problems = "; ".join(_explain(error, model) for error in invalid.errors())
+        raise InvalidInputError(f"source {name}: {problems}") from None
     except InvalidInputError as error:
         raise type(error)(f"source {name}: {error}") from None
 

@@ -12,17 +12,9 @@ import anyio
 from anyio.abc import TaskGroup
 
 from rtd.engine import Engine
-from rtd.errors import (
-    ConflictError,
-    CorruptionError,
-    NotFoundError,
-    RtdError,
-    UnavailableError,
-    UnsupportedError,
-)
+from rtd.errors import ConflictError, CorruptionError, NotFoundError, RtdError, UnavailableError, UnsupportedError
 from rtd.sources.kinds import parse_source, source_class
-from rtd.sources.source import SourceSettings, SourceState
-from rtd.sources.supervisor import SourceSupervisor
+from rtd.sources.source import Source, SourceSettings, SourceState
 from rtd.tasks import task_group
 from rtd.wal import Disk
 
@@ -47,6 +39,11 @@ async def open_sources(
 
 
 class Sources:
+    """The sources by name, each with a task in `tasks`. Whatever adds, replaces or removes one holds `_changing`.
+
+    `declared` are those of the configuration file. `added` holds the settings of the others, as `path` stores them.
+    """
+
     def __init__(
         self,
         engine: Engine,
@@ -62,15 +59,15 @@ class Sources:
         self._redact = redact
         self._declared = set(declared)
         self._added = added
-        self._running: dict[str, SourceSupervisor] = {}
+        self._running: dict[str, Source[Any]] = {}
         self._changing = anyio.Lock()
         stored = {name: parse_source(name, document) for name, document in added.items() if name not in declared}
         for name, settings in {**declared, **stored}.items():
             self._start(self._build(name, settings))
 
     def describe(self, table: str | None = None) -> list[dict[str, Any]]:
-        """Every source, or those that write one table."""
-        names = [name for name, running in self._running.items() if table is None or table in running.source.tables]
+        """Describe every source, or those that write one table."""
+        names = [name for name, running in self._running.items() if table is None or table in running.tables]
         return [self.describe_one(name) for name in sorted(names)]
 
     def describe_one(self, name: str) -> dict[str, Any]:
@@ -85,15 +82,15 @@ class Sources:
             present = self._running.get(name)
             if present and name in self._declared:
                 raise ConflictError(f"source {name} is in the configuration file; change it there")
-            if present and present.source.settings == settings and present.source.status.state != SourceState.STOPPED:
+            if present and present.settings == settings and present.status.state != SourceState.STOPPED:
                 return
             wanted = self._build(name, settings)
-            if present and present.source.upstream != wanted.source.upstream:
-                raise ConflictError(f"source {name} reads {present.source.upstream}; remove it, or choose another name")
-            if present and (left_out := sorted(set(present.source.tables) - set(wanted.source.tables))):
+            if present and present.upstream != wanted.upstream:
+                raise ConflictError(f"source {name} reads {present.upstream}; remove it, or choose another name")
+            if present and (left_out := sorted(set(present.tables) - set(wanted.tables))):
                 raise ConflictError(f"source {name} also writes {left_out[0]}; name it too, or choose another name")
             async with _asking_upstream(wanted):
-                await wanted.source.check()
+                await wanted.check()
             with anyio.CancelScope(shield=True):
                 await self._store(self._added | {name: document})
                 if present:
@@ -106,7 +103,7 @@ class Sources:
             present = self._find(name)
             with anyio.CancelScope(shield=True):
                 await present.stop()
-                self._start(self._build(name, present.source.settings))
+                self._start(self._build(name, present.settings))
 
     async def remove(self, name: str, *, force: bool = False) -> str | None:
         """Stop a source and drop what it keeps upstream. With `force` that may fail, and the failure is returned."""
@@ -117,10 +114,10 @@ class Sources:
                 await present.stop()
                 try:
                     async with _asking_upstream(present):
-                        await present.source.release()
+                        await present.release()
                 except RtdError as error:
                     if not force:
-                        self._start(self._build(name, present.source.settings))
+                        self._start(self._build(name, present.settings))
                         raise type(error)(f"source {name} is kept, as its removal failed: {error}") from None
                     failure = self._redact(str(error))
                     log.warning("source %s is removed, but not what it keeps upstream: %s", name, failure)
@@ -128,23 +125,23 @@ class Sources:
                 del self._running[name]
             return failure
 
-    def _find(self, name: str) -> SourceSupervisor:
+    def _find(self, name: str) -> Source[Any]:
         if name not in self._running:
             raise NotFoundError(f"there is no source {name[:80]!r}")
         return self._running[name]
 
-    def _build(self, name: str, settings: SourceSettings) -> SourceSupervisor:
+    def _build(self, name: str, settings: SourceSettings) -> Source[Any]:
         source = source_class(settings.type)(name, settings, self._engine)
         for other, running in self._running.items():
             # Streams may share a table, but a mirror empties its tables and relies on what they hold.
-            if other != name and (source.is_sole_writer or running.source.is_sole_writer):
-                for table in set(source.tables) & set(running.source.tables):
+            if other != name and (source.is_sole_writer or running.is_sole_writer):
+                for table in set(source.tables) & set(running.tables):
                     raise ConflictError(f"source {name} cannot write {table}, since source {other} does")
-        return SourceSupervisor(source)
+        return source
 
-    def _start(self, supervisor: SourceSupervisor) -> None:
-        self._running[supervisor.source.name] = supervisor
-        self._tasks.start_soon(supervisor.run)
+    def _start(self, source: Source[Any]) -> None:
+        self._running[source.name] = source
+        self._tasks.start_soon(source.supervise)
 
     async def _store(self, added: dict[str, Any]) -> None:
         try:
@@ -155,14 +152,14 @@ class Sources:
 
 
 @asynccontextmanager
-async def _asking_upstream(supervisor: SourceSupervisor) -> AsyncIterator[None]:
+async def _asking_upstream(source: Source[Any]) -> AsyncIterator[None]:
     try:
         with anyio.fail_after(_UPSTREAM_TIMEOUT_S):
             yield
     except TimeoutError:
-        raise UnavailableError(f"{supervisor.source.upstream} did not answer in {_UPSTREAM_TIMEOUT_S:g} s") from None
+        raise UnavailableError(f"{source.upstream} did not answer in {_UPSTREAM_TIMEOUT_S:g} s") from None
     except RtdError as error:
-        error.args = (supervisor.redact(str(error)),)
+        error.args = (source.settings.redact(str(error)),)
         raise
 
 

@@ -1,14 +1,27 @@
-"""What a kind of source implements."""
+"""What every source has: its settings, its status, and the loop that keeps it running."""
 
+import logging
+import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from enum import StrEnum
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
+import anyio
 from pydantic import BaseModel, ConfigDict
 
+from rtd.backoff import Backoff, RetryPolicy
 from rtd.engine import Engine
+from rtd.errors import OverloadedError, RtdError, UnavailableError
+
+log = logging.getLogger(__name__)
+
+_RESTARTS = RetryPolicy(first_delay_s=0.25, delay_max_s=15.0)
+# A run that lasts this long ends the outage, so that the next outage starts with short delays.
+_HEALTHY_S = 30.0
+# Hiding a shorter secret everywhere would garble ordinary words, so it is hidden only where it is quoted.
+_SECRET_LENGTH_MIN = 4
 
 
 class SourceSettings(BaseModel):
@@ -19,8 +32,13 @@ class SourceSettings(BaseModel):
     type: str
 
     def secrets(self) -> Iterable[str]:
-        """Texts to hide wherever a driver's error message repeats them."""
+        """The texts to hide wherever a driver's error message repeats them."""
         return ()
+
+    def redact(self, text: str) -> str:
+        for secret in sorted(self.secrets(), key=len, reverse=True):
+            text = text.replace(secret if len(secret) >= _SECRET_LENGTH_MIN else f'"{secret}"', "***")
+        return text
 
 
 class SourceState(StrEnum):
@@ -33,19 +51,19 @@ class SourceState(StrEnum):
 
 @dataclass
 class SourceStatus:
-    """What operators see. The source keeps it current, but for the states and fields that tell of faults."""
+    """What operators see. `Source.run` records progress here and `Source.supervise` faults, both on the event loop."""
 
     state: SourceState = SourceState.STARTING
     position: str | None = None
     """How far the source's changes are durable here, in the upstream's own notation."""
     position_number: int | None = None
-    """The same as one rising number, for metrics: an LSN, or a sum of offsets."""
+    """The position as one rising number, for metrics: an LSN, or a sum of offsets."""
     lag_s: float | None = None
-    """How old the latest change was when it became readable. Zero when caught up, and `None` when not known."""
+    """How old the latest change was when it became readable. It is zero when the source has caught up."""
     backlog: int | None = None
     """What is still to be read, in the upstream's unit: bytes of log, or records."""
     rows: int = 0
-    """Changes written since the daemon started."""
+    """The number of changes that the source has written."""
     progress: str | None = None
     """A few words on long work, such as an initial copy."""
     restarts: int = 0
@@ -56,7 +74,11 @@ S = TypeVar("S", bound=SourceSettings)
 
 
 class Source(ABC, Generic[S]):
-    """Its position is stored with its rows, by `table.write(rows, position=(self.name, text))`."""
+    """A reader of another system, which stores its position with its rows: `table.write(rows, position=...)`.
+
+    A kind of source implements `run`, and the registry calls `supervise` in a task of its own. An instance is
+    supervised only once, so a restart makes a new one.
+    """
 
     settings_type: type[S]
     is_sole_writer = False
@@ -67,6 +89,8 @@ class Source(ABC, Generic[S]):
         self.settings = settings
         self.engine = engine
         self.status = SourceStatus()
+        self._scope = anyio.CancelScope()
+        self._ended = anyio.Event()
 
     @property
     @abstractmethod
@@ -87,7 +111,51 @@ class Source(ABC, Generic[S]):
         """
 
     async def check(self) -> None:
-        """Raise if the source could not run. Called before one is added over HTTP, and changes nothing."""
+        """Raise if the source could not run. This is called before one is added over HTTP, and changes nothing."""
 
     async def release(self) -> None:
-        """Remove what the source keeps upstream. Called on its removal, after `run` has ended."""
+        """Remove what the source keeps upstream. This is called on its removal, after `run` has ended."""
+
+    def describe(self) -> dict[str, Any]:
+        identity = {"name": self.name, "type": self.settings.type, "upstream": self.upstream, "tables": self.tables}
+        return identity | asdict(self.status)
+
+    async def supervise(self) -> None:
+        """Run until a lasting fault or `stop`. This raises nothing, so that a source cannot take the daemon down."""
+        try:
+            with self._scope:
+                await self.engine.recovered()
+                await self._run_with_retries()
+        except RtdError as error:
+            self.status.last_error = self.settings.redact(str(error))
+            log.error("source %s has stopped: %s", self.name, self.status.last_error)
+        except Exception as error:
+            self.status.last_error = self.settings.redact(f"an unexpected {error!r}")
+            trace = self.settings.redact(traceback.format_exc())
+            log.error("source %s has stopped: %s\n%s", self.name, self.status.last_error, trace)
+        finally:
+            self.status.state = SourceState.STOPPED
+            self._ended.set()
+
+    async def stop(self) -> None:
+        self._scope.cancel()
+        await self._ended.wait()
+
+    async def _run_with_retries(self) -> None:
+        backoff = Backoff(_RESTARTS, self.engine.runtime.random)
+        while True:
+            began = anyio.current_time()
+            try:
+                return await self.run()
+            except (UnavailableError, OverloadedError) as error:
+                self.status.state = SourceState.RETRYING
+                self.status.last_error = self.settings.redact(str(error))
+                log.warning("source %s will try again: %s", self.name, self.status.last_error)
+            finally:
+                self.status.lag_s = None
+                self.status.backlog = None
+                self.status.progress = None
+            if anyio.current_time() - began > _HEALTHY_S:
+                backoff.reset()
+            await backoff.pause()
+            self.status.restarts += 1

@@ -22,6 +22,7 @@ from rtd.units import format_size
 
 # The size of stored rows is not known beforehand, so lookups start small and grow.
 _FIRST_LOOKUP_ROWS = 8
+# A change follows either an earlier row of its batch, given by its index, or one of these.
 _IN_TABLE = -1
 _DELETED = -2
 
@@ -33,7 +34,7 @@ class NoEarlierRowError(InvalidInputError):
         spelled = ", ".join(f"{name}={str(value)[:80]}" for name, value in key.items())
         super().__init__(f"column {column!r} is left out as unchanged, but there is no earlier row with {spelled}")
         self.row = row
-        """Counted from 0."""
+        """The row's index in its batch."""
 
 
 async def fill_unchanged(
@@ -45,21 +46,19 @@ async def fill_unchanged(
 ) -> pa.RecordBatch:
     """`rows`, with each cell marked in `unchanged` taken from that row's previous version, here or else in the table.
 
-    `rows` are changes in order, with or without `_kind`, and hold null in the marked cells. Marks on retractions are
-    ignored. `old_keys` has for every row the key that it had before, if any key changed; the old key's delete may come
-    before or after the new row. The result is stale once anything else has written these keys.
+    `rows` are changes in order, with `_kind`, and hold null in the marked cells. Marks on
+    deletes are ignored. `old_keys` has for every row the key that it had before, if any key changed; the old key's
+    delete may come before or after the new row. The result is stale once anything else has written these keys.
 
     Raises `NoEarlierRowError`, or `TooLargeError` if the result would not fit in one write: then pass fewer rows.
     """
-    if not any(marks.any() for marks in unchanged.values()):
+    unchanged = {name: marks for name, marks in unchanged.items() if marks.any()}
+    if not unchanged:
         return rows
-    compute = engine.runtime.compute
     bytes_max = engine.budget.request_bytes_max
-    history = await compute(partial(_History, table.schema, rows, unchanged, old_keys), rows.nbytes)
-    if not history.marks:
-        return rows
+    history = await engine.runtime.compute(partial(_History, table.schema, rows, unchanged, old_keys), rows.nbytes)
     stored = await _look_up(table, history.wanted, list(history.marks), bytes_max)
-    return await compute(partial(history.fill, stored, bytes_max))
+    return await engine.runtime.compute(partial(history.fill, stored, bytes_max))
 
 
 async def _look_up(table: Table, keys: pa.RecordBatch, columns: list[str], bytes_max: int) -> pa.Table:
@@ -79,25 +78,22 @@ async def _look_up(table: Table, keys: pa.RecordBatch, columns: list[str], bytes
 
 
 class _History:
-    """Which row each change follows."""
+    """Which row each change of a batch follows. `wanted` has the keys of those that only the table can supply."""
 
     def __init__(
         self, schema: TableSchema, rows: pa.RecordBatch, unchanged: Mapping[str, Mask], old_keys: pa.RecordBatch | None
     ) -> None:
         self._schema = schema
         self._rows = rows
-        is_delete = _is_kind(rows, RowKind.DELETE)
-        has_values = ~(is_delete | _is_kind(rows, RowKind.UPDATE_BEFORE))
-        self.marks = {name: kept for name, marks in unchanged.items() if (kept := marks & has_values).any()}
+        is_delete = flags(pc.equal(rows.column(KIND_COLUMN), KIND_SPELLINGS[RowKind.DELETE]))
+        self.marks = {name: marks & ~is_delete for name, marks in unchanged.items() if (marks & ~is_delete).any()}
         for name in self.marks:
             if not schema.primary_keys or name in schema.primary_keys:
                 raise InvalidInputError(f"column {name!r} is left out as unchanged, and no key tells from which row")
-        if not self.marks:
-            return
         keys = conform_keys(rows.select(schema.primary_keys), schema)
         self._origins = keys if old_keys is None else conform_keys(old_keys, schema)
         own, origin = _codes(keys, self._origins)
-        self._previous = _latest_before(own, origin, has_values)
+        self._previous = _latest_before(own, origin, ~is_delete)
         # A key change deletes the old key itself, so only a row that keeps its key is cut off by a delete.
         self._previous[(_latest_before(own, origin, is_delete) > self._previous) & (own == origin)] = _DELETED
         needy = np.flatnonzero(np.logical_or.reduce(list(self.marks.values())) & (self._previous == _IN_TABLE))
@@ -105,18 +101,21 @@ class _History:
 
     def fill(self, stored: pa.Table, bytes_max: int) -> pa.RecordBatch:
         rows = self._rows
-        count = self._rows.num_rows
+        count = rows.num_rows
         found = as_batch(stored)
-        # Stored rows are numbered on from the batch's.
+        # The stored rows are numbered after the batch's, so that one index can name a row of either.
         origin, present = _codes(self._origins, found)
         place = np.full(count + len(present), _IN_TABLE)
         place[present] = count + np.arange(len(present))
         previous = np.where(self._previous == _IN_TABLE, place[origin], self._previous)
         size = rows.nbytes
         for name, marks in self.marks.items():
-            for row in np.flatnonzero(marks & (previous < 0))[:1].tolist():
+            if (orphans := marks & (previous < 0)).any():
+                row = int(orphans.argmax())
                 raise NoEarlierRowError(row, name, self._origins.slice(row, 1).to_pylist()[0])
+            # A marked cell points to the row before, whose cell may be marked too. Any other points to itself.
             donors = _roots(np.append(np.where(marks, previous, np.arange(count)), place[present]))[:count]
+            # The column may have been widened since the rows were decoded.
             given = cast_column(rows.column(name), name, self._schema.field(name).type, Spelling(), row_number)
             values = pa.concat_arrays([given, found.column(name)])
             size += _size_of(values, donors[marks])
@@ -125,14 +124,8 @@ class _History:
         return rows
 
 
-def _is_kind(rows: pa.RecordBatch, kind: RowKind) -> Mask:
-    if KIND_COLUMN not in rows.schema.names:
-        return np.zeros(rows.num_rows, np.bool_)
-    return flags(pc.equal(rows.column(KIND_COLUMN), KIND_SPELLINGS[kind]))
-
-
 def _codes(keys: pa.RecordBatch, others: pa.RecordBatch) -> tuple[Indices, Indices]:
-    """A small number for each row of both, the same where the keys are."""
+    """A small number for each row of both batches. Two rows have the same number if they have the same key."""
     ranks = rank([pa.concat_arrays([keys.column(name), others.column(name)]) for name in keys.schema.names])
     codes = np.unique(ranks.codes, return_inverse=True)[1]
     return codes[: keys.num_rows], codes[keys.num_rows :]

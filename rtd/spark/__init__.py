@@ -10,6 +10,6 @@ __all__ = ["register"]
 
 def register(spark: "SparkSession") -> None:
     """Make `format("rtd")` known to a session, for reads, writes and streaming writes."""
-    from rtd.spark.source import Source
+    from rtd.spark.source import RtdDataSource
 
-    spark.dataSource.register(Source)
+    spark.dataSource.register(RtdDataSource)

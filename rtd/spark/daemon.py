@@ -19,8 +19,11 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Address:
-    """It travels to the executors. Without a `token` or `ca_file`, each process takes them from its own environment."""
+class TableAddress:
+    """A table of a daemon, in a form that can travel to the executors.
+
+    Without a `token` or a `ca_file`, each process takes them from its own environment.
+    """
 
     url: str
     table: str
@@ -31,15 +34,17 @@ class Address:
         return table_path(self.table, route)
 
     @asynccontextmanager
-    async def connected(self) -> AsyncIterator["Daemon"]:
-        daemon = Daemon(self)
+    async def connected(self) -> AsyncIterator["DaemonClient"]:
+        daemon = DaemonClient(self)
         await daemon.session.open()
         try:
             yield daemon
         finally:
             await daemon.session.close()
 
-    def ask(self, question: Callable[["Daemon"], Awaitable[T]]) -> T:
+    def ask(self, question: Callable[["DaemonClient"], Awaitable[T]]) -> T:
+        """Connect, and run one piece of work on an event loop of its own."""
+
         async def run() -> T:
             async with self.connected() as daemon:
                 return await question(daemon)
@@ -47,10 +52,10 @@ class Address:
         return anyio.run(run)
 
 
-class Daemon:
+class DaemonClient:
     """`call` and `fetch` try again after passing faults, so they are for requests that are harmless to repeat."""
 
-    def __init__(self, address: Address) -> None:
+    def __init__(self, address: TableAddress) -> None:
         self._http = connection_to(address.url, address.token, address.ca_file)
         self.session = Session(HttpTransport(self._http), RETRY_S)
         self.table = Table(self.session, address.table)

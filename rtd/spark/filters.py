@@ -26,7 +26,8 @@ _PATTERNS: dict[type, str] = {spark.StringStartsWith: "{}%", spark.StringEndsWit
 def narrow(where: str | None, filters: Iterable[spark.Filter], fields: Sequence[Field]) -> str | None:
     """`where`, and those of the filters that mean exactly the same to rtd and stay within its limits."""
     schema = TableSchema(0, tuple(fields), -1, (), (), {})
-    terms = [text for each in filters if (text := _translate(each, schema)) and _is_valid(text, schema)]
+    translated = (_translate(condition, schema) for condition in filters)
+    terms = [text for text in translated if text and _is_valid(text, schema)]
     # The line break ends any comment.
     narrowed = " AND ".join(([] if where is None else [f"({where}\n)"]) + terms)
     return narrowed if terms and _is_valid(narrowed, schema) else where
@@ -55,8 +56,9 @@ def _translate(condition: spark.Filter, schema: TableSchema) -> str | None:
         return f"({column} IS {'NULL' if kind is spark.IsNull else 'NOT NULL'})"
     if kind in _OPERATORS and (literal := _literal(value, root)):
         return f"({column} {_OPERATORS[kind]} {literal})"
-    if kind is spark.In and value and all(literals := [_literal(member, root) or "" for member in value]):
-        return f"({column} IN ({', '.join(literals)}))"
+    if kind is spark.In and value:
+        literals = [_literal(member, root) or "" for member in value]
+        return f"({column} IN ({', '.join(literals)}))" if all(literals) else None
     if kind in _PATTERNS and isinstance(value, str) and root in TEXTS:
         pattern = _PATTERNS[kind].format(re.sub("[!%_]", r"!\g<0>", value))
         return f"({column} LIKE {_quoted(pattern)} ESCAPE '!')"
@@ -64,7 +66,10 @@ def _translate(condition: spark.Filter, schema: TableSchema) -> str | None:
 
 
 def _literal(value: object, root: str) -> str | None:
-    """Floats have none: in a long IN list Spark tells -0.0 from 0.0, and rtd never does."""
+    """The value as a filter spells it, if it suits a column of this type.
+
+    No float does, since in a long IN list Spark tells -0.0 from 0.0, and rtd never does.
+    """
     match value:
         case bool():
             return str(value).upper() if root == "BOOLEAN" else None

@@ -7,7 +7,6 @@ from rtd.engine import EngineSettings, open_engine
 from rtd.errors import ConflictError, CorruptionError, UnavailableError, UnsupportedError
 from rtd.sources.registry import open_sources
 from rtd.sources.source import Source, SourceSettings
-from rtd.sources.supervisor import SourceSupervisor
 
 
 class Settings(SourceSettings):
@@ -33,7 +32,7 @@ async def test_a_passing_fault_is_retried_and_any_other_stops_the_source(tmp_pat
         source = Failing("s", Settings(type="test"), engine)
         source.faults = [UnavailableError(f"{secret} is down"), lasting(f"{secret} is wrong")]
         with anyio.fail_after(30):
-            await SourceSupervisor(source).run()
+            await source.supervise()
     assert (source.status.state, source.status.restarts) == ("stopped", 1)
     assert "*** is wrong" in source.status.last_error
     assert "*** is down" in caplog.text

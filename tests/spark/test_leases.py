@@ -7,16 +7,15 @@ import pytest
 
 import rtd
 from rtd.server import leases
-from rtd.spark import tasks
-from rtd.spark.daemon import Address
-from rtd.spark.options import Scan
-from rtd.spark.tasks import Plan
+from rtd.spark import reading
+from rtd.spark.daemon import TableAddress
+from rtd.spark.reading import RemotePlan, ScanRequest
 from tests.spark.samples import in_three_places, new_table, ordered, orders
 from tests.support.daemon import eventually, running_server
 
 
 def plan_for(server, table, **asked):
-    return Plan.of(Scan(Address(server.url, table.name), **asked))
+    return RemotePlan.of(ScanRequest(TableAddress(server.url, table.name), **asked))
 
 
 def read(plan, run=0):
@@ -91,7 +90,7 @@ def test_a_slow_task_renews_its_lease_and_fails_if_that_is_lost(server, db, monk
     table.write(orders(range(5), 0), ack="committed")
     table.write(orders(range(5, 10), 0))
     plan, renewals = plan_for(server, table), []
-    monkeypatch.setattr(tasks, "_RENEWAL_INTERVAL_S", 0.05)
+    monkeypatch.setattr(reading, "_RENEWAL_INTERVAL_S", 0.05)
     batches = plan.read(0, 0)
     next(batches)
     hold = leases.Leases.hold

@@ -1,29 +1,43 @@
-"""One stream of events, decoded for one table."""
+"""What a stream of events means for a table: its rows, and its definition if the table is yet to be made."""
 
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
 
 from rtd.codecs.casting.faults import Place, show
+from rtd.codecs.casting.names import match_names
+from rtd.codecs.casting.spelling import Spelling
 from rtd.codecs.casting.target import target_of
 from rtd.codecs.decoding.bodies import unpacked
 from rtd.codecs.decoding.sizes import Allowance
 from rtd.codecs.decoding.streams import BLOCK_BYTES
+from rtd.codecs.remedies import placed
 from rtd.errors import InvalidInputError, UnsupportedError
 from rtd.format.schema import TableSchema
-from rtd.sources.debezium.events import parse_runs
+from rtd.format.types import DataType, Field
+from rtd.sources.debezium.columnar import parse_columnar
+from rtd.sources.debezium.events import (
+    DELETE,
+    MESSAGE,
+    TOMBSTONE,
+    TRUNCATE,
+    Records,
+    Run,
+    parse_event,
+    parse_runs,
+    read_records,
+)
 from rtd.sources.debezium.options import EventOptions
-from rtd.sources.debezium.records import Records, read_records
-from rtd.sources.debezium.regular import parse_regular
 from rtd.sources.debezium.rows import EventRows, RunReader
-from rtd.sources.debezium.runs import DELETE, MESSAGE, TOMBSTONE, TRUNCATE, Run
+from rtd.sources.debezium.schemas import column_type, declarations
 
 _CHUNK_CELLS_MAX = 1 << 18
 _CHUNK_EVENTS_MAX = 4096
-_ARROW_EVENTS_MIN = 32
+_COLUMNAR_EVENTS_MIN = 32
 
 
 class TruncateError(UnsupportedError):
@@ -31,70 +45,108 @@ class TruncateError(UnsupportedError):
 
 
 class Decoder:
-    def __init__(self, schema: TableSchema, options: EventOptions) -> None:
-        if schema.options.merge_engine != "deduplicate":
-            engine = schema.options.merge_engine
+    """Decodes one stream of events for one table. It remembers the last event, so its calls must come in order.
+
+    `date_order` and `settles` are as in `Spelling`. They matter only for dates that are text, but not ISO 8601.
+    """
+
+    def __init__(
+        self, schema: TableSchema, options: EventOptions, *, date_order: str | None = None, settles: bool = True
+    ) -> None:
+        engine = schema.options.merge_engine
+        if engine != "deduplicate":
             raise UnsupportedError(f"an event replaces its whole row, which merge-engine={engine} does not do")
-        for name in options.units.keys() - {"", *schema.by_name}:
-            raise InvalidInputError(f"time-unit names the column {show(name)}, which the table does not have")
+        if unknown := options.units.keys() - {"", *schema.by_name}:
+            raise InvalidInputError(f"time-unit names the column {show(min(unknown))}, which the table does not have")
+        self._spelling = Spelling(decimal=".", date_order=date_order, time_zone=options.time_zone, settles=settles)
         self._schema = schema
         self._options = options
         self._last_op = ""
 
     def decode(self, blocks: Iterable[Records], limit_bytes: int) -> EventRows:
         """The rows of all these events, which follow those of the last call."""
-        schema = self._schema
         allowance = Allowance(limit_bytes)
-        step = min(_CHUNK_EVENTS_MAX, _CHUNK_CELLS_MAX // len(schema.fields))
+        row_bytes = target_of(self._schema).row_bytes
+        step = min(_CHUNK_EVENTS_MAX, _CHUNK_CELLS_MAX // len(self._schema.fields))
+        # Events are numbered across the blocks. Each block has the number of its first event, and names its own.
         starts = [0]
-        parts = []
         places: list[Place] = []
+        parts = []
 
         def place(event: int) -> str:
             block = bisect_right(starts, event) - 1
             return places[block](event - starts[block])
 
         for records in blocks:
-            start = starts[-1]
             places.append(records.place)
-            starts.append(start + len(records))
             for at in range(0, len(records), step):
-                for part in self._chunk(records.slice(at, at + step), start + at, place):
-                    allowance.spend(max(len(part.events) * target_of(schema).row_bytes, part.get_total_buffer_size()))
+                for part in self._decode_chunk(records.slice(at, at + step), starts[-1] + at, place):
+                    allowance.spend(max(len(part.events) * row_bytes, part.get_total_buffer_size()))
                     parts.append(part)
-        return EventRows.joined(parts, schema, place)
+            starts.append(starts[-1] + len(records))
+        return EventRows.joined(parts, self._schema, place)
 
-    def _chunk(self, records: Records, start: int, place: Place) -> list[EventRows]:
+    def _decode_chunk(self, records: Records, start: int, place: Place) -> list[EventRows]:
         types = {field.name: field.type for field in self._schema.fields}
-        last_op = self._last_op
-        if len(records) >= _ARROW_EVENTS_MIN and (run := parse_regular(records, types)):
-            try:
-                return list(self._read([run], start, place))
-            except (InvalidInputError, pa.ArrowException):
-                self._last_op = last_op  # Arrow's columns are stricter than JSON's values, so Python has the last word.
-        return list(self._read(parse_runs(records, types), start, place))
+        if len(records) >= _COLUMNAR_EVENTS_MIN and (run := parse_columnar(records, types)):
+            # Arrow's columns are stricter than JSON's values, so only the plain reader may refuse an event.
+            with suppress(InvalidInputError, pa.ArrowException):
+                return [self._decode_run(run, start, place)]
+        parts = []
+        for run in parse_runs(records, types):
+            parts.append(self._decode_run(run, start, place))
+            start += len(run.ops)
+        return parts
 
-    def _read(self, runs: Iterable[Run], start: int, place: Place) -> Iterator[EventRows]:
-        for run in runs:
-            ops = run.ops
-            if TRUNCATE in ops and not self._options.ignore_truncates:
-                raise TruncateError(
-                    f"{place(start + int((ops == TRUNCATE).argmax()))}: a truncate (op t) cannot be applied in order "
-                    "with other changes here; empty the table yourself, and set ignore-truncates to pass it"
-                )
-            # Where keys are left out, a delete's tombstone is a bare null. It adds nothing to the delete.
-            is_echo = (ops == TOMBSTONE) & ~run.key.present & (np.append(self._last_op, ops[:-1]) == DELETE)
-            self._last_op = ops[-1]
-            yield RunReader(
-                replace(run, ops=np.where(is_echo, MESSAGE, ops)), self._schema, self._options, start, place
-            ).read()
-            start += len(ops)
+    def _decode_run(self, run: Run, start: int, place: Place) -> EventRows:
+        if TRUNCATE in run.ops and not self._options.ignore_truncates:
+            raise TruncateError(
+                f"{place(start + int((run.ops == TRUNCATE).argmax()))}: a truncate (op t) cannot be applied in order "
+                "with other changes here; empty the table yourself, and set ignore-truncates to pass it"
+            )
+        # Where keys are left out, a delete's tombstone is a bare null. It adds nothing, so it is passed like a message.
+        follows_delete = np.append(self._last_op, run.ops[:-1]) == DELETE
+        ops = np.where((run.ops == TOMBSTONE) & ~run.key.present & follows_delete, MESSAGE, run.ops)
+        rows = RunReader(replace(run, ops=ops), self._schema, self._options, self._spelling, start, place).read()
+        self._last_op = run.ops[-1]
+        return rows
 
 
 def decode_body(
     body: bytes, schema: TableSchema, options: EventOptions, *, limit_bytes: int, encoding: str | None = None
 ) -> EventRows:
-    """A request's lines, of which each is an event's value, or `{"key": …, "value": …}`."""
+    """Decode a request's lines, of which each is an event's value, or `{"key": …, "value": …}`."""
     text = unpacked(body, encoding, limit_bytes)
     blocks = (text[start : start + BLOCK_BYTES] for start in range(0, len(text), BLOCK_BYTES))
     return Decoder(schema, options).decode(read_records(blocks), limit_bytes)
+
+
+def declared_table(
+    records: Records, chosen: Mapping[str, DataType]
+) -> tuple[tuple[Field, ...], tuple[str, ...] | None] | None:
+    """The columns and the key of the first event that has a row, if any has. `chosen` types win over the schema's.
+
+    The key is None if the event came without one, and empty if it said that the source has none.
+    """
+    for index in range(len(records)):
+        event = parse_event(records, index, ())
+        if event.after is None and event.before is None:
+            continue
+        try:
+            _, _, row = declarations(None, event.value_schema, event.is_flattened)
+            if row is None:
+                raise InvalidInputError(
+                    "the event has no schema, so the types of its columns cannot be known; "
+                    "create the table first, or send the schema (schemas.enable=true)"
+                )
+            names = [name for name in row.members if name != "__deleted"]
+            given = list(chosen.values())
+            types = {name: given[at] for name, at in match_names(list(chosen), names).items()}
+            fields = tuple(Field(-1, name, types.get(name) or column_type(row.members[name], name)) for name in names)
+        except InvalidInputError as error:
+            raise placed(error, records.place(index)) from None
+        if event.key is not None:
+            return fields, tuple(event.key)
+        has_null_key = records.keys[index] is None if records.keys else not event.is_bare and "key" in event.document
+        return fields, () if has_null_key else None
+    return None

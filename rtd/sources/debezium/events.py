@@ -1,41 +1,175 @@
-"""Events parsed one by one. This takes every form of them, and says what is wrong with any other."""
+"""Events as they arrive, and the plain reader, which takes every form of them and says what is wrong with any other."""
 
-from collections.abc import Collection, Iterator, Sequence
+import codecs
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import groupby
-from typing import Any
+from itertools import compress, count, groupby
+from operator import attrgetter
+from typing import Any, TypeAlias
 
 import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
 
-from rtd.codecs.casting.faults import show
+from rtd.codecs.casting.faults import Place, show
 from rtd.codecs.casting.names import check_column_count
 from rtd.codecs.casting.objects import JSON_DECODER, names_of
+from rtd.codecs.decoding.streams import RECORD_CHARS_MAX
 from rtd.codecs.remedies import placed
-from rtd.errors import InvalidInputError, UnsupportedError
-from rtd.sources.debezium.connect import Declared, member, parse_schema
-from rtd.sources.debezium.records import Records
-from rtd.sources.debezium.runs import DELETE, NO_LSN, OPS, ROW, TOMBSTONE, Images, Run
+from rtd.errors import InvalidInputError, TooLargeError, UnsupportedError
+from rtd.rows.order import Indices, Mask
+from rtd.sources.debezium.schemas import Declared, declarations
+from rtd.units import format_size
 
-Image = dict[str, Any] | None
+Image: TypeAlias = dict[str, Any] | None
+"""One event's `before`, `after` or key."""
+Values: TypeAlias = pa.Array | list[Any]
+"""A column as the columnar reader gives it, or as the plain one does."""
+
+UPDATE = "u"
+DELETE = "d"
+TRUNCATE = "t"
+MESSAGE = "m"
+OPS = ("c", "r", UPDATE, DELETE, TRUNCATE, MESSAGE)
+# These two are rtd's own: a flattened row that does not say whether it is new, and a null value.
+ROW = "*"
+TOMBSTONE = "0"
+NO_LSN = -1
 
 _RECORD_MEMBERS = {"key", "value", "headers", "topic", "partition", "offset", "timestamp"}
-_WRAPPER_MEMBERS = {"schema", "payload"}
+
+
+@dataclass(frozen=True)
+class Records:
+    """Unparsed events: lines of a body or a file, or the keys and values of a topic."""
+
+    values: Sequence[bytes]
+    """JSON texts. A topic's null value is `null`."""
+    place: Place
+    keys: Sequence[bytes | None] | None = None
+    """A topic's keys. Lines have none here, but each may hold its own."""
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def slice(self, start: int, stop: int) -> "Records":
+        keys = None if self.keys is None else self.keys[start:stop]
+        return Records(self.values[start:stop], lambda index: self.place(start + index), keys)
 
 
 @dataclass(slots=True)
 class Event:
     document: dict[str, Any]
-    """Its `key` and `value`, as parsed."""
+    """The `key` and the `value`, as they were parsed."""
     is_bare: bool
-    key: Image
-    key_schema: Any
-    value: Image
-    value_schema: Any
+    """Whether the text was the value alone."""
+    key: Image = None
+    key_schema: Any = None
+    value: Image = None
+    value_schema: Any = None
     is_flattened: bool = False
     op: str = TOMBSTONE
     before: Image = None
     after: Image = None
     lsn: int = NO_LSN
+
+
+@dataclass(frozen=True)
+class Images:
+    """The `before`, `after` or key of each event of a run, by column."""
+
+    columns: Mapping[str, Values]
+    present: Mask
+    declared: Declared | None
+
+    def take(self, name: str, events: Indices) -> Values:
+        values = self.columns[name]
+        if len(events) == len(values):
+            return values
+        return [values[at] for at in events.tolist()] if isinstance(values, list) else values.take(events)
+
+    def has(self, name: str) -> Mask:
+        values = self.columns[name]
+        if isinstance(values, list):
+            return np.array([value is not None for value in values], np.bool_)
+        return np.asarray(values.is_valid())
+
+
+@dataclass(frozen=True)
+class Run:
+    """Consecutive events that share their schemas, as columns. Both readers make these."""
+
+    ops: NDArray[np.str_]
+    before: Images
+    after: Images
+    key: Images
+    lsns: NDArray[np.int64]
+    """PostgreSQL's log position of each event, which the two halves of a key change share."""
+    is_flattened: bool
+
+
+def read_records(blocks: Iterator[bytes]) -> Iterator[Records]:
+    """The lines that are not blank, a block at a time."""
+    number = 1
+    rest = b""
+    for block in blocks:
+        *lines, rest = (rest + block).split(b"\n")
+        if len(rest) > RECORD_CHARS_MAX:
+            limit = format_size(RECORD_CHARS_MAX)
+            raise TooLargeError(f"line {number + len(lines)}: an event is longer than the limit of {limit}")
+        yield from _numbered(lines, number)
+        number += len(lines)
+    yield from _numbered([rest], number)
+
+
+def _numbered(lines: list[bytes], first: int) -> Iterator[Records]:
+    if first == 1 and lines:
+        lines[0] = lines[0].removeprefix(codecs.BOM_UTF8)
+    lines = list(map(bytes.strip, lines))
+    if values := list(filter(None, lines)):
+        numbers = list(compress(count(first), lines))
+        yield Records(values, lambda index: f"line {numbers[index]}")
+
+
+def parse_runs(records: Records, columns: Collection[str]) -> Iterator[Run]:
+    start = 0
+    for form, group in groupby(_events(records, columns), attrgetter("key_schema", "value_schema", "is_flattened")):
+        events = list(group)
+        try:
+            key, before, after = declarations(*form)
+            yield Run(
+                ops=np.array([event.op for event in events]),
+                before=_images([event.before for event in events], before),
+                after=_images([event.after for event in events], after),
+                key=_images([event.key for event in events], key),
+                lsns=np.array([event.lsn for event in events], np.int64),
+                is_flattened=events[0].is_flattened,
+            )
+        except InvalidInputError as error:
+            raise placed(error, records.place(start)) from None
+        start += len(events)
+
+
+def _events(records: Records, columns: Collection[str]) -> Iterator[Event]:
+    """An event without a key or a value takes that part's schema from the event before, so that it ends no run."""
+    previous = Event({}, is_bare=True)
+    for index in range(len(records)):
+        event = parse_event(records, index, columns)
+        if event.key is None:
+            event.key_schema = previous.key_schema
+        if event.value is None:
+            event.value_schema = previous.value_schema
+            event.is_flattened = previous.is_flattened
+        yield event
+        previous = event
+
+
+def _images(images: Sequence[Image], declared: Declared | None) -> Images:
+    rows = [image or {} for image in images]
+    names = names_of(rows)
+    check_column_count(len(names))
+    present = np.array([image is not None for image in images], np.bool_)
+    return Images({name: [row.get(name) for row in rows] for name in names}, present, declared)
 
 
 def parse_event(records: Records, index: int, columns: Collection[str]) -> Event:
@@ -46,56 +180,12 @@ def parse_event(records: Records, index: int, columns: Collection[str]) -> Event
         if is_bare:
             document = {"key": _parse_key(records.keys[index]) if records.keys else None, "value": document}
         event = Event(document, is_bare, *_unwrapped(document.get("key")), *_unwrapped(document["value"]))
-        if (value := event.value) is not None:
-            (_read_envelope if _is_envelope(value, columns) else _read_flattened)(event, value)
+        if event.value is not None:
+            read = _read_envelope if _is_envelope(event.value, columns) else _read_flattened
+            read(event, event.value)
         return event
     except InvalidInputError as error:
         raise placed(error, records.place(index)) from None
-
-
-def parse_runs(records: Records, columns: Collection[str]) -> Iterator[Run]:
-    form: list[Any] = [None, None, False]
-
-    def form_of(event: Event) -> tuple[Any, ...]:
-        """What an event lacks cannot set it apart from the one before."""
-        if event.key is not None:
-            form[0] = event.key_schema
-        if event.value is not None:
-            form[1:] = event.value_schema, event.is_flattened
-        return tuple(form)
-
-    start = 0
-    parsed = (parse_event(records, index, columns) for index in range(len(records)))
-    for (key_schema, value_schema, is_flattened), grouped in groupby(parsed, form_of):
-        events = list(grouped)
-        try:
-            key, before, after = declarations(key_schema, value_schema, is_flattened)
-            run = Run(
-                np.array([event.op for event in events]),
-                _images([event.before for event in events], before),
-                _images([event.after for event in events], after),
-                _images([event.key for event in events], key),
-                np.array([event.lsn for event in events], np.int64),
-                is_flattened,
-            )
-        except InvalidInputError as error:
-            raise placed(error, records.place(start)) from None
-        yield run
-        start += len(events)
-
-
-def declarations(key_schema: Any, value_schema: Any, is_flattened: bool) -> tuple[Declared | None, ...]:
-    """Of the key, `before` and `after`."""
-    key, value = (None if schema is None else parse_schema(schema) for schema in (key_schema, value_schema))
-    return (key, value, value) if is_flattened else (key, member(value, "before"), member(value, "after"))
-
-
-def _images(images: Sequence[Image], declared: Declared | None) -> Images:
-    rows = [image or {} for image in images]
-    names = names_of(rows)
-    check_column_count(len(names))
-    present = np.array([image is not None for image in images], np.bool_)
-    return Images({name: [row.get(name) for row in rows] for name in names}, present, declared)
 
 
 def _parse_json(text: bytes) -> Any:
@@ -119,21 +209,22 @@ def _parse_key(text: bytes | None) -> Image:
 
 
 def _is_record(document: Any) -> bool:
-    """A primary key is neither null nor an object, so a flattened row with these names is never taken for one."""
+    """Whether a line is `{"key": …, "value": …}`.
+
+    A primary key is neither null nor an object, so a flattened row with these names is never taken for one.
+    """
     if not isinstance(document, dict) or "value" not in document or not document.keys() <= _RECORD_MEMBERS:
         return False
-    key = document.get("key")
-    value = document["value"]
-    return isinstance(key, dict | None) and isinstance(value, dict if "key" not in document else dict | None)
+    if "key" not in document:
+        return isinstance(document["value"], dict)
+    return isinstance(document["key"], dict | None) and isinstance(document["value"], dict | None)
 
 
 def _unwrapped(document: Any) -> tuple[Image, Any]:
+    """The payload of a key or a value, and its schema if it came with one."""
     schema = None
-    if (
-        isinstance(document, dict)
-        and document.keys() == _WRAPPER_MEMBERS
-        and isinstance(document["schema"], dict | None)
-    ):
+    is_wrapper = isinstance(document, dict) and document.keys() == {"schema", "payload"}
+    if is_wrapper and isinstance(document["schema"], dict | None):
         schema = document["schema"]
         document = document["payload"]
     if not isinstance(document, dict | None):
@@ -147,27 +238,28 @@ def _is_envelope(value: dict[str, Any], columns: Collection[str]) -> bool:
 
 
 def _read_envelope(event: Event, value: dict[str, Any]) -> None:
-    event.op = _checked(value["op"])
+    event.op = _checked_op(value["op"])
     event.before = value.get("before")
     event.after = value.get("after")
     if not isinstance(event.before, dict | None) or not isinstance(event.after, dict | None):
         raise UnsupportedError("before and after must be objects; MongoDB's events need ExtractNewDocumentState first")
-    source = value.get("source")
-    if isinstance(source, dict) and type(lsn := source.get("lsn")) is int and 0 <= lsn < 2**63:
+    lsn = value["source"].get("lsn") if isinstance(value.get("source"), dict) else None
+    if type(lsn) is int and 0 <= lsn < 2**63:
         event.lsn = lsn
 
 
 def _read_flattened(event: Event, value: dict[str, Any]) -> None:
-    event.is_flattened = True
-    op = value.get("__op")
     deleted = value.get("__deleted")
     if deleted not in (None, "true", "false", True, False):
         raise InvalidInputError(f"__deleted is {show(deleted)}, which is neither true nor false")
-    event.op = DELETE if deleted in ("true", True) else ROW if op is None else _checked(op)
-    event.before, event.after = (value, None) if event.op == DELETE else (None, value)
+    op = DELETE if deleted in ("true", True) else value.get("__op")
+    event.op = ROW if op is None else _checked_op(op)
+    event.is_flattened = True
+    event.before = value if op == DELETE else None
+    event.after = None if op == DELETE else value
 
 
-def _checked(op: Any) -> str:
+def _checked_op(op: Any) -> str:
     if op not in OPS:
         raise UnsupportedError(f"the op {show(op)} is none of {', '.join(OPS)}")
     return str(op)

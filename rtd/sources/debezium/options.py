@@ -17,12 +17,12 @@ _SWITCHES = ("ignore-unknown", "ignore-truncates")
 
 @dataclass(frozen=True)
 class EventOptions:
-    """None means: take it from the event's schema, and refuse a value that is ambiguous without one."""
+    """What is None is taken from the event's schema, and without one an ambiguous value is refused."""
 
     decimal_mode: str | None = None
     binary_mode: str | None = None
     time_unit: str | None = None
-    """Such as `us`, or `us,born=ms` if one column differs."""
+    """A unit such as `us`, or `us,born=ms` if one column differs."""
     time_zone: str | None = None
     placeholder: str = "__debezium_unavailable_value"
     ignore_unknown: bool = False
@@ -36,7 +36,7 @@ class EventOptions:
             raise InvalidInputError(f"time-unit takes ms, us or ns, as in us,born=ms, but got {show(self.time_unit)}")
         if not self.placeholder:
             raise InvalidInputError("placeholder cannot be empty")
-        ReadOptions(time_zone=self.time_zone)
+        ReadOptions(time_zone=self.time_zone)  # This checks the zone's name.
 
     @cached_property
     def units(self) -> dict[str, str]:

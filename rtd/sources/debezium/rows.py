@@ -11,29 +11,31 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from rtd.codecs.casting.faults import BadValueError, Place, show
-from rtd.codecs.casting.names import NameMatchError, match_names
+from rtd.codecs.casting.names import NameMatchError, UnknownNameError, match_names
+from rtd.codecs.casting.spelling import Spelling
 from rtd.errors import InvalidInputError
 from rtd.format.kinds import KIND_COLUMN, KIND_SPELLINGS, RowKind
 from rtd.format.schema import TableSchema
 from rtd.rows.order import Indices, Mask
-from rtd.sources.debezium.connect import member
+from rtd.sources.debezium.events import DELETE, NO_LSN, ROW, TOMBSTONE, UPDATE, Images, Run
 from rtd.sources.debezium.options import EventOptions
-from rtd.sources.debezium.placeholders import without_placeholders
-from rtd.sources.debezium.runs import CREATE, DELETE, NO_LSN, READ, ROW, TOMBSTONE, UPDATE, Images, Run
-from rtd.sources.debezium.values import ColumnDecoder
+from rtd.sources.debezium.schemas import member
+from rtd.sources.debezium.values import ColumnDecoder, without_placeholders
 
 
 @dataclass(frozen=True)
 class EventRows:
+    """Decoded events, which can be written once their placeholders are filled in."""
+
     rows: pa.RecordBatch
     """The table's columns, and then `_kind`."""
     unchanged: Mapping[str, Mask]
     """The cells that held a placeholder, and now hold null."""
     events: Indices
-    """The event that each row came from."""
+    """The number of the event that each row came from."""
     lsns: NDArray[np.int64]
     place: Place
-    """Names an event."""
+    """Names an event by its number."""
 
     def place_of_row(self, row: int) -> str:
         return self.place(int(self.events[row]))
@@ -43,12 +45,12 @@ class EventRows:
 
     @classmethod
     def joined(cls, parts: Sequence[Self], schema: TableSchema, place: Place) -> Self:
-        """In the order of their events. Of one event's rows, those of an earlier part come first."""
+        """Join the parts in the order of their events. Of one event's rows, those of an earlier part come first."""
         if not parts:
             nothing = pa.RecordBatch.from_pylist([], _layout(schema))
             return cls(nothing, {}, np.zeros(0, np.intp), np.zeros(0, np.int64), place)
         if len(parts) == 1:
-            return replace(parts[0], place=place)
+            return parts[0]
         events = np.concatenate([part.events for part in parts])
         order = np.argsort(events, kind="stable")
         unchanged = {
@@ -74,6 +76,7 @@ class EventRows:
         keys = self.rows.select(key)
         origins = np.arange(self.rows.num_rows)
         is_delete = np.asarray(pc.equal(self.rows[KIND_COLUMN], KIND_SPELLINGS[RowKind.DELETE]))
+        # An event without a log position gets a negative number of its own.
         changes = np.where(self.lsns == NO_LSN, -2 - self.events, self.lsns)
         deletes = dict(zip(changes[is_delete].tolist(), np.flatnonzero(is_delete).tolist(), strict=True))
         moved = np.flatnonzero(np.logical_or.reduce(list(self.unchanged.values())) & np.isin(changes, list(deletes)))
@@ -88,25 +91,28 @@ class EventRows:
 
 
 class RunReader:
-    """`start` is the number of the run's first event, as `place` counts them."""
+    """Works out the rows of one run. `start` is the number of the run's first event, as `place` counts them."""
 
-    def __init__(self, run: Run, schema: TableSchema, options: EventOptions, start: int, place: Place) -> None:
+    def __init__(
+        self, run: Run, schema: TableSchema, options: EventOptions, spelling: Spelling, start: int, place: Place
+    ) -> None:
         self._run = run
         self._schema = schema
         self._options = options
+        self._spelling = spelling
         self._start = start
         self._place = place
         self._before = self._named(run.before)
         self._after = self._named(run.after)
         self._key = self._named(run.key, ignore_unknown=True)
-        # The two converters are set apart, and often only the value's sends schemas.
+        # Keys and values have separate converters, and often only the values' converter sends schemas.
         if run.key.declared is None:
             self._key = replace(self._key, declared=self._after.declared)
 
     def read(self) -> EventRows:
         ops = self._run.ops
         key = self._schema.primary_keys
-        is_upsert = np.isin(ops, (CREATE, READ, UPDATE, ROW))
+        is_upsert = np.isin(ops, ("c", "r", UPDATE, ROW))
         is_delete = np.isin(ops, (DELETE, TOMBSTONE))
         self._refuse(is_upsert & ~self._after.present, "the event has no row in after")
         if not key:
@@ -124,7 +130,7 @@ class RunReader:
             f"the delete does not say which row: its before image or JSON key must have {', '.join(key)}",
         )
         upserts = self._rows(self._after, is_upsert, list(self._schema.by_name), RowKind.INSERT)
-        deleted = (is_delete & has_before) | self._moved((ops == UPDATE) & has_before, upserts)
+        deleted = (is_delete & has_before) | self._key_changes((ops == UPDATE) & has_before, upserts)
         needed = [*key, *self._schema.options.sequence_fields]
         parts = [
             self._rows(self._before, deleted, needed, RowKind.DELETE),
@@ -133,8 +139,8 @@ class RunReader:
         ]
         return EventRows.joined([part for part in parts if part], self._schema, self._place)
 
-    def _moved(self, updates: Mask, upserts: EventRows | None) -> Mask:
-        """The updates that change the key."""
+    def _key_changes(self, updates: Mask, upserts: EventRows | None) -> Mask:
+        """Which of the updates change the key."""
         moved = np.zeros_like(updates)
         key = self._schema.primary_keys
         if upserts and (old := self._rows(self._before, updates, key, RowKind.UPDATE_BEFORE)):
@@ -143,7 +149,9 @@ class RunReader:
         return moved
 
     def _rows(self, images: Images, chosen: Mask, names: Sequence[str], kind: RowKind) -> EventRows | None:
-        if not len(events := np.flatnonzero(chosen)):
+        """A row for each chosen event, if there is any. Only the columns in `names` are read, and the rest are null."""
+        events = np.flatnonzero(chosen)
+        if not len(events):
             return None
         columns = []
         unchanged = {}
@@ -154,9 +162,8 @@ class RunReader:
             try:
                 if name in names and name in images.columns:
                     values, marks = without_placeholders(images.take(name, events), self._options.placeholder)
-                    column = ColumnDecoder(self._options, name).decode(
-                        values, field.type, member(images.declared, name)
-                    )
+                    decoder = ColumnDecoder(self._options, self._spelling, name)
+                    column = decoder.decode(values, field.type, member(images.declared, name))
                 if name in names and column.null_count:
                     self._check_nulls(name, np.asarray(column.is_null()), marks, kind)
             except BadValueError as fault:
@@ -175,22 +182,25 @@ class RunReader:
             problem = "null or missing, but it is part of the primary key"
         elif kind is RowKind.DELETE:
             problem = "a delete needs it, since sequence.field orders rows by it (set tombstones.on.delete=false)"
-        elif schema.by_name[name].type.nullable or not (is_null := is_null & ~is_unchanged).any():
+        elif schema.by_name[name].type.nullable:
             return
         else:
             problem = "null or missing, but it is NOT NULL"
-        raise BadValueError(int(is_null.argmax()), problem)
+            is_null = is_null & ~is_unchanged
+        if is_null.any():
+            raise BadValueError(int(is_null.argmax()), problem)
 
     def _named(self, images: Images, *, ignore_unknown: bool = False) -> Images:
-        """Under the table's names. Flattening adds fields that start with `__`, which only a column asks for."""
+        """The images under the table's names. The `__` fields that flattening adds count only if they are columns."""
         known = self._schema.by_name
         is_flattened = self._run.is_flattened
         names = [name for name in images.columns if name in known or not (is_flattened and name.startswith("__"))]
         try:
             positions = match_names(names, known, ignore_unknown=ignore_unknown or self._options.ignore_unknown)
         except NameMatchError as error:
+            # Blame the first event that has a value there, or else the first that has such an image.
             event = (images.has(error.name) + 2 * images.present).argmax()
-            hint = " (add it to the table, or set ignore-unknown)" if "there is no" in str(error) else ""
+            hint = " (add it to the table, or set ignore-unknown)" if isinstance(error, UnknownNameError) else ""
             raise InvalidInputError(f"{self._at(event)}: {error}{hint}") from None
         if not positions and not ignore_unknown:
             self._refuse(images.present, f"none of the table's columns is among {show(list(images.columns))}")

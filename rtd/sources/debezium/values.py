@@ -1,49 +1,60 @@
 """One column's values, from Debezium's encodings to the table's type."""
 
+import base64
+import binascii
+import hashlib
+import json
+import uuid
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from numpy.typing import NDArray
 
 from rtd.codecs.casting.arrays import cast_array
 from rtd.codecs.casting.faults import BadValueError, bad_value, cast_or_refuse, refuse_where, show
 from rtd.codecs.casting.names import NameMatchError, match_names
 from rtd.codecs.casting.nesting import build_lists, build_maps, build_rows
 from rtd.codecs.casting.objects import cast_objects, first_with, names_of
-from rtd.codecs.casting.spelling import Spelling
+from rtd.codecs.casting.spelling import Spelling, text_bytes
 from rtd.format.types import BINARIES, FLOATS, INTEGERS, TEXTS, TICKS_PER_SECOND, TIMESTAMPS, DataType
-from rtd.sources.debezium.binaries import BASE64, HEX, from_base64, from_hex, matches, unscaled_decimals
-from rtd.sources.debezium.connect import DECIMAL, TICKS, VARIABLE_DECIMAL, WALL_CLOCK_TEXTS, Declared, member
+from rtd.rows.order import Indices, Mask
+from rtd.sources.debezium.events import Values
 from rtd.sources.debezium.options import EventOptions
-from rtd.sources.debezium.runs import Values
+from rtd.sources.debezium.schemas import DECIMAL, TICKS, VARIABLE_DECIMAL, WALL_CLOCK_TEXTS, Declared, member
 
-Piece = tuple[NDArray[np.intp], Callable[[], pa.Array]]
+_Piece = tuple[Indices, Callable[[], pa.Array]]
 """Some of a column's rows, and how to decode them."""
 
 _NUMBERS = (*INTEGERS, *FLOATS, "DECIMAL")
 _TEMPORAL = ("DATE", "TIME", *TIMESTAMPS)
+_BASE64 = r"^([A-Za-z0-9+/]{4})*([A-Za-z0-9+/]{2}==|[A-Za-z0-9+/]{3}=)?$"
+_HEX = r"^([0-9a-f]{2})*$"
 _DIGITS = r"^-?([0-9]+(\.[0-9]+)?|Infinity)$"
 _WITH_SCHEMA = "or send the schema (schemas.enable=true)"
-_VARIABLE = DataType("INT", False), DataType("STRING", False)
+# These describe Arrow's widest decimal.
+_DECIMAL_BYTES = 32
+_DECIMAL_DIGITS_MAX = 76
 
 
 @dataclass(frozen=True)
 class ColumnDecoder:
+    """Undoes Debezium's encodings, and leaves the rest to the casts that all input goes through."""
+
     options: EventOptions
+    spelling: Spelling
     column: str
 
     def decode(self, values: Values, kind: DataType, declared: Declared | None) -> pa.Array:
-        """The values as `kind`, or a BadValueError."""
+        """The values as `kind`, or a BadValueError. Parsed JSON may mix several forms, and each is decoded apart."""
         if not kind.is_nested and not _is_encoded(kind, declared):
             return self._cast(values, kind)
         if not isinstance(values, list):
             rows = np.flatnonzero(values.is_valid())
-            pieces = [(rows, partial(self._decode_alike, values.drop_null(), kind, declared))]
+            pieces = [(rows, partial(self._decode_array, values.drop_null(), kind, declared))]
         else:
             forms: dict[type, list[int]] = {}
             for index, value in enumerate(values):
@@ -56,29 +67,27 @@ class ColumnDecoder:
         return _assembled(pieces, len(values), kind)
 
     def _cast(self, values: Values, kind: DataType) -> pa.Array:
-        spelling = Spelling(decimal=".", time_zone=self.options.time_zone)
+        spelling = replace(self.spelling)  # A cast may settle what the spelling leaves open.
         return cast_objects(values, kind, spelling) if isinstance(values, list) else cast_array(values, kind, spelling)
 
     def _decode_parsed(self, values: list[Any], kind: DataType, declared: Declared | None) -> pa.Array:
-        """Parsed JSON of one Python type."""
+        """Decode parsed JSON values that all have one Python type."""
         form = type(values[0])
         if kind.is_nested:
             return self._decode_containers(values, kind, declared)
         if form is dict and (kind.root == "DECIMAL" or (declared and declared.name == VARIABLE_DECIMAL)):
-            scales, texts = (
-                cast_objects([value.get(name) for value in values], part, Spelling())
-                for name, part in zip(("scale", "value"), _VARIABLE, strict=True)
-            )
+            scales = cast_objects([value.get("scale") for value in values], DataType("INT"), Spelling())
+            texts = cast_objects([value.get("value") for value in values], DataType("STRING"), Spelling())
             return self._decode_variable(scales, texts, kind)
         if form is dict and kind.root in _TEMPORAL:
             raise BadValueError(0, f"{show(values[0])} is from time.precision.mode=structured, which is not supported")
         if form is str or (form is int and _counts_time(kind, declared)):
             plain = cast_objects(values, DataType("STRING" if form is str else "BIGINT"), Spelling())
-            return self._decode_alike(plain, kind, declared)
+            return self._decode_array(plain, kind, declared)
         return self._cast(values, kind)
 
-    def _decode_alike(self, values: pa.Array, kind: DataType, declared: Declared | None) -> pa.Array:
-        """An Arrow array without nulls."""
+    def _decode_array(self, values: pa.Array, kind: DataType, declared: Declared | None) -> pa.Array:
+        """Decode an Arrow array that has no nulls."""
         name = declared.name if declared else ""
         if pa.types.is_list(values.type) and kind.root == "ARRAY":
             elements = values.flatten(), member(declared, "items")
@@ -86,37 +95,39 @@ class ColumnDecoder:
         if pa.types.is_struct(values.type) and sorted(values.type.names) == ["scale", "value"]:
             return self._decode_variable(values.field("scale"), values.field("value"), kind)
         if pa.types.is_integer(values.type) and _counts_time(kind, declared):
-            return self._exactly(self._moments(values, kind, declared), kind)
+            return self._cast_decoded(self._moments(values, kind, declared), kind)
         if not pa.types.is_string(values.type) or kind.is_nested:
             return self._cast(values, kind)
         if kind.root in BINARIES:
             return self._cast(self._bytes(values, declared), kind)
         if declared and name == DECIMAL:
-            return self._exactly(unscaled_decimals(values, declared.scale), kind)
+            return self._cast_decoded(unscaled_decimals(values, declared.scale), kind)
         if kind.root in _NUMBERS and not declared:
             return self._decode_number_texts(values, kind)
         if kind.root in ("DATE", "TIME") or name in WALL_CLOCK_TEXTS:
             values = pc.replace_substring_regex(values, "Z$", "")
         return self._cast(values, kind)
 
-    def _exactly(self, values: pa.Array, kind: DataType) -> pa.Array:
+    def _cast_decoded(self, values: pa.Array, kind: DataType) -> pa.Array:
+        """A column of text gets a decoded number or time as it would be printed."""
         return self._cast(values.cast(pa.string()) if kind.root in TEXTS else values, kind)
 
     def _decode_variable(self, scales: pa.Array, texts: pa.Array, kind: DataType) -> pa.Array:
+        """Decode decimals that each bring their own scale."""
         if not pa.types.is_integer(scales.type) or texts.type != pa.string() or scales.null_count + texts.null_count:
             index = int(np.asarray(pc.or_(scales.is_null(), texts.is_null())).argmax())
             raise BadValueError(index, 'a decimal that is an object needs a "scale" and a base64 "value"')
 
-        def piece(scale: int) -> Piece:
+        def piece(scale: int) -> _Piece:
             rows = np.flatnonzero(scales.to_numpy() == scale)
-            return rows, lambda: self._exactly(unscaled_decimals(texts.take(rows), scale), kind)
+            return rows, lambda: self._cast_decoded(unscaled_decimals(texts.take(rows), scale), kind)
 
         return _assembled(map(piece, scales.unique().to_pylist()), len(texts), kind)
 
     def _decode_number_texts(self, texts: pa.Array, kind: DataType) -> pa.Array:
         """Without a schema, text may be digits or the bytes of an unscaled number."""
         mode = self.options.decimal_mode
-        is_base64 = matches(texts, BASE64)
+        is_base64 = pc.match_substring_regex(texts, _BASE64)
         if mode == "string":
             return self._cast(texts, kind)
         if kind.root != "DECIMAL":
@@ -131,9 +142,9 @@ class ColumnDecoder:
                 "is valid both as base64 and as digits; "
                 f"set decimal-mode to the connector's decimal.handling.mode, precise or string, {_WITH_SCHEMA}"
             )
-            refuse_where(texts, pc.and_(is_base64, matches(texts, _DIGITS)), problem)
+            refuse_where(texts, pc.and_(is_base64, pc.match_substring_regex(texts, _DIGITS)), problem)
         encoded = np.asarray(is_base64) | (mode == "precise")
-        pieces: list[Piece] = [
+        pieces: list[_Piece] = [
             (np.flatnonzero(encoded), lambda: self._cast(unscaled_decimals(texts.filter(encoded), kind.scale), kind)),
             (np.flatnonzero(~encoded), lambda: self._cast(texts.filter(~encoded), kind)),
         ]
@@ -143,25 +154,22 @@ class ColumnDecoder:
         mode = "base64" if declared and declared.type == "bytes" else self.options.binary_mode
         if mode is None:
             problem = "may be hex or base64; set binary-mode to the connector's binary.handling.mode: base64 or hex"
-            refuse_where(texts, pc.and_(matches(texts, HEX), pc.not_equal(texts, "")), problem)
+            refuse_where(texts, pc.and_(pc.match_substring_regex(texts, _HEX), pc.not_equal(texts, "")), problem)
         if mode == "base64-url-safe":
             texts = pc.replace_substring(pc.replace_substring(texts, "-", "+"), "_", "/")
-        return from_hex(texts) if mode == "hex" else from_base64(texts)
+        return _from_hex(texts) if mode == "hex" else from_base64(texts)
 
     def _moments(self, ticks: pa.Array, kind: DataType, declared: Declared | None) -> pa.Array:
+        """Dates, times or timestamps from counts. A unit that the schema gives wins over the user's."""
+        root = kind.root
+        unit = self.options.units.get(self.column) or self.options.units.get("")
         if declared and declared.name in TICKS:
             root, unit = TICKS[declared.name]
-        elif kind.root == "DATE":
-            root = "DATE"
-            unit = "days"
-        else:
-            root = kind.root
-            unit = self.options.units.get(self.column) or self.options.units.get("", "")
+        if root == "DATE":
+            return cast_or_refuse(ticks, pa.int32(), "is outside the years 1 to 9999").view(pa.date32())
         if not unit:
             advice = "set time-unit to ms, us or ns" + ("" if declared else f", {_WITH_SCHEMA}")
             raise bad_value(ticks, 0, f"may count milliseconds, microseconds or nanoseconds; {advice}")
-        if root == "DATE":
-            return cast_or_refuse(ticks, pa.int32(), "is outside the years 1 to 9999").view(pa.date32())
         if root != "TIME":
             if unit == "ns":
                 refuse_where(ticks, pc.is_in(ticks, pa.array([2**63 - 1, -(2**63)])), "stands for infinity")
@@ -198,18 +206,19 @@ class ColumnDecoder:
 
 
 def _is_encoded(kind: DataType, declared: Declared | None) -> bool:
+    """Whether values for a column of this type may need more than a cast."""
     if kind.root in TEXTS:
         return declared is not None and (declared.name in TICKS or declared.name in (DECIMAL, VARIABLE_DECIMAL))
     return kind.root != "BOOLEAN"
 
 
 def _counts_time(kind: DataType, declared: Declared | None) -> bool:
-    """A column of numbers keeps the count as it is."""
+    """Whether integers are to be read as times. A column of numbers keeps the count as it is."""
     return kind.root in _TEMPORAL or (kind.root in TEXTS and declared is not None and declared.name in TICKS)
 
 
-def _assembled(pieces: Iterable[Piece], count: int, kind: DataType) -> pa.Array:
-    """The pieces in their places, and null in the rest."""
+def _assembled(pieces: Iterable[_Piece], count: int, kind: DataType) -> pa.Array:
+    """A column of `count` values, with the pieces in their places and null in the rest."""
     arrays = [pa.nulls(1, kind.arrow)]
     picks = np.zeros(count, np.intp)
     end = 1
@@ -223,5 +232,75 @@ def _assembled(pieces: Iterable[Piece], count: int, kind: DataType) -> pa.Array:
         if len(rows) == count:
             return array
         arrays.append(array)
-        picks[rows] = np.arange(end, end := end + len(rows))
+        picks[rows] = np.arange(end, end + len(rows))
+        end += len(rows)
     return pa.concat_arrays(arrays).take(picks)
+
+
+def from_base64(texts: pa.Array) -> pa.Array:
+    """Decode a column without nulls in one call: with each `=` read as zero bits, all of it is one valid text."""
+    refuse_where(texts, pc.invert(pc.match_substring_regex(texts, _BASE64)), "is not base64")
+    padded = np.frombuffer(binascii.a2b_base64(text_bytes(texts).to_pybytes().replace(b"=", b"A")), np.uint8)
+    sizes = pc.binary_length(texts).to_numpy() // 4 * 3
+    once = np.asarray(pc.ends_with(texts, "="))
+    twice = np.asarray(pc.ends_with(texts, "=="))
+    ends = np.cumsum(sizes)
+    return _binaries(np.delete(padded, np.concatenate((ends[once] - 1, ends[twice] - 2))), sizes - once - twice)
+
+
+def _from_hex(texts: pa.Array) -> pa.Array:
+    refuse_where(texts, pc.invert(pc.match_substring_regex(texts, f"(?i){_HEX}")), "is not hex")
+    return _binaries(binascii.a2b_hex(text_bytes(texts).to_pybytes()), pc.binary_length(texts).to_numpy() // 2)
+
+
+def unscaled_decimals(texts: pa.Array, scale: int) -> pa.Array:
+    """Decode a column without nulls, of base64 of big-endian two's complement, as Java's BigInteger gives it."""
+    if abs(scale) > _DECIMAL_DIGITS_MAX:
+        raise BadValueError(0, f"a scale of {scale} is beyond any DECIMAL")
+    numbers = from_base64(texts)
+    sizes = pc.binary_length(numbers).to_numpy()
+    if (unfit := (sizes == 0) | (sizes >= _DECIMAL_BYTES)).any():
+        raise bad_value(texts, int(unfit.argmax()), "is empty, or has too many digits for a DECIMAL")
+    data = np.frombuffer(text_bytes(numbers), np.uint8)
+    ends = np.cumsum(sizes)
+    # Each number starts out as its sign in every byte. Its own bytes then go in, the least significant first.
+    words = np.repeat(np.where(data[ends - sizes] > 127, 255, 0).astype(np.uint8), _DECIMAL_BYTES)
+    words[np.repeat(np.arange(len(sizes)) * _DECIMAL_BYTES + ends - 1, sizes) - np.arange(len(data))] = data
+    return pa.Array.from_buffers(pa.decimal256(_DECIMAL_DIGITS_MAX, scale), len(sizes), [None, pa.py_buffer(words)])
+
+
+def _binaries(data: object, sizes: np.ndarray) -> pa.Array:
+    offsets = np.concatenate(([0], np.cumsum(sizes))).astype(np.int32)
+    return pa.Array.from_buffers(pa.binary(), len(sizes), [None, pa.py_buffer(offsets), pa.py_buffer(data)])
+
+
+def without_placeholders(values: Values, placeholder: str) -> tuple[Values, Mask]:
+    """The values with null for each placeholder, and where those were.
+
+    Debezium sends one for a large value that an update left alone, and that PostgreSQL therefore did not log.
+    """
+    texts, lists = _placeholder_forms(placeholder)
+    if isinstance(values, list):
+        forms = (*texts, *lists, {placeholder: placeholder})
+        marks = [value in forms for value in values]
+        return [None if mark else value for mark, value in zip(marks, values, strict=True)], np.array(marks, np.bool_)
+    found = np.zeros(len(values), np.bool_)
+    if pa.types.is_string(values.type):
+        found = np.asarray(pc.is_in(values, pa.array(texts)))
+    elif pa.types.is_list(values.type) and not pa.types.is_nested(values.type.value_type):
+        joined = pc.binary_join(values.cast(pa.list_(pa.string())), ",")
+        lengths = pc.list_value_length(values)
+        for form in lists:
+            same = pc.and_(pc.equal(joined, ",".join(map(str, form))), pc.equal(lengths, len(form)))
+            found |= np.asarray(same.fill_null(False))
+    return values.take(pa.array(np.arange(len(values)), mask=found)) if found.any() else values, found
+
+
+@lru_cache(maxsize=16)
+def _placeholder_forms(text: str) -> tuple[list[str], list[list[Any]]]:
+    """The placeholder as text, bytea and hstore, and then as arrays of text, bytea, integers and UUIDs."""
+    data = text.encode()
+    encoded = base64.b64encode(data).decode()
+    hstore = json.dumps({text: text}, separators=(",", ":"), ensure_ascii=False)
+    named = uuid.UUID(bytes=hashlib.md5(data, usedforsecurity=False).digest(), version=3)
+    return [text, encoded, hstore], [[text], [encoded], np.frombuffer(data, np.int8).tolist(), [str(named)]]

@@ -19,7 +19,7 @@ from rtd.sources.unchanged import NoEarlierRowError, fill_unchanged
 _locks: WeakValueDictionary[tuple[int, str], asyncio.Lock] = WeakValueDictionary()
 # The tables where another write came between a fill and its write. Each event is set when that write has ended.
 _overtaken: dict[tuple[int, str], asyncio.Event] = {}
-# The table answers a write without rows only if it has a position. A duplicate's is never stored.
+# A table answers a write without rows only if that has a position. A duplicate's position is never stored.
 _RECEIPT_ONLY = ("debezium-retry", "")
 
 
@@ -32,8 +32,8 @@ async def write_events(
     sequence: int | None = None,
     position: tuple[str, str] | None = None,
 ) -> WriteResult:
-    """One atomic write. A table takes one at a time, so that events never make each other read their rows again."""
-    async with _turn(engine, table):
+    """Write the events atomically. Such writes to a table take turns, so that none makes another's fill stale."""
+    async with _locked(engine, table):
         try:
             if not events.unchanged:
                 return await table.write(events.rows, producer=producer, sequence=sequence, position=position)
@@ -47,7 +47,7 @@ async def write_events(
 
 
 @asynccontextmanager
-async def _turn(engine: Engine, table: Table) -> AsyncIterator[None]:
+async def _locked(engine: Engine, table: Table) -> AsyncIterator[None]:
     lock = _locks.setdefault((id(engine), table.name), asyncio.Lock())
     with anyio.move_on_after(engine.settings.write_wait_s) as waiting:
         await lock.acquire()
@@ -60,7 +60,7 @@ async def _turn(engine: Engine, table: Table) -> AsyncIterator[None]:
 
 
 async def give_way_to_events(engine: Engine, table: Table) -> None:
-    """For other writers to call first, so that a steady flow of their writes cannot keep events out for ever."""
+    """Other writers call this first, so that a steady flow of their writes cannot keep events out for ever."""
     if (done := _overtaken.get((id(engine), table.name))) is not None:
         await done.wait()
 
@@ -75,8 +75,9 @@ async def _fill_and_write(
 ) -> WriteResult:
     """The write counts only if no other has landed since the rows were read. Otherwise they are read again."""
     write = partial(table.write, producer=producer, sequence=sequence)
-    if await _is_retry(table, producer, sequence):
-        # The rows that filled the original may be gone by now.
+    latest = None if producer is None else await table.progress(producer)
+    if latest is not None and sequence is not None and sequence <= latest:
+        # This is a retry, and the rows that filled the original may be gone by now.
         return await write(events.rows.slice(0, 0), position=_RECEIPT_ONLY)
     old_keys = await engine.runtime.compute(partial(events.old_keys, table.schema.primary_keys), events.rows.nbytes)
     backoff = Backoff(RetryPolicy(0.001, 0.1, engine.settings.write_wait_s), engine.runtime.random)
@@ -98,10 +99,3 @@ async def _fill_and_write(
     finally:
         if (done := _overtaken.pop((id(engine), table.name), None)) is not None:
             done.set()
-
-
-async def _is_retry(table: Table, producer: str | None, sequence: int | None) -> bool:
-    if producer is None or sequence is None:
-        return False
-    latest = await table.progress(producer)
-    return latest is not None and sequence <= latest

@@ -1,5 +1,4 @@
-"""Topics of Debezium events or plain JSON, read with librdkafka."""
+"""Topics of Debezium events or plain JSON, read with librdkafka.
 
-from rtd.sources.kafka.source import KafkaSource
-
-__all__ = ["KafkaSource"]
+`source` polls a `consumer`, and hands each topic's records to `writing`, which stores them with their `positions`.
+"""

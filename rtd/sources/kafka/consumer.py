@@ -1,6 +1,7 @@
 """librdkafka's consumer, with rtd's errors. Every call blocks, so callers put them in a thread, one at a time."""
 
 import time
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -9,7 +10,7 @@ from confluent_kafka import Consumer as Driver
 from confluent_kafka import KafkaError, KafkaException, TopicPartition
 
 from rtd.errors import InvalidInputError, UnavailableError
-from rtd.sources.kafka.positions import Extent, Record
+from rtd.sources.kafka.positions import Extent, TopicRecord
 from rtd.sources.kafka.settings import KafkaSettings
 from rtd.units import KIB
 
@@ -24,19 +25,23 @@ _BATCH_RECORDS_MAX = 16_384
 class Fetched:
     """What one poll brought of one topic."""
 
-    records: list[Record] = field(default_factory=list)
+    records: list[TopicRecord] = field(default_factory=list)
     ends: dict[int, int] = field(default_factory=dict)
-    """For the partitions that were read to their end, its offset."""
+    """The end offset of each partition that was read to its end."""
 
 
 class Consumer:
-    """It joins no group and commits nothing: positions are stored with the rows."""
+    """It joins no group and commits nothing, since positions are stored with the rows.
+
+    The driver reports faults to `_note`, and only from within a call, so the state needs no lock.
+    """
 
     def __init__(self, name: str, settings: KafkaSettings, batch_bytes: int) -> None:
         self._settings = settings
         self._batch_bytes = batch_bytes
         self._cause = ""
-        self._was_reached = self._is_cut_off = False
+        self._was_reached = False
+        self._is_cut_off = False
         properties = {
             "client.id": f"rtd-{name}",
             "group.id": f"rtd-{name}",
@@ -52,19 +57,19 @@ class Consumer:
             "message.max.bytes": batch_bytes,
             "fetch.queue.backoff.ms": 10,
             "fetch.wait.max.ms": 100,
-            "log_level": 0,  # Its faults reach `_note` as well.
+            "log_level": 0,  # Whatever the driver would log as a fault also reaches `_note`.
             "error_cb": self._note,
         }
         try:
             self._driver = Driver(properties)
         except KafkaException as error:
-            raise InvalidInputError(f"properties: {self._hidden(error.args[0].str())}") from None
+            raise InvalidInputError(f"properties: {settings.redact(error.args[0].str())}") from None
 
     def close(self) -> None:
         self._driver.close()
 
     def partitions(self, topic: str) -> list[int]:
-        """Empty if there is no such topic."""
+        """The numbers of a topic's partitions. There are none if the topic does not exist."""
         with self._translated():
             found = self._driver.list_topics(topic, timeout=TIMEOUT_S).topics[topic]
         if found.error and found.error.code() != KafkaError.UNKNOWN_TOPIC_OR_PART:
@@ -84,7 +89,7 @@ class Consumer:
         return {number: Extent(*pair) for number, pair in zip(numbers, offsets, strict=True)}
 
     def backlog(self, offsets: Mapping[str, Mapping[int, int]]) -> int | None:
-        """As of the last fetch, and None before the first. This one does not block."""
+        """The number of unread records as of the last fetch, or None before the first. This call does not block."""
         with self._translated():
             spans = [
                 (offset, self._driver.get_watermark_offsets(TopicPartition(topic, number), cached=True)[1])
@@ -97,16 +102,16 @@ class Consumer:
         with self._translated():
             self._driver.assign([TopicPartition(topic, *at) for topic in offsets for at in offsets[topic].items()])
 
-    def first_records(self, topic: str, offsets: Mapping[int, int]) -> list[Record]:
-        """Of each partition, the first at or after its offset, if there is one."""
-        firsts: list[Record] = []
+    def first_records(self, topic: str, offsets: Mapping[int, int]) -> list[TopicRecord]:
+        """Each partition's first record at or after its offset, if there is one."""
+        firsts: list[TopicRecord] = []
         waiting = set(offsets)
         deadline = time.monotonic() + _PROBE_S
         self.assign({topic: offsets})
         while waiting:
             if time.monotonic() > deadline:
                 raise self._unavailable(f"topic {topic}, partition {min(waiting)} gives no records")
-            fetched = self.poll().get(topic, Fetched())
+            fetched = self.poll()[topic]
             new = {record.partition: record for record in reversed(fetched.records) if record.partition in waiting}
             firsts += new.values()
             if done := waiting & {*new, *fetched.ends}:
@@ -117,8 +122,9 @@ class Consumer:
 
     def poll(self) -> dict[str, Fetched]:
         """What has arrived, up to a batch, after a short wait for the first record."""
-        fetched: dict[str, Fetched] = {}
-        count = size = 0
+        fetched: dict[str, Fetched] = defaultdict(Fetched)
+        count = 0
+        size = 0
         with self._translated():
             messages = self._driver.consume(1, _POLL_S)
             while messages:
@@ -126,14 +132,15 @@ class Consumer:
                     topic = str(message.topic())
                     partition = message.partition() or 0
                     offset = message.offset() or 0
-                    of_topic = fetched.get(topic) or fetched.setdefault(topic, Fetched())
                     if (error := message.error()) is None:
                         key = message.key()
                         value = message.value()
-                        of_topic.records.append(Record(partition, offset, message.timestamp()[1], key, value))
+                        fetched[topic].records.append(
+                            TopicRecord(partition, offset, message.timestamp()[1], key, value)
+                        )
                         size += len(key or b"") + len(value or b"")
                     elif error.code() == KafkaError._PARTITION_EOF:
-                        of_topic.ends[partition] = offset
+                        fetched[topic].ends[partition] = offset
                     else:
                         raise self._unavailable(f"topic {topic}, partition {partition}: {error.str()}")
                 count += len(messages)
@@ -156,14 +163,9 @@ class Consumer:
         try:
             yield
         except KafkaException as error:
-            self._driver.poll(0)  # Brings the cause of a timeout to `_note`. The consumer is not used again.
+            self._driver.poll(0)  # This brings the cause of a timeout to `_note`. The consumer is not used again.
             raise self._unavailable(error.args[0].str()) from None
 
     def _unavailable(self, problem: str) -> UnavailableError:
         cause = f" ({self._cause})" if self._cause else ""
-        return UnavailableError(self._hidden(f"Kafka at {self._settings.servers}: {problem}{cause}"))
-
-    def _hidden(self, text: str) -> str:
-        for secret in sorted(self._settings.secrets(), key=len, reverse=True):
-            text = text.replace(f'"{secret}"', "***") if len(secret) < 4 else text.replace(secret, "***")
-        return text
+        return UnavailableError(self._settings.redact(f"Kafka at {self._settings.servers}: {problem}{cause}"))

@@ -1,21 +1,19 @@
 """How far a topic has been read, and whether it is still the topic that was read."""
 
-import json
 import zlib
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
+
+import msgspec
 
 from rtd.errors import ConflictError, UnsupportedError
 
-_VERSION = 1
 
-
-class Record(NamedTuple):
+class TopicRecord(NamedTuple):
     partition: int
     offset: int
     time_ms: int
-    """Negative if it has none."""
+    """This is negative if the record has no time."""
     key: bytes | None
     value: bytes | None
 
@@ -25,7 +23,10 @@ class Record(NamedTuple):
 
 
 class Mark(NamedTuple):
-    """A place in one partition. The last record read tells the topic from a new one that has grown as long."""
+    """The next offset to read in one partition, and the offset and checksum of the last record read.
+
+    That record tells the topic from a new one that has grown as long.
+    """
 
     next: int
     last: int = -1
@@ -39,30 +40,31 @@ class Extent(NamedTuple):
     end: int
 
 
-@dataclass(frozen=True)
-class Position:
+class TopicPosition(msgspec.Struct, frozen=True, tag_field="version", tag=1):
+    """How far each partition has been read. It is stored as JSON with each write."""
+
     epoch: int
-    marks: Mapping[int, Mark]
+    marks: dict[int, Mark] = msgspec.field(name="partitions")
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        document = json.loads(text)
-        if document["version"] != _VERSION:
-            raise UnsupportedError(f"the stored position has version {document['version']}, which needs a newer rtd")
-        return cls(document["epoch"], {int(number): Mark(*mark) for number, mark in document["partitions"].items()})
+        try:
+            return msgspec.json.decode(text, type=cls)
+        except msgspec.DecodeError as error:
+            raise UnsupportedError(f"the stored position needs a newer rtd, or is not Kafka's: {error}") from None
 
     def to_text(self) -> str:
-        return json.dumps({"version": _VERSION, "epoch": self.epoch, "partitions": self.marks}, separators=(",", ":"))
+        return msgspec.json.encode(self).decode()
 
-    def after(self, records: Iterable[Record]) -> Self:
+    def after(self, records: Iterable[TopicRecord]) -> Self:
         lasts = {record.partition: record for record in records}
         moved = {number: Mark(last.offset + 1, last.offset, last.checksum) for number, last in lasts.items()}
-        return replace(self, marks={**self.marks, **moved})
+        return msgspec.structs.replace(self, marks=self.marks | moved)
 
     def reaching(self, ends: Mapping[int, int]) -> Self:
-        """Past the markers of transactions, which are never delivered, and would look lost once they expire."""
+        """Move past the markers of transactions, which are never delivered and would look lost once they expire."""
         moved = {n: self.marks[n]._replace(next=end) for n, end in ends.items() if end > self.marks[n].next}
-        return replace(self, marks={**self.marks, **moved})
+        return msgspec.structs.replace(self, marks=self.marks | moved)
 
     def checkable(self, extents: Mapping[int, Extent]) -> dict[int, int]:
         """The offsets of the last records read, where the topic still reaches them."""
@@ -71,15 +73,15 @@ class Position:
 
 
 def resume(
-    topic: str, stored: Position | None, epoch: int, extents: Mapping[int, Extent], found: Iterable[Record]
-) -> tuple[Position, str | None]:
+    topic: str, stored: TopicPosition | None, epoch: int, extents: Mapping[int, Extent], found: Iterable[TopicRecord]
+) -> tuple[TopicPosition, str | None]:
     """Where to go on, and the break in the topic that a raised epoch has accepted, if any.
 
     `found` has each partition's first record at or after its `checkable` offset.
     """
     starts = {number: Mark(extent.start) for number, extent in extents.items()}
     if stored is None:
-        return Position(epoch, starts), None
+        return TopicPosition(epoch, starts), None
     if epoch < stored.epoch:
         raise ConflictError(f"topic {topic} has been read with epoch = {stored.epoch}; the epoch cannot go back")
     marks = {number: stored.marks.get(number, Mark(0)) for number in extents}
@@ -97,10 +99,10 @@ def resume(
         marks = marks | lost
     if problem and epoch == stored.epoch:
         raise ConflictError(f"topic {topic} {problem}. To {remedy}, set epoch = {epoch + 1}")
-    return Position(epoch, marks), problem
+    return TopicPosition(epoch, marks), problem
 
 
-def _sign_of_restart(stored: Position, extents: Mapping[int, Extent], found: Iterable[Record]) -> str | None:
+def _sign_of_restart(stored: TopicPosition, extents: Mapping[int, Extent], found: Iterable[TopicRecord]) -> str | None:
     for number, mark in stored.marks.items():
         if number not in extents:
             return f"partition {number} is gone"

@@ -7,6 +7,7 @@ from typing import Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
+from rtd.codecs.decoding import ReadOptions
 from rtd.lake.catalog import full_name
 from rtd.sources.debezium import EventOptions
 from rtd.sources.source import SourceSettings
@@ -21,11 +22,14 @@ _DEBEZIUM_ONLY = {"decimal_mode", "binary_mode", "time_unit", "placeholder", "ig
 class KafkaSettings(SourceSettings):
     servers: str = Field(pattern=r"^[\w.:\[\]-]+(, ?[\w.:\[\]-]+)*$")
     topics: dict[str, str] = Field(min_length=1)
-    """Each topic's table."""
+    """The table of each topic."""
     format: Literal["debezium", "json"]
     dead_letter: str | None = None
     epoch: int = Field(0, ge=0, lt=2**31)
     properties: dict[str, str | bool | int] = Field({}, repr=False)
+
+    date_order: Literal["dmy", "mdy"] | None = None
+    decimal: Literal[".", ","] | None = None
 
     decimal_mode: str | None = None
     binary_mode: str | None = None
@@ -38,6 +42,17 @@ class KafkaSettings(SourceSettings):
     @property
     def event_options(self) -> EventOptions:
         return EventOptions(**{field.name: getattr(self, field.name) for field in fields(EventOptions)})
+
+    @property
+    def read_options(self) -> ReadOptions:
+        """How records of plain JSON are read."""
+        return ReadOptions(
+            decimal=self.decimal,
+            date_order=self.date_order,
+            time_zone=self.time_zone,
+            ignore_unknown=self.ignore_unknown,
+            settles=False,
+        )
 
     def secrets(self) -> Iterable[str]:
         return [str(value) for key, value in self.properties.items() if not _PUBLIC.fullmatch(key)]
@@ -69,9 +84,10 @@ class KafkaSettings(SourceSettings):
     def _check_together(self) -> Self:
         if self.dead_letter in self.topics.values():
             raise ValueError("dead_letter: must be a table of its own")
+        if self.decimal and self.format != "json":
+            raise ValueError('decimal: needs format = "json"')
         options = self.event_options
-        defaults = EventOptions()
         for key in sorted(_DEBEZIUM_ONLY) if self.format != "debezium" else ():
-            if getattr(options, key) != getattr(defaults, key):
+            if getattr(options, key) != getattr(EventOptions, key):
                 raise ValueError(f'{key}: needs format = "debezium"')
         return self

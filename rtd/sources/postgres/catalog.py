@@ -13,7 +13,7 @@ from rtd.sources.postgres.settings import TableName
 
 TEXT = DataType("STRING")
 _NUMERIC = 1700
-# By the types' fixed OIDs. Any other is kept as the text that PostgreSQL prints, which loses nothing.
+# Built-in types have fixed OIDs. A type that is not here is kept as PostgreSQL's text, which loses nothing.
 _TYPES = {
     16: DataType("BOOLEAN"),
     17: DataType("BYTES"),
@@ -28,6 +28,8 @@ _TYPES = {
     1184: DataType("TIMESTAMP_LTZ", precision=6),
 }
 
+# It is one query, so that all of the answer is of one moment. The functions alone see later changes: for a table that
+# has just been dropped they give null. Generated columns are left out, since pgoutput does not send them.
 _TABLE = """
     WITH RECURSIVE root AS (
         SELECT c.* FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
@@ -39,14 +41,25 @@ _TABLE = """
         WHERE tree.relkind = 'p'
     )
     SELECT root.oid, relkind, relreplident, parts.*, index.indimmediate,
-        has_table_privilege(root.oid, 'SELECT') AND has_schema_privilege(relnamespace, 'USAGE') AS is_readable,
+        (has_table_privilege(root.oid, 'SELECT') AND has_schema_privilege(relnamespace, 'USAGE')) IS NOT FALSE
+            AS is_readable,
         ARRAY(SELECT relid::oid FROM pg_partition_ancestors(root.oid) WHERE relid <> root.oid) AS ancestors,
         row_security_active(root.oid) AS is_filtered,
         ARRAY(
             SELECT attname::text FROM unnest(index.indkey) WITH ORDINALITY AS part(number, place)
             JOIN pg_attribute ON attrelid = root.oid AND attnum = number
             WHERE place <= index.indnkeyatts ORDER BY place
-        ) AS key
+        ) AS key,
+        ARRAY(
+            SELECT json_build_array(attname, atttypid::bigint, atttypmod, attndims,
+                atthasdef OR atthasmissing OR attnotnull OR typdefaultbin IS NOT NULL)
+            FROM pg_attribute JOIN pg_type t ON t.oid = atttypid
+            WHERE attrelid = root.oid AND attnum > 0 AND NOT attisdropped AND attgenerated = '' ORDER BY attnum
+        ) AS columns,
+        ARRAY(
+            SELECT pubname::text FROM pg_publication p JOIN pg_publication_rel ON prpubid = p.oid
+            WHERE prrelid = root.oid
+        ) AS publications
     FROM root
     LEFT JOIN pg_index index ON indrelid = root.oid
         AND CASE relreplident WHEN 'i' THEN indisreplident ELSE indisprimary END
@@ -60,13 +73,6 @@ _TABLE = """
         FROM tree JOIN pg_class c USING (oid) WHERE c.relkind <> 'p'
     ) parts
 """
-# pgoutput does not send generated columns.
-_COLUMNS = """
-    SELECT attname, atttypid, atttypmod, attndims,
-        atthasdef OR atthasmissing OR attnotnull OR typdefaultbin IS NOT NULL AS has_default
-    FROM pg_attribute JOIN pg_type t ON t.oid = atttypid
-    WHERE attrelid = %s AND attnum > 0 AND NOT attisdropped AND attgenerated = '' ORDER BY attnum
-"""
 _TYPE = """
     SELECT typbasetype, typtypmod,
         CASE WHEN typoutput = 'array_out'::regproc AND typdelim = ',' THEN typelem END AS item
@@ -74,12 +80,12 @@ _TYPE = """
 """
 
 
-class Column(NamedTuple):
+class UpstreamColumn(NamedTuple):
     name: str
     type_oid: int
     modifier: int
     dimensions: int = 0
-    """As declared. PostgreSQL does not enforce it."""
+    """The dimensions that an array was declared with, which PostgreSQL does not enforce."""
     has_default: bool = False
 
 
@@ -88,45 +94,54 @@ class UpstreamTable:
     name: TableName
     oid: int
     is_partitioned: bool
-    columns: tuple[Column, ...]
+    columns: tuple[UpstreamColumn, ...]
     key: tuple[str, ...]
     has_identity: bool
     """Without a replica identity, publishing updates and deletes would make them fail in PostgreSQL itself."""
     rows: int
-    """An estimate."""
+    """An estimate of the number of rows."""
     edits: int
-    """Rows updated or deleted, by the statistics."""
+    """How many rows were updated or deleted, according to the statistics."""
     files: int
-    """Changes when the table is rewritten."""
+    """A number that changes whenever the table is rewritten."""
     is_rewritten: bool
-    """Since this transaction's snapshot, in which it may therefore look empty."""
+    """Whether the table was rewritten after this transaction's snapshot, in which it may then look empty."""
     ancestors: tuple[int, ...]
     """The tables that it is a partition of."""
+    publications: tuple[str, ...]
 
     @property
     def sql(self) -> sql.Composed:
-        """Partitions belong to the table, and tables that inherit from it do not."""
+        """The table's name in a statement. It takes in partitions, and leaves out tables that inherit from it."""
         return sql.SQL("{}" if self.is_partitioned else "ONLY {}").format(sql.Identifier(*self.name))
 
 
 async def describe(connection: Connection, name: TableName) -> UpstreamTable:
-    """Raises, with the fix, unless the table can be mirrored."""
+    """Describe a table as it is now. If it cannot be mirrored, raise an error that gives the fix."""
     found = await query(connection, _TABLE, name)
     if not found:
         raise NotFoundError(f"PostgreSQL has no table {name}; spell it as the catalog does, with no quotes")
     table = found[0]
-    columns = tuple(Column(*column) for column in await query(connection, _COLUMNS, [table.oid]))
+    columns = tuple(UpstreamColumn(*column) for column in table.columns)
     _check(table, name, columns, connection.info.user)
-    is_partitioned = table.relkind == "p"
-    # A partition that is made later would lack REPLICA IDENTITY FULL.
-    has_identity = bool(table.key) or (table.relreplident == "f" and not is_partitioned)
-    figures = table.rows, table.edits, table.files, table.is_rewritten
     return UpstreamTable(
-        name, table.oid, is_partitioned, columns, tuple(table.key), has_identity, *figures, tuple(table.ancestors)
+        name=name,
+        oid=table.oid,
+        is_partitioned=table.relkind == "p",
+        columns=columns,
+        key=tuple(table.key),
+        # REPLICA IDENTITY FULL does not count for a partitioned table, since a later partition would lack it.
+        has_identity=bool(table.key) or (table.relreplident == "f" and table.relkind != "p"),
+        rows=table.rows,
+        edits=table.edits,
+        files=table.files,
+        is_rewritten=table.is_rewritten,
+        ancestors=tuple(table.ancestors),
+        publications=tuple(table.publications),
     )
 
 
-def _check(table: Any, name: TableName, columns: tuple[Column, ...], user: str) -> None:
+def _check(table: Any, name: TableName, columns: tuple[UpstreamColumn, ...], user: str) -> None:
     quoted, schema, role = (sql.Identifier(*parts).as_string() for parts in (name, [name.schema], [user]))
     if table.relkind not in "rp" or not table.is_logged:
         raise UnsupportedError(f"{name} is a view, or is unlogged or foreign, so PostgreSQL does not log its changes")
@@ -149,7 +164,7 @@ def _check(table: Any, name: TableName, columns: tuple[Column, ...], user: str) 
         )
 
 
-async def fields_of(connection: Connection, columns: Iterable[Column]) -> list[Field]:
+async def fields_of(connection: Connection, columns: Iterable[UpstreamColumn]) -> list[Field]:
     return [
         Field(-1, name, TEXT if dimensions > 1 else await _type_of(connection, oid, modifier))
         for name, oid, modifier, dimensions, _ in columns

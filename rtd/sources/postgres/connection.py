@@ -1,11 +1,15 @@
-"""Connections to PostgreSQL, and what their failures mean."""
+"""Connections to PostgreSQL, the COPY data that they carry, and what their failures mean."""
 
 import re
-from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from itertools import repeat, takewhile
+from operator import itemgetter
 from typing import Any, TypeAlias
 
+import anyio
 import psycopg
+from psycopg import errors, pq, sql
 from psycopg.rows import namedtuple_row
 
 from rtd.errors import ConflictError, InvalidInputError, RtdError, UnavailableError
@@ -28,15 +32,16 @@ _SESSION = """
     SELECT set_config(name, '0', false) FROM pg_settings WHERE name IN ('statement_timeout', 'lock_timeout',
         'transaction_timeout', 'idle_session_timeout', 'idle_in_transaction_session_timeout')
 """
-# By the start of the SQLSTATE: connections, rollbacks, resources, a slot or lock in use, and shutdowns.
+# The SQLSTATEs of passing faults start with these: connections, rollbacks, resources, a slot or lock in use, shutdowns.
 _PASSING = ("08", "40", "53000", "53100", "53200", "53300", "55006", "55P03", "57")
-# libpq gives no SQLSTATE for a failure to connect.
+# libpq gives no SQLSTATE for a failure to connect, so lasting ones are known by their text. Each has its fix.
 _REFUSALS = {
     r"password authentication failed|no password supplied": "correct the user or the password",
     r"pg_hba\.conf": "allow this user, database and host in pg_hba.conf",
     r"start walsender|start WAL sender": "as a superuser, run ALTER ROLE ... REPLICATION for this user",
     r'(database|role) ".*" does not exist': "correct the URL",
 }
+_WAIT_MAX_S = 1.0
 
 
 @asynccontextmanager
@@ -44,7 +49,7 @@ async def connect(settings: PostgresSettings, *, replication: bool = False) -> A
     """Any of the driver's errors within the block leaves it as an `RtdError`."""
     parameters: dict[str, Any] = _DEFAULTS | settings.parameters
     parameters |= {"client_encoding": "UTF8", "replication": "database" if replication else "false"}
-    with _translated():
+    try:
         # A replication connection takes simple queries alone: none prepared, and no parameters sent apart.
         connection = await psycopg.AsyncConnection.connect(
             autocommit=True,
@@ -58,21 +63,15 @@ async def connect(settings: PostgresSettings, *, replication: bool = False) -> A
             yield connection
         finally:
             await connection.close()
+    except psycopg.Error as error:
+        raise _translate(error) from None
 
 
 async def query(connection: Connection, text: Any, parameters: Any = None) -> list[Any]:
     return await (await connection.execute(text, parameters)).fetchall()
 
 
-@contextmanager
-def _translated() -> Iterator[None]:
-    try:
-        yield
-    except psycopg.Error as error:
-        raise _meaning(error) from None
-
-
-def _meaning(error: psycopg.Error) -> RtdError:
+def _translate(error: psycopg.Error) -> RtdError:
     parts = (error.diag.message_primary or str(error), error.diag.message_detail, error.diag.message_hint)
     message = "PostgreSQL: " + "; ".join(" ".join(part.split()) for part in parts if part)
     if error.sqlstate:
@@ -81,3 +80,66 @@ def _meaning(error: psycopg.Error) -> RtdError:
         if re.search(pattern, message):
             return InvalidInputError(f"{message}; {fix}")
     return (UnavailableError if isinstance(error, psycopg.OperationalError) else ConflictError)(message)
+
+
+class CopyStream:
+    """The COPY data of one command, which carries either a table's rows or the replication stream.
+
+    psycopg has no replication API, so this uses its libpq layer. psycopg2 has one, but upon a keepalive it may confirm
+    a position by itself, past transactions that were received and are not durable yet.
+
+    One task owns the stream. Nothing here blocks. `receive` may run in a thread, but not during another call.
+    """
+
+    def __init__(self, connection: Connection) -> None:
+        self._libpq = connection.pgconn
+        self.is_open = False
+
+    async def start(self, command: sql.Composed) -> None:
+        self._libpq.send_query(command.as_string().encode())
+        await self._flush()
+        await self._next_result()
+        self.is_open = True
+
+    def receive(self) -> list[memoryview]:
+        """The whole messages that have arrived: at most a socket buffer's worth, or else one."""
+        self._libpq.consume_input()
+        # A copy has a message for each row. Iterators keep that loop out of the interpreter.
+        replies = map(self._libpq.get_copy_data, repeat(1))
+        messages = list(takewhile(len, map(itemgetter(1), replies)))
+        result = None if self._libpq.is_busy() else self._result()
+        self.is_open = result is not None and result.status in (pq.ExecStatus.COPY_OUT, pq.ExecStatus.COPY_BOTH)
+        return messages
+
+    async def wait_readable(self) -> None:
+        """This returns after a while in any case, since TLS may hold bytes that the socket no longer shows."""
+        with anyio.move_on_after(_WAIT_MAX_S):
+            await anyio.wait_readable(self._libpq.socket)
+
+    async def send(self, message: bytes) -> None:
+        while not self._libpq.put_copy_data(message):
+            await self._flush()
+        await self._flush()
+
+    async def finish(self) -> None:
+        """Once the stream is no longer open, raise its error if it had one."""
+        while await self._next_result() is not None:
+            pass
+
+    async def _flush(self) -> None:
+        while self._libpq.flush():
+            await anyio.wait_writable(self._libpq.socket)
+
+    async def _next_result(self) -> pq.abc.PGresult | None:
+        while self._libpq.is_busy():
+            await self.wait_readable()
+            self._libpq.consume_input()
+        return self._result()
+
+    def _result(self) -> pq.abc.PGresult | None:
+        result = self._libpq.get_result()
+        if result is not None and result.status == pq.ExecStatus.FATAL_ERROR:
+            error = errors.error_from_result(result)
+            # An error that the server did not send is libpq's own, about the connection.
+            raise error if error.sqlstate else errors.OperationalError(str(error))
+        return result

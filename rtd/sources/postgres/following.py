@@ -8,13 +8,11 @@ from psycopg import sql
 
 from rtd.engine import Engine
 from rtd.errors import UnavailableError
-from rtd.sources.postgres.applying import Applier
-from rtd.sources.postgres.connection import Connection
-from rtd.sources.postgres.pgoutput import Changes, Decoder, feedback
+from rtd.sources.postgres.catalog import describe
+from rtd.sources.postgres.connection import Connection, CopyStream
+from rtd.sources.postgres.pgoutput import NO_KEY, StreamParser, feedback
 from rtd.sources.postgres.slot import Slot, format_lsn
-from rtd.sources.postgres.target import Target
-from rtd.sources.postgres.tuples import NO_KEY
-from rtd.sources.postgres.wire import Wire
+from rtd.sources.postgres.table import MirroredTable
 from rtd.sources.source import SourceState, SourceStatus
 from rtd.tasks import map_concurrently, task_group
 
@@ -28,94 +26,108 @@ _COPIES_IN_MEMORY = 3
 
 
 class Follower:
+    """Keeps copied tables up to date. One task applies the stream, and a second, which only reads, watches the catalog.
+
+    Both ask their questions on the `catalog` connection, since the stream takes up its own.
+    """
+
     def __init__(
-        self, engine: Engine, status: SourceStatus, catalog: Connection, slot: Slot, targets: Sequence[Target]
+        self, engine: Engine, status: SourceStatus, catalog: Connection, slot: Slot, tables: Sequence[MirroredTable]
     ) -> None:
         self._engine = engine
         self._status = status
         self._catalog = catalog
         self._slot = slot
-        self._targets = targets
-        self._appliers = {target.upstream.oid: Applier(engine, catalog, target) for target in targets}
-        self._decoder = Decoder({t.upstream.oid: t.position.next for t in targets if t.position and t.position.next})
-        self._transaction_bytes_max = engine.budget.request_bytes_max // 4
+        self._tables = {table.upstream.oid: table for table in tables}
+        self._round_bytes_max = engine.budget.request_bytes_max // 4
+        starts = {table.upstream.oid: table.position.next for table in tables if table.position.next}
+        self._parser = StreamParser(starts, self._round_bytes_max)
         self._confirmed = 0
+        self._confirmed_at = anyio.current_time()
+        self._changed_at = anyio.current_time()
 
     async def follow(self, connection: Connection) -> None:
-        """Starts where the slot is. That may be before a table's position, and is never past a change that it lacks."""
-        wire = Wire(connection)
+        """Start where the slot is. That may be before a table's position, and is never past a change that it lacks."""
+        stream = CopyStream(connection)
         command = sql.SQL("START_REPLICATION SLOT {} LOGICAL 0/0 (proto_version '1', publication_names {})")
-        await wire.start(command.format(sql.Identifier(self._slot.name), ",".join(self._slot.publications.values())))
+        await stream.start(command.format(sql.Identifier(self._slot.name), ",".join(self._slot.publications.values())))
         self._status.state = SourceState.FOLLOWING
         async with task_group() as tasks:
-            tasks.start_soon(self._watch)
-            await self._stream(wire)
+            tasks.start_soon(self._watch_catalog)
+            await self._apply_stream(stream)
+            await stream.finish()
+            raise UnavailableError("PostgreSQL has ended the replication stream")
 
-    async def _stream(self, wire: Wire) -> None:
-        decoder = self._decoder
-        status = self._status
-        runtime = self._engine.runtime
-        changed_at = confirmed_at = anyio.current_time()
+    async def _apply_stream(self, stream: CopyStream) -> None:
+        parser = self._parser
         with self._engine.budget.requests.take(0) as memory:
-            while wire.is_open:
+            while stream.is_open:
                 began = anyio.current_time()
-                is_drained = await runtime.compute(lambda: self._receive(wire))
-                memory.resize(_COPIES_IN_MEMORY * decoder.size)
-                commit_time_s = decoder.commit_time_s
-                await self._apply(
-                    await runtime.compute(lambda: decoder.take(self._transaction_bytes_max), decoder.size)
-                )
-                memory.resize(decoder.size)
-                now = anyio.current_time()
-                now_s = runtime.now_ms() / 1000
-                if commit_time_s is not None:
-                    status.lag_s = max(0.0, now_s - commit_time_s)
-                    changed_at = now
-                elif now - changed_at >= _IDLE_S and not decoder.is_in_transaction:
-                    status.lag_s = 0.0
-                # Keepalives move `end` too, so the slot advances while our tables are idle, with nothing written here.
-                is_due = decoder.end > self._confirmed or decoder.wants_feedback or now - confirmed_at >= _IDLE_S
-                if is_due and wire.is_open:
-                    await wire.send(feedback(decoder.end, now_s))
-                    self._confirmed = decoder.end
-                    confirmed_at = now
-                    decoder.wants_feedback = False
-                    if decoder.end:
-                        status.position = format_lsn(decoder.end)
-                        status.position_number = decoder.end
-                if is_drained and wire.is_open:
-                    if commit_time_s is not None or not decoder.is_in_transaction:
+                is_drained = await self._engine.runtime.compute(lambda: self._receive(stream))
+                commit_time_s = parser.commit_time_s
+                memory.resize(_COPIES_IN_MEMORY * parser.size)
+                await self._apply_changes()
+                memory.resize(parser.size)
+                self._report_lag(commit_time_s)
+                if not stream.is_open:
+                    return
+                await self._confirm(stream)
+                if is_drained:
+                    # The rest of a large transaction is on its way, so that is taken without a pause.
+                    if commit_time_s is not None or not parser.is_in_transaction:
                         await anyio.sleep_until(began + _ROUND_S)
-                    await wire.readable()
-        await wire.finish()
-        raise UnavailableError("PostgreSQL has ended the replication stream")
+                    await stream.wait_readable()
 
-    def _receive(self, wire: Wire) -> bool:
-        """Whether all that has arrived was taken. Changes that are dropped count too, so that a round always ends."""
+    def _receive(self, stream: CopyStream) -> bool:
+        """Parse one round's messages, and return whether they were all that has arrived.
+
+        Changes that the parser drops count towards the limit too, so that a round always ends.
+        """
         received = 0
-        while wire.is_open and max(received, self._decoder.size) < self._transaction_bytes_max:
-            if not (frames := wire.receive()):
+        while stream.is_open and max(received, self._parser.size) < self._round_bytes_max:
+            frames = stream.receive()
+            if not frames:
                 return True
-            self._decoder.feed(frames)
+            self._parser.feed(frames)
             received += sum(map(len, frames))
         return False
 
-    async def _apply(self, changes: Changes) -> None:
-        await map_concurrently(lambda oid: self._appliers[oid].apply(changes[oid]), changes)
+    async def _apply_changes(self) -> None:
+        changes = self._parser.take()
+        await map_concurrently(lambda oid: self._tables[oid].apply(changes[oid], self._catalog), changes)
         self._status.rows += sum(map(len, changes.values()))
 
-    async def _watch(self) -> None:
-        """Looks for what the stream is silent about."""
-        edits = {target: target.position.edits for target in self._targets if target.position}
-        in_turn = cycle(self._targets)
+    def _report_lag(self, commit_time_s: float | None) -> None:
+        if commit_time_s is not None:
+            self._status.lag_s = max(0.0, self._engine.runtime.now_ms() / 1000 - commit_time_s)
+            self._changed_at = anyio.current_time()
+        elif anyio.current_time() - self._changed_at >= _IDLE_S and not self._parser.is_in_transaction:
+            self._status.lag_s = 0.0
+
+    async def _confirm(self, stream: CopyStream) -> None:
+        """Keepalives move the end too, so the slot advances while the tables are idle, with nothing written here."""
+        end = self._parser.end
+        if end > self._confirmed or self._parser.wants_feedback or anyio.current_time() - self._confirmed_at >= _IDLE_S:
+            await stream.send(feedback(end, self._engine.runtime.now_ms() / 1000))
+            self._confirmed = end
+            self._confirmed_at = anyio.current_time()
+            self._parser.wants_feedback = False
+            if end:
+                self._status.position = format_lsn(end)
+                self._status.position_number = end
+
+    async def _watch_catalog(self) -> None:
+        """Look at a few tables at a time, for what the stream is silent about."""
+        edits = {table: table.position.edits for table in self._tables.values()}
+        in_turn = cycle(self._tables.values())
         while True:
-            for target in islice(in_turn, min(len(self._targets), _WATCHED_AT_ONCE)):
-                upstream, is_published = await self._slot.look_at(target.upstream.name)
-                target.check_upstream(upstream, is_published=is_published)
+            for table in islice(in_turn, min(len(self._tables), _WATCHED_AT_ONCE)):
+                upstream = await describe(self._catalog, table.upstream.name)
+                table.check_upstream(upstream)
                 # A crash of PostgreSQL resets its statistics to zero.
-                if not upstream.has_identity and upstream.edits not in (edits[target], 0):
-                    raise target.broken(NO_KEY)
-                edits[target] = upstream.edits
+                if not upstream.has_identity and upstream.edits not in (edits[table], 0):
+                    raise table.broken(NO_KEY)
+                edits[table] = upstream.edits
             if self._confirmed:
                 self._status.backlog = max(0, await self._slot.log_end() - self._confirmed)
             await anyio.sleep(_WATCH_INTERVAL_S)

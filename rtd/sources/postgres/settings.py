@@ -15,7 +15,7 @@ from rtd.sources.source import SourceSettings
 
 
 class TableName(NamedTuple):
-    """As PostgreSQL's catalog spells it: nothing is folded to lower case, and nothing is quoted."""
+    """A name as PostgreSQL's catalog spells it: nothing is folded to lower case, and nothing is quoted."""
 
     schema: str
     table: str
@@ -40,23 +40,24 @@ class PostgresSettings(SourceSettings):
     def _check_tables(cls, tables: tuple[str, ...]) -> tuple[str, ...]:
         if not tables:
             raise ValueError('name at least one, such as "public.orders"')
-        for names in zip(*map(_pair, tables), strict=True):
+        for names in zip(*map(_parse_table, tables), strict=True):
             for name in {name for name in names if names.count(name) > 1}:
                 raise ValueError(f"{name} is given twice")
         return tables
 
     @cached_property
     def targets(self) -> dict[TableName, str]:
-        """The rtd table that each is mirrored to."""
-        return dict(map(_pair, self.tables))
+        """The name of the rtd table that each of PostgreSQL's is mirrored to."""
+        return dict(map(_parse_table, self.tables))
 
     @property
     def parameters(self) -> dict[str, str]:
-        """libpq's."""
+        """The connection's parameters, under libpq's names."""
         return _parameters(self.url) | ({"password": self.password} if self.password else {})
 
     @property
     def address(self) -> str:
+        """The URL without its secrets."""
         user, host, port, database = (self.parameters.get(key, "") for key in ("user", "host", "port", "dbname"))
         return f"postgresql://{user and user + '@'}{host}{port and ':' + port}/{database}"
 
@@ -66,7 +67,10 @@ class PostgresSettings(SourceSettings):
 
 
 def _parameters(url: str) -> dict[str, str]:
-    """libpq's complaints quote the URL, and it takes the rest of a password with a bare @ or / for a host or a name."""
+    """Parse a URL so that no part of its password can show in a message.
+
+    libpq's errors quote the URL. And if a password has a bare @ or /, libpq takes the rest for a host or a name.
+    """
     problem = "write it like postgresql://user@host:5432/database, and percent-encode any @ / ? or % in a password"
     try:
         found = {key: str(value) for key, value in conninfo_to_dict(url).items()}
@@ -78,7 +82,8 @@ def _parameters(url: str) -> dict[str, str]:
     return found
 
 
-def _pair(spelling: str) -> tuple[TableName, str]:
+def _parse_table(spelling: str) -> tuple[TableName, str]:
+    """Read `schema.table=name` as the table's names in PostgreSQL and in rtd."""
     source, _, target = spelling.rpartition("=") if "=" in spelling else (spelling, "", "")
     name = TableName(*(source.split(".", 1) if "." in source else ("public", source)))
     if not all(name) or "\0" in source:

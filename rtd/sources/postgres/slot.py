@@ -3,16 +3,15 @@
 import itertools
 from collections.abc import Sequence
 
-import anyio
 from psycopg import errors, sql
 
+from rtd.backoff import Backoff, RetryPolicy
 from rtd.errors import InvalidInputError, UnsupportedError
-from rtd.sources.postgres.catalog import UpstreamTable, describe
+from rtd.sources.postgres.catalog import UpstreamTable
 from rtd.sources.postgres.connection import Connection, query
-from rtd.sources.postgres.settings import TableName
 
 _VERSION_MIN = 13
-_RELEASE_ATTEMPTS = 50
+_AWAIT_RELEASE = RetryPolicy(first_delay_s=0.05, delay_max_s=0.2, give_up_s=5.0)
 _MEMBERS = """
     SELECT prrelid AS oid, nspname, relname FROM pg_publication p
     JOIN pg_publication_rel ON prpubid = p.oid JOIN pg_class c ON c.oid = prrelid
@@ -40,11 +39,17 @@ async def check_server(connection: Connection) -> None:
 
 
 class Slot:
+    """The slot of this name, whether or not it exists. All state is the server's.
+
+    Tables without a replica identity have a publication of their own, for inserts and truncates alone. Publishing
+    their updates and deletes would make those fail in PostgreSQL.
+    """
+
     def __init__(self, name: str, connection: Connection) -> None:
         self.name = name
         self._connection = connection
         self.publications = {True: name, False: f"{name}_appends"}
-        """By whether the tables have a replica identity."""
+        """The publications' names, by whether their tables have a replica identity."""
 
     async def is_usable(self) -> bool:
         text = "SELECT 1 FROM pg_replication_slots WHERE slot_name = %s AND wal_status IS DISTINCT FROM 'lost'"
@@ -53,15 +58,8 @@ class Slot:
     async def log_end(self) -> int:
         return parse_lsn((await query(self._connection, "SELECT pg_current_wal_flush_lsn()::text AS lsn"))[0].lsn)
 
-    async def look_at(self, name: TableName) -> tuple[UpstreamTable, bool]:
-        """The table as it is now, and whether it is published."""
-        table = await describe(self._connection, name)
-        if await query(
-            self._connection, f"{_MEMBERS} AND prrelid = %s", [self.publications[table.has_identity], table.oid]
-        ):
-            return table, True
-        # If it was dropped or replaced between the two queries, that is the cause to report.
-        return await describe(self._connection, name), False
+    def publishes(self, table: UpstreamTable) -> bool:
+        return self.publications[table.has_identity] in table.publications
 
     async def publish(self, tables: Sequence[UpstreamTable], *, rehearse: bool = False) -> None:
         """Make the publications hold these tables and no others. Any that an administrator made is used as it is."""
@@ -71,7 +69,7 @@ class Slot:
         statements = [
             statement
             for has_identity in self.publications
-            for statement in await self._edits(has_identity, [t for t in tables if t.has_identity == has_identity])
+            for statement in await self._statements(has_identity, [t for t in tables if t.has_identity == has_identity])
         ]
         try:
             async with self._connection.transaction(force_rollback=rehearse):
@@ -85,33 +83,34 @@ class Slot:
                 f"or have a superuser run: {sql.SQL('; ').join(statements).as_string()}"
             ) from None
 
-    async def _edits(self, has_identity: bool, tables: Sequence[UpstreamTable]) -> list[sql.Composed]:
+    async def _statements(self, has_identity: bool, tables: Sequence[UpstreamTable]) -> list[sql.Composed]:
+        """The statements that make one of the publications hold exactly these tables."""
         name = self.publications[has_identity]
-        edits = []
+        statements = []
         publication = sql.Identifier(name)
         # Both are made at the start, since a slot cannot read the log from before one of its publications.
         if not await query(self._connection, "SELECT 1 FROM pg_publication WHERE pubname = %s", [name]):
             create = sql.SQL("CREATE PUBLICATION {} WITH (publish = {}, publish_via_partition_root = true)")
-            edits.append(create.format(publication, "insert, truncate" + ", update, delete" * has_identity))
+            statements.append(create.format(publication, "insert, truncate" + ", update, delete" * has_identity))
         members = {member.oid: member for member in await query(self._connection, _MEMBERS, [name])}
         for table in tables:
             if members.pop(table.oid, None) is None:
-                edits.append(sql.SQL("ALTER PUBLICATION {} ADD TABLE {}").format(publication, table.sql))
+                statements.append(sql.SQL("ALTER PUBLICATION {} ADD TABLE {}").format(publication, table.sql))
         drop = sql.SQL("ALTER PUBLICATION {} DROP TABLE ONLY {}")
-        return edits + [drop.format(publication, sql.Identifier(*other[1:])) for other in members.values()]
+        return statements + [drop.format(publication, sql.Identifier(*other[1:])) for other in members.values()]
 
     async def drop(self) -> None:
-        """The server may not have noticed yet that the slot's reader is gone, so that reader is ended."""
+        """Drop the slot. The server may not have noticed yet that its reader is gone, so that reader is ended."""
         ours = "FROM pg_replication_slots WHERE slot_name = %s"
-        for attempts_left in reversed(range(_RELEASE_ATTEMPTS)):
+        backoff = Backoff(_AWAIT_RELEASE)
+        while True:
             try:
                 await self._connection.execute(f"SELECT pg_drop_replication_slot(slot_name) {ours}", [self.name])
                 return
             except errors.ObjectInUse:
-                if not attempts_left:
+                await self._connection.execute(f"SELECT pg_terminate_backend(active_pid) {ours}", [self.name])
+                if not await backoff.pause():
                     raise
-            await self._connection.execute(f"SELECT pg_terminate_backend(active_pid) {ours}", [self.name])
-            await anyio.sleep(0.1)
 
     async def unpublish(self) -> None:
         """Drop the publications, unless they are an administrator's."""

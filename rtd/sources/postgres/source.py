@@ -9,14 +9,13 @@
 import logging
 
 from rtd.errors import ConflictError
-from rtd.sources.postgres.applying import CopyNeededError
-from rtd.sources.postgres.catalog import fields_of
+from rtd.sources.postgres.catalog import describe, fields_of
 from rtd.sources.postgres.connection import Connection, connect
 from rtd.sources.postgres.copying import Copier
 from rtd.sources.postgres.following import Follower
 from rtd.sources.postgres.settings import PostgresSettings
 from rtd.sources.postgres.slot import Slot, check_server
-from rtd.sources.postgres.target import Target
+from rtd.sources.postgres.table import CopyNeededError, MirroredTable
 from rtd.sources.source import Source
 
 log = logging.getLogger(__name__)
@@ -37,14 +36,15 @@ class PostgresSource(Source[PostgresSettings]):
     async def check(self) -> None:
         async with connect(self.settings) as catalog:
             slot = self._slot(catalog)
-            targets = await self._inspect(catalog, slot)
+            tables = await self._load_tables(catalog, slot)
             async with connect(self.settings, replication=True):
-                await slot.publish([target.upstream for target in targets], rehearse=True)
+                await slot.publish([table.upstream for table in tables], rehearse=True)
 
     async def run(self) -> None:
         while True:
             try:
-                await self._copy_and_follow()
+                async with connect(self.settings) as catalog:
+                    await self._copy_and_follow(catalog)
             except CopyNeededError as reason:
                 log.warning("source %s copies a table again: %s", self.name, reason)
 
@@ -54,36 +54,38 @@ class PostgresSource(Source[PostgresSettings]):
             await slot.drop()
             await slot.unpublish()
 
-    async def _copy_and_follow(self) -> None:
-        async with connect(self.settings) as catalog:
-            slot = self._slot(catalog)
-            targets = await self._inspect(catalog, slot)
-            await slot.publish([target.upstream for target in targets])
-            if lacking := [target for target in targets if not target.is_copied]:
-                if is_afresh := len(lacking) == len(targets):
-                    await slot.drop()
-                async with connect(self.settings, replication=True) as connection:
-                    await Copier(self.engine, self.status, connection, slot.name).copy(lacking, creates_slot=is_afresh)
+    async def _copy_and_follow(self, catalog: Connection) -> None:
+        slot = self._slot(catalog)
+        tables = await self._load_tables(catalog, slot)
+        await slot.publish([table.upstream for table in tables])
+        lacking = [table for table in tables if not table.is_copied]
+        starts_afresh = len(lacking) == len(tables)
+        if starts_afresh:
+            await slot.drop()
+        if lacking:
             async with connect(self.settings, replication=True) as connection:
-                await Follower(self.engine, self.status, catalog, slot, targets).follow(connection)
+                await Copier(self.engine, self.status, connection, slot.name).copy(lacking, creates_slot=starts_afresh)
+        async with connect(self.settings, replication=True) as connection:
+            await Follower(self.engine, self.status, catalog, slot, tables).follow(connection)
 
-    async def _inspect(self, catalog: Connection, slot: Slot) -> list[Target]:
+    async def _load_tables(self, catalog: Connection, slot: Slot) -> list[MirroredTable]:
+        """Read the tables' positions, and raise unless every table can be mirrored from there."""
         await check_server(catalog)
-        targets = []
-        is_published = {}
+        tables = []
         for upstream_name, name in self.settings.targets.items():
-            upstream, is_published[upstream_name] = await slot.look_at(upstream_name)
-            targets.append(target := Target(self.engine, self.name, name, upstream))
-            await target.load()
-        await self._check_slot(slot, [target for target in targets if target.is_copied])
-        for target in targets:
-            target.check_upstream(target.upstream, is_published=is_published[target.upstream.name])
-            if not target.is_copied:
-                target.check_definition(await fields_of(catalog, target.upstream.columns))
-        return targets
+            table = MirroredTable(self.engine, self.name, name, await describe(catalog, upstream_name), slot)
+            await table.load()
+            tables.append(table)
+        await self._check_slot(slot, [table for table in tables if table.is_copied])
+        for table in tables:
+            table.check_upstream(table.upstream)
+            if not table.is_copied:
+                table.check_definition(await fields_of(catalog, table.upstream.columns))
+        return tables
 
-    async def _check_slot(self, slot: Slot, copied: list[Target]) -> None:
-        others = {target.position.slot for target in copied if target.position} - {slot.name}
+    async def _check_slot(self, slot: Slot, copied: list[MirroredTable]) -> None:
+        """Raise unless the slot still holds every change that the copied tables lack."""
+        others = {table.position.slot for table in copied} - {slot.name}
         if others:
             problem = (
                 f"the tables were mirrored from another state directory, whose log may hold changes that they lack. "
@@ -96,12 +98,12 @@ class PostgresSource(Source[PostgresSettings]):
             )
         else:
             return
-        drops = ", ".join(f"`rtd drop {target.name}`" for target in copied)
+        drops = ", ".join(f"`rtd drop {table.name}`" for table in copied)
         raise ConflictError(
             f"{problem}. To have the tables copied again, run {drops}; "
             f"then `rtd mirror --restart {self.name}`, or add the mirror if it was removed"
         )
 
     def _slot(self, catalog: Connection) -> Slot:
-        """It is confirmed as far as this state directory's log goes, so its name ties it to that directory."""
+        """The slot is confirmed as far as this state directory's log goes, so its name ties it to that directory."""
         return Slot(f"rtd_{self.name}_{self.engine.state_id[:8]}", catalog)

@@ -9,7 +9,7 @@ from tests.support.tables import definition
 @pytest.fixture(params=["python", "arrow"])
 def decode(request, monkeypatch):
     """Decodes events for a table. Every case runs once for each parser, however few its events."""
-    monkeypatch.setattr(decoder, "_ARROW_EVENTS_MIN", 1 if request.param == "arrow" else 1 << 30)
+    monkeypatch.setattr(decoder, "_COLUMNAR_EVENTS_MIN", 1 if request.param == "arrow" else 1 << 30)
 
     def run(columns, *events, key=("id",), partition_by=(), table_options=None, **options):
         table = TableDefinition.from_json(definition({"id": "INT"} | columns, key, partition_by, table_options))

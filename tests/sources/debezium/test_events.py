@@ -182,7 +182,7 @@ def test_arrow_takes_ordinary_streams_and_agrees_with_python(monkeypatch, framin
         return events.rows.to_pylist(), marks, events.events.tolist(), events.lsns.tolist()
 
     with monkeypatch.context() as patch:
-        patch.setattr(decoder, "parse_regular", lambda *_: None)
+        patch.setattr(decoder, "parse_columnar", lambda *_: None)
         by_python = decoded()
     monkeypatch.setattr(decoder, "parse_runs", lambda *_: pytest.fail("Arrow gave up"))
     assert decoded() == by_python

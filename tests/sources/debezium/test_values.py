@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from rtd.errors import InvalidInputError
 from rtd.format.definition import TableDefinition
 from rtd.sources.debezium import EventOptions, decode_body, decoder
-from rtd.sources.debezium.binaries import from_base64, unscaled_decimals
+from rtd.sources.debezium.values import from_base64, unscaled_decimals
 from tests.support.debezium import UNAVAILABLE, b64, decimal_type, envelope, lines, struct, typed, unscaled
 from tests.support.tables import definition
 
@@ -181,7 +181,7 @@ def test_any_value_in_any_column_is_stored_or_refused_alike_by_both_parsers(monk
         body = lines(*(event(value, declaration) for value in chance.sample(values, chance.choice([1, 1, 2]))))
         options, outcomes = EventOptions(time_unit=chance.choice([None, "ms"])), []
         for events_min in (1, 1 << 30):
-            monkeypatch.setattr(decoder, "_ARROW_EVENTS_MIN", events_min)
+            monkeypatch.setattr(decoder, "_COLUMNAR_EVENTS_MIN", events_min)
             try:
                 outcomes.append(decode_body(body, schema, options, limit_bytes=1 << 20).rows)
             except InvalidInputError as error:

@@ -6,10 +6,10 @@ import pytest
 
 from rtd.errors import InvalidInputError, UnavailableError
 from rtd.server.config import load_config
-from rtd.sources.kafka import KafkaSource, consumer, source
-from rtd.sources.kafka.dead_letters import DeadLetters
+from rtd.sources.kafka import consumer, source
+from rtd.sources.kafka.source import KafkaSource
+from rtd.sources.kafka.writing import TopicWriter
 from rtd.sources.kinds import parse_source
-from rtd.sources.supervisor import SourceSupervisor
 from tests.support.debezium import UNAVAILABLE, decimal_type, envelope, wrapped
 from tests.support.kafka import Cluster
 from tests.support.prerequisites import ROOT
@@ -32,11 +32,11 @@ def settings_for(cluster, **more):
 
 @asynccontextmanager
 async def following(engine, cluster, **settings):
-    supervisor = SourceSupervisor(KafkaSource("k", settings_for(cluster, **settings), engine))
+    kafka = KafkaSource("k", settings_for(cluster, **settings), engine)
     async with anyio.create_task_group() as tasks:
-        tasks.start_soon(supervisor.run)
-        yield supervisor.source.status
-        await supervisor.stop()
+        tasks.start_soon(kafka.supervise)
+        yield kafka.status
+        await kafka.stop()
 
 
 async def until(status, **wanted):
@@ -111,14 +111,14 @@ async def test_a_bad_record_stops_the_source_and_then_becomes_one_dead_letter(tm
         assert (await why_it_stops(engine, cluster)).startswith("topic in, partition 0, offset 2: column 'id': 'x'")
         assert await rows_of(engine) == [(1, None), (2, None)]
 
-        write, faults = DeadLetters.write, [UnavailableError("cut off between the two tables")]
+        write, faults = TopicWriter._write_dead_letters, [UnavailableError("cut off between the two tables")]
 
         async def write_and_fail_once(*arguments):
             await write(*arguments)
             if faults:
                 raise faults.pop()
 
-        monkeypatch.setattr(DeadLetters, "write", write_and_fail_once)
+        monkeypatch.setattr(TopicWriter, "_write_dead_letters", write_and_fail_once)
         await run_until(engine, cluster, "in[0:11]", dead_letter="dead")
         assert not faults
         assert await rows_of(engine) == [(1, None), (3, None)]

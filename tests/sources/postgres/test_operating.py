@@ -10,7 +10,7 @@ from psycopg.errors import ObjectInUse
 
 from rtd.errors import InvalidInputError
 from rtd.server.config import load_config
-from rtd.sources.postgres import slot
+from rtd.sources.postgres import catalog
 from tests.support.daemon import RTD, Daemon, clean_environment, eventually, running_server
 from tests.support.postgres import Postgres, assert_mirrored, catch_up
 from tests.support.prerequisites import ROOT
@@ -210,16 +210,17 @@ def test_a_table_that_is_replaced_upstream_stops_the_source(mirror):
 
 
 def test_a_table_that_is_replaced_in_the_midst_of_a_look_is_reported_as_replaced(mirror, monkeypatch):
-    async def describe_then_replace(*arguments):
-        monkeypatch.setattr(slot, "describe", describe)
-        table = await describe(*arguments)
+    query = catalog.query
+
+    async def query_then_replace(*arguments):
+        monkeypatch.setattr(catalog, "query", query)
+        found = await query(*arguments)
         mirror.sql(f"DROP TABLE t; {TABLE}")
-        return table
+        return found
 
     mirror.sql(TABLE)
     mirror.start("t")
-    describe = slot.describe
-    monkeypatch.setattr(slot, "describe", describe_then_replace)
+    monkeypatch.setattr(catalog, "query", query_then_replace)
     assert "another table has taken that name" in mirror.failure()
 
 

@@ -12,12 +12,14 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
+import numpy as np
 import pyarrow as pa
 
 from rtd.client.connection import Query
 from rtd.errors import ConflictError, TooLargeError
-from rtd.spark.daemon import Address, Daemon
-from rtd.spark.fingerprints import fingerprint
+from rtd.format.buckets import hash_rows
+from rtd.format.types import type_from_arrow
+from rtd.spark.daemon import DaemonClient, TableAddress
 
 # A sequence has 63 bits. When its micro-batches run out, the next producer takes over. A write that has none counts
 # its rows in their bits too.
@@ -46,8 +48,10 @@ class _Mark(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Delivery:
-    address: Address
+class TaskWriter:
+    """One attempt at a task. `name` is the same for all of its attempts, and `batch` numbers a micro-batch."""
+
+    address: TableAddress
     name: str
     batch: int | None
     request_bytes: int
@@ -65,8 +69,11 @@ class Delivery:
     def send(self, batches: Iterable[pa.RecordBatch]) -> None:
         self.address.ask(lambda daemon: self._send(daemon, batches))
 
-    async def _send(self, daemon: Daemon, batches: Iterable[pa.RecordBatch]) -> None:
-        """Waiting for Spark's rows blocks the loop, which has nothing else to do."""
+    async def _send(self, daemon: DaemonClient, batches: Iterable[pa.RecordBatch]) -> None:
+        """`ours` is how far this attempt has read its rows, and `landed` how far the table has them.
+
+        Waiting for Spark's rows blocks the event loop, which has nothing else to do.
+        """
         ours = self._start
         landed = await self._landed(daemon)
         if landed is None:
@@ -77,7 +84,8 @@ class Delivery:
                 if ours == landed:
                     end = ours.after(rows)
                     if await self._write(daemon, rows, ours, end):
-                        ours = landed = end
+                        ours = end
+                        landed = end
                         break
                     landed = await self._landed(daemon) or ours
                 if landed.row <= ours.row:
@@ -88,14 +96,14 @@ class Delivery:
         if ours != landed:
             raise self._mismatch()
 
-    async def _write(self, daemon: Daemon, rows: pa.Table, start: _Mark, end: _Mark) -> bool:
-        """False if the producer is past `start` already."""
+    async def _write(self, daemon: DaemonClient, rows: pa.Table, start: _Mark, end: _Mark) -> bool:
+        """Returns False, with nothing written, if the producer is past `start` already."""
         if self._is_in_later_batch(end):
             raise TooLargeError(f"a task may write {_ROWS_PER_BATCH - 1} rows in a micro-batch; use more partitions")
         query: Query = {"producer": self._producer, "first_sequence": start.sequence + 1, "sequence": end.sequence}
         return not (await daemon.call("POST", self.address.path("/rows"), query, rows))["duplicate"]
 
-    async def _landed(self, daemon: Daemon) -> _Mark | None:
+    async def _landed(self, daemon: DaemonClient) -> _Mark | None:
         sequence = await daemon.table.progress(self._producer)
         if sequence is not None and self._is_in_later_batch(_Mark.of(sequence)):
             raise ConflictError(
@@ -107,7 +115,7 @@ class Delivery:
     def _is_in_later_batch(self, mark: _Mark) -> bool:
         return self.batch is not None and mark.row >= self._start.row + _ROWS_PER_BATCH
 
-    async def _check_remembered(self, daemon: Daemon) -> None:
+    async def _check_remembered(self, daemon: DaemonClient) -> None:
         if self.earlier_attempts_from is not None:
             reply = await daemon.call("GET", self.address.path("/producers"))
             if reply["remembered_from"] > self.earlier_attempts_from:
@@ -124,6 +132,7 @@ class Delivery:
 
 
 def _requests(batches: Iterable[pa.RecordBatch], bytes_max: int) -> Iterator[pa.Table]:
+    """The same rows in requests of up to `bytes_max`, or of one row that is larger."""
     request: list[pa.RecordBatch] = []
     size = 0
     for batch in batches:
@@ -145,3 +154,29 @@ def _halves(batch: pa.RecordBatch, bytes_max: int) -> Iterator[pa.RecordBatch]:
         yield from _halves(batch.slice(middle), bytes_max)
     elif batch.num_rows:
         yield batch
+
+
+def fingerprint(rows: pa.RecordBatch) -> int:
+    """A checksum that does not depend on the rows' order. That of several batches is the sum of theirs."""
+    return rows.num_rows + _of_columns(rows.columns)  # type: ignore[no-any-return]
+
+
+def _of_columns(columns: list[pa.Array]) -> int:
+    """Flat values are hashed row by row. The members of a nested column count as rows of their own."""
+    total = 0
+    flat = []
+    for column in columns:
+        if pa.types.is_map(column.type):
+            column = column.cast(pa.list_(pa.struct([column.type.key_field, column.type.item_field])))
+        if pa.types.is_struct(column.type):
+            total += _of_columns(column.flatten())
+            flat.append(column.is_valid())
+        elif pa.types.is_nested(column.type):
+            total += _of_columns([column.flatten()])
+            flat.append(column.value_lengths())
+        elif not pa.types.is_null(column.type):
+            kind = type_from_arrow(column.type)
+            flat.append(column if column.type == kind.arrow else column.cast(kind.arrow))
+    if flat and len(flat[0]):
+        total += int(hash_rows(flat, [type_from_arrow(column.type) for column in flat]).sum(dtype=np.int64))
+    return total

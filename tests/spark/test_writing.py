@@ -10,9 +10,8 @@ import pytest
 
 import rtd
 from rtd.engine import ledger
-from rtd.spark.daemon import Address
-from rtd.spark.delivery import Delivery
-from rtd.spark.fingerprints import fingerprint
+from rtd.spark.daemon import TableAddress
+from rtd.spark.writing import TaskWriter, fingerprint
 from tests.spark.samples import new_table
 
 
@@ -36,7 +35,7 @@ def table(db):
 @pytest.fixture
 def task(server, table):
     """Its requests take twenty rows."""
-    return Delivery(Address(server.url, table.name), "job/0", None, 160)
+    return TaskWriter(TableAddress(server.url, table.name), "job/0", None, 160)
 
 
 def test_each_retry_goes_on_where_the_last_attempt_stopped(table, task):

@@ -12,26 +12,37 @@ from anyio.from_thread import start_blocking_portal
 from rtd.client.transport import Document
 from rtd.format.types import Field, parse_field
 from rtd.realtime import open_view
-from rtd.spark.daemon import Daemon
-from rtd.spark.options import Scan
+from rtd.spark.daemon import DaemonClient, TableAddress
 from rtd.units import MIB
 
 Batches = AsyncIterator[pa.RecordBatch]
 
 _MEMORY_BYTES = 256 * MIB
-# Well within the time after which a daemon that is short of room takes a lease back.
+# This is well within the time after which a daemon that is short of room takes a lease back.
 _RENEWAL_INTERVAL_S = 1.5
 
 
 @dataclass(frozen=True)
-class Plan:
-    scan: Scan
+class ScanRequest:
+    address: TableAddress
+    where: str | None = None
+    columns: list[str] | None = None
+    snapshot: int | None = None
+    committed: bool = False
+    pushdown: bool = False
+
+
+@dataclass(frozen=True)
+class RemotePlan:
+    """A scan that the daemon has divided into tasks. Each run of it has a lease, which pins one moment."""
+
+    scan: ScanRequest
     id: str
     tasks: int
     fields: tuple[Field, ...]
 
     @classmethod
-    def of(cls, scan: Scan) -> Self:
+    def of(cls, scan: ScanRequest) -> Self:
         asked = {"where": scan.where, "snapshot": scan.snapshot, "committed": scan.committed}
         reply = scan.address.ask(lambda daemon: daemon.call("POST", scan.address.path("/plans"), body=asked))
         return cls(scan, reply["plan"], reply["tasks"], tuple(map(parse_field, reply["columns"])))
@@ -61,14 +72,14 @@ async def _next(batches: Batches) -> pa.RecordBatch | None:
     return await anext(batches, None)
 
 
-async def _keep_renewing(daemon: Daemon, path: str, ttl_s: float) -> None:
+async def _keep_renewing(daemon: DaemonClient, path: str, ttl_s: float) -> None:
     while True:
         await anyio.sleep(min(ttl_s / 3, _RENEWAL_INTERVAL_S))
         await daemon.call("PUT", path)
 
 
 @asynccontextmanager
-async def _open_splits(daemon: Daemon, path: str, lease: Document, scan: Scan) -> AsyncIterator[Batches]:
+async def _open_splits(daemon: DaemonClient, path: str, lease: Document, scan: ScanRequest) -> AsyncIterator[Batches]:
     async def read_memory(partition: str, bucket: int) -> Sequence[pa.RecordBatch]:
         return await daemon.fetch(f"{path}/memory", {"partition": partition, "bucket": bucket})
 

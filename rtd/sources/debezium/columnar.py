@@ -1,0 +1,202 @@
+"""The columnar reader: Arrow's JSON parser, for events that all have the form of a few samples.
+
+Decoding with it takes a third to a sixth of the CPU time that the plain reader in `events` needs. Wherever the two
+could differ, it gives up and leaves the events to the plain reader.
+"""
+
+import re
+from collections.abc import Collection, Mapping
+from functools import reduce
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.json
+
+from rtd.codecs.casting.names import fold
+from rtd.codecs.casting.objects import JSON_DECODER, JsonNumber
+from rtd.codecs.casting.spelling import all_match
+from rtd.codecs.decoding.plain_json import has_infinity
+from rtd.format.types import FLOATS, INTEGERS, NESTING_MAX, DataType
+from rtd.sources.debezium.events import DELETE, NO_LSN, OPS, ROW, TOMBSTONE, Event, Images, Records, Run, parse_event
+from rtd.sources.debezium.schemas import Declared, declarations
+
+_SAMPLES = 4
+_SCHEMA_START = re.compile(r'"schema"\s*:\s*(?=\{)')
+_LEAVES = {str: pa.string(), int: pa.int64(), bool: pa.bool_(), JsonNumber: pa.float64(), type(None): pa.null()}
+
+
+class _IrregularError(Exception):
+    """The events are for the plain reader."""
+
+
+def parse_columnar(records: Records, types: Mapping[str, DataType]) -> Run | None:
+    """The records as one run, or None if they are for the plain reader. `types` has the table's columns."""
+    picks = np.linspace(0, len(records) - 1, _SAMPLES).astype(int).tolist()
+    samples = {index: parse_event(records, index, types) for index in picks}
+    # The first sample that is no tombstone shows the form that all of the events must have.
+    index = next((index for index, event in samples.items() if event.value is not None), None)
+    if index is None:
+        return None
+    model = samples[index]
+    try:
+        layout = _layout(model, samples.values(), types)
+        lines = _lines(records, model.is_bare, any(event.key is not None for event in samples.values()))
+        columns = _read_json(_without_schemas(b"\n".join(lines), lines[index], model), layout, len(records))
+        values = _payloads(columns["value"], model.value_schema)
+        keys = _payloads(columns.get("key", pa.nulls(len(records))), model.key_schema)
+        # Arrow reads a missing value as null, but only one that is spelled out is a tombstone.
+        nulls = pa.array([lines[at] for at in np.flatnonzero(values.is_null()).tolist()], pa.binary())
+        _require(all_match(nulls, r'"(value|payload)"\s*:\s*null'))
+        return _run(values, keys, model)
+    except (_IrregularError, pa.ArrowException, ValueError, RecursionError):
+        return None
+
+
+def _require(condition: bool) -> None:
+    if not condition:
+        raise _IrregularError
+
+
+def _layout(model: Event, samples: Collection[Event], types: Mapping[str, DataType]) -> pa.Schema:
+    """The members that Arrow is to expect in each line, and their types."""
+    types = {fold(name): kind for name, kind in types.items()}
+    value: Any = reduce(_merged, (event.value for event in samples))
+    key = reduce(_merged, (event.key for event in samples))
+    if model.is_flattened:
+        _require(not {"op", "schema", "value"} & value.keys())  # Each could make a row something else.
+        value_type = _row_type(value, types)
+    else:
+        row = _row_type(_merged(value.get("before"), value.get("after")) or {}, types)
+        value_type = pa.struct({name: _shape(part) for name, part in value.items()} | {"before": row, "after": row})
+    layout = {"value": _wrapped(value_type, model.value_schema)}
+    if key is not None:
+        layout["key"] = _wrapped(_row_type(key, types), model.key_schema)
+    if not model.is_bare:
+        layout |= {name: _shape(part) for name, part in model.document.items() if name not in layout}
+    return pa.schema(layout)
+
+
+def _read_json(text: bytes, layout: pa.Schema, count: int) -> dict[str, pa.Array]:
+    parsed = pyarrow.json.read_json(
+        pa.py_buffer(text),
+        pyarrow.json.ReadOptions(use_threads=False, block_size=len(text) + 1),
+        pyarrow.json.ParseOptions(explicit_schema=layout, unexpected_field_behavior="error"),
+    )
+    parsed.validate(full=True)
+    columns = {name: parsed[name].combine_chunks() for name in layout.names}
+    _require(parsed.num_rows == count and not any(map(has_infinity, columns.values())))
+    return columns
+
+
+def _run(values: pa.Array, keys: pa.Array, model: Event) -> Run:
+    declared_key, declared_before, declared_after = declarations(
+        model.key_schema, model.value_schema, model.is_flattened
+    )
+    members = _members(values)
+    absent = pa.nulls(len(values))
+    exists = np.asarray(values.is_valid())
+    given = members.get("__op" if model.is_flattened else "op", absent).cast(pa.string())
+    known = pc.index_in(given, pa.array(OPS))
+    # An envelope must have a known op. A flattened row may also have none.
+    _require(known.null_count == (given.null_count if model.is_flattened else values.null_count))
+    ops = np.where(exists, np.array([*OPS, ROW])[known.fill_null(len(OPS)).to_numpy()], TOMBSTONE)
+    lsns = np.full(len(values), NO_LSN)
+    if model.is_flattened:
+        deleted = members.get("__deleted", absent).cast(pa.string()).fill_null("false")
+        _require(all_match(deleted, "^(true|false)$"))
+        ops[np.asarray(pc.equal(deleted, "true"))] = DELETE
+        before = Images(members, ops == DELETE, declared_before)
+        after = Images(members, exists & (ops != DELETE), declared_after)
+    else:
+        before = _images(members["before"], declared_before)
+        after = _images(members["after"], declared_after)
+        lsn = _members(members.get("source", absent)).get("lsn", absent)
+        if lsn.type == pa.int64():
+            lsns = np.maximum(lsn.fill_null(NO_LSN).to_numpy(), NO_LSN)
+    return Run(ops, before, after, _images(keys, declared_key), lsns, model.is_flattened)
+
+
+def _lines(records: Records, is_bare: bool, has_keys: bool) -> list[bytes]:
+    """Each record as one object that has a `value`, and perhaps a `key`."""
+    if not is_bare:
+        return list(records.values)
+    if records.keys is None or not has_keys:
+        # Keys that the samples lack may matter to the other records.
+        _require(records.keys is None or b"null" not in records.values)
+        return list(map(b'{"value":%b}'.__mod__, records.values))
+    keys = (key or b"null" for key in records.keys)
+    return list(map(b'{"key":%b,"value":%b}'.__mod__, zip(keys, records.values, strict=True)))
+
+
+def _without_schemas(text: bytes, line: bytes, model: Event) -> bytes:
+    """A schema is most of an event's text, so `true` takes the place of each copy of the model's.
+
+    Any other schema stays an object, which Arrow then refuses.
+    """
+    sample = line.decode()
+    for schema in (model.value_schema, model.key_schema):
+        for found in () if schema is None else _SCHEMA_START.finditer(sample):
+            document, end = JSON_DECODER.raw_decode(sample, found.end())
+            if document == schema:
+                text = text.replace(sample[found.start() : end].encode(), b'"schema":true')
+                break
+    return text
+
+
+def _wrapped(payload: pa.DataType, schema: Any) -> pa.DataType:
+    return payload if schema is None else pa.struct({"schema": pa.bool_(), "payload": payload})
+
+
+def _payloads(documents: pa.Array, schema: Any) -> pa.Array:
+    if schema is None or not pa.types.is_struct(documents.type):
+        return documents
+    marks, payloads = documents.flatten()
+    _require(not pc.and_not(payloads.is_valid(), marks.fill_null(False)).true_count)
+    return payloads
+
+
+def _members(structs: pa.Array) -> dict[str, pa.Array]:
+    return dict(zip(structs.type.names, structs.flatten(), strict=True)) if pa.types.is_struct(structs.type) else {}
+
+
+def _images(structs: pa.Array, declared: Declared | None) -> Images:
+    return Images(_members(structs), np.asarray(structs.is_valid()), declared)
+
+
+def _merged(first: Any, second: Any) -> Any:
+    """The first sample, with the second's values where it has none."""
+    if isinstance(first, dict) and isinstance(second, dict):
+        return {name: _merged(first.get(name), second.get(name)) for name in first | second}
+    return second if first is None or first == [] else first
+
+
+def _shape(sample: Any, depth: int = 0) -> pa.DataType:
+    _require(depth <= NESTING_MAX)
+    if isinstance(sample, dict):
+        return pa.struct({name: _shape(part, depth + 1) for name, part in sample.items()})
+    if isinstance(sample, list):
+        return pa.list_(_shape(reduce(_merged, sample, None), depth + 1))
+    return _LEAVES[type(sample)]
+
+
+def _row_type(sample: Mapping[str, Any], types: Mapping[str, DataType]) -> pa.DataType:
+    return pa.struct({name: _column_type(value, types.get(fold(name))) for name, value in sample.items()})
+
+
+def _column_type(sample: Any, kind: DataType | None) -> pa.DataType:
+    """What to parse a column as: what its samples are, or else what Debezium usually sends for the table's type."""
+    if kind is None:
+        return _shape(sample)
+    if kind.root == "ARRAY" and isinstance(sample, list | None):
+        return pa.list_(_column_type(reduce(_merged, sample or (), None), kind.children[0].type))
+    if kind.root in FLOATS and type(sample) in (int, JsonNumber, type(None)):
+        return pa.float64()
+    # A double would lose digits, and a struct cannot tell a null member from a missing one.
+    _require(not isinstance(sample, JsonNumber | list) and (kind.root == "DECIMAL" or not isinstance(sample, dict)))
+    if sample is not None:
+        return _shape(sample)
+    if kind.root in (*INTEGERS, "DATE", "TIME", "TIMESTAMP"):
+        return pa.int64()
+    return pa.bool_() if kind.root == "BOOLEAN" else pa.string()
