@@ -2,7 +2,6 @@
 
 import os
 import re
-import sys
 import time
 from typing import Annotated, Any
 from urllib.parse import quote
@@ -12,7 +11,7 @@ from typer import Argument, Option
 from rtd.cli.connection import Url
 from rtd.cli.formats import Format, FormatOption
 from rtd.cli.tables import Yes
-from rtd.cli.terminal import confirm, printable
+from rtd.cli.terminal import confirm, printable, remark
 from rtd.errors import ConflictError, InvalidInputError
 
 _POLL_S = 0.1
@@ -70,12 +69,13 @@ def _name_after(table: str) -> str:
 
 
 def _report(url: str | None, name: str, wait: bool) -> None:
+    """Say how a source is. With `wait`, show its progress first, until it follows or stops."""
     said = None
     said_at = 0.0
     while (source := _call(url, "GET", _path(name)))["state"] not in ("following", "stopped") and wait:
         news = source["progress"] or (source["last_error"] if source["state"] == "retrying" else None)
         if news and news != said and time.monotonic() - said_at > _REMARK_INTERVAL_S:
-            _remark(f"{source['state']}: {news}")
+            remark(f"{source['state']}: {news}")
             said = news
             said_at = time.monotonic()
         time.sleep(_POLL_S)
@@ -87,9 +87,9 @@ def _report(url: str | None, name: str, wait: bool) -> None:
 def _remove(url: str | None, name: str, force: bool) -> None:
     reply = _call(url, "DELETE", _path(name), query={"force": force})
     if reply["failure"]:
-        _remark(f"its slot may be left, holding PostgreSQL's log: drop rtd_{name}_* there. {reply['failure']}")
+        remark(f"its slot may be left, holding PostgreSQL's log: drop rtd_{name}_* there. {reply['failure']}")
     if reply["declared"]:
-        _remark(f"now take [sources.{name}] out of the configuration file")
+        remark(f"now take [sources.{name}] out of the configuration file")
     print(printable(f"{name} is removed"))
 
 
@@ -113,10 +113,6 @@ def _list(url: str | None, asked: Format | None) -> None:
             print("\n" + printable(f"Last error of {source['name']}: {source['last_error']}"))
 
 
-def _remark(text: str) -> None:
-    print(printable(text), file=sys.stderr, flush=True)
-
-
 def _path(name: str) -> str:
     if not name.strip("."):
         raise InvalidInputError(f"{name!r} is not a source's name")
@@ -124,6 +120,7 @@ def _path(name: str) -> str:
 
 
 def _call(url: str | None, method: str, path: str, **request: Any) -> dict[str, Any]:
+    """One request to the daemon. The client's public calls do not cover sources."""
     import asyncio
 
     from rtd.client.connection import PATIENT

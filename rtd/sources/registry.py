@@ -20,15 +20,13 @@ from rtd.wal import Disk
 
 log = logging.getLogger(__name__)
 
-Redact = Callable[[str], str]
-
 _VERSION = 1
 _UPSTREAM_TIMEOUT_S = 25.0
 
 
 @asynccontextmanager
 async def open_sources(
-    engine: Engine, declared: Mapping[str, SourceSettings], redact: Redact = str
+    engine: Engine, declared: Mapping[str, SourceSettings], redact: Callable[[str], str] = str
 ) -> AsyncIterator["Sources"]:
     """Run the sources during the block, once the engine has recovered. `redact` hides the daemon's own secrets."""
     path = engine.settings.state_dir / "sources.json"
@@ -51,7 +49,7 @@ class Sources:
         path: Path,
         declared: Mapping[str, SourceSettings],
         added: dict[str, Any],
-        redact: Redact,
+        redact: Callable[[str], str],
     ) -> None:
         self._engine = engine
         self._tasks = tasks
@@ -134,9 +132,9 @@ class Sources:
         source = source_class(settings.type)(name, settings, self._engine)
         for other, running in self._running.items():
             # Streams may share a table, but a mirror empties its tables and relies on what they hold.
-            if other != name and (source.is_sole_writer or running.is_sole_writer):
-                for table in set(source.tables) & set(running.tables):
-                    raise ConflictError(f"source {name} cannot write {table}, since source {other} does")
+            shared = set(source.tables) & set(running.tables)
+            if shared and other != name and (source.is_sole_writer or running.is_sole_writer):
+                raise ConflictError(f"source {name} cannot write {min(shared)}, since source {other} does")
         return source
 
     def _start(self, source: Source[Any]) -> None:
@@ -153,6 +151,7 @@ class Sources:
 
 @asynccontextmanager
 async def _asking_upstream(source: Source[Any]) -> AsyncIterator[None]:
+    """Give the block a deadline, and keep the source's secrets out of its errors."""
     try:
         with anyio.fail_after(_UPSTREAM_TIMEOUT_S):
             yield

@@ -1,5 +1,6 @@
 """Plans and leases, through the routes and through the code that an executor runs. None of this needs Spark."""
 
+import asyncio
 import time
 
 import pyarrow as pa
@@ -91,13 +92,20 @@ def test_a_slow_task_renews_its_lease_and_fails_if_that_is_lost(server, db, monk
     table.write(orders(range(5, 10), 0))
     plan, renewals = plan_for(server, table), []
     monkeypatch.setattr(reading, "_RENEWAL_INTERVAL_S", 0.05)
+    keep_renewing, ended = reading._keep_renewing, []
+
+    async def renew_and_tell(*arguments):
+        asyncio.current_task().add_done_callback(ended.append)
+        await keep_renewing(*arguments)
+
+    monkeypatch.setattr(reading, "_keep_renewing", renew_and_tell)
     batches = plan.read(0, 0)
     next(batches)
     hold = leases.Leases.hold
     monkeypatch.setattr(leases.Leases, "hold", lambda *call: renewals.append(call) or hold(*call))
     eventually(lambda: len(renewals) > 2)
     assert server.http.request("DELETE", lease_of(plan)).ok() == {"released": True}
-    time.sleep(1)
+    eventually(lambda: ended)
     with pytest.raises(rtd.NotFoundError, match="lost its lease"):
         list(batches)
 

@@ -34,13 +34,12 @@ class _IrregularError(Exception):
 def parse_columnar(records: Records, types: Mapping[str, DataType]) -> Run | None:
     """The records as one run, or None if they are for the plain reader. `types` has the table's columns."""
     picks = np.linspace(0, len(records) - 1, _SAMPLES).astype(int).tolist()
-    samples = {index: parse_event(records, index, types) for index in picks}
-    # The first sample that is no tombstone shows the form that all of the events must have.
-    index = next((index for index, event in samples.items() if event.value is not None), None)
-    if index is None:
-        return None
-    model = samples[index]
     try:
+        samples = {index: parse_event(records, index, types) for index in picks}
+        # The first sample that is no tombstone shows the form that all of the events must have.
+        index = next((index for index, event in samples.items() if event.value is not None), picks[0])
+        model = samples[index]
+        _require(model.value is not None)
         layout = _layout(model, samples.values(), types)
         lines = _lines(records, model.is_bare, any(event.key is not None for event in samples.values()))
         columns = _read_json(_without_schemas(b"\n".join(lines), lines[index], model), layout, len(records))
@@ -51,6 +50,7 @@ def parse_columnar(records: Records, types: Mapping[str, DataType]) -> Run | Non
         _require(all_match(nulls, r'"(value|payload)"\s*:\s*null'))
         return _run(values, keys, model)
     except (_IrregularError, pa.ArrowException, ValueError, RecursionError):
+        # A sample's own fault ends here too, since the plain reader may find an earlier one.
         return None
 
 

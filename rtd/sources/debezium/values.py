@@ -19,7 +19,7 @@ from rtd.codecs.casting.faults import BadValueError, bad_value, cast_or_refuse, 
 from rtd.codecs.casting.names import NameMatchError, match_names
 from rtd.codecs.casting.nesting import build_lists, build_maps, build_rows
 from rtd.codecs.casting.objects import cast_objects, first_with, names_of
-from rtd.codecs.casting.spelling import Spelling, text_bytes
+from rtd.codecs.casting.spelling import Spelling
 from rtd.format.types import BINARIES, FLOATS, INTEGERS, TEXTS, TICKS_PER_SECOND, TIMESTAMPS, DataType
 from rtd.rows.order import Indices, Mask
 from rtd.sources.debezium.events import Values
@@ -101,7 +101,7 @@ class ColumnDecoder:
         if kind.root in BINARIES:
             return self._cast(self._bytes(values, declared), kind)
         if declared and name == DECIMAL:
-            return self._cast_decoded(unscaled_decimals(values, declared.scale), kind)
+            return self._cast_decoded(_unscaled_decimals(values, declared.scale), kind)
         if kind.root in _NUMBERS and not declared:
             return self._decode_number_texts(values, kind)
         if kind.root in ("DATE", "TIME") or name in WALL_CLOCK_TEXTS:
@@ -120,7 +120,7 @@ class ColumnDecoder:
 
         def piece(scale: int) -> _Piece:
             rows = np.flatnonzero(scales.to_numpy() == scale)
-            return rows, lambda: self._cast_decoded(unscaled_decimals(texts.take(rows), scale), kind)
+            return rows, lambda: self._cast_decoded(_unscaled_decimals(texts.take(rows), scale), kind)
 
         return _assembled(map(piece, scales.unique().to_pylist()), len(texts), kind)
 
@@ -145,19 +145,23 @@ class ColumnDecoder:
             refuse_where(texts, pc.and_(is_base64, pc.match_substring_regex(texts, _DIGITS)), problem)
         encoded = np.asarray(is_base64) | (mode == "precise")
         pieces: list[_Piece] = [
-            (np.flatnonzero(encoded), lambda: self._cast(unscaled_decimals(texts.filter(encoded), kind.scale), kind)),
+            (np.flatnonzero(encoded), lambda: self._cast(_unscaled_decimals(texts.filter(encoded), kind.scale), kind)),
             (np.flatnonzero(~encoded), lambda: self._cast(texts.filter(~encoded), kind)),
         ]
         return _assembled(pieces, len(texts), kind)
 
     def _bytes(self, texts: pa.Array, declared: Declared | None) -> pa.Array:
+        """A schema says `bytes` only for base64. For any other mode it says `string`."""
         mode = "base64" if declared and declared.type == "bytes" else self.options.binary_mode
         if mode is None:
             problem = "may be hex or base64; set binary-mode to the connector's binary.handling.mode: base64 or hex"
             refuse_where(texts, pc.and_(pc.match_substring_regex(texts, _HEX), pc.not_equal(texts, "")), problem)
+        if mode == "hex":
+            refuse_where(texts, pc.invert(pc.match_substring_regex(texts, _HEX, ignore_case=True)), "is not hex")
+            return pa.array(map(bytes.fromhex, texts.to_pylist()), pa.binary())
         if mode == "base64-url-safe":
             texts = pc.replace_substring(pc.replace_substring(texts, "-", "+"), "_", "/")
-        return _from_hex(texts) if mode == "hex" else from_base64(texts)
+        return pa.array(_from_base64(texts), pa.binary())
 
     def _moments(self, ticks: pa.Array, kind: DataType, declared: Declared | None) -> pa.Array:
         """Dates, times or timestamps from counts. A unit that the schema gives wins over the user's."""
@@ -237,41 +241,22 @@ def _assembled(pieces: Iterable[_Piece], count: int, kind: DataType) -> pa.Array
     return pa.concat_arrays(arrays).take(picks)
 
 
-def from_base64(texts: pa.Array) -> pa.Array:
-    """Decode a column without nulls in one call: with each `=` read as zero bits, all of it is one valid text."""
+def _from_base64(texts: pa.Array) -> list[bytes]:
+    """Arrow has no base64. Decoding the whole column at once with NumPy is no faster than this."""
     refuse_where(texts, pc.invert(pc.match_substring_regex(texts, _BASE64)), "is not base64")
-    padded = np.frombuffer(binascii.a2b_base64(text_bytes(texts).to_pybytes().replace(b"=", b"A")), np.uint8)
-    sizes = pc.binary_length(texts).to_numpy() // 4 * 3
-    once = np.asarray(pc.ends_with(texts, "="))
-    twice = np.asarray(pc.ends_with(texts, "=="))
-    ends = np.cumsum(sizes)
-    return _binaries(np.delete(padded, np.concatenate((ends[once] - 1, ends[twice] - 2))), sizes - once - twice)
+    return list(map(binascii.a2b_base64, texts.to_pylist()))
 
 
-def _from_hex(texts: pa.Array) -> pa.Array:
-    refuse_where(texts, pc.invert(pc.match_substring_regex(texts, f"(?i){_HEX}")), "is not hex")
-    return _binaries(binascii.a2b_hex(text_bytes(texts).to_pybytes()), pc.binary_length(texts).to_numpy() // 2)
-
-
-def unscaled_decimals(texts: pa.Array, scale: int) -> pa.Array:
+def _unscaled_decimals(texts: pa.Array, scale: int) -> pa.Array:
     """Decode a column without nulls, of base64 of big-endian two's complement, as Java's BigInteger gives it."""
     if abs(scale) > _DECIMAL_DIGITS_MAX:
         raise BadValueError(0, f"a scale of {scale} is beyond any DECIMAL")
-    numbers = from_base64(texts)
-    sizes = pc.binary_length(numbers).to_numpy()
-    if (unfit := (sizes == 0) | (sizes >= _DECIMAL_BYTES)).any():
-        raise bad_value(texts, int(unfit.argmax()), "is empty, or has too many digits for a DECIMAL")
-    data = np.frombuffer(text_bytes(numbers), np.uint8)
-    ends = np.cumsum(sizes)
-    # Each number starts out as its sign in every byte. Its own bytes then go in, the least significant first.
-    words = np.repeat(np.where(data[ends - sizes] > 127, 255, 0).astype(np.uint8), _DECIMAL_BYTES)
-    words[np.repeat(np.arange(len(sizes)) * _DECIMAL_BYTES + ends - 1, sizes) - np.arange(len(data))] = data
-    return pa.Array.from_buffers(pa.decimal256(_DECIMAL_DIGITS_MAX, scale), len(sizes), [None, pa.py_buffer(words)])
-
-
-def _binaries(data: object, sizes: np.ndarray) -> pa.Array:
-    offsets = np.concatenate(([0], np.cumsum(sizes))).astype(np.int32)
-    return pa.Array.from_buffers(pa.binary(), len(sizes), [None, pa.py_buffer(offsets), pa.py_buffer(data)])
+    words = []
+    for index, data in enumerate(_from_base64(texts)):
+        if not 0 < len(data) < _DECIMAL_BYTES:
+            raise bad_value(texts, index, "is empty, or has too many digits for a DECIMAL")
+        words.append(int.from_bytes(data, "big", signed=True).to_bytes(_DECIMAL_BYTES, "little", signed=True))
+    return pa.array(words, pa.binary(_DECIMAL_BYTES)).view(pa.decimal256(_DECIMAL_DIGITS_MAX, scale))
 
 
 def without_placeholders(values: Values, placeholder: str) -> tuple[Values, Mask]:

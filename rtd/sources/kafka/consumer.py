@@ -133,12 +133,9 @@ class Consumer:
                     partition = message.partition() or 0
                     offset = message.offset() or 0
                     if (error := message.error()) is None:
-                        key = message.key()
-                        value = message.value()
-                        fetched[topic].records.append(
-                            TopicRecord(partition, offset, message.timestamp()[1], key, value)
-                        )
-                        size += len(key or b"") + len(value or b"")
+                        record = TopicRecord(partition, offset, message.timestamp()[1], message.key(), message.value())
+                        fetched[topic].records.append(record)
+                        size += len(record.key or b"") + len(record.value or b"")
                     elif error.code() == KafkaError._PARTITION_EOF:
                         fetched[topic].ends[partition] = offset
                     else:

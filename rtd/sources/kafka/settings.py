@@ -3,9 +3,9 @@
 import re
 from collections.abc import Iterable
 from dataclasses import fields
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from rtd.codecs.decoding import ReadOptions
 from rtd.lake.catalog import full_name
@@ -17,14 +17,15 @@ _PASSED = re.compile(r"(sasl|ssl|socket|client|broker\.address|enable\.ssl)\..+|
 _RUNS_CODE = re.compile(r"sasl\.kerberos\.(kinit\.cmd|keytab|principal)|ssl\.engine.*|ssl\.providers")
 _PUBLIC = re.compile(r"security\.protocol|sasl\.mechanisms?|.*\.location|(group|client|socket|broker|enable)\..*")
 _DEBEZIUM_ONLY = {"decimal_mode", "binary_mode", "time_unit", "placeholder", "ignore_truncates"}
+_TableName = Annotated[str, AfterValidator(full_name)]
 
 
 class KafkaSettings(SourceSettings):
     servers: str = Field(pattern=r"^[\w.:\[\]-]+(, ?[\w.:\[\]-]+)*$")
-    topics: dict[str, str] = Field(min_length=1)
+    topics: dict[str, _TableName] = Field(min_length=1)
     """The table of each topic."""
     format: Literal["debezium", "json"]
-    dead_letter: str | None = None
+    dead_letter: _TableName | None = None
     epoch: int = Field(0, ge=0, lt=2**31)
     properties: dict[str, str | bool | int] = Field({}, repr=False)
 
@@ -63,12 +64,7 @@ class KafkaSettings(SourceSettings):
         for topic in topics:
             if not re.fullmatch(r"[A-Za-z0-9._-]{1,249}", topic):
                 raise ValueError(f"{topic[:80]!r} is not a topic's name")
-        return {topic: full_name(table) for topic, table in topics.items()}
-
-    @field_validator("dead_letter")
-    @classmethod
-    def _check_dead_letter(cls, table: str | None) -> str | None:
-        return None if table is None else full_name(table)
+        return topics
 
     @field_validator("properties")
     @classmethod

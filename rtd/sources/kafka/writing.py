@@ -50,7 +50,7 @@ class TopicWriter:
     """Writes one topic for as long as one consumer lasts. Only the source's task calls it, and `resume` comes first."""
 
     position: TopicPosition
-    """How far the topic has been dealt with. Between calls this is durable, if the table exists."""
+    """How far the topic has been dealt with. This is always durable, if the table exists."""
 
     def __init__(self, engine: Engine, source: str, settings: KafkaSettings, topic: str) -> None:
         self._engine = engine
@@ -60,7 +60,6 @@ class TopicWriter:
         self._table_name = settings.topics[topic]
         self._position_name = f"{source}/{topic}"
         self._table: Table | None = None
-        self._stored: TopicPosition | None = None
 
     async def resume(self, consumer: Consumer) -> None:
         """Find where to go on, and raise if the topic does not continue where it was left."""
@@ -74,7 +73,7 @@ class TopicWriter:
         self.position, accepted = resume(topic, stored, self._settings.epoch, extents, found)
         # Storing the position now lets a later loss be noticed, and shows that the table takes writes at all.
         if self._table and self.position.marks:
-            await self._store_position(self._table)
+            await self._store_position(self._table, self.position)
         if accepted:
             epoch = self.position.epoch
             log.warning("source %s goes on with epoch %d, though topic %s %s", self._source, epoch, topic, accepted)
@@ -88,10 +87,10 @@ class TopicWriter:
         if self._settings.format == "debezium":
             # If the table cannot take events at all, that is no record's fault and must not make dead letters.
             Decoder(self._table.schema, self._settings.event_options)
-        count = await self._write_or_halve(self._table, fetched.records, None)
-        self.position = self.position.reaching(fetched.ends)
-        if self.position != self._stored:
-            await self._store_position(self._table)
+        count = await self._write_or_halve(self._table, fetched.records, None) if fetched.records else 0
+        position = self.position.reaching(fetched.ends)
+        if position != self.position:
+            await self._store_position(self._table, position)
         return count
 
     async def _write_or_halve(self, table: Table, records: list[TopicRecord], dead: Set[TopicRecord] | None) -> int:
@@ -116,7 +115,7 @@ class TopicWriter:
             await self._truncate(table, record)
         elif self._settings.dead_letter:
             await self._write_dead_letters({record: self._explain(record, error)})
-            self.position = self.position.after(records)
+            await self._store_position(table, self.position.after(records))
         else:
             raise type(error)(f"{self._explain(record, error)}. To pass such records, set dead_letter")
         return 0
@@ -126,7 +125,7 @@ class TopicWriter:
         if dead:
             records = [record for record in records if record not in dead]
         if not records:
-            self.position = position
+            await self._store_position(table, position)
             return 0
         stored = self._position_name, position.to_text()
         rows = await self._engine.runtime.compute(partial(self._decode, table.schema, records))
@@ -136,7 +135,6 @@ class TopicWriter:
             else:
                 result = await table.write(rows, position=stored)
         self.position = position
-        self._stored = position
         return result.rows
 
     def _decode(self, schema: TableSchema, records: list[TopicRecord]) -> EventRows | pa.Table:
@@ -190,7 +188,6 @@ class TopicWriter:
         position = self.position.after([record])
         await table.truncate((self._position_name, position.to_text()))
         self.position = position
-        self._stored = position
 
     async def _load_position(self) -> TopicPosition | None:
         try:
@@ -203,10 +200,10 @@ class TopicWriter:
         text = await self._table.position(self._position_name)
         return None if text is None else TopicPosition.parse(text)
 
-    async def _store_position(self, table: Table) -> None:
+    async def _store_position(self, table: Table, position: TopicPosition) -> None:
         nothing = pa.RecordBatch.from_pylist([], table.schema.arrow)
-        await table.write(nothing, position=(self._position_name, self.position.to_text()))
-        self._stored = self.position
+        await table.write(nothing, position=(self._position_name, position.to_text()))
+        self.position = position
 
     async def _create_table(self, records: list[TopicRecord]) -> Table | None:
         """Create the table that the events describe, if any of them has a row."""

@@ -41,6 +41,7 @@ _FEEDBACK = struct.Struct(">cQQQq?")
 
 _INSERT, _UPDATE, _DELETE = b"IUD"
 _TEXT, _UNCHANGED, _NULL = b"tun"
+_KINDS = pa.array(KIND_SPELLINGS)
 
 Relation = tuple[UpstreamColumn, ...]
 """A table's columns as of some change."""
@@ -168,7 +169,7 @@ def _read_relation(message: bytes) -> Relation:
     (count,) = struct.unpack_from(">xH", rest)
     rest = rest[3:]
     columns = []
-    while len(columns) < count:
+    for _column in range(count):
         # A column is a byte of flags, a name that ends in a zero, the type's OID and its modifier.
         name, _, rest = rest[1:].partition(b"\0")
         columns.append(UpstreamColumn(name.decode(), *struct.unpack_from(">Ii", rest)))
@@ -199,7 +200,7 @@ def read_rows(
     if len(paired):
         cells, kinds, origins = _unpair(data, cells, kinds, paired, [names.index(name) for name in key])
     columns = [convert(_texts(data, cells[:, at]), field) for at, field in enumerate(fields)]
-    rows = pa.record_batch([*columns, pa.array(KIND_SPELLINGS).take(kinds)], names=[*names, KIND_COLUMN])
+    rows = pa.record_batch([*columns, _KINDS.take(kinds)], names=[*names, KIND_COLUMN])
     unchanged = dict(zip(names, cells[_TAG] == _UNCHANGED, strict=True))
     return rows, unchanged, None if origins is None else rows.select(key).take(origins)
 
@@ -212,15 +213,18 @@ def _walk(data: NDArray[np.uint8], markers: Indices, width: int) -> _Cells:
     cells = np.empty((3, width, len(markers)), np.int64)
     lengths = np.ndarray(len(data) - 3, ">u4", data, strides=(1,))
     at = markers + 3
-    for column in range(width):
-        if (at >= len(data) - 4).any():
-            raise CorruptionError("PostgreSQL sent a row with too few values")
-        tags = data[at]
-        starts = at + 1 + 4 * (tags == _TEXT)
-        at = starts + lengths[at + 1] * (tags == _TEXT)
-        cells[:, column] = tags, starts, at
-    # Arrow is given these offsets unchecked, so they must lie within the data.
-    if (at > len(data) - 4).any() or not np.isin(cells[_TAG], (_TEXT, _UNCHANGED, _NULL)).all():
+    try:
+        for column in range(width):
+            tags = data[at]
+            is_text = tags == _TEXT
+            starts = at + 1 + 4 * is_text
+            at = starts + lengths[at + 1] * is_text
+            cells[:, column] = tags, starts, at
+    except IndexError:
+        raise CorruptionError("PostgreSQL sent a row with too few values") from None
+    is_known = (cells[_TAG] == _TEXT) | (cells[_TAG] == _UNCHANGED) | (cells[_TAG] == _NULL)
+    # Arrow is given the offsets unchecked, so they must end before the padding.
+    if at.max() > len(data) - 4 or not is_known.all():
         raise CorruptionError("PostgreSQL sent a malformed row")
     return cells
 

@@ -13,7 +13,7 @@ from pyarrow import csv
 
 from rtd.codecs.casting.faults import BadValueError, cast_or_refuse, refuse_where, show
 from rtd.codecs.casting.limits import check_limits
-from rtd.errors import InvalidInputError
+from rtd.errors import CorruptionError, InvalidInputError
 from rtd.format.types import DataType, Field
 from rtd.format.words import contiguous
 
@@ -23,17 +23,20 @@ _ELEMENT = r'(?s)("(?:[^"\\]|\\.)*"|[^,"]+),?'
 def read_csv(chunk: bytearray, fields: Sequence[Field]) -> pa.RecordBatch:
     """Read whole rows of a COPY in which every value but null is quoted."""
     names = [field.name for field in fields]
-    texts = csv.read_csv(
-        pa.BufferReader(chunk),
-        read_options=csv.ReadOptions(column_names=names, block_size=len(chunk) + 1, use_threads=False),
-        parse_options=csv.ParseOptions(newlines_in_values=True, ignore_empty_lines=False),
-        convert_options=csv.ConvertOptions(
-            column_types=dict.fromkeys(names, pa.string()),
-            null_values=[""],
-            strings_can_be_null=True,
-            quoted_strings_can_be_null=False,
-        ),
-    )
+    try:
+        texts = csv.read_csv(
+            pa.BufferReader(chunk),
+            read_options=csv.ReadOptions(column_names=names, block_size=len(chunk) + 1, use_threads=False),
+            parse_options=csv.ParseOptions(newlines_in_values=True, ignore_empty_lines=False),
+            convert_options=csv.ConvertOptions(
+                column_types=dict.fromkeys(names, pa.string()),
+                null_values=[""],
+                strings_can_be_null=True,
+                quoted_strings_can_be_null=False,
+            ),
+        )
+    except pa.ArrowInvalid as error:
+        raise CorruptionError(f"PostgreSQL sent a malformed copy: {show(str(error))}") from None
     return pa.record_batch([convert(contiguous(texts[field.name]), field) for field in fields], names=names)
 
 

@@ -2,7 +2,6 @@ import random
 from datetime import UTC, date, datetime, time
 from decimal import Decimal
 
-import pyarrow as pa
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -10,7 +9,6 @@ from hypothesis import strategies as st
 from rtd.errors import InvalidInputError
 from rtd.format.definition import TableDefinition
 from rtd.sources.debezium import EventOptions, decode_body, decoder
-from rtd.sources.debezium.values import from_base64, unscaled_decimals
 from tests.support.debezium import UNAVAILABLE, b64, decimal_type, envelope, lines, struct, typed, unscaled
 from tests.support.tables import definition
 
@@ -153,15 +151,23 @@ def test_the_placeholder_can_be_another(decode):
     assert events.rows["v"].to_pylist() == [None, UNAVAILABLE]
 
 
+def decoded(kind, values, **options):
+    schema = TableDefinition.from_json(definition({"id": "INT", "v": kind}, ["id"])).to_schema("", 0)
+    body = lines(*(event(value, None) for value in values))
+    return decode_body(body, schema, EventOptions(**options), limit_bytes=1 << 20).rows["v"].to_pylist()
+
+
 @given(st.lists(st.binary(max_size=9), min_size=1))
-def test_base64_agrees_with_pythons(values):
-    assert from_base64(pa.array(["AA==", *map(b64, values)])[1:]).to_pylist() == values
+def test_any_bytes_come_back(values):
+    assert decoded("BYTES", map(b64, values), binary_mode="base64") == values
+    assert decoded("BYTES", [value.hex().upper() for value in values], binary_mode="hex") == values
 
 
-@given(st.lists(st.integers(-(10**38), 10**38), min_size=1), st.integers(0, 38))
-def test_unscaled_decimals_agree_with_pythons(wholes, scale):
+@given(st.lists(st.integers(1 - 10**38, 10**38 - 1), min_size=1), st.integers(0, 38))
+def test_any_unscaled_decimal_comes_back(wholes, scale):
     numbers = [Decimal(f"{whole}e-{scale}") for whole in wholes]
-    assert unscaled_decimals(pa.array([unscaled(number, scale) for number in numbers]), scale).to_pylist() == numbers
+    texts = [unscaled(number, scale) for number in numbers]
+    assert decoded(f"DECIMAL(38, {scale})", texts, decimal_mode="precise") == numbers
 
 
 def test_any_value_in_any_column_is_stored_or_refused_alike_by_both_parsers(monkeypatch):

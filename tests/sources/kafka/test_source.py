@@ -1,5 +1,7 @@
 import logging
+import re
 from contextlib import asynccontextmanager
+from datetime import date
 
 import anyio
 import pytest
@@ -126,6 +128,18 @@ async def test_a_bad_record_stops_the_source_and_then_becomes_one_dead_letter(tm
         assert sorted(letters) == [*enumerate(bad, 2), (10, None)]
 
 
+@pytest.mark.parametrize("format", ["json", "debezium"])
+async def test_a_date_is_not_settled_by_its_neighbour_but_by_the_setting(tmp_path, cluster, format):
+    cluster.create("in")
+    cluster.send("in", {"id": 1, "day": "13/02/2024"}, {"id": 2, "day": "01/02/2024"})
+    async with running(tmp_path) as engine:
+        await create(engine, {"id": "INT", "day": "DATE"}, ["id"])
+        error = await why_it_stops(engine, cluster, format=format)
+        assert re.match(r"topic in, partition 0, offset 1\b.*is ambiguous; date_order='dmy' reads it", error)
+        await run_until(engine, cluster, "in[0:2]", format=format, date_order="dmy")
+        assert await rows_of(engine) == [(1, date(2024, 2, 13)), (2, date(2024, 2, 1))]
+
+
 async def test_many_dead_letters_take_few_writes(tmp_path, cluster):
     cluster.create("in")
     cluster.send("in", *({"id": "x" if n % 10 else n} for n in range(100)), {"id": 1, "note": UNAVAILABLE}, {"id": 2})
@@ -250,6 +264,9 @@ async def test_security_settings_reach_the_driver_and_no_secret_comes_back(
         ({"dead_letter": "default.t"}, "a table of its own"),
         ({"decimal_mode": "string"}, 'decimal_mode: needs format = "debezium"'),
         ({"format": "debezium", "time_unit": "s"}, "time-unit takes"),
+        ({"format": "debezium", "decimal": ","}, 'decimal: needs format = "json"'),
+        ({"date_order": "ymd"}, "date_order: .*'dmy' or 'mdy'"),
+        ({"topics": {"in": "a b"}}, "topics.in: .*'a b'"),
         ({"dead_leter": "d"}, "did you mean dead_letter"),
     ],
 )
