@@ -20,7 +20,7 @@ from rtd.format.words import contiguous
 _ELEMENT = r'(?s)("(?:[^"\\]|\\.)*"|[^,"]+),?'
 
 
-def read_csv(chunk: bytearray, fields: Sequence[Field]) -> pa.RecordBatch:
+def read_csv(chunk: bytes, fields: Sequence[Field]) -> pa.RecordBatch:
     """Read whole rows of a COPY in which every value but null is quoted."""
     names = [field.name for field in fields]
     try:

@@ -56,4 +56,4 @@ def test_any_text_is_converted_or_refused(texts):
 @given(TEXTS.map(str.encode) | st.binary(max_size=8))
 def test_any_chunk_of_a_copy_is_read_or_refused(kind, chunk):
     with suppress(RtdError):
-        read_csv(bytearray(chunk), [field_of(kind)]).validate(full=True)
+        read_csv(chunk, [field_of(kind)]).validate(full=True)
