@@ -1,5 +1,6 @@
 """The command that loads files."""
 
+import gc
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -84,7 +85,9 @@ def write(
 
     Every file is checked whole before a table is created or a row is sent.
     """
-    from rtd.cli.loading import Creation, EventLoad, Load
+    from rtd.cli.loading.creation import Creation
+    from rtd.cli.loading.events import EventLoad
+    from rtd.cli.loading.load import Load
     from rtd.codecs.decoding import ReadOptions
     from rtd.sources.debezium import EventOptions
 
@@ -126,5 +129,7 @@ def write(
         load = EventLoad(table, options, format.media_type, False, load.creation, event_options, url)
     elif given := event_options.to_query():
         raise InvalidInputError(f"--{min(given)} needs --format debezium")
+    # What the imports made lasts until the end. Collecting it at exit would take a tenth of a second.
+    gc.freeze()
     with _without_pandas(), open_database(url) as db:
         load.run(db, files or ["-"], resume)

@@ -9,9 +9,9 @@ import pytest
 
 from rtd.cli.loading.files import read_parts
 from rtd.codecs import media
-from rtd.codecs.decoding import Caster, ReadOptions, Survey
+from rtd.codecs.decoding import Caster, ReadOptions
 from rtd.errors import InvalidInputError
-from tests.codecs.samples import MEDIA_TYPES, encoded, schema_of
+from tests.codecs.samples import MEDIA_TYPES, encoded, inferred, schema_of
 
 ROWS = pa.table({"id": [1, 2], "name": ["a", None]})
 SCHEMA = schema_of(id="BIGINT", name="STRING")
@@ -20,13 +20,6 @@ SCHEMA = schema_of(id="BIGINT", name="STRING")
 def read(data, name="input"):
     caster = Caster(SCHEMA, ReadOptions())
     return pa.Table.from_batches(map(caster.cast, read_parts(io.BytesIO(data), name, SCHEMA, ReadOptions())))
-
-
-def survey_of(text, exact=(), **options):
-    survey = Survey(exact=exact)
-    for part in read_parts(io.BytesIO(text.encode()), "input", survey, ReadOptions(**options)):
-        survey.see(part)
-    return survey
 
 
 @pytest.mark.parametrize("media_type", MEDIA_TYPES)
@@ -97,24 +90,24 @@ def test_a_large_file_is_read_as_its_parts_are_used():
 )
 def test_an_inferred_type_loses_nothing(values, kind):
     text = "k,v\n" + "".join(f"a,{value}\n" for value in values.split())
-    assert str(survey_of(text).fields()[1].type) == kind
+    assert str(inferred(text).fields()[1].type) == kind
 
 
 def test_inference_sees_the_last_line_and_says_why_a_column_is_text():
-    survey = survey_of("a,b\n" + "1,2\n" * 300_000 + "1.5,#REF!\n")
-    assert [str(field.type) for field in survey.fields()] == ["DOUBLE", "STRING"]
-    assert survey.notes == ["b is STRING, since line 300002 has '#REF!'"]
+    inference = inferred("a,b\n" + "1,2\n" * 300_000 + "1.5,#REF!\n")
+    assert [str(field.type) for field in inference.fields()] == ["DOUBLE", "STRING"]
+    assert inference.notes == ["b is STRING, since line 300002 has '#REF!'"]
 
 
 def test_a_key_is_never_a_float():
-    assert str(survey_of("a\n1.25\n", exact=["A"]).fields()[0].type) == "DECIMAL(38, 2)"
+    assert str(inferred("a\n1.25\n", exact=["A"]).fields()[0].type) == "DECIMAL(38, 2)"
 
 
 def test_json_types_are_inferred_at_every_depth():
     text = (
         '{"n": 1, "zip": "1", "g": {"a": []}, "_kind": "+I"}\n{"n": 2.5, "g": {"a": [1], "on": "2024-01-31"}, "m": {}}'
     )
-    assert {field.name: str(field.type) for field in survey_of(text).fields()} == {
+    assert {field.name: str(field.type) for field in inferred(text).fields()} == {
         "n": "DOUBLE",
         "zip": "STRING",
         "g": "ROW<`a` ARRAY<BIGINT>, `on` DATE>",
@@ -135,4 +128,4 @@ def test_json_types_are_inferred_at_every_depth():
 )
 def test_a_doubtful_shape_is_refused(text, message):
     with pytest.raises(InvalidInputError, match=message):
-        survey_of(text).fields()
+        inferred(text).fields()

@@ -121,7 +121,7 @@ def test_an_interrupted_load_resumes_without_duplicates(db, server, write, big):
 
 
 def test_parts_shrink_to_fit_a_small_daemon(write, tmp_path, big, monkeypatch):
-    monkeypatch.setattr("rtd.cli.loading.spool.PART_BYTES", 1 << 30)
+    monkeypatch.setattr("rtd.cli.loading.sending.PART_BYTES", 1 << 30)
     with running_server(tmp_path, memory="32MiB") as small, rtd.blocking(rtd.connect(small.url)) as db:
         write("t", big, "--create", url=small.url)
         assert db.table("t").describe()["request_bytes_max"] < big.stat().st_size / 2
@@ -186,9 +186,9 @@ def test_a_file_is_read_once_unless_a_late_row_changes_a_type(
 
 
 def test_json_is_parsed_by_columns_once_its_types_are_known(db, write, monkeypatch):
-    parse = documents._Reader._parse_object
+    parse = documents.JsonReader._parse_object
     parsed = []
-    monkeypatch.setattr(documents._Reader, "_parse_object", lambda *given: parsed.append(1) or parse(*given))
+    monkeypatch.setattr(documents.JsonReader, "_parse_object", lambda *given: parsed.append(1) or parse(*given))
     row = {"n": 2**60, "x": 0.1 + 0.2, "at": "2024-01-31T10:00:00", "tags": [{"a": True}], "pad": "x" * 400}
     write("t", "--create", stdin=f"{json.dumps(row)}\n".encode() * 10_000)
     assert len(parsed) < 1500

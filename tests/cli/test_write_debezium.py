@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from rtd.cli import main
-from rtd.cli.loading import spool
+from rtd.cli.loading import sending
 from rtd.codecs.decoding import streams
 from rtd.sources.debezium import QUERY_NAMES
 from tests.support.debezium import UNAVAILABLE, decimal_type, envelope, keyed, lines
@@ -66,7 +66,7 @@ def test_settings_are_flags_of_this_format_alone(db, write):
 
 def test_parts_keep_key_changes_whole_and_a_refused_load_resumes(db, write, monkeypatch):
     monkeypatch.setattr(streams, "BLOCK_BYTES", 150)
-    monkeypatch.setattr(spool, "PART_BYTES", 700)
+    monkeypatch.setattr(sending, "PART_BYTES", 700)
     table = db.create_table("t", {"id": "INT", "doc": "STRING"}, primary_key=["id"])
     events = [{"id": 0, "doc": "long"}]
     for id in range(12):

@@ -1,5 +1,6 @@
 """Schemas, values and shorthands for the tests of rows in and out."""
 
+import io
 import math
 from datetime import UTC, datetime, time
 from decimal import Decimal
@@ -7,9 +8,10 @@ from decimal import Decimal
 import pyarrow as pa
 from hypothesis import strategies as st
 
+from rtd.cli.loading.files import read_parts
 from rtd.codecs import media
 from rtd.codecs.casting import conform
-from rtd.codecs.decoding import ReadOptions, decode
+from rtd.codecs.decoding import Inference, ReadOptions, decode
 from rtd.codecs.encoding import open_encoder
 from rtd.format.schema import TableSchema
 from rtd.format.types import Field, parse_type
@@ -36,12 +38,26 @@ def encoded(rows, media_type, *, escape_formulas=False):
     return b"".join([*map(encoder.encode, batches), encoder.finish()])
 
 
-def decoded(body, media_type, schema, **options):
-    """The rows as the table would keep them, or as they are inferred if there is no schema."""
+def inferred(body, media_type=None, exact=(), **options):
+    """The inference that has seen a file, as that of `rtd write --create` does."""
     body = body.encode() if isinstance(body, str) else body
+    for reads_digits in (False, True):
+        inference = Inference(exact=exact, reads_digits=reads_digits)
+        for part in read_parts(io.BytesIO(body), "input", inference, ReadOptions(**options), media_type):
+            inference.see(part)
+        if inference.is_conclusive:
+            break
+    return inference
+
+
+def decoded(body, media_type, schema, **options):
+    """The rows as the table would keep them. Without a schema, the table is one that is inferred from the body."""
+    body = body.encode() if isinstance(body, str) else body
+    if schema is None:
+        fields = inferred(body, media_type, **options).fields()
+        schema = TableSchema(0, fields, len(fields), (), (), {})
     given = {"options": ReadOptions(**options)} if options else {}
-    table = decode(body, media_type, schema, limit_bytes=LIMIT, **given)
-    return table if schema is None else conform(table, schema).rows
+    return conform(decode(body, media_type, schema, limit_bytes=LIMIT, **given), schema).rows
 
 
 def values_of(kind):

@@ -1,7 +1,6 @@
-"""What `rtd write` does: infer if asked, check everything, and only then send."""
+"""What `rtd write` does: infer types if asked, check everything, and only then send.
 
-from rtd.cli.loading.creation import Creation
-from rtd.cli.loading.events import EventLoad
-from rtd.cli.loading.load import Load
-
-__all__ = ["Creation", "EventLoad", "Load"]
+`load` has the steps in order. `inputs` opens the files, and `files` chooses the reader for each. `creation` defines a
+new table. `sending` keeps the checked rows and sends them so that a load can be resumed. `events` is the same load for
+Debezium's change events.
+"""

@@ -11,7 +11,7 @@ from pathlib import PurePath
 import pyarrow as pa
 
 from rtd.codecs import media
-from rtd.codecs.decoding.inference import Survey
+from rtd.codecs.decoding.inference import Inference
 from rtd.codecs.decoding.ipc import ARROW_ERRORS, CUT_SHORT, END_OF_STREAM
 from rtd.codecs.decoding.options import ReadOptions
 from rtd.codecs.decoding.parts import Part, parts_of
@@ -21,10 +21,12 @@ from rtd.codecs.decoding.text import read_text
 from rtd.errors import InvalidInputError
 from rtd.format.schema import TableSchema
 
-_BATCH_ROWS = 1 << 14
-_BY_SUFFIX = {".csv": media.CSV, ".tsv": media.TSV, ".tab": media.TSV, ".parquet": media.PARQUET} | {
+_BY_SUFFIX = {
+    ".csv": media.CSV,
+    **dict.fromkeys((".tsv", ".tab"), media.TSV),
     **dict.fromkeys((".json", ".jsonl", ".ndjson"), media.JSON),
     **dict.fromkeys((".arrow", ".arrows", ".feather", ".ipc"), media.ARROW),
+    ".parquet": media.PARQUET,
 }
 _FOREIGN = {
     b"PK\x03\x04": "a zip archive or an Excel workbook; unpack it, or save it as CSV",
@@ -39,29 +41,33 @@ _JSON_START = re.compile(r'\ufeff?\s*(\{\s*["}]|\[\s*(\{\s*["}]|\]\s*$))')
 def read_parts(
     file: io.BufferedIOBase,
     name: str,
-    columns: TableSchema | Survey,
+    columns: TableSchema | Inference,
     options: ReadOptions,
     media_type: str | None = None,
 ) -> Iterator[Part]:
     """Read a seekable file from its start. Without a media type, its content decides, and then its name."""
-    file.seek(0)
-    compression = compression_of(file.read(16))
-    file.seek(0)
-    blocks = blocks_of(file, compression)
+    blocks = blocks_of(file)
     head = next(blocks, b"")
     media_type = media_type or _detect(head, name, options)
     if media_type not in (media.ARROW, media.PARQUET):
-        with ThreadPoolExecutor(1, "rtd-parse") as helper:
-            yield from read_text(chain([head], blocks), media_type, columns, options, helper)
-    elif compression is None:
-        yield from _read_binary(file, media_type, options)
-    else:
-        with tempfile.TemporaryFile() as inflated:  # These formats need to seek.
-            inflated.writelines(chain([head], blocks))
+        with ThreadPoolExecutor(2, "rtd-parse") as threads:
+            yield from read_text(chain([head], blocks), media_type, columns, options, threads)
+        return
+    file.seek(0)
+    if compression_of(file.read(16)):
+        with tempfile.TemporaryFile() as inflated:  # The readers of these formats need to seek.
+            inflated.writelines(blocks_of(file))
             yield from _read_binary(inflated, media_type, options)
+    else:
+        yield from _read_binary(file, media_type, options)
 
 
 def _detect(head: bytes, name: str, options: ReadOptions) -> str:
+    """The media type of a file.
+
+    filetype and puremagic do not tell Parquet and Arrow, and take a CSV whose first column is BMI or ID3 for a picture
+    or a song.
+    """
     if head.startswith(b"PAR1\x15"):
         return media.PARQUET
     if head.startswith((b"ARROW1\0\0", END_OF_STREAM[:4])):
@@ -79,25 +85,17 @@ def _detect(head: bytes, name: str, options: ReadOptions) -> str:
 
 def _read_binary(file: io.BufferedIOBase, media_type: str, options: ReadOptions) -> Iterator[Part]:
     try:
-        schema, batches = _open_parquet(file) if media_type == media.PARQUET else _open_arrow(file)
+        if media_type == media.PARQUET:
+            from rtd.codecs.decoding.parquet import open_parquet  # It is slow to import, and most input is text.
+
+            schema, batches = open_parquet(file)
+        else:
+            schema, batches = _open_arrow(file)
         is_flat(schema)
         yield from parts_of(schema, batches, options)
     except ARROW_ERRORS as error:
         what = "Parquet" if media_type == media.PARQUET else "Arrow"
         raise InvalidInputError(f"this is not a sound {what} file: {error}") from None
-
-
-def _open_parquet(file: io.BufferedIOBase) -> tuple[pa.Schema, Iterator[pa.RecordBatch]]:
-    import pyarrow.parquet as pq  # Slow to import, and most input is not Parquet.
-
-    from rtd.codecs.decoding.int96 import exact_unit
-
-    metadata = pq.read_metadata(file)
-    unit = exact_unit(file, metadata)
-    parquet = pq.ParquetFile(
-        file, metadata=metadata, buffer_size=1 << 20, pre_buffer=False, coerce_int96_timestamp_unit=unit
-    )
-    return parquet.schema_arrow, parquet.iter_batches(_BATCH_ROWS, use_threads=False)
 
 
 def _open_arrow(file: io.BufferedIOBase) -> tuple[pa.Schema, Iterator[pa.RecordBatch]]:

@@ -7,20 +7,17 @@ import stat
 import sys
 import tempfile
 from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from dataclasses import dataclass
 from hashlib import file_digest, sha256
 from typing import TypeVar
 
-from rtd.cli.loading.display import progress_bar
 from rtd.cli.loading.files import read_parts
-from rtd.cli.loading.threads import read_ahead
-from rtd.codecs.decoding import Part, ReadOptions, Survey
-from rtd.codecs.decoding.streams import blocks_of, compression_of
+from rtd.cli.loading.progress import read_ahead
+from rtd.codecs.decoding import Inference, Part, ReadOptions
 from rtd.codecs.remedies import placed
 from rtd.errors import InvalidInputError
 from rtd.format.schema import TableSchema
-from rtd.sources.debezium import Records, read_records
 
 T = TypeVar("T")
 
@@ -29,57 +26,37 @@ T = TypeVar("T")
 class Input:
     name: str
     copy: io.BufferedIOBase | None
-    """What a pipe held. Files are opened when needed, since there may be thousands."""
+    """A temporary copy of what a pipe held. Files have none, and are opened when needed, as there may be thousands."""
     options: ReadOptions
     media_type: str | None
 
-    @contextmanager
-    def _open(self) -> Iterator[io.BufferedIOBase]:
-        if self.copy is not None:
-            self.copy.seek(0)
-            yield self.copy
-        else:
-            with open(self.name, "rb") as file:
-                yield file
+    def _open(self) -> AbstractContextManager[io.BufferedIOBase]:
+        return open(self.name, "rb") if self.copy is None else nullcontext(self.copy)
 
-    def parts(self, doing: str, columns: TableSchema | Survey) -> AbstractContextManager[Iterator[Part]]:
-        """The rows for a table that exists, or for a survey, which has seen each part by the time that it is given."""
+    def parts(self, doing: str, columns: TableSchema | Inference) -> AbstractContextManager[Iterator[Part]]:
+        """The rows for a table that exists, or for an inference, which sees each part before the caller does."""
 
-        def read(file: io.BufferedIOBase) -> Iterator[Part]:
+        def read(file: io.BufferedIOBase) -> Generator[Part]:
             for part in read_parts(file, self.name, columns, self.options, self.media_type):
-                if isinstance(columns, Survey):
+                if isinstance(columns, Inference):
                     columns.see(part)
                 yield part
 
-        return self._reading(doing, read)
-
-    def events(self, doing: str) -> AbstractContextManager[Iterator[Records]]:
-        def read(file: io.BufferedIOBase) -> Iterator[Records]:
-            file.seek(0)
-            compression = compression_of(file.read(16))
-            file.seek(0)
-            return read_records(blocks_of(file, compression))
-
-        return self._reading(doing, read)
+        return self.reading(doing, read)
 
     @contextmanager
-    def _reading(self, doing: str, read: Callable[[io.BufferedIOBase], Iterator[T]]) -> Iterator[Iterator[T]]:
-        """Reads in a thread, and shows progress. Errors in the block, too, get the file's name."""
-        with self._open() as file, progress_bar(f"{doing} {self.name}", file.seek(0, os.SEEK_END)) as show:
-
-            def pieces() -> Generator[T]:
-                for piece in read(file):
-                    yield piece
-                    show(file.tell())
-
+    def reading(self, doing: str, read: Callable[[io.BufferedIOBase], Generator[T]]) -> Iterator[Iterator[T]]:
+        """Runs `read` in a thread, and shows progress. Its errors, and those of the block, get the file's name."""
+        with self._open() as file, closing(read(file)) as pieces:
             try:
-                with closing(pieces()) as opened, read_ahead(opened) as ahead:
+                with read_ahead(pieces, f"{doing} {self.name}", file.tell, file.seek(0, os.SEEK_END)) as ahead:
                     yield ahead
             except InvalidInputError as error:
                 raise placed(error, self.name) from None
 
     def digest(self) -> bytes:
         with self._open() as file:
+            file.seek(0)
             return file_digest(file, sha256).digest()
 
 

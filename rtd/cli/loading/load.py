@@ -1,27 +1,31 @@
 """One run of `rtd write`."""
 
+import re
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from hashlib import sha256
 
-from rtd.cli.loading.checking import Checker, EarlyCheck
 from rtd.cli.loading.creation import Creation
 from rtd.cli.loading.inputs import Input, open_inputs
-from rtd.cli.loading.sending import Bookmark, Write, send
-from rtd.cli.loading.spool import Spool, open_spool
+from rtd.cli.loading.sending import Bookmark, Spool, WritePart, send
 from rtd.cli.terminal import counted, printable, remark
 from rtd.client.blocking import BlockingDatabase, BlockingTable
-from rtd.codecs.decoding import ReadOptions
-from rtd.errors import NotFoundError, TooLargeError
+from rtd.codecs.casting import conform
+from rtd.codecs.decoding import Caster, Inference, Part, ReadOptions
+from rtd.errors import InvalidInputError, NotFoundError, TooLargeError
 from rtd.format.definition import TableDefinition
 from rtd.format.schema import TableSchema
 from rtd.format.types import parse_field
+from rtd.rows.changes import Changes
+from rtd.rows.merging import merge_engine
 from rtd.units import format_size
 
 
 @dataclass(frozen=True)
 class Load:
+    """What the command asks for. `run` checks every row into a spool, makes the table if need be, and sends."""
+
     table: str
     options: ReadOptions
     media_type: str | None
@@ -54,28 +58,56 @@ class Load:
     def _infer_and_check(
         self, creation: Creation, inputs: Sequence[Input], spools: ExitStack
     ) -> tuple[TableDefinition, Spool]:
-        """Rows are checked under the types that the first part suggests. If those hold, one reading is enough."""
-        early = EarlyCheck(lambda schema: self._checker(schema, spools))
-        definition = creation.infer(inputs, early.check)
+        inference = creation.new_inference()
+        checker = self._infer_with_guess(creation, inference, inputs, spools)
+        if not inference.is_conclusive:
+            inference = creation.new_inference(reads_digits=True)
+            for source in inputs:
+                with source.parts("Looking at", inference) as parts:
+                    for _ in parts:
+                        pass
+        definition = creation.inferred(inference)
+        for note in inference.notes:
+            remark(f"note: {note} (--type and --null can change that)")
         schema = definition.to_schema("", 0)
-        if checker := early.checker_for(schema):
-            return definition, _finished(checker)
+        if checker and checker.schema.fields == schema.fields:
+            return definition, checker.finish()
         spools.close()
         return definition, self._check(inputs, schema, spools)
 
+    def _infer_with_guess(
+        self, creation: Creation, inference: Inference, inputs: Sequence[Input], spools: ExitStack
+    ) -> "_Checker | None":
+        """Show all rows to the inference, and meanwhile check them under the types that the first part suggests.
+
+        If those types hold, one reading is enough. Returns the checker, unless a row failed.
+        """
+        checker = None
+        has_failed = False
+        for source in inputs:
+            with source.parts("Reading", inference) as parts:
+                for part in parts:
+                    if has_failed or not inference.first_fields:
+                        continue
+                    try:
+                        if checker is None:
+                            guess = creation.definition(inference.first_fields).to_schema("", 0)
+                            checker = _Checker(guess, spools, delete=False)
+                        checker.check(source, part)
+                    except InvalidInputError:  # The guess may be at fault. If not, a later step raises this again.
+                        has_failed = True
+        return None if has_failed else checker
+
     def _check(self, inputs: Sequence[Input], schema: TableSchema, spools: ExitStack) -> Spool:
-        checker = self._checker(schema, spools)
+        checker = _Checker(schema, spools, delete=self.delete)
         for source in inputs:
             with source.parts("Checking", schema) as parts:
                 for part in parts:
                     checker.check(source, part)
-        return _finished(checker)
+        return checker.finish()
 
-    def _checker(self, schema: TableSchema, spools: ExitStack) -> Checker:
-        return Checker(schema, spools.enter_context(open_spool(schema.arrow)), delete=self.delete)
-
-    def _writer(self, table: BlockingTable) -> Write:
-        return table.write
+    def _writer(self, table: BlockingTable) -> WritePart:
+        return lambda part, producer, sequence: table.write(part, producer=producer, sequence=sequence)
 
     def _existing_schema(self, table: BlockingTable) -> TableSchema | None:
         try:
@@ -90,6 +122,7 @@ class Load:
         return schema
 
     def _fingerprint(self, inputs: Sequence[Input], *more: object) -> str:
+        """It must stay the same from release to release, so the newer options count only if they are set."""
         if self.options.time_unit or self.options.cut_digits:
             more = *more, self.options.time_unit, self.options.cut_digits
         reading = repr((self.options, self.media_type, self.delete, *more)).encode()
@@ -106,7 +139,44 @@ class Load:
         remark(f"created {self.table} ({', '.join(f'{field.name} {field.type}' for field in definition.fields)})")
 
 
-def _finished(checker: Checker) -> Spool:
-    for note in checker.notes:
-        remark(f"note: {note}")
-    return checker.spool
+class _Checker:
+    """Casts and checks rows as the daemon would, and spools them. One thread gives it all parts, in order."""
+
+    def __init__(self, schema: TableSchema, spools: ExitStack, *, delete: bool) -> None:
+        self.schema = schema
+        self._spool = spools.enter_context(closing(Spool(schema.arrow)))
+        self._delete = delete
+        self._notes: list[str] = []
+        self._source: Input | None = None
+        self._caster: Caster
+
+    def check(self, source: Input, part: Part) -> None:
+        if source is not self._source:  # Each file has its own way to spell numbers and dates.
+            self._source = source
+            self._caster = Caster(self.schema, source.options)
+            if (part.header_line or 1) > 1 and source.options.skip_rows is None:
+                self._notes.append(
+                    f"{source.name}: the header is on line {part.header_line}; what is above is left out"
+                )
+        changes = conform(self._caster.cast(part), self.schema, delete=self._delete, place=part.place)
+        _check_retractions(changes, self.schema, part)
+        self._spool.add(changes)
+
+    def finish(self) -> Spool:
+        """The notes wait until now, since a checker under a wrong guess is thrown away."""
+        for note in self._notes:
+            remark(f"note: {note}")
+        return self._spool
+
+
+def _check_retractions(changes: Changes, schema: TableSchema, part: Part) -> None:
+    """The daemon would refuse these too, but only after it had taken the parts before them."""
+    if changes.kinds is None:
+        return
+    if schema.primary_keys:
+        try:
+            merge_engine(schema).check(changes.rows, changes.kinds)
+        except InvalidInputError as error:
+            raise type(error)(re.sub(r"^row (\d+)", lambda row: part.place(int(row[1]) - 1), str(error))) from None
+    elif (retracts := changes.kinds % 2).any():
+        raise InvalidInputError(f"{part.place(int(retracts.argmax()))} deletes a row, but the table has no primary key")

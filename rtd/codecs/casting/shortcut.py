@@ -11,23 +11,24 @@ from decimal import Decimal
 from functools import partial
 from typing import Any
 
+import msgspec
 import pyarrow as pa
 
 from rtd.codecs.casting.objects import JsonNumber
 from rtd.format.types import INTEGERS, TIMESTAMPS, DataType, Field
 
-ROWS_MAX = 32
-
-_ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d", re.ASCII)
-_ISO_TIMESTAMP = re.compile(r"\d{4}-\d\d-\d\d[T ]([01]\d|2[0-3]):\d\d:\d\d(\.\d{1,6})?(Z|[+-]\d\d:[0-5]\d)?", re.ASCII)
+_ROWS_MAX = 32
+_BEYOND_MICROSECONDS = re.compile(r"\.\d{7}")
 _PLAIN_DECIMAL = re.compile(r"-?\d{1,19}(\.\d{1,19})?", re.ASCII)
 
 
 class _NotPlainError(ValueError):
-    pass
+    """The general rules must read this value."""
 
 
 class Shortcut:
+    """Converts rows of the given fields. It never changes, so any thread may use it."""
+
     def __init__(self, fields: Sequence[Field], required: Sequence[str]) -> None:
         self._struct = pa.struct([field.arrow for field in fields])
         self._readers = {field.name: _reader(field.type) for field in fields}
@@ -40,11 +41,11 @@ class Shortcut:
 
     def read(self, rows: Sequence[Any]) -> list[dict[str, Any]] | None:
         """The first half of `batch`: copies of the rows, in which each value has its only reading."""
-        if len(rows) > ROWS_MAX:
+        if len(rows) > _ROWS_MAX:
             return None
         try:
             return list(map(self._row, rows))
-        except (ValueError, KeyError, OverflowError):
+        except (ValueError, KeyError, OverflowError, msgspec.ValidationError):
             return None
 
     def joined(self, values: list[dict[str, Any]]) -> pa.RecordBatch | None:
@@ -99,12 +100,13 @@ def _decimal(kind: DataType, value: Any) -> Any:
 
 
 def _date(value: Any) -> Any:
-    return date.fromisoformat(value) if type(value) is str and _ISO_DATE.fullmatch(value) else _native(date, value)
+    return msgspec.convert(value, date) if type(value) is str else _native(date, value)
 
 
 def _timestamp(kind: DataType, value: Any) -> Any:
-    if type(value) is str and _ISO_TIMESTAMP.fullmatch(value):
-        value = datetime.fromisoformat(value)
+    # msgspec reads RFC 3339 and nothing else, unlike `fromisoformat`. But it would round further digits away.
+    if type(value) is str and not _BEYOND_MICROSECONDS.search(value):
+        value = msgspec.convert(value, datetime)
     if type(value) is datetime and not value.microsecond % 10 ** (6 - kind.precision):
         if kind.root == "TIMESTAMP" and value.tzinfo is None:
             return value

@@ -1,4 +1,4 @@
-"""Request bodies: whole in memory, and from anyone."""
+"""Decoding the body of a request, which is whole in memory and may come from anyone."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -9,7 +9,6 @@ from rtd.codecs import media
 from rtd.codecs.casting.faults import row_number, show
 from rtd.codecs.casting.objects import JSON_DECODER
 from rtd.codecs.casting.target import target_of
-from rtd.codecs.decoding.inference import Survey
 from rtd.codecs.decoding.ipc import decode_stream, usual_batch
 from rtd.codecs.decoding.options import DEFAULT_OPTIONS, ReadOptions
 from rtd.codecs.decoding.parts import Caster, Part
@@ -29,7 +28,7 @@ _COMPRESSIONS = {"gzip": "gzip", "x-gzip": "gzip", "zstd": "zstd"}
 def decode(
     body: bytes,
     media_type: str,
-    schema: TableSchema | None,
+    schema: TableSchema,
     *,
     limit_bytes: int,
     encoding: str | None = None,
@@ -37,8 +36,7 @@ def decode(
 ) -> pa.Table:
     """The rows of a body, for `casting.conform`. `encoding` is its Content-Encoding.
 
-    Text takes the schema's types, or inferred ones. `limit_bytes` bounds the body, what it decompresses to, and the
-    rows in memory.
+    Text takes the schema's types. `limit_bytes` bounds the body, what it decompresses to, and the rows in memory.
     """
     body = unpacked(body, encoding, limit_bytes)
     if media_type != media.ARROW and media_type not in _TEXT:
@@ -47,7 +45,7 @@ def decode(
     if media_type in _TEXT:
         return _decode_text(body, media_type, schema, options, allowance)
     if media_type == media.ARROW:
-        table = decode_stream(body, allowance, target_of(schema).usual if schema else {})
+        table = decode_stream(body, allowance, target_of(schema).usual)
     elif media_type == media.PARQUET:
         from rtd.codecs.decoding.parquet import decode_parquet  # Slow to import, and most input is not Parquet.
 
@@ -55,8 +53,6 @@ def decode(
     else:
         known = ", ".join((media.ARROW, *_TEXT, media.PARQUET))
         raise UnsupportedError(f"rows cannot be read as {show(media_type)}; the types are {known}")
-    if schema is None:
-        return table
     allowance.check(table.num_rows * target_of(schema).row_bytes)
     if options is DEFAULT_OPTIONS or not table.num_rows:
         return table
@@ -84,11 +80,12 @@ def decode_in_place(body: bytes, schema: TableSchema, *, limit_bytes: int) -> pa
 
 
 def unpacked(body: bytes, encoding: str | None, limit_bytes: int) -> bytes:
+    """The body without its Content-Encoding. A compressed file may also be sent as it is, with none."""
     if len(body) > limit_bytes:
         raise TooLargeError(f"the body is larger than the limit of {format_size(limit_bytes)}")
     if not encoding or (encoding := encoding.strip().lower()) == "identity":
-        body = body if isinstance(body, bytes) else bytes(body)
-        compression = compression_of(body)  # A compressed file, sent as it is.
+        body = bytes(body)
+        compression = compression_of(body)
         return inflate(body, compression, limit_bytes) if compression else body
     if encoding not in _COMPRESSIONS:
         raise UnsupportedError(f"the Content-Encoding {show(encoding)} is not supported; gzip and zstd are")
@@ -105,29 +102,20 @@ def _without_parameters(media_type: str, options: ReadOptions) -> tuple[str, Rea
 
 
 def _decode_text(
-    body: bytes, media_type: str, schema: TableSchema | None, options: ReadOptions, allowance: Allowance
+    body: bytes, media_type: str, schema: TableSchema, options: ReadOptions, allowance: Allowance
 ) -> pa.Table:
     if not body and media_type == media.JSON:
         raise InvalidInputError("the body is empty; send a JSON object, or an array of them")
     is_small_json = media_type in (media.JSON, media.NDJSON) and len(body) <= _SMALL_BYTES
-    if is_small_json and schema and options is DEFAULT_OPTIONS and (batch := _few_rows(body, schema)) is not None:
+    if is_small_json and options is DEFAULT_OPTIONS and (batch := _few_rows(body, schema)) is not None:
         allowance.check(batch.num_rows * target_of(schema).row_bytes)
         return pa.Table.from_batches([batch])
-
-    def parts(columns: TableSchema | Survey) -> Iterable[Part]:
-        blocks = (body[start : start + BLOCK_BYTES] for start in range(0, len(body), BLOCK_BYTES))
-        return read_text(blocks, media_type, columns, options)
-
-    if schema is None:
-        survey = Survey(reads_digits=True)
-        for part in parts(survey):
-            survey.see(part)
-        fields = survey.fields()
-        schema = TableSchema(0, fields, len(fields), (), (), {})
-    return _cast(parts(schema), schema, options, allowance)
+    blocks = (body[start : start + BLOCK_BYTES] for start in range(0, len(body), BLOCK_BYTES))
+    return _cast(read_text(blocks, media_type, schema, options), schema, options, allowance)
 
 
 def _few_rows(body: bytes, schema: TableSchema) -> pa.RecordBatch | None:
+    """The commonest JSON body is one plain row, which costs far less to cast by value than by column."""
     try:
         rows = JSON_DECODER.decode(body.decode())
     except (ValueError, RecursionError):  # The general reader takes it, or says what is wrong.
@@ -143,7 +131,5 @@ def _cast(parts: Iterable[Part], schema: TableSchema, options: ReadOptions, allo
         batch = caster.cast(part)
         allowance.spend(max(part.rows * row_bytes, batch.get_total_buffer_size()))
         tables.append(pa.Table.from_batches([batch]))
-    if len(tables) == 1:
-        return tables[0]
     # Keys that some parts of a JSON text lack are null there.
     return pa.concat_tables(tables, promote_options="default") if tables else pa.table({})

@@ -1,11 +1,15 @@
-"""JSON: objects one after another, as in JSON Lines, or in one array."""
+"""JSON: objects one after another, as in JSON Lines, or in an array.
+
+Each block goes to Arrow's parser first. Python's reads what that leaves, which is small bodies, unusual values and
+errors, and knows the line of each.
+"""
 
 import json
 import re
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
 from enum import Enum, auto
-from typing import Any, NoReturn
+from typing import Any
 
 import pyarrow as pa
 
@@ -14,7 +18,8 @@ from rtd.codecs.casting.names import check_column_count
 from rtd.codecs.casting.objects import JSON_DECODER, names_of
 from rtd.codecs.decoding.options import ReadOptions
 from rtd.codecs.decoding.parts import Part
-from rtd.codecs.decoding.streams import TextWindow, count_lines
+from rtd.codecs.decoding.plain_json import ArrowParser
+from rtd.codecs.decoding.streams import BLOCK_BYTES, TextWindow, count_lines
 from rtd.errors import InvalidInputError, TooLargeError
 from rtd.format.types import NESTING_MAX
 from rtd.units import KIB
@@ -33,110 +38,105 @@ class _Expect(Enum):
     COMMA = auto()
 
 
-_AFTER_MARK = {
+# What comes next after a mark. The mark { stands for a whole object.
+_NEXT = {
+    (_Expect.START, "{"): _Expect.OBJECT,
+    (_Expect.OBJECT, "{"): _Expect.OBJECT,
     (_Expect.START, "["): _Expect.FIRST_ELEMENT,
+    (_Expect.FIRST_ELEMENT, "{"): _Expect.COMMA,
     (_Expect.FIRST_ELEMENT, "]"): _Expect.START,
-    (_Expect.COMMA, "]"): _Expect.START,
     (_Expect.COMMA, ","): _Expect.ELEMENT,
+    (_Expect.COMMA, "]"): _Expect.START,
+    (_Expect.ELEMENT, "{"): _Expect.COMMA,
 }
 _IN_ARRAY = (_Expect.FIRST_ELEMENT, _Expect.ELEMENT, _Expect.COMMA)
 
 
-Parse = Callable[[str], pa.RecordBatch | None]
-"""Reads objects with commas between them as columns, or leaves them to Python's parser."""
+class JsonReader:
+    """Reads one text. Only the thread that iterates over `parts` changes it; `threads` parse halves of blocks."""
 
-
-def read_documents(window: TextWindow, parse: Parse, options: ReadOptions, helper: Executor | None) -> Iterator[Part]:
-    return _Reader(window, parse, options, helper).parts()
-
-
-class _Reader:
-    def __init__(self, window: TextWindow, parse: Parse, options: ReadOptions, helper: Executor | None) -> None:
-        self._helper = helper
+    def __init__(
+        self,
+        window: TextWindow,
+        new_parser: Callable[[], ArrowParser | None],
+        options: ReadOptions,
+        threads: Executor | None,
+    ) -> None:
         self._window = window
-        self._parse = parse
-        self._options = options
+        self._new_parser = new_parser
+        self._spelling = options.spelling()
+        self._threads = threads
         self._expect = _Expect.START
         self._rows_before = 0
 
     def parts(self) -> Iterator[Part]:
         window = self._window
         while True:
-            yield from self._by_arrow()
+            window.take(self._next_object(0))
+            if len(window.text) >= _ARROW_CHARS_MIN and (parser := self._new_parser()):
+                yield from self._by_arrow(parser)
             yield from self._by_python()
             if window.is_last:
                 break
-            window.extend()
+            # Two threads get a block each, since less would not be worth the hand-over.
+            is_shared = self._threads is not None and self._expect is _Expect.OBJECT
+            window.extend(3 * BLOCK_BYTES // 2 if is_shared else 0)
         if self._expect in _IN_ARRAY:
             raise InvalidInputError(f"line {window.line}: the JSON ends before its array is closed")
 
-    def _by_arrow(self) -> Iterator[Part]:
-        """The window's whole objects in one go, if they are plain enough."""
-        window = self._window
+    def _next_object(self, position: int) -> int:
+        """Pass the marks between objects. Returns where the next object starts, or else where the text ends."""
         text = self._window.text
-        if len(text) < _ARROW_CHARS_MIN or (start := text.find("{")) < 0:
-            return
-        expect: _Expect | None = self._expect
-        for mark in _NOT_SPACE.findall(text, 0, start):
-            expect = expect and _AFTER_MARK.get((expect, mark))
-        if expect in (_Expect.FIRST_ELEMENT, _Expect.ELEMENT):
-            # A guess: if it is inside a string or an object, what is before it will not parse.
-            cuts = [cut.start() for cut in _BETWEEN_ELEMENTS.finditer(text, max(start, len(text) - 64 * KIB))]
-            end = cuts[-1] + 1 if cuts else 0
-            expect = _Expect.COMMA
-            batch = self._parse(text[start:end]) if end > start else None
-        elif expect in (_Expect.START, _Expect.OBJECT):
-            end = len(text) if window.is_last else text.rfind("\n") + 1
-            expect = _Expect.OBJECT
-            batch = self._parse_in_halves(text, start, end) if end > start else None
+        for mark in _NOT_SPACE.finditer(text, position):
+            if (self._expect, mark[0]) not in _NEXT:
+                wanted = "a comma or a closing bracket" if self._expect is _Expect.COMMA else "a row, as a JSON object"
+                found = show(text[mark.start() : mark.start() + 30])
+                line = self._window.line_at(mark.start())
+                raise InvalidInputError(f"line {line}: expected {wanted}, but found {found}")
+            if mark[0] == "{":
+                return mark.start()
+            self._expect = _NEXT[self._expect, mark[0]]
+        return len(text)
+
+    def _by_arrow(self, parser: ArrowParser) -> Iterator[Part]:
+        """The window's whole objects as one part, if they are plain enough.
+
+        Where objects end is a guess. If a cut falls inside an object or a string, what is before it will not parse.
+        """
+        text = self._window.text
+        if self._expect in _IN_ARRAY:
+            cuts = _BETWEEN_ELEMENTS.finditer(text, max(0, len(text) - 64 * KIB))
+            end = max((cut.start() + 1 for cut in cuts), default=0)
+            batches = [parser.parse_elements(text[:end])] if end else []
         else:
-            return
-        if batch is not None:
-            place = self._place(lambda index: _start_of(text, start, index), batch.num_rows, expect is _Expect.COMMA)
-            window.take(end)
-            self._expect = expect
-            yield Part(batch.schema.names, batch.columns, batch.num_rows, place, self._options.spelling(), is_json=True)
-
-    def _parse_in_halves(self, text: str, start: int, end: int) -> pa.RecordBatch | None:
-        """The helper takes half of the lines. If the cut is inside an object, neither half will parse."""
-        cut = text.find("\n{", (start + end) // 2, end) + 1
-        if not cut or self._helper is None:
-            return self._parse_lines(text[start:end])
-        second = self._helper.submit(self._parse_lines, text[cut:end])
-        halves = [self._parse_lines(text[start:cut]), second.result()]
-        return None if any(half is None for half in halves) else pa.concat_batches(halves)
-
-    def _parse_lines(self, lines: str) -> pa.RecordBatch | None:
-        objects = lines.replace("\n{", ",\n{")
-        batch = self._parse(objects)
-        commas_added = len(objects) - len(lines)
-        return batch if batch is not None and batch.num_rows == commas_added + 1 else None
+            end = len(text) if self._window.is_last else text.rfind("\n{") + 1
+            middle = text.find("\n{", end // 2, end) + 1 if self._threads else 0
+            halves = filter(None, (text[:middle], text[middle:end]))
+            batches = list((self._threads.map if self._threads else map)(parser.parse_lines, halves))
+        if batches and all(batch is not None for batch in batches):
+            batch = pa.concat_batches(batches)
+            self._expect = _NEXT[self._expect, "{"]
+            place = self._place(lambda index: _start_of(text, index), batch.num_rows)
+            self._window.take(end)
+            yield Part(batch.schema.names, batch.columns, batch.num_rows, place, self._spelling, is_json=True)
 
     def _by_python(self) -> Iterator[Part]:
-        text = self._window.text
+        """The window's remaining whole objects."""
         position = 0
-        rows: list[dict[str, Any]] = []
-        starts: list[int] = []
-        while found := _NOT_SPACE.search(text, position):
-            position = found.start()
-            mark = found[0]
-            if mark != "{" or self._expect is _Expect.COMMA:
-                self._expect = _AFTER_MARK.get((self._expect, mark)) or self._refuse_mark(position)
-                position += 1
-                continue
+        rows: dict[int, dict[str, Any]] = {}
+        while (position := self._next_object(position)) < len(self._window.text):
             if (parsed := self._parse_object(position)) is None:
                 break
-            rows.append(parsed[0])
-            starts.append(position)
-            position = parsed[1]
-            self._expect = _Expect.COMMA if self._expect in _IN_ARRAY else _Expect.OBJECT
+            row, end = parsed
+            rows[position] = row
+            position = end
+            self._expect = _NEXT[self._expect, "{"]
             if len(rows) == _PART_ROWS_MAX:
-                yield self._part(rows, starts)
-                rows = []
-                starts = []
+                yield self._part(rows)
+                rows = {}
         if rows:
-            yield self._part(rows, starts)
-        self._window.take(position if found else len(text))
+            yield self._part(rows)
+        self._window.take(position)
 
     def _parse_object(self, position: int) -> tuple[Any, int] | None:
         """The object and its end, or None if the window ends inside it."""
@@ -157,23 +157,21 @@ class _Reader:
                 f"line {window.line_at(position)}: the JSON nests deeper than the limit of {NESTING_MAX} levels"
             ) from None
 
-    def _refuse_mark(self, position: int) -> NoReturn:
-        wanted = "a comma or a closing bracket" if self._expect is _Expect.COMMA else "a row, as a JSON object"
-        found = show(self._window.text[position : position + 30])
-        raise InvalidInputError(f"line {self._window.line_at(position)}: expected {wanted}, but found {found}")
-
-    def _part(self, rows: list[dict[str, Any]], starts: list[int]) -> Part:
+    def _part(self, by_start: dict[int, dict[str, Any]]) -> Part:
+        rows = list(by_start.values())
         names = names_of(rows)
         check_column_count(len(names))
-        place = self._place(starts.__getitem__, len(rows), self._expect is not _Expect.OBJECT)
+        place = self._place(lambda index: list(by_start)[index], len(rows))
         columns = [[row.get(name) for row in rows] for name in names]
-        return Part(names, columns, len(rows), place, self._options.spelling(), is_json=True)
+        return Part(names, columns, len(rows), place, self._spelling, is_json=True)
 
-    def _place(self, start_of: Callable[[int], int], rows: int, in_array: bool) -> Place:
+    def _place(self, start_of: Callable[[int], int], rows: int) -> Place:
+        """Names the next `rows` rows, given where each starts in the window as it is now."""
         text = self._window.text
         first_line = self._window.line
         first_row = self._rows_before + 1
         self._rows_before += rows
+        in_array = self._expect is not _Expect.OBJECT
 
         def place(index: int) -> str:
             line = f"line {first_line + count_lines(text[: start_of(index)])}"
@@ -182,8 +180,10 @@ class _Reader:
         return place
 
 
-def _start_of(text: str, start: int, index: int) -> int:
+def _start_of(text: str, index: int) -> int:
+    """Where an object starts in a text that Arrow has parsed."""
     skipper = json.JSONDecoder(parse_int=str)
+    start = 0
     for _ in range(index):
         start = text.index("{", skipper.raw_decode(text, start)[1])
     return start

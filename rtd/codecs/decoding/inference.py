@@ -13,8 +13,11 @@ from rtd.codecs.casting.names import NameMatchError, check_column_count, fold, m
 from rtd.codecs.casting.objects import JsonNumber
 from rtd.codecs.casting.spelling import VALUE_NULLS, Spelling, any_match, read_plain
 from rtd.codecs.decoding.categories import (
+    BOOLEAN,
+    DATE,
     MOMENTS,
-    Category,
+    NUMBER,
+    TEXT,
     Digits,
     category_of_texts,
     first_odd_one,
@@ -22,56 +25,40 @@ from rtd.codecs.decoding.categories import (
     widest,
 )
 from rtd.codecs.decoding.parts import Part
-from rtd.codecs.decoding.plain_json import may_have_lost_digits, parse_objects
+from rtd.codecs.decoding.plain_json import ArrowParser
 from rtd.codecs.remedies import OptionError, Remedy
 from rtd.errors import InvalidInputError, TooLargeError, UnsupportedError
 from rtd.format.kinds import KIND_COLUMN
 from rtd.format.types import NESTING_MAX, DataType, Field, type_from_arrow
 
-_STRING = DataType("STRING")
-_USUAL_NULLS = frozenset(VALUE_NULLS)
-_TYPES = {
-    Category.BOOLEAN: DataType("BOOLEAN"),
-    Category.DATE: DataType("DATE"),
-    Category.TIME: DataType("TIME", precision=3),
-    Category.TIMESTAMP: DataType("TIMESTAMP", precision=6),
-    Category.INSTANT: DataType("TIMESTAMP_LTZ", precision=6),
-}
-
 
 @dataclass
 class _Guess:
-    """What the values of one column, or one member of it, have been so far."""
+    """What the values of one column, or of one member of it, have been so far. Its `Inference` alone changes it."""
 
-    category: Category | None = None
+    category: DataType | None = None
     digits: Digits = field(default_factory=Digits)
     declared: DataType | None = None
+    """The type that an Arrow or Parquet file gave the column."""
     element: "_Guess | None" = None
     members: "dict[str, _Guess] | None" = None
 
     def see_texts(self, texts: pa.Array, spelling: Spelling, delimiter: str | None) -> None:
-        if self.category is Category.TEXT:
-            return
-        if self.category in MOMENTS and self._are_plain_moments(texts, self.category):
+        if self.category == TEXT or (self.category in MOMENTS and _are_plain_moments(texts, self.category)):
             return
         # The user may have named a number, such as -999, as a spelling of null.
-        if delimiter and spelling.nulls <= _USUAL_NULLS and (integers := plain_integers(texts)) is not None:
+        if delimiter and spelling.nulls.issubset(VALUE_NULLS) and (integers := plain_integers(texts)) is not None:
             self._see_integers(integers)
-            return
-        self.category = widest(self.category, category_of_texts(texts, spelling, delimiter, self.digits))
-
-    def _are_plain_moments(self, texts: pa.Array, category: Category) -> bool:
-        # Arrow also reads an hour without minutes, which is not enough to take a text for a timestamp.
-        is_whole = category is Category.DATE or any_match(texts.drop_null()[:1], ":")
-        return is_whole and read_plain(texts, _TYPES[category].arrow) is not None
+        else:
+            self.category = widest(self.category, category_of_texts(texts, spelling, delimiter, self.digits))
 
     def _see_integers(self, integers: pa.Array) -> None:
         if integers.null_count < len(integers):
             self.digits.see_integers(integers)
-            self.category = widest(self.category, Category.NUMBER)
+            self.category = widest(self.category, NUMBER)
 
     def see_parsed(self, values: pa.Array, spelling: Spelling) -> None:
-        """JSON that Arrow has parsed as the type that this guess gave."""
+        """See JSON values that Arrow has parsed as the type that this guess gave."""
         if self.declared is not None:
             return
         if pa.types.is_string(values.type):
@@ -88,22 +75,23 @@ class _Guess:
 
     @property
     def is_conclusive(self) -> bool:
-        """A double needs no count of digits, but a number that is too long for one does."""
+        """False if the column needs a DECIMAL after all, whose scale depends on digits that were not counted."""
         inner = [self.element] if self.element else (self.members or {}).values()
-        is_counted = self.digits.are_all_seen or self.digits.fit_double or self.category is not Category.NUMBER
+        is_counted = self.digits.are_all_seen or self.digits.fit_double or self.category != NUMBER
         return is_counted and all(guess.is_conclusive for guess in inner)
 
     def see_objects(self, values: list[Any], spelling: Spelling, depth: int) -> None:
+        """See JSON values that Python has parsed."""
         if depth > NESTING_MAX:
             raise TooLargeError(f"the JSON nests deeper than the limit of {NESTING_MAX} levels")
         by_type: dict[type, list[Any]] = {kind: [] for kind in set(map(type, values))}
         for value in values:
             by_type[type(value)].append(value)
         if bool in by_type:
-            self.category = widest(self.category, Category.BOOLEAN)
+            self.category = widest(self.category, BOOLEAN)
         if numbers := by_type.get(int, []) + by_type.get(JsonNumber, []):
             self.digits.see(pa.array(map(str, numbers), pa.string()))
-            self.category = widest(self.category, Category.NUMBER)
+            self.category = widest(self.category, NUMBER)
         if str in by_type:
             texts = pa.array((text.encode(errors="replace") for text in by_type[str]), pa.string())
             self.see_texts(texts, spelling, None)
@@ -137,16 +125,20 @@ class _Guess:
             members = (Field(-1, key, guess.type(f"{name}.{key}")) for key, guess in self.members.items())
             return DataType("ROW", children=tuple(members))
         if self.members is not None:
-            return DataType("MAP", children=(Field(-1, "key", _STRING), Field(-1, "value", _STRING)))
-        if self.category is Category.NUMBER:
-            return self.digits.type(exact=is_key) or _STRING
-        return _TYPES.get(self.category or Category.TEXT, _STRING)
+            return DataType("MAP", children=(Field(-1, "key", TEXT), Field(-1, "value", TEXT)))
+        if self.category == NUMBER:
+            return self.digits.type(exact=is_key)
+        return self.category or TEXT
 
 
-class Survey:
-    """Sees every part of the input, and then gives its columns.
+def _are_plain_moments(texts: pa.Array, category: DataType) -> bool:
+    # Arrow also reads an hour without minutes, which is not enough to take a text for a timestamp.
+    is_whole = category == DATE or any_match(texts.drop_null()[:1], ":")
+    return is_whole and read_plain(texts, category.arrow) is not None
 
-    Only `see` changes it, in one thread. Between two calls of that, several threads may call `parse_objects`.
+
+class Inference:
+    """Sees every part of the input, and then gives its columns. Only `see` changes it, on the thread that reads.
 
     `fixed` are the types that the user chose. The columns in `exact` are never DOUBLE, since a float cannot be a key.
     With `reads_digits` it reads each JSON number as it is written, which is slow, and always conclusive.
@@ -192,23 +184,20 @@ class Survey:
         except InvalidInputError:  # A later part may mend it. If none does, `fields` raises this at the end.
             return ()
 
-    def parse_objects(self, text: str) -> pa.RecordBatch | None:
-        """JSON objects as columns, if Arrow can parse them as the types so far without hiding what would change one."""
-        if self._reads_digits:
-            return None
+    def json_parser(self) -> ArrowParser | None:
+        """A parser for the types so far, if Arrow can parse those without hiding a value that would change one."""
         types = {field.name: field.type for field in self._fields_so_far()}
-        roots = {inner.root for name in types.keys() - self._fixed.keys() for inner in types[name].walk()}
-        # A type that the user chose under another spelling of the name is not one that this survey guessed.
-        if not types or "DECIMAL" in roots or not self._fixed.keys() <= types.keys():
+        guessed = {inner.root for name in types.keys() - self._fixed.keys() for inner in types[name].walk()}
+        # A type that the user chose under another spelling of the name is not one that was guessed here.
+        if self._reads_digits or not types or "DECIMAL" in guessed or not self._fixed.keys() <= types.keys():
             return None
         if KIND_COLUMN in self._guesses:
-            types[KIND_COLUMN] = _STRING
-        batch = parse_objects(text, types)
-        return None if batch is None or ("DOUBLE" in roots and may_have_lost_digits(text, batch)) else batch
+            types[KIND_COLUMN] = TEXT
+        return ArrowParser(types, keeps_digits="DOUBLE" in guessed)
 
     @property
     def is_conclusive(self) -> bool:
-        """If not, a survey that reads digits must see the input again."""
+        """If this is false, an inference that reads digits must see the input again."""
         return all(guess.is_conclusive for guess in self._guesses.values())
 
     def _refuse_units(self, part: Part) -> None:
@@ -218,8 +207,8 @@ class Survey:
             for column in part.columns
             if isinstance(column, pa.Array)
         ]
-        above_values = [first for first, later in pairs if later not in (None, Category.TEXT)]
-        if len(above_values) > 1 and set(above_values) - {None} == {Category.TEXT} and part.rows > 2:
+        above_values = [first for first, later in pairs if later not in (None, TEXT)]
+        if len(above_values) > 1 and set(above_values) - {None} == {TEXT} and part.rows > 2:
             raise OptionError(
                 f"{part.place(0)} has text where later lines have numbers or dates, and looks like part of the header",
                 Remedy("leaves it out", skip_rows=(part.header_line or 0) + 1, names="a,b,c"),
@@ -234,7 +223,7 @@ class Survey:
         elif part.delimiter:
             before = guess.category
             guess.see_texts(column, part.spelling, part.delimiter)
-            if guess.category is Category.TEXT and before is not Category.TEXT:
+            if guess.category == TEXT and before != TEXT:
                 index = first_odd_one(column, part.spelling, before)
                 if index is not None:
                     self.notes.append(f"{name} is STRING, since {part.place(index)} has {show(column[index].as_py())}")

@@ -1,62 +1,108 @@
-"""Arrow's JSON parser, for blocks that have exactly the table's names and types.
+"""The columnar reader of JSON, for blocks of objects that have exactly the expected names and types.
 
-It is many times faster than Python's. Wherever the two could differ, it gives None and leaves the block to Python.
+Arrow's parser is many times faster than Python's. Wherever the two could differ, the block is left to Python's.
 """
 
-import re
 from collections.abc import Iterator, Mapping
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.json
 
 from rtd.codecs.casting.arrays import leaves
 from rtd.codecs.casting.spelling import any_match
-from rtd.codecs.decoding.categories import are_doubles
+from rtd.codecs.decoding.categories import EXACT_DIGITS, are_doubles
 from rtd.format.types import FLOATS, INTEGERS, DataType
 
 _CELLS_MAX = 1 << 22
 # Arrow's decimal parser wraps around on these.
 _RISKY_DECIMAL = r'[0-9.]{38}|[:,\[]\s*"?[-+]?[0-9.]+[eE][-+]?[0-9]+["\s,\]}]'
-# It may also match inside a string, which at worst leaves a block to Python.
-_LONG_NUMBER = r"[:,\[]\s*-?([0-9.]{16,})"
+_BEFORE_NUMBER = b":,[- \t\r\n"
 
 
-def parse_objects(text: str, types: Mapping[str, DataType]) -> pa.RecordBatch | None:
-    """Objects with commas between them, as inside an array."""
-    kinds = [inner for kind in types.values() for inner in kind.walk()]
-    roots = {kind.root for kind in kinds}
-    objects_max = _CELLS_MAX // len(kinds)
-    if roots & {"MAP", "MULTISET"} or (len(text) > 2 * objects_max and text.count("{") > objects_max):
-        return None
-    if "DECIMAL" in roots and any_match([text], _RISKY_DECIMAL):
-        return None
-    data = f'{{"rows":[{text}]}}'.encode()
-    schema = pa.schema([("rows", pa.list_(pa.struct([(name, _as_parsed(kind)) for name, kind in types.items()])))])
-    try:
-        table = pyarrow.json.read_json(
-            pa.py_buffer(data),
-            pyarrow.json.ReadOptions(use_threads=False, block_size=len(data) + 1),
-            pyarrow.json.ParseOptions(explicit_schema=schema, unexpected_field_behavior="error"),
-        )
-        table.validate(full=True)
-    except (pa.ArrowException, UnicodeError):
-        return None
-    rows = table["rows"].combine_chunks().flatten()
-    if table.num_rows != 1 or rows.null_count or has_infinity(rows):
-        return None
-    return pa.RecordBatch.from_struct_array(rows)
+class ArrowParser:
+    """Parses objects as columns, or gives None. It never changes, so several threads may share it.
+
+    With `keeps_digits`, it also gives None if a double may have lost digits, which would call for another type.
+    """
+
+    def __init__(self, types: Mapping[str, DataType], *, keeps_digits: bool = False) -> None:
+        kinds = [inner for kind in types.values() for inner in kind.walk()]
+        self._roots = {kind.root for kind in kinds}
+        self._objects_max = _CELLS_MAX // len(kinds)
+        self._keeps_digits = keeps_digits and "DOUBLE" in self._roots
+        # Arrow reads one array of objects a quarter faster than it reads them as lines.
+        row = pa.struct([(name, _as_parsed(kind)) for name, kind in types.items()])
+        self._schema = pa.schema([("rows", pa.list_(row))])
+
+    def parse_elements(self, text: str) -> pa.RecordBatch | None:
+        """The text has objects with commas between them, as inside an array."""
+        return self._parse(_as_document(text))
+
+    def parse_lines(self, text: str) -> pa.RecordBatch | None:
+        """The text has objects of which each starts a line."""
+        document = _as_document(text)
+        codes = np.frombuffer(document, np.uint8)
+        line_ends = np.flatnonzero(codes == ord("\n"))
+        between = line_ends[codes[line_ends + 1] == ord("{")]
+        codes[between] = ord(",")
+        batch = self._parse(document)
+        # A comma that landed inside an object, or one that was there before, shows in the count.
+        return batch if batch is not None and batch.num_rows == len(between) + 1 else None
+
+    def _parse(self, document: bytearray) -> pa.RecordBatch | None:
+        # Arrow fills in every missing key, so a few bytes of empty objects could take gigabytes.
+        has_too_many = len(document) > 2 * self._objects_max and document.count(b"{") > self._objects_max
+        if has_too_many or self._roots & {"MAP", "MULTISET"}:
+            return None
+        if "DECIMAL" in self._roots and any_match([document], _RISKY_DECIMAL):
+            return None
+        try:
+            table = pyarrow.json.read_json(
+                pa.py_buffer(document),
+                pyarrow.json.ReadOptions(use_threads=False, block_size=len(document) + 1),
+                pyarrow.json.ParseOptions(explicit_schema=self._schema, unexpected_field_behavior="error"),
+            )
+            table.validate(full=True)
+        except (pa.ArrowException, UnicodeError):
+            return None
+        if table.num_rows != 1:
+            return None
+        rows = table["rows"][0].values
+        if rows.null_count or has_infinity(rows) or (self._keeps_digits and _may_have_lost_digits(document, rows)):
+            return None
+        return pa.RecordBatch.from_struct_array(rows)
 
 
-def may_have_lost_digits(text: str, parsed: pa.RecordBatch) -> bool:
-    """Whether a number in the text may have had more digits than the double that was made of it."""
-    if any(pc.greater_equal(pc.abs(doubles), 1e15).true_count for doubles in _doubles(parsed.to_struct_array())):
+def _as_document(objects: str) -> bytearray:
+    return bytearray().join((b'{"rows":[', objects.encode(), b"]}"))
+
+
+def _may_have_lost_digits(document: bytearray, rows: pa.Array) -> bool:
+    """Whether a number in the document may have had more digits than the double that was made of it."""
+    if any((np.abs(doubles.drop_null()) >= 10.0**EXACT_DIGITS).any() for doubles in _doubles(rows)):
         return True
-    if not any_match([text], _LONG_NUMBER):
-        return False
     # Integers that are this long were in other columns, or the test above would have found them.
-    numbers = pa.array(re.findall(_LONG_NUMBER, text), pa.string())
-    return not are_doubles(numbers.filter(pc.match_substring_regex(numbers, r"^[0-9]+\.[0-9]+$")))
+    fractions = [number for number in _long_numbers(document) if b"." in number]
+    if not fractions:
+        return False
+    texts = pa.array(fractions, pa.string())
+    return not are_doubles(texts.filter(pc.match_substring_regex(texts, r"^[0-9]+\.[0-9]+$")))
+
+
+def _long_numbers(document: bytearray) -> list[bytearray]:
+    """The numbers of 16 characters or more, without their signs. One inside a string at worst costs some speed.
+
+    A regular expression would take half as long as parsing the document does.
+    """
+    codes = np.frombuffer(document, np.uint8)
+    # Each step doubles the run of digits and points that must start at a position, from 1 to 16.
+    starts_run = (codes >= ord(".")) & (codes <= ord("9"))
+    for length in (1, 2, 4, 8):
+        starts_run = starts_run[:-length] & starts_run[length:]
+    spans = np.flatnonzero(starts_run[:-1] != starts_run[1:]).reshape(-1, 2).tolist()
+    return [document[before + 1 : last + 16] for before, last in spans if document[before] in _BEFORE_NUMBER]
 
 
 def _as_parsed(kind: DataType) -> pa.DataType:
@@ -72,7 +118,7 @@ def _as_parsed(kind: DataType) -> pa.DataType:
 
 
 def has_infinity(array: pa.Array) -> bool:
-    """It may have been a number too large for a double."""
+    """Arrow reads a number that is too large for a double as infinity, where rtd refuses it."""
     return any(pc.is_inf(doubles).true_count for doubles in _doubles(array))
 
 

@@ -33,11 +33,19 @@ _MARKED_CHARSETS = ("utf-8-sig", "utf-16", "utf-32")
 
 
 def compression_of(head: bytes) -> str | None:
-    """This is not left to xopen, which takes any text that starts with BZh for bzip2, and misses pzstd's files."""
+    """The compression that a file's first 16 bytes announce.
+
+    No library fits: xopen, filetype and puremagic all take a text that starts with BZh for bzip2, and only filetype
+    knows the skippable frame with which pzstd starts a file.
+    """
     return match.lastgroup if (match := _MAGIC.match(head)) else None
 
 
 def blocks_of(file: io.BufferedIOBase, compression: str | None = None) -> Iterator[bytes]:
+    """A file's content from its start, decompressed as its first bytes say, unless the caller knows better."""
+    file.seek(0)
+    compression = compression or compression_of(file.read(16))
+    file.seek(0)
     if compression is None:
         yield from iter(lambda: file.read(BLOCK_BYTES), b"")
         return
@@ -58,7 +66,12 @@ def inflate(body: bytes, compression: str, limit_bytes: int) -> bytes:
 
 
 def charset_of(head: bytes, encoding: str | None) -> str:
-    """One of Unicode's encodings, or the one that the user names. Only a byte-order mark overrules the user."""
+    """One of Unicode's encodings, or the one that the user names. Only a byte-order mark overrules the user.
+
+    The standard library's rule for JSON goes by the mark and by zero bytes alone. The statistical detectors misread
+    even when they are limited to Unicode: charset-normalizer takes UTF-8 with a control character for UTF-16, and some
+    cp1252 too, and chardet misses short UTF-16.
+    """
     detected = json.detect_encoding(head)
     return detected if encoding is None or detected in _MARKED_CHARSETS else encoding
 
@@ -68,13 +81,16 @@ def count_lines(text: str) -> int:
 
 
 class TextWindow:
-    """The text that has been read but not yet used, and the line on which it starts."""
+    """The text that has been read but not yet used, and the line on which it starts.
+
+    It belongs to the one thread that reads the input. The text never ends between the two characters of a CRLF.
+    """
 
     def __init__(self, blocks: Iterator[bytes], encoding: str | None) -> None:
         self._blocks = blocks
         self._next = next(blocks, b"")
         self._charset = charset_of(self._next, encoding)
-        self._decoder = codecs.getincrementaldecoder(self._charset)()
+        self._decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(self._charset)(), translate=False)
         self.text = ""
         self.line = 1
         self.is_last = False
@@ -82,14 +98,14 @@ class TextWindow:
         self.extend()
         self.text = self.text.removeprefix("\ufeff")
 
-    def extend(self) -> None:
+    def extend(self, chars_min: int = 0) -> None:
         """Read more: at least as much again, so that retrying a long record takes linear time."""
         if len(self.text) > RECORD_CHARS_MAX + BLOCK_BYTES:
             raise TooLargeError(
                 f"line {self.line}: a row is longer than the limit of {format_size(RECORD_CHARS_MAX)}, "
                 "or a quote is never closed"
             )
-        wanted = min(2 * len(self.text), RECORD_CHARS_MAX + BLOCK_BYTES)
+        wanted = min(max(2 * len(self.text), chars_min), RECORD_CHARS_MAX + BLOCK_BYTES)
         while not self.is_last:
             block = self._next
             self._next = next(self._blocks, b"")
@@ -99,7 +115,8 @@ class TextWindow:
                 return
 
     def take(self, end: int) -> str:
-        if self.text[end - 1 : end + 1] == "\r\n":  # Else this would count as two line ends.
+        """Use up the text before `end`, and return it."""
+        if self.text[end - 1 : end + 1] == "\r\n":  # The two halves of a CRLF would otherwise count as two lines.
             self.line -= 1
         taken = self.text[:end]
         self.text = self.text[end:]

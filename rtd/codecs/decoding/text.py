@@ -2,16 +2,15 @@
 
 from collections.abc import Iterator
 from concurrent.futures import Executor
-from functools import partial
 
 from rtd.codecs import media
 from rtd.codecs.casting.target import target_of
 from rtd.codecs.decoding.delimited import read_delimited
-from rtd.codecs.decoding.documents import read_documents
-from rtd.codecs.decoding.inference import Survey
+from rtd.codecs.decoding.documents import JsonReader
+from rtd.codecs.decoding.inference import Inference
 from rtd.codecs.decoding.options import ReadOptions
 from rtd.codecs.decoding.parts import Part
-from rtd.codecs.decoding.plain_json import parse_objects
+from rtd.codecs.decoding.plain_json import ArrowParser
 from rtd.codecs.decoding.streams import TextWindow
 from rtd.format.schema import TableSchema
 
@@ -19,18 +18,14 @@ from rtd.format.schema import TableSchema
 def read_text(
     blocks: Iterator[bytes],
     media_type: str,
-    columns: TableSchema | Survey,
+    columns: TableSchema | Inference,
     options: ReadOptions,
-    helper: Executor | None = None,
+    threads: Executor | None = None,
 ) -> Iterator[Part]:
-    """The caller shows a survey each part before it asks for the next, and JSON is parsed by what it has learnt."""
+    """The caller shows an inference each part before it asks for the next, since JSON is parsed as the types so far."""
     window = TextWindow(blocks, options.encoding)
-    if isinstance(columns, Survey):
-        types = None
-        parse = columns.parse_objects
-    else:
-        types = target_of(columns).types
-        parse = partial(parse_objects, types=types)
-    if media_type in (media.JSON, media.NDJSON):
-        return read_documents(window, parse, options, helper)
-    return read_delimited(window, types, options, "\t" if media_type == media.TSV else ",")
+    types = {} if isinstance(columns, Inference) else target_of(columns).types
+    if media_type in (media.CSV, media.TSV):
+        return read_delimited(window, types, options, "\t" if media_type == media.TSV else ",")
+    new_parser = columns.json_parser if isinstance(columns, Inference) else lambda: ArrowParser(types)
+    return JsonReader(window, new_parser, options, threads).parts()

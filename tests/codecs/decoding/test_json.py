@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from rtd.codecs import media
 from rtd.codecs.casting.target import target_of
-from rtd.codecs.decoding.plain_json import parse_objects
+from rtd.codecs.decoding.plain_json import ArrowParser
 from rtd.errors import InvalidInputError
 from tests.codecs.samples import TYPES, decoded, schema_of
 
@@ -50,7 +50,7 @@ def test_integers_and_decimals_are_exact(count, shape):
 
 
 def test_a_block_of_plain_rows_goes_to_arrows_parser():
-    assert parse_objects(",".join([ROW] * 7000), target_of(EVENTS).types).num_rows == 7000
+    assert ArrowParser(target_of(EVENTS).types).parse_elements(",".join([ROW] * 7000)).num_rows == 7000
 
 
 @pytest.mark.parametrize("kind", TYPES)

@@ -1,0 +1,44 @@
+"""Working through a long stream, with a second core kept busy and a progress bar on standard error."""
+
+import sys
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import TypeVar
+
+from rtd.cli.terminal import printable
+
+T = TypeVar("T")
+
+
+@contextmanager
+def read_ahead(items: Iterator[T], label: str, done: Callable[[], int], total: int) -> Iterator[Iterator[T]]:
+    """The same items, of which a thread makes the next while the caller works on this one. No item may be None.
+
+    The bar shows how much of `total` is `done` after each item. The thread has ended when the block has.
+    """
+    with _progress_bar(label, total) as show, ThreadPoolExecutor(1, "rtd-read") as thread:
+
+        def ahead() -> Iterator[T]:
+            coming = thread.submit(next, items, None)
+            while (item := coming.result()) is not None:
+                coming = thread.submit(next, items, None)
+                yield item
+                show(done())
+
+        yield ahead()
+
+
+@contextmanager
+def _progress_bar(label: str, total: int) -> Iterator[Callable[[int], None]]:
+    """Yields a function that takes the amount done. Only a terminal gets a bar, and pays for importing rich."""
+    if not sys.stderr.isatty():
+        yield lambda _: None
+        return
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn(), TimeRemainingColumn()
+    with Progress(*columns, console=Console(stderr=True), transient=True) as progress:
+        task = progress.add_task(printable(label), total=total)
+        yield lambda done: progress.update(task, completed=done)

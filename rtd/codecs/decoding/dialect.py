@@ -1,0 +1,106 @@
+"""The dialect of a CSV text, and what Arrow's CSV reader needs done before and after it.
+
+Arrow reads the values. But it forgives an unclosed quote by swallowing the rows after it, so a guard runs first. And
+it knows no line numbers, so the `csv` module finds the header and the place of an error.
+"""
+
+import csv
+import io
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import pyarrow.compute as pc
+
+from rtd.codecs.casting.names import COLUMNS_MAX
+from rtd.codecs.casting.spelling import any_match
+from rtd.codecs.decoding.streams import RECORD_CHARS_MAX
+
+_QUOTED = '"(?:[^"]|"")*"'
+
+
+@dataclass(frozen=True)
+class CsvRecord:
+    """A header or a row, and where it is in the text. A quoted line end makes it span several lines."""
+
+    start: int
+    end: int
+    fields: list[str]
+    """At most one more than the limit of columns."""
+    follows_blank: bool
+
+
+@dataclass(frozen=True)
+class Dialect:
+    delimiter: str
+    has_quotes: bool
+    is_padded: bool = False
+    """Whether a space follows each delimiter."""
+
+    @property
+    def blank(self) -> str:
+        """The characters of a line that holds no row."""
+        return " \t\r\n" + self.delimiter
+
+    def whole_records_end(self, text: str) -> int:
+        """Where the records at the start of the text end, up to the first that is unfinished or has a broken quote.
+
+        This is the guard. It runs on Arrow's regular expressions, which are many times faster than the `csv` module.
+        """
+        if not self.has_quotes or '"' not in text:
+            return max(text.rfind("\n"), text.rfind("\r")) + 1
+        mark = re.escape(self.delimiter)
+        # A quote in the middle of a field, as in 5" disk, is an ordinary character.
+        field = rf'(?:{_QUOTED}|[^"{mark}\r\n][^{mark}\r\n]*|)'
+        later_field = rf'(?: {field}|{_QUOTED}|[^ "{mark}\r\n][^{mark}\r\n]*|)' if self.is_padded else field
+        return len(text) - len(_replace(text, rf"\A(?:{field}(?:{mark}{later_field})*[\r\n])*", ""))
+
+    def has_text_after_quote(self, text: str) -> bool:
+        """Whether the first record is broken in a way that no further text could mend."""
+        return not any(self.whole_records_end(text + ending) for ending in ("\n", '"\n'))
+
+    def is_all_quoted(self, text: str) -> bool:
+        separator = rf"(?:{re.escape(self.delimiter)}{' ?' if self.is_padded else ''}|[\r\n]+)"
+        return self.has_quotes and text.startswith('"') and any_match([text], rf"\A(?:{_QUOTED}{separator})*\z")
+
+    def records(self, text: str) -> Iterator[CsvRecord]:
+        """The records that are not blank, up to the first that is unfinished or has a broken quote.
+
+        In a padded text, the fields also lose the spaces after delimiters that are inside quotes.
+        """
+        csv.field_size_limit(max(csv.field_size_limit(), 2 * RECORD_CHARS_MAX))
+        source = io.StringIO(text, newline="")
+        lines = (line.replace(self.delimiter + " ", self.delimiter) for line in source) if self.is_padded else source
+        quoting = csv.QUOTE_MINIMAL if self.has_quotes else csv.QUOTE_NONE
+        start = 0
+        last_end = 0
+        try:
+            for fields in csv.reader(lines, delimiter=self.delimiter, quoting=quoting, strict=True):
+                end = source.tell()
+                if text[start:end].strip(self.blank) and text[end - 1] in "\r\n":
+                    yield CsvRecord(start, end, fields[: COLUMNS_MAX + 1], follows_blank=start > last_end)
+                    last_end = end
+                start = end
+        except csv.Error:  # The guard finds the same record, and its caller words the error.
+            return
+
+    def without_blanks(self, text: str) -> str:
+        """Arrow skips empty lines, but not lines of spaces or bare delimiters."""
+        blank = rf"[ \t{re.escape(self.delimiter)}]++[\r\n]"
+        # Python searches much faster for a pattern that starts with one fixed character.
+        if re.match(blank, text) or re.search("\n" + blank, text) or re.search("\r" + blank, text):
+            return "".join(text[record.start : record.end] for record in self.records(text))
+        return text
+
+    def without_padding(self, text: str) -> str:
+        """Arrow has no setting for this, and would not see a quote that follows a space."""
+        if not self.is_padded:
+            return text
+        if not self.has_quotes or '"' not in text:
+            return text.replace(self.delimiter + " ", self.delimiter)
+        mark = re.escape(self.delimiter)
+        return _replace(text, rf"({_QUOTED}|[^{mark}\r\n]*)(?:({mark}) ?|([\r\n]))", r"\1\2\3")
+
+
+def _replace(text: str, pattern: str, replacement: str) -> str:
+    return str(pc.replace_substring_regex([text], pattern, replacement)[0].as_py())
