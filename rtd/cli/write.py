@@ -34,6 +34,8 @@ def _valued(metavar: str, help: str, *flags: str) -> Any:
 
 
 class _NoPandas:
+    """An import hook that says pandas is not installed."""
+
     def find_spec(self, name: str, *_: object, **__: object) -> None:
         if name == "pandas":
             raise ModuleNotFoundError("a load has no use for pandas")
@@ -91,6 +93,8 @@ def write(
     from rtd.codecs.decoding import ReadOptions
     from rtd.sources.debezium import EventOptions
 
+    # What the imports made lasts until the end. Collecting it at exit would take a tenth of a second.
+    gc.freeze()
     if not create and (key or partition_by or option or types):
         raise InvalidInputError("--key, --partition-by, --option and --type describe a new table; add --create")
     if create and delete:
@@ -129,7 +133,5 @@ def write(
         load = EventLoad(table, options, format.media_type, False, load.creation, event_options, url)
     elif given := event_options.to_query():
         raise InvalidInputError(f"--{min(given)} needs --format debezium")
-    # What the imports made lasts until the end. Collecting it at exit would take a tenth of a second.
-    gc.freeze()
     with _without_pandas(), open_database(url) as db:
         load.run(db, files or ["-"], resume)

@@ -2,6 +2,7 @@ import bz2
 import gzip
 import io
 import lzma
+import random
 
 import pyarrow as pa
 import pyarrow.feather
@@ -11,7 +12,7 @@ from rtd.cli.loading.files import read_parts
 from rtd.codecs import media
 from rtd.codecs.decoding import Caster, ReadOptions
 from rtd.errors import InvalidInputError
-from tests.codecs.samples import MEDIA_TYPES, encoded, inferred, schema_of
+from tests.codecs.samples import MEDIA_TYPES, encoded, inferred, mutated, schema_of
 
 ROWS = pa.table({"id": [1, 2], "name": ["a", None]})
 SCHEMA = schema_of(id="BIGINT", name="STRING")
@@ -28,6 +29,40 @@ def read(data, name="input"):
 )
 def test_content_decides_format_and_compression(media_type, compress):
     assert read(compress(encoded(ROWS, media_type)), "misnamed.csv") == ROWS
+
+
+@pytest.mark.parametrize("name", ["BZh", "BMI", "ID3", "MZ", "PAR1"])
+def test_a_first_column_named_like_a_magic_number_is_still_csv(name):
+    assert [field.name for field in inferred(f"{name},b\n1,2\n").fields()] == [name, "b"]
+
+
+def test_zstd_may_start_with_a_skippable_frame():
+    assert read(b"\x50\x2a\x4d\x18\x02\0\0\0ab" + pa.compress(encoded(ROWS, media.CSV), "zstd", True)) == ROWS
+
+
+@pytest.mark.parametrize("charset", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le"])
+@pytest.mark.parametrize("name", ["東京", "a\0b", "\x1b[0m\x01\x02"])
+def test_the_encoding_of_a_short_text_is_told_whatever_its_values(charset, name):
+    assert read(f"id,name\n1,{name}\n".encode(charset))["name"].to_pylist() == [name]
+
+
+@pytest.mark.parametrize("media_type", MEDIA_TYPES)
+def test_a_damaged_file_gives_sound_rows_or_a_refusal(media_type):
+    chance = random.Random(1)
+    plain = encoded(ROWS, media_type)
+    packed = [
+        gzip.compress(plain, mtime=0),
+        bz2.compress(plain),
+        lzma.compress(plain),
+        pa.compress(plain, "zstd", True),
+    ]
+    refused = 0
+    for data in [plain] * 100 + packed * 15:
+        try:
+            read(mutated(data, chance)).validate(full=True)
+        except InvalidInputError:
+            refused += 1
+    assert 60 < refused < 160
 
 
 def test_an_arrow_file_is_read_too():
@@ -118,6 +153,7 @@ def test_json_types_are_inferred_at_every_depth():
 @pytest.mark.parametrize(
     ("text", "message"),
     [
+        ("[]", "the input is empty"),
         ("a,a\n1,2\n", "line 1: column 'a' is given twice"),
         (",a\n1,2\n", "column 1 has values but no name"),
         ("a,b\nx,y,1\nz,w,2\n", "line 2 has 3 fields"),

@@ -20,6 +20,7 @@ import rtd
 from rtd.cli import main
 from rtd.cli.loading import inputs
 from rtd.codecs.decoding import QUERY_NAMES, documents
+from tests.codecs.samples import MEDIA_TYPES, encoded
 from tests.support.daemon import RTD, clean_environment, running_server
 from tests.support.proxy import FaultProxy, Hold
 
@@ -64,6 +65,13 @@ def test_a_table_is_created_upserted_and_deleted_from(db, write, tmp_path):
         {"ID": 1, "zip": "007", "at": datetime(2024, 1, 31, 9, tzinfo=UTC)},
         {"ID": 2, "zip": "NA", "at": None},
     ]
+
+
+@pytest.mark.parametrize("media_type", MEDIA_TYPES)
+def test_every_format_loads_from_a_pipe(db, write, media_type):
+    rows = pa.table({"id": [1, 2], "name": ["a", None]})
+    write("t", "--create", stdin=encoded(rows, media_type))
+    assert db.table("t").read().to_pydict() == rows.to_pydict()
 
 
 def test_a_bad_last_line_leaves_no_table_and_no_rows(db, write, big):

@@ -60,6 +60,16 @@ def decoded(body, media_type, schema, **options):
     return conform(decode(body, media_type, schema, limit_bytes=LIMIT, **given), schema).rows
 
 
+def mutated(body, chance):
+    """The body with a few bytes changed, dropped or doubled. `chance` is a seeded `Random`."""
+    body = bytearray(body)
+    for _ in range(chance.choice([1, 1, 2, 5])):
+        at = chance.randrange(len(body))
+        edits = [bytes([chance.randrange(256)]), bytes([body[at] ^ 1 << chance.randrange(8)]), b"\xff", b"\0", b'"']
+        body[at : at + 1] = chance.choice([*edits, b"", body[at : at + 9]] if chance.random() < 0.2 else edits)
+    return bytes(body)
+
+
 def values_of(kind):
     present = _present_values_of(kind)
     return st.none() | present if kind.nullable else present

@@ -42,6 +42,14 @@ class Dialect:
         """The characters of a line that holds no row."""
         return " \t\r\n" + self.delimiter
 
+    @property
+    def _record_pattern(self) -> str:
+        mark = re.escape(self.delimiter)
+        # A quote in the middle of a field, as in 5" disk, is an ordinary character.
+        field = rf'(?:{_QUOTED}|[^"{mark}\r\n][^{mark}\r\n]*|)'
+        later_field = rf'(?: {field}|{_QUOTED}|[^ "{mark}\r\n][^{mark}\r\n]*|)' if self.is_padded else field
+        return rf"{field}(?:{mark}{later_field})*[\r\n]"
+
     def whole_records_end(self, text: str) -> int:
         """Where the records at the start of the text end, up to the first that is unfinished or has a broken quote.
 
@@ -49,11 +57,7 @@ class Dialect:
         """
         if not self.has_quotes or '"' not in text:
             return max(text.rfind("\n"), text.rfind("\r")) + 1
-        mark = re.escape(self.delimiter)
-        # A quote in the middle of a field, as in 5" disk, is an ordinary character.
-        field = rf'(?:{_QUOTED}|[^"{mark}\r\n][^{mark}\r\n]*|)'
-        later_field = rf'(?: {field}|{_QUOTED}|[^ "{mark}\r\n][^{mark}\r\n]*|)' if self.is_padded else field
-        return len(text) - len(_replace(text, rf"\A(?:{field}(?:{mark}{later_field})*[\r\n])*", ""))
+        return len(text) - len(_replace(text, rf"\A(?:{self._record_pattern})*", ""))
 
     def has_text_after_quote(self, text: str) -> bool:
         """Whether the first record is broken in a way that no further text could mend."""
@@ -86,11 +90,12 @@ class Dialect:
 
     def without_blanks(self, text: str) -> str:
         """Arrow skips empty lines, but not lines of spaces or bare delimiters."""
-        blank = rf"[ \t{re.escape(self.delimiter)}]++[\r\n]"
+        blank = rf"[ \t{re.escape(self.delimiter)}]+[\r\n]"
         # Python searches much faster for a pattern that starts with one fixed character.
-        if re.match(blank, text) or re.search("\n" + blank, text) or re.search("\r" + blank, text):
-            return "".join(text[record.start : record.end] for record in self.records(text))
-        return text
+        if not (re.match(blank, text) or re.search("\n" + blank, text) or re.search("\r" + blank, text)):
+            return text
+        record = self._record_pattern if self.has_quotes and '"' in text else r"[^\r\n]*[\r\n]"
+        return _replace(text, f"{blank}|({record})", r"\1")
 
     def without_padding(self, text: str) -> str:
         """Arrow has no setting for this, and would not see a quote that follows a space."""

@@ -31,6 +31,8 @@ _BETWEEN_ELEMENTS = re.compile(r"\}\s{0,64},\s{0,64}\{")
 
 
 class _Expect(Enum):
+    """What may come next. At the START that is an object or an array; after an object outside one, only an OBJECT."""
+
     START = auto()
     OBJECT = auto()
     FIRST_ELEMENT = auto()
@@ -149,6 +151,8 @@ class JsonReader:
             found = window.text[error.pos : error.pos + 30]
             where = window.line_at(error.pos if found else position)
             problem = f"{error.msg.removesuffix(' at').lower()} at {show(found) if found else 'the end'}"
+            if found.startswith(("}", "]")) and window.text[: error.pos].rstrip().endswith(","):
+                problem = f"illegal trailing comma before {show(found)}"  # Python says so itself only from 3.13 on.
             raise InvalidInputError(f"line {where}: this is not JSON: {problem}") from None
         except ValueError as error:
             raise InvalidInputError(f"line {window.line_at(position)}: {str(error).split(';')[0]}") from None

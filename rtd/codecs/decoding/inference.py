@@ -236,7 +236,7 @@ class Inference:
     def fields(self) -> tuple[Field, ...]:
         names = [name for name in self._guesses if name != KIND_COLUMN]
         if not names:
-            raise InvalidInputError("the input has no columns to make a table of")
+            raise InvalidInputError("the input is empty, or has no columns to make a table of")
         chosen = list(self._fixed)
         fixed = {name: self._fixed[chosen[at]] for name, at in match_names(chosen, names).items()}
         keys = match_names(list(dict.fromkeys(self._exact)), names)

@@ -31,7 +31,7 @@ class ValueOptions(TypedDict, total=False):
 
 @dataclass(frozen=True)
 class ReadOptions:
-    """None means: find it out from the input, and refuse if it is ambiguous."""
+    """An option that is None is found out from the input, which is refused if it is ambiguous."""
 
     delimiter: str | None = None
     encoding: str | None = None
@@ -49,7 +49,7 @@ class ReadOptions:
     time_unit: str | None = field(default=None, repr=False)
     cut_digits: bool = field(default=False, repr=False)
     settles: bool = field(default=True, repr=False)
-    """As in `Spelling`. It is for rtd's own callers, and is no option."""
+    """Whether one value may settle how its column's others are read. Only rtd's own callers set it."""
 
     def __post_init__(self) -> None:
         if self.delimiter in ("tab", "\\t"):
@@ -64,8 +64,8 @@ class ReadOptions:
         for name, count in (("skip_rows", self.skip_rows), ("skip_footer", self.skip_footer)):
             if count is not None and count < 0:
                 raise _bad_option(name, count, "a count of 0 or more")
-        if self.encoding is not None:
-            _check_encoding(self.encoding)
+        if self.encoding is not None and not _is_charset(self.encoding):
+            raise _bad_option("encoding", self.encoding, "a name such as utf-8, utf-16 or cp1252")
         if self.time_zone is not None:
             _check_time_zone(self.time_zone)
         if not TICKS_PER_SECOND.keys() >= set(self.time_units.values()):
@@ -76,6 +76,7 @@ class ReadOptions:
         return units_by_column(self.time_unit)
 
     def check_columns(self, names: Collection[str]) -> None:
+        """Refuse options that name a column which is not among the table's."""
         for name in sorted(self.time_units.keys() - {"", *names}):
             raise OptionError(f"there is no column {show(name)}", Remedy("takes the table's own names", time_unit=...))
 
@@ -139,14 +140,12 @@ def _bad_option(name: str, value: object, allowed: str) -> OptionError:
     return OptionError(f"{show(value)} is not allowed", Remedy(f"takes {allowed}", **{name: ...}))
 
 
-def _check_encoding(name: str) -> None:
+def _is_charset(name: str) -> bool:
     try:
-        "".encode(name)
-        if codecs.lookup(name).name not in _NOT_CHARSETS:
-            return
+        "".encode(name)  # This fails for codecs that are not for text, such as zlib.
     except (LookupError, ValueError):
-        pass  # Refused below.
-    raise _bad_option("encoding", name, "a name such as utf-8, utf-16 or cp1252")
+        return False
+    return codecs.lookup(name).name not in _NOT_CHARSETS
 
 
 def _check_time_zone(name: str) -> None:

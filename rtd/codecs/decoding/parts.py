@@ -37,10 +37,12 @@ class Part:
     """Set for CSV and TSV, where every value arrives as text."""
     header_line: int | None = None
     quotes_all: bool = False
+    """Whether the CSV quotes even its numbers, so that quotes do not tell the text "NA" from null."""
     is_json: bool = False
-    """Then the types of its arrays are those that the parser was told to expect, and not the input's own."""
+    """If so, the types of the arrays are those that the parser was told to expect, and not the input's own."""
 
     def place_of_name(self, name: str) -> str:
+        """Where a column's name first occurs, as the start of a message. It is empty if that is not known."""
         if self.header_line is not None:
             return f"line {self.header_line}: "
         column = self.columns[self.names.index(name)] if name in self.names else None
@@ -66,7 +68,10 @@ def _counting_from(rows_before: int) -> Place:
 
 
 class Caster:
-    """Casts the parts of one input, holding each column to the conventions that its earlier values showed."""
+    """Casts the parts of one input, holding each column to the conventions that its earlier values showed.
+
+    One thread gives it all parts, in order.
+    """
 
     def __init__(self, schema: TableSchema, options: ReadOptions, *, leaves_floats: bool = False) -> None:
         """With `leaves_floats`, numbers stay as they are in float columns, whose width a client cannot be sure of."""
@@ -112,6 +117,7 @@ class Caster:
         return array
 
     def _quoted_nulls(self, texts: pa.Array) -> pa.Array:
+        """Where every field is quoted, only the `null` option can say whether "NA" is null or text."""
         given = self._options.null
         is_null = pc.is_in(texts, pa.array([text for text in given or TEXT_NULLS if text], pa.string()))
         if given is None and (index := first_true(is_null)) is not None:

@@ -24,7 +24,7 @@ _FLAT = frozenset(_VARIABLE) | {
 
 
 class Allowance:
-    """What one input may take in memory."""
+    """What one input may take in memory. Only the thread that decodes the input spends from it."""
 
     def __init__(self, limit_bytes: int) -> None:
         self.limit_bytes = limit_bytes
@@ -61,7 +61,7 @@ def _count_leaves(arrow: pa.DataType, depth: int) -> int:
 
 
 def spend_and_validate(batch: pa.RecordBatch, allowance: Allowance) -> None:
-    """Raises Arrow's errors for malformed data."""
+    """Spend what the batch will take once it is spelled out. Raises Arrow's errors for malformed data."""
     batch.validate()
     # Full validation visits every stored value, so those are counted first, by what is safe to look at.
     stored = sum(map(_stored_bytes, batch.columns))
@@ -96,7 +96,7 @@ def _view_lengths(array: pa.Array) -> NDArray[np.float64]:
 
 
 def _row_bytes(array: pa.Array) -> NDArray[np.float64]:
-    """Each value's size. In floats, since a hostile product would overflow integers."""
+    """The size of each value. The sizes are floats, since a hostile product would overflow integers."""
     arrow = array.type
     if not len(array):
         return np.zeros(0)
@@ -123,6 +123,7 @@ def _row_bytes(array: pa.Array) -> NDArray[np.float64]:
 
 
 def _null_bytes(arrow: pa.DataType) -> float:
+    """What even a null of this type takes, which for a type of fixed width is what every value takes."""
     if isinstance(arrow, pa.BaseExtensionType):
         return _null_bytes(arrow.storage_type)
     if _types.is_dictionary(arrow):

@@ -1,6 +1,7 @@
 import csv
 import gzip
 import io
+import random
 
 import pytest
 from hypothesis import given
@@ -8,7 +9,7 @@ from hypothesis import strategies as st
 from starlette.datastructures import QueryParams
 
 from rtd.codecs import media
-from rtd.codecs.decoding import ReadOptions, decode
+from rtd.codecs.decoding import ReadOptions, bodies, decode, delimited
 from rtd.errors import InvalidInputError
 from tests.codecs.samples import decoded, schema_of
 
@@ -114,6 +115,47 @@ def test_lines_are_counted_through_blocks_blank_lines_and_quoted_breaks(end):
     assert decoded(body, media.CSV, SHOP)["name"].unique().to_pylist() == [f"é{end}b"]
     with pytest.raises(InvalidInputError, match="line 360002, column 'id': 'x'"):
         decoded(f"{body}x,y{end}", media.CSV, SHOP)
+
+
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+def test_no_row_is_lost_between_blocks_with_quotes_and_blank_lines(end):
+    body = f"id,name{end},{end}" + "".join(f'{n},"{"x" * 1000}"{end}' for n in range(1200))
+    assert decoded(body, media.CSV, SHOP)["id"].to_pylist() == list(range(1200))
+
+
+@pytest.mark.parametrize("delimiter", [",", ", ", "\t", "^", "\\"])
+def test_damaged_text_is_read_or_refused_alike_wherever_its_blocks_end(delimiter, monkeypatch):
+    chance = random.Random(1)
+    fields = ["x", "1", "", " ", "NA", '""', '"q"', '"a""b"', '5" disk', f'"a{delimiter}b"', '"a\r\n\nb"', "é"]
+    monkeypatch.setattr(delimited, "_FOOTER_CHARS_MAX", 8)
+
+    def outcome(text, block_bytes):
+        monkeypatch.setattr(bodies, "BLOCK_BYTES", block_bytes)
+        try:
+            return decoded(text, media.CSV, schema_of(a="STRING", b="STRING"), delimiter=delimiter[0], null=("",))
+        except InvalidInputError:
+            return None
+
+    read = 0
+    for _ in range(150):
+        end = chance.choice(["\n", "\r\n", "\r"])
+        rows = "".join(delimiter.join(chance.choices(fields, k=2)) + end for _ in range(10))
+        at = chance.randrange(len(rows))
+        text = f"a{delimiter}b{end}" + rows[:at] + chance.choice(['"', delimiter, end, " ", ""]) + rows[at:]
+        whole = outcome(text, 1000)
+        assert outcome(text, chance.randint(10, 40)) == whole, text
+        read += whole is not None
+    assert 30 < read < 120
+
+
+def test_a_field_may_be_longer_than_the_csv_module_allows_by_default():
+    assert decoded(f'id,name\n1,"{"x" * 200_000}"\n', media.CSV, SHOP)["name"].to_pylist() == ["x" * 200_000]
+
+
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+def test_skipped_lines_may_fill_several_blocks(end):
+    body = f'say "{"x" * 1000}{end}' * 1500 + CLEAN.replace("\n", end)
+    assert decoded(body, media.CSV, SHOP, skip_rows=1500).to_pydict() == ROWS
 
 
 @given(st.lists(st.lists(st.text('ab,;"\r\n \t', min_size=1).filter(str.strip), min_size=2, max_size=2), max_size=6))

@@ -18,7 +18,7 @@ from rtd.errors import InvalidInputError, TooLargeError
 from rtd.format.schema import TableSchema
 from rtd.format.types import parse_field
 from rtd.units import MIB
-from tests.codecs.samples import MEDIA_TYPES, decoded, encoded, schema_of
+from tests.codecs.samples import MEDIA_TYPES, decoded, encoded, mutated, schema_of
 
 SCHEMA = schema_of(
     ["k"], k="INT NOT NULL", s="STRING", d="DECIMAL(9, 2)", t="TIMESTAMP_LTZ(6)", m="MAP<STRING, ARRAY<DOUBLE>>"
@@ -71,15 +71,6 @@ def nested(depth):
     return pa.int8() if depth == 0 else pa.list_(nested(depth - 1))
 
 
-def mutated(body, chance):
-    body = bytearray(body)
-    for _ in range(chance.choice([1, 1, 2, 5])):
-        at = chance.randrange(len(body))
-        edits = [bytes([chance.randrange(256)]), bytes([body[at] ^ 1 << chance.randrange(8)]), b"\xff", b"\0", b'"']
-        body[at : at + 1] = chance.choice([*edits, b"", body[at : at + 9]] if chance.random() < 0.2 else edits)
-    return bytes(body)
-
-
 def mutation_seeds():
     variants = ROWS.set_column(1, "s", ROWS["s"].dictionary_encode())
     yield from ((media_type, encoded(ROWS, media_type)) for media_type in MEDIA_TYPES)
@@ -92,7 +83,8 @@ def mutation_seeds():
     ("media_type", "body"), list(mutation_seeds()), ids=lambda value: value if isinstance(value, str) else ""
 )
 def test_mutated_bodies_give_sound_rows_or_a_refusal(media_type, body):
-    chance, refused = random.Random(1), 0
+    chance = random.Random(1)
+    refused = 0
     for _ in range(200):
         try:
             decoded(mutated(body, chance), media_type, chance.choice([SCHEMA, SCHEMA, None])).validate(full=True)
@@ -118,13 +110,18 @@ def test_an_arrow_stream_cut_anywhere_is_refused():
 
 def test_no_byte_of_a_parquet_footer_can_abort_the_process():
     body = parquet(column(["a", None]))
-    refused = 0
-    for at in range(len(body) - 8 - int.from_bytes(body[-8:-4], "little"), len(body)):
-        try:
-            decoded(body[:at] + bytes([body[at] ^ 2]) + body[at + 1 :], media.PARQUET, TEXTS)
-        except InvalidInputError:
-            refused += 1
-    assert refused
+    footer = range(len(body) - 8 - int.from_bytes(body[-8:-4], "little"), len(body))
+    read = {}
+    for at in footer:
+        with contextlib.suppress(InvalidInputError):
+            read[at] = decoded(body[:at] + bytes([body[at] ^ 2]) + body[at + 1 :], media.PARQUET, TEXTS)[
+                "v"
+            ].to_pylist()
+    # Damage to the footer's length or to the magic is always refused, and damage to the writer's name never is.
+    assert not read.keys() & set(footer[-8:])
+    assert read[body.index(b"parquet-cpp")] == ["a", None]
+    # A footer has no checksum, so a damaged count may hide rows. But it never makes one up.
+    assert all(values == ["a", None][: len(values)] for values in read.values())
 
 
 BOMBS = {

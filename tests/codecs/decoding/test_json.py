@@ -1,4 +1,5 @@
 import json
+import random
 from decimal import Decimal
 
 import pytest
@@ -7,36 +8,22 @@ from hypothesis import strategies as st
 
 from rtd.codecs import media
 from rtd.codecs.casting.target import target_of
+from rtd.codecs.decoding import bodies, documents
 from rtd.codecs.decoding.plain_json import ArrowParser
 from rtd.errors import InvalidInputError
-from tests.codecs.samples import TYPES, decoded, schema_of
+from tests.codecs.samples import TYPES, decoded, inferred, schema_of
 
 EVENTS = schema_of(["id"], id="BIGINT NOT NULL", amount="DECIMAL(30, 2)", note="STRING")
 ROW = '{"id": 9007199254740993, "amount": 1234567890123456789.01, "note": "},{"}'
+NUMBERS = "0 -0 -0.0 1 1.0 1.50 0.1 128 1e2 1e-100 1e39 2e308 NaN -Infinity Inf 01 1. 16777217"
+TEXTS = (
+    *("", "1", "1.5", "0x1", "abcd", "1e-100", "NaN", "\\ud800", "\\udc00", "\\u0000", "\t", "12:30:00"),
+    *("2024-01-31", "0000-01-01", "20240131", "2024-W05-3", "2024-01-31T10:00:00", "2024-01-31 24:00:00"),
+    *("2024-01-31T10:00:00.0001+01:00", "2024-01-31t10:00:00z", "2024-01-31T10:00:00+0100", "2024-01-31_10:00:00"),
+    *("2024-01-31T10:00:00.0000001", "2024-01-31T10:00:00.0000000", "2024-01-31T23:59:60", "0001-01-01T00:00:00+01:00"),
+)
 VALUES = (
-    *("null", "true", "0", "-0", "-0.0", "1", "1.0", "1.50", "0.1", "128", "1e2", "1e-100", "1e39", "2e308", "NaN"),
-    *(
-        "-Infinity",
-        "Inf",
-        "01",
-        "1.",
-        "9" * 19,
-        "9" * 37,
-        "9" * 80,
-        "16777217",
-        '""',
-        '"1"',
-        '"1.5"',
-        '"0x1"',
-        '"abcd"',
-    ),
-    *('"1e-100"', '"NaN"', '"\\ud800"', '"\\udc00"', '"\\u0000"', '"\t"', '"2024-01-31"', '"0000-01-01"', '"12:30:00"'),
-    *(
-        '"2024-01-31T10:00:00"',
-        '"2024-01-31 24:00:00"',
-        '"2024-01-31T10:00:00.0001+01:00"',
-        '"0001-01-01T00:00:00+01:00"',
-    ),
+    *("null", "true", "9" * 19, "9" * 37, "9" * 80, *NUMBERS.split(), *(f'"{text}"' for text in TEXTS)),
     *("[]", "[null]", '["a"]', "[[1]]", "{}", '{"a": 1}', '{"a": 1, "a": 2}', '{"a": 1, "z": 2}', '{"a": null}'),
 )
 
@@ -54,7 +41,7 @@ def test_a_block_of_plain_rows_goes_to_arrows_parser():
 
 
 @pytest.mark.parametrize("kind", TYPES)
-def test_a_value_means_the_same_to_all_three_parsers(kind):
+def test_a_value_means_the_same_in_a_small_body_and_to_both_parsers(kind):
     schema = schema_of(v=kind, pad="STRING")
 
     def outcome(body):
@@ -63,10 +50,53 @@ def test_a_value_means_the_same_to_all_three_parsers(kind):
         except InvalidInputError:
             return "refused"
 
+    seen = set()
     for value in VALUES:
         by_python = outcome(f'{{"V": {value}}}')  # Only the general reader matches names loosely.
         by_shortcut, by_arrow = (outcome(f'{{"v": {value}, "pad": "{"x" * size}"}}') for size in (0, 9000))
         assert (value, by_shortcut, by_arrow) == (value, by_python, by_python)
+        seen.add(by_python)
+    # Every type takes null and some other value, and refuses some.
+    assert seen > {"None", "refused"}
+
+
+@pytest.mark.parametrize("layout", ["{}", "[{}]"])
+def test_damaged_json_is_read_or_refused_alike_with_arrows_parser_and_without(layout, monkeypatch):
+    chance = random.Random(1)
+    rows = [ROW, '{"id": 2,\n "note": "\\n{"}', '{"amount": 1.5, "id": 3}'] * 2
+    whole = layout.format(("\n" if layout == "{}" else ",\n").join(rows))
+
+    def outcome(text, arrow_chars_min):
+        monkeypatch.setattr(documents, "_ARROW_CHARS_MIN", arrow_chars_min)
+        try:
+            return decoded(text, media.JSON, EVENTS).to_pylist()
+        except InvalidInputError:
+            return None
+
+    monkeypatch.setattr(bodies, "_SMALL_BYTES", 0)
+    read = 0
+    for _ in range(400):
+        at = chance.randrange(len(whole))
+        text = whole[:at] + chance.choice([*'{}[]",:\n 1-e.', "", "\n{", "null"]) + whole[at + chance.randrange(2) :]
+        monkeypatch.setattr(bodies, "BLOCK_BYTES", chance.choice([100, 1000]))
+        by_python = outcome(text, 10**6)
+        assert outcome(text, 1) == by_python, text
+        read += by_python is not None
+    assert 40 < read < 200
+
+
+@pytest.mark.parametrize(
+    ("last", "kind"),
+    [
+        ('0.30000000000000004, "id": "1234567890123456789.5"', "DOUBLE"),
+        ("0.12345678901234567891", "DECIMAL(38, 20)"),
+        ("\t-0.12345678901234567891", "DECIMAL(38, 20)"),
+        ("9007199254740993", "DECIMAL(38, 1)"),
+    ],
+)
+def test_a_late_number_that_no_double_holds_changes_the_inferred_type(last, kind):
+    text = f'{{"n": 0.5, "id": "{"x" * 1000}"}}\n' * 1200 + f'{{"n":{last}}}\n'
+    assert str(inferred(text).fields()[0].type) == kind
 
 
 @pytest.mark.parametrize(
@@ -76,7 +106,7 @@ def test_a_value_means_the_same_to_all_three_parsers(kind):
         ('[{"id": 1}, {"id": null}]', "line 1, row 2, column 'id': null is not allowed"),
         ('{"id": 1}\n{"id": 2, "x": 1}', "line 2: there is no column 'x'"),
         ('{"id": 1, "id": 2}', "line 1: the key 'id' occurs twice"),
-        ('{"id": 1}\n{"id": 2,}', "line 2: this is not JSON"),
+        ('{"id": 1}\n{"id": 2,}', "line 2: this is not JSON: illegal trailing comma"),
         ('{"id": 1}\n{"id": 2', "line 2: this is not JSON"),
         ('[{"id": 1},', "ends before its array is closed"),
         ('[{"id": 1},]', "expected a row"),
