@@ -72,14 +72,15 @@ class Dialect:
 
         In a padded text, the fields also lose the spaces after delimiters that are inside quotes.
         """
+        # The module has only this limit for the whole process, which is 128 KiB unless it is raised.
         csv.field_size_limit(max(csv.field_size_limit(), 2 * RECORD_CHARS_MAX))
         source = io.StringIO(text, newline="")
         lines = (line.replace(self.delimiter + " ", self.delimiter) for line in source) if self.is_padded else source
-        quoting = csv.QUOTE_MINIMAL if self.has_quotes else csv.QUOTE_NONE
+        quote = '"' if self.has_quotes else None
         start = 0
         last_end = 0
         try:
-            for fields in csv.reader(lines, delimiter=self.delimiter, quoting=quoting, strict=True):
+            for fields in csv.reader(lines, delimiter=self.delimiter, quotechar=quote, strict=True):
                 end = source.tell()
                 if text[start:end].strip(self.blank) and text[end - 1] in "\r\n":
                     yield CsvRecord(start, end, fields[: COLUMNS_MAX + 1], follows_blank=start > last_end)

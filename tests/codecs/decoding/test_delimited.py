@@ -10,7 +10,7 @@ from starlette.datastructures import QueryParams
 
 from rtd.codecs import media
 from rtd.codecs.decoding import ReadOptions, bodies, decode, delimited
-from rtd.errors import InvalidInputError
+from rtd.errors import InvalidInputError, TooLargeError
 from tests.codecs.samples import decoded, schema_of
 
 SHOP = schema_of(["id"], id="BIGINT NOT NULL", name="STRING", price="DOUBLE")
@@ -146,6 +146,18 @@ def test_damaged_text_is_read_or_refused_alike_wherever_its_blocks_end(delimiter
         assert outcome(text, chance.randint(10, 40)) == whole, text
         read += whole is not None
     assert 30 < read < 120
+
+
+def test_any_ascii_character_may_be_the_delimiter():
+    schema = schema_of(é="STRING", ü="STRING")
+    for mark in sorted(set(map(chr, range(1, 128))) - set('"\r\n')):
+        rows = decoded(f'é{mark}ü\n{mark}\n"á{mark}\n"{mark}í\n', media.CSV, schema, delimiter=mark)
+        assert rows.to_pylist() == [{"é": f"á{mark}\n", "ü": "í"}], mark
+
+
+def test_a_row_above_the_limit_is_refused():
+    with pytest.raises(TooLargeError, match="line 2: a row is longer than the limit of 16 MiB"):
+        decode(b'id,name\n1,"' + b"x" * (18 << 20) + b'"\n', media.CSV, SHOP, limit_bytes=1 << 30)
 
 
 def test_a_field_may_be_longer_than_the_csv_module_allows_by_default():
