@@ -2,24 +2,22 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rtd.codecs.casting.faults import BadValueError, first_true
-from rtd.codecs.casting.limits import has_limits
+from rtd.codecs.casting.faults import BadValueError, first_true, wrong_type
 from rtd.codecs.casting.names import NameMatchError, match_names
 from rtd.codecs.casting.nesting import build_lists, build_maps, build_rows
 from rtd.codecs.casting.objects import cast_objects
-from rtd.codecs.casting.scalars import cast_scalars, wrong_type
-from rtd.codecs.casting.spelling import Spelling
-from rtd.codecs.casting.text import tidy
+from rtd.codecs.casting.scalars import cast_scalars, has_limits
+from rtd.codecs.casting.spelling import Spelling, tidy
 from rtd.format.types import DataType
 
 VIEWS = (pa.string_view().id, pa.binary_view().id)
 
-_types = pa.types
 _PLAIN = {
     pa.large_string().id: pa.string(),
     pa.string_view().id: pa.string(),
@@ -47,9 +45,9 @@ def plain(array: pa.Array) -> pa.Array:
     source = array.type
     if isinstance(source, pa.BaseExtensionType):
         return plain(array.storage)
-    if _types.is_dictionary(source):
+    if pa.types.is_dictionary(source):
         return plain(array.dictionary).take(array.indices)
-    if _types.is_run_end_encoded(source):
+    if pa.types.is_run_end_encoded(source):
         return plain(pc.run_end_decode(array))
     if source.id in VIEWS and array.null_count:
         array = _without_stale_views(array)
@@ -65,7 +63,7 @@ def _without_stale_views(array: pa.Array) -> pa.Array:
 
 
 def is_list(arrow: pa.DataType) -> bool:
-    return bool(_types.is_nested(arrow) and hasattr(arrow, "value_field"))
+    return bool(pa.types.is_nested(arrow) and hasattr(arrow, "value_field"))
 
 
 def as_entries(maps: pa.MapArray) -> pa.ListArray:
@@ -76,10 +74,10 @@ def as_entries(maps: pa.MapArray) -> pa.ListArray:
 
 def leaves(array: pa.Array) -> Iterator[pa.Array]:
     """The arrays of scalars inside lists, maps and structs, or else the array itself."""
-    if _types.is_struct(array.type):
+    if pa.types.is_struct(array.type):
         for member in array.flatten():
             yield from leaves(member)
-    elif _types.is_map(array.type):
+    elif pa.types.is_map(array.type):
         yield from leaves(as_entries(array))
     elif is_list(array.type):
         yield from leaves(array.flatten())
@@ -88,14 +86,12 @@ def leaves(array: pa.Array) -> Iterator[pa.Array]:
 
 
 def _cast_nested(array: pa.Array, kind: DataType, spelling: Spelling) -> pa.Array:
-    def cast(members: pa.Array, member: DataType) -> pa.Array:
-        return cast_array(members, member, spelling)
-
-    if _types.is_string(array.type):
+    cast = partial(cast_array, spelling=spelling)
+    if pa.types.is_string(array.type):
         # The text is JSON, so the marks and nulls of the file around it do not apply inside.
         inner = replace(spelling, nulls=frozenset(), decimal=None, doubts_point=False)
         return cast_objects(tidy(array, spelling, keep_nan=False).to_pylist(), kind, inner)
-    if _types.is_struct(array.type) and kind.root == "ROW":
+    if pa.types.is_struct(array.type) and kind.root == "ROW":
         try:
             given = [member.name for member in array.type]
             positions = match_names(given, [child.name for child in kind.children], noun="member")
@@ -103,14 +99,15 @@ def _cast_nested(array: pa.Array, kind: DataType, spelling: Spelling) -> pa.Arra
             raise BadValueError(first_true(array.is_valid()) or 0, str(error)) from None
         members = array.flatten()
         return build_rows({name: members[at] for name, at in positions.items()}, array.is_null(), kind, cast)
-    lists = as_entries(array) if _types.is_map(array.type) else array
+    lists = as_entries(array) if pa.types.is_map(array.type) else array
     if is_list(lists.type) and kind.root != "ROW":
         lengths = pc.list_value_length(lists).fill_null(0).to_numpy()
         entries = lists.flatten()
         if kind.root == "ARRAY":
             return build_lists(lengths, array.is_null(), entries, kind, cast)
-        if _types.is_struct(entries.type) and entries.type.num_fields == 2:
-            keys, values = entries.flatten()[:: -1 if entries.type.field(1).name == "key" else 1]
+        if pa.types.is_struct(entries.type) and entries.type.num_fields == 2:
+            members = entries.flatten()
+            keys, values = reversed(members) if entries.type.field(1).name == "key" else members
             return build_maps(lengths, array.is_null(), keys, values, kind, cast)
         if not len(entries):
             return build_maps(lengths, array.is_null(), pa.nulls(0), pa.nulls(0), kind, cast)

@@ -8,6 +8,7 @@ import pyarrow.compute as pc
 
 from rtd.codecs.remedies import OptionError, Remedy, as_arguments
 from rtd.errors import InvalidInputError
+from rtd.format.types import DataType
 
 Place = Callable[[int], str]
 """Names the row at an index as its author would find it, such as `line 12`."""
@@ -58,6 +59,11 @@ def bad_value(array: pa.Array, index: int, problem: str, *remedies: Remedy) -> B
     return BadValueError(index, f"{shown} {problem}", *remedies)
 
 
+def wrong_type(array: pa.Array, kind: DataType, *remedies: Remedy) -> BadValueError:
+    wanted = str(kind).removesuffix(" NOT NULL")
+    return bad_value(array, first_true(array.is_valid()) or 0, f"is {str(array.type)[:200]}, not {wanted}", *remedies)
+
+
 def first_true(mask: pa.Array) -> int | None:
     return int(pc.indices_nonzero(mask)[0].as_py()) if mask.true_count else None
 
@@ -68,7 +74,7 @@ def refuse_where(array: pa.Array, mask: pa.Array, problem: str, *remedies: Remed
 
 
 def cast_or_refuse(array: pa.Array, target: pa.DataType, problem: str, *remedies: Remedy) -> pa.Array:
-    """Arrow's checked cast, which does not say where it failed: halving finds that out."""
+    """Arrow's checked cast, with an error that says which value failed."""
     try:
         return array.cast(target)
     except pa.ArrowInvalid:
@@ -76,6 +82,7 @@ def cast_or_refuse(array: pa.Array, target: pa.DataType, problem: str, *remedies
 
 
 def first_failing(array: pa.Array, attempt: Callable[[pa.Array], object]) -> int:
+    """The first value for which `attempt` raises. Arrow's errors give no index, so halving finds it."""
     low = 0
     high = len(array)
     while high - low > 1:

@@ -3,7 +3,7 @@
 import itertools
 import re
 import unicodedata
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import lru_cache
 
 from rtd.codecs.casting.faults import show
@@ -15,10 +15,9 @@ _LISTED_MAX = 40
 
 
 class NameMatchError(InvalidInputError):
-    """`name` is unknown or repeated."""
+    """`name` is unknown or repeated. A caller that takes options can offer the `remedies`."""
 
     remedies: tuple[Remedy, ...] = ()
-    """For a caller that takes options."""
 
     def __init__(self, message: str, name: str = "") -> None:
         super().__init__(message)
@@ -43,6 +42,7 @@ def fold(name: str) -> str:
 
 @lru_cache(maxsize=256)
 def _by_folded(known: tuple[str, ...]) -> dict[str, str | None]:
+    """Each known name by its folded form, or None where several names share that form."""
     found: dict[str, str | None] = {}
     for name in known:
         found[fold(name)] = None if fold(name) in found else name
@@ -74,14 +74,12 @@ def match_names(
 def without_repeats(names: Sequence[str]) -> list[str]:
     """`id, id` becomes `id, id_1`. A name that is there once stays as it is."""
     taken = set(names)
-    last = dict[str, int]()
+    numbers: dict[str, Iterator[int]] = {}
     distinct = []
     for name in names:
-        if name in last:
-            last[name] = next(number for number in itertools.count(last[name] + 1) if f"{name}_{number}" not in taken)
-            distinct.append(f"{name}_{last[name]}")
-            taken.add(distinct[-1])
-        else:
-            last[name] = 0
-            distinct.append(name)
+        if name in numbers:
+            name = next(f"{name}_{number}" for number in numbers[name] if f"{name}_{number}" not in taken)
+            taken.add(name)
+        numbers[name] = itertools.count(1)
+        distinct.append(name)
     return distinct

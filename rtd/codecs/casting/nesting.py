@@ -12,7 +12,7 @@ from rtd.codecs.casting.faults import BadValueError, bad_value, first_true
 from rtd.format.types import DataType
 
 Cast = Callable[[Any, DataType], pa.Array]
-"""Casts the members, in whatever form the caller holds them."""
+"""A function that casts the members, in whatever form the caller holds them."""
 
 _COUNT = DataType("INT", nullable=False)
 
@@ -55,6 +55,7 @@ def _offsets(lengths: NDArray[np.int64]) -> NDArray[np.int64]:
 
 
 def _owner(offsets: NDArray[np.int64], entry: int) -> int:
+    """The index of the list or map that holds an entry."""
     return int(np.searchsorted(offsets, entry, side="right")) - 1
 
 
@@ -81,6 +82,7 @@ def _check_keys(keys: pa.Array, lengths: NDArray[np.int64]) -> None:
     # Arrow cannot hash nested values.
     hashable = pa.array(map(repr, keys.to_pylist()), pa.string()) if pa.types.is_nested(keys.type) else keys
     owners = np.repeat(np.arange(len(lengths)), lengths)
+    # Each pair of a map and a key gets a number of its own, so a repeated key sorts next to its first occurrence.
     entries = owners * len(keys) + hashable.dictionary_encode().indices.to_numpy()
     order = np.argsort(entries, kind="stable")
     repeats = order[1:][np.diff(entries[order]) == 0]

@@ -3,11 +3,15 @@
 import base64
 import json
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from datetime import date, time
 from decimal import Decimal
+from functools import partial
 from itertools import chain
+from types import NoneType
 from typing import Any
 from uuid import UUID
 
@@ -18,13 +22,11 @@ import pyarrow.compute as pc
 from rtd.codecs.casting.faults import BadValueError, show
 from rtd.codecs.casting.names import NameMatchError, match_names
 from rtd.codecs.casting.nesting import build_lists, build_maps, build_rows
-from rtd.codecs.casting.numbers import settle_decimal_mark
+from rtd.codecs.casting.numbers import NUMBERS, settle_decimal_mark
 from rtd.codecs.casting.scalars import cast_scalars
-from rtd.codecs.casting.spelling import Spelling
-from rtd.codecs.casting.text import NUMBERS, tidy
+from rtd.codecs.casting.spelling import Spelling, tidy
 from rtd.format.types import BINARIES, FLOATS, INTEGERS, TEXTS, DataType
 
-_NONE = type(None)
 _SEQUENCES = (list, tuple, np.ndarray)
 
 
@@ -34,23 +36,18 @@ class JsonNumber(str):
     __slots__ = ()
 
 
-class RepeatedKeyError(ValueError):
-    """JSON allows it, but one of the two values would be lost."""
-
-
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """JSON allows a key to occur twice, but one of its two values would be lost."""
     members = dict(pairs)
     if len(members) < len(pairs):
-        seen: set[str] = set()
-        for name, _ in pairs:
-            if name in seen:
-                raise RepeatedKeyError(f"the key {show(name)} occurs twice in one object")
-            seen.add(name)
+        [(name, _)] = Counter(name for name, _ in pairs).most_common(1)
+        raise ValueError(f"the key {show(name)} occurs twice in one object")
     return members
 
 
 def _integer(text: str) -> int | JsonNumber:
-    return JsonNumber(text) if text == "-0" else int(text)  # As a float, it has a sign.
+    """`-0` stays text, since a float column keeps its sign."""
+    return JsonNumber(text) if text == "-0" else int(text)
 
 
 JSON_DECODER = json.JSONDecoder(
@@ -58,35 +55,34 @@ JSON_DECODER = json.JSONDecoder(
 )
 
 # The Python types that Arrow converts exactly as the rules for text would.
-_NATIVE: dict[str, set[type]] = {
-    **{root: {int, _NONE} for root in INTEGERS},
-    **{root: {str, _NONE} for root in TEXTS},
-    **{root: {bytes, _NONE} for root in BINARIES},
-    "BOOLEAN": {bool, _NONE},
-    "DOUBLE": {float, _NONE},
-    "DATE": {date, _NONE},
+_NATIVE: dict[str, type] = {
+    **dict.fromkeys(INTEGERS, int),
+    **dict.fromkeys(TEXTS, str),
+    **dict.fromkeys(BINARIES, bytes),
+    "BOOLEAN": bool,
+    "DOUBLE": float,
+    "DATE": date,
 }
 
 
 def cast_objects(values: Sequence[Any], kind: DataType, spelling: Spelling) -> pa.Array:
+    """The values as `kind.arrow`, or a BadValueError. Unless Arrow converts them exactly, they are read as text."""
     if kind.is_nested:
         return _cast_nested(values, kind, spelling)
-    types = set(map(type, values))
-    if kind.root == "DOUBLE" and types <= {JsonNumber, _NONE}:
+    types = set(map(type, values)) - {NoneType}
+    if kind.root == "DOUBLE" and types <= {JsonNumber}:
         floats = [None if value is None else float(value) for value in values]
         if math.inf not in floats and -math.inf not in floats:
             return pa.array(floats, kind.arrow)
-    try:
-        array = pa.array(values, kind.arrow) if types <= _NATIVE.get(kind.root, {_NONE}) else None
-    except (OverflowError, ValueError):  # The rules for text will say which value it was.
-        array = None
-    if array is None:
-        array = _as_texts(values, kind)
-        if str not in types:
-            spelling = replace(spelling, nulls=frozenset(), decimal=".")
-        elif types - {str, _NONE} and kind.root not in TEXTS + BINARIES:
-            return _cast_mixed(array, pa.array([type(value) is str for value in values]), kind, spelling)
-    return cast_scalars(array, kind, spelling)
+    if types <= {_NATIVE.get(kind.root)}:
+        with suppress(OverflowError, ValueError):  # The rules for text will say which value does not fit.
+            return cast_scalars(pa.array(values, kind.arrow), kind, spelling)
+    texts = _as_texts(values, kind)
+    if str not in types:
+        return cast_scalars(texts, kind, replace(spelling, nulls=frozenset(), decimal="."))
+    if len(types) > 1 and kind.root not in TEXTS + BINARIES:
+        return _cast_mixed(texts, pa.array([type(value) is str for value in values]), kind, spelling)
+    return cast_scalars(texts, kind, spelling)
 
 
 def _cast_mixed(texts: pa.Array, was_text: pa.Array, kind: DataType, spelling: Spelling) -> pa.Array:
@@ -140,7 +136,8 @@ def _as_text(value: Any, index: int, kind: DataType) -> str | None:
 def _is_missing(value: object) -> bool:
     if isinstance(value, np.datetime64):
         return bool(np.isnat(value))
-    return value is None or type(value).__name__ in ("NAType", "NaTType")  # pandas's, without importing it
+    # The missing values of pandas are known by name, since pandas is optional and slow to import.
+    return value is None or type(value).__name__ in ("NAType", "NaTType")
 
 
 def _wrong_type(value: object, index: int, kind: DataType) -> BadValueError:
@@ -149,9 +146,7 @@ def _wrong_type(value: object, index: int, kind: DataType) -> BadValueError:
 
 
 def _cast_nested(values: Sequence[Any], kind: DataType, spelling: Spelling) -> pa.Array:
-    def cast(members: Sequence[Any], member: DataType) -> pa.Array:
-        return cast_objects(members, member, spelling)
-
+    cast = partial(cast_objects, spelling=spelling)
     values = [_container(value, index, kind) for index, value in enumerate(values)]
     is_null = pa.array([value is None for value in values], pa.bool_())
     if kind.root == "ROW":

@@ -1,4 +1,4 @@
-"""How a column's values are written as text."""
+"""How a column's values are written as text, and the steps that reading any kind of value shares."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,25 +10,29 @@ from rtd.codecs.casting.faults import BadValueError, first_true, show
 from rtd.codecs.remedies import Remedy
 
 TEXT_NULLS = ("", "NA", "N/A", "n/a", "#N/A", "NULL", "null", "\\N")
-"""What an unquoted CSV field says for null, in any column."""
+"""An unquoted CSV field with one of these texts is null, in any column."""
 VALUE_NULLS = (*TEXT_NULLS, "None", "Null", "NaN", "nan", "NaT", "<NA>")
-"""What it may also say in a column that does not hold text."""
+"""These texts are null in a column that does not hold text."""
 
 
 @dataclass
 class Spelling:
-    """One column's conventions. Those left open are settled by the first values that allow only one, and then hold."""
+    """One column's conventions.
+
+    Where `decimal` or `date_order` is open, a cast sets it from the first value that allows only one reading. It then
+    holds for the column's later batches, so these must be cast in order, by one thread at a time.
+    """
 
     nulls: frozenset[str] = frozenset()
     decimal: str | None = None
     date_order: str | None = None
     time_zone: str | None = None
     doubts_point: bool = False
-    """Whether `1.234` may be a thousand and more, as in files with semicolons."""
+    """Whether `1.234` may mean 1234, as it often does in files with semicolons."""
     time_unit: str | None = None
     cut_digits: bool = False
     settles: bool = True
-    """False where chance decides which rows are read together, so that no value may speak for another."""
+    """Whether a value may settle what is open. It must not where chance decides which rows are read together."""
 
 
 class UnreadableError(Exception):
@@ -37,6 +41,19 @@ class UnreadableError(Exception):
     def __init__(self, problem: str, *remedies: Remedy) -> None:
         super().__init__(problem)
         self.remedies = remedies
+
+
+def tidy(texts: pa.Array, spelling: Spelling, *, keep_nan: bool) -> pa.Array:
+    """Drop the spaces around values, and read null's spellings, quoted or not: here they cannot be meant as text."""
+    data = text_bytes(texts).to_pybytes()
+    if not data.isascii() or any(space in data for space in b" \t\r\n"):
+        texts = pc.utf8_trim_whitespace(texts)
+    nulls = spelling.nulls - {"NaN", "nan"} if keep_nan else spelling.nulls
+    if nulls:
+        is_null = pc.is_in(texts, pa.array(nulls, pa.string()))
+        if is_null.true_count:
+            return pc.if_else(is_null, None, texts)
+    return texts
 
 
 def read_distinct(texts: pa.Array, target: pa.DataType, read: Callable[[str], object]) -> pa.Array:
