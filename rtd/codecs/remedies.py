@@ -10,6 +10,7 @@ from rtd.errors import InvalidInputError
 OptionValue = str | int | EllipsisType
 """`True` turns a switch on, and `...` stands for a value that the caller must choose."""
 Wording = Callable[[Mapping[str, OptionValue]], str]
+"""Spells options as Python's arguments, as a command's flags, or as the parameters of a URL."""
 
 
 class Remedy:
@@ -55,6 +56,6 @@ def as_flags(options: Mapping[str, OptionValue]) -> str:
 def as_parameters(options: Mapping[str, OptionValue]) -> str:
     pairs = []
     for name, value in options.items():
-        text = "..." if value is ... else "true" if value is True else quote(str(value), safe="/,")
-        pairs.append(f"{name.replace('_', '-')}={text}")
+        text = "true" if value is True else quote(str(value), safe="/,")
+        pairs.append(f"{name.replace('_', '-')}={'...' if value is ... else text}")
     return "?" + "&".join(pairs)

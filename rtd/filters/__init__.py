@@ -1,6 +1,7 @@
 """SQL conditions: parsed once, then applied to batches and to statistics. The language is in docs/filters.md.
 
-`syntax` reads the text, `binding` gives it types and turns it into the `nodes` that a `Predicate` evaluates.
+`syntax` reads the text into sqlglot's tree. `binding` walks that, and with `literals` and `operators` turns it into the
+typed `nodes` that a `Predicate` evaluates.
 """
 
 from rtd.filters.predicate import Predicate, parse_filter

@@ -1,4 +1,7 @@
-"""From sqlglot's tree to typed nodes: names are resolved, types checked and constants folded."""
+"""From sqlglot's tree to typed nodes: names are resolved, types checked and constants folded.
+
+Any kind of expression that is not named here is refused.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -10,10 +13,10 @@ import pyarrow.compute as pc
 from sqlglot import exp
 
 from rtd.errors import InvalidInputError, TooLargeError, UnsupportedError
-from rtd.filters import arithmetic, literals, patterns
-from rtd.filters.comparisons import among, equal, is_null, less, not_distinct
+from rtd.filters import literals, operators
 from rtd.filters.literals import NULL, Family, Literal, MismatchError, Operand, constant, family_of, read_as
-from rtd.filters.nodes import UNKNOWN, Column, Constant, Node, OneOf, all_of, any_of, call
+from rtd.filters.nodes import UNKNOWN, ColumnRef, Constant, Node, OneOf, all_of, any_of, call
+from rtd.filters.operators import among, equal, is_null, less, not_distinct
 from rtd.format.types import Field, parse_type
 
 DEPTH_MAX = 64
@@ -32,8 +35,6 @@ _COMPARISONS: dict[type, Callable[[Operand, Operand], Node]] = {
     exp.NullSafeNEQ: lambda left, right: not_distinct(left, right).negated(),
 }
 _ARITHMETIC: dict[type, str] = {exp.Add: "+", exp.Sub: "-", exp.Mul: "*", exp.Div: "/", exp.Mod: "%"}
-# sqlglot's names for types that Paimon spells differently.
-_TYPE_NAMES = dict.fromkeys(("TEXT", "VARCHAR"), "STRING") | dict.fromkeys(("TIMESTAMPTZ", "TIMESTAMPNTZ"), "TIMESTAMP")
 
 
 def bind(tree: exp.Expression, fields: Sequence[Field]) -> Node:
@@ -41,6 +42,8 @@ def bind(tree: exp.Expression, fields: Sequence[Field]) -> Node:
 
 
 class _Binder:
+    """Binds one filter, on the thread that parses it. It keeps only how deep it is in the tree."""
+
     def __init__(self, fields: Sequence[Field]) -> None:
         self._fields = fields
         self._depth = 0
@@ -65,8 +68,8 @@ class _Binder:
     def _translate(self, tree: exp.Expression) -> Operand:
         if compare := _COMPARISONS.get(type(tree)):
             return compare(self.bind(tree.this), self.bind(tree.expression))
-        if operator := _ARITHMETIC.get(type(tree)):
-            return _calculate(operator, self.bind(tree.this), self.bind(tree.expression))
+        if sign := _ARITHMETIC.get(type(tree)):
+            return operators.calculate(sign, _number(self.bind(tree.this)), _number(self.bind(tree.expression)))
         match tree:
             case exp.Literal():
                 return Literal(Family.TEXT, tree.this) if tree.is_string else literals.number(tree.this)
@@ -115,14 +118,14 @@ class _Binder:
             case exp.Length():
                 subject = self._sole_argument(tree)
                 if family_of(subject) is Family.BYTES:
-                    return call(pc.binary_length, pa.int32(), _node(subject))
+                    return call(pc.binary_length, pa.int32(), _expect(subject, Family.BYTES, pa.binary()))
                 return call(pc.utf8_length, pa.int32(), _text(subject))
             case exp.Abs():
-                return arithmetic.absolute(_number(self._sole_argument(tree)))
+                return operators.absolute(_number(self._sole_argument(tree)))
             case exp.StartsWith():
                 text = _text(self.bind(tree.this))
                 prefix = _fixed_text(self.bind(tree.expression), "a prefix")
-                return UNKNOWN if prefix is None else patterns.starts_with(text, prefix)
+                return UNKNOWN if prefix is None else operators.starts_with(text, prefix)
             case exp.Coalesce():
                 if len(tree.expressions) >= ARGUMENTS_MAX:
                     raise TooLargeError(f"coalesce has more than the limit of {ARGUMENTS_MAX} arguments")
@@ -139,11 +142,11 @@ class _Binder:
         pattern = _fixed_text(self.bind(tree.expression), "a LIKE pattern")
         if pattern is None:
             return UNKNOWN
-        return patterns.like(text, pattern, escape, ignore_case=isinstance(tree, exp.ILike))
+        return operators.like(text, pattern, escape, ignore_case=isinstance(tree, exp.ILike))
 
     def _column(self, path: list[str]) -> Node:
         field = self._fields[_find(path[0], [field.name for field in self._fields], "column")]
-        node: Node = Column(field.name, field.type.arrow)
+        node: Node = ColumnRef(field.name, field.type.arrow)
         for name in path[1:]:
             node = _member(node, name)
         return node
@@ -187,11 +190,8 @@ def _member(row: Operand, name: str) -> Node:
     return call(partial(pc.struct_field, indices=[index]), row.type[index].type, row)
 
 
-def _node(operand: Operand) -> Node:
-    return constant(operand) if isinstance(operand, Literal) else operand
-
-
 def _expect(operand: Operand, family: Family, null_type: pa.DataType) -> Node:
+    """The operand as a node of this family. A bare NULL has no type of its own, and gets `null_type`."""
     if isinstance(operand, Literal):
         return constant(read_as(operand, family), null_type if operand == NULL else None)
     if family_of(operand) is not family:
@@ -209,7 +209,7 @@ def _number(operand: Operand) -> Node:
 
 def _condition(operand: Operand) -> Node:
     node = _expect(operand, Family.BOOLEAN, pa.bool_())
-    return OneOf(node, (True,)) if isinstance(node, Column) else node
+    return OneOf(node, (True,)) if isinstance(node, ColumnRef) else node
 
 
 def _fixed_text(operand: Operand, role: str) -> str | None:
@@ -220,6 +220,7 @@ def _fixed_text(operand: Operand, role: str) -> str | None:
 
 
 def _is(condition: Node, wanted: Node) -> Node:
+    """`IS TRUE` or `IS FALSE`, which is never null."""
     if not isinstance(wanted, Constant):
         raise InvalidInputError("IS takes NULL, TRUE, FALSE or DISTINCT FROM")
     return all_of([condition if wanted.value.as_py() else condition.negated(), is_null(condition).negated()])
@@ -235,31 +236,28 @@ def _hexadecimal(digits: str) -> Literal:
 def _cast(operand: Operand, target: exp.DataType) -> Literal:
     if not isinstance(operand, Literal):
         raise UnsupportedError("filters can CAST only constants")
-    name = _TYPE_NAMES.get(target.this.name, target.this.name)
-    sizes = ",".join(size.name for size in target.expressions)
-    return literals.cast(operand, parse_type(f"{name}({sizes})" if sizes and name == "DECIMAL" else name).arrow)
-
-
-def _calculate(operator: str, left: Operand, right: Operand) -> Node:
-    return arithmetic.calculate(operator, _number(left), _number(right))
+    name = target.this.name
+    if name == "DECIMAL":  # As in DuckDB, it is (18, 3) by default, and the length of any other type is ignored.
+        name += f"({','.join(size.name for size in target.expressions)})"
+    return literals.cast(operand, parse_type(name).arrow)
 
 
 def _negative(operand: Operand) -> Operand:
     if isinstance(operand, Literal) and operand.family is Family.NUMBER:
-        value = operand.value  # A Decimal's minus would round it.
+        value = operand.value  # The minus operator would round a Decimal.
         return replace(operand, value=value.copy_negate() if isinstance(value, Decimal) else -value)
-    return _calculate("-", Literal(Family.NUMBER, 0), operand)
+    return operators.calculate("-", constant(Literal(Family.NUMBER, 0)), _number(operand))
 
 
 def _coalesce(operands: list[Operand]) -> Operand:
     operands = [operand for operand in operands if operand != NULL]
-    if not operands or all(isinstance(operand, Literal) for operand in operands):
+    model = next((operand for operand in operands if isinstance(operand, Node)), None)
+    if model is None:
         return operands[0] if operands else NULL
-    model = next(operand for operand in operands if isinstance(operand, Node))
     if family_of(model) is Family.NUMBER:
         numbers = [_number(operand) for operand in operands]
-        kind = arithmetic.common_type([number.type for number in numbers])
-        return call(pc.coalesce, kind, *(arithmetic.converted(number, kind) for number in numbers))
+        kind = operators.common_type([number.type for number in numbers])
+        return call(pc.coalesce, kind, *(operators.converted(number, kind) for number in numbers))
     for operand in operands:
         if isinstance(operand, Node) and (operand.type != model.type or family_of(model) is Family.NESTED):
             raise MismatchError("coalesce takes numbers, or values of one type that is not nested")

@@ -2,9 +2,8 @@
 
 import math
 import re
-from contextlib import suppress
 from dataclasses import dataclass
-from datetime import date
+from datetime import UTC
 from decimal import Decimal
 from enum import StrEnum
 from fractions import Fraction
@@ -14,21 +13,16 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from rtd.datetimes import DAY_S, EPOCH, SECOND, parse_datetime, parse_time
 from rtd.errors import InvalidInputError, TooLargeError
 from rtd.filters.nodes import Constant, Node, array_of, truth
 from rtd.format.types import TICKS_PER_SECOND, Stored, stored_type
 
 DIGITS_MAX = 76
 _NUMBER_LENGTH_MAX = 400
-_DAY_S = 86_400
 
 _NUMBER = re.compile(r"[+-]?(?:\d+\.?\d*|\.\d+)(e[+-]?\d{1,3})?", re.ASCII | re.IGNORECASE)
 _NOT_FINITE = re.compile(r"[+-]?(?:nan|inf|infinity)", re.ASCII | re.IGNORECASE)
-_CLOCK = r"([01]?\d|2[0-3]):([0-5]\d)(?::([0-5]\d(?:\.\d{1,30})?))?"
-_TIME = re.compile(_CLOCK, re.ASCII)
-_MOMENT = re.compile(
-    rf"(\d{{4}})-(\d\d?)-(\d\d?)(?:[T ]{_CLOCK} ?(?:Z|UTC|([+-])([01]\d|2[0-3])(?::?([0-5]\d))?)?)?", re.ASCII
-)
 
 
 class MismatchError(InvalidInputError):
@@ -66,6 +60,13 @@ class Literal:
 NULL = Literal(Family.NULL)
 Operand = Node | Literal
 
+_OWN_TYPES = {
+    Family.TEXT: pa.string(),
+    Family.BYTES: pa.binary(),
+    Family.MOMENT: pa.timestamp("us"),
+    Family.TIME: pa.time32("ms"),
+}
+
 
 def family_of(operand: Operand) -> Family:
     return operand.family if isinstance(operand, Literal) else _family_of_type(operand.type)
@@ -96,7 +97,7 @@ def number(text: str) -> Literal:
 
 
 def read_as(literal: Literal, family: Family) -> Literal:
-    """The literal as a member of a family. Only strings change theirs."""
+    """The literal as a member of a family. Only a string can be read as another family."""
     if literal.family in (family, Family.NULL):
         return literal
     if literal.family is Family.TEXT:
@@ -107,18 +108,22 @@ def read_as(literal: Literal, family: Family) -> Literal:
             return Literal(family, literal.value.encode())
         if family is Family.BOOLEAN and text.lower() in ("true", "false"):
             return Literal(family, text.lower() == "true")
-        if family is Family.TIME and (found := _TIME.fullmatch(text)):
-            return Literal(family, _seconds(*found.groups()))
-        if family is Family.MOMENT and (found := _MOMENT.fullmatch(text)):
-            with suppress(ValueError):  # No such day.
-                days = (date(*map(int, found.group(1, 2, 3))) - date(1970, 1, 1)).days
-                zone_s = _seconds(found[8], found[9], None) * (-1 if found[7] == "-" else 1)
-                return Literal(family, days * _DAY_S + _seconds(*found.group(4, 5, 6)) - zone_s)
+        if family in (Family.TIME, Family.MOMENT):
+            try:
+                return Literal(family, _seconds(text, family))
+            except ValueError as error:
+                raise MismatchError(f"expected {family}, but found {literal}: {error}") from None
     raise MismatchError(f"expected {family}, but found {literal}")
 
 
-def _seconds(hours: str | None, minutes: str | None, seconds: str | None) -> Fraction:
-    return int(hours or 0) * 3600 + int(minutes or 0) * 60 + Fraction(seconds or 0)
+def _seconds(text: str, family: Family) -> Fraction:
+    """The exact seconds since midnight, or since 1970. A timestamp without an offset is in UTC."""
+    if family is Family.TIME:
+        whole, fraction = parse_time(text)
+    else:
+        moment, fraction = parse_datetime(text)
+        whole = (moment.replace(tzinfo=moment.tzinfo or UTC) - EPOCH.replace(tzinfo=UTC)) // SECOND
+    return whole + Fraction(f"0.{fraction}0")
 
 
 @cache
@@ -127,7 +132,7 @@ def tick_of(kind: pa.DataType) -> Fraction:
     if pa.types.is_decimal(kind):
         return Fraction(1, 10**kind.scale)
     if pa.types.is_date(kind):
-        return Fraction(_DAY_S)
+        return Fraction(DAY_S)
     return Fraction(1, TICKS_PER_SECOND[kind.unit] if pa.types.is_temporal(kind) else 1)
 
 
@@ -181,7 +186,7 @@ def cast(literal: Literal, kind: pa.DataType) -> Literal:
     """SQL's CAST: numbers are rounded, half away from zero, and a date drops the time of day."""
     literal = read_as(literal, _family_of_type(kind))
     if pa.types.is_date(kind) and literal.family is Family.MOMENT:
-        return Literal(Family.MOMENT, Fraction(literal.value // _DAY_S * _DAY_S))
+        return Literal(Family.MOMENT, Fraction(literal.value // DAY_S * DAY_S))
     if literal.family is not Family.NUMBER:
         return literal
     below: Any
@@ -191,6 +196,7 @@ def cast(literal: Literal, kind: pa.DataType) -> Literal:
         return Literal(Family.NUMBER, below, is_double=kind == pa.float64())
     if below is None or above is None or pa.types.is_floating(kind):
         raise InvalidInputError(f"{literal.value} is out of range for the type that it is cast to")
+    # This is positive if the value is nearer to the neighbour above.
     lean = 2 * _exact(literal.value) - Fraction(below) - Fraction(above)
     return Literal(Family.NUMBER, above if lean > 0 or (lean == 0 and above > 0) else below)
 
@@ -211,26 +217,20 @@ def constant(literal: Literal, kind: pa.DataType | None = None) -> Node:
     below, above = neighbours(literal, kind)
     if below != above and not pa.types.is_floating(kind):
         raise MismatchError(f"{literal} does not fit the type {kind} of the values beside it")
-    return Constant(array_of([below], kind)[0])
+    return Constant(array_of([below], kind)[0], kind)
 
 
 def _own_type(literal: Literal) -> pa.DataType:
     value = literal.value
-    if literal.family is Family.NUMBER:
-        if literal.is_double or isinstance(value, float):
-            return pa.float64() if literal.is_double else pa.float32()
-        if isinstance(value, int) and abs(value) < 2**63:
-            return next(
-                t for t in (pa.int8(), pa.int16(), pa.int32(), pa.int64()) if abs(value) < 2 ** (t.bit_width - 1)
-            )
-        whole, _, fraction = f"{Decimal(value):f}".lstrip("-").partition(".")
-        return decimal_type(len(whole) + len(fraction), len(fraction))
-    return {
-        Family.TEXT: pa.string(),
-        Family.BYTES: pa.binary(),
-        Family.MOMENT: pa.timestamp("us"),
-        Family.TIME: pa.time32("ms"),
-    }.get(literal.family, pa.bool_())
+    if literal.family is not Family.NUMBER:
+        return _OWN_TYPES.get(literal.family, pa.bool_())
+    if literal.is_double or isinstance(value, float):
+        return pa.float64() if literal.is_double else pa.float32()
+    for kind in (pa.int8(), pa.int16(), pa.int32(), pa.int64()):
+        if isinstance(value, int) and abs(value) < 2 ** (kind.bit_width - 1):
+            return kind
+    whole, _, fraction = f"{Decimal(value):f}".lstrip("-").partition(".")
+    return decimal_type(len(whole) + len(fraction), len(fraction))
 
 
 def literal_of(node: Constant) -> Literal:

@@ -26,15 +26,13 @@ _NULL = pa.scalar(None, pa.bool_())
 
 
 class Node:
-    """An expression. The methods after `evaluate` are for boolean ones, and their defaults suit any."""
+    """An expression, which never changes. Only a boolean one is asked what follows `evaluate`.
 
-    @property
-    def type(self) -> pa.DataType:
-        return pa.bool_()
+    `Predicate` says what those methods mean. The defaults here are right for any node, and subclasses know better.
+    """
 
-    @property
-    def children(self) -> tuple["Node", ...]:
-        return ()
+    type: pa.DataType = pa.bool_()
+    children: tuple["Node", ...] = ()
 
     @cached_property
     def columns(self) -> Mapping[str, pa.DataType]:
@@ -58,8 +56,8 @@ class Node:
         if len(known) < len(choices) or math.prod(map(len, known)) > _POINTS_MAX:
             return True
         rows = list(product(*known))
-        arrays = {name: array_of([row[i] for row in rows], kind) for i, (name, kind) in enumerate(self.columns.items())}
-        return bool(self.evaluate(pa.record_batch(arrays)).true_count)
+        arrays = [array_of([row[at] for row in rows], kind) for at, kind in enumerate(self.columns.values())]
+        return bool(self.evaluate(pa.record_batch(arrays, list(self.columns))).true_count)
 
     def restricted_to(self, columns: frozenset[str]) -> "Node":
         return self if self.columns.keys() <= columns else TRUE
@@ -69,17 +67,13 @@ class Node:
 
 
 @dataclass(frozen=True, eq=False)
-class Column(Node):
+class ColumnRef(Node):
     name: str
-    kind: pa.DataType
-
-    @property
-    def type(self) -> pa.DataType:
-        return self.kind
+    type: pa.DataType
 
     @cached_property
     def columns(self) -> Mapping[str, pa.DataType]:
-        return {self.name: self.kind}
+        return {self.name: self.type}
 
     def evaluate(self, rows: pa.RecordBatch) -> Values:
         return rows.column(self.name)
@@ -88,10 +82,7 @@ class Column(Node):
 @dataclass(frozen=True, eq=False)
 class Constant(Node):
     value: pa.Scalar
-
-    @property
-    def type(self) -> pa.DataType:
-        return self.value.type
+    type: pa.DataType
 
     def evaluate(self, rows: pa.RecordBatch) -> Values:
         return self.value
@@ -109,37 +100,29 @@ class Constant(Node):
         return None if self.value.as_py() else frozenset()
 
 
-TRUE = Constant(pa.scalar(True))
-FALSE = Constant(pa.scalar(False))
-UNKNOWN = Constant(_NULL)
+TRUE = Constant(pa.scalar(True), pa.bool_())
+FALSE = Constant(pa.scalar(False), pa.bool_())
+UNKNOWN = Constant(_NULL, pa.bool_())
 
 
 def truth(value: bool | None) -> Constant:
-    return UNKNOWN if value is None else TRUE if value else FALSE
+    return {True: TRUE, False: FALSE, None: UNKNOWN}[value]
 
 
 @dataclass(frozen=True, eq=False)
-class Call(Node):
+class FunctionCall(Node):
     """`function` must be picklable, take scalars as well as arrays, and never raise."""
 
     function: Callable[..., Values]
-    arguments: tuple[Node, ...]
-    kind: pa.DataType
-
-    @property
-    def type(self) -> pa.DataType:
-        return self.kind
-
-    @property
-    def children(self) -> tuple[Node, ...]:
-        return self.arguments
+    type: pa.DataType
+    children: tuple[Node, ...]
 
     def evaluate(self, rows: pa.RecordBatch) -> Values:
-        return self.function(*(argument.evaluate(rows) for argument in self.arguments))
+        return self.function(*(argument.evaluate(rows) for argument in self.children))
 
 
 def call(function: Callable[..., Values], kind: pa.DataType, *arguments: Node) -> Node:
-    return folded(Call(function, arguments, kind))
+    return folded(FunctionCall(function, kind, arguments))
 
 
 def folded(node: Node) -> Node:
@@ -147,7 +130,7 @@ def folded(node: Node) -> Node:
     if node.columns:
         return node
     value = node.evaluate(pa.record_batch({}))
-    return truth(value.as_py()) if node.type == pa.bool_() else Constant(value)
+    return truth(value.as_py()) if node.type == pa.bool_() else Constant(value, value.type)
 
 
 @dataclass(frozen=True, eq=False)
@@ -156,14 +139,14 @@ class _Test(Node):
 
     operand: Node
 
-    @property
+    @cached_property
     def children(self) -> tuple[Node, ...]:
         return (self.operand,)
 
     @cached_property
     def _column(self) -> str | None:
-        is_plain = isinstance(self.operand, Column) and not pa.types.is_nested(self.operand.type)
-        return next(iter(self.columns)) if is_plain else None
+        operand = self.operand
+        return operand.name if isinstance(operand, ColumnRef) and not pa.types.is_nested(operand.type) else None
 
     @cached_property
     def _is_float(self) -> bool:
@@ -236,7 +219,7 @@ class OneOf(_Test):
 
     @cached_property
     def _array(self) -> pa.Array:
-        # Arrow looks floats up by their bits.
+        # Arrow looks floats up by their bits, so it needs both zeros.
         zeros = [0.0, -0.0] if self._is_float and 0 in self.values else []
         return array_of([*self.values, *zeros], self.operand.type)
 
@@ -266,48 +249,45 @@ class OneOf(_Test):
 
 
 @dataclass(frozen=True, eq=False)
-class _Junction(Node):
-    terms: tuple[Node, ...]
+class _All(Node):
+    children: tuple[Node, ...]
 
-    @property
-    def children(self) -> tuple[Node, ...]:
-        return self.terms
-
-
-class _All(_Junction):
     def evaluate(self, rows: pa.RecordBatch) -> Values:
-        return reduce(pc.and_kleene, (term.evaluate(rows) for term in self.terms))
+        return reduce(pc.and_kleene, (term.evaluate(rows) for term in self.children))
 
     def negated(self) -> Node:
-        return any_of(term.negated() for term in self.terms)
+        return any_of(term.negated() for term in self.children)
 
     def may_match(self, bounds: Mapping[str, Bounds]) -> bool:
-        return all(term.may_match(bounds) for term in self.terms)
+        return all(term.may_match(bounds) for term in self.children)
 
     def restricted_to(self, columns: frozenset[str]) -> Node:
-        return all_of(term.restricted_to(columns) for term in self.terms)
+        return all_of(term.restricted_to(columns) for term in self.children)
 
     def candidates(self, column: str) -> Candidates:
-        known = [values for term in self.terms if (values := term.candidates(column)) is not None]
+        known = [values for term in self.children if (values := term.candidates(column)) is not None]
         return known[0].intersection(*known[1:]) if known else None
 
 
-class _Any(_Junction):
+@dataclass(frozen=True, eq=False)
+class _Any(Node):
+    children: tuple[Node, ...]
+
     def evaluate(self, rows: pa.RecordBatch) -> Values:
-        return reduce(pc.or_kleene, (term.evaluate(rows) for term in self.terms))
+        return reduce(pc.or_kleene, (term.evaluate(rows) for term in self.children))
 
     def negated(self) -> Node:
-        return all_of(term.negated() for term in self.terms)
+        return all_of(term.negated() for term in self.children)
 
     def may_match(self, bounds: Mapping[str, Bounds]) -> bool:
-        return any(term.may_match(bounds) for term in self.terms)
+        return any(term.may_match(bounds) for term in self.children)
 
     def restricted_to(self, columns: frozenset[str]) -> Node:
-        return any_of(term.restricted_to(columns) for term in self.terms)
+        return any_of(term.restricted_to(columns) for term in self.children)
 
     def candidates(self, column: str) -> Candidates:
-        known = [values for term in self.terms if (values := term.candidates(column)) is not None]
-        return known[0].union(*known[1:]) if len(known) == len(self.terms) else None
+        known = [values for term in self.children if (values := term.candidates(column)) is not None]
+        return known[0].union(*known[1:]) if len(known) == len(self.children) else None
 
 
 def all_of(terms: Iterable[Node]) -> Node:
@@ -322,7 +302,9 @@ def _join(junction: Callable[[tuple[Node, ...]], Node], terms: Iterable[Node], n
     kept = tuple(term for term in terms if term is not neutral)
     if decisive in kept:
         return decisive
-    return folded(junction(kept)) if len(kept) > 1 else kept[0] if kept else neutral
+    if len(kept) > 1:
+        return folded(junction(kept))
+    return kept[0] if kept else neutral
 
 
 def array_of(values: list[Stored], kind: pa.DataType) -> pa.Array:

@@ -1,11 +1,17 @@
 """From text to sqlglot's tree.
 
-sqlglot reads all of SQL, forgives slips, and backtracks without bound on some of it. So the tokens are screened first:
-its parser sees only our few keywords and functions, and every other word as a quoted name.
+The grammar is sqlglot's, and the binder refuses whatever filters do not have. But sqlglot is made for trusted SQL, so
+three things are done first:
+
+1. The tokens are counted on the bare text, since sqlglot takes seconds and hundreds of megabytes to cut up a megabyte.
+2. Every word but a few is marked as a name. So a column called `date` or `order` needs no quotes, and sqlglot cannot
+   reach the parts of SQL on which it backtracks without bound.
+3. The slips that sqlglot forgives, and that leave no trace in its tree, are refused.
 """
 
 import re
-from typing import ClassVar, NoReturn
+from itertools import pairwise
+from typing import ClassVar
 
 from sqlglot import Token, Tokenizer, exp
 from sqlglot import TokenType as T
@@ -13,57 +19,47 @@ from sqlglot.dialects.duckdb import DuckDB
 from sqlglot.errors import ParseError, TokenError
 
 from rtd.errors import InvalidInputError, TooLargeError, UnsupportedError
+from rtd.format.types import BINARIES, FLOATS, INTEGERS, TEXTS, TIMESTAMPS, parse_type
 
 NESTING_MAX = 24
 VALUES_MAX = 100_000
 WORDS_MAX = 20_000  # Names and operators.
-
 FUNCTIONS = ("abs", "coalesce", "length", "lower", "starts_with", "upper")
-_KEYWORDS = "AND AS BETWEEN DISTINCT ESCAPE FALSE FROM ILIKE IN IS LIKE NOT NULL OR SELECT TRUE"
-_TYPE_NAMES = (
-    "BIGINT BINARY BLOB BOOL BOOLEAN BYTEA DATE DECIMAL DOUBLE FLOAT INT INTEGER NUMERIC REAL SMALLINT STRING TEXT "
-    "TIME TIMESTAMP TIMESTAMPTZ TINYINT VARBINARY VARCHAR"
-)
-_TYPES = {name: Tokenizer.KEYWORDS.get(name, T.TEXT) for name in _TYPE_NAMES.split()}
-# Near enough to the real tokens for counting them. The sign or type of a listed value is part of it.
+
+# This is near enough to the real tokens for counting them. The sign or type of a listed value is part of the value.
 _LEXEME = re.compile(
     r"""(?P<comment> --[^\n\r]* | /\*.*?(?:\*/|\Z) )
       | (?P<value> (?:,\s*+(?:-|[a-z]++\s*+)?)? (?:(?:'[^']*+'?)++ | (?:\d++\.?\d*+|\.\d++)(?:e[+-]?\d+)?) )
       | "[^"]*"? | `[^`]*`? | \w+ | [<>=!:]{1,2} | \S""",
     re.DOTALL | re.IGNORECASE | re.VERBOSE,
 )
-_ZONE_WORDS = ("WITH", "WITHOUT", "LOCAL", "TIME", "ZONE")
+_KEYWORDS = "AND AS BETWEEN DISTINCT ESCAPE FALSE FROM ILIKE IN IS LIKE NOT NULL OR SELECT TRUE :: <= >= <> != == ||"
+_OPERATORS = {*_KEYWORDS.split(), *"(),.+-*/%=<>"} - {"SELECT", "||"}
 
-_LITERALS = {T.NUMBER, T.STRING, T.HEX_STRING, T.NULL, T.TRUE, T.FALSE}
-_OPERAND_ENDS = _LITERALS | {T.IDENTIFIER, T.R_PAREN, *_TYPES.values()}
-_OPERAND_STARTS = _LITERALS | {T.IDENTIFIER, T.VAR, T.L_PAREN, T.NOT, T.DASH, T.PLUS, T.DOT, *_TYPES.values()}
-_INFIXES = {T.EQ, T.NEQ, T.LT, T.LTE, T.GT, T.GTE, T.PLUS, T.DASH, T.STAR, T.SLASH, T.MOD, T.AND, T.OR, T.COMMA}
-_INFIXES |= {T.BETWEEN, T.LIKE, T.ILIKE}
-_NEGATABLE = {T.IN, T.BETWEEN, T.LIKE, T.ILIKE}
-_AFTER_OPERAND = _INFIXES | {T.R_PAREN, T.IS, T.IN, T.NOT, T.ESCAPE, T.DCOLON, T.ALIAS, T.DOT}
-# The tokens that may follow each token. None is the start or the end of the text.
-_FOLLOWERS: dict[T | None, set[T | None]] = {
-    **{kind: {*_OPERAND_STARTS} for kind in (None, T.L_PAREN, T.FROM, *_INFIXES)},
-    **{kind: {*_AFTER_OPERAND, None} for kind in _OPERAND_ENDS},
-    **{kind: {*_AFTER_OPERAND, None, T.STRING, T.L_PAREN} for kind in _TYPES.values()},
-    **{kind: {*_TYPES.values()} for kind in (T.DCOLON, T.ALIAS)},
-    T.NOT: {*_OPERAND_STARTS, *_NEGATABLE, T.DISTINCT},
-    T.IS: {T.NOT, T.NULL, T.TRUE, T.FALSE, T.DISTINCT},
-    T.DISTINCT: {T.FROM},
-    T.IN: {T.L_PAREN},
-    T.VAR: {T.L_PAREN},
-    T.ESCAPE: {T.STRING},
-    T.DOT: {T.IDENTIFIER, T.NUMBER},
+# sqlglot's token for each of Paimon's types.
+_TYPES = {
+    **{root: T[root] for root in (*INTEGERS, *FLOATS, "BOOLEAN", "DATE", "DECIMAL", "TIME")},
+    **dict.fromkeys(TEXTS, T.TEXT),
+    **dict.fromkeys(BINARIES, T.VARBINARY),
+    **dict.fromkeys(TIMESTAMPS, T.TIMESTAMP),
 }
+# These words may follow a type's name, and change nothing in a filter. With or without a zone, a timestamp is in UTC.
+_TYPE_SUFFIXES: dict[T | None, tuple[str, ...]] = {
+    T.DOUBLE: ("PRECISION",),
+    T.TEXT: ("VARYING",),
+    T.TIME: ("WITHOUT", "TIME", "ZONE"),
+    T.TIMESTAMP: ("WITH", "WITHOUT", "LOCAL", "TIME", "ZONE"),
+}
+_ATOMS = {T.NUMBER, T.STRING, T.HEX_STRING, T.NULL, T.TRUE, T.FALSE, T.IDENTIFIER, *_TYPES.values()}
+_OPERAND_STARTS = {*_ATOMS, T.VAR, T.L_PAREN}
+_OPERAND_ENDS = {*_ATOMS, T.R_PAREN}
 
 
 class _Tokenizer(Tokenizer):
     IDENTIFIERS: ClassVar = ['"', "`"]
     HEX_STRINGS: ClassVar = [("x'", "'"), ("X'", "'")]
     NESTED_COMMENTS = False
-    KEYWORDS: ClassVar = {
-        word: Tokenizer.KEYWORDS[word] for word in (*_KEYWORDS.split(), "::", "<=", ">=", "<>", "!=", "==", "||")
-    }
+    KEYWORDS: ClassVar = {word: Tokenizer.KEYWORDS[word] for word in _KEYWORDS.split()}
 
 
 def parse(text: str) -> exp.Expression:
@@ -78,86 +74,100 @@ def parse(text: str) -> exp.Expression:
     except (ParseError, RecursionError) as error:
         if not isinstance(error, ParseError) or isinstance(error.__cause__, RecursionError):
             raise TooLargeError("the filter's operators nest deeper than the parser's limit") from None
-        near = error.errors[0].get("highlight") if error.errors else None
-        raise InvalidInputError(f"the filter is not a valid condition near {(near or text)[:60]!r}") from None
+        near = error.errors[0].get("highlight") or text
+        raise InvalidInputError(f"the filter is not a valid condition near {near[:60]!r}") from None
     if not isinstance(tree, exp.Expression):
         raise InvalidInputError("the filter is not a valid condition")
     return tree
 
 
 def _check_size(text: str) -> None:
-    """Done on the bare text, since sqlglot takes seconds to tokenize a megabyte."""
-    depth = values = words = 0
+    depth = 0
+    counts = {"comment": 0, "value": 0, None: 0}
     for lexeme in _LEXEME.finditer(text):
         depth += (lexeme[0] == "(") - (lexeme[0] == ")")
-        values += lexeme.lastgroup == "value"
-        words += lexeme.lastgroup is None
+        counts[lexeme.lastgroup] += 1
         if depth > NESTING_MAX:
             raise TooLargeError(f"the filter nests deeper than the limit of {NESTING_MAX} parentheses")
-        if values > VALUES_MAX:
+        if counts["value"] > VALUES_MAX:
             raise TooLargeError(f"the filter has more than the limit of {VALUES_MAX} values")
-        if words > WORDS_MAX:
+        if counts[None] > WORDS_MAX:
             raise TooLargeError(f"the filter has more than the limit of {WORDS_MAX} names and operators; use IN")
 
 
 def _screen(tokens: list[Token], text: str) -> list[Token]:
+    """The tokens for sqlglot's parser, with each word marked as a name, a type or a function."""
     if not tokens:
         raise InvalidInputError("the filter is empty")
-    screened: list[Token] = []
-    before: T | None = None
-    previous: T | None = None
-    depth = prefixes = 0
-    for index, token in enumerate(tokens):
-        token.comments = []
+    screened = []
+    earlier: list[T | None] = [None]
+    depth = 0
+    prefixes = 0
+    for token, following in pairwise([*tokens, Token(T.UNKNOWN, "")]):
+        token.comments = []  # sqlglot takes directions from some comments.
         if token.token_type is T.VAR:
-            if previous in (T.TIMESTAMP, T.TIMESTAMPTZ) and token.text.upper() in _ZONE_WORDS:
-                continue  # With or without a zone, a timestamp is in UTC.
-            token.token_type = _classify(token, previous, tokens[index + 1] if index + 1 < len(tokens) else None)
+            is_sized = earlier[-3:] == [T.L_PAREN, T.NUMBER, T.R_PAREN]
+            if token.text.upper() in _TYPE_SUFFIXES.get(earlier[-4 if is_sized else -1], ()):
+                continue
+            token.token_type = _classify(token.text, earlier[-1], following)
         kind = token.token_type
+        spelling = text[token.start : token.end + 1]
         depth += (kind is T.L_PAREN) - (kind is T.R_PAREN)
+        if depth < 0 or not _is_known(kind, spelling) or _is_slip(kind, earlier):
+            raise _unexpected(token, spelling)
         prefixes = prefixes + 1 if kind in (T.NOT, T.DASH, T.PLUS) else 0
-        if kind not in _FOLLOWERS[previous] or depth < 0 or text[token.start] == "!" == token.text:
-            _refuse(token, text)
-        if previous is T.NOT and before in _OPERAND_ENDS and kind not in _NEGATABLE:
-            _refuse(token, text)
-        if kind is T.HEX_STRING and text[token.start] == "0":  # A number in some dialects, and bytes in others.
-            _refuse(token, text)
         if prefixes > NESTING_MAX:
             raise TooLargeError(f"the filter's signs and NOTs nest deeper than the limit of {NESTING_MAX}")
         screened.append(token)
-        before = previous
-        previous = kind
-    if depth or None not in _FOLLOWERS[previous]:
+        earlier.append(kind)
+    if depth or earlier[-1] not in _OPERAND_ENDS:
         raise InvalidInputError(f"the filter ends too early, after {text[-40:]!r}")
     return screened
 
 
-def _classify(word: Token, previous: T | None, following: Token | None) -> T:
-    """Whether a word is a type, a function or a name. So a column called `date` or `order` needs no quotes."""
-    name = word.text.upper()
-    then = following.token_type if following else None
-    if previous in (T.DCOLON, T.ALIAS) or (then is T.STRING and previous not in _OPERAND_ENDS):
-        if name in _TYPES:
-            return _TYPES[name]
-        if then is not T.STRING or name == "INTERVAL":
-            raise UnsupportedError(f"filters do not have the type {word.text[:60]}")
-    if name == "TIMESTAMP" and following and then is T.VAR and following.text.upper() in _ZONE_WORDS:
-        return T.TIMESTAMP
-    if then is T.L_PAREN and previous not in _OPERAND_ENDS:
+def _classify(word: str, previous: T | None, following: Token) -> T:
+    """Whether a word is a type, a function or a name."""
+    name = word.upper()
+    if previous in _OPERAND_ENDS:
+        return T.IDENTIFIER
+    is_cast = previous in (T.DCOLON, T.ALIAS)
+    if is_cast or following.token_type in (T.STRING, T.VAR):
+        try:
+            # A table definition refuses BLOB, which means something else to Paimon.
+            return _TYPES[parse_type("BYTES" if name == "BLOB" else name).root]
+        except UnsupportedError:
+            if is_cast or name == "INTERVAL":
+                raise UnsupportedError(f"filters do not have the type {word[:60]}") from None
+    if following.token_type is T.L_PAREN:
         if name != "CAST" and name.lower() not in FUNCTIONS:
-            raise UnsupportedError(
-                f"filters do not have the function {word.text[:60]}; they have {', '.join(FUNCTIONS)}"
-            )
+            raise UnsupportedError(f"filters do not have the function {word[:60]}; they have {', '.join(FUNCTIONS)}")
         return T.VAR
-    if name == "CASE" and following and following.text.upper() == "WHEN":
+    if name == "CASE" and following.text.upper() == "WHEN":
         raise UnsupportedError("filters do not have CASE")
     return T.IDENTIFIER
 
 
-def _refuse(token: Token, text: str) -> NoReturn:
+def _is_known(kind: T, spelling: str) -> bool:
+    if kind is T.HEX_STRING:  # 0x10 is a number in some dialects, and bytes in others.
+        return not spelling.startswith("0")
+    return kind in _OPERAND_STARTS or spelling.upper() in _OPERATORS
+
+
+def _is_slip(kind: T, earlier: list[T | None]) -> bool:
+    """sqlglot would read `BETWEEN 1 2`, `IN (1,)`, `x NOT NULL` and `(FROM t)` without complaint."""
+    previous = earlier[-1]
+    if kind in (T.STRING, T.L_PAREN) and previous in _TYPES.values():
+        return False
+    if previous in _OPERAND_ENDS:
+        return kind in _OPERAND_STARTS
+    if previous is T.NOT and earlier[-2] in _OPERAND_ENDS:
+        return kind not in (T.IN, T.BETWEEN, T.LIKE, T.ILIKE)
+    return kind in (T.COMMA, T.R_PAREN) or (kind is T.FROM) != (previous is T.DISTINCT)
+
+
+def _unexpected(token: Token, spelling: str) -> InvalidInputError:
     if token.token_type is T.SEMICOLON:
-        raise InvalidInputError("a filter is one condition: it takes no ';' and no second statement")
+        return InvalidInputError("a filter is one condition: it takes no ';' and no second statement")
     if token.token_type is T.SELECT:
-        raise UnsupportedError("filters do not have SELECT or subqueries")
-    found = text[token.start : token.end + 1][:60]
-    raise InvalidInputError(f"the filter has an unexpected {found!r} at character {token.start + 1}")
+        return UnsupportedError("filters do not have SELECT or subqueries")
+    return InvalidInputError(f"the filter has an unexpected {spelling[:60]!r} at character {token.start + 1}")
