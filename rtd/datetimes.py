@@ -24,7 +24,7 @@ _CLOCK = (
     r"(?P<hour>\d\d?):(?P<minute>\d\d)(?::(?P<second>\d\d)(?:[.,](?P<fraction>\d{1,30}))?)?"
     r"(?:[ \u202f]?(?P<half>[ap]m))?"
 )
-_ZONE = r" ?(?P<zone>z|utc|gmt|(?P<sign>[+-])(?P<hours>\d\d)(?::?(?P<minutes>[0-5]\d))?)"
+_ZONE = r" ?(?P<zone>z|utc|gmt|(?P<sign>[+-])(?P<hours>[01]\d|2[0-3])(?::?(?P<minutes>[0-5]\d))?)"
 _TIME = re.compile(_CLOCK, re.ASCII | re.IGNORECASE)
 _DATETIMES = [re.compile(rf"{day}(?:(?:t|,? +){_CLOCK}(?:{_ZONE})?)?", re.ASCII | re.IGNORECASE) for day in _DAYS]
 

@@ -26,9 +26,9 @@ _NULL = pa.scalar(None, pa.bool_())
 
 
 class Node:
-    """An expression, which never changes. Only a boolean one is asked what follows `evaluate`.
+    """An expression, which never changes. `negated` and the methods after it are only for boolean expressions.
 
-    `Predicate` says what those methods mean. The defaults here are right for any node, and subclasses know better.
+    `Predicate` says what those methods mean. The answers here are right for any node, and subclasses give better ones.
     """
 
     type: pa.DataType = pa.bool_()
@@ -139,8 +139,8 @@ class _Test(Node):
 
     operand: Node
 
-    @cached_property
-    def children(self) -> tuple[Node, ...]:
+    @property
+    def children(self) -> tuple[Node, ...]:  # type: ignore[override]
         return (self.operand,)
 
     @cached_property

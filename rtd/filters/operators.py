@@ -35,6 +35,7 @@ from rtd.format.types import stored_type
 
 PATTERN_LENGTH_MAX = 1000
 
+_KERNELS = {"+": pc.add, "-": pc.subtract, "*": pc.multiply, "/": pc.divide, "%": pc.remainder}
 _INTEGER_DIGITS = {8: 3, 16: 5, 32: 10, 64: 19}
 _WIDER_INTEGERS = {pa.int8(): pa.int16(), pa.int16(): pa.int32(), pa.int32(): pa.int64()}
 # A pattern's pieces are single characters, but for these regular expressions, which stand for its wildcards.
@@ -183,8 +184,8 @@ def _calculate_decimal(sign: str, left: Node, right: Node) -> Node:
 def _apply(sign: str, kind: pa.DataType, left: Values, right: Values) -> Values:
     if sign in "/%":
         right = pc.if_else(pc.equal(right, pa.scalar(0, right.type)), pa.scalar(None, right.type), right)
-    function = {"+": pc.add, "-": pc.subtract, "*": pc.multiply, "/": pc.divide, "%": pc.remainder}[sign]
-    return function(left, right).cast(kind) if sign == "%" else function(left, right)
+    result = _KERNELS[sign](left, right)
+    return result.cast(kind) if sign == "%" else result  # Arrow gives the remainder of decimals another precision.
 
 
 def absolute(operand: Node) -> Node:

@@ -50,7 +50,8 @@ _TYPE_SUFFIXES: dict[T | None, tuple[str, ...]] = {
     T.TIME: ("WITHOUT", "TIME", "ZONE"),
     T.TIMESTAMP: ("WITH", "WITHOUT", "LOCAL", "TIME", "ZONE"),
 }
-_ATOMS = {T.NUMBER, T.STRING, T.HEX_STRING, T.NULL, T.TRUE, T.FALSE, T.IDENTIFIER, *_TYPES.values()}
+_TYPE_TOKENS = set(_TYPES.values())
+_ATOMS = {T.NUMBER, T.STRING, T.HEX_STRING, T.NULL, T.TRUE, T.FALSE, T.IDENTIFIER, *_TYPE_TOKENS}
 _OPERAND_STARTS = {*_ATOMS, T.VAR, T.L_PAREN}
 _OPERAND_ENDS = {*_ATOMS, T.R_PAREN}
 
@@ -83,15 +84,15 @@ def parse(text: str) -> exp.Expression:
 
 def _check_size(text: str) -> None:
     depth = 0
-    counts = {"comment": 0, "value": 0, None: 0}
+    counts = {"comment": 0, "value": 0, "word": 0}
     for lexeme in _LEXEME.finditer(text):
         depth += (lexeme[0] == "(") - (lexeme[0] == ")")
-        counts[lexeme.lastgroup] += 1
+        counts[lexeme.lastgroup or "word"] += 1
         if depth > NESTING_MAX:
             raise TooLargeError(f"the filter nests deeper than the limit of {NESTING_MAX} parentheses")
         if counts["value"] > VALUES_MAX:
             raise TooLargeError(f"the filter has more than the limit of {VALUES_MAX} values")
-        if counts[None] > WORDS_MAX:
+        if counts["word"] > WORDS_MAX:
             raise TooLargeError(f"the filter has more than the limit of {WORDS_MAX} names and operators; use IN")
 
 
@@ -154,14 +155,16 @@ def _is_known(kind: T, spelling: str) -> bool:
 
 
 def _is_slip(kind: T, earlier: list[T | None]) -> bool:
-    """sqlglot would read `BETWEEN 1 2`, `IN (1,)`, `x NOT NULL` and `(FROM t)` without complaint."""
+    """sqlglot would read `BETWEEN 1 2`, `IN (1,)`, `x NOT NULL`, `x IS -NULL` and `(FROM t)` without complaint."""
     previous = earlier[-1]
-    if kind in (T.STRING, T.L_PAREN) and previous in _TYPES.values():
+    if previous in _TYPE_TOKENS and kind in (T.STRING, T.L_PAREN):  # As in DATE '2024-01-31' and DECIMAL(5, 2).
         return False
     if previous in _OPERAND_ENDS:
         return kind in _OPERAND_STARTS
     if previous is T.NOT and earlier[-2] in _OPERAND_ENDS:
         return kind not in (T.IN, T.BETWEEN, T.LIKE, T.ILIKE)
+    if previous is T.IS:
+        return kind not in (T.NOT, T.NULL, T.TRUE, T.FALSE, T.DISTINCT)
     return kind in (T.COMMA, T.R_PAREN) or (kind is T.FROM) != (previous is T.DISTINCT)
 
 

@@ -2,7 +2,7 @@
 
 1. Wait for a turn, and reserve DuckDB's memory from the budget.
 2. Screen the query, which tells the tables that it names.
-3. Pin one moment of each, and show it to DuckDB as a view.
+3. Pin a view of each, and show it to DuckDB under the name that the query uses.
 4. Run it. DuckDB's threads pull batches from the event loop, and the caller pulls batches from DuckDB.
 """
 
@@ -23,7 +23,7 @@ from rtd.errors import InvalidInputError, NotFoundError, TooLargeError
 from rtd.runtime import CORES
 from rtd.sql.sandbox import Limits, Sandbox
 from rtd.sql.screening import Reference
-from rtd.sql.sources import MomentDataset, Scans
+from rtd.sql.sources import Scans, ViewDataset
 from rtd.units import MIB
 
 T = TypeVar("T")
@@ -47,8 +47,8 @@ async def open_query(engine: Engine, text: str, time_limit_s: float) -> AsyncIte
             spill_root=engine.settings.state_dir / "sql-spill",
             spill_bytes=engine.budget.total * _SPILL_PER_BUDGET,
         )
-        # Left in reverse: DuckDB stops, then the scans that it read, then the moments that they were of.
-        moments = await stack.enter_async_context(AsyncExitStack())
+        # These end in reverse order: DuckDB first, then the scans that it reads, then the views that they scan.
+        pins = await stack.enter_async_context(AsyncExitStack())
         scans = Scans(engine.budget)
         stack.push_async_callback(scans.close)
         sandbox = Sandbox(limits)
@@ -56,12 +56,12 @@ async def open_query(engine: Engine, text: str, time_limit_s: float) -> AsyncIte
         stack.push_async_callback(worker.stop)
 
         await worker.call(sandbox.open)
-        datasets: dict[str, MomentDataset] = {}
-        views: dict[Reference, MomentDataset] = {}
+        datasets: dict[str, ViewDataset] = {}
+        views: dict[Reference, ViewDataset] = {}
         for reference in await worker.call(partial(sandbox.screen, text)):
             table = await _find_table(engine, ".".join(reference))
             if table.name not in datasets:
-                datasets[table.name] = MomentDataset(await moments.enter_async_context(table.view()), scans)
+                datasets[table.name] = ViewDataset(await pins.enter_async_context(table.view()), scans)
             if views.setdefault(tuple(map(str.lower, reference)), datasets[table.name]) is not datasets[table.name]:
                 raise InvalidInputError(f"SQL ignores case, so one query cannot read {table.name} and its namesake")
         schema = await worker.call(partial(sandbox.start, views))
@@ -74,6 +74,7 @@ async def open_query(engine: Engine, text: str, time_limit_s: float) -> AsyncIte
 
 
 async def _find_table(engine: Engine, name: str) -> Table:
+    """SQL ignores case, so a name that no table has exactly may still mean one."""
     try:
         return await engine.table(name)
     except NotFoundError:
@@ -85,7 +86,10 @@ async def _find_table(engine: Engine, name: str) -> Table:
 
 
 class _Worker:
-    """The query's own thread. It waits for scans, so in a shared pool it could take the thread that they need."""
+    """The query's own thread. It waits for scans, so in a shared pool it could take the thread that they need.
+
+    Its methods run on the event loop, one call at a time. `_unawaited` is the work that a caller gave up waiting for.
+    """
 
     def __init__(self, sandbox: Sandbox, scans: Scans, time_limit_s: float) -> None:
         self._sandbox = sandbox
@@ -98,7 +102,8 @@ class _Worker:
 
     async def call(self, work: Callable[[], T]) -> T:
         if (left_s := self._deadline - self._loop.time()) > 0:
-            self._unawaited = running = self._loop.run_in_executor(self._thread, work)
+            running = self._loop.run_in_executor(self._thread, work)
+            self._unawaited = running
             await asyncio.wait([running], timeout=left_s)
             if running.done():
                 self._unawaited = None

@@ -14,6 +14,7 @@ import pyarrow as pa
 
 from rtd.codecs.casting.names import without_repeats
 from rtd.errors import InvalidInputError, TooLargeError
+from rtd.sql.pushdown import quote
 from rtd.sql.screening import Reference, screen
 from rtd.units import KIB, format_size
 
@@ -21,7 +22,7 @@ QUERY_LENGTH_MAX = 256 * KIB
 _BATCH_ROWS = 16_384
 # Names without a database get a schema that no database of rtd's can be called.
 _BARE_NAMES = '"bare names"'
-# Tells this process's spill folders from those that a crash left.
+# This tells this process's spill folders from those that a crash left.
 _PROCESS = uuid.uuid4().hex
 
 
@@ -34,6 +35,11 @@ class Limits:
 
 
 class Sandbox:
+    """The query's thread calls `open`, `screen`, `start`, `next_batch` and `close`, in that order.
+
+    Only that thread changes the sandbox. Any other may call `interrupt`.
+    """
+
     _text: str
     _names: list[str]
 
@@ -86,8 +92,8 @@ class Sandbox:
             for number, (reference, dataset) in enumerate(views.items()):
                 self._connection.register(f"source {number}", dataset)
                 if len(reference) > 1:
-                    self._connection.execute(f"CREATE SCHEMA IF NOT EXISTS {_quote(reference[0])}")
-                self._connection.execute(f'CREATE VIEW {".".join(map(_quote, reference))} AS FROM "source {number}"')
+                    self._connection.execute(f"CREATE SCHEMA IF NOT EXISTS {quote(reference[0])}")
+                self._connection.execute(f'CREATE VIEW {".".join(map(quote, reference))} AS FROM "source {number}"')
             self._reader = self._connection.sql(self._text).to_arrow_reader(_BATCH_ROWS)
             # A JSON object or a data frame would keep only one of the columns that share a name.
             self._names = without_repeats(self._reader.schema.names)
@@ -100,7 +106,6 @@ class Sandbox:
         return None if batch is None else batch.rename_columns(self._names)
 
     def interrupt(self) -> None:
-        """The one method for another thread to call."""
         if self._connection is not None:
             self._connection.interrupt()
 
@@ -109,13 +114,14 @@ class Sandbox:
             self._reader.close()
         if self._connection is not None:
             self._connection.close()
-        self._connection = self._reader = None
+        self._connection = None
+        self._reader = None
         if self._spill.exists():
             shutil.rmtree(self._spill)
 
     @contextmanager
     def _translating(self) -> Iterator[None]:
-        """Once rows flow, DuckDB's errors come through Arrow, as text."""
+        """Once rows flow, DuckDB's errors come through Arrow's C stream, which keeps their text but not their type."""
         try:
             yield
         except (duckdb.Error, pa.ArrowException, OSError) as error:
@@ -128,10 +134,6 @@ class Sandbox:
                     "narrow it, or give the engine more memory"
                 ) from error
             raise InvalidInputError(message) from error
-
-
-def _quote(name: str) -> str:
-    return '"' + name.replace('"', '""') + '"'
 
 
 def _quote_default(text: str) -> str:

@@ -1,4 +1,4 @@
-"""A table's moment as an Arrow dataset, which is how DuckDB hands over the columns and the filter that it needs."""
+"""A view of a table as an Arrow dataset, which is how DuckDB hands over the columns and the filter that it needs."""
 
 import asyncio
 from collections.abc import AsyncGenerator, Iterator
@@ -14,11 +14,11 @@ from rtd.errors import UnavailableError
 from rtd.realtime import TableView
 from rtd.sql.pushdown import push_down
 
-Scan = AsyncGenerator[pa.RecordBatch, None]
+_Stream = AsyncGenerator[pa.RecordBatch, None]
 
 
 class _Overdraft(Share):
-    """Memory for a query's scans: counted, but never waited for. DuckDB may keep one open until another ends."""
+    """A query's scans count their memory but never wait for it, as DuckDB may keep one open until another ends."""
 
     def __init__(self, budget: Budget) -> None:
         # A scan sizes its reads by the limit.
@@ -36,18 +36,21 @@ class _Overdraft(Share):
 
 
 class Scans:
-    """The scans of one query. They run on the event loop, one step for each batch that DuckDB's threads ask for."""
+    """The scans of one query. They run on the event loop, one step for each batch that DuckDB's threads ask for.
+
+    Only the event loop changes this. `failure` is the first error that a scan raised.
+    """
 
     def __init__(self, budget: Budget) -> None:
         self.share = _Overdraft(budget)
         self.failure: Exception | None = None
         self._loop = asyncio.get_running_loop()
-        self._started: set[Scan] = set()
+        self._started: set[_Stream] = set()
         self._steps: set[anyio.CancelScope] = set()
         self._cancelled = False
 
-    def pull(self, scan: Scan) -> Iterator[pa.RecordBatch]:
-        """For DuckDB's threads."""
+    def pull(self, scan: _Stream) -> Iterator[pa.RecordBatch]:
+        """The scan's batches, for one of DuckDB's threads, which blocks while the event loop gets each."""
         while (batch := asyncio.run_coroutine_threadsafe(self._step(scan), self._loop).result()) is not None:
             yield batch
 
@@ -63,7 +66,7 @@ class Scans:
             while self._started:
                 await self._started.pop().aclose()
 
-    async def _step(self, scan: Scan) -> pa.RecordBatch | None:
+    async def _step(self, scan: _Stream) -> pa.RecordBatch | None:
         if not self._cancelled:
             self._started.add(scan)
             with anyio.CancelScope() as step:
@@ -78,7 +81,7 @@ class Scans:
         raise UnavailableError("the query was stopped")
 
 
-class MomentDataset(pyarrow.dataset.Dataset):  # type: ignore[misc]
+class ViewDataset(pyarrow.dataset.Dataset):  # type: ignore[misc]
     """DuckDB pushes filters only to subclasses of Arrow's dataset, and uses only these two of its members."""
 
     def __init__(self, view: TableView, scans: Scans) -> None:
@@ -103,7 +106,7 @@ class MomentDataset(pyarrow.dataset.Dataset):  # type: ignore[misc]
             else:
                 yield from pa.Table.from_batches([batch]).filter(condition).select(columns).to_batches()
 
-    async def _scan(self, where: str | None, columns: list[str]) -> Scan:
+    async def _scan(self, where: str | None, columns: list[str]) -> _Stream:
         async with self._view.scan(where, columns, None) as scan:
             scan.share = self._scans.share
             async for batch in scan:

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from rtd.errors import InvalidInputError, TooLargeError
 from rtd.filters import parse_filter
+from tests.codecs.casting.texts import random_moment_text, random_number_text
 from tests.support.conditions import SCHEMA, random_condition, random_rows, randoms, schema_of
 
 ROWS = random_rows(Random(2), 50)
@@ -36,6 +37,15 @@ ROWS = random_rows(Random(2), 50)
         ("i BETWEEN 1 2", "unexpected '2'"),
         ("i BETWEEN 1 NOT flag", "unexpected 'flag'"),
         ("i NOT NULL", "unexpected 'NULL'"),
+        ("i IS -NULL", "unexpected '-'"),
+        ("(FROM t) = 1", "unexpected 'FROM'"),
+        ("!flag", "unexpected '!'"),
+        ("i = CAST(1 AS INT", "ends too early"),
+        ("i = CAST(1 AS SERIAL)", "do not have the type SERIAL"),
+        ("i = CAST(1 AS ARRAY<INT>)", "do not have the type ARRAY"),
+        ("i = CAST(1 AS INT) ZONE", "unexpected 'ZONE'"),
+        ("clock = '10:00'::TIME WITH TIME ZONE", "unexpected 'WITH'"),
+        ("day = '01/02/2024'", "could be 2024-02-01 or 2024-01-02"),
         ("s = 'a' 'b'", "unexpected"),
         ("s = 'open", "unclosed"),
         ("flag /* open", "unclosed"),
@@ -122,6 +132,37 @@ def test_large_filters_within_the_limits_work(text):
     assert parse_filter(text, SCHEMA).mask(ROWS).to_pylist() == expected
 
 
+@pytest.mark.parametrize(
+    ("column", "value", "names"),
+    [
+        ("flag", "true", "BOOL"),
+        ("i", "-7", "INT2, INT16, SHORT, INTEGER, INT4, INT32, INT8, INT64, LONG"),
+        ("big", "9007199254740993", "INT8, INT64, LONG"),
+        ("f", "0.1", "REAL, FLOAT4, FLOAT32"),
+        ("d", "0.1", "DOUBLE PRECISION, FLOAT8, FLOAT64"),
+        ("money", "1.5", "NUMERIC, DEC(3,1)"),
+        ("s", "ab", "STRING, TEXT, LONGTEXT, UUID, CHAR(2), CHARACTER, CHARACTER VARYING, CHARACTER VARYING(9)"),
+        ("blob", "a", "BYTES, BYTEA, BLOB, BINARY(1), VARBINARY"),
+        ("clock", "23:59:59", "TIME(3), TIME WITHOUT TIME ZONE, TIME(0) WITHOUT TIME ZONE"),
+        ("ms", "2024-02-29", "DATETIME, TIMESTAMP_NTZ, TIMESTAMP_LTZ(3), TIMESTAMP(3) WITH LOCAL TIME ZONE"),
+    ],
+)
+def test_casts_take_the_type_names_of_table_definitions(column, value, names):
+    expected = parse_filter(f"{column} = '{value}'", SCHEMA).candidates(column)
+    assert len(expected) == 1
+    for name in names.split(", "):
+        casts = [f"CAST('{value}' AS {name})", f"'{value}'::{name.lower()}"]
+        if "(" not in name:
+            casts.append(f"{name} '{value}'")
+        for cast in casts:
+            assert parse_filter(f"{column} = {cast}", SCHEMA).candidates(column) == expected, cast
+
+
+@pytest.mark.parametrize("text", ["2024/2/29", "29.02.2024", "2/29/2024", "29 Feb 2024", "Feb 29, 2024 1:00 AM +01"])
+def test_a_date_is_spelled_as_in_a_write(text):
+    assert parse_filter(f"day = '{text}'", SCHEMA).candidates("day") == {19_782}
+
+
 def test_names_are_found_exactly_and_else_in_any_case():
     schema = schema_of(dict.fromkeys(["ab", "AB", "Total", 'a "b".c', "größe", "and"], "INT"))
     spellings = {"ab": "ab", "AB": "AB", "TOTAL": "Total", '"a ""b"".c"': 'a "b".c', "Größe": "größe", "`and`": "and"}
@@ -165,11 +206,21 @@ def test_no_text_crashes_the_parser(text):
     works_or_is_refused(text)
 
 
+@given(randoms)
+def test_no_literal_crashes_the_parser(random):
+    for _ in range(10):
+        text = random.choice([random_number_text, random_moment_text])(random).replace("'", "''")
+        column = random.choice(["big", "money", "f", "day", "us", "clock"])
+        kind = random.choice(["", "", "::int8", "::decimal", "::float", "::date", "::time", "::timestamp"])
+        works_or_is_refused(f"{column} {random.choice('<=>')} '{text}'{kind}")
+
+
 @settings(max_examples=300)
 @given(randoms)
 def test_no_mangled_filter_crashes_the_parser(random):
     spare = re.findall(r"'[^']*'|[\w.]+|\S", " ".join(random_condition(random) for _ in range(3)))
     spare += ["::", "CAST", "AS", "decimal", "x'ff'", "1e999", "+", "-", "*", "/", "%", ".", "place", "NULL"]
+    spare += ["int8", "timestamp", "WITH", "ZONE", "DISTINCT", "FROM"]
     for _ in range(10):
         words = re.findall(r"'[^']*'|[\w.]+|[<>=!:]+|\S", random_condition(random, 1))
         for _ in range(random.randint(1, 2)):

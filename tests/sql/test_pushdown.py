@@ -1,14 +1,17 @@
 """A pushed filter never changes the answer."""
 
+import operator
 import random
 from datetime import UTC, date, datetime, time
 from decimal import Decimal
+from functools import reduce
 
 import duckdb
 import pyarrow as pa
 import pyarrow.compute as pc
 import pytest
 
+from rtd.filters import parse_filter
 from rtd.sql.pushdown import push_down
 from tests.support.conditions import SCHEMA, random_condition, random_rows, schema_of
 
@@ -39,6 +42,14 @@ UNKNOWN = pc.utf8_length(s) == 1
 )
 def test_what_is_pushed(condition, where):
     assert push_down(condition, SCHEMA)[0] == where
+
+
+def test_long_lists_and_chains_are_pushed_whole():
+    keys = range(0, 600, 3)
+    listed = pc.if_else(i.is_valid(), i.isin(keys), pa.scalar(None, pa.bool_()))
+    chained = reduce(operator.or_, (i == key for key in keys))
+    for condition in (listed, chained):
+        assert parse_filter(push_down(condition, SCHEMA)[0], SCHEMA).candidates("i") == set(keys)
 
 
 def test_names_and_zones_are_spelled_for_the_filter():

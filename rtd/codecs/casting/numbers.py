@@ -154,7 +154,9 @@ def read_number(text: str, spelling: Spelling) -> Decimal:
                 Remedy("sets the mark", decimal=...),
             )
         return readings[spelling.decimal]
-    if len(readings) == 2 and ("," in text or ("." in text and spelling.doubts_point)):
+    # Nobody groups thousands in front of an exponent, so the point in 1.234e5 is never in doubt.
+    is_point_in_doubt = spelling.doubts_point and "." in text and "e" not in text.lower()
+    if len(readings) == 2 and ("," in text or is_point_in_doubt):
         remedies = (Remedy(f"reads it as {number}", decimal=mark) for mark, number in readings.items())
         raise UnreadableError("is ambiguous", *remedies)
     return next(iter(readings.values()))

@@ -1,5 +1,6 @@
 import math
 import re
+import weakref
 from datetime import UTC, date, datetime, time
 from decimal import Decimal
 
@@ -8,6 +9,7 @@ import pyarrow as pa
 import pytest
 
 from rtd.codecs.casting import conform, conform_keys
+from rtd.codecs.casting.tables import target_of
 from rtd.errors import InvalidInputError
 from tests.codecs.samples import schema_of
 
@@ -177,6 +179,15 @@ def test_a_delete_fills_required_columns_with_zeros():
     changes = conform(pa.table({"id": [7]}), schema_of(["id"], id="INT NOT NULL", **required), delete=True)
     assert changes.kinds.tolist() == [3]
     assert changes.rows.to_pylist() == [{"id": 7, "r": {"d": 0, "b": False, "t": date(1970, 1, 1)}, "m": []}]
+
+
+def test_a_target_is_made_once_and_goes_with_its_schema():
+    schema = schema_of(a="INT")
+    target = weakref.ref(target_of(schema))
+    assert target_of(schema) is target()
+    assert schema == schema_of(a="INT")
+    del schema
+    assert target() is None
 
 
 def test_keys_come_in_the_order_of_the_key():

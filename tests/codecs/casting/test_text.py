@@ -80,6 +80,10 @@ def test_text_that_does_not_fit_is_refused(kind, text, message):
     assert caught.value.index == 1
 
 
+def test_a_point_before_an_exponent_is_not_in_doubt_whatever_stands_beside_it():
+    assert read(["1.234e2", "(1)"], "DOUBLE", Spelling(doubts_point=True)) == [123.4, -1]
+
+
 def test_other_values_settle_an_ambiguous_one():
     assert read(["1.234", "1,234", "5,5"], "DOUBLE") == [1234, 1.234, 5.5]
     assert read(["1,234", "5.5"], "DOUBLE") == [1234, 5.5]
@@ -106,7 +110,16 @@ def test_a_named_zone_is_applied_but_not_guessed_at_a_change_of_clocks():
             read([text], "TIMESTAMP_LTZ(0)", paris)
 
 
-@given(st.from_regex(r"-?[0-9]{1,42}(\.[0-9]{1,42})?(e-?[0-9]{1,2})?", fullmatch=True), st.integers(0, 38))
+DIGITS = st.text("0123456789", min_size=1, max_size=42)
+DECIMALS = st.tuples(
+    st.sampled_from(["", "-"]),
+    DIGITS,
+    st.just("") | DIGITS.map(".{}".format),
+    st.just("") | st.integers(-99, 99).map("e{}".format),
+).map("".join)
+
+
+@given(DECIMALS, st.integers(0, 38))
 def test_a_decimal_is_exact_or_refused(text, scale):
     numerator, denominator = Decimal(text).as_integer_ratio()
     digits, lost = divmod(abs(numerator) * 10**scale, denominator)
