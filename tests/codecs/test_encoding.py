@@ -6,6 +6,7 @@ from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -33,6 +34,14 @@ def test_output_without_a_batch_is_whole(media_type):
     schema = schema_of(a="INT", b="STRING")
     body = open_encoder(media_type, schema.arrow, escape_formulas=True).finish()
     assert decoded(body, media_type, schema).num_rows == 0
+
+
+def test_parquet_is_handed_over_a_row_group_at_a_time():
+    batch = pa.record_batch({"v": pa.repeat("x" * 2**10, 2**14)})
+    encoder = open_encoder(media.PARQUET, batch.schema, escape_formulas=False)
+    pieces = [encoder.encode(batch), encoder.encode(batch), encoder.finish()]
+    assert all(pieces)
+    assert pq.read_table(pa.BufferReader(b"".join(pieces))) == pa.Table.from_batches([batch, batch])
 
 
 def test_json_is_strict_and_exact():

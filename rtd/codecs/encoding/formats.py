@@ -1,5 +1,6 @@
 """One encoder for each format. An encoder serves one output, and its caller makes one call at a time."""
 
+import io
 import re
 from typing import Protocol
 
@@ -51,38 +52,26 @@ def open_encoder(media_type: str, schema: pa.Schema, *, escape_formulas: bool) -
     raise InvalidInputError(f"rows cannot be written as {media_type!r}")
 
 
-class _Outbox:
-    """A file that hands over what has been written to it."""
-
-    closed = False
-
-    def __init__(self) -> None:
-        self._pieces: list[bytes | pa.Buffer] = []
-
-    def write(self, data: bytes | pa.Buffer) -> None:
-        self._pieces.append(data)
-
-    def close(self) -> None:
-        self.closed = True
-
-    def take(self) -> bytes:
-        pieces = self._pieces
-        self._pieces = []
-        return b"".join(pieces)
+def _drain(sink: io.BytesIO) -> bytes:
+    """Take what has been written so far. Arrow's writers count their own position, so they do not notice."""
+    data = sink.getvalue()
+    sink.seek(0)
+    sink.truncate()
+    return data
 
 
 class ArrowEncoder:
     def __init__(self, schema: pa.Schema) -> None:
-        self._outbox = _Outbox()
-        self._writer = pa.ipc.new_stream(self._outbox, schema, options=_IPC_OPTIONS)
+        self._sink = io.BytesIO()
+        self._writer = pa.ipc.new_stream(self._sink, schema, options=_IPC_OPTIONS)
 
     def encode(self, batch: pa.RecordBatch) -> bytes:
         self._writer.write_batch(batch)
-        return self._outbox.take()
+        return _drain(self._sink)
 
     def finish(self) -> bytes:
         self._writer.close()
-        return self._outbox.take()
+        return _drain(self._sink)
 
 
 class ParquetEncoder:
@@ -91,11 +80,11 @@ class ParquetEncoder:
     def __init__(self, schema: pa.Schema) -> None:
         import pyarrow.parquet as pq  # It is slow to import, and most output is not Parquet.
 
-        self._outbox = _Outbox()
+        self._sink = io.BytesIO()
         self._waiting: list[pa.RecordBatch] = []
         self._waiting_bytes = 0
         try:
-            self._writer = pq.ParquetWriter(self._outbox, schema, compression="zstd")
+            self._writer = pq.ParquetWriter(self._sink, schema, compression="zstd")
         except pa.ArrowNotImplementedError as error:
             raise UnsupportedError(f"Parquet cannot hold these columns: {error}") from None
 
@@ -105,13 +94,13 @@ class ParquetEncoder:
             self._waiting_bytes += batch.nbytes
         if self._waiting_bytes >= _ROW_GROUP_BYTES:
             self._write_row_group()
-        return self._outbox.take()
+        return _drain(self._sink)
 
     def finish(self) -> bytes:
         if self._waiting:
             self._write_row_group()
         self._writer.close()
-        return self._outbox.take()
+        return _drain(self._sink)
 
     def _write_row_group(self) -> None:
         self._writer.write_table(pa.Table.from_batches(self._waiting))

@@ -1,6 +1,6 @@
 """Arrays as text and as JSON, a column at a time. Arrow has no JSON writer, and Python's would touch every row."""
 
-import base64
+import binascii
 import json
 from collections.abc import Callable, Sequence
 from functools import lru_cache
@@ -54,7 +54,7 @@ def as_text(array: pa.Array) -> pa.Array:
 def _spell(value: object) -> str | None:
     """Arrow has no base64, and no text for the intervals that SQL can return."""
     if isinstance(value, bytes):
-        return base64.b64encode(value).decode()
+        return binascii.b2a_base64(value, newline=False).decode()
     if isinstance(value, pa.MonthDayNano):
         return _interval_text(value)
     return None if value is None else str(value)
