@@ -11,7 +11,7 @@ three things are done first:
 
 import re
 from itertools import pairwise
-from typing import ClassVar
+from typing import ClassVar, cast
 
 from sqlglot import Token, Tokenizer, exp
 from sqlglot import TokenType as T
@@ -50,8 +50,7 @@ _TYPE_SUFFIXES: dict[T | None, tuple[str, ...]] = {
     T.TIME: ("WITHOUT", "TIME", "ZONE"),
     T.TIMESTAMP: ("WITH", "WITHOUT", "LOCAL", "TIME", "ZONE"),
 }
-_TYPE_TOKENS = set(_TYPES.values())
-_ATOMS = {T.NUMBER, T.STRING, T.HEX_STRING, T.NULL, T.TRUE, T.FALSE, T.IDENTIFIER, *_TYPE_TOKENS}
+_ATOMS = {T.NUMBER, T.STRING, T.HEX_STRING, T.NULL, T.TRUE, T.FALSE, T.IDENTIFIER, *_TYPES.values()}
 _OPERAND_STARTS = {*_ATOMS, T.VAR, T.L_PAREN}
 _OPERAND_ENDS = {*_ATOMS, T.R_PAREN}
 
@@ -69,7 +68,7 @@ def parse(text: str) -> exp.Expression:
     _check_size(text)
     try:
         tokens = _screen(_Tokenizer().tokenize(text), text)
-        tree = DuckDB().parser().parse_into(exp.Condition, tokens, text)[0]
+        return cast(exp.Expression, DuckDB().parser().parse_into(exp.Condition, tokens, text)[0])
     except TokenError:
         raise InvalidInputError("the filter has an unclosed quote or comment, or a bad x'..' literal") from None
     except (ParseError, RecursionError) as error:
@@ -77,9 +76,6 @@ def parse(text: str) -> exp.Expression:
             raise TooLargeError("the filter's operators nest deeper than the parser's limit") from None
         near = error.errors[0].get("highlight") or text
         raise InvalidInputError(f"the filter is not a valid condition near {near[:60]!r}") from None
-    if not isinstance(tree, exp.Expression):
-        raise InvalidInputError("the filter is not a valid condition")
-    return tree
 
 
 def _check_size(text: str) -> None:
@@ -114,7 +110,10 @@ def _screen(tokens: list[Token], text: str) -> list[Token]:
         kind = token.token_type
         spelling = text[token.start : token.end + 1]
         depth += (kind is T.L_PAREN) - (kind is T.R_PAREN)
-        if depth < 0 or not _is_known(kind, spelling) or _is_slip(kind, earlier):
+        is_known = kind in _OPERAND_STARTS or spelling.upper() in _OPERATORS
+        # 0x10 is a number in some dialects, and bytes in others.
+        is_unclear = kind is T.HEX_STRING and spelling.startswith("0")
+        if depth < 0 or not is_known or is_unclear or _is_slip(kind, earlier):
             raise _unexpected(token, spelling)
         prefixes = prefixes + 1 if kind in (T.NOT, T.DASH, T.PLUS) else 0
         if prefixes > NESTING_MAX:
@@ -129,8 +128,6 @@ def _screen(tokens: list[Token], text: str) -> list[Token]:
 def _classify(word: str, previous: T | None, following: Token) -> T:
     """Whether a word is a type, a function or a name."""
     name = word.upper()
-    if previous in _OPERAND_ENDS:
-        return T.IDENTIFIER
     is_cast = previous in (T.DCOLON, T.ALIAS)
     if is_cast or following.token_type in (T.STRING, T.VAR):
         try:
@@ -139,7 +136,7 @@ def _classify(word: str, previous: T | None, following: Token) -> T:
         except UnsupportedError:
             if is_cast or name == "INTERVAL":
                 raise UnsupportedError(f"filters do not have the type {word[:60]}") from None
-    if following.token_type is T.L_PAREN:
+    if following.token_type is T.L_PAREN and previous not in _OPERAND_ENDS:
         if name != "CAST" and name.lower() not in FUNCTIONS:
             raise UnsupportedError(f"filters do not have the function {word[:60]}; they have {', '.join(FUNCTIONS)}")
         return T.VAR
@@ -148,16 +145,10 @@ def _classify(word: str, previous: T | None, following: Token) -> T:
     return T.IDENTIFIER
 
 
-def _is_known(kind: T, spelling: str) -> bool:
-    if kind is T.HEX_STRING:  # 0x10 is a number in some dialects, and bytes in others.
-        return not spelling.startswith("0")
-    return kind in _OPERAND_STARTS or spelling.upper() in _OPERATORS
-
-
 def _is_slip(kind: T, earlier: list[T | None]) -> bool:
     """sqlglot would read `BETWEEN 1 2`, `IN (1,)`, `x NOT NULL`, `x IS -NULL` and `(FROM t)` without complaint."""
     previous = earlier[-1]
-    if previous in _TYPE_TOKENS and kind in (T.STRING, T.L_PAREN):  # As in DATE '2024-01-31' and DECIMAL(5, 2).
+    if kind in (T.STRING, T.L_PAREN) and previous in _TYPES.values():  # As in DATE '2024-01-31' and DECIMAL(5, 2).
         return False
     if previous in _OPERAND_ENDS:
         return kind in _OPERAND_STARTS
