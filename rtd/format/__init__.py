@@ -1,1 +1,34 @@
-"""Paimon's bytes: types, binary rows, buckets, manifests, snapshots and deletion vectors. No I/O."""
+"""Paimon's bytes. Nothing here does I/O: each module turns values into bytes, or bytes into values.
+
+A table is a tree of files. A snapshot names manifest lists, a list names manifests, and a manifest adds or deletes data
+files. Read the modules in this order, which begins with the table and then goes down that tree.
+
+What a table is:
+
+- `types`: data types, their spellings and their Arrow forms.
+- `kinds`: row kinds, and the names of system columns.
+- `schema`: the schema file.
+- `options`: the options that rtd honours, and their defaults.
+- `definition`: the checks of a new table.
+- `alteration`: the changes that an alter may make.
+- `support`: which tables rtd can read and write.
+
+Its files:
+
+- `snapshot`: the snapshot file.
+- `offsets`: the file of real-time offsets.
+- `manifests`: manifests and their lists.
+- `stats`: the statistics of columns.
+- `bounds`: what statistics tell about a column.
+- `deletion_vectors`: the positions of dead rows, and the index manifest.
+- `data_files`: writing a Parquet data file.
+- `parquet`: reading one.
+
+Where a row lies:
+
+- `binary_row`: the serialized form of keys, partitions and statistics.
+- `partitions`: the names of folders.
+- `buckets`: the hash that gives a row its bucket.
+
+`json_files`, `avro` and `thrift` are the encodings beneath these, and `words` shows Arrow's buffers to NumPy.
+"""

@@ -20,9 +20,9 @@ def altered(schema: TableSchema, changes: object, now_ms: int) -> TableSchema:
             case {"add": dict() as column} if len(change) == 1:
                 schema = _add(schema, parse_field(column))
             case {"rename": {"from": str() as old, "to": str() as new}} if len(change) == 1:
-                schema = _replace(schema, old, replace(_free(schema, old, "renamed"), name=new))
+                schema = _swap_column(schema, old, replace(_changeable(schema, old, "renamed"), name=new))
             case {"drop": str() as name} if len(change) == 1:
-                schema = _replace(schema, _free(schema, name, "dropped").name)
+                schema = _swap_column(schema, _changeable(schema, name, "dropped").name)
             case {"retype": dict() as column} if len(change) == 1:
                 schema = _retype(schema, parse_field(column))
             case _:
@@ -45,7 +45,7 @@ def _add(schema: TableSchema, column: Field) -> TableSchema:
 
 
 def _retype(schema: TableSchema, wanted: Field) -> TableSchema:
-    column = _free(schema, wanted.name, "retyped", keeps_options=True)
+    column = _changeable(schema, wanted.name, "retyped", keeps_options=True)
     if not _widens(column.type, wanted.type):
         raise InvalidInputError(f"column {column.name!r}: {wanted.type} cannot hold every value of {column.type}")
     options = schema.options
@@ -55,10 +55,10 @@ def _retype(schema: TableSchema, wanted: Field) -> TableSchema:
             f"column {column.name!r} cannot be retyped: its stored partial {function}s would change"
         )
     # As in Java, a retype that does not mention NOT NULL keeps it.
-    return _replace(schema, column.name, replace(column, type=replace(wanted.type, nullable=column.type.nullable)))
+    return _swap_column(schema, column.name, replace(column, type=replace(wanted.type, nullable=column.type.nullable)))
 
 
-def _free(schema: TableSchema, name: str, verb: str, keeps_options: bool = False) -> Field:
+def _changeable(schema: TableSchema, name: str, verb: str, keeps_options: bool = False) -> Field:
     """The column, if neither the table's layout nor its merging depends on its name."""
     column = schema.field(name)
     options = schema.options
@@ -72,7 +72,7 @@ def _free(schema: TableSchema, name: str, verb: str, keeps_options: bool = False
     return column
 
 
-def _replace(schema: TableSchema, name: str, new: Field | None = None) -> TableSchema:
+def _swap_column(schema: TableSchema, name: str, new: Field | None = None) -> TableSchema:
     """Put another column, or none, in the place of one. Its `fields.<name>.*` options follow."""
     if new and new.name != name and new.name in schema.by_name:
         raise InvalidInputError(f"there is a column {new.name!r} already")
@@ -88,6 +88,7 @@ def _replace(schema: TableSchema, name: str, new: Field | None = None) -> TableS
 
 
 def _widens(old: DataType, new: DataType) -> bool:
+    """Whether the new type holds every value of the old one."""
     if old.is_nested or (old.nullable and not new.nullable):
         return False
     if old.root in INTEGERS and new.root in INTEGERS:
@@ -104,6 +105,5 @@ def _widens(old: DataType, new: DataType) -> bool:
             return bool(old.arrow == new.arrow)
         if new.root == varying:
             return old.arrow == new.arrow and 0 < old.precision <= new.precision
-    return old.root == new.root and (
-        old.precision == new.precision or (old.root in TIMESTAMPS and old.precision < new.precision)
-    )
+    keeps_digits = old.precision <= new.precision if old.root in TIMESTAMPS else old.precision == new.precision
+    return old.root == new.root and keeps_digits

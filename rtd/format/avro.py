@@ -1,100 +1,103 @@
-"""The Avro containers that hold all three kinds of manifest."""
+"""Avro files and record types, as manifests, manifest lists and index manifests use them."""
 
 import io
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, TypeVar
 
 import fastavro
+import msgspec
 import pyarrow as pa
 
 from rtd.errors import CorruptionError, UnsupportedError
-from rtd.format.stats import Stats
 
 T = TypeVar("T")
-Record = dict[str, Any]
+AvroRecord = dict[str, Any]
 
 # Nothing splits these files, so a fixed marker serves, and equal records give equal bytes.
 _SYNC_MARKER = b"rtd-avro-sync-01"
 _BLOCK_RECORDS = 1024
 
 
-def record(name: str, /, **fields: object) -> Record:
-    """A record type. Fields made with `optional` default to null."""
-    return {
-        "type": "record",
-        "name": name,
-        "fields": [
-            {"name": field, "type": kind, **({"default": None} if isinstance(kind, list) else {})}
-            for field, kind in fields.items()
-        ],
-    }
+def record(name: str, /, **fields: object) -> AvroRecord:
+    """The schema of a record. A field that is made with `optional` defaults to null."""
+    return {"type": "record", "name": name, "fields": [_field(key, kind) for key, kind in fields.items()]}
+
+
+def _field(name: str, kind: object) -> AvroRecord:
+    return {"name": name, "type": kind} | ({"default": None} if isinstance(kind, list) else {})
 
 
 def optional(kind: object) -> list[object]:
     return ["null", kind]
 
 
-def array(kind: object) -> Record:
+def array(kind: object) -> AvroRecord:
     return {"type": "array", "items": kind}
 
 
-def stats_type(name: str) -> Record:
-    return record(name, _MIN_VALUES="bytes", _MAX_VALUES="bytes", _NULL_COUNTS=optional(array(optional("long"))))
+class FieldTable(Generic[T]):
+    """The fields of an Avro record, each given as its Avro type and the attribute of `shape` that holds its value."""
+
+    def __init__(self, shape: type[T], /, **fields: tuple[object, str]) -> None:
+        self.types = {key: kind for key, (kind, _) in fields.items()}
+        self._attributes = {key: attribute for key, (_, attribute) in fields.items()}
+        self._shape = shape
+
+    def to_record(self, value: T) -> AvroRecord:
+        values = msgspec.to_builtins(value, builtin_types=[bytes])
+        return {key: values[attribute] for key, attribute in self._attributes.items()}
+
+    def from_record(self, item: AvroRecord) -> T:
+        """The files of older writers lack the later fields, which then read as null."""
+        return msgspec.convert({attribute: item.get(key) for key, attribute in self._attributes.items()}, self._shape)
 
 
-def stats_to_record(stats: Stats) -> Record:
-    nulls = None if stats.nulls is None else list(stats.nulls)
-    return {"_MIN_VALUES": stats.lows, "_MAX_VALUES": stats.highs, "_NULL_COUNTS": nulls}
+class FileType:
+    """Encodes Avro files of one record type.
 
+    The blocks are put together here because fastavro's writer takes no records that are encoded already. Every index
+    manifest repeats the lines of all buckets, and a commit should pay only for those that it has changed.
+    """
 
-def stats_from_record(stats: Record) -> Stats:
-    nulls = stats["_NULL_COUNTS"]
-    return Stats(stats["_MIN_VALUES"], stats["_MAX_VALUES"], None if nulls is None else tuple(nulls))
-
-
-_BLOCK = fastavro.parse_schema(record("block", count="long", data="bytes"))
-
-
-class Container:
-    """Encodes files of one record type. The header is made once, since it is most of the work of a small file."""
+    _BLOCK = fastavro.parse_schema(record("block", count="long", data="bytes"))
 
     def __init__(self, **fields: object) -> None:
-        self._schema = fastavro.parse_schema(
-            record("record", **fields) | {"namespace": "org.apache.paimon.avro.generated"}
-        )
-        header = io.BytesIO()
-        fastavro.writer(header, self._schema, [], codec="zstandard", sync_marker=_SYNC_MARKER)
-        self._header = header.getvalue()
+        schema = record("record", **fields) | {"namespace": "org.apache.paimon.avro.generated"}
+        self._schema = fastavro.parse_schema(schema)
+        self._header = io.BytesIO()
+        fastavro.writer(self._header, self._schema, [], codec="zstandard", sync_marker=_SYNC_MARKER)
 
-    def encode(self, records: Iterable[Record]) -> bytes:
-        return self.join([self.encode_record(item) for item in records])
-
-    def encode_record(self, item: Record) -> bytes:
+    def encode_record(self, item: AvroRecord) -> bytes:
         out = io.BytesIO()
-        fastavro.schemaless_writer(out, self._schema, item)
+        fastavro.schemaless_writer(out, self._schema, item, disable_tuple_notation=True)
         return out.getvalue()
 
-    def join(self, encoded: Sequence[bytes]) -> bytes:
+    def encode_file(self, encoded: Sequence[bytes]) -> bytes:
         """A file of records that `encode_record` has encoded."""
         out = io.BytesIO()
-        out.write(self._header)
+        out.write(self._header.getvalue())
         for start in range(0, len(encoded), _BLOCK_RECORDS):
             block = encoded[start : start + _BLOCK_RECORDS]
             data = pa.compress(b"".join(block), "zstd", asbytes=True)
-            fastavro.schemaless_writer(out, _BLOCK, {"count": len(block), "data": data})
+            fastavro.schemaless_writer(out, self._BLOCK, {"count": len(block), "data": data})
             out.write(_SYNC_MARKER)
         return out.getvalue()
 
 
 def decode(data: bytes, convert: Callable[[Any], T]) -> list[T]:
+    """The records of a file, each passed through `convert`. Any error that `convert` raises counts as damage."""
     if data.startswith(b"ORC"):
         raise UnsupportedError("rtd reads Avro manifests only, and this table has manifest.format=orc")
+    items: list[T] = []
     try:
-        items: list[T] = []
         for block in fastavro.block_reader(io.BytesIO(data)):
             items += map(convert, block)
             if block.bytes_.read(1):  # type: ignore[attr-defined]
                 raise ValueError("a block has more records than it counts")
-        return items
-    except Exception as error:  # Avro and its codecs share no base class.
-        raise CorruptionError(f"not a Paimon manifest: {error!r}") from error
+    except EOFError as error:
+        raise CorruptionError("not a Paimon manifest: it is cut short") from error
+    except KeyError as error:
+        raise CorruptionError(f"not a Paimon manifest: it lacks {error}") from error
+    except Exception as error:  # The errors of fastavro and of its codecs share no base class.
+        raise CorruptionError(f"not a Paimon manifest: its Avro data is damaged ({error})") from error
+    return items

@@ -8,7 +8,8 @@ import struct
 from collections.abc import Sequence
 from decimal import Context, Decimal
 
-from rtd.format.types import BINARIES, TEXTS, TIMESTAMPS, DataType, Stored
+from rtd.errors import CorruptionError
+from rtd.format.types import BINARIES, TEXTS, TICKS_PER_SECOND, TIMESTAMPS, DataType, Stored
 
 EMPTY_ROW = bytes(12)
 COMPACT_DECIMAL_DIGITS = 18
@@ -17,19 +18,25 @@ PREFIX_SIZE = 4
 
 _EXACT = Context(prec=80)
 _FIXED = {
-    root: struct.Struct("<" + code)
-    for root, code in zip(
-        ("BOOLEAN", "TINYINT", "SMALLINT", "INT", "DATE", "TIME", "BIGINT", "FLOAT", "DOUBLE"), "?bhiiiqfd", strict=True
-    )
+    "BOOLEAN": struct.Struct("<?"),
+    "TINYINT": struct.Struct("<b"),
+    "SMALLINT": struct.Struct("<h"),
+    "INT": struct.Struct("<i"),
+    "DATE": struct.Struct("<i"),
+    "TIME": struct.Struct("<i"),
+    "BIGINT": struct.Struct("<q"),
+    "FLOAT": struct.Struct("<f"),
+    "DOUBLE": struct.Struct("<d"),
 }
 
 
 def header_size(field_count: int) -> int:
+    """The bytes before the first slot: one for the row's kind and a null bit for each field, in whole words."""
     return (field_count + 71) // 64 * 8
 
 
 def units_per_ms(kind: DataType) -> int:
-    return {"ms": 1, "us": 1000, "ns": 1_000_000}[kind.arrow.unit]
+    return TICKS_PER_SECOND[kind.arrow.unit] // 1000
 
 
 def encode_row(values: Sequence[Stored], types: Sequence[DataType]) -> bytes:
@@ -82,6 +89,15 @@ def field_count(row: bytes) -> int:
 
 
 def decode_field(row: bytes, index: int, kind: DataType) -> Stored:
+    try:
+        return _decode_field(row, index, kind)
+    except (IndexError, struct.error, UnicodeError) as error:
+        raise CorruptionError(
+            f"a row of keys, partition values or statistics has no {kind} in field {index}"
+        ) from error
+
+
+def _decode_field(row: bytes, index: int, kind: DataType) -> Stored:
     if kind.is_nested or row[PREFIX_SIZE + 1 + index // 8] >> index % 8 & 1:
         return None
     at = PREFIX_SIZE + header_size(field_count(row)) + 8 * index
@@ -91,6 +107,7 @@ def decode_field(row: bytes, index: int, kind: DataType) -> Stored:
     low, offset = struct.unpack_from("<II", row, at)
     start = PREFIX_SIZE + offset
     if kind.root in TEXTS or kind.root in BINARIES:
+        # A value of under eight bytes lies in the slot itself, whose last byte is then 0x80 plus its length.
         mark = row[at + 7]
         data = row[at : at + mark - 0x80] if mark >= 0x80 else row[start : start + low]
         return data.decode() if kind.root in TEXTS else data

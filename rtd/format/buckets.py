@@ -37,8 +37,8 @@ class BucketId(NamedTuple):
 
 
 def bucket_number(key: Sequence[Stored], types: Sequence[DataType], buckets: int) -> int:
-    """For one key, whose hash would be lost in NumPy's cost per call."""
-    if len(types) == 1 and types[0].root == "BIGINT" and key[0] is not None:  # The commonest key, laid out directly.
+    """The bucket of one key. NumPy's cost for each call would be many times that of the hash itself."""
+    if len(types) == 1 and types[0].root == "BIGINT" and key[0] is not None:  # This is the commonest key.
         return abs(mmh3.hash(_ONE_BIGINT.pack(key[0]), _SEED)) % buckets
     return abs(mmh3.hash(encode_row(key, types)[PREFIX_SIZE:], _SEED)) % buckets
 
@@ -49,6 +49,7 @@ def bucket_numbers(columns: Sequence[pa.Array], types: Sequence[DataType], bucke
 
 
 def hash_rows(columns: Sequence[pa.Array], types: Sequence[DataType]) -> NDArray[np.int32]:
+    """What mmh3 gives for each row's `encode_row`. That library hashes one value a call, which is too slow here."""
     count = len(columns[0])
     # Without nulls every row has the same header, which is then hashed just once.
     has_nulls = any(column.null_count for column in columns)

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from rtd.format.binary_row import EMPTY_ROW, encode_row
+from rtd.format.binary_row import encode_row
 from rtd.format.bounds import Bounds
 from rtd.format.kinds import KEY_PREFIX, SEQUENCE_NUMBER, VALUE_KIND
 from rtd.format.manifests import DataFile
@@ -71,16 +71,14 @@ def encode_data_file(
 
     def key_at(row: int) -> bytes:
         values = [as_stored(rows.column(field.name).slice(row, 1).chunk(0))[0].as_py() for field in keys]
-        return encode_row(values, [field.type for field in keys]) if keys else EMPTY_ROW
+        return encode_row(values, [field.type for field in keys])
 
     last = rows.num_rows - 1
     lowest = first_sequence
     highest = first_sequence + last
     retractions = 0
     if keys:
-        sequences = [integers(chunk) for chunk in rows.column(SEQUENCE_NUMBER).chunks if len(chunk)]
-        lowest = min(int(numbers.min()) for numbers in sequences)
-        highest = max(int(numbers.max()) for numbers in sequences)
+        lowest, highest = pc.min_max(rows.column(SEQUENCE_NUMBER)).as_py().values()
         retractions = sum(int(np.count_nonzero(integers(kinds) & 1)) for kinds in rows.column(VALUE_KIND).chunks)
     modes = [options.field_stats_modes.get(field.name, options.stats_mode) for field in schema.fields]
     return data, DataFile(
@@ -144,7 +142,7 @@ def _encode_parquet(rows: pa.Table, schema: TableSchema, group_bytes: int) -> tu
 
 
 def _text_bounds(footer: pq.FileMetaData, leaf: int, column: pa.ChunkedArray, kind: DataType) -> Bounds:
-    """Comparing text is slow, and Parquet has just done it. It keeps no bounds of very long values."""
+    """Take the bounds of a text column from the footer, since comparing text is slow. Very long values leave none."""
     groups = [footer.row_group(group).column(leaf).statistics for group in range(footer.num_row_groups)]
     if not all(group is not None and group.has_min_max for group in groups):
         return measure(column, kind)
@@ -174,7 +172,11 @@ def _layout(fields: tuple[Field, ...], keys: tuple[Field, ...]) -> _Layout:
 
 
 def _numbered(field: Field, number: int, enclosing: int, depth: int, nullable: bool = True) -> pa.Field:
-    """An Arrow field with Parquet field ids at every depth, as Java gives them."""
+    """An Arrow field with Parquet field ids at every depth, as Java gives them.
+
+    The elements of arrays and maps have no ids in the schema. Theirs are worked out from the id of the `enclosing`
+    column or member, and from their `depth` below it.
+    """
     kind = field.type
     arrow = field.type.arrow
     distance = 1024 * enclosing + depth + 1

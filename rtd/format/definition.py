@@ -34,8 +34,10 @@ class TableDefinition:
     def from_json(cls, document: object) -> "TableDefinition":
         if not isinstance(document, dict) or not isinstance(document.get("columns"), list):
             raise InvalidInputError('a table is defined like {"columns": [{"name": "id", "type": "BIGINT"}]}')
-        for key in document.keys() - {"columns", "primary_key", "partition_by", "options"}:
-            raise InvalidInputError(f"{key!r} is not one of columns, primary_key, partition_by, options")
+        if unknown := document.keys() - {"columns", "primary_key", "partition_by", "options"}:
+            raise InvalidInputError(
+                f"{min(unknown, key=str)!r} is not one of columns, primary_key, partition_by, options"
+            )
         options = document.get("options") or {}
         if not isinstance(options, dict) or not all(isinstance(value, str | int) for value in options.values()):
             raise InvalidInputError('"options" must map names to strings, like {"bucket": "8"}')
@@ -55,7 +57,10 @@ class TableDefinition:
         }
 
     def to_schema(self, identity: str, now_ms: int) -> TableSchema:
-        """An identity among the options, as in a description that is sent back, gives way to the new one."""
+        """The first schema of a new table.
+
+        `identity` replaces any that the options hold, as they do when a user sends back another table's description.
+        """
         ids = itertools.count()
         fields = []
         for column in self.fields:
@@ -74,17 +79,16 @@ class TableDefinition:
     def difference(self, existing: TableSchema) -> str | None:
         """How an existing table is not what this asks for. Options left out here may have any value there."""
         wanted = self.to_schema("", 0)
-        for what, asked, found in (
+        comparisons = [
             ("primary key", wanted.primary_keys, existing.primary_keys),
-            ("columns", *([f"{column.name} {column.type}" for column in side.fields] for side in (wanted, existing))),
+            ("columns", _spelled_columns(wanted), _spelled_columns(existing)),
             ("partition columns", wanted.partition_keys, existing.partition_keys),
-            *(
-                (key, [value], [existing.raw_options.get(key, "(unset)")])
-                for key, value in self.options.items()
-                if key != IDENTITY
-            ),
-        ):
-            if list(asked) != list(found):
+        ]
+        for key, value in self.options.items():
+            if key != IDENTITY:
+                comparisons.append((key, (value,), (existing.raw_options.get(key, "(unset)"),)))
+        for what, asked, found in comparisons:
+            if asked != found:
                 return f"it has {what} ({', '.join(found)}), not ({', '.join(asked)})"
         return None
 
@@ -134,7 +138,12 @@ def check_schema(schema: TableSchema) -> None:
         raise UnsupportedError(obstacle)
 
 
+def _spelled_columns(schema: TableSchema) -> tuple[str, ...]:
+    return tuple(f"{column.name} {column.type}" for column in schema.fields)
+
+
 def _depth(kind: DataType) -> int:
+    """How many levels a type nests in Parquet, where a map takes two."""
     return max(((2 if kind.root == "MAP" else 1) + _depth(child.type) for child in kind.children), default=0)
 
 
@@ -146,7 +155,8 @@ def _name_list(document: dict[str, Any], key: str) -> tuple[str, ...]:
 
 
 def _refuse_unknown_options(options: TableOptions) -> None:
-    for key in sorted(options.unread):
+    if options.unread:
+        key = min(options.unread)
         hint = "".join(f"; did you mean {near}?" for near in difflib.get_close_matches(key, options.known, 1, 0.8))
         raise UnsupportedError(f"rtd does not know or does not honour the option {key}{hint}")
 
@@ -193,6 +203,7 @@ def _check_merging(schema: TableSchema) -> None:
     keyed = bool(schema.primary_keys)
     per_column = [*options.functions, *options.ignore_retract, *options.delimiters]
     grouped = [name for by, members in options.sequence_groups.items() for name in (*by, *members)]
+    # Each rule gives an option, whether the table uses it, whether the table has what it needs, and what that is.
     for option, used, fits, need in (
         ("merge-engine", engine != "deduplicate", keyed, "a primary key"),
         ("changelog-producer", options.changelog_producer != "none", keyed, "a primary key"),
@@ -223,8 +234,8 @@ def _check_merging(schema: TableSchema) -> None:
         ("a fields.* option", sorted(set(per_column))),
     ):
         _check_references(schema, what, names)
-        for name in set(names) & set(schema.primary_keys):
-            raise InvalidInputError(f"{what} names {name!r}, which is part of the primary key")
+        if keys := set(names) & set(schema.primary_keys):
+            raise InvalidInputError(f"{what} names {min(keys)!r}, which is part of the primary key")
     for name in itertools.chain(options.sequence_fields, *options.sequence_groups):
         if schema.field(name).type.is_nested:
             raise InvalidInputError(f"the nested column {name!r} cannot order rows")

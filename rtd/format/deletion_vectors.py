@@ -10,7 +10,7 @@ from pyroaring import BitMap, BitMap64
 
 from rtd.errors import CorruptionError
 from rtd.format import avro
-from rtd.format.avro import Record, array, optional
+from rtd.format.avro import AvroRecord, array, optional
 from rtd.format.buckets import BucketId
 
 DELETION_VECTORS = "DELETION_VECTORS"
@@ -21,6 +21,8 @@ _MAGIC_64 = struct.pack("<I", 1681511377)
 
 
 class VectorRange(NamedTuple):
+    """Where one deletion vector lies in its index file. Old writers did not record `dead_rows`."""
+
     offset: int
     length: int
     dead_rows: int | None
@@ -40,6 +42,7 @@ class IndexFile:
 
 
 def encode_vectors(bucket: BucketId, name: str, vectors: Mapping[str, BitMap], wide: bool) -> tuple[bytes, IndexFile]:
+    """An index file of these vectors, and its line in the index manifest. `wide` asks for the 64-bit form."""
     data = bytearray(_FILE_VERSION)
     ranges = {}
     for data_file, dead in vectors.items():
@@ -57,15 +60,20 @@ def decode_vectors(data: bytes, index: IndexFile) -> dict[str, BitMap]:
 def _decode_vector(data: bytes, offset: int) -> BitMap:
     end = offset + 4 + int.from_bytes(data[offset : offset + 4], "big")
     payload = data[offset + 4 : end]
-    if data[end : end + 4] == struct.pack(">I", zlib.crc32(payload)):
-        if payload.startswith(_MAGIC_32):
-            return BitMap.deserialize(payload[4:])
+    if data[end : end + 4] != struct.pack(">I", zlib.crc32(payload)) or payload[:4] not in (_MAGIC_32, _MAGIC_64):
+        raise CorruptionError(f"the deletion vector at byte {offset} is damaged")
+    try:
         if payload.startswith(_MAGIC_64):
             return BitMap(BitMap64.deserialize(payload[4:]))
-    raise CorruptionError(f"the deletion vector at byte {offset} is damaged")
+        return BitMap.deserialize(payload[4:])
+    except (ValueError, IndexError, OverflowError) as error:
+        raise CorruptionError(f"the deletion vector at byte {offset} is not a bitmap of row positions") from error
 
 
-_INDEX_MANIFEST = avro.Container(
+_VECTOR_RANGE = avro.record(
+    "record__DELETIONS_VECTORS_RANGES", f0="string", f1="int", f2="int", _CARDINALITY=optional("long")
+)
+_INDEX_MANIFEST = avro.FileType(
     _VERSION="int",
     _KIND="int",
     _PARTITION="bytes",
@@ -74,15 +82,7 @@ _INDEX_MANIFEST = avro.Container(
     _FILE_NAME="string",
     _FILE_SIZE="long",
     _ROW_COUNT="long",
-    _DELETIONS_VECTORS_RANGES=optional(
-        array(
-            optional(
-                avro.record(
-                    "record__DELETIONS_VECTORS_RANGES", f0="string", f1="int", f2="int", _CARDINALITY=optional("long")
-                )
-            )
-        )
-    ),
+    _DELETIONS_VECTORS_RANGES=optional(array(optional(_VECTOR_RANGE))),
     _EXTERNAL_PATH=optional("string"),
 )
 
@@ -92,14 +92,14 @@ def encode_index_line(index: IndexFile) -> bytes:
 
 
 def encode_index_manifest(lines: Sequence[bytes]) -> bytes:
-    return _INDEX_MANIFEST.join(lines)
+    return _INDEX_MANIFEST.encode_file(lines)
 
 
 def decode_index_manifest(data: bytes) -> list[IndexFile]:
     return avro.decode(data, _index_from_record)
 
 
-def _index_to_record(index: IndexFile) -> Record:
+def _index_to_record(index: IndexFile) -> AvroRecord:
     ranges = [
         {"f0": name, "f1": place.offset, "f2": place.length, "_CARDINALITY": place.dead_rows}
         for name, place in (index.ranges or {}).items()
@@ -118,7 +118,7 @@ def _index_to_record(index: IndexFile) -> Record:
     }
 
 
-def _index_from_record(line: Record) -> IndexFile:
+def _index_from_record(line: AvroRecord) -> IndexFile:
     listed = line.get("_DELETIONS_VECTORS_RANGES")
     ranges = {place["f0"]: VectorRange(place["f1"], place["f2"], place.get("_CARDINALITY")) for place in listed or ()}
     if len({place.offset for place in ranges.values()}) != len(listed or ()):

@@ -8,9 +8,9 @@ KEY_PREFIX = "_KEY_"
 REALTIME_OFFSET = "_REALTIME_OFFSET"
 
 KIND_COLUMN = "_kind"
-"""Where users spell a row's kind."""
+"""The column in which users spell a row's kind."""
 OFFSET_COLUMN = "_offset"
-"""Where followers of changes see a row's offset."""
+"""The column in which followers of changes see a row's offset."""
 
 
 class RowKind(IntEnum):

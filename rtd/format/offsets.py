@@ -5,17 +5,19 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple
+from typing import Annotated, Literal, NamedTuple
+
+import msgspec
 
 from rtd.errors import CorruptionError
 from rtd.format.buckets import BucketId
+from rtd.format.json_files import decode_json
 from rtd.format.partitions import partition_texts, partition_values
 from rtd.format.schema import TableSchema
 
 OFFSETS_PROPERTY = "realtime.offsets"
 CLIENTS_PROPERTY = "rtd.clients"
-"""It can be large, so it is stored as a further member of this file, and not in the snapshot."""
-_VERSION = 1
+"""This property can be large, so it is stored as a further member of the file of offsets, and not in the snapshot."""
 
 
 class PartitionBucket(NamedTuple):
@@ -29,7 +31,11 @@ class PartitionBucket(NamedTuple):
 
 
 def name_bucket(schema: TableSchema, bucket: BucketId) -> PartitionBucket:
-    """Folders may be shared, but names must differ: blank strings stay as they are, and only null is the default."""
+    """A bucket's name in the file of offsets.
+
+    Null and blank values share a folder, but their names must differ. So only null gets the default partition's name,
+    and a value that is spelled like that name gets a backslash in front.
+    """
     texts = partition_texts(schema, bucket.partition)
     like_default = re.compile(r"\\*" + re.escape(schema.options.default_partition))
     for name, value in partition_values(schema, bucket.partition).items():
@@ -56,30 +62,33 @@ class DurableOffsets:
         return max(self.floor, *self.buckets.values(), 0)
 
     def covers(self, other: "DurableOffsets") -> bool:
+        """Whether every row that `other` has committed is committed here too."""
         return self.floor >= other.floor and all(self.of(bucket) >= end for bucket, end in other.buckets.items())
 
 
+class _BucketOffset(msgspec.Struct):
+    partition: dict[str, str]
+    bucket: Annotated[int, msgspec.Meta(ge=0)]
+    offset: Annotated[int, msgspec.Meta(ge=0)]
+
+
+class _OffsetsFile(msgspec.Struct, omit_defaults=True):
+    version: Literal[1]
+    offsets: list[_BucketOffset]
+    clients: str | None = msgspec.field(name=CLIENTS_PROPERTY, default=None)
+
+
 def encode_offsets(buckets: Mapping[PartitionBucket, int], clients: str | None = None) -> bytes:
-    entries = [{"partition": dict(key.partition), "bucket": key.bucket, "offset": end} for key, end in buckets.items()]
-    extra = {} if clients is None else {CLIENTS_PROPERTY: clients}
-    return json.dumps({"version": _VERSION, "offsets": entries, **extra}).encode()
+    entries = [_BucketOffset(dict(key.partition), key.bucket, end) for key, end in buckets.items()]
+    return json.dumps(msgspec.to_builtins(_OffsetsFile(1, entries, clients))).encode()
 
 
 def decode_offsets(data: bytes) -> tuple[dict[PartitionBucket, int], dict[str, str]]:
     """The offsets, and the properties that are stored with them."""
-    try:
-        document = json.loads(data)
-        entries = document["offsets"]
-        buckets = {
-            PartitionBucket(tuple(sorted(entry["partition"].items())), entry["bucket"]): entry["offset"]
-            for entry in entries
-        }
-        sound = all(
-            key.bucket >= 0 and end >= 0 and all(isinstance(text, str) for _, text in key.partition)
-            for key, end in buckets.items()
-        )
-        if document["version"] != _VERSION or len(buckets) != len(entries) or not sound:
-            raise ValueError("another version, a repeated bucket or a wrong value")
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise CorruptionError(f"not a file of real-time offsets: {error!r}") from error
-    return buckets, {key: str(document[key]) for key in (CLIENTS_PROPERTY,) if key in document}
+    file = decode_json(data, _OffsetsFile, "a file of real-time offsets")
+    buckets = {
+        PartitionBucket(tuple(sorted(entry.partition.items())), entry.bucket): entry.offset for entry in file.offsets
+    }
+    if len(buckets) != len(file.offsets):
+        raise CorruptionError("it gives two offsets for one bucket")
+    return buckets, {} if file.clients is None else {CLIENTS_PROPERTY: file.clients}

@@ -19,7 +19,10 @@ _IGNORE_DELETE = (
 
 
 class TableOptions:
-    """The options, parsed. A wrong value raises and names its key; `unread` holds the keys that rtd does not know."""
+    """The options of one schema, parsed. They never change once this is made, and a wrong value raises here.
+
+    `known` lists the keys that rtd looked for, and `unread` holds those of the table's keys that it did not.
+    """
 
     def __init__(self, raw: Mapping[str, str]) -> None:
         self._raw = raw
@@ -45,7 +48,7 @@ class TableOptions:
 
         engines = _choice("deduplicate", "partial-update", "aggregation", "first-row")
         self.merge_engine = get("merge-engine", engines, "deduplicate")
-        self.ignore_delete = True in [get(key, _boolean, False) for key in _IGNORE_DELETE]
+        self.ignore_delete = True in [get(key, _boolean, False) for key in _IGNORE_DELETE]  # Each key must be read.
         self.remove_on_delete = get(f"{self.merge_engine}.remove-record-on-delete", _boolean, False)
         self.sequence_fields: tuple[str, ...] = get("sequence.field", _names, ())
         order = get("sequence.field.sort-order", _choice("ascending", "descending"), "ascending")
@@ -74,7 +77,7 @@ class TableOptions:
         self.snapshots_max = get("snapshot.num-retained.max", _integer(1), 2**31 - 1)
         self.snapshot_retention_s = get("snapshot.time-retained", parse_duration, 3600.0)
 
-        get("realtime.enabled", _boolean, True)
+        get("realtime.enabled", _boolean, True)  # Paimon C++ needs this option, and rtd only checks its value.
         self.spill = get("realtime.spill-enabled", _boolean, False)
         self.store_stats = get("realtime.store.stats-mode", _choice("none", "full"), "none") == "full"
         self.view_ttl_s = get("realtime.read-view-ttl", parse_duration, 300.0)
@@ -95,6 +98,7 @@ class TableOptions:
             raise InvalidInputError(f"option {key}: {error}") from None
 
     def _per_field(self, suffix: str, parse: Callable[[str], T]) -> dict[str, T]:
+        """The values of the options `fields.<name>.<suffix>`, by name."""
         matches = (re.fullmatch(rf"fields\.(.+)\.{suffix}", key) for key in self._raw)
         values = {match[1]: self._get(match[0], parse, None) for match in matches if match}
         return {name: value for name, value in values.items() if value is not None}

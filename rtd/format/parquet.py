@@ -1,11 +1,13 @@
-"""Reading Parquet from byte ranges that someone else fetches."""
+"""Reading Parquet from byte ranges that someone else fetches.
+
+Arrow does the decoding. This module tells the caller which bytes a read needs, and shows them to Arrow as a file.
+"""
 
 import bisect
 import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from decimal import Decimal
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -24,6 +26,7 @@ Pieces = Mapping[int, bytes]
 """Parts of a file, by the position where each starts."""
 
 _CODED_ROWS_MIN = 1024
+# So many rows of a large row group are decoded from their pages alone, which nearly halves the cost of a cold lookup.
 _PAGED_ROWS_MAX = 8
 _PAGED_GROUP_ROWS_MIN = 16 * 1024
 
@@ -36,13 +39,17 @@ _VALUE_COUNT = (1, I32)
 
 
 def footer_size(tail: bytes) -> int:
+    """How many of a file's last bytes its footer takes, as the last eight of them say."""
     if tail[-4:] != b"PAR1":
         raise CorruptionError("the file is cut short, or is not Parquet")
     return int.from_bytes(tail[-8:-4], "little") + 8
 
 
 class Footer:
-    """A file's row groups and top-level columns."""
+    """A file's row groups and top-level columns. It never changes, so threads may share it.
+
+    Where a method takes a `count`, it covers so many adjacent row groups, from `group` on.
+    """
 
     def __init__(self, tail: bytes, file_size: int, *, is_trusted: bool = False) -> None:
         """Only bytes that never left this process are trusted. That saves a check as slow as writing a small file."""
@@ -55,25 +62,19 @@ class Footer:
             raise CorruptionError(f"the Parquet footer is damaged: {error}") from error
         self._file_size = file_size
         self._groups = [self._metadata.row_group(group) for group in range(self._metadata.num_row_groups)]
+        self.groups = range(len(self._groups))
         self.starts: list[int] = [0, *itertools.accumulate(group.num_rows for group in self._groups)]
         """The position of each row group's first row, and last the number of rows."""
+        # Parquet stores only leaves, so a nested column is a range of them.
         ends = [0, *itertools.accumulate(_leaf_count(field.type) for field in self.schema)]
         self._leaves = dict(zip(self.schema.names, itertools.starmap(range, itertools.pairwise(ends)), strict=True))
         self._physical_types = [self._metadata.schema.column(leaf).physical_type for leaf in range(ends[-1])]
         self._int96 = {leaf for leaf, physical in enumerate(self._physical_types) if physical == "INT96"}
+        self._strings = {field.name for field in self.schema if is_bytes(field.type)}
         self.nbytes = 2048 + 1024 * ends[-1] * (len(self._groups) + 1)
         """Roughly what the parsed footer takes in memory."""
 
-    @cached_property
-    def _strings(self) -> set[str]:
-        return {field.name for field in self.schema if is_bytes(field.type)}
-
-    @property
-    def groups(self) -> range:
-        return range(len(self._groups))
-
     def rows(self, group: int, count: int = 1) -> int:
-        """Here and below, `count` is a number of adjacent row groups, from `group` on."""
         return self.starts[group + count] - self.starts[group]
 
     def decoded_size(self, group: int, names: Iterable[str]) -> int:
@@ -101,7 +102,7 @@ class Footer:
         leaf = self._leaves[name][0]
         rows = self.rows(group)
         chunk = self._groups[group].column(leaf)
-        # Here too Arrow would abort, if the chunk's type is not the column's.
+        # Arrow aborts the process if it is asked for the statistics of a chunk whose type is not its column's.
         is_usable = not kind.is_nested and chunk.physical_type == self._physical_types[leaf]
         statistics = chunk.statistics if is_usable else None
         if statistics is None:
@@ -131,7 +132,7 @@ class Footer:
         self, pieces: Pieces, group: int, names: Sequence[str], rows: pa.Array | None, count: int
     ) -> dict[str, pa.Array]:
         leaves = sorted(leaf for name in names for leaf in self._leaves[name])
-        # Strings of a few distinct values are thinned as numbers, and spelt out afterwards.
+        # A column of a few distinct strings is read as dictionary codes, and only the wanted rows are spelt out.
         coded = [self._leaves[name][0] for name in names if self._has_few_strings(group, name)]
         groups = list(range(group, group + count))
         table = self._reader(pieces, coded).read_row_groups(groups, leaves, use_threads=False)
@@ -145,7 +146,8 @@ class Footer:
     def _decode_pages(self, pieces: Pieces, group: int, name: str, rows: NDArray[np.intp]) -> pa.Array | None:
         """A few values of a flat column from just the pages that hold them, or `None` if that would not pay.
 
-        Arrow cannot skip pages. But each stands alone, so it is shown a chunk that has the wanted ones first.
+        Arrow cannot skip pages. But each page stands alone, so Arrow is shown a chunk that has the wanted ones first,
+        and is stopped after them.
         """
         leaf = self._leaves[name][0]
         if pa.types.is_nested(self.schema.field(name).type) or leaf in self._int96:
@@ -160,7 +162,7 @@ class Footer:
         wanted = dict.fromkeys(number for number, _ in places)
         if not pages or 2 * len(wanted) > len(pages):
             return None
-        shifts = {}
+        shifts = {}  # How far the rows of each wanted page move.
         count = 0
         for number in wanted:
             shifts[number] = count - pages[number].first_row
@@ -245,7 +247,8 @@ def _mend_overflow(nanos: pa.Table, micros: pa.Table) -> pa.Table:
     for name, column in zip(micros.column_names, micros.columns, strict=True):
         if not pa.types.is_timestamp(column.type):
             continue
-        coarse, fine = (part.cast(pa.int64()).fill_null(0).to_numpy() for part in (column, nanos[name]))
+        coarse = column.cast(pa.int64()).fill_null(0).to_numpy()
+        fine = nanos[name].cast(pa.int64()).fill_null(0).to_numpy()
         exact = coarse * 1000 == fine
         # Before 1970 Java writes a negative time of day, which Arrow gets right only in nanoseconds.
         java_negative = ~exact & (coarse > 0) & (coarse < 2**64 // 1000)
@@ -273,9 +276,10 @@ def _leaf_count(kind: pa.DataType) -> int:
 
 
 class _SparseFile:
-    """As much of a file object as Arrow needs, over the pieces that were fetched."""
+    """As much of a file object as Arrow needs, over the pieces that were fetched. One read of one thread uses it."""
 
-    closed = was_read = False
+    closed = False
+    was_read = False
 
     def __init__(self, pieces: Pieces, size: int) -> None:
         self._pieces = pieces

@@ -42,6 +42,7 @@ def _escape(text: str) -> str:
 
 
 def _spell(value: Stored, kind: DataType, legacy: bool) -> str:
+    """With `legacy`, a date is its number of days, and a timestamp is as Java's `toString` gives it."""
     if isinstance(value, bool):
         return str(value).lower()
     if isinstance(value, Decimal):

@@ -4,16 +4,35 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
+import msgspec
 import pyarrow as pa
 
-from rtd.errors import CorruptionError, InvalidInputError
+from rtd.errors import CorruptionError, InvalidInputError, UnsupportedError
+from rtd.format.json_files import decode_json
 from rtd.format.options import TableOptions
 from rtd.format.types import Field, parse_field
 
 
+class _SchemaFile(msgspec.Struct, kw_only=True, omit_defaults=True, rename="camel"):
+    """The members of the file, in the order in which they are written."""
+
+    version: int = 1
+    id: int
+    fields: list[Any]
+    highest_field_id: int
+    partition_keys: tuple[str, ...]
+    primary_keys: tuple[str, ...]
+    options: dict[str, Any]
+    comment: str | None = None
+    time_millis: int | None = None
+
+
 @dataclass(frozen=True)
 class TableSchema:
+    """A table's columns, keys and options. An alter makes a new one with the next `id`, and old files keep theirs."""
+
     id: int
     fields: tuple[Field, ...]
     highest_field_id: int
@@ -59,6 +78,7 @@ class TableSchema:
 
     @cached_property
     def bucket_fields(self) -> tuple[Field, ...]:
+        """The columns whose hash gives a row its bucket."""
         return tuple(map(self.field, self.options.bucket_key or self.key_names))
 
     @property
@@ -67,35 +87,48 @@ class TableSchema:
         return bool(self.key_names) and self.options.hides_level_0
 
     def encode(self) -> bytes:
-        document = {
-            "version": 3,
-            "id": self.id,
-            "fields": [field.to_json() for field in self.fields],
-            "highestFieldId": self.highest_field_id,
-            "partitionKeys": self.partition_keys,
-            "primaryKeys": self.primary_keys,
-            "options": dict(self.raw_options),
-            **({} if self.comment is None else {"comment": self.comment}),
-            "timeMillis": self.time_ms,
-        }
-        return json.dumps(document, indent=2).encode()
+        file = _SchemaFile(
+            version=3,
+            id=self.id,
+            fields=[field.to_json() for field in self.fields],
+            highest_field_id=self.highest_field_id,
+            partition_keys=self.partition_keys,
+            primary_keys=self.primary_keys,
+            options=dict(self.raw_options),
+            comment=self.comment,
+            time_millis=self.time_ms,
+        )
+        return json.dumps(msgspec.to_builtins(file), indent=2).encode()
 
     @classmethod
     def decode(cls, data: bytes) -> "TableSchema":
-        try:
-            document = json.loads(data)
-            version = document.get("version") or 1
-            # Older schema files had other defaults.
-            implied = ({"file.format": "orc"} if version <= 2 else {}) | ({"bucket": "1"} if version <= 1 else {})
-            return cls(
-                id=document["id"],
-                fields=tuple(map(parse_field, document["fields"])),
-                highest_field_id=document["highestFieldId"],
-                partition_keys=tuple(document["partitionKeys"]),
-                primary_keys=tuple(document["primaryKeys"]),
-                raw_options=implied | document["options"],
-                comment=document.get("comment"),
-                time_ms=document.get("timeMillis") or 0,
-            )
-        except (json.JSONDecodeError, UnicodeError, AttributeError, KeyError, TypeError) as error:
-            raise CorruptionError(f"not a Paimon schema: {error!r}") from error
+        file = decode_json(data, _SchemaFile, "a Paimon schema")
+        # Java reads a number or a boolean among the options as its text.
+        options = {key: value if isinstance(value, str) else json.dumps(value) for key, value in file.options.items()}
+        # Older schema files had other defaults.
+        old_format = {"file.format": "orc"} if file.version <= 2 else {}
+        old_buckets = {"bucket": "1"} if file.version <= 1 else {}
+        return cls(
+            id=file.id,
+            fields=_columns_of(file),
+            highest_field_id=file.highest_field_id,
+            partition_keys=file.partition_keys,
+            primary_keys=file.primary_keys,
+            raw_options=old_format | old_buckets | options,
+            comment=file.comment,
+            time_ms=file.time_millis or 0,
+        )
+
+
+def _columns_of(file: _SchemaFile) -> tuple[Field, ...]:
+    try:
+        fields = tuple(map(parse_field, file.fields))
+    except UnsupportedError:  # A type that rtd lacks is no damage.
+        raise
+    except InvalidInputError as error:
+        raise CorruptionError(f"not a Paimon schema: {error}") from error
+    if len({field.id for field in fields}) < len(fields):
+        raise CorruptionError("two of its columns have the same id")
+    if missing := {*file.primary_keys, *file.partition_keys}.difference(field.name for field in fields):
+        raise CorruptionError(f"its keys name {min(missing)!r}, which is not one of its columns")
+    return fields

@@ -1,87 +1,43 @@
-"""A snapshot, as `snapshot/snapshot-N` and tags hold it. Its appearance is the commit."""
+"""A snapshot, as `snapshot/snapshot-N` and tags hold it. A commit takes effect at the moment that this file appears."""
 
 import json
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
-from typing import Literal
+from collections.abc import Mapping
 
-from rtd.errors import CorruptionError
+import msgspec
 
-CommitKind = Literal["APPEND", "COMPACT", "OVERWRITE", "ANALYZE"]
+from rtd.format.json_files import decode_json
 
 
-@dataclass(frozen=True)
-class Snapshot:
+class Snapshot(msgspec.Struct, frozen=True, kw_only=True, rename="camel"):
+    """The members of the file, in the order in which they are written."""
+
     id: int
     schema_id: int
-    base_list: str
-    delta_list: str
+    base_list: str = msgspec.field(name="baseManifestList")
+    """The list of the manifests that add up to the table as it was before this commit."""
+    delta_list: str = msgspec.field(name="deltaManifestList")
+    """The list of the manifests that this commit added."""
+    changelog_list: str | None = msgspec.field(name="changelogManifestList", default=None)
+    index_manifest: str | None = None
     commit_user: str
     commit_identifier: int
-    kind: CommitKind
-    time_ms: int
-    total_rows: int | None = None
-    delta_rows: int | None = None
-    changelog_list: str | None = None
-    changelog_rows: int | None = None
-    index_manifest: str | None = None
+    kind: str = msgspec.field(name="commitKind")
+    """APPEND, COMPACT or OVERWRITE. Other engines have further kinds."""
+    time_ms: int = msgspec.field(name="timeMillis")
+    total_rows: int | None = msgspec.field(name="totalRecordCount", default=None)
+    delta_rows: int | None = msgspec.field(name="deltaRecordCount", default=None)
+    changelog_rows: int | None = msgspec.field(name="changelogRecordCount", default=None)
     watermark: int | None = None
     statistics: str | None = None
-    properties: Mapping[str, str] = field(default_factory=dict)
+    properties: Mapping[str, str] = {}
 
     def encode(self) -> bytes:
-        document = {key: value for name, key in _KEYS.items() if (value := getattr(self, name)) is not None}
-        return json.dumps({"version": 3, **document}, indent=2).encode()
+        members = {key: value for key, value in msgspec.to_builtins(self).items() if value is not None}
+        return json.dumps({"version": 3, **members}, indent=2).encode()
 
     @classmethod
     def decode(cls, data: bytes) -> "Snapshot":
-        try:
-            document = json.loads(data)
-            check_spelling(document, _KEYS.values())
-            snapshot = cls(**{name: document[key] for name, key in _KEYS.items() if document.get(key) is not None})
-            snapshot._check_types()
-        except (ValueError, TypeError, AttributeError) as error:
-            raise CorruptionError(f"not a Paimon snapshot: {error!r}") from error
-        return snapshot
-
-    def _check_types(self) -> None:
-        for name, key in _KEYS.items():
-            value = getattr(self, name)
-            if value is not None and type(value) is not _TYPES.get(name, int):
-                raise TypeError(f"{key} is {value!r}")
-        if not all(isinstance(text, str) for text in self.properties.values()):
-            raise TypeError("a property is not a string")
+        return decode_json(data, cls, "a Paimon snapshot", checked_keys=_SNAPSHOT_KEYS)
 
 
-def check_spelling(given: Collection[str], known: Collection[str]) -> None:
-    """Unknown keys are ignored, for later versions' sake. But one a letter away from an absent key is damage."""
-    unknown = set(given).difference(known)
-    for key in known:
-        for other in () if key in given else sorted(unknown):
-            if len(other) == len(key) and sum(ours != theirs for ours, theirs in zip(key, other, strict=True)) == 1:
-                raise CorruptionError(f"it has {other!r} in place of {key!r}")
-
-
-_TYPES: dict[str, type] = {
-    **dict.fromkeys(("base_list", "delta_list", "changelog_list", "index_manifest"), str),
-    **dict.fromkeys(("commit_user", "kind", "statistics"), str),
-    "properties": dict,
-}
-_KEYS = {
-    "id": "id",
-    "schema_id": "schemaId",
-    "base_list": "baseManifestList",
-    "delta_list": "deltaManifestList",
-    "changelog_list": "changelogManifestList",
-    "index_manifest": "indexManifest",
-    "commit_user": "commitUser",
-    "commit_identifier": "commitIdentifier",
-    "kind": "commitKind",
-    "time_ms": "timeMillis",
-    "total_rows": "totalRecordCount",
-    "delta_rows": "deltaRecordCount",
-    "changelog_rows": "changelogRecordCount",
-    "watermark": "watermark",
-    "statistics": "statistics",
-    "properties": "properties",
-}
+_SNAPSHOT_KEYS = [member.encode_name for member in msgspec.structs.fields(Snapshot)]

@@ -2,26 +2,25 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
+import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rtd.format.binary_row import EMPTY_ROW, decode_field, encode_row, field_count
+from rtd.format.binary_row import decode_field, encode_row, field_count
 from rtd.format.bounds import Bounds
-from rtd.format.types import BINARIES, FLOATS, TIMESTAMPS, DataType, Stored, stored_type
-from rtd.format.words import integers
+from rtd.format.types import BINARIES, FLOATS, DataType, Stored, stored_type
 
 KEY_STATS_MODE = "truncate(128)"
-_MACHINE_NUMBERS = {"TINYINT", "SMALLINT", "INT", "BIGINT", "DATE", "TIME", *TIMESTAMPS, *FLOATS}
 _SURROGATES = range(0xD800, 0xE000)
 
 
-@dataclass(frozen=True, slots=True)
-class Stats:
-    lows: bytes = EMPTY_ROW
-    highs: bytes = EMPTY_ROW
-    nulls: tuple[int | None, ...] | None = ()
+class Stats(msgspec.Struct, frozen=True):
+    """The bounds of several columns, as a manifest holds them. `lows` and `highs` are binary rows."""
+
+    lows: bytes = msgspec.field(name="_MIN_VALUES")
+    highs: bytes = msgspec.field(name="_MAX_VALUES")
+    nulls: tuple[int | None, ...] | None = msgspec.field(name="_NULL_COUNTS")
 
     @classmethod
     def of(cls, columns: Sequence[Bounds], types: Sequence[DataType]) -> "Stats":
@@ -38,34 +37,21 @@ class Stats:
         low = decode_field(self.lows, index, kind)
         high = decode_field(self.highs, index, kind)
         if any(isinstance(bound, float) and math.isnan(bound) for bound in (low, high)):
-            low = high = None
+            return Bounds(None, None, nulls, rows)
         return Bounds(low, high, nulls, rows)
 
 
 def measure(column: pa.Array | pa.ChunkedArray, kind: DataType) -> Bounds:
     """A column's exact bounds. Nested columns, and floats that include NaN, have none."""
-    low = high = None
-    if kind.root in _MACHINE_NUMBERS and len(column) and not column.null_count:
-        low, high = _extremes(column.chunks if isinstance(column, pa.ChunkedArray) else [column], kind)
-    elif not kind.is_nested and not (kind.root in FLOATS and pc.any(pc.is_nan(column)).as_py()):
-        extremes = pc.min_max(column.cast(stored_type(column.type)))
-        low = extremes["min"].as_py()
-        high = extremes["max"].as_py()
-    if kind.root in FLOATS:  # Java orders the two zeros, and Arrow returns either.
+    if kind.is_nested or (kind.root in FLOATS and pc.any(pc.is_nan(column)).as_py()):
+        return Bounds(None, None, column.null_count, len(column))
+    extremes = pc.min_max(column.cast(stored_type(column.type)))
+    low = extremes["min"].as_py()
+    high = extremes["max"].as_py()
+    if kind.root in FLOATS:  # Java puts -0.0 below 0.0, and Arrow may return either.
         low = -0.0 if low == 0 else low
         high = 0.0 if high == 0 else high
     return Bounds(low, high, column.null_count, len(column))
-
-
-def _extremes(chunks: Sequence[pa.Array], kind: DataType) -> tuple[Stored, Stored]:
-    """A call of NumPy costs a fraction of one of Arrow, which counts where a commit has a thousand small files."""
-    parts = [integers(chunk) for chunk in chunks if len(chunk)]
-    if kind.root in FLOATS:
-        parts = [part.view(f"<f{part.itemsize}") for part in parts]
-    lows = [part.min().item() for part in parts]
-    if any(map(math.isnan, lows)):
-        return None, None
-    return min(lows), max(part.max().item() for part in parts)
 
 
 def loosen(bounds: Bounds, kind: DataType, mode: str) -> Bounds:

@@ -1,13 +1,21 @@
-"""Which tables rtd can read, and which it can write. Each refusal names the option or column that causes it."""
+"""Which tables rtd can read, which it can write, and which aggregate functions it has.
+
+Each refusal names the option or the column that causes it.
+"""
 
 import re
 from collections.abc import Iterator
 
-from rtd.format.aggregates import FUNCTIONS, ORDER_FREE, accepts, column_functions
 from rtd.format.schema import TableSchema
-from rtd.format.types import BINARIES, FLOATS, TIMESTAMPS
+from rtd.format.types import BINARIES, FLOATS, INTEGERS, TEXTS, TIMESTAMPS, DataType
 
 _COMPRESSIONS = ("zstd", "snappy", "gzip", "lz4", "none", "uncompressed")
+
+RETRACTING_FUNCTIONS = ("sum", "product", "last_value", "last_non_null_value")
+# The result of these does not depend on the order of the versions.
+_ORDER_FREE = ("sum", "product", "min", "max", "bool_and", "bool_or")
+_FUNCTIONS = (*_ORDER_FREE, "first_value", "first_non_null_value", "last_value", "last_non_null_value", "listagg")
+_OLD_FUNCTION_NAMES = {"first_not_null_value": "first_non_null_value"}
 
 # Options that tune another engine's jobs or add optional side data. A table is sound whether or not rtd heeds them.
 _HARMLESS = re.compile(
@@ -27,10 +35,12 @@ _CHANGING_READS = re.compile(
 
 
 def read_obstacle(schema: TableSchema) -> str | None:
+    """Why rtd cannot read such a table, if it cannot."""
     return next(_read_obstacles(schema), None)
 
 
 def write_obstacle(schema: TableSchema) -> str | None:
+    """Why rtd cannot write such a table, if it cannot."""
     return read_obstacle(schema) or next(_write_obstacles(schema), None)
 
 
@@ -62,12 +72,40 @@ def _aggregate_obstacles(schema: TableSchema) -> Iterator[str]:
     for name, function in column_functions(schema).items():
         option = f"fields.{name}.aggregate-function={function}"
         kind = schema.field(name).type
-        if function not in FUNCTIONS:
-            yield f"{option} is not supported; rtd has {', '.join(FUNCTIONS)}"
-        elif not accepts(function, kind):
+        if function not in _FUNCTIONS:
+            yield f"{option} is not supported; rtd has {', '.join(_FUNCTIONS)}"
+        elif not _accepts(function, kind):
             yield f"{option} is not supported for a {kind.root} column"
-        elif options.merge_engine == "partial-update" and (name not in grouped or function not in ORDER_FREE):
-            yield f"{option}: partial-update aggregates only in a sequence group, with {', '.join(ORDER_FREE)}"
+        elif options.merge_engine == "partial-update" and (name not in grouped or function not in _ORDER_FREE):
+            yield f"{option}: partial-update aggregates only in a sequence group, with {', '.join(_ORDER_FREE)}"
+
+
+def column_functions(schema: TableSchema) -> dict[str, str]:
+    """The aggregate function of each value column that has one. Under `aggregation`, all of them do."""
+    options = schema.options
+    default = options.default_function or ("last_non_null_value" if options.merge_engine == "aggregation" else None)
+    ordering = {name for by in options.sequence_groups for name in by}
+    chosen = {
+        name: options.functions.get(name, default)
+        for name in schema.by_name
+        if name not in schema.primary_keys and name not in ordering
+    }
+    return {name: _OLD_FUNCTION_NAMES.get(function, function) for name, function in chosen.items() if function}
+
+
+def _accepts(function: str, kind: DataType) -> bool:
+    match function:
+        case "sum":
+            return kind.root in (*INTEGERS, *FLOATS, "DECIMAL")
+        case "product":  # A decimal product is rounded at each step, so it would depend on where flushes fall.
+            return kind.root in (*INTEGERS, *FLOATS)
+        case "min" | "max":
+            return not kind.is_nested
+        case "bool_and" | "bool_or":
+            return kind.root == "BOOLEAN"
+        case "listagg":
+            return kind.root in TEXTS
+    return function in _FUNCTIONS
 
 
 def _write_obstacles(schema: TableSchema) -> Iterator[str]:

@@ -83,11 +83,14 @@ FLOATS = ("FLOAT", "DOUBLE")
 TEXTS = ("STRING", "CHAR", "VARCHAR")
 BINARIES = ("BYTES", "BINARY", "VARBINARY")
 TIMESTAMPS = ("TIMESTAMP", "TIMESTAMP_LTZ")
+_UNITS_BY_PRECISION = ("ms", "ms", "ms", "ms", "us", "us", "us", "ns", "ns", "ns")
 TICKS_PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 
 
 @dataclass(frozen=True)
 class Field:
+    """A column, or a member of a nested type. Its id stays the same when it is renamed."""
+
     id: int
     name: str
     type: "DataType"
@@ -106,7 +109,7 @@ class Field:
 
 @dataclass(frozen=True)
 class DataType:
-    """`precision` is also the length of CHAR, VARCHAR, BINARY and VARBINARY.
+    """A type. `root` is its name, and `precision` is also the length of CHAR, VARCHAR, BINARY and VARBINARY.
 
     `children` are a ROW's members, an ARRAY's or MULTISET's `element`, or a MAP's `key` and `value`. Only the members
     of a ROW have ids.
@@ -132,7 +135,7 @@ class DataType:
             case "TIME":
                 return pa.time32("ms")
             case "TIMESTAMP" | "TIMESTAMP_LTZ":
-                unit = "ms" if self.precision <= 3 else "us" if self.precision <= 6 else "ns"
+                unit = _UNITS_BY_PRECISION[self.precision]
                 return pa.timestamp(unit, "UTC" if self.root == "TIMESTAMP_LTZ" else None)
             case "ARRAY":
                 return pa.list_(inner[0])
@@ -202,6 +205,7 @@ def stored_type(arrow: pa.DataType) -> pa.DataType:
 
 
 def as_stored(array: pa.Array) -> pa.Array:
+    """The same buffers, seen as an array of the stored type."""
     kind = _STORED_TYPES.get(array.type.id)
     return array if kind is None else array.view(kind)
 
@@ -243,9 +247,9 @@ def parse_field(spelling: object, depth: int = 0) -> Field:
         kind = parse_type(spelling["type"], depth)
     except InvalidInputError as error:
         raise type(error)(f"column {spelling['name']!r}: {error}") from None
-    return Field(
-        spelling.get("id", -1), spelling["name"], kind, spelling.get("description"), spelling.get("defaultValue")
-    )
+    # The columns of a user's definition have no ids yet.
+    number = spelling["id"] if isinstance(spelling.get("id"), int) else -1
+    return Field(number, spelling["name"], kind, spelling.get("description"), spelling.get("defaultValue"))
 
 
 def type_from_arrow(arrow: pa.DataType, depth: int = 0) -> DataType:
@@ -308,7 +312,10 @@ def _hint(word: str) -> str:
 
 
 class _TypeText:
-    """A recursive-descent reader of SQL's type spelling."""
+    """A recursive-descent reader of SQL's type spelling. `_tokens` holds what is left to read, the next token last.
+
+    sqlglot is not used, since opening any table would then have to import it, and its dialects know other types.
+    """
 
     def __init__(self, text: str) -> None:
         self._text = text

@@ -11,14 +11,13 @@ Words = NDArray[np.uint64]
 Rows = NDArray[np.intp] | slice
 
 ALL = slice(None)
+_BYTES_IDS = (pa.string().id, pa.binary().id)
+_INTEGER_TYPES = {1: pa.int8(), 2: pa.int16(), 4: pa.int32(), 8: pa.int64()}
 _KEEP_BYTES = np.array([(1 << 8 * count) - 1 for count in range(9)], np.uint64)
 
 
 def is_bytes(kind: pa.DataType) -> bool:
     return kind.id in _BYTES_IDS
-
-
-_BYTES_IDS = (pa.string().id, pa.binary().id)
 
 
 def contiguous(column: pa.Array | pa.ChunkedArray) -> pa.Array:
@@ -46,9 +45,6 @@ def as_arrow(values: NDArray[np.signedinteger]) -> pa.Array:
     return pa.Array.from_buffers(_INTEGER_TYPES[values.itemsize], len(values), [None, pa.py_buffer(values)], 0)
 
 
-_INTEGER_TYPES = {1: pa.int8(), 2: pa.int16(), 4: pa.int32(), 8: pa.int64()}
-
-
 def flags(mask: pa.Array | pa.ChunkedArray) -> NDArray[np.bool_]:
     """A boolean column, with false for null."""
     return np.asarray((mask.fill_null(False) if mask.null_count else mask).to_numpy(zero_copy_only=False))
@@ -66,9 +62,11 @@ class ByteWords:
         self.lengths = np.subtract(offsets[1:], offsets[:-1], dtype=np.intp)
         if column.null_count:
             self.lengths[flags(column.is_null())] = 0
-        self.shortest, self.longest = (int(self.lengths.min()), int(self.lengths.max())) if len(column) else (0, 0)
+        self.shortest = int(self.lengths.min()) if len(column) else 0
+        self.longest = int(self.lengths.max(initial=0))
         padded = np.zeros(end - first + 8, np.uint8)
         padded[: end - first] = np.frombuffer(data or b"", np.uint8, end - first, first)
+        # With a stride of one byte the words overlap, so a word can be read from any position.
         self._at_every_byte: Words = np.ndarray((end - first + 1,), "<u8", padded, strides=(1,))
 
     def word(self, position: int, rows: Rows = ALL) -> Words:

@@ -10,9 +10,10 @@ deletion vectors are kept, and otherwise the oldest run. The *overlay* is everyt
 """
 
 import heapq
-from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
+import math
+from collections.abc import AsyncGenerator, Iterable, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
@@ -20,7 +21,6 @@ import pyarrow as pa
 from rtd.filters import Predicate
 from rtd.format.buckets import BucketId
 from rtd.format.data_files import ROW_GROUP_ROWS, SYSTEM_FIELDS
-from rtd.format.manifests import DataFile
 from rtd.format.schema import TableSchema
 from rtd.format.types import Field
 from rtd.format.words import flags
@@ -34,19 +34,18 @@ from rtd.lake.report import ScanReport
 from rtd.lake.version import Bucket
 from rtd.rows.batches import concat, keep, retractions
 from rtd.rows.keys import Key, SortedKeys
-from rtd.rows.merging import MergeEngine
+from rtd.rows.merging import MergeEngine, merge_engine
 from rtd.rows.order import Indices
 from rtd.tasks import map_concurrently
-
-Source = AsyncGenerator[pa.RecordBatch, None]
-"""Batches in key order, with each key once."""
 
 _READER_BYTES = 2048
 
 
 class Sides(NamedTuple):
+    """Readers of a bucket's files, and their division into base and overlay."""
+
     files: list[FileReader]
-    """Newest first in a primary-key table, and oldest first in an append table."""
+    """They come newest first in a primary-key table, and oldest first in an append table."""
     base: list[FileReader]
     overlay: list[FileReader]
     of: Bucket
@@ -56,28 +55,30 @@ _SIDES: Kind[Sides] = Kind("readers of a bucket's files", lambda found: _READER_
 
 
 def sides(table: TableFiles, schema: TableSchema, bucket: BucketId, files: Bucket) -> Sides:
-    """Those of each bucket's latest files are cached, since decoding their key ranges would be most of a lookup."""
+    """The sides of each bucket's latest files are cached, since decoding their key ranges would be most of a lookup."""
     if not files.files:
         return Sides([], [], [], files)
     part = (bucket, schema.id, table.storage.retry)
-    found = table.cache.get(_SIDES, "", part)
-    if found is None or found.of is not files:
-        if schema.key_names:
-            in_order = [file for run in files.runs for file in run]
-        else:
-            in_order = sorted(files.files, key=lambda file: file.min_sequence)
-        in_base = _base_test(schema, files)
-        readers = [FileReader(table, schema, bucket, file) for file in in_order]
-        base = [reader for reader in readers if in_base(reader.file)]
-        found = Sides(readers, base, [reader for reader in readers if not in_base(reader.file)], files)
-        table.cache.put(_SIDES, "", found, part)
+    cached = table.cache.get(_SIDES, "", part)
+    if cached and cached.of is files:
+        return cached
+    if schema.key_names:
+        in_order = [file for run in files.runs for file in run]
+    else:
+        in_order = sorted(files.files, key=lambda file: file.min_sequence)
+    readers = [FileReader(table, schema, bucket, file) for file in in_order]
+    base_level = _lowest_base_level(schema, files)
+    base = [reader for reader in readers if reader.level >= base_level]
+    overlay = [reader for reader in readers if reader.level < base_level]
+    found = Sides(readers, base, overlay, files)
+    table.cache.put(_SIDES, "", found, part)
     return found
 
 
 class BucketReader:
     """One bucket's files at one moment. It belongs to one scan, lookup or compaction.
 
-    Only `merge_with_base` changes it, by adding to its `dead`.
+    Only `merge_with_base` and `mark_dead` change it, by adding to its `dead`.
     """
 
     def __init__(
@@ -101,11 +102,18 @@ class BucketReader:
         self._compute = partial(table.runtime.compute, bulk=bulk)
         self._bulk = bulk
 
+    @classmethod
+    async def for_upkeep(cls, table: TableFiles, bucket: BucketId, files: Bucket) -> Self:
+        """A reader of all columns in the newest schema, for work that no caller is waiting for."""
+        dead = await DeadRows.load(table, bucket, files)
+        return cls(table, merge_engine(table.schema), bucket, files, dead, bulk=True)
+
     def matching(self, files: Iterable[FileReader], predicate: Predicate | None) -> list[FileReader]:
+        """The files that may have a live row which passes the predicate."""
         chosen = []
         for reader in files:
-            report = self.report.of_level(reader.file.level)
-            if self.dead.count(reader.file.name) < reader.file.rows and reader.may_match(predicate):
+            report = self.report.of_level(reader.level)
+            if self.dead.count(reader.name) < reader.file.rows and reader.may_match(predicate):
                 report.files_read += 1
                 chosen.append(reader)
             else:
@@ -115,7 +123,7 @@ class BucketReader:
     def matching_groups(self, reader: FileReader, opened: OpenFile, predicate: Predicate | None) -> list[int]:
         footer = opened.footer
         groups = [group for group in footer.groups if reader.group_may_match(footer, group, predicate)]
-        self.report.of_level(reader.file.level).parts_skipped += len(footer.groups) - len(groups)
+        self.report.of_level(reader.level).parts_skipped += len(footer.groups) - len(groups)
         return groups
 
     async def read_group(
@@ -125,20 +133,16 @@ class BucketReader:
         opened = await reader.open()
         selection = surviving(reader, opened, group, self.dead, predicate)
         rows = await reader.read(opened, group, fields, selection, bulk=self._bulk)
-        self.report.of_level(reader.file.level).count_parts(1, opened.footer.rows(group), rows.num_rows)
+        self.report.of_level(reader.level).count_parts(1, opened.footer.rows(group), rows.num_rows)
         return rows
-
-    async def stream(self, files: Iterable[FileReader], fields: Sequence[Field]) -> Source:
-        for reader in files:
-            for group in (await reader.open()).footer.groups:
-                yield await self.read_group(reader, group, fields, None)
 
     async def open_ranges(
         self, files: Sequence[FileReader], memory: Sequence[Part], on_keys: Predicate | None, base: Sequence[FileReader]
     ) -> KeyRanges:
         """A walk over all versions of the keys in these files, and in sorted runs from memory.
 
-        Rows of the `base` will join each range, and may be far wider. Its row groups show how many of them fit.
+        Rows of the `base` will join each range, and may be far wider than these. So a range is kept to about as many
+        keys as fit in one of the base's row groups.
         """
 
         async def step_of(reader: FileReader) -> int:
@@ -151,10 +155,12 @@ class BucketReader:
 
         steps = [] if self.engine.newest_wins else await map_concurrently(step_of, base)
         parts = dict(zip(files, await map_concurrently(parts_of, files), strict=True))
-        runs = [[part for reader in chain for part in parts[reader]] for chain in chain_runs(files)]
+        runs = [[part for reader in chain for part in parts[reader]] for chain in _chain_runs(files)]
         return KeyRanges([*runs, *([run] for run in memory)], self.schema.key_names, min(steps, default=ROW_GROUP_ROWS))
 
-    async def key_ranges(self, files: Sequence[FileReader], base: Sequence[FileReader] = ()) -> Source:
+    async def key_ranges(
+        self, files: Sequence[FileReader], base: Sequence[FileReader] = ()
+    ) -> AsyncGenerator[pa.RecordBatch, None]:
         """All versions of the keys in these files, unmerged, one range of keys at a time."""
         ranges = await self.open_ranges(files, (), None, base)
         place: Place | None = ranges.start
@@ -168,7 +174,8 @@ class BucketReader:
     ) -> pa.RecordBatch:
         """Merge a range of the overlay with its keys' rows in the base, and mark those dead. Tombstones stay.
 
-        If they are marked in another `dead` than the reader's own, the same call gives the same rows again.
+        A caller that may repeat the call passes its own `dead` to be marked. The reader's then stays as it is, and so
+        the same call gives the same rows again.
         """
         size = versions.nbytes
         older = []
@@ -177,17 +184,18 @@ class BucketReader:
             for reader, positions in await self.locate(keys, base):
                 if not self.engine.newest_wins:
                     older += await reader.take(positions, self.fields)
-                    self.report.of_level(reader.file.level).rows_read += len(positions)
-                (dead or self.dead).add(reader.file.name, positions)
+                    self.report.of_level(reader.level).rows_read += len(positions)
+                (dead or self.dead).add(reader.name, positions)
         return await self._compute(lambda: self.engine.merge(concat([*older, versions])), size)
 
     async def merge_new_keys(self, versions: pa.RecordBatch, base: Sequence[FileReader]) -> pa.RecordBatch:
         """Merge a range of the overlay, without the keys that the base has: `first-row` keeps those as they are."""
         merged = await self._compute(partial(self.engine.merge, versions), versions.nbytes)
-        keys = SortedKeys([merged.column(name) for name in self.schema.key_names])
+        keys = SortedKeys.of(merged, self.schema.key_names)
         new = np.ones(len(merged), np.bool_)
         for reader in base:
-            new[(await find_keys(reader, keys, bulk=self._bulk))[0]] = False
+            known, _ = await find_keys(reader, keys, bulk=self._bulk)
+            new[known] = False
         return await self._compute(partial(keep, merged, new), merged.nbytes)
 
     def distinct_keys(self, rows: pa.RecordBatch) -> SortedKeys:
@@ -198,13 +206,18 @@ class BucketReader:
         found = []
         for reader in files:
             _, positions = await find_keys(reader, keys, bulk=self._bulk)
-            positions = await self._compute(partial(self.dead.alive, reader.file.name, positions), len(positions))
+            positions = await self._compute(partial(self.dead.alive, reader.name, positions), len(positions))
             if len(positions):
                 found.append((reader, positions))
         return found
 
+    async def mark_dead(self, keys: SortedKeys, files: Iterable[FileReader]) -> None:
+        """Add the rows that these keys have in these files to `dead`."""
+        for reader, positions in await self.locate(keys, files):
+            self.dead.add(reader.name, positions)
+
     async def _existing(self, rows: pa.RecordBatch) -> pa.RecordBatch | None:
-        """Those of the rows' keys that the files hold, in key order."""
+        """The live, merged rows that the files hold for the keys of these rows, in key order."""
         found = await self.locate(await self._compute(partial(self.distinct_keys, rows), rows.nbytes), self.files)
         fields = [field for field in self.fields if field in SYSTEM_FIELDS or field.name in self.engine.columns]
         versions = [batch for reader, positions in reversed(found) for batch in await reader.take(positions, fields)]
@@ -214,13 +227,9 @@ class BucketReader:
         """Uncommitted rows as the sorted runs that a flush would put on top of these files."""
         size = rows.nbytes
         existing = None
-        to_look_up = (
-            None
-            if self.engine.folds_retractions
-            else await self._compute(partial(self.engine.rows_needing_lookup, rows), size)
-        )
-        if to_look_up is not None:
-            existing = await self._existing(to_look_up)
+        if not self.engine.folds_retractions:
+            to_look_up = await self._compute(partial(self.engine.rows_needing_lookup, rows), size)
+            existing = None if to_look_up is None else await self._existing(to_look_up)
         return await self._compute(partial(self.engine.runs, rows, existing), size)
 
 
@@ -233,8 +242,8 @@ def surviving(
 
     def choose(rows: pa.RecordBatch) -> Indices:
         mask = np.ones(end - start, np.bool_) if predicate is None else flags(predicate.mask(rows)).copy()
-        if dead.count(reader.file.name):
-            mask[dead.between(reader.file.name, start, end) - start] = False
+        if dead.count(reader.name):
+            mask[dead.between(reader.name, start, end) - start] = False
         return mask.nonzero()[0]
 
     tested = predicate.columns if predicate else ()
@@ -242,11 +251,15 @@ def surviving(
 
 
 def live(merged: pa.RecordBatch) -> pa.RecordBatch:
+    """Merged rows without their tombstones."""
     return keep(merged, ~retractions(merged))
 
 
-def chain_runs(files: Iterable[FileReader]) -> list[list[FileReader]]:
-    """Files as few chains, each in key order and without overlap. Oldest first, roughly, which saves merges a sort."""
+def _chain_runs(files: Iterable[FileReader]) -> list[list[FileReader]]:
+    """Arrange files in as few chains as possible, each in key order and without overlap.
+
+    The chains come roughly oldest first, which mostly saves the merge a sort by sequence number.
+    """
     chains: list[list[FileReader]] = []
     ends: list[tuple[Key, int]] = []  # A heap of each chain's last key and its number.
     for reader in sorted(files, key=lambda reader: reader.key_range):
@@ -263,8 +276,8 @@ def chain_runs(files: Iterable[FileReader]) -> list[list[FileReader]]:
 
 def count_from_metadata(schema: TableSchema, bucket: Bucket) -> int | None:
     """The bucket's live rows. It is `None` if files must be merged, or a deletion vector's size was not recorded."""
-    is_base = _base_test(schema, bucket)
-    if not all(is_base(file) for file in bucket.files):
+    base_level = _lowest_base_level(schema, bucket)
+    if any(file.level < base_level for file in bucket.files):
         return None
     stored = sum(file.rows for file in bucket.files)
     if not schema.options.deletion_vectors:
@@ -275,13 +288,14 @@ def count_from_metadata(schema: TableSchema, bucket: Bucket) -> int | None:
     return stored - sum(bucket.dead_rows.values())
 
 
-def _base_test(schema: TableSchema, bucket: Bucket) -> Callable[[DataFile], bool]:
+def _lowest_base_level(schema: TableSchema, bucket: Bucket) -> float:
+    """The files of this level and above form the base. It is infinite if the bucket has no base."""
     if not schema.key_names:
-        return lambda file: True
+        return 0
     upper = bucket.runs[bucket.level_0_runs :]
     candidates = upper if schema.options.hides_level_0 else upper[-1:]
     # Old files do not count their retractions, but are then known to have none where level 0 is hidden.
     clean = (0, None) if schema.options.hides_level_0 else (0,)
     if not candidates or any(file.retractions not in clean for run in candidates for file in run):
-        return lambda file: False
-    return lambda file: file.level >= candidates[0][0].level
+        return math.inf
+    return candidates[0][0].level

@@ -22,7 +22,7 @@ _PART_BYTES_MAX = 200
 
 
 def full_name(name: str) -> str:
-    """`db.name`. Neither part can hold a character that means something in a path or a URL."""
+    """The name as `db.name`. Neither part can hold a character that means something in a path or a URL."""
     parts = name.split(".") if "." in name else ["default", name]
     if len(parts) != 2 or not all(map(_is_part, parts)):
         raise InvalidInputError(
@@ -37,16 +37,18 @@ def _is_part(text: str) -> bool:
 
 
 async def _remove_latecomers(storage: Storage) -> None:
-    """A snapshot or a schema that was on its way during a drop may have arrived after it. No new table must inherit it.
+    """Remove the snapshots and schemas that arrived after a drop had passed, so that no new table inherits them.
 
-    While any snapshot has its manifest lists, this is a table that has lost its first schema, and all of it is left.
+    If any snapshot still has its manifest lists, this is a table that has lost its first schema, and all of it is left.
     """
     snapshots = [snapshot_path(number) for number in await storage.numbers("snapshot")]
     schemas = [schema_path(number) for number in await storage.numbers("schema") if number]
     if not (snapshots or schemas) or await storage.exists(schema_path(0)):
         return
     for path in snapshots:
-        snapshot = Snapshot.decode(await storage.read(path))
+        data = await storage.read(path)
+        with storage.naming(path):
+            snapshot = Snapshot.decode(data)
         lists = [f"manifest/{name}" for name in (snapshot.base_list, snapshot.delta_list)]
         if all(await map_concurrently(storage.exists, lists)):
             return
@@ -54,6 +56,8 @@ async def _remove_latecomers(storage: Storage) -> None:
 
 
 class Catalog:
+    """The tables below one backend's root, each in `<database>.db/<name>`. It remembers nothing between calls."""
+
     def __init__(self, backend: Backend, runtime: Runtime, budget: Budget) -> None:
         self._backend = backend
         self._runtime = runtime
@@ -111,11 +115,12 @@ class Catalog:
     async def begin_drop(self, name: str) -> None:
         """The table is gone once this returns. Whoever next meets the marker removes what is left."""
         storage = self._storage(name)
-        if await storage.read_if_present(schema_path(0)) is None:
+        if not await storage.exists(schema_path(0)):
             raise NotFoundError(f"there is no table {name}")
         await storage.write(DROP_MARKER, b"")  # An empty file fits on a full disk, where a drop makes room.
 
     async def finish_drop(self, name: str) -> None:
+        """Remove the files of a table whose drop has begun, if it has. The marker goes last."""
         storage = self._storage(name)
         if await storage.exists(DROP_MARKER):
             await storage.delete(schema_path(0))
@@ -123,7 +128,9 @@ class Catalog:
             await storage.delete(DROP_MARKER)
 
     async def _load(self, name: str) -> VersionSet:
-        return await VersionSet.load(await TableFiles.open(name, self._storage(name), self._runtime, self._budget))
+        versions = VersionSet(await TableFiles.open(name, self._storage(name), self._runtime, self._budget))
+        await versions.refresh()
+        return versions
 
     def _storage(self, name: str) -> Storage:
         database, table = full_name(name).split(".")

@@ -1,4 +1,4 @@
-"""Verifying a table's latest snapshot against the format's rules, none of which a reader would notice being broken."""
+"""Verifying a table's latest snapshot against those rules of the format that a reader would not notice being broken."""
 
 import itertools
 from collections.abc import AsyncIterator, Iterator, Sequence
@@ -21,7 +21,7 @@ from rtd.format.words import integers
 from rtd.lake.bucket_reader import BucketReader
 from rtd.lake.damage import read_through
 from rtd.lake.dead_rows import DeadRows, forget_vectors
-from rtd.lake.file_reader import DamagedFileError, FileReader
+from rtd.lake.file_reader import DamagedFileError, FileReader, stored_fields
 from rtd.lake.file_writer import file_bytes_max
 from rtd.lake.files import TableFiles
 from rtd.lake.version import Bucket, Version
@@ -36,6 +36,7 @@ _PROBLEMS_MAX = 1000
 
 
 async def check_table(versions: VersionSet) -> list[str]:
+    """Read all of the table from storage, past the cache, and return a sentence for each problem."""
     table = versions.files
     version = versions.version
     is_hashed = version.hashes_keys(table.schema)
@@ -49,7 +50,6 @@ async def check_table(versions: VersionSet) -> list[str]:
                         problems.append(f"{folder}: {problem}")
             except (CorruptionError, UnsupportedError) as error:
                 problems.append(f"{folder}: {error}")
-                problems += [f"{folder}: {other}" async for other in _damage_beside(error, table, bucket, files)]
     return list(dict.fromkeys(problems))[:_PROBLEMS_MAX]
 
 
@@ -98,69 +98,58 @@ async def _check_bucket(table: TableFiles, bucket: BucketId, files: Bucket, is_h
     for file in reader.files:
         file.forget()  # What matters is the bytes in storage.
         try:
-            async for problem in _FileCheck(table, reader, bucket, file, is_hashed).run():
-                yield f"{file.file.name} {problem}"
+            async for problem in _FileCheck(file, is_hashed).run():
+                yield f"{file.name} {problem}"
         except (DamagedFileError, UnsupportedError) as error:
             yield str(error)
         else:
             readable.append(file)
     if has_vectors and reader.schema.key_names and reader.schema.options.hides_level_0:
-        async with aclosing(reader.key_ranges([file for file in readable if file.file.level])) as ranges:
+        async with aclosing(reader.key_ranges([file for file in readable if file.level])) as ranges:
             async for rows in ranges:
                 if len(await table.runtime.compute(partial(reader.distinct_keys, rows), bulk=True)) < rows.num_rows:
                     yield "a key has more than one live row above level 0"
 
 
-async def _damage_beside(
-    found: Exception, table: TableFiles, bucket: BucketId, files: Bucket
-) -> AsyncIterator[DamagedFileError]:
-    """A damaged file ends its bucket's check. Whoever is to restore or discard it must hear of the others too."""
-    if not isinstance(found, DamagedFileError):
-        return
-    for file in files.files:
-        try:
-            if file.name != found.file_name:
-                await read_through(table, bucket, file)
-        except DamagedFileError as error:
-            yield error
-
-
 def _check_levels(reader: BucketReader) -> Iterator[str]:
     options = reader.schema.options
-    upper = [file for file in reader.files if file.file.level] if reader.schema.key_names else []
-    for before, after in itertools.pairwise(sorted(upper, key=lambda file: (file.file.level, file.key_range))):
-        if before.file.level == after.file.level and before.key_range[1] >= after.key_range[0]:
-            yield f"{before.file.name} and {after.file.name} overlap in level {after.file.level}"
-    for file in (file.file for file in upper):
-        if file.retractions and (options.hides_level_0 or file.level >= options.top_level):
+    upper = [file for file in reader.files if file.level] if reader.schema.key_names else []
+    for before, after in itertools.pairwise(sorted(upper, key=lambda file: (file.level, file.key_range))):
+        if before.level == after.level and before.key_range[1] >= after.key_range[0]:
+            yield f"{before.name} and {after.name} overlap in level {after.level}"
+    for file in upper:
+        if file.file.retractions and (options.hides_level_0 or file.level >= options.top_level):
             yield f"{file.name} holds retractions at level {file.level}, where none may be"
 
 
 class _FileCheck:
-    def __init__(
-        self, table: TableFiles, reader: BucketReader, bucket: BucketId, file: FileReader, is_hashed: bool
-    ) -> None:
-        self._table = table
+    """Compares one data file with its manifest entry. One task runs it once, and it keeps counts across row groups."""
+
+    def __init__(self, reader: FileReader, is_hashed: bool) -> None:
+        self._reader = reader
         self._schema = reader.schema
-        self._bucket = bucket
-        self._reader = file
-        # A column that has changed type is left out: its statistics are not used, and its values may not convert.
-        written = table.schemas[file.file.schema_id].by_id
-        self._columns = [field for field in reader.schema.fields if written.get(field.id, field).type == field.type]
-        self._fields = [*SYSTEM_FIELDS, *self._columns] if reader.schema.key_names else self._columns
         self._is_hashed = is_hashed
+        # A column that has changed type is left out: its statistics are not used, and its values may not convert.
+        written = reader.written.by_id
+        self._fields = [
+            field for field in stored_fields(self._schema) if written.get(field.id, field).type == field.type
+        ]
+        self._columns = [field for field in self._fields if field not in SYSTEM_FIELDS]
         self._retractions = 0
         self._nulls = {field.name: 0 for field in self._columns}
         self._ends: list[Key] = []
+        """The first and the last key of each row group so far."""
 
     async def run(self) -> AsyncIterator[str]:
         reader = self._reader
-        file = self._reader.file
+        file = reader.file
         opened = await reader.open()
         for group in opened.footer.groups:
             rows = await reader.read(opened, group, self._fields, bulk=True)
-            for problem in await self._table.runtime.compute(partial(list[str], self._check_rows(rows)), bulk=True):
+            for problem in await reader.table.runtime.compute(partial(list[str], self._check_rows(rows)), bulk=True):
                 yield problem
+        if len(self._columns) < len(self._schema.fields):  # The columns that were left out may be damaged too.
+            await read_through(reader.table, reader.bucket, file)
         if file.retractions not in (self._retractions, None):
             yield f"has {self._retractions} retractions, and its manifest says {file.retractions}"
         if self._ends and (self._ends[0] < reader.key_range[0] or self._ends[-1] > reader.key_range[1]):
@@ -178,7 +167,7 @@ class _FileCheck:
             if not _encloses(self._reader.bounds(field.name), found):
                 yield f"has values in column {field.name!r} outside its statistics"
         for bucket, _ in route(rows, self._schema).buckets:
-            if bucket.partition != self._bucket.partition or (self._is_hashed and bucket != self._bucket):
+            if bucket.partition != self._reader.bucket.partition or (self._is_hashed and bucket != self._reader.bucket):
                 yield f"has rows that belong in {bucket_folder(self._schema, bucket)}"
         if self._schema.key_names:
             yield from self._check_keys([rows.column(name) for name in self._schema.key_names])

@@ -4,22 +4,21 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from rtd.format.buckets import BucketId
-from rtd.format.data_files import SYSTEM_FIELDS
 from rtd.format.deletion_vectors import DELETION_VECTORS
 from rtd.format.manifests import DataFile, ManifestEntry
 from rtd.lake.bucket_reader import BucketReader
 from rtd.lake.dead_rows import DeadRows, forget_vectors
-from rtd.lake.file_reader import DamagedFileError, FileReader
+from rtd.lake.file_reader import DamagedFileError, FileReader, stored_fields
 from rtd.lake.files import TableFiles
+from rtd.lake.point_reads import all_keys
 from rtd.lake.version import Bucket, Edit, Version
-from rtd.rows.merging import merge_engine
 from rtd.tasks import map_concurrently
 
 
 async def read_through(table: TableFiles, bucket: BucketId, file: DataFile) -> None:
     """Decode all of a data file from storage, past the cache. Raises `DamagedFileError` at the first fault."""
-    schema = table.schemas[file.schema_id]
-    fields = (*SYSTEM_FIELDS, *schema.fields) if schema.key_names else schema.fields
+    schema = table.schema_of(file)
+    fields = stored_fields(schema)
     reader = FileReader(table, schema, bucket, file)
     reader.forget()
     opened = await reader.open()
@@ -68,7 +67,7 @@ async def discarding(
 
     Lost deletion vectors are worked out again from the keys. Replaced rows stay dead, but deleted ones may come back.
 
-    Lift after committing it, since level 0 may be waiting.
+    The caller should lift after it has committed the edit, since the damage may have kept level 0 waiting.
     """
     edit = Edit("OVERWRITE")
     found = await map_concurrently(lambda at: _discard_in(table, at, base.bucket(at), suspects[at], edit), suspects)
@@ -92,9 +91,8 @@ async def _discard_in(
         dead = await DeadRows.load(table, bucket, files)
     except DamagedFileError:
         names += [index.name for index in files.indexes if index.type == DELETION_VECTORS]
-        others = tuple(index for index in files.indexes if index.type != DELETION_VECTORS)
-        edit.indexes[bucket] = others
-        dead = await _replaced_rows(table, bucket, replace(files, files=tuple(sound), indexes=others))
+        edit.indexes[bucket] = files.other_indexes
+        dead = await _replaced_rows(table, bucket, replace(files, files=tuple(sound), indexes=files.other_indexes))
     indexes = await dead.save(names) if names else None
     if indexes is not None:
         edit.indexes[bucket] = indexes
@@ -103,10 +101,8 @@ async def _discard_in(
 
 async def _replaced_rows(table: TableFiles, bucket: BucketId, files: Bucket) -> DeadRows:
     """The rows above level 0 whose key is also in a newer level."""
-    dead = await DeadRows.load(table, bucket, files)
-    reader = BucketReader(table, merge_engine(table.schema), bucket, files, dead, bulk=True)
+    reader = await BucketReader.for_upkeep(table, bucket, files)
     for newer in reader.base:
-        if older := [file for file in reader.base if file.file.level > newer.file.level]:
-            for holder, positions in await reader.locate(await newer.keys(), older):
-                dead.add(holder.file.name, positions)
-    return dead
+        if older := [file for file in reader.base if file.level > newer.level]:
+            await reader.mark_dead(await all_keys(newer), older)
+    return reader.dead

@@ -31,7 +31,11 @@ _VECTORS: Kind[_Vectors] = Kind("deletion vectors", lambda vectors: vectors.nbyt
 
 
 class DeadRows:
-    """Starts as a bucket's deletion vectors. It belongs to one scan, lookup or compaction, which may add to it."""
+    """The positions of dead rows, by the name of their data file. It starts as a bucket's deletion vectors.
+
+    It belongs to one scan, lookup or compaction, which may add to it. The bitmaps are shared with the cache, so `add`
+    replaces one and never changes it.
+    """
 
     def __init__(self, table: TableFiles, bucket: BucketId, files: Bucket, vectors: dict[str, BitMap]) -> None:
         self._table = table
@@ -51,7 +55,7 @@ class DeadRows:
 
     @classmethod
     def cached(cls, table: TableFiles, bucket: BucketId, files: Bucket) -> Self | None:
-        """As `load`, if that needs no I/O."""
+        """What `load` would give, or `None` if that needs I/O."""
         vectors: dict[str, BitMap] = {}
         for index in _vector_files(table, files):
             cached = table.cache.get(_VECTORS, index.name)
@@ -70,14 +74,15 @@ class DeadRows:
         return position in self._vectors.get(file, _NONE)
 
     def between(self, file: str, start: int, end: int) -> Indices:
+        """The dead positions from `start` up to `end`."""
         return _to_positions(self._vectors.get(file, _NONE) & BitMap(range(start, end)))
 
     def alive(self, file: str, positions: Indices) -> Indices:
+        """Those of these rising positions that are not dead."""
         dead = self._vectors.get(file)
         return _to_positions(_to_bitmap(positions) - dead) if dead and len(positions) else positions
 
     def add(self, file: str, positions: Indices) -> None:
-        # A copy, since the cache has the old one.
         self._vectors[file] = self._vectors.get(file, _NONE) | _to_bitmap(positions)
         self._changed = True
 
@@ -93,15 +98,14 @@ class DeadRows:
         if not self._changed and len(vectors) == len(self._vectors):
             return None
         table = self._table
-        others = tuple(index for index in self._files.indexes if index.type != DELETION_VECTORS)
         forget_vectors(table, self._files)
         if not vectors:
-            return others
+            return self._files.other_indexes
         encode = partial(encode_vectors, self._bucket, table.new_name("index"), vectors, table.schema.options.bitmap64)
         data, index = await table.runtime.compute(encode, sum(map(len, vectors.values())) // 8, bulk=True)
         await table.storage.write(table.index_path(self._bucket, index.name), data)
         table.cache.put(_VECTORS, index.name, _sized(vectors, index))
-        return (*others, index)
+        return (*self._files.other_indexes, index)
 
 
 def forget_vectors(table: TableFiles, files: Bucket) -> None:

@@ -1,6 +1,7 @@
-"""Removing old snapshots, and the files that nothing names.
+"""Removing old snapshots (`expire`), and the files that nothing names (`old_files` and `remove_orphans`).
 
-Both stop, before deleting anything, at a file that they cannot read and that might have spared another.
+Both work out sets of paths: what the snapshots that go have named, less what any snapshot or tag that stays still
+needs. Both stop, before deleting anything, at a file that they cannot read and that might have spared another.
 """
 
 import json
@@ -8,7 +9,10 @@ import logging
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from functools import partial
 
-from rtd.errors import CorruptionError, UnsupportedError
+import msgspec
+
+from rtd.errors import UnsupportedError
+from rtd.format.json_files import decode_json
 from rtd.format.manifests import ManifestEntry
 from rtd.format.snapshot import Snapshot
 from rtd.lake.commit import CLOCK_SKEW_MS_MAX
@@ -23,6 +27,12 @@ log = logging.getLogger(__name__)
 CONSUMER_PATH = "consumer/consumer-rtd"
 ORPHAN_AGE_S = 86400
 SNAPSHOTS_PER_PASS = 100
+
+
+class _Consumer(msgspec.Struct, rename="camel"):
+    """A reader's place among the snapshots. No engine expires a snapshot that a consumer has yet to read."""
+
+    next_snapshot: int
 
 
 async def hold_snapshots_from(table: TableFiles, snapshot_id: int) -> None:
@@ -71,7 +81,10 @@ async def expire(versions: VersionSet) -> int:
 
 
 async def _offsets_in_use_from(versions: VersionSet, first: Snapshot) -> str | None:
-    """Another engine's snapshot names no file of offsets, but our next one may name the same as our last."""
+    """The oldest file of offsets that this snapshot or a later one names.
+
+    Another engine's snapshot names none, but rtd's next one may name the same file as its last one did.
+    """
     snapshot: Snapshot | None = first
     while snapshot and not has_our_properties(snapshot) and versions.version.properties:
         snapshot = await versions.files.metadata.snapshot(snapshot.id + 1)
@@ -79,7 +92,10 @@ async def _offsets_in_use_from(versions: VersionSet, first: Snapshot) -> str | N
 
 
 async def _gather(paths_of: Callable[[Snapshot], Awaitable[set[str]]], snapshots: Sequence[Snapshot]) -> set[str]:
-    """A stray, or a snapshot that another engine began to expire, lacks files. That only leaves fewer to delete."""
+    """The paths of all these snapshots together.
+
+    A stray snapshot lacks files, and so does one that another engine began to expire. That only leaves fewer to delete.
+    """
 
     async def gather(snapshot: Snapshot) -> set[str]:
         try:
@@ -128,14 +144,10 @@ async def _last_of_ours(versions: VersionSet, default: int) -> int:
 
 
 async def _consumer_positions(table: TableFiles) -> list[int]:
-    def position(data: bytes) -> int:
-        try:
-            return int(json.loads(data)["nextSnapshot"])
-        except (ValueError, KeyError, TypeError) as error:
-            raise CorruptionError(f"not a consumer file: {error!r}") from error
-
+    decode = partial(decode_json, shape=_Consumer, what="a consumer file")
     paths = [path for path in await _files(table, "consumer") if path != CONSUMER_PATH]
-    return await map_concurrently(lambda path: table.metadata.read(path, position), paths)
+    consumers = await map_concurrently(lambda path: table.metadata.read(path, decode), paths)
+    return [consumer.next_snapshot for consumer in consumers]
 
 
 async def _files(table: TableFiles, folder: str) -> list[str]:
@@ -144,6 +156,7 @@ async def _files(table: TableFiles, folder: str) -> list[str]:
 
 
 async def _tagged(table: TableFiles) -> set[str]:
+    """Every file that some tag needs."""
     paths: set[str] = set()
     for path in await _files(table, "tag"):
         paths |= await _needed_by(table, await table.metadata.read(path, Snapshot.decode), changelog=False)
@@ -165,6 +178,7 @@ async def _named_by(table: TableFiles, snapshot: Snapshot, changelog: bool = Tru
 
 
 async def _needed_by(table: TableFiles, snapshot: Snapshot, changelog: bool = True) -> set[str]:
+    """Every file that a snapshot needs, its live data files included."""
     buckets = (await table.metadata.files(snapshot)).buckets
     live = (ManifestEntry(True, bucket, 0, file) for bucket, files in buckets.items() for file in files.files)
     return await _named_by(table, snapshot, changelog) | _data_paths(table, live)
@@ -173,7 +187,8 @@ async def _needed_by(table: TableFiles, snapshot: Snapshot, changelog: bool = Tr
 async def _removed_by(table: TableFiles, snapshot: Snapshot) -> set[str]:
     """The data files whose last reader is the snapshot before this one. A file that only changed level is not one."""
     entries = await _delta(table, snapshot)
-    return _data_paths(table, (e for e in entries if not e.adds)) - _data_paths(table, (e for e in entries if e.adds))
+    added = _data_paths(table, (entry for entry in entries if entry.adds))
+    return _data_paths(table, (entry for entry in entries if not entry.adds)) - added
 
 
 async def _delta(table: TableFiles, snapshot: Snapshot) -> list[ManifestEntry]:
@@ -222,6 +237,7 @@ async def remove_orphans(versions: VersionSet, suspects: Iterable[str]) -> int:
 
 
 def _is_collectable(path: str) -> bool:
+    """Whether the path is of a kind that writers leave behind. A file that rtd does not recognize is never removed."""
     *folders, name = path.split("/")
     if name.startswith(".") and name.endswith(".tmp"):
         return True

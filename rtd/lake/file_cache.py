@@ -62,8 +62,8 @@ class FileCache:
         """The cached value, or else that of one `load`, which all concurrent callers share.
 
         `size` bytes are reserved while it runs. They come from a share that only loads use, and `load` must itself wait
-        for no memory, so callers may hold any other reservation. Unless it `waits`, they are only counted, which is for
-        what a commit needs, since that must not be refused. If a load fails or is cancelled, a waiter takes over.
+        for no memory, so callers may hold any other reservation. A commit must never be refused memory, so it passes
+        `waits=False`, and the bytes are then only counted. If a load fails or is cancelled, a waiter takes over.
         """
         key = (self._identity, kind, file, part)
         value: T | None = self._cache.get(key)
@@ -78,7 +78,8 @@ class FileCache:
         reply: Reply[T | None] = Reply()
         self._cache.loading[key] = reply
         try:
-            with await self._loads.reserve(size, self._is_stuck) if waits else self._loads.take(size, self._is_stuck):
+            room = await self._loads.reserve(size, self._is_stuck) if waits else self._loads.take(size, self._is_stuck)
+            with room:
                 value = await load()
             self.put(kind, file, value, part, spare=spare)
             return value

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -15,7 +15,7 @@ from rtd.format.bounds import Bounds
 from rtd.format.buckets import BucketId
 from rtd.format.data_files import SYSTEM_FIELDS
 from rtd.format.manifests import DataFile
-from rtd.format.parquet import Footer, Pieces, Range, footer_size
+from rtd.format.parquet import Footer, Range, footer_size
 from rtd.format.schema import TableSchema
 from rtd.format.types import FLOATS, Field, stored_type
 from rtd.format.words import Words, as_arrow
@@ -24,7 +24,7 @@ from rtd.lake.files import TableFiles
 from rtd.lake.storage import MissingFileError
 from rtd.rows.batches import counted
 from rtd.rows.evolution import evolve
-from rtd.rows.keys import HashIndex, Key, KeyHashes, KeyIndex, SortedKeys, index_keys
+from rtd.rows.keys import Key, KeyHashes, KeyIndex
 from rtd.rows.order import Indices
 from rtd.tasks import map_concurrently
 from rtd.units import KIB
@@ -50,13 +50,15 @@ class LostFileError(DamagedFileError, MissingFileError):
 
 @dataclass(frozen=True)
 class OpenFile:
+    """What a reader holds of a file before it reads any rows."""
+
     footer: Footer
     content: bytes | None
     """A small file is fetched whole, in one request."""
 
     @classmethod
     def of(cls, data: bytes | memoryview, size: int, *, is_trusted: bool = False) -> "OpenFile":
-        """From the file's last bytes, which include all of its footer."""
+        """`data` is the end of a file of `size` bytes. It holds all of the footer, and all of a small file."""
         tail = bytes(data[-footer_size(bytes(data[-8:])) :])
         return cls(Footer(tail, size, is_trusted=is_trusted), bytes(data) if size <= _WHOLE_FILE_BYTES else None)
 
@@ -79,11 +81,15 @@ class Selection(NamedTuple):
 
 
 class CachedRows(NamedTuple):
+    """A whole row group, decoded for lookups."""
+
     rows: pa.RecordBatch
     row_bytes_max: int
 
 
 class KeptRows(NamedTuple):
+    """The rows of a file that lookups have asked for, in order of position."""
+
     positions: Indices
     rows: pa.RecordBatch
 
@@ -92,7 +98,7 @@ def _batch_bytes(rows: pa.RecordBatch) -> int:
     return int(rows.get_total_buffer_size() + _COLUMN_OVERHEAD * rows.num_columns)
 
 
-# All that the cache may hold of a data file. `forget` shows by which parts each kind is kept.
+# These are all that the cache may hold of a data file. `forget` shows by which parts each kind is kept.
 FOOTER: Kind[OpenFile] = Kind("footer", lambda opened: opened.nbytes)
 INDEX: Kind[KeyIndex] = Kind("index of all keys", lambda index: index.nbytes)
 HASHES: Kind[KeyHashes] = Kind("hashes of all keys", lambda hashes: hashes.nbytes)
@@ -102,56 +108,74 @@ GROUP_ROWS: Kind[CachedRows] = Kind("row group for lookups", lambda cached: _bat
 KEPT_ROWS: Kind[KeptRows] = Kind("rows looked up", lambda kept: kept.positions.nbytes + _batch_bytes(kept.rows))
 _GROUP_COLUMNS: Kind[pa.RecordBatch] = Kind("columns of a row group for scans", _batch_bytes)
 _WAS_SCANNED: Kind[bool] = Kind("mark of a scan", lambda _: 0)
+_WHOLE_FILE_KINDS: tuple[Kind[Any], ...] = (FOOTER, INDEX, HASHES, FINGERPRINTS, _WAS_SCANNED)
 
 
 class FileReader:
-    """One data file, in the terms of one schema. It changes nothing but the cache, so tasks may share it.
+    """One data file, in the terms of `schema`. It changes nothing but the cache, so tasks may share it.
 
-    Every row is decoded by `read`. Data files never change, so what it gives may be cached under the file's name.
+    `written` is the schema that the file was written under. Every row is decoded by `read`: `scan` puts the cache in
+    front of it, and `take` calls it for each row group that holds some given positions. Data files never change, so
+    what it gives may be cached under the file's name.
     """
 
     def __init__(self, table: TableFiles, schema: TableSchema, bucket: BucketId, file: DataFile) -> None:
         self.file = file
+        self.name = file.name
+        self.level = file.level
         self.table = table
         self.schema = schema
-        self._bucket = bucket
-        self._written = table.schemas[file.schema_id]
+        self.bucket = bucket
+        self.written = table.schema_of(file)
         self._cache = table.cache
         self._group_key_ranges: list[tuple[Key, Key]] | None = None
 
     @cached_property
     def path(self) -> str:
-        if self.file.external_path or not self.file.name.endswith(".parquet"):
-            raise UnsupportedError(f"{self.file.name} is not a Parquet file inside the folder of {self.table.name}")
-        return self.table.data_path(self._bucket, self.file.name)
+        if self.file.external_path or not self.name.endswith(".parquet"):
+            raise UnsupportedError(f"{self.name} is not a Parquet file inside the folder of {self.table.name}")
+        return self.table.data_path(self.bucket, self.name)
 
     @cached_property
     def key_range(self) -> tuple[Key, Key]:
+        """The file's lowest and highest key, as its manifest gives them."""
         types = [field.type for field in self.schema.key_fields]
-        return decode_row(self.file.min_key, types), decode_row(self.file.max_key, types)
+        try:
+            return decode_row(self.file.min_key, types), decode_row(self.file.max_key, types)
+        except CorruptionError as error:
+            raise self._bad_entry(error) from error
 
     def may_match(self, predicate: Predicate | None) -> bool:
+        """Whether the manifest's statistics allow that some row passes the predicate."""
         return predicate is None or predicate.may_match({name: self.bounds(name) for name in predicate.columns})
 
     def bounds(self, name: str) -> Bounds:
+        """What the manifest says about a column. A column that was added later is all null in this file."""
         file = self.file
         field = self.schema.by_name[name]
-        old = self._written.by_id.get(field.id)
+        old = self.written.by_id.get(field.id)
         if old is None:
             return Bounds(None, None, file.rows, file.rows)
-        covered = list(self._written.by_name) if file.value_stats_columns is None else file.value_stats_columns
-        if old.type == field.type and old.name in self._written.key_names:
-            return file.key_stats.bounds(self._written.key_names.index(old.name), old.type, file.rows)
-        if old.type == field.type and old.name in covered:
-            return file.value_stats.bounds(covered.index(old.name), old.type, file.rows)
-        return Bounds(None, None, None, file.rows)
+        if old.name in self.written.key_names:
+            stats = file.key_stats
+            covered = self.written.key_names
+        else:
+            stats = file.value_stats
+            covered = tuple(self.written.by_name) if file.value_stats_columns is None else file.value_stats_columns
+        if old.type != field.type or old.name not in covered:
+            return Bounds(None, None, None, file.rows)
+        try:
+            return stats.bounds(covered.index(old.name), old.type, file.rows)
+        except CorruptionError as error:
+            raise self._bad_entry(error) from error
 
     def group_may_match(self, footer: Footer, group: int, predicate: Predicate | None) -> bool:
+        """As `may_match`, for one row group and by the footer's statistics."""
         if predicate is None or len(footer.groups) == 1:
             return True
         bounds = {}
         for field in map(self.schema.field, predicate.columns):
-            old = self._written.by_id.get(field.id)
+            old = self.written.by_id.get(field.id)
             may_hide_nan = field.type.root in FLOATS and self.bounds(field.name).high is None
             if old and old.type == field.type and not may_hide_nan:
                 bounds[field.name] = footer.bounds(group, old.name, old.type)
@@ -169,7 +193,7 @@ class FileReader:
         return self._group_key_ranges
 
     def _group_key_range(self, footer: Footer, group: int) -> tuple[Key, Key]:
-        fields = [self._written.by_id[field.id] for field in self.schema.key_fields]
+        fields = [self.written.by_id[field.id] for field in self.schema.key_fields]
         if len(footer.groups) == 1 or any(field.type.root in FLOATS for field in fields):
             return self.key_range
         bounds = [footer.bounds(group, field.name, field.type) for field in fields]
@@ -179,7 +203,7 @@ class FileReader:
 
     async def open(self) -> OpenFile:
         size = min(self.file.size, _WHOLE_FILE_BYTES)
-        return await self._cache.get_or_load(FOOTER, self.file.name, self._read_footer, size=size, waits=False)
+        return await self._cache.get_or_load(FOOTER, self.name, self._read_footer, size=size, waits=False)
 
     async def _read_footer(self) -> OpenFile:
         size = self.file.size
@@ -188,8 +212,7 @@ class FileReader:
             if len(data) < (needed := footer_size(data)) <= size:
                 data = await self._fetch((size - needed, size))
             opened = OpenFile.of(data, size)
-            fields = (*(SYSTEM_FIELDS if self._written.key_names else ()), *self._written.fields)
-            if missing := {field.name for field in fields}.difference(opened.footer.schema.names):
+            if missing := {field.name for field in stored_fields(self.written)}.difference(opened.footer.schema.names):
                 raise CorruptionError(f"it lacks the column {min(missing)!r}")
             if opened.footer.starts[-1] != self.file.rows:
                 raise CorruptionError(f"it has {opened.footer.starts[-1]} rows, and its manifest says {self.file.rows}")
@@ -199,19 +222,10 @@ class FileReader:
             raise self._damaged(error) from error
         return opened
 
-    def remember(self, opened: OpenFile | None = None, index: KeyIndex | None = None) -> None:
-        """Keep what a writer has at hand, which saves reading it back."""
-        if opened:
-            self._cache.put(FOOTER, self.file.name, opened)
-        if isinstance(index, HashIndex):
-            self._cache.put(HASHES, self.file.name, index.hashes())
-        if index:
-            self._cache.put(INDEX, self.file.name, index, spare=not self.has_integer_key)
-
     def forget(self) -> None:
         """Give up the cache of a file that is no longer live."""
         cache = self._cache
-        name = self.file.name
+        name = self.name
         opened = cache.get(FOOTER, name)
         for group in opened.footer.groups if opened else ():
             cache.discard(GROUP_INDEX, name, group)
@@ -220,11 +234,8 @@ class FileReader:
                 cache.discard(GROUP_ROWS, name, (self.schema.id, with_system, group))
         for with_system in (False, True):
             cache.discard(KEPT_ROWS, name, (self.schema.id, with_system))
-        cache.discard(FOOTER, name)
-        cache.discard(INDEX, name)
-        cache.discard(HASHES, name)
-        cache.discard(FINGERPRINTS, name)
-        cache.discard(_WAS_SCANNED, name)
+        for kind in _WHOLE_FILE_KINDS:
+            cache.discard(kind, name)
 
     def decoded_size(self, footer: Footer, group: int, fields: Sequence[Field]) -> int:
         return footer.decoded_size(group, self._names(fields))
@@ -243,8 +254,9 @@ class FileReader:
         footer = opened.footer
         names = self._names(_needed(fields, selection))
         total = footer.rows(group, count)
-        pieces: Pieces = {0: opened.content} if opened.content else {}
-        if not pieces:
+        if opened.content:
+            pieces = {0: opened.content}
+        else:
             ranges = footer.ranges(group, names, _GAP_BYTES, count)
             pieces = dict(zip((start for start, _ in ranges), await map_concurrently(self._fetch, ranges), strict=True))
 
@@ -260,9 +272,9 @@ class FileReader:
             raise self._damaged(error) from error
 
     def note_scan(self) -> bool:
-        """Whether the file has been scanned before."""
-        before = self._cache.get(_WAS_SCANNED, self.file.name)
-        self._cache.put(_WAS_SCANNED, self.file.name, True, spare=True)
+        """Note that the file is being scanned, and return whether it has been before."""
+        before = self._cache.get(_WAS_SCANNED, self.name)
+        self._cache.put(_WAS_SCANNED, self.name, True, spare=True)
         return bool(before)
 
     async def scan(
@@ -270,7 +282,7 @@ class FileReader:
     ) -> pa.RecordBatch:
         """As `read`, but from the cache if that has the columns. With `keeps`, they stay there while there is room."""
         part = (self.schema.id, group)
-        held = self._cache.get(_GROUP_COLUMNS, self.file.name, part)
+        held = self._cache.get(_GROUP_COLUMNS, self.name, part)
         columns = {} if held is None else dict(zip(held.schema.names, held.columns, strict=True))
         needed = _needed(fields, selection)
         if missing := [field for field in needed if field.name not in columns]:
@@ -278,7 +290,7 @@ class FileReader:
                 return await self.read(opened, group, fields, selection)
             more = await self.read(opened, group, missing)
             columns |= zip(more.schema.names, more.columns, strict=True)
-            self._cache.put(_GROUP_COLUMNS, self.file.name, pa.record_batch(columns), part, spare=True)
+            self._cache.put(_GROUP_COLUMNS, self.name, pa.record_batch(columns), part, spare=True)
 
         def take(wanted: Sequence[Field], rows: pa.Array | None) -> list[pa.Array]:
             return [columns[field.name] if rows is None else columns[field.name].take(rows) for field in wanted]
@@ -292,49 +304,34 @@ class FileReader:
         opened = await self.open()
         return [await self.read(opened, group, fields, Selection.at(at)) for group, at in by_group(opened, positions)]
 
-    async def key_index(self, *, bulk: bool) -> KeyIndex:
-        """An index of all the file's keys."""
-        if cached := self._cache.get(INDEX, self.file.name):
-            return cached
-        opened = await self.open()
-        groups = opened.footer.groups
-        fields = self.schema.key_fields
-        size = sum(self.decoded_size(opened.footer, group, fields) for group in groups)
-
-        async def load() -> KeyIndex:
-            batches = await map_concurrently(lambda group: self.read(opened, group, fields, bulk=bulk), groups, 4)
-            columns = pa.Table.from_batches(batches).columns
-            index = await self.table.runtime.compute(lambda: index_keys(SortedKeys(columns)), size, bulk=bulk)
-            if isinstance(index, HashIndex):
-                self._cache.put(HASHES, self.file.name, index.hashes())
-            return index
-
-        # Keys other than integers are large. Their hashes stay, but they only while nothing else needs the room.
-        spare = not self.has_integer_key
-        return await self._cache.get_or_load(INDEX, self.file.name, load, size=3 * size, spare=spare, waits=not bulk)
-
-    async def keys(self) -> SortedKeys:
-        """All of them, for a compaction."""
-        return (await self.key_index(bulk=True)).keys()
-
     @cached_property
     def _written_fields(self) -> dict[int, Field]:
-        return {**self._written.by_id, **{field.id: field for field in SYSTEM_FIELDS}}
+        return {**self.written.by_id, **{field.id: field for field in SYSTEM_FIELDS}}
 
     def _names(self, fields: Collection[Field]) -> list[str]:
+        """What the file calls those of the fields that it has."""
         return [self._written_fields[field.id].name for field in fields if field.id in self._written_fields]
 
     async def _fetch(self, span: Range) -> bytes:
         try:
             data = await self.table.storage.read(self.path, *span)
         except MissingFileError as error:
-            raise LostFileError(str(error), self._bucket, self.file.name) from error
+            raise LostFileError(str(error), self.bucket, self.name) from error
         if len(data) != span[1] - span[0]:
             raise self._damaged(f"it is shorter than the {self.file.size} bytes that its manifest records")
         return data
 
+    def _bad_entry(self, cause: CorruptionError) -> CorruptionError:
+        """The data file itself may be sound, so this is no `DamagedFileError`, which would let a repair discard it."""
+        return CorruptionError(f"{self.table.storage.url}/{self.path}: its entry in the manifest is damaged: {cause}")
+
     def _damaged(self, cause: object) -> DamagedFileError:
-        return DamagedFileError(f"{self.table.storage.url}/{self.path}: {cause}", self._bucket, self.file.name)
+        return DamagedFileError(f"{self.table.storage.url}/{self.path}: {cause}", self.bucket, self.name)
+
+
+def stored_fields(schema: TableSchema) -> Sequence[Field]:
+    """The columns that every data file of this schema must have."""
+    return (*SYSTEM_FIELDS, *schema.fields) if schema.key_names else schema.fields
 
 
 def by_group(opened: OpenFile, positions: Indices) -> list[tuple[int, Indices]]:

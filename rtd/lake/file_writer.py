@@ -11,8 +11,9 @@ from rtd.format.buckets import BucketId
 from rtd.format.data_files import ROW_GROUP_BYTES, encode_data_file
 from rtd.format.manifests import DataFile
 from rtd.format.schema import TableSchema
-from rtd.lake.file_reader import FileReader, OpenFile
+from rtd.lake.file_reader import FOOTER, FileReader, OpenFile
 from rtd.lake.files import TableFiles
+from rtd.lake.point_reads import remember_index
 from rtd.rows.keys import KeyIndex, SortedKeys, index_keys
 from rtd.tasks import map_concurrently
 
@@ -23,11 +24,12 @@ _COLUMN_COST_BYTES = 2048  # However few its rows, a column takes as long to enc
 
 
 def file_bytes_max(table: TableFiles) -> int:
-    """The most rows that go in one file, by their size in memory. A file is encoded whole, within the budget."""
+    """How many bytes of rows in memory go into one file. A file is encoded whole, so this must fit the budget."""
     return min(table.schema.options.target_file_bytes, table.budget.upkeep.limit // 4)
 
 
 def is_full(table: TableFiles, file: DataFile) -> bool:
+    """Whether a file is so large that joining it to others would gain nothing."""
     return file.name.endswith(_FULL_SUFFIX) or file.size >= file_bytes_max(table) // 4
 
 
@@ -110,7 +112,7 @@ class FileWriter:
         return [await self._store(encoded)] if encoded else []
 
     async def finish(self) -> list[DataFile]:
-        """The files, in order. They are durable."""
+        """Write the rest, and return all of the files in order. They are durable, but no snapshot names them yet."""
         await self._flush()
         return self._files
 
@@ -132,7 +134,7 @@ class FileWriter:
         return max(size, _COLUMN_COST_BYTES * len(self._schema.fields))
 
     def _encode(self, batches: list[pa.RecordBatch], name: str, first_sequence: int) -> _Encoded:
-        """Runs in any thread. It empties `batches`, so that the rows are free before the file is stored."""
+        """This may run in any thread. It empties `batches`, so that the rows are free before the file is stored."""
         schema = self._schema
         rows = pa.Table.from_batches(batches)
         batches.clear()
@@ -157,5 +159,9 @@ class FileWriter:
     async def _store(self, encoded: _Encoded) -> DataFile:
         reader = FileReader(self._table, self._schema, self._bucket, encoded.file)
         await self._table.storage.write(reader.path, encoded.data)
-        reader.remember(encoded.opened, encoded.key_index)
+        # Caching what is at hand saves reading it back.
+        if encoded.opened:
+            self._table.cache.put(FOOTER, reader.name, encoded.opened)
+        if encoded.key_index:
+            remember_index(reader, encoded.key_index)
         return encoded.file

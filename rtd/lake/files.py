@@ -1,18 +1,20 @@
 """Where one table's files lie, and the means to read and write them."""
 
 import hashlib
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
 
 from rtd.backoff import RetryPolicy
 from rtd.budget import Budget
-from rtd.errors import NotFoundError
+from rtd.errors import CorruptionError, NotFoundError
 from rtd.format.buckets import BucketId
+from rtd.format.manifests import DataFile
 from rtd.format.partitions import bucket_folder
 from rtd.format.schema import TableSchema
 from rtd.lake.file_cache import FileCache
-from rtd.lake.metadata import Metadata, schema_path
+from rtd.lake.metadata import Metadata, decode_schema, schema_path
 from rtd.lake.storage import Storage
 from rtd.runtime import Runtime
 from rtd.tasks import map_concurrently
@@ -27,7 +29,8 @@ class TableFiles:
     runtime: Runtime
     budget: Budget
     first_schema: bytes
-    schemas: dict[int, TableSchema] = field(default_factory=dict)
+    """The bytes of `schema/schema-0`, by which the table is recognized."""
+    schemas: dict[int, TableSchema]
     """The schema files that have been read, by id. They never change, so this only grows."""
 
     @classmethod
@@ -35,12 +38,12 @@ class TableFiles:
         first_schema = await storage.read_if_present(schema_path(0))
         if first_schema is None:
             raise NotFoundError(f"there is no table {name}")
-        schema = TableSchema.decode(first_schema)
-        return cls(name, storage, runtime, budget, first_schema, {schema.id: schema})
+        with storage.naming(schema_path(0)):
+            return cls(name, storage, runtime, budget, first_schema, {0: decode_schema(0, first_schema)})
 
     @cached_property
     def identity(self) -> str:
-        """Tells this table from an earlier or later one of the same name. Our own have a UUID in their first schema."""
+        """This tells the table from an earlier or later one of its name, as rtd puts a UUID in each first schema."""
         return hashlib.sha256(self.first_schema).hexdigest()[:32]
 
     @cached_property
@@ -56,11 +59,19 @@ class TableFiles:
         """The newest schema that has been read. Its options say where files lie and how they are written."""
         return self.schemas[max(self.schemas)]
 
+    def schema_of(self, file: DataFile) -> TableSchema:
+        """The schema that a data file was written under."""
+        if file.schema_id not in self.schemas:
+            raise CorruptionError(
+                f"{self.storage.url}/{schema_path(file.schema_id)} is missing, and {file.name} needs it"
+            )
+        return self.schemas[file.schema_id]
+
     def retrying(self, policy: RetryPolicy) -> Self:
         """The same files, with another policy for storage's faults."""
         return self if policy is self.storage.retry else replace(self, storage=self.storage.retrying(policy))
 
-    async def load_schemas(self, ids: list[int]) -> None:
+    async def load_schemas(self, ids: Iterable[int]) -> None:
         unknown = [number for number in ids if number not in self.schemas]
         for schema in await map_concurrently(self.metadata.schema, unknown):
             self.schemas.setdefault(schema.id, schema)

@@ -8,14 +8,14 @@ from rtd.rows.keys import Key, SortedKeys
 from rtd.tasks import map_concurrently
 
 Part = Callable[[], Awaitable[pa.RecordBatch]]
-"""Reads some rows of a run, in key order and with each key once. It gives the same rows every time."""
+"""A part reads some rows of a run, in key order and with each key once. It gives the same rows every time."""
 
 Place = tuple[tuple[int, int], ...]
-"""For each run, the number of a part and how many of its rows lie behind."""
+"""A place gives, for each run, the number of a part and how many of its rows have been taken."""
 
 
 class KeyRanges:
-    """Holds one part of each run. One task at a time may call `read`, with `start` or any place that it has returned.
+    """A walk that holds one part of each run. One task at a time may call `read`, at `start` or a place that it gave.
 
     The same place always gives the same rows, so the parts may be dropped between two calls.
     """
@@ -35,7 +35,8 @@ class KeyRanges:
         if not cursors:
             return [], None
         bound = _bound(cursors, self._step)
-        parts = [part for cursor in cursors if (part := cursor.take_through(bound)).num_rows]
+        taken_rows = [cursor.take_through(bound) for cursor in cursors]
+        parts = [rows for rows in taken_rows if rows.num_rows]
         if all(cursor.is_spent for cursor in cursors):
             return parts, None
         return parts, tuple((cursor.part, cursor.taken) for cursor in self._cursors)
@@ -46,6 +47,8 @@ class KeyRanges:
 
 
 class _Cursor:
+    """A place in one run, and the rows of that part while they are held."""
+
     def __init__(self, parts: Sequence[Part], key_names: Sequence[str]) -> None:
         self.part = 0
         self.taken = 0
@@ -71,11 +74,12 @@ class _Cursor:
         while self.needs_rows:
             rows = await self._parts[self.part]()
             if rows.num_rows:
-                self.held = rows, SortedKeys([rows.column(name) for name in self._key_names])
+                self.held = rows, SortedKeys.of(rows, self._key_names)
             else:
                 self.seek(self.part + 1, 0)
 
     def key_after(self, rows: int) -> Key:
+        """The last key of the next so many rows, or of the part if it ends sooner."""
         assert self.held
         keys = self.held[1]
         return keys[min(self.taken + rows, len(keys)) - 1]

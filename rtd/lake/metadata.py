@@ -1,19 +1,26 @@
-"""Reading a table's metadata files, and building a version from them."""
+"""Reading a table's metadata files, and building a version from them.
+
+No metadata file has a checksum. So a version is checked against itself, and refused if it would give wrong rows.
+"""
 
 import dataclasses
+import itertools
 import logging
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import TypeVar
 
+import msgspec.structs
+
 from rtd.errors import ConflictError, CorruptionError
 from rtd.format.buckets import BucketId
 from rtd.format.deletion_vectors import IndexFile, decode_index_manifest
+from rtd.format.json_files import check_spelling
 from rtd.format.manifests import Manifest, ManifestEntry, decode_manifest, decode_manifest_list
 from rtd.format.offsets import OFFSETS_PROPERTY, DurableOffsets, decode_offsets
 from rtd.format.schema import TableSchema
-from rtd.format.snapshot import Snapshot, check_spelling
+from rtd.format.snapshot import Snapshot
 from rtd.lake.file_cache import FileCache, Kind
 from rtd.lake.storage import MissingFileError, Storage
 from rtd.lake.version import FLOOR_PROPERTY, TENURE_PROPERTY, Version, apply
@@ -25,6 +32,7 @@ T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 DROP_MARKER = "_rtd-dropped"
+"""A file of this name in a table's folder says that its drop has begun."""
 
 _ENTRY_BYTES = 2048
 _AVRO_EXPANSION = 16
@@ -40,13 +48,20 @@ def schema_path(number: int) -> str:
 
 
 def offsets_path(properties: Mapping[str, str]) -> str | None:
-    """The property holds a full path, which goes stale when a table moves. Its last part does not."""
+    """Only the name is taken from the property, since its full path goes stale when a table moves."""
     full = properties.get(OFFSETS_PROPERTY)
     return None if full is None else f"metadata/{full.rpartition('/')[2]}"
 
 
 def has_our_properties(snapshot: Snapshot) -> bool:
     return OFFSETS_PROPERTY in snapshot.properties or FLOOR_PROPERTY in snapshot.properties
+
+
+def decode_schema(number: int, data: bytes) -> TableSchema:
+    schema = TableSchema.decode(data)
+    if schema.id != number:
+        raise CorruptionError(f"it calls itself schema {schema.id}")
+    return schema
 
 
 def _decode_snapshot(number: int, data: bytes) -> Snapshot:
@@ -72,14 +87,13 @@ class Metadata:
         self._schemas = schemas
 
     async def read(self, path: str, decode: Callable[[bytes], T], expansion: int = 1) -> T:
+        """Read and decode a file. `expansion` is how much more work it is than rows of the same size would be."""
         data = await self._storage.read(path)
-        try:
+        with self._storage.naming(path):
             return await self._runtime.compute(lambda: decode(data), expansion * len(data))
-        except CorruptionError as error:
-            raise CorruptionError(f"{self._storage.url}/{path}: {error}") from error
 
     async def schema(self, number: int) -> TableSchema:
-        return await self.read(schema_path(number), TableSchema.decode)
+        return await self.read(schema_path(number), partial(decode_schema, number))
 
     async def snapshot(self, number: int) -> Snapshot | None:
         try:
@@ -90,9 +104,10 @@ class Metadata:
     async def snapshot_ids(self) -> range:
         """The kept snapshots. They have no gaps, so a file below a gap is a stray that was never a commit."""
         numbers = await self._storage.numbers("snapshot")
-        last = numbers[-1] if numbers else 0
-        first = next((number for at, number in enumerate(numbers) if last - number == len(numbers) - 1 - at), 1)
-        return range(first, last + 1)
+        if not numbers:
+            return range(1, 1)
+        after_gaps = [number for before, number in itertools.pairwise(numbers) if number != before + 1]
+        return range(max(after_gaps, default=numbers[0]), numbers[-1] + 1)
 
     async def manifest_list(self, name: str | None) -> list[Manifest]:
         return [] if name is None else await self.read(f"manifest/{name}", decode_manifest_list, _AVRO_EXPANSION)
@@ -134,10 +149,13 @@ class Metadata:
         try:
             return await self._runtime.compute(build, _ENTRY_BYTES * len(entries))
         except ConflictError as error:
-            raise CorruptionError(f"{self._storage.url}/{snapshot_path(snapshot.id)}: {error}") from error
+            raise CorruptionError(f"{self._place(snapshot)}: {error}") from error
 
     async def version(self, snapshot: Snapshot, earlier: Version | None = None) -> Version:
-        """A snapshot with our latest properties at or before it. The walk back ends early at a known version."""
+        """A snapshot's checked version, with rtd's properties and offsets.
+
+        Other engines' snapshots lack those, so they are sought backwards, but no further than the `earlier` version.
+        """
         version = await self.files(snapshot)
         await self._check(snapshot, version)
         holder: Snapshot | None = snapshot
@@ -154,24 +172,47 @@ class Metadata:
         return dataclasses.replace(version, properties=ours | more, offsets=offsets)
 
     async def _check(self, snapshot: Snapshot, version: Version) -> None:
-        """No metadata file has a checksum, so refuse a version that contradicts itself: it would give wrong rows."""
-        place = f"{self._storage.url}/{snapshot_path(snapshot.id)}"
         has_vectors = self._schemas[max(self._schemas)].options.deletion_vectors
         size = _ENTRY_BYTES * len(version.buckets)
-        if has_vectors and (fault := await self._runtime.compute(partial(_stray_vector, snapshot, version), size)):
-            raise CorruptionError(f"{place}: {fault}")
-        rows = await self._runtime.compute(lambda: version.rows, size)
-        if snapshot.total_rows not in (rows, None):
-            # Some writers count wrongly, and others carry their totals forward. So this alone is no proof of damage.
-            miscount = f"{place}: it counts {snapshot.total_rows} rows, and its files have {rows}"
-            if cause := await self._damaged_manifest(version) or await self._mistaken_list(snapshot, rows):
-                raise CorruptionError(f"{miscount}, since {cause}")
-            log.warning("%s; going by the files", miscount)
-        may_have_lost_vectors = has_vectors and snapshot.kind != "OVERWRITE" and version.buckets
-        if may_have_lost_vectors and not any(files.indexes for files in version.buckets.values()):
-            for index in await self._indexes_before(snapshot):
-                if kept := [name for name in index.ranges or () if version.bucket(index.bucket).has(name)]:
-                    raise CorruptionError(f"{place}: it has lost the deletion vector that {kept[0]} had before")
+        fault = (
+            (has_vectors and await self._runtime.compute(partial(_stray_vector, snapshot, version), size))
+            or await self._wrong_total(snapshot, version)
+            or (has_vectors and await self._lost_vector(snapshot, version))
+        )
+        if fault:
+            raise CorruptionError(f"{self._place(snapshot)}: {fault}")
+
+    def _place(self, snapshot: Snapshot) -> str:
+        return f"{self._storage.url}/{snapshot_path(snapshot.id)}"
+
+    async def _wrong_total(self, snapshot: Snapshot, version: Version) -> str | None:
+        """Some writers count wrongly, and others carry such totals forward. So a miscount alone is no fault."""
+        rows = await self._runtime.compute(lambda: version.rows, _ENTRY_BYTES * len(version.buckets))
+        if snapshot.total_rows in (rows, None):
+            return None
+        miscount = f"it counts {snapshot.total_rows} rows, and its files have {rows}"
+        if cause := await self._damaged_manifest(version) or await self._mistaken_list(snapshot, rows):
+            return f"{miscount}, since {cause}"
+        log.warning("%s: %s; going by the files", self._place(snapshot), miscount)
+        return None
+
+    async def _lost_vector(self, snapshot: Snapshot, version: Version) -> str | None:
+        """If a snapshot has no deletion vector at all, none of its files may have had one in the snapshot before."""
+        has_indexes = any(files.indexes for files in version.buckets.values())
+        if has_indexes or not version.buckets or snapshot.kind == "OVERWRITE":
+            return None
+        try:
+            before = await self._predecessor(snapshot)
+            indexes = await self.indexes(before.index_manifest) if before else []
+        except CorruptionError as error:
+            # That snapshot may be expiring, and in any case its damage is not this one's.
+            log.info("cannot compare snapshot %d with the one before: %s", snapshot.id, error)
+            return None
+        kept = [name for index in indexes for name in index.ranges or () if version.bucket(index.bucket).has(name)]
+        return f"it has lost the deletion vector that {kept[0]} had before" if kept else None
+
+    async def _predecessor(self, snapshot: Snapshot) -> Snapshot | None:
+        return await self.snapshot(snapshot.id - 1) if snapshot.id > 1 else None
 
     async def _damaged_manifest(self, version: Version) -> str | None:
         entries = await map_concurrently(self._entries, version.manifests)
@@ -182,19 +223,17 @@ class Metadata:
     async def _mistaken_list(self, snapshot: Snapshot, rows: int) -> str | None:
         """Other engines number their lists, so a flipped bit can name another. The right one then gives the total."""
         for entry in await self._storage.list("manifest"):
-            mended = []
-            if _is_one_bit_away(entry.name, snapshot.base_list):
-                mended.append(dataclasses.replace(snapshot, base_list=entry.name))
-            if _is_one_bit_away(entry.name, snapshot.delta_list):
-                mended.append(dataclasses.replace(snapshot, delta_list=entry.name))
-            for candidate in mended:
-                if await self._miscount(candidate) == 0 and not await self._inherits_miscount(snapshot, rows):
+            for member in ("base_list", "delta_list"):
+                if not _is_one_bit_away(entry.name, getattr(snapshot, member)):
+                    continue
+                mended = msgspec.structs.replace(snapshot, **{member: entry.name})
+                if await self._miscount(mended) == 0 and not await self._inherits_miscount(snapshot, rows):
                     return f"the name of {entry.name} is damaged in it"
         return None
 
     async def _inherits_miscount(self, snapshot: Snapshot, rows: int) -> bool:
-        """Where commits are of one size, another list may give a wrong total by chance."""
-        before = await self.snapshot(snapshot.id - 1) if snapshot.id > 1 else None
+        """Whether the snapshot before is off by as much. Then another list gives the total only by chance."""
+        before = await self._predecessor(snapshot)
         miscount = await self._miscount(before) if before else None
         return miscount is not None and snapshot.total_rows == rows + miscount
 
@@ -205,15 +244,6 @@ class Metadata:
         except CorruptionError as error:
             log.debug("cannot count the rows of %s and %s: %s", snapshot.base_list, snapshot.delta_list, error)
             return None
-
-    async def _indexes_before(self, snapshot: Snapshot) -> list[IndexFile]:
-        try:
-            before = await self.snapshot(snapshot.id - 1) if snapshot.id > 1 else None
-            return await self.indexes(before.index_manifest) if before else []
-        except CorruptionError as error:
-            # It may be expiring, and in any case its damage is not this snapshot's.
-            log.info("cannot compare snapshot %d with the one before: %s", snapshot.id, error)
-            return []
 
 
 def _is_one_bit_away(name: str, other: str) -> bool:
@@ -233,6 +263,7 @@ def _manifest_fault(manifests: Sequence[Manifest], entries: Sequence[Sequence[Ma
 
 
 def _stray_vector(snapshot: Snapshot, version: Version) -> str | None:
+    """Each deletion vector must belong to a live data file of its bucket, and no file may have two."""
     for files in version.buckets.values():
         without_vector = {file.name for file in files.files}
         for name in (name for index in files.indexes for name in index.ranges or ()):

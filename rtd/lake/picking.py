@@ -1,4 +1,8 @@
-"""Which files to compact, and into which level. Pure decisions on sizes."""
+"""Which files to compact, and into which level. These are pure decisions on sizes and counts.
+
+A bucket's runs are ordered from newest to oldest, which is also from the lowest level to the highest. A pick takes
+some of the newest runs, and its result goes just below the first run that it leaves out.
+"""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -16,6 +20,8 @@ _WORN_SHARE_WHEN_CALM = 1 / 5
 
 
 class Pick(NamedTuple):
+    """Some files of one bucket, and the level that their rows go to."""
+
     files: tuple[DataFile, ...]
     level: int
     drops_tombstones: bool = False
@@ -30,6 +36,7 @@ def pick_lift(bucket: Bucket, options: TableOptions) -> Pick:
 
 
 def pick_everything(bucket: Bucket, options: TableOptions) -> Pick | None:
+    """All runs, into one without dead rows or tombstones."""
     if not bucket.files:
         return None
     return _newest(bucket, len(bucket.runs), options)._replace(drops_tombstones=True, purges=True)
@@ -64,6 +71,7 @@ def pick_universal(
     dead_rows = sum(bucket.dead_rows.values()) if options.hides_level_0 else 0
     worn_share = _WORN_SHARE_WHEN_CALM if is_calm else _WORN_SHARE
     is_worn = dead_rows >= _DEAD_ROWS_MIN and dead_rows > worn_share * sum(file.rows for file in bucket.files)
+    # A bucket is crowded if no level is free for the next lift.
     crowded = options.hides_level_0 and len(bucket.runs) > 1 and bucket.runs[0][0].level == 1
     if crowded and len(bucket.runs) > 2:  # Level 1 is left to the lifts, so that commits need not wait.
         bucket = replace(bucket, files=tuple(file for file in bucket.files if file.level > 1))
@@ -89,6 +97,11 @@ def pick_universal(
 
 
 def _universal_count(sizes: Sequence[int], trigger: int, options: TableOptions) -> int:
+    """How many of the newest runs to merge.
+
+    It is all of them if the newer ones far outweigh the oldest. Otherwise it is enough to get below the trigger, and
+    each further run that is hardly larger than those before it together.
+    """
     if 100 * sum(sizes[:-1]) > options.amplification_percent * sizes[-1]:
         return len(sizes)
     count = max(2, len(sizes) - trigger + 2)
@@ -125,5 +138,6 @@ def pick_small_files(bucket: Bucket, count_min: int, is_full: Callable[[DataFile
 
 
 def small_stretches(bucket: Bucket, is_full: Callable[[DataFile], bool]) -> list[tuple[DataFile, ...]]:
+    """The stretches of small files that lie between an append table's full ones, in the order of their rows."""
     in_order = sorted(bucket.files, key=lambda file: file.min_sequence)
     return [tuple(files) for full, files in itertools.groupby(in_order, is_full) if not full]

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 @dataclass
 class SourceReport:
-    """A part is a row group of a file, or a batch in memory."""
+    """What a scan did in one source of rows. A part is a row group of a file, or a batch in memory."""
 
     files_read: int = 0
     files_skipped: int = 0
@@ -23,6 +23,8 @@ class SourceReport:
 
 @dataclass
 class ScanReport:
+    """What a scan read and skipped. The scan's jobs add to it, all on the event loop."""
+
     buckets_read: int = 0
     buckets_skipped: int = 0
     upper_levels: SourceReport = field(default_factory=SourceReport)

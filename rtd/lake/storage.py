@@ -4,7 +4,8 @@ import errno
 import itertools
 import logging
 import random
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import contextmanager
 from copy import copy
 from typing import Self, TypeVar
 
@@ -12,7 +13,7 @@ import anyio
 
 from rtd.backend import Backend, Entry
 from rtd.backoff import Backoff, RetryPolicy
-from rtd.errors import CorruptionError, UnavailableError
+from rtd.errors import CorruptionError, InvalidInputError, UnavailableError
 from rtd.tasks import loop_time, map_concurrently
 from rtd.units import KIB, MIB
 
@@ -21,11 +22,11 @@ T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 RETRY_BRIEFLY = RetryPolicy(0.05, 1.0, give_up_s=5.0)
-"""For work that a caller waits for. It outlasts a few seconds of S3's SlowDown."""
+"""This policy is for work that a caller waits for. It outlasts a few seconds of S3's SlowDown."""
 RETRY_NEVER = RetryPolicy(0, 0, give_up_s=0)
-"""For a look that will be taken again anyway."""
+"""This policy is for a look that will be taken again anyway."""
 RETRY_FOREVER = RetryPolicy(0.05, 5.0)
-"""For work that nobody should have to start over."""
+"""This policy is for work that nobody should have to start over."""
 
 # A backend should time out sooner by itself. This is for a plugin that would wait for ever.
 _CALL_S_MAX = 300
@@ -43,7 +44,11 @@ class StorageFullError(UnavailableError):
 
 
 class Storage:
-    """Its copies under other retry policies share one record of the calls that are failing or under way."""
+    """Any task on the event loop may call it, with paths that are relative to the folder.
+
+    Each call notes itself in `_calls` while it is under way, and in `_faults` while it is being retried. The copies
+    that `retrying` makes share both records.
+    """
 
     def __init__(self, backend: Backend, folder: str = "", jitter: Callable[[], float] = random.random) -> None:
         self.backend = backend
@@ -56,6 +61,7 @@ class Storage:
         """When each call will be overdue, its verb and its path."""
 
     def retrying(self, policy: RetryPolicy) -> Self:
+        """The same folder, with another policy for faults."""
         other = copy(self)
         other.retry = policy
         return other
@@ -71,9 +77,17 @@ class Storage:
         overdue = (f"{verb} {self.url}/{path}" for due, verb, path in self._calls.values() if due <= now)
         return self.fault or next((f"storage has not answered a request to {call}" for call in overdue), None)
 
-    async def read(self, path: str, start: int = 0, end: int | None = None) -> bytes:
+    @contextmanager
+    def naming(self, path: str) -> Iterator[None]:
+        """Put a file's location in front of any error that decoding its bytes raises."""
         try:
-            size = 0 if end is None else end - start
+            yield
+        except (CorruptionError, InvalidInputError) as error:
+            raise type(error)(f"{self.url}/{path}: {error}") from error
+
+    async def read(self, path: str, start: int = 0, end: int | None = None) -> bytes:
+        size = 0 if end is None else end - start
+        try:
             return await self._retry(
                 "read", path, lambda at: self.backend.read(at, start, end), FileNotFoundError, size
             )
@@ -87,7 +101,7 @@ class Storage:
             return None
 
     async def exists(self, path: str) -> bool:
-        """For small files only, since it reads them."""
+        """Use this for small files only, since it reads the file."""
         return await self.read_if_present(path) is not None
 
     async def write(self, path: str, data: bytes | memoryview) -> None:
@@ -110,10 +124,10 @@ class Storage:
         suffixes = (entry.name.removeprefix(f"{folder}-") for entry in await self.list(folder) if "-" in entry.name)
         return sorted(int(suffix) for suffix in suffixes if suffix.isascii() and suffix.isdigit())
 
-    async def walk(self, folder: str = "") -> dict[str, Entry]:
-        """Every file below a folder, by path."""
+    async def walk(self) -> dict[str, Entry]:
+        """Every file, at any depth, by path."""
         files: dict[str, Entry] = {}
-        folders = [folder]
+        folders = [""]
         while folders:
             listings = zip(folders, await map_concurrently(self.list, folders), strict=True)
             found = {f"{parent}/{entry.name}".lstrip("/"): entry for parent, entries in listings for entry in entries}
@@ -132,7 +146,10 @@ class Storage:
         answer: type[OSError] | None = None,
         size: int = 0,
     ) -> T:
-        """`answer` is the one error that is a reply and not a fault. `size` is the bytes to be moved, if known."""
+        """Call the backend until it answers or the policy gives up.
+
+        `answer` is the one error that is a reply and not a fault. `size` is the bytes to be moved, if they are known.
+        """
         timeout_s = _CALL_S_MAX + size // _BYTES_PER_S_MIN
         backoff = Backoff(self.retry, self._jitter)
         attempts = itertools.count(1)
@@ -151,7 +168,7 @@ class Storage:
                         raise StorageFullError(fault) from error
                     if (delay_s := backoff.next_delay_s()) is None:
                         raise UnavailableError(fault) from error
-                    if next(attempts).bit_count() == 1:
+                    if next(attempts).bit_count() == 1:  # Only attempts 1, 2, 4, 8 and so on are logged.
                         log.warning("%s; trying again", fault)
                     self._faults[backoff] = fault
                 await anyio.sleep(delay_s)

@@ -4,18 +4,20 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from rtd.errors import ConflictError
 from rtd.format.buckets import BucketId
-from rtd.format.deletion_vectors import IndexFile, encode_index_line
+from rtd.format.deletion_vectors import DELETION_VECTORS, IndexFile, encode_index_line
 from rtd.format.manifests import DataFile, Manifest, ManifestEntry
 from rtd.format.offsets import DurableOffsets
 from rtd.format.schema import TableSchema
-from rtd.format.snapshot import CommitKind, Snapshot
+from rtd.format.snapshot import Snapshot
 
 FLOOR_PROPERTY = "rtd.offset"
+"""Every row below this table-wide offset is committed."""
 TENURE_PROPERTY = "rtd.tenure"
+"""This names the run of the daemon that owns the table."""
 OWNER_NAME_PROPERTY = "rtd.owner-name"
 
 Run = tuple[DataFile, ...]
@@ -24,9 +26,12 @@ Run = tuple[DataFile, ...]
 
 @dataclass(frozen=True)
 class Bucket:
+    """The live files of one bucket. Versions share it until an edit touches the bucket."""
+
     files: tuple[DataFile, ...] = ()
     indexes: tuple[IndexFile, ...] = ()
     total_buckets: int | None = None
+    """How many buckets the table had when the latest of these files was added."""
 
     @cached_property
     def next_sequence(self) -> int:
@@ -53,8 +58,13 @@ class Bucket:
 
     @cached_property
     def index_lines(self) -> list[bytes]:
-        """Every index manifest repeats these, so they are encoded once."""
+        """The bucket's lines of the index manifest. Every commit repeats them, so they are encoded only once."""
         return [encode_index_line(index) for index in self.indexes]
+
+    @property
+    def other_indexes(self) -> tuple[IndexFile, ...]:
+        """The index files that hold no deletion vectors. Other engines write them, and rtd only carries them on."""
+        return tuple(index for index in self.indexes if index.type != DELETION_VECTORS)
 
     def has(self, name: str) -> bool:
         """Whether a data file or an index file of this name is live."""
@@ -66,7 +76,9 @@ NO_FILES = Bucket()
 
 @dataclass
 class Edit:
-    kind: CommitKind
+    """What one commit changes. Flushes, compactions, truncates and claims all describe their result as one."""
+
+    kind: Literal["APPEND", "COMPACT", "OVERWRITE"]
     entries: list[ManifestEntry] = field(default_factory=list)
     changelog: list[ManifestEntry] = field(default_factory=list)
     indexes: dict[BucketId, tuple[IndexFile, ...]] = field(default_factory=dict)
@@ -77,10 +89,13 @@ class Edit:
 
     @property
     def delta_rows(self) -> int:
+        """The rows of the files that it adds, less those of the files that it deletes."""
         return sum(entry.file.rows if entry.adds else -entry.file.rows for entry in self.entries)
 
 
 class _Summary(NamedTuple):
+    """The figures of a version that would take a look at every bucket to work out."""
+
     bucket_counts: frozenset[int | None]
     next_sequence: int
     with_level_0: frozenset[BucketId]
@@ -98,11 +113,13 @@ class _Summary(NamedTuple):
 
 @dataclass(frozen=True)
 class Version:
+    """A table at one snapshot, or before its first. Readers keep the version that they began with."""
+
     snapshot: Snapshot | None = None
     manifests: tuple[Manifest, ...] = ()
     buckets: Mapping[BucketId, Bucket] = field(default_factory=dict)
     properties: Mapping[str, str] = field(default_factory=dict)
-    """Those of the latest snapshot that has any of ours, since other engines do not carry them forward."""
+    """rtd's properties, from the latest snapshot that has any. Other engines do not carry them forward."""
     offsets: DurableOffsets = field(default_factory=DurableOffsets)
 
     @property
@@ -131,7 +148,7 @@ class Version:
 
     @property
     def rows(self) -> int:
-        """Those of all files, dead or alive. Unlike a snapshot's total, this does not depend on who wrote it."""
+        """The rows of all files, dead or alive. Unlike a snapshot's total, this does not depend on who wrote it."""
         return self._summary.rows
 
     def inherit_summary(self, base: "Version", edit: Edit) -> None:
@@ -139,8 +156,9 @@ class Version:
         touched = {entry.bucket for entry in edit.entries}
         before = base._summary
         changed = _Summary.of({bucket: self.buckets[bucket] for bucket in touched if bucket in self.buckets})
-        # Only a look at all buckets can tell whether a count has gone out of use.
+        # If there are several bucket counts, only a look at all buckets can tell whether one has gone out of use.
         if len(before.bucket_counts | changed.bucket_counts) == 1 and self.buckets:
+            # This fills in the cached property.
             self.__dict__["_summary"] = _Summary(
                 before.bucket_counts | changed.bucket_counts,
                 max(before.next_sequence, changed.next_sequence),

@@ -1,26 +1,28 @@
 """The versions of one table that this process knows, and the only ways in which they change."""
 
+import logging
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
-from typing import Self
 
 import anyio
 
 from rtd.backoff import RetryPolicy
-from rtd.errors import ConflictError, NotFoundError, UnsupportedError
+from rtd.errors import ConflictError, NotFoundError, UnavailableError, UnsupportedError
 from rtd.format.buckets import BucketId
 from rtd.format.schema import TableSchema
 from rtd.format.snapshot import Snapshot
 from rtd.format.support import read_obstacle, write_obstacle
-from rtd.lake.commit import write_hints, write_metadata
+from rtd.lake.commit import write_metadata
 from rtd.lake.file_reader import DamagedFileError
 from rtd.lake.files import TableFiles
 from rtd.lake.metadata import DROP_MARKER, schema_path, snapshot_path
 from rtd.lake.storage import RETRY_BRIEFLY, MissingFileError
 from rtd.lake.version import OWNER_NAME_PROPERTY, TENURE_PROPERTY, Edit, Version
 from rtd.tasks import map_concurrently
+
+log = logging.getLogger(__name__)
 
 
 class StaleError(ConflictError):
@@ -37,7 +39,7 @@ class CommitPolicy:
     """Whether a writer that finds someone else's commit catches up and tries again, or leaves that to its caller."""
     retry: RetryPolicy = RETRY_BRIEFLY
     final_retry: RetryPolicy | None = None
-    """Replaces `retry` from the moment that the snapshot is sent, after which giving up leaves the outcome unknown."""
+    """This replaces `retry` once the snapshot is sent, after which giving up would leave the outcome unknown."""
 
 
 DEFAULT_POLICY = CommitPolicy()
@@ -48,6 +50,7 @@ class VersionSet:
 
     Only `refresh`, `commit`, `commit_schema` and `unload` replace the schema or the version, one call at a time. Both
     are frozen values, so a reader keeps the pair that it began with, and pins the snapshot to keep expiry from it.
+    Callers only read `expired_below`, `snapshots_sent` and `listing_fault`. All calls are made on the event loop.
 
     `failed_lifts` and `failed_compactions` note the damage that last stopped each bucket's work. Compactions add to
     them, and any task that has read the files again may take notes out: damage that is still there is noted anew.
@@ -60,18 +63,15 @@ class VersionSet:
         self._version = Version()
         self._commit_user = f"rtd-{files.runtime.uuid()}"
         self._changing = anyio.Lock(fast_acquire=True)
-        self._expired_below = 0
-        self._snapshots_sent = 0
-        self._listing_fault: str | None = None
         self._pins: Counter[int] = Counter()
+        self.expired_below = 0
+        """No reader may begin on a snapshot below this one."""
+        self.snapshots_sent = 0
+        """A commit that fails without raising this count has surely had no effect."""
+        self.listing_fault: str | None = None
+        """This says so if storage's last listing was out of date, which other engines may not cope with."""
         self.failed_lifts: dict[BucketId, DamagedFileError] = {}
         self.failed_compactions: dict[BucketId, DamagedFileError] = {}
-
-    @classmethod
-    async def load(cls, files: TableFiles) -> Self:
-        versions = cls(files)
-        await versions.refresh()
-        return versions
 
     @property
     def schema(self) -> TableSchema:
@@ -85,11 +85,6 @@ class VersionSet:
     def is_changing(self) -> bool:
         """Whether a commit or a refresh is under way, so that storage may be ahead of `version`."""
         return self._changing.locked()
-
-    @property
-    def snapshots_sent(self) -> int:
-        """A commit that fails without raising this count has surely had no effect."""
-        return self._snapshots_sent
 
     async def settled(self) -> None:
         """Wait for the commit or refresh that is under way."""
@@ -108,9 +103,11 @@ class VersionSet:
                 raise self._expired(kept[-1])
             snapshot = await self._beyond_listing(snapshot)
             # Schemas are listed second, so that they include every one that the snapshot's files use.
-            await files.load_schemas(list(await files.storage.numbers("schema")))
+            await files.load_schemas(await files.storage.numbers("schema"))
             schema = files.schema
-            if obstacle := read_obstacle(schema):
+            with files.storage.naming(schema_path(schema.id)):  # The options are parsed at their first use.
+                obstacle = read_obstacle(schema)
+            if obstacle:
                 raise UnsupportedError(f"rtd cannot read table {self.name}: {obstacle}")
             if snapshot != self._version.snapshot:
                 async with self._unless_expired(snapshot.id if snapshot else 0):
@@ -123,28 +120,23 @@ class VersionSet:
         latest = listed
         while successor := await metadata.snapshot(latest.id + 1 if latest else 1):
             latest = successor
-        self._listing_fault = None
+        self.listing_fault = None
         # Someone may have committed just now, but then a second listing has it.
         if latest and latest is not listed:
             await self._listed_up_to(latest.id)
         return latest
 
     async def kept_snapshots(self) -> range:
-        """Their numbers, with those that we know of and a lagging listing lacks."""
+        """The numbers of the kept snapshots, including any that this process knows and a lagging listing lacks."""
         return await self._listed_up_to(self._version.id)
 
     async def _listed_up_to(self, known: int) -> range:
         listed = await self.files.metadata.snapshot_ids()
-        self._listing_fault = None
+        self.listing_fault = None
         if not known or known < listed.stop:
             return listed
-        self._listing_fault = f"storage's listing lags behind: it lacks snapshot {known} of {self.name}"
+        self.listing_fault = f"storage's listing lags behind: it lacks snapshot {known} of {self.name}"
         return range(listed.start if listed else 1, known + 1)
-
-    @property
-    def listing_fault(self) -> str | None:
-        """Whether storage's last listing was out of date, which other engines may not cope with."""
-        return self._listing_fault
 
     def unload(self) -> None:
         """Free the list of files of a table that nobody uses. The next `refresh` reads it again."""
@@ -153,31 +145,37 @@ class VersionSet:
     async def commit(self, base: Version, edit: Edit, policy: CommitPolicy = DEFAULT_POLICY) -> Version:
         """Publish an edit that was worked out from `base`. Raises `StaleError` if the table has moved on.
 
+        1. Check that `base` is still the latest version here, and that the table is the caller's to change.
+        2. Write the manifests and their lists, which nothing names yet.
+        3. Ask storage whether anyone has committed, altered or dropped the table since `base`.
+        4. Create the snapshot if its number is free. This is the commit point.
+        5. Install the new version, and write the hints by which other engines find it quickly.
+
         After any error the snapshot may exist, so nothing is deleted. Files that no snapshot names are orphans.
         """
         files = self.files.retrying(policy.retry)
         async with self._changing:
             if self._version is not base:
                 raise StaleError(f"table {self.name} has changed since snapshot {base.id}")
-            if TENURE_PROPERTY not in edit.properties:
+            if TENURE_PROPERTY not in edit.properties:  # An edit that changes the owner passes the fence.
                 self._check_fence(policy)
             async with self._unless_expired(base.id):
                 successor = await write_metadata(files, self._schema, base, edit, self._commit_user)
             if not await self._is_current(files):
                 raise self._changed_after(base)
-            self._snapshots_sent += 1
+            self.snapshots_sent += 1
             await self._publish(self.files.retrying(policy.final_retry or policy.retry), base, successor)
             self._version = successor
-            await write_hints(files, successor.id)
+            await _write_hints(files, successor.id)
             return successor
 
     async def commit_schema(self, schema: TableSchema, policy: CommitPolicy = DEFAULT_POLICY) -> None:
+        """Publish the next schema. Raises `StaleError` if the table has moved on."""
         files = self.files.retrying(policy.retry)
+        path = schema_path(schema.id)
         async with self._changing:
             self._check_fence(policy)
-            if not await self._is_current(files) or not await files.storage.create(
-                schema_path(schema.id), schema.encode()
-            ):
+            if not await self._is_current(files) or not await files.storage.create(path, schema.encode()):
                 raise StaleError(f"table {self.name} was changed by someone else during the alter")
             files.schemas[schema.id] = schema
             self._schema = schema
@@ -188,7 +186,11 @@ class VersionSet:
             raise ConflictError(f"table {self.name} is owned by the daemon at {properties.get(OWNER_NAME_PROPERTY)}")
 
     async def _publish(self, files: TableFiles, base: Version, successor: Version) -> None:
-        """A number that was used and then expired can be created again, so its predecessor is looked at again."""
+        """Create the snapshot, or raise `StaleError`.
+
+        Creating it is not proof enough, since a number that was used and then expired is free again. Expiry removes the
+        oldest snapshots first, so the number was new if its predecessor is still there.
+        """
         assert successor.snapshot
         path = snapshot_path(successor.id)
         if await files.storage.create(path, successor.snapshot.encode()):
@@ -243,14 +245,10 @@ class VersionSet:
     def oldest_pin(self) -> int | None:
         return min((number for number in self._pins if number), default=None)
 
-    @property
-    def expired_below(self) -> int:
-        return self._expired_below
-
     def expire_below(self, snapshot_id: int) -> int:
         """Let no reader begin below this snapshot, or below the oldest pin if that is lower. Returns which it was."""
         survivor = min(snapshot_id, self.oldest_pin or snapshot_id)
-        self._expired_below = max(self._expired_below, survivor)
+        self.expired_below = max(self.expired_below, survivor)
         return survivor
 
     async def version_at(self, snapshot_id: int) -> Version:
@@ -258,10 +256,10 @@ class VersionSet:
         if snapshot_id == self._version.id > 0:
             return self._version
         metadata = self.files.metadata
-        snapshot = await metadata.snapshot(snapshot_id) if snapshot_id >= self._expired_below else None
+        snapshot = await metadata.snapshot(snapshot_id) if snapshot_id >= self.expired_below else None
         if snapshot is None:
             raise NotFoundError(f"table {self.name} has no snapshot {snapshot_id}; it has expired or is yet to come")
-        await self.files.load_schemas(list(range(snapshot.schema_id + 1)))
+        await self.files.load_schemas(range(snapshot.schema_id + 1))
         return await metadata.version(snapshot, self._version)
 
     def write_obstacle(self) -> str | None:
@@ -274,7 +272,7 @@ class VersionSet:
 
     @asynccontextmanager
     async def _unless_expired(self, snapshot_id: int) -> AsyncIterator[None]:
-        """For reading a snapshot's files. One that is missing is no damage if someone else has expired the snapshot."""
+        """Guard the reading of a snapshot's files. A missing one is no damage if the snapshot has just been expired."""
         try:
             yield
         except MissingFileError as error:
@@ -290,6 +288,14 @@ class VersionSet:
 
     def _dropped(self) -> NotFoundError:
         return NotFoundError(f"table {self.name} has been dropped")
+
+
+async def _write_hints(files: TableFiles, snapshot_id: int) -> None:
+    try:
+        for hint in ("LATEST", "EARLIEST") if snapshot_id == 1 else ("LATEST",):
+            await files.storage.write(f"snapshot/{hint}", str(snapshot_id).encode())
+    except UnavailableError as error:
+        log.warning("%s; readers find the snapshot without the hint", error)
 
 
 async def _still_has(files: TableFiles, version: Version) -> bool:

@@ -35,26 +35,24 @@ def keep(rows: pa.RecordBatch, mask: Mask) -> pa.RecordBatch:
 
 
 def pick(rows: pa.RecordBatch, indices: Indices) -> pa.RecordBatch:
-    """Take distinct rows."""
-    return (
-        rows
-        if len(indices) == rows.num_rows and (indices[:-1] < indices[1:]).all()
-        else rows.take(as_arrow(np.ascontiguousarray(indices)))
-    )
+    """The rows at distinct indices. If those are all of the rows, in order, nothing is copied."""
+    is_everything = len(indices) == rows.num_rows and (indices[:-1] < indices[1:]).all()
+    return rows if is_everything else rows.take(as_arrow(np.ascontiguousarray(indices)))
 
 
 def retractions(rows: pa.RecordBatch) -> Mask:
+    """Which rows are deletes, or the old halves of updates."""
     mask: Mask = (integers(rows.column(VALUE_KIND)) & 1).view(np.bool_)
     return mask
 
 
 def counted(rows: int) -> pa.RecordBatch:
-    """So many rows of no columns."""
+    """A batch that has this many rows and no columns."""
     return pa.record_batch({"": pa.nulls(rows)}).select([])
 
 
 def copied(rows: pa.RecordBatch) -> pa.RecordBatch:
-    """Arrow may borrow a caller's NumPy buffers, which the caller is free to fill again once a write has returned."""
+    """A copy of the rows. Arrow may have borrowed NumPy buffers that a caller fills again once its write returns."""
     return pa.RecordBatch.from_arrays([pa.concat_arrays([column]) for column in rows.columns], schema=rows.schema)
 
 

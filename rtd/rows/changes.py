@@ -12,8 +12,10 @@ from rtd.rows.batches import concat
 
 @dataclass(frozen=True)
 class Changes:
+    """The rows of a write, as the log, the writer and the change feed pass them on."""
+
     rows: pa.RecordBatch
-    """Exactly the table's Arrow schema, fully validated."""
+    """They have exactly the table's Arrow schema, and are fully validated."""
     kinds: NDArray[np.int8] | None
     """Each row's RowKind, or None if all are inserts."""
 
@@ -21,9 +23,8 @@ class Changes:
     def joined(parts: Sequence["Changes"]) -> "Changes":
         if len(parts) == 1:
             return parts[0]
-        kinds = None
-        if any(part.kinds is not None for part in parts):
-            kinds = np.concatenate(
-                [np.zeros(len(part.rows), np.int8) if part.kinds is None else part.kinds for part in parts]
-            )
-        return Changes(concat([part.rows for part in parts]), kinds)
+        rows = concat([part.rows for part in parts])
+        if all(part.kinds is None for part in parts):
+            return Changes(rows, None)
+        kinds = [np.zeros(len(part.rows), np.int8) if part.kinds is None else part.kinds for part in parts]
+        return Changes(rows, np.concatenate(kinds))

@@ -17,18 +17,16 @@ def evolve(
     columns: Mapping[str, pa.Array], rows: int, written: Mapping[int, Field], wanted: Sequence[Field]
 ) -> list[pa.Array]:
     """The wanted fields from columns named as they were written. A field that did not exist then is null."""
-    arrays = []
-    for field in wanted:
+
+    def column(field: Field) -> pa.Array:
         old = written.get(field.id)
         try:
-            arrays.append(
-                _convert(columns[old.name], old.type, field.type) if old else pa.nulls(rows, field.type.arrow)
-            )
+            return _convert(columns[old.name], old.type, field.type) if old else pa.nulls(rows, field.type.arrow)
         except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
-            raise UnsupportedError(
-                f"cannot read old values of column {field.name!r} as {field.type}: {error}"
-            ) from error
-    return arrays
+            message = f"cannot read old values of column {field.name!r} as {field.type}: {error}"
+            raise UnsupportedError(message) from error
+
+    return [column(field) for field in wanted]
 
 
 def evolve_batch(rows: pa.RecordBatch, written: Mapping[int, Field], wanted: Sequence[Field]) -> pa.RecordBatch:
@@ -40,7 +38,7 @@ def _convert(array: pa.Array, old: DataType, new: DataType) -> pa.Array:
     if old is new or replace(old, nullable=new.nullable) == new:
         if array.type == new.arrow:
             return array
-        if not new.is_nested:  # The file's own form, such as INT96 for microseconds.
+        if not new.is_nested:  # The file stores the type in another form, such as INT96 for microseconds.
             return array.cast(new.arrow)
     if old.root == new.root and new.is_nested:
         return _convert_nested(array, old, new)
@@ -66,36 +64,38 @@ def _convert_value(array: pa.Array, old: DataType, new: DataType) -> pa.Array:
     """Conversions whose result depends on the reader's time zone, or that Java's versions disagree on, are refused."""
     source = old.root
     target = new.root
+    if _needs_only_a_cast(old, new):
+        return array.cast(new.arrow)
     if source in INTEGERS and target in (*INTEGERS, *FLOATS):
         return array.cast(new.arrow, safe=False)
-    if source in FLOATS and target in FLOATS:
-        return array.cast(new.arrow)
     if source in FLOATS and target in INTEGERS:
         return pc.trunc(array).cast(new.arrow)
-    if source in TEXTS and target == "BYTES":
-        return array.cast(new.arrow)
     if source in (*INTEGERS, "DECIMAL") and target == "DECIMAL":
         wide = array.cast(pa.decimal256(60, old.scale))
         return pc.round(wide, new.scale, "half_towards_infinity").cast(new.arrow)
-    if source == target and source in TIMESTAMPS and old.precision <= new.precision:
-        return array.cast(new.arrow)
-    if (source, target) in (("DATE", "TIMESTAMP"), ("TIME", "TIME")):
-        return array.cast(new.arrow)
-    if source in (*TEXTS, *BINARIES) and old.arrow == new.arrow:
-        unbounded = target in ("STRING", "BYTES")
-        if unbounded or (target.startswith("VAR") and 0 < old.precision <= new.precision):
-            return array
     if source in TEXTS and target in (*INTEGERS, *FLOATS, "DECIMAL", "DATE"):
         return pc.utf8_trim_whitespace(array).cast(new.arrow)
     if source in TEXTS and target == "BOOLEAN":
         lower = pc.utf8_lower(array)
-        return pc.if_else(pc.is_in(lower, _TRUE), "true", pc.if_else(pc.is_in(lower, _FALSE), "false", lower)).cast(
-            new.arrow
-        )
-    if source in (*INTEGERS, "BOOLEAN", "DATE") and target == "STRING":
-        return array.cast(new.arrow)
+        falses_spelled = pc.if_else(pc.is_in(lower, _FALSE), "false", lower)
+        return pc.if_else(pc.is_in(lower, _TRUE), "true", falses_spelled).cast(new.arrow)
     if source == "TIMESTAMP" and target == "STRING":
         digits = {"ms": 3, "us": 6, "ns": 9}[old.arrow.unit]
         surplus = digits - old.precision + (old.precision == 0)
         return pc.utf8_slice_codeunits(array.cast(new.arrow), 0, -surplus) if surplus else array.cast(new.arrow)
     raise pa.ArrowNotImplementedError(f"rtd does not convert {old}")
+
+
+def _needs_only_a_cast(old: DataType, new: DataType) -> bool:
+    """Whether Arrow's checked cast gives the values that Java gives."""
+    source = old.root
+    target = new.root
+    holds_the_length = target.startswith("VAR") and 0 < old.precision <= new.precision
+    return (
+        (source in FLOATS and target in FLOATS)
+        or (source in (*INTEGERS, *TEXTS, "BOOLEAN", "DATE") and target == "STRING")
+        or (source in (*TEXTS, *BINARIES) and target == "BYTES")
+        or (source in (*TEXTS, *BINARIES) and old.arrow == new.arrow and holds_the_length)
+        or (source == target and source in TIMESTAMPS and old.precision <= new.precision)
+        or (source, target) in (("DATE", "TIMESTAMP"), ("TIME", "TIME"))
+    )

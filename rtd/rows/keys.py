@@ -1,4 +1,9 @@
-"""Finding keys among sorted keys."""
+"""Finding keys among sorted keys.
+
+`SortedKeys` holds key columns. `index_keys` builds an index over them, in which other keys are then sought: an
+`IntegerIndex` for a key of one integer column, and a `HashIndex` for any other. Arrow's `index_in` and joins cannot
+serve here, because they build their hash table anew on each call, and an index is used by many lookups and commits.
+"""
 
 import bisect
 import hashlib
@@ -26,7 +31,10 @@ _FINGERPRINT_SECRET = secrets.token_bytes(32)
 
 
 class SortedKeys:
-    """Key columns in key order. What it works out from them it keeps, and threads may do so twice without harm."""
+    """Key columns in key order. The keys never change, so threads may share them without a lock.
+
+    Hashes and fingerprints are worked out at their first use, and kept. Two threads may both do that, without harm.
+    """
 
     def __init__(self, columns: Sequence[pa.Array | pa.ChunkedArray]) -> None:
         self.columns: list[pa.Array] = [as_stored(contiguous(column)) for column in columns]
@@ -35,6 +43,11 @@ class SortedKeys:
         self._by_hash: Words | None = None
         self._fingerprints: Words | None = None
         self._getters: list[Callable[[int], Any]] | None = None
+
+    @classmethod
+    def of(cls, rows: pa.RecordBatch, key_names: Sequence[str]) -> Self:
+        """The keys of rows that are in key order."""
+        return cls([rows.column(name) for name in key_names])
 
     @classmethod
     def distinct(cls, columns: Sequence[pa.Array]) -> Self:
@@ -57,9 +70,11 @@ class SortedKeys:
         return SortedKeys([column.take(as_arrow(rows)) for column in self.columns])
 
     def search(self, key: Key, side: Literal["left", "right"]) -> int:
+        """Where the key would be inserted, to the left or to the right of any that equal it."""
         if self.integers is not None:
             return int(self.integers.searchsorted(self.integers.dtype.type(key[0]), side))
-        return self.equal_range(key)[side == "right"]
+        start, end = self.equal_range(key)
+        return start if side == "left" else end
 
     def equal_range(self, key: Key) -> tuple[int, int]:
         """Where the rows with this key begin and end. Each column in turn narrows it."""
@@ -80,10 +95,12 @@ class SortedKeys:
         return start, end
 
     def between(self, low: Key, high: Key) -> slice:
+        """The rows whose keys lie from `low` to `high`, both included."""
         return slice(self.search(low, "left"), self.search(high, "right"))
 
     @property
     def row_mask(self) -> np.uint64:
+        """The low bits of a word, as many as a row number needs."""
         return np.uint64((1 << len(self).bit_length()) - 1)
 
     @property
@@ -169,16 +186,15 @@ def _factors(column: int, place: int) -> Words:
 
 
 class IntegerIndex:
-    """Binary search over one integer column, kept in 32 bits where its range allows."""
+    """Binary search over one integer column. It keeps each key's distance from the lowest, in 32 bits if they fit."""
 
     def __init__(self, values: NDArray[Any]) -> None:
         self._low = values[0]
         self._high = values[-1]
-        narrow = int(self._high) - int(self._low) < 2**32
-        self._type = np.uint32 if narrow else np.uint64
+        self._origin = int(self._low)
+        self._type = np.uint32 if int(self._high) - self._origin < 2**32 else np.uint64
         self._distances = self._distance(values)
         self._view = _view(self._distances)
-        self._origin = int(self._low)
         self.nbytes = self._distances.nbytes
 
     def find(self, keys: SortedKeys, part: slice) -> tuple[Indices, Indices]:
@@ -213,7 +229,10 @@ class KeyHashes:
         self.nbytes = self._entries.nbytes
 
     def candidates(self, keys: SortedKeys, part: slice) -> Iterator[tuple[Indices, Indices]]:
-        """Rising rows of `keys`, and for each a position with the same hash. Each round gives the next such one."""
+        """Rising rows of `keys`, and for each a position that has the same hash.
+
+        Several positions may share a hash. The first round gives each key's first, the next round its second.
+        """
         entries = self._entries
         wanted = keys.by_hash()
         mask = self._row_mask | keys.row_mask
@@ -241,7 +260,7 @@ class HashIndex:
         self.nbytes = 8 * len(keys) + sum(column.get_total_buffer_size() for column in keys.columns)
 
     def hashes(self) -> KeyHashes:
-        """The first call works them out."""
+        """The hashes of the keys, which can stay cached once the keys have gone. The first call works them out."""
         return KeyHashes(self._keys)
 
     def position(self, key: Key) -> int | None:
@@ -274,9 +293,10 @@ def same_keys(first: SortedKeys, first_rows: Indices, second: SortedKeys, second
 
 
 KeyIndex = IntegerIndex | HashIndex
-"""`find` takes a part of some distinct keys. It returns the rows of those that are here, and where; both rise.
+"""An index of distinct keys. It does not change, so threads may share it.
 
-`position` does the same for one key.
+`find` takes a part of some other distinct keys. It returns the rows of those that the index has, and their positions
+in the index. Both rise. `position` finds one key, and `keys` gives back all that were indexed.
 """
 
 

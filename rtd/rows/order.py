@@ -25,6 +25,7 @@ class Ranks(NamedTuple):
 
     codes: Words
     bits: int
+    """Only so many of the low bits of a code are used."""
 
 
 def rank(columns: Sequence[pa.Array], descending: bool = False) -> Ranks:
@@ -89,20 +90,23 @@ def _rank_numbers(column: pa.Array) -> Ranks:
         values = np.where(np.isnan(column.to_numpy()), highest, np.where(values < 0, values ^ highest, values))
     if values.ndim == 1:
         return _from_lowest(values)
-    low, high = values.T
+    low, high = values.T  # A decimal has two words, and mostly its high one only repeats the sign.
     if (high == low >> 63).all():
         return _from_lowest(low)
     return combine([_from_lowest(high), Ranks(low.astype(np.uint64), 64)])
 
 
 def _from_lowest(values: NDArray[np.integer]) -> Ranks:
-    low, high = (int(values.min()), int(values.max())) if len(values) else (0, 0)
-    return Ranks(
-        np.subtract(values, np.uint64(low % 2**64), dtype=np.uint64, casting="unsafe"), (high - low).bit_length()
-    )
+    """Rank integers by their distance from the lowest."""
+    if not len(values):
+        return Ranks(values.astype(np.uint64), 0)
+    low = int(values.min())
+    codes = np.subtract(values, np.uint64(low % 2**64), dtype=np.uint64, casting="unsafe")
+    return Ranks(codes, (int(values.max()) - low).bit_length())
 
 
 def _rank_bytes(column: pa.Array) -> Ranks:
+    """A long column of few values is ranked through a dictionary, which is several times as quick."""
     if len(column) > 4 * _SAMPLE_ROWS and _has_few_values(column):
         encoded = column.dictionary_encode()
         distinct = _dense(_rank_distinct_bytes(encoded.dictionary))
@@ -136,6 +140,7 @@ def _rank_distinct_bytes(column: pa.Array) -> Ranks:
 
 
 def _common_prefix(text: ByteWords) -> int:
+    """How many leading bytes are the same in all values."""
     for position in range(0, text.shortest, 8):
         words = text.word(position)
         if differing := int(np.bitwise_or.reduce(words ^ words[0])):
@@ -153,6 +158,7 @@ def _dense(ranks: Ranks) -> Ranks:
 
 
 def _numbered(order: Indices, new: Mask) -> Ranks:
+    """Ranks that count up from 0 along `order`, by one at each place that `new` marks."""
     codes = np.empty(len(order), np.uint64)
     codes[order] = np.cumsum(new) - 1
     return Ranks(codes, max(int(np.count_nonzero(new)) - 1, 0).bit_length())

@@ -20,16 +20,17 @@ from rtd.rows.order import Indices, firsts, groups
 
 PARTITIONS_MAX = 10_000
 KEY_BYTES_MAX = 16 * 1024
-_FOLDER_BYTES_MAX = 255  # Of one name on a local disk.
-_PATH_BYTES_MAX = 512  # Leaves half of an S3 key to the warehouse, the table and the file.
-_SPELLED_BYTES_MAX = 41  # Of a number or a time. The longest is a decimal.
-_ESCAPED_BYTES = 3
+_FOLDER_BYTES_MAX = 255  # A local disk allows no longer name.
+_PATH_BYTES_MAX = 512  # This leaves half of an S3 key to the warehouse, the table and the file.
+_SPELLED_BYTES_MAX = 41  # No number or time takes more as text. The longest is a decimal.
+_ESCAPED_BYTES = 3  # Escaping turns one byte into at most so many.
 
 
 class Routes(NamedTuple):
     order: Indices | None
-    """The rows, bucket by bucket, or `None` if they lie so already."""
+    """The row numbers, bucket by bucket, or `None` if the rows lie so already."""
     buckets: list[tuple[BucketId, slice]]
+    """Each bucket, and its part of that order."""
 
 
 def route(rows: pa.RecordBatch, schema: TableSchema) -> Routes:
@@ -47,9 +48,8 @@ def route(rows: pa.RecordBatch, schema: TableSchema) -> Routes:
     else:
         numbers = np.zeros(count, np.uint32)
     if schema.partition_keys:
-        order, starts = groups(
-            [*(rows.column(name) for name in schema.partition_keys), as_arrow(numbers.view(np.int32))]
-        )
+        partition_columns = [rows.column(name) for name in schema.partition_keys]
+        order, starts = groups([*partition_columns, as_arrow(numbers.view(np.int32))])
     else:  # NumPy sorts narrow integers by counting.
         narrow = numbers.astype(np.min_scalar_type(buckets - 1))
         order = np.argsort(narrow, kind="stable")
@@ -61,7 +61,7 @@ def route(rows: pa.RecordBatch, schema: TableSchema) -> Routes:
 
 
 def route_keys(keys: Iterable[Key], schema: TableSchema) -> dict[BucketId, list[Key]]:
-    """Group a few primary keys by bucket. Their hashes would be lost in NumPy's cost for each call."""
+    """Group a few primary keys by bucket. For so few, Python is quicker than the fixed cost of NumPy's calls."""
     buckets = schema.options.buckets
     partition_places = [schema.primary_keys.index(name) for name in schema.partition_keys]
     partition_types = [field.type for field in schema.partition_fields]
@@ -93,6 +93,7 @@ def _bucket_of_first(rows: pa.RecordBatch, schema: TableSchema) -> BucketId:
 
 
 def _partitions(rows: pa.RecordBatch, schema: TableSchema, at: Indices) -> list[bytes]:
+    """The partition of each of the rows at these indices."""
     if not schema.partition_keys:
         return [EMPTY_ROW] * len(at)
     types = [field.type for field in schema.partition_fields]
@@ -103,7 +104,7 @@ def _partitions(rows: pa.RecordBatch, schema: TableSchema, at: Indices) -> list[
 
 
 def check_key_sizes(rows: pa.RecordBatch, schema: TableSchema) -> None:
-    """Keys are copied into manifests, and hashed a word at a time."""
+    """Refuse very long keys, because keys are copied into manifests and hashed a word at a time."""
     for field in schema.key_fields or schema.bucket_fields:
         if is_bytes(field.type.arrow) and (column := rows.column(field.name)).get_total_buffer_size() > KEY_BYTES_MAX:
             row = pc.index(pc.greater(pc.binary_length(column), KEY_BYTES_MAX), True).as_py()
@@ -130,7 +131,7 @@ def check_partitions(rows: pa.RecordBatch, schema: TableSchema) -> None:
 
 
 def _paths_surely_fit(rows: pa.RecordBatch, schema: TableSchema) -> bool:
-    """Judges by the longest values alone, which spares most requests a look at each of their partitions."""
+    """Judge by the longest values alone, which spares most requests a look at each of their partitions."""
     sizes = []
     for name in schema.partition_keys:
         column = rows.column(name)

@@ -10,7 +10,7 @@ from rtd.lake import compaction
 from rtd.lake.check import check_table
 from rtd.lake.file_reader import FileReader
 from rtd.realtime import RealtimeContext, RealtimeWriter, open_table
-from rtd.rows.merging.picking import Deduplicate
+from rtd.rows.merging.engine import Deduplicate
 from rtd.units import MIB
 from tests.support.tables import definition, scan, tuples
 

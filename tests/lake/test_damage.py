@@ -9,8 +9,8 @@ import pytest
 
 from rtd.errors import CorruptionError
 from rtd.lake import compaction
-from rtd.lake.bucket_compaction import BucketCompaction
 from rtd.lake.check import check_table
+from rtd.lake.compaction import BucketCompaction
 from rtd.lake.damage import discarding, find_damage
 from rtd.lake.expiry import expire
 from rtd.lake.versions import StaleError

@@ -1,12 +1,14 @@
 """Merge engines: how the versions of a key become one row.
 
-Their rows hold `_SEQUENCE_NUMBER`, `_VALUE_KIND`, the key, the engine's own columns, and any others.
+`engine` has the interface and the engines that pick a whole version. `folding` has those that build a row column by
+column. Both work on a `History`, which `history` defines together with the aggregate functions.
+
+The rows given to an engine hold `_SEQUENCE_NUMBER`, `_VALUE_KIND`, the key, the engine's own columns, and any others.
 """
 
 from rtd.format.schema import TableSchema
-from rtd.rows.merging.engine import MergeEngine
+from rtd.rows.merging.engine import Deduplicate, FirstRow, MergeEngine
 from rtd.rows.merging.folding import Aggregation, PartialUpdate
-from rtd.rows.merging.picking import Deduplicate, FirstRow
 
 __all__ = ["MergeEngine", "merge_engine"]
 

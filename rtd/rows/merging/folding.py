@@ -10,26 +10,25 @@ alone always do. For retractions, `runs` writes each key's new versions as up to
 A retraction of a key that does not exist is dropped, since a compaction would drop it at a time of its own choosing.
 """
 
-from abc import abstractmethod
-
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from rtd.format.aggregates import RETRACTING, column_functions
 from rtd.format.kinds import SEQUENCE_NUMBER, VALUE_KIND, RowKind
 from rtd.format.schema import TableSchema
+from rtd.format.support import RETRACTING_FUNCTIONS, column_functions
 from rtd.format.words import flags, integers
 from rtd.rows.batches import keep, retractions
 from rtd.rows.keys import SortedKeys, index_keys
 from rtd.rows.merging.engine import MergeEngine
-from rtd.rows.merging.functions import FUNCTIONS, last_non_null_value, listagg
-from rtd.rows.merging.history import History
+from rtd.rows.merging.history import FUNCTIONS, History, last_non_null_value, listagg
 from rtd.rows.order import Mask, groups, rank
 
 
-class _Folding(MergeEngine):
+class Aggregation(MergeEngine):
+    """Each value column is folded by its aggregate function."""
+
     folds_retractions = False
 
     def __init__(self, schema: TableSchema) -> None:
@@ -38,10 +37,7 @@ class _Folding(MergeEngine):
         self._functions = column_functions(schema)
         self._ignoring = {name for name, ignores in self._options.ignore_retract.items() if ignores}
         self._carried = {SEQUENCE_NUMBER, VALUE_KIND, *schema.primary_keys}
-
-    @abstractmethod
-    def _column(self, history: History, name: str, used: Mask, retracts: Mask) -> pa.Array:
-        """Fold one value column."""
+        """These columns are not folded."""
 
     def merge(self, rows: pa.RecordBatch) -> pa.RecordBatch:
         return self._fold(self._since_removal(rows))
@@ -52,12 +48,12 @@ class _Folding(MergeEngine):
             if field.name in self._carried:
                 continue
             name = field.name
-            function = self._functions.get(field.name)
+            function = self._functions.get(name)
             if not field.type.nullable:
                 self._refuse(kinds, kinds & 1 == 1, f"column {name!r} is NOT NULL, and a retraction could empty it")
             if function is None or name in self._ignoring:
                 continue
-            if function not in RETRACTING:
+            if function not in RETRACTING_FUNCTIONS:
                 fix = f"create the table with fields.{name}.ignore-retract=true to skip that column"
                 self._refuse(kinds, retracts, f"column {name!r} uses {function}, which cannot retract; {fix}")
             if function == "product":
@@ -70,19 +66,20 @@ class _Folding(MergeEngine):
         return keep(rows, retracts) if retracts.any() else None
 
     def runs(self, rows: pa.RecordBatch, existing: pa.RecordBatch | None = None) -> list[pa.RecordBatch]:
-        history = self._founded(self._since_removal(rows), existing)
+        history = self._without_idle_retractions(self._since_removal(rows), existing)
         removals = self._removes(history.kinds)
         rest = history.only(~removals)
-        runs = [self._rebuilt(history.rows.take(history.order[removals]), {})]
+        runs = [self._blanked(history.rows.take(history.order[removals]), {})]
         if not self._retracts(rest.kinds).any():
             runs.append(self._fold(rest))
         elif self._has_net_effect():
-            runs += [self._nulling(rest), self._fold(rest)]
+            runs += [self._emptying_run(rest), self._fold(rest)]
         else:
             runs += self._step_by_step(rest)
         return [run for run in runs if run.num_rows]
 
     def _removes(self, kinds: NDArray[np.int8]) -> Mask:
+        """The deletes that remove the whole row."""
         return np.asarray((kinds == RowKind.DELETE) & self._options.remove_on_delete)
 
     def _retracts(self, kinds: NDArray[np.int8]) -> Mask:
@@ -90,22 +87,22 @@ class _Folding(MergeEngine):
         return np.asarray((kinds & 1 == 1) & ~self._removes(kinds))
 
     def _since_removal(self, rows: pa.RecordBatch) -> History:
+        """Each key's versions from its last removal on, or all of them if it has none."""
         history = History.of(self.without_ignored(rows), self.schema.key_names)
         removals = self._removes(history.kinds)
         if not removals.any():
             return history
         return history.only(history.versions >= history.last_where(removals)[history.key_numbers])
 
-    def _founded(self, history: History, existing: pa.RecordBatch | None) -> History:
+    def _without_idle_retractions(self, history: History, existing: pa.RecordBatch | None) -> History:
         """Drop the retractions that come while their key is absent."""
         retracts = self._retracts(history.kinds)
         if not retracts.any():
             return history
         exists = np.zeros(len(history.starts), np.bool_)
         if existing is not None and existing.num_rows:
-            names = self.schema.key_names
-            keys = SortedKeys([history.values(name, history.starts) for name in names])
-            index = index_keys(SortedKeys([existing.column(name) for name in names]))
+            keys = SortedKeys([history.values(name, history.starts) for name in self.schema.key_names])
+            index = index_keys(SortedKeys.of(existing, self.schema.key_names))
             exists[index.find(keys, slice(0, len(keys)))[0]] = True
         exists &= ~self._removes(history.kinds[history.starts])
         first_insert = history.first_where(history.kinds & 1 == 0)[history.key_numbers]
@@ -113,26 +110,26 @@ class _Folding(MergeEngine):
         return history.only(~retracts | exists[history.key_numbers] | after_insert)
 
     def _fold(self, history: History) -> pa.RecordBatch:
-        """As in Java, a key with one version keeps it as it is."""
+        """One row for each key. As in Java, a key with one version keeps that version as it is."""
         if len(history.starts) == len(history.order):
             return history.rows.take(history.order)
         retracts = self._retracts(history.kinds) & ~history.is_alone
         kinds = history.kinds[history.lasts]
         kinds = np.where(self._removes(kinds) | history.is_alone[history.lasts], kinds, np.int8(RowKind.INSERT))
         everything = np.ones(len(history.order), np.bool_)
-        columns = {VALUE_KIND: pa.array(kinds, pa.int8())}
-        for name in history.rows.schema.names:
-            if name not in self._carried:
-                columns[name] = self._column(
-                    history, name, ~retracts if name in self._ignoring else everything, retracts
-                )
-            elif name != VALUE_KIND:
-                columns[name] = history.values(name, history.lasts)
-        return pa.RecordBatch.from_arrays(
-            [columns[name] for name in history.rows.schema.names], schema=history.rows.schema
-        )
 
-    def _aggregate(self, history: History, name: str, used: Mask, retracts: Mask) -> pa.Array:
+        def column(name: str) -> pa.Array:
+            if name == VALUE_KIND:
+                return pa.array(kinds, pa.int8())
+            if name in self._carried:
+                return history.values(name, history.lasts)
+            return self._column(history, name, ~retracts if name in self._ignoring else everything, retracts)
+
+        schema = history.rows.schema
+        return pa.RecordBatch.from_arrays([column(name) for name in schema.names], schema=schema)
+
+    def _column(self, history: History, name: str, used: Mask, retracts: Mask) -> pa.Array:
+        """Fold one value column."""
         function = self._functions[name]
         if function.startswith("first_"):  # A removal seeds the other functions, but is nobody's first value.
             used = used & (history.is_alone | ~self._removes(history.kinds))
@@ -146,7 +143,7 @@ class _Folding(MergeEngine):
             for name, function in self._functions.items()
         )
 
-    def _nulling(self, history: History) -> pa.RecordBatch:
+    def _emptying_run(self, history: History) -> pa.RecordBatch:
         """A retraction for each key whose versions end by emptying a `last_non_null_value` column."""
         retracts = self._retracts(history.kinds) & ~history.is_alone
         needed = np.zeros(len(history.starts), np.bool_)
@@ -157,20 +154,20 @@ class _Folding(MergeEngine):
                 emptied = (last >= 0) & retracts[last]
                 columns[name] = history.values(name, np.where(emptied, last, -1))
                 needed |= emptied
-        return keep(self._rebuilt(history.rows.take(history.order[history.starts]), columns), needed)
+        return keep(self._blanked(history.rows.take(history.order[history.starts]), columns), needed)
 
     def _step_by_step(self, history: History) -> list[pa.RecordBatch]:
         """Run N holds each key's Nth step, which is one retraction or a stretch of inserts."""
         retracts = self._retracts(history.kinds)
         steps = History(history.rows, history.order, history.is_first | retracts | np.roll(retracts, 1))
-        ordinals = (
-            steps.key_numbers[steps.starts] - steps.key_numbers[history.starts][history.key_numbers[steps.starts]]
-        )
+        # Each step counts as a key of `steps`, so there the key numbers count the steps.
+        first_steps = steps.key_numbers[history.starts]
+        ordinals = steps.key_numbers[steps.starts] - first_steps[history.key_numbers[steps.starts]]
         folded = self._fold(steps)
         order, starts = groups([pa.array(ordinals)])
         return [folded.take(rows) for rows in np.split(order, starts[1:])]
 
-    def _rebuilt(self, rows: pa.RecordBatch, columns: dict[str, pa.Array]) -> pa.RecordBatch:
+    def _blanked(self, rows: pa.RecordBatch, columns: dict[str, pa.Array]) -> pa.RecordBatch:
         """The rows with these columns, and null in every other value column."""
         arrays = [
             columns.get(name, column if name in self._carried else pa.nulls(len(column), column.type))
@@ -179,12 +176,12 @@ class _Folding(MergeEngine):
         return pa.RecordBatch.from_arrays(arrays, schema=rows.schema)
 
 
-class Aggregation(_Folding):
-    def _column(self, history: History, name: str, used: Mask, retracts: Mask) -> pa.Array:
-        return self._aggregate(history, name, used, retracts)
+class PartialUpdate(Aggregation):
+    """Each column takes its last value that is not null, unless it is in a sequence group.
 
+    There it takes the value of the version with the group's greatest sequence, or is folded if it has a function.
+    """
 
-class PartialUpdate(_Folding):
     def __init__(self, schema: TableSchema) -> None:
         super().__init__(schema)
         groups = self._options.sequence_groups
@@ -214,6 +211,6 @@ class PartialUpdate(_Folding):
             return last_non_null_value(history, name, ~retracts, retracts)
         sequenced = np.logical_or.reduce([history.is_alone, *map(history.is_valid, by)])
         if name in self._functions:
-            return self._aggregate(history, name, used & sequenced, retracts)
+            return super()._column(history, name, used & sequenced, retracts)
         winners = history.greatest_where(sequenced, rank([history.rows.column(column) for column in by]))
         return history.values(name, winners if name in by else np.where(retracts[winners], -1, winners))
