@@ -94,10 +94,8 @@ def decode(data: bytes, convert: Callable[[Any], T]) -> list[T]:
             items += map(convert, block)
             if block.bytes_.read(1):  # type: ignore[attr-defined]
                 raise ValueError("a block has more records than it counts")
-    except EOFError as error:
-        raise CorruptionError("not a Paimon manifest: it is cut short") from error
     except KeyError as error:
         raise CorruptionError(f"not a Paimon manifest: it lacks {error}") from error
     except Exception as error:  # The errors of fastavro and of its codecs share no base class.
-        raise CorruptionError(f"not a Paimon manifest: its Avro data is damaged ({error})") from error
+        raise CorruptionError(f"not a Paimon manifest: its Avro data is damaged or cut short ({error})") from error
     return items

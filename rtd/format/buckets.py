@@ -21,12 +21,12 @@ from rtd.format.binary_row import (
     units_per_ms,
 )
 from rtd.format.types import TIMESTAMPS, DataType, Stored
-from rtd.format.words import ALL, ByteWords, Rows, Words, flags, integers, is_bytes
+from rtd.format.words import ALL, ByteWords, SomeRows, Words, flags, integers, is_bytes
 
 _SEED = 42
 _ONE_BIGINT = struct.Struct("<8xq")
 _Hashes = NDArray[np.uint32]
-_Variable = Iterable[tuple[Rows, Words]]
+_Variable = Iterable[tuple[SomeRows, Words]]
 
 
 class BucketId(NamedTuple):

@@ -123,9 +123,10 @@ class TableSchema:
 def _columns_of(file: _SchemaFile) -> tuple[Field, ...]:
     try:
         fields = tuple(map(parse_field, file.fields))
+        pa.schema([field.arrow for field in fields])  # This refuses a name that is not valid Unicode.
     except UnsupportedError:  # A type that rtd lacks is no damage.
         raise
-    except InvalidInputError as error:
+    except (InvalidInputError, UnicodeError) as error:
         raise CorruptionError(f"not a Paimon schema: {error}") from error
     if len({field.id for field in fields}) < len(fields):
         raise CorruptionError("two of its columns have the same id")

@@ -8,7 +8,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 Words = NDArray[np.uint64]
-Rows = NDArray[np.intp] | slice
+SomeRows = NDArray[np.intp] | slice
 
 ALL = slice(None)
 _BYTES_IDS = (pa.string().id, pa.binary().id)
@@ -69,7 +69,7 @@ class ByteWords:
         # With a stride of one byte the words overlap, so a word can be read from any position.
         self._at_every_byte: Words = np.ndarray((end - first + 1,), "<u8", padded, strides=(1,))
 
-    def word(self, position: int, rows: Rows = ALL) -> Words:
+    def word(self, position: int, rows: SomeRows = ALL) -> Words:
         """The little-endian word at a byte position, with zeros past each value's end."""
         if position < self.shortest == self.longest:  # As with UUIDs, the words lie evenly apart.
             words: Words = self._at_every_byte[position :: self.longest][: len(self.lengths)][rows]
@@ -81,9 +81,9 @@ class ByteWords:
         words &= _KEEP_BYTES.take(self.lengths[rows] - position, mode="clip")
         return words
 
-    def all_words(self, length_min: int = 0) -> Iterator[tuple[Rows, Words]]:
+    def all_words(self, length_min: int = 0) -> Iterator[tuple[SomeRows, Words]]:
         """Each word in turn, for the rows that reach it and have at least `length_min` bytes."""
-        rows: Rows = ALL
+        rows: SomeRows = ALL
         for position in range(0, self.longest, 8):
             needed = max(position + 1, length_min)
             if needed > self.shortest:

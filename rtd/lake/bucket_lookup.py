@@ -16,7 +16,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rtd.format.buckets import BucketId
-from rtd.format.data_files import SYSTEM_FIELDS
 from rtd.format.kinds import VALUE_KIND
 from rtd.format.words import is_bytes
 from rtd.lake.bucket_reader import BucketReader, live, sides
@@ -31,6 +30,7 @@ from rtd.lake.file_reader import (
     KeptRows,
     Selection,
     by_group,
+    stored_fields,
 )
 from rtd.lake.files import TableFiles
 from rtd.lake.point_reads import UNKNOWN, NotCachedError, cached_positions, find_keys
@@ -299,7 +299,8 @@ async def _read_from_groups(
     cache = file.table.cache
     compute = file.table.runtime.compute
     opened = await file.open()
-    fields = (*(SYSTEM_FIELDS if with_system else ()), *file.schema.fields)
+    groups = by_group(opened, positions)
+    fields = stored_fields(file.schema) if with_system else file.schema.fields
 
     async def load(group: int) -> CachedRows:
         rows = await file.read(opened, group, fields)
@@ -317,12 +318,12 @@ async def _read_from_groups(
             cached = await cache.get_or_load(GROUP_ROWS, file.name, partial(load, group), part, size=size)
         return await compute(partial(pick, cached.rows, indices), cached.row_bytes_max * len(indices))
 
-    async def take_and_count(group_and_indices: tuple[int, Indices]) -> pa.RecordBatch:
-        rows = await take(*group_and_indices)
+    async def take_and_count(group: int) -> pa.RecordBatch:
+        rows = await take(group, groups[group])
         count_bytes(size_of(rows))
         return rows
 
-    return await map_concurrently(take_and_count, by_group(opened, positions))
+    return await map_concurrently(take_and_count, groups)
 
 
 def _row_bytes_max(rows: pa.RecordBatch) -> int:

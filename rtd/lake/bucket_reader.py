@@ -28,7 +28,7 @@ from rtd.lake.dead_rows import DeadRows
 from rtd.lake.file_cache import Kind
 from rtd.lake.file_reader import FileReader, OpenFile, Selection
 from rtd.lake.files import TableFiles
-from rtd.lake.key_ranges import KeyRanges, Part, Place
+from rtd.lake.key_ranges import KeyRanges, Place, RunPart
 from rtd.lake.point_reads import find_keys
 from rtd.lake.report import ScanReport
 from rtd.lake.version import Bucket
@@ -137,7 +137,11 @@ class BucketReader:
         return rows
 
     async def open_ranges(
-        self, files: Sequence[FileReader], memory: Sequence[Part], on_keys: Predicate | None, base: Sequence[FileReader]
+        self,
+        files: Sequence[FileReader],
+        memory: Sequence[RunPart],
+        on_keys: Predicate | None,
+        base: Sequence[FileReader],
     ) -> KeyRanges:
         """A walk over all versions of the keys in these files, and in sorted runs from memory.
 
@@ -149,7 +153,7 @@ class BucketReader:
             footer = (await reader.open()).footer
             return max(footer.rows(0), 1) if len(footer.groups) > 1 else ROW_GROUP_ROWS
 
-        async def parts_of(reader: FileReader) -> list[Part]:
+        async def parts_of(reader: FileReader) -> list[RunPart]:
             groups = self.matching_groups(reader, await reader.open(), on_keys)
             return [partial(self.read_group, reader, group, self.fields, on_keys) for group in groups]
 

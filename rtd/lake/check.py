@@ -1,11 +1,10 @@
 """Verifying a table's latest snapshot against those rules of the format that a reader would not notice being broken."""
 
 import itertools
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Iterator
 from contextlib import aclosing
 from functools import partial
 
-import numpy as np
 import pyarrow as pa
 
 from rtd.errors import CorruptionError, UnsupportedError
@@ -170,19 +169,18 @@ class _FileCheck:
             if bucket.partition != self._reader.bucket.partition or (self._is_hashed and bucket != self._reader.bucket):
                 yield f"has rows that belong in {bucket_folder(self._schema, bucket)}"
         if self._schema.key_names:
-            yield from self._check_keys([rows.column(name) for name in self._schema.key_names])
-            self._retractions += int(np.count_nonzero(retractions(rows)))
-            sequences = integers(rows.column(SEQUENCE_NUMBER))
-            file = self._reader.file
-            if sequences.min() < file.min_sequence or sequences.max() > file.max_sequence:
-                yield "has sequence numbers outside the range in its manifest"
+            yield from self._check_keyed_rows(rows)
 
-    def _check_keys(self, columns: Sequence[pa.Array]) -> Iterator[str]:
-        keys = SortedKeys(columns)
-        codes = rank(columns).codes
+    def _check_keyed_rows(self, rows: pa.RecordBatch) -> Iterator[str]:
+        keys = SortedKeys.of(rows, self._schema.key_names)
+        codes = rank(keys.columns).codes
         if (codes[:-1] >= codes[1:]).any() or (self._ends and self._ends[-1] >= keys[0]):
             yield "is not sorted by key, or has a key twice"
         self._ends += [keys[0], keys[len(keys) - 1]]
+        self._retractions += int(retractions(rows).sum())
+        sequences = integers(rows.column(SEQUENCE_NUMBER))
+        if sequences.min() < self._reader.file.min_sequence or sequences.max() > self._reader.file.max_sequence:
+            yield "has sequence numbers outside the range in its manifest"
 
 
 def _encloses(stated: Bounds, found: Bounds) -> bool:

@@ -82,7 +82,6 @@ class Compaction:
         }
         self._damaged: dict[BucketId, DamagedFileError] = {}
         self._known_damage = versions.failed_lifts if is_lift else versions.failed_compactions
-        self._picks = picks
         self.buckets = set(picks)
         levels = (file.level for chosen in picks.values() for pick in chosen for file in pick.files)
         self.lets_commits_pass = not versions.schema.has_lifts or all(level > 1 for level in levels)
@@ -93,11 +92,7 @@ class Compaction:
         return await self.publish()
 
     async def rewrite(self) -> None:
-        async def rewrite(bucket: BucketId) -> None:
-            await self._check_known_damage(bucket)
-            await self._parts[bucket].rewrite(is_lift=self._is_lift)
-
-        await self._for_each(rewrite)
+        await self._for_each(self._rewrite_bucket)
 
     async def catch_up(self, version: Version) -> None:
         """Take in a later version. Only this process's own commits of rows may have led to it."""
@@ -135,16 +130,16 @@ class Compaction:
 
         await map_concurrently(contained, self._parts, _BUCKETS_AT_ONCE)
 
-    async def _check_known_damage(self, bucket: BucketId) -> None:
+    async def _rewrite_bucket(self, bucket: BucketId) -> None:
         """Read first the file that failed last time, so that a retry does not merge a growing level 0 in vain."""
-        known = self._known_damage.get(bucket)
-        if known is None:
-            return
-        # A lift needs files beyond those that it picks. Another compaction may well do without the damaged one.
-        picked = [file for pick in self._picks[bucket] if not pick.only_moves for file in pick.files]
-        for file in self._base.bucket(bucket).files if self._is_lift else picked:
-            if file.name == known.file_name:
-                await read_through(self._table, bucket, file)
+        part = self._parts[bucket]
+        if known := self._known_damage.get(bucket):
+            # A lift needs files beyond those that it picks. Another compaction may well do without the damaged one.
+            picked = [file for pick in part.picks if not pick.only_moves for file in pick.files]
+            for file in self._base.bucket(bucket).files if self._is_lift else picked:
+                if file.name == known.file_name:
+                    await read_through(self._table, bucket, file)
+        await part.rewrite(is_lift=self._is_lift)
 
 
 def needs_lift(versions: VersionSet) -> bool:
@@ -220,7 +215,7 @@ class BucketCompaction:
         self._table = table
         self._bucket = bucket
         self._files = files
-        self._picks = picks
+        self.picks = picks
         self._total_buckets = files.total_buckets or table.schema.options.buckets
         self._options = table.schema.options
         self.removed: list[FileReader] = []
@@ -232,7 +227,7 @@ class BucketCompaction:
         self._reader = await BucketReader.for_upkeep(self._table, self._bucket, self._files)
         budget = self._table.budget
         stall = self._table.storage.stall
-        for pick in self._picks:
+        for pick in self.picks:
             if pick.only_moves:
                 self._moved += [(file, pick.level) for file in pick.files]
                 continue

@@ -1,6 +1,6 @@
 """Telling whether a file is still damaged, and going on without the files that are."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 
 from rtd.format.buckets import BucketId
@@ -35,7 +35,7 @@ async def find_damage(table: TableFiles, version: Version) -> dict[BucketId, lis
 
 
 async def _damaged_in(table: TableFiles, bucket: BucketId, files: Bucket) -> list[str]:
-    names = [file.name for file in files.files if not await _is_sound(table, bucket, file)]
+    names = await _unreadable(table, bucket, files.files)
     forget_vectors(table, files)
     try:
         await DeadRows.load(table, bucket, files)
@@ -44,12 +44,15 @@ async def _damaged_in(table: TableFiles, bucket: BucketId, files: Bucket) -> lis
     return names
 
 
-async def _is_sound(table: TableFiles, bucket: BucketId, file: DataFile) -> bool:
-    try:
-        await read_through(table, bucket, file)
-    except DamagedFileError:
-        return False
-    return True
+async def _unreadable(table: TableFiles, bucket: BucketId, files: Iterable[DataFile]) -> list[str]:
+    """The names of those of these data files that cannot be read."""
+    names = []
+    for file in files:
+        try:
+            await read_through(table, bucket, file)
+        except DamagedFileError:
+            names.append(file.name)
+    return names
 
 
 async def discarding(
@@ -78,21 +81,17 @@ async def _discard_in(
     table: TableFiles, bucket: BucketId, files: Bucket, suspects: Collection[str], edit: Edit
 ) -> list[str]:
     """Add one bucket's part to the edit, and return the names of the files that it drops."""
-    names: list[str] = []
-    sound: list[DataFile] = []
-    for file in files.files:
-        if file.name in suspects and not await _is_sound(table, bucket, file):
-            names.append(file.name)
-            edit.entries.append(ManifestEntry(False, bucket, files.total_buckets or table.schema.options.buckets, file))
-        else:
-            sound.append(file)
+    names = await _unreadable(table, bucket, [file for file in files.files if file.name in suspects])
+    total_buckets = files.total_buckets or table.schema.options.buckets
+    edit.entries += [ManifestEntry(False, bucket, total_buckets, file) for file in files.files if file.name in names]
+    sound = tuple(file for file in files.files if file.name not in names)
     forget_vectors(table, files)
     try:
         dead = await DeadRows.load(table, bucket, files)
     except DamagedFileError:
         names += [index.name for index in files.indexes if index.type == DELETION_VECTORS]
         edit.indexes[bucket] = files.other_indexes
-        dead = await _replaced_rows(table, bucket, replace(files, files=tuple(sound), indexes=files.other_indexes))
+        dead = await _replaced_rows(table, bucket, replace(files, files=sound, indexes=files.other_indexes))
     indexes = await dead.save(names) if names else None
     if indexes is not None:
         edit.indexes[bucket] = indexes

@@ -1,7 +1,6 @@
 """Reading one data file through the backend, in the terms of any schema."""
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -48,8 +47,7 @@ class LostFileError(DamagedFileError, MissingFileError):
     """The file is not there at all. That is no damage if its snapshot has expired meanwhile."""
 
 
-@dataclass(frozen=True)
-class OpenFile:
+class OpenFile(NamedTuple):
     """What a reader holds of a file before it reads any rows."""
 
     footer: Footer
@@ -62,10 +60,6 @@ class OpenFile:
         tail = bytes(data[-footer_size(bytes(data[-8:])) :])
         return cls(Footer(tail, size, is_trusted=is_trusted), bytes(data) if size <= _WHOLE_FILE_BYTES else None)
 
-    @property
-    def nbytes(self) -> int:
-        return self.footer.nbytes + len(self.content or b"")
-
 
 class Selection(NamedTuple):
     """Which rows of a row group are wanted."""
@@ -77,6 +71,7 @@ class Selection(NamedTuple):
 
     @classmethod
     def at(cls, indices: Indices) -> "Selection":
+        """Just the rows at these rising indices."""
         return cls((), lambda _: indices)
 
 
@@ -99,7 +94,7 @@ def _batch_bytes(rows: pa.RecordBatch) -> int:
 
 
 # These are all that the cache may hold of a data file. `forget` shows by which parts each kind is kept.
-FOOTER: Kind[OpenFile] = Kind("footer", lambda opened: opened.nbytes)
+FOOTER: Kind[OpenFile] = Kind("footer", lambda opened: opened.footer.nbytes + len(opened.content or b""))
 INDEX: Kind[KeyIndex] = Kind("index of all keys", lambda index: index.nbytes)
 HASHES: Kind[KeyHashes] = Kind("hashes of all keys", lambda hashes: hashes.nbytes)
 FINGERPRINTS: Kind[Words] = Kind("fingerprints of all keys", lambda words: words.nbytes)
@@ -224,18 +219,16 @@ class FileReader:
 
     def forget(self) -> None:
         """Give up the cache of a file that is no longer live."""
-        cache = self._cache
-        name = self.name
-        opened = cache.get(FOOTER, name)
+        opened = self._cache.get(FOOTER, self.name)
         for group in opened.footer.groups if opened else ():
-            cache.discard(GROUP_INDEX, name, group)
-            cache.discard(_GROUP_COLUMNS, name, (self.schema.id, group))
+            self._cache.discard(GROUP_INDEX, self.name, group)
+            self._cache.discard(_GROUP_COLUMNS, self.name, (self.schema.id, group))
             for with_system in (False, True):
-                cache.discard(GROUP_ROWS, name, (self.schema.id, with_system, group))
+                self._cache.discard(GROUP_ROWS, self.name, (self.schema.id, with_system, group))
         for with_system in (False, True):
-            cache.discard(KEPT_ROWS, name, (self.schema.id, with_system))
+            self._cache.discard(KEPT_ROWS, self.name, (self.schema.id, with_system))
         for kind in _WHOLE_FILE_KINDS:
-            cache.discard(kind, name)
+            self._cache.discard(kind, self.name)
 
     def decoded_size(self, footer: Footer, group: int, fields: Sequence[Field]) -> int:
         return footer.decoded_size(group, self._names(fields))
@@ -302,7 +295,8 @@ class FileReader:
     async def take(self, positions: Indices, fields: Sequence[Field]) -> list[pa.RecordBatch]:
         """The rows at these rising positions, from storage."""
         opened = await self.open()
-        return [await self.read(opened, group, fields, Selection.at(at)) for group, at in by_group(opened, positions)]
+        groups = by_group(opened, positions)
+        return [await self.read(opened, group, fields, Selection.at(indices)) for group, indices in groups.items()]
 
     @cached_property
     def _written_fields(self) -> dict[int, Field]:
@@ -334,14 +328,14 @@ def stored_fields(schema: TableSchema) -> Sequence[Field]:
     return (*SYSTEM_FIELDS, *schema.fields) if schema.key_names else schema.fields
 
 
-def by_group(opened: OpenFile, positions: Indices) -> list[tuple[int, Indices]]:
+def by_group(opened: OpenFile, positions: Indices) -> dict[int, Indices]:
     """Each row group that holds some of these rising positions, and their indices in it."""
     starts = opened.footer.starts
     cuts = positions.searchsorted(starts)
-    return [
-        (group, positions[cuts[group] : cuts[group + 1]] - starts[group])
+    return {
+        group: positions[cuts[group] : cuts[group + 1]] - starts[group]
         for group in np.flatnonzero(cuts[1:] > cuts[:-1]).tolist()
-    ]
+    }
 
 
 def _needed(fields: Sequence[Field], selection: Selection | None) -> Collection[Field]:

@@ -2,8 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import partial
-from typing import NamedTuple
 
 import pyarrow as pa
 
@@ -35,7 +33,7 @@ def is_full(table: TableFiles, file: DataFile) -> bool:
 
 @dataclass
 class _Draft:
-    """The rows of one file."""
+    """The rows that will go into one file."""
 
     first_sequence: int
     batches: list[pa.RecordBatch] = field(default_factory=list)
@@ -43,12 +41,11 @@ class _Draft:
     size: int = 0
     is_full: bool = False
 
-
-class _Encoded(NamedTuple):
-    data: memoryview
-    file: DataFile
-    opened: OpenFile | None
-    key_index: KeyIndex | None
+    def take_rows(self) -> pa.Table:
+        """Hand the rows over and forget them, so that they are free before the file is stored."""
+        rows = pa.Table.from_batches(self.batches)
+        self.batches.clear()
+        return rows
 
 
 class FileWriter:
@@ -101,15 +98,8 @@ class FileWriter:
         if size >= file_bytes_max(self._table):
             await self.write(await self._table.runtime.compute(make_rows, size, bulk=True))
             return await self.finish()
-        name = self._new_name(is_full=False)
-        first_sequence = self._drafts[0].first_sequence
-
-        def encode() -> _Encoded | None:
-            rows = make_rows()
-            return self._encode([rows], name, first_sequence) if rows.num_rows else None
-
-        encoded = await self._table.runtime.compute(encode, self._cost(size), bulk=True)
-        return [await self._store(encoded)] if encoded else []
+        draft = _Draft(self._drafts[0].first_sequence, size=size)
+        return await self._write_file(draft, lambda: pa.Table.from_batches([make_rows()]))
 
     async def finish(self) -> list[DataFile]:
         """Write the rest, and return all of the files in order. They are durable, but no snapshot names them yet."""
@@ -120,31 +110,42 @@ class FileWriter:
         last = self._drafts[-1]
         drafts = [draft for draft in self._drafts if draft.rows]
         self._drafts = [_Draft(last.first_sequence + last.rows)]
-        self._files += await map_concurrently(self._write_file, drafts)
+        for files in await map_concurrently(lambda draft: self._write_file(draft, draft.take_rows), drafts):
+            self._files += files
 
-    async def _write_file(self, draft: _Draft) -> DataFile:
-        encode = partial(self._encode, draft.batches, self._new_name(is_full=draft.is_full), draft.first_sequence)
-        return await self._store(await self._table.runtime.compute(encode, self._cost(draft.size), bulk=True))
-
-    def _new_name(self, *, is_full: bool) -> str:
+    async def _write_file(self, draft: _Draft, make_rows: Callable[[], pa.Table]) -> list[DataFile]:
+        """Make the rows and encode them in a thread, and then store the file. If there are no rows, there is none."""
+        table = self._table
         prefix = "changelog" if self._changelog else "data"
-        return f"{prefix}-{self._table.runtime.uuid()}{_FULL_SUFFIX if is_full else '-0.parquet'}"
+        name = f"{prefix}-{table.runtime.uuid()}{_FULL_SUFFIX if draft.is_full else '-0.parquet'}"
+        cost = max(draft.size, _COLUMN_COST_BYTES * len(self._schema.fields))
+        encoded = await table.runtime.compute(lambda: self._encode(make_rows(), name, draft), cost, bulk=True)
+        if encoded is None:
+            return []
+        content, file, opened, index = encoded
+        reader = FileReader(table, self._schema, self._bucket, file)
+        await table.storage.write(reader.path, content)
+        # Caching what is at hand saves reading it back.
+        if opened:
+            table.cache.put(FOOTER, name, opened)
+        if index:
+            remember_index(reader, index)
+        return [file]
 
-    def _cost(self, size: int) -> int:
-        return max(size, _COLUMN_COST_BYTES * len(self._schema.fields))
-
-    def _encode(self, batches: list[pa.RecordBatch], name: str, first_sequence: int) -> _Encoded:
-        """This may run in any thread. It empties `batches`, so that the rows are free before the file is stored."""
+    def _encode(
+        self, rows: pa.Table, name: str, draft: _Draft
+    ) -> tuple[memoryview, DataFile, OpenFile | None, KeyIndex | None] | None:
+        """The file's bytes and its description, and its footer and key index if readers will want them."""
+        if not rows.num_rows:
+            return None
         schema = self._schema
-        rows = pa.Table.from_batches(batches)
-        batches.clear()
         data, file = encode_data_file(
             rows,
             schema,
             name=name,
             level=self._level,
             created_ms=self._table.runtime.now_ms(),
-            first_sequence=first_sequence,
+            first_sequence=draft.first_sequence,
             # A merge holds a row group of each of its runs, so these shrink with the budget.
             group_bytes=min(ROW_GROUP_BYTES, self._table.budget.compactions.limit // 24),
         )
@@ -154,14 +155,4 @@ class FileWriter:
             index = index_keys(SortedKeys([pa.concat_arrays(rows.column(key).chunks) for key in schema.key_names]))
         content = memoryview(data).cast("B")
         opened = None if self._changelog else OpenFile.of(content, file.size, is_trusted=True)
-        return _Encoded(content, replace(file, source=1) if self._level else file, opened, index)
-
-    async def _store(self, encoded: _Encoded) -> DataFile:
-        reader = FileReader(self._table, self._schema, self._bucket, encoded.file)
-        await self._table.storage.write(reader.path, encoded.data)
-        # Caching what is at hand saves reading it back.
-        if encoded.opened:
-            self._table.cache.put(FOOTER, reader.name, encoded.opened)
-        if encoded.key_index:
-            remember_index(reader, encoded.key_index)
-        return encoded.file
+        return content, replace(file, source=1) if self._level else file, opened, index

@@ -7,7 +7,7 @@ import pyarrow as pa
 from rtd.rows.keys import Key, SortedKeys
 from rtd.tasks import map_concurrently
 
-Part = Callable[[], Awaitable[pa.RecordBatch]]
+RunPart = Callable[[], Awaitable[pa.RecordBatch]]
 """A part reads some rows of a run, in key order and with each key once. It gives the same rows every time."""
 
 Place = tuple[tuple[int, int], ...]
@@ -20,7 +20,7 @@ class KeyRanges:
     The same place always gives the same rows, so the parts may be dropped between two calls.
     """
 
-    def __init__(self, runs: Sequence[Sequence[Part]], key_names: Sequence[str], step: int) -> None:
+    def __init__(self, runs: Sequence[Sequence[RunPart]], key_names: Sequence[str], step: int) -> None:
         """A range has at most about twice `step` rows, however many runs there are."""
         self.start: Place = tuple((0, 0) for _ in runs)
         self._cursors = [_Cursor(parts, key_names) for parts in runs]
@@ -49,7 +49,7 @@ class KeyRanges:
 class _Cursor:
     """A place in one run, and the rows of that part while they are held."""
 
-    def __init__(self, parts: Sequence[Part], key_names: Sequence[str]) -> None:
+    def __init__(self, parts: Sequence[RunPart], key_names: Sequence[str]) -> None:
         self.part = 0
         self.taken = 0
         self.held: tuple[pa.RecordBatch, SortedKeys] | None = None

@@ -173,12 +173,13 @@ class Metadata:
 
     async def _check(self, snapshot: Snapshot, version: Version) -> None:
         has_vectors = self._schemas[max(self._schemas)].options.deletion_vectors
-        size = _ENTRY_BYTES * len(version.buckets)
-        fault = (
-            (has_vectors and await self._runtime.compute(partial(_stray_vector, snapshot, version), size))
-            or await self._wrong_total(snapshot, version)
-            or (has_vectors and await self._lost_vector(snapshot, version))
-        )
+        fault: str | None = None
+        if has_vectors:
+            size = _ENTRY_BYTES * len(version.buckets)
+            fault = await self._runtime.compute(partial(_stray_vector, snapshot, version), size)
+        fault = fault or await self._wrong_total(snapshot, version)
+        if has_vectors:
+            fault = fault or await self._lost_vector(snapshot, version)
         if fault:
             raise CorruptionError(f"{self._place(snapshot)}: {fault}")
 

@@ -10,7 +10,7 @@
 `bulk` marks the work of a commit or a compaction, which is never refused memory and runs in the background's threads.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 
 import numpy as np
@@ -64,8 +64,8 @@ async def find_keys(file: FileReader, keys: SortedKeys, *, bulk: bool) -> Found:
             return await _find_by_hash(file, hashes, keys, part, bulk)
         opened = await file.open()
         ranges = file.group_key_ranges(opened.footer)
-        parts = [(group, keys.between(*ends)) for group, ends in enumerate(ranges) if opened.footer.rows(group)]
-        parts = [(group, within) for group, within in parts if within.start < within.stop]
+        parts = {group: keys.between(*ends) for group, ends in enumerate(ranges) if opened.footer.rows(group)}
+        parts = {group: within for group, within in parts.items() if within.start < within.stop}
         if is_small_lookup or 2 * len(parts) <= len(ranges):
             return await _find_by_range(file, opened, keys, parts, bulk)
         index = await _file_index(file, bulk)
@@ -111,10 +111,12 @@ async def _file_index(file: FileReader, bulk: bool) -> KeyIndex:
 
 
 async def _find_by_range(
-    file: FileReader, opened: OpenFile, keys: SortedKeys, parts: Sequence[tuple[int, slice]], bulk: bool
+    file: FileReader, opened: OpenFile, keys: SortedKeys, parts: Mapping[int, slice], bulk: bool
 ) -> Found:
-    async def find(group_and_part: tuple[int, slice]) -> Found:
-        group, part = group_and_part
+    """`parts` gives, for each row group to be searched, the part of the keys that lies in its range."""
+
+    async def find(group: int) -> Found:
+        part = parts[group]
         index = await _group_index(file, opened, group, bulk)
         size = (8 if file.has_integer_key else 1024) * (part.stop - part.start)
         rows, indices = await file.table.runtime.compute(partial(index.find, keys, part), size, bulk=bulk)
@@ -148,8 +150,8 @@ async def _find_by_hash(file: FileReader, hashes: KeyHashes, keys: SortedKeys, p
     if 2 * len(groups) > len(opened.footer.groups):
         return await confirm_by(await _fingerprints(file, opened, bulk))
 
-    async def confirm(group_and_indices: tuple[int, Indices]) -> Found:
-        group, indices = group_and_indices
+    async def confirm(group: int) -> Found:
+        indices = groups[group]
         start = opened.footer.starts[group]
         sought = rows[positions.searchsorted(start) :][: len(indices)]
         stored = (await _group_index(file, opened, group, bulk)).keys()

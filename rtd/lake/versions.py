@@ -2,9 +2,10 @@
 
 import logging
 from collections import Counter
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 import anyio
 
@@ -116,9 +117,8 @@ class VersionSet:
 
     async def _beyond_listing(self, listed: Snapshot | None) -> Snapshot | None:
         """The latest snapshot. Going by a listing that lags behind would take the table back in time."""
-        metadata = self.files.metadata
         latest = listed
-        while successor := await metadata.snapshot(latest.id + 1 if latest else 1):
+        while successor := await self.files.metadata.snapshot(latest.id + 1 if latest else 1):
             latest = successor
         self.listing_fault = None
         # Someone may have committed just now, but then a second listing has it.
@@ -161,7 +161,7 @@ class VersionSet:
                 self._check_fence(policy)
             async with self._unless_expired(base.id):
                 successor = await write_metadata(files, self._schema, base, edit, self._commit_user)
-            if not await self._is_current(files):
+            if not await self.is_current(policy.retry):
                 raise self._changed_after(base)
             self.snapshots_sent += 1
             await self._publish(self.files.retrying(policy.final_retry or policy.retry), base, successor)
@@ -171,13 +171,13 @@ class VersionSet:
 
     async def commit_schema(self, schema: TableSchema, policy: CommitPolicy = DEFAULT_POLICY) -> None:
         """Publish the next schema. Raises `StaleError` if the table has moved on."""
-        files = self.files.retrying(policy.retry)
+        storage = self.files.storage.retrying(policy.retry)
         path = schema_path(schema.id)
         async with self._changing:
             self._check_fence(policy)
-            if not await self._is_current(files) or not await files.storage.create(path, schema.encode()):
+            if not await self.is_current(policy.retry) or not await storage.create(path, schema.encode()):
                 raise StaleError(f"table {self.name} was changed by someone else during the alter")
-            files.schemas[schema.id] = schema
+            self.files.schemas[schema.id] = schema
             self._schema = schema
 
     def _check_fence(self, policy: CommitPolicy) -> None:
@@ -202,22 +202,18 @@ class VersionSet:
 
     async def is_current(self, retry: RetryPolicy = RETRY_BRIEFLY) -> bool:
         """Whether storage is as we last saw it. It takes three requests, side by side, and changes nothing."""
-        return await self._is_current(self.files.retrying(retry))
+        files = self.files.retrying(retry)
+        checks = [
+            partial(_still_has, files, self._version),
+            partial(files.storage.exists, snapshot_path(self._version.id + 1)),
+            partial(files.storage.exists, schema_path(self._schema.id + 1)),
+        ]
+        is_intact, has_successor, has_next_schema = await map_concurrently(lambda check: check(), checks)
+        return is_intact and not has_successor and not has_next_schema
 
     async def has_successor(self, retry: RetryPolicy) -> bool:
         """Whether the next snapshot exists. One request finds a recent commit, but not an alter or a drop."""
         return await self.files.storage.retrying(retry).exists(snapshot_path(self._version.id + 1))
-
-    async def _is_current(self, files: TableFiles) -> bool:
-        version = self._version
-        schema = self._schema
-        checks: list[Callable[[], Awaitable[bool]]] = [
-            lambda: _still_has(files, version),
-            lambda: files.storage.exists(snapshot_path(version.id + 1)),
-            lambda: files.storage.exists(schema_path(schema.id + 1)),
-        ]
-        is_intact, has_successor, has_next_schema = await map_concurrently(lambda check: check(), checks)
-        return is_intact and not has_successor and not has_next_schema
 
     async def check_not_dropped(self) -> None:
         """After an interrupted drop a table looks whole, but whoever opens it next will remove it."""
@@ -255,12 +251,11 @@ class VersionSet:
         """Any kept snapshot. Pin it first."""
         if snapshot_id == self._version.id > 0:
             return self._version
-        metadata = self.files.metadata
-        snapshot = await metadata.snapshot(snapshot_id) if snapshot_id >= self.expired_below else None
+        snapshot = await self.files.metadata.snapshot(snapshot_id) if snapshot_id >= self.expired_below else None
         if snapshot is None:
             raise NotFoundError(f"table {self.name} has no snapshot {snapshot_id}; it has expired or is yet to come")
         await self.files.load_schemas(range(snapshot.schema_id + 1))
-        return await metadata.version(snapshot, self._version)
+        return await self.files.metadata.version(snapshot, self._version)
 
     def write_obstacle(self) -> str | None:
         """Why rtd cannot write this table, if it cannot."""

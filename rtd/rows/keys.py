@@ -18,7 +18,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from rtd.format.types import Stored, as_stored
-from rtd.format.words import ALL, ByteWords, Rows, Words, as_arrow, contiguous, flags, integers, is_bytes
+from rtd.format.words import ALL, ByteWords, SomeRows, Words, as_arrow, contiguous, flags, integers, is_bytes
 from rtd.rows.order import Indices, Mask, firsts, groups
 
 Key = tuple[Stored, ...]
@@ -152,7 +152,7 @@ def _view(values: NDArray[Any]) -> Sequence[int]:
     return cast(Sequence[int], raw.cast(values.dtype.char))
 
 
-def _words(column: pa.Array) -> Iterator[tuple[Rows, Words]]:
+def _words(column: pa.Array) -> Iterator[tuple[SomeRows, Words]]:
     """Each word of a column's values in turn, for the rows that have it. Text begins with its length."""
     if is_bytes(column.type):
         text = ByteWords(column)

@@ -8,6 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from rtd.errors import CorruptionError
+from rtd.format.alteration import altered
 from rtd.lake import compaction
 from rtd.lake.check import check_table
 from rtd.lake.compaction import BucketCompaction
@@ -187,3 +188,15 @@ async def test_a_retraction_is_committed_though_its_key_lies_in_a_damaged_file(t
         assert await t.rows(where="day = 2") == [(2, 1, 7)]
         path.write_bytes(content)
         assert await t.rows() == [(1, 1, 7), (2, 1, 7)]
+
+
+async def test_check_names_every_file_that_is_damaged_in_a_retyped_column(tmp_path):
+    async with opened(tmp_path) as t:
+        await t.commit((1, 1, 10))
+        await t.commit((1, 2, 10))
+        await t.table.commit_schema(altered(t.table.schema, [{"retype": {"name": "v", "type": "BIGINT"}}], 0))
+        paths = data_files(tmp_path, 1)
+        for path in paths:
+            flip_a_page(path)
+        problems = await check_table(t.table)
+        assert [sum(path.name in problem for problem in problems) for path in paths] == [1, 1]

@@ -6,12 +6,14 @@ from dataclasses import replace
 import pyarrow as pa
 import pytest
 
-from rtd.errors import CorruptionError, RtdError
+from rtd.errors import CorruptionError, InvalidInputError, RtdError, UnsupportedError
 from rtd.format.definition import TableDefinition
 from rtd.format.deletion_vectors import decode_index_manifest, encode_index_line, encode_index_manifest
 from rtd.format.manifests import decode_manifest, encode_manifest
 from rtd.format.snapshot import Snapshot
+from rtd.format.stats import Stats
 from rtd.lake.check import check_table
+from rtd.lake.metadata import offsets_path
 from tests.simulation.world import simulated
 from tests.support.reading import commit_rows
 from tests.support.tables import definition, scan, tuples
@@ -177,3 +179,76 @@ async def test_check_names_every_damaged_file(world):
             world.store.files[path] = world.store.files[path][:-3]
     problems = await check_table(table)
     assert [sum(name in problem for problem in problems) for name in names] == [1] * len(names)
+
+
+def metadata_paths(table):
+    snapshot = table.version.snapshot
+    return {
+        "first schema": "schema/schema-0",
+        "later schema": "schema/schema-1",
+        "snapshot": f"snapshot/snapshot-{snapshot.id}",
+        "list": f"manifest/{snapshot.delta_list}",
+        "manifest": f"manifest/{table.version.manifests[-1].name}",
+        "index manifest": f"manifest/{snapshot.index_manifest}",
+        "offsets": offsets_path(snapshot.properties),
+    }
+
+
+@simulated
+async def test_every_damaged_metadata_file_is_named_with_its_fault(world):
+    _, table = await with_vectors(world)
+    await table.commit_schema(replace(table.schema, id=1))
+    for path in metadata_paths(table).values():
+        stored = f"default.db/t/{path}"
+        sound = world.store.files[stored]
+        if sound.startswith(b"{"):
+            faults = {b"": "it is empty", sound[:-20]: "JSON is broken at line", b"\x80": "not UTF-8", b"{}": "missing"}
+        else:
+            faults = {sound[:-20]: "cut short", b"nonsense": "Avro data is damaged"}
+        for data, fault in faults.items():
+            world.store.files[stored] = data
+            with pytest.raises(CorruptionError, match=f"/t/{path}: not a .*{fault}") as raised:
+                await world.catalog().open("t")
+            assert "Error" not in str(raised.value)
+        world.store.files[stored] = sound
+
+
+@pytest.mark.parametrize(
+    ("edit", "error", "message"),
+    [
+        (lambda schema: schema.update(id=4), CorruptionError, "calls itself schema 4"),
+        (lambda schema: schema.update(primaryKeys=["j"]), CorruptionError, "'j', which is not one of its columns"),
+        (lambda schema: schema["fields"][1].update(id=0), CorruptionError, "have the same id"),
+        (lambda schema: schema["fields"][1].pop("type"), CorruptionError, 'needs a "name" and a "type"'),
+        (lambda schema: schema["fields"][1].update(type="INU"), UnsupportedError, "'INU' is not a type"),
+        (lambda schema: schema["options"].update(bucket="r"), InvalidInputError, "option bucket: 'r'"),
+    ],
+)
+@simulated
+async def test_a_schema_that_makes_no_sense_is_named(world, edit, error, message):
+    catalog, _ = await with_vectors(world)
+    path = "default.db/t/schema/schema-0"
+    schema = json.loads(world.store.files[path])
+    edit(schema)
+    world.store.files[path] = json.dumps(schema).encode()
+    with pytest.raises(error, match=f"{path}: .*{message}"):
+        await catalog.open("t")
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        ({"schema_id": 4}, "schema/schema-4 is missing, and data-"),
+        ({"min_key": b"\0\0\0\1"}, "parquet: its entry in the manifest is damaged"),
+        ({"key_stats": Stats(b"\0\0\0\1", b"", None)}, "parquet: its entry in the manifest is damaged"),
+    ],
+)
+@simulated
+async def test_a_damaged_manifest_entry_is_reported_with_its_data_file(world, damage, message):
+    _, table = await with_vectors(world)
+    name = table.version.manifests[-1].name
+    path = f"default.db/t/manifest/{name}"
+    entries = [entry._replace(file=replace(entry.file, **damage)) for entry in decode_manifest(world.store.files[path])]
+    world.store.files[path] = encode_manifest(name, entries, table.schema)[0]
+    problems = await check_table(await world.catalog().open("t"))
+    assert any(message in problem for problem in problems), problems
