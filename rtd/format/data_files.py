@@ -74,12 +74,14 @@ def encode_data_file(
         return encode_row(values, [field.type for field in keys])
 
     last = rows.num_rows - 1
+    lowest = first_sequence
+    highest = first_sequence + last
+    retractions = 0
     if keys:
-        sequences = pc.min_max(rows.column(SEQUENCE_NUMBER)).as_py()
+        sequences = [integers(chunk) for chunk in rows.column(SEQUENCE_NUMBER).chunks if len(chunk)]
+        lowest = min(int(numbers.min()) for numbers in sequences)
+        highest = max(int(numbers.max()) for numbers in sequences)
         retractions = sum(int(np.count_nonzero(integers(kinds) & 1)) for kinds in rows.column(VALUE_KIND).chunks)
-    else:
-        sequences = {"min": first_sequence, "max": first_sequence + last}
-        retractions = 0
     modes = [options.field_stats_modes.get(field.name, options.stats_mode) for field in schema.fields]
     return data, DataFile(
         name=name,
@@ -89,8 +91,8 @@ def encode_data_file(
         max_key=key_at(last),
         key_stats=stats(keys, [KEY_STATS_MODE] * len(keys)),
         value_stats=stats(schema.fields, modes),
-        min_sequence=sequences["min"],
-        max_sequence=sequences["max"],
+        min_sequence=lowest,
+        max_sequence=highest,
         schema_id=schema.id,
         level=level,
         created_ms=created_ms,

@@ -9,9 +9,11 @@ import pyarrow.compute as pc
 
 from rtd.format.binary_row import decode_field, encode_row, field_count
 from rtd.format.bounds import Bounds
-from rtd.format.types import BINARIES, FLOATS, DataType, Stored, stored_type
+from rtd.format.types import BINARIES, FLOATS, TIMESTAMPS, DataType, Stored, stored_type
+from rtd.format.words import integers
 
 KEY_STATS_MODE = "truncate(128)"
+_MACHINE_NUMBERS = {"TINYINT", "SMALLINT", "INT", "BIGINT", "DATE", "TIME", *TIMESTAMPS, *FLOATS}
 _SURROGATES = range(0xD800, 0xE000)
 
 
@@ -43,15 +45,29 @@ class Stats(msgspec.Struct, frozen=True):
 
 def measure(column: pa.Array | pa.ChunkedArray, kind: DataType) -> Bounds:
     """A column's exact bounds. Nested columns, and floats that include NaN, have none."""
-    if kind.is_nested or (kind.root in FLOATS and pc.any(pc.is_nan(column)).as_py()):
+    if kind.root in _MACHINE_NUMBERS and len(column) and not column.null_count:
+        low, high = _extremes(column.chunks if isinstance(column, pa.ChunkedArray) else [column], kind)
+    elif kind.is_nested or (kind.root in FLOATS and pc.any(pc.is_nan(column)).as_py()):
         return Bounds(None, None, column.null_count, len(column))
-    extremes = pc.min_max(column.cast(stored_type(column.type)))
-    low = extremes["min"].as_py()
-    high = extremes["max"].as_py()
+    else:
+        extremes = pc.min_max(column.cast(stored_type(column.type)))
+        low = extremes["min"].as_py()
+        high = extremes["max"].as_py()
     if kind.root in FLOATS:  # Java puts -0.0 below 0.0, and Arrow may return either.
         low = -0.0 if low == 0 else low
         high = 0.0 if high == 0 else high
     return Bounds(low, high, column.null_count, len(column))
+
+
+def _extremes(chunks: Sequence[pa.Array], kind: DataType) -> tuple[Stored, Stored]:
+    """A call of NumPy costs a fraction of one of Arrow, which counts where a commit has a thousand small files."""
+    parts = [integers(chunk) for chunk in chunks if len(chunk)]
+    if kind.root in FLOATS:
+        parts = [part.view(f"<f{part.itemsize}") for part in parts]
+    lows = [part.min().item() for part in parts]
+    if any(map(math.isnan, lows)):
+        return None, None
+    return min(lows), max(part.max().item() for part in parts)
 
 
 def loosen(bounds: Bounds, kind: DataType, mode: str) -> Bounds:
