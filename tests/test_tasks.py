@@ -4,7 +4,7 @@ import anyio
 import pytest
 
 from rtd.errors import CorruptionError, UnavailableError
-from rtd.lake.versions import StaleError
+from rtd.lake.version_set import StaleError
 from rtd.tasks import task_group
 
 GRAVEST_FIRST = [KeyError("a bug"), CorruptionError("damage"), UnavailableError("an outage"), StaleError("a rival")]

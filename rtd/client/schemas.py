@@ -13,7 +13,7 @@ from rtd.client.ipc import encoded_size
 from rtd.client.transport import ArrowRows, Document
 from rtd.codecs.casting import conform
 from rtd.codecs.casting.shortcut import Shortcut
-from rtd.codecs.casting.target import Target, target_of
+from rtd.codecs.casting.tables import Target, target_of
 from rtd.codecs.decoding.options import DEFAULT_OPTIONS, ReadOptions
 from rtd.codecs.frames import to_arrow
 from rtd.codecs.remedies import OptionError, as_arguments

@@ -8,7 +8,7 @@ import pyarrow as pa
 from rtd.codecs.casting.faults import BadValueError, row_number, show
 from rtd.codecs.casting.names import NameMatchError, match_names
 from rtd.codecs.casting.objects import cast_objects, columns_of, first_with
-from rtd.codecs.casting.target import target_of
+from rtd.codecs.casting.tables import target_of
 from rtd.codecs.decoding.options import DEFAULT_OPTIONS, ReadOptions
 from rtd.codecs.decoding.parts import Caster, parts_of
 from rtd.codecs.remedies import OptionError

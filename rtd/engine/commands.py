@@ -11,7 +11,7 @@ from rtd.budget import Reservation
 from rtd.errors import ConflictError, OverloadedError, RtdError
 from rtd.format.buckets import BucketId
 from rtd.format.schema import TableSchema
-from rtd.rows.changes import Changes
+from rtd.rows.batches import Changes
 from rtd.tasks import Reply, Signal
 
 _COMMANDS_MAX = 100_000

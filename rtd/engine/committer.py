@@ -14,7 +14,7 @@ from rtd.engine.settings import Shared
 from rtd.errors import CorruptionError
 from rtd.format.buckets import BucketId
 from rtd.lake import compaction
-from rtd.lake.versions import CommitPolicy
+from rtd.lake.version_set import CommitPolicy
 from rtd.realtime import RealtimeCommitProgress, RealtimeContext, RealtimeWriter
 from rtd.tasks import Signal
 from rtd.units import MIB

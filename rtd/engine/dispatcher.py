@@ -31,12 +31,12 @@ from rtd.engine.ownership import Owned, Unowned, check_free, check_writable, cla
 from rtd.engine.session import Stages, TableSession
 from rtd.engine.settings import Shared
 from rtd.errors import NotFoundError, RtdError, UnavailableError
-from rtd.format.alteration import altered
-from rtd.format.offsets import DurableOffsets
+from rtd.format.definition import altered
+from rtd.format.snapshot import DurableOffsets
 from rtd.lake.compaction import needs_lift
 from rtd.lake.damage import discarding
 from rtd.lake.version import TENURE_PROPERTY, Edit, overwriting
-from rtd.lake.versions import StaleError, VersionSet
+from rtd.lake.version_set import StaleError, VersionSet
 
 log = logging.getLogger(__name__)
 

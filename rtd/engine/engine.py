@@ -30,7 +30,7 @@ from rtd.errors import (
 from rtd.format.definition import TableDefinition
 from rtd.lake.catalog import Catalog, full_name
 from rtd.lake.storage import StorageFullError
-from rtd.lake.versions import VersionSet
+from rtd.lake.version_set import VersionSet
 from rtd.runtime import Runtime
 from rtd.tasks import map_concurrently, task_group
 from rtd.wal import Disk, LogLimits, open_logs

@@ -8,7 +8,7 @@ import re
 from collections.abc import Mapping
 
 from rtd.errors import CorruptionError
-from rtd.format.offsets import CLIENTS_PROPERTY
+from rtd.format.snapshot import CLIENTS_PROPERTY
 from rtd.wal import LastWrite, LogRecord
 
 PRODUCER_IDLE_S = 7 * 86400

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from rtd.engine.session import TableSession
 from rtd.errors import NotFoundError, RtdError, UnavailableError
-from rtd.lake.versions import StaleError
+from rtd.lake.version_set import StaleError
 
 
 class Closed:

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from rtd.errors import ConflictError, UnsupportedError
 from rtd.lake.expiry import hold_snapshots_from
 from rtd.lake.version import FLOOR_PROPERTY, OWNER_NAME_PROPERTY, TENURE_PROPERTY, Edit
-from rtd.lake.versions import VersionSet
+from rtd.lake.version_set import VersionSet
 from rtd.wal import DiskFullError, LogName, Logs
 
 logger = logging.getLogger(__name__)

@@ -22,8 +22,7 @@ from rtd.engine.monitor import Component, Monitor
 from rtd.engine.settings import Shared
 from rtd.errors import InvalidInputError, UnavailableError
 from rtd.realtime import RealtimeContext, RealtimeWriter
-from rtd.rows.batches import SYSTEM_BYTES_PER_ROW
-from rtd.rows.changes import Changes
+from rtd.rows.batches import SYSTEM_BYTES_PER_ROW, Changes
 from rtd.tasks import Signal
 from rtd.units import MIB
 from rtd.wal import DiskFullError, LastWrite, Log, LogRecord

@@ -10,10 +10,9 @@ from rtd.engine.ledger import LOSS_PROPERTY
 from rtd.engine.lifecycle import Closed, Failed, Recovering, Serving
 from rtd.engine.monitor import Counters
 from rtd.engine.running import RunningTable
-from rtd.format.buckets import BucketId
+from rtd.format.buckets import BucketId, partition_folders
 from rtd.format.definition import column_json
 from rtd.format.manifests import DataFile
-from rtd.format.partitions import partition_folders
 from rtd.format.snapshot import Snapshot
 from rtd.lake.bucket_reader import count_from_metadata
 from rtd.lake.version import FLOOR_PROPERTY, OWNER_NAME_PROPERTY

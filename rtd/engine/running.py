@@ -20,7 +20,7 @@ from rtd.engine.settings import Shared
 from rtd.engine.upkeep import Schedule
 from rtd.engine.watcher import Watcher
 from rtd.errors import CorruptionError, NotFoundError, OverloadedError, RtdError, UnavailableError
-from rtd.lake.versions import StaleError, VersionSet
+from rtd.lake.version_set import StaleError, VersionSet
 from rtd.tasks import loop_time, task_group
 
 log = logging.getLogger(__name__)

@@ -24,7 +24,7 @@ from rtd.engine.settings import Shared
 from rtd.engine.upkeep import Schedule, Upkeep
 from rtd.engine.watcher import Watcher
 from rtd.lake.storage import RETRY_FOREVER
-from rtd.lake.versions import CommitPolicy, VersionSet
+from rtd.lake.version_set import CommitPolicy, VersionSet
 from rtd.realtime import ArrowRealtimeStore, RealtimeContext, RealtimeWriter, TableView
 from rtd.rows.batches import size_of
 from rtd.rows.evolution import evolve_batch

@@ -41,12 +41,11 @@ from rtd.errors import (
     UnavailableError,
     UnsupportedError,
 )
-from rtd.format.alteration import altered
+from rtd.format.definition import altered
 from rtd.format.schema import TableSchema
 from rtd.lake.check import check_table
 from rtd.realtime import ScanPlan, TableView
-from rtd.rows.batches import copied, empty, size_of
-from rtd.rows.changes import Changes
+from rtd.rows.batches import Changes, copied, empty, size_of
 from rtd.tasks import map_concurrently
 from rtd.units import KIB, MIB, format_size
 

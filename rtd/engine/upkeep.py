@@ -24,7 +24,7 @@ from rtd.format.buckets import BucketId
 from rtd.lake import compaction, damage, expiry
 from rtd.lake.compaction import Compaction, Outcome
 from rtd.lake.storage import RETRY_FOREVER
-from rtd.lake.versions import CommitPolicy, StaleError
+from rtd.lake.version_set import CommitPolicy, StaleError
 from rtd.realtime import RealtimeContext
 from rtd.tasks import Signal, task_group
 

@@ -8,7 +8,7 @@ import anyio
 
 from rtd.errors import RtdError, UnavailableError
 from rtd.lake.storage import RETRY_BRIEFLY, RETRY_NEVER
-from rtd.lake.versions import StaleError, VersionSet
+from rtd.lake.version_set import StaleError, VersionSet
 from rtd.tasks import Signal, loop_time
 
 log = logging.getLogger(__name__)

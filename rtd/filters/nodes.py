@@ -15,7 +15,7 @@ from typing import Any, TypeAlias
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rtd.format.bounds import Bounds
+from rtd.format.stats import Bounds
 from rtd.format.types import Stored, stored_type
 
 Values: TypeAlias = pa.Array | pa.Scalar

@@ -8,8 +8,8 @@ import pyarrow as pa
 
 from rtd.errors import TooLargeError
 from rtd.filters.nodes import TRUE, Node
-from rtd.format.bounds import Bounds
 from rtd.format.schema import TableSchema
+from rtd.format.stats import Bounds
 from rtd.format.types import Field, Stored
 
 LENGTH_MAX = 2**20

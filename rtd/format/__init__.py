@@ -9,17 +9,14 @@ What a table is:
 - `kinds`: row kinds, and the names of system columns.
 - `schema`: the schema file.
 - `options`: the options that rtd honours, and their defaults.
-- `definition`: the checks of a new table.
-- `alteration`: the changes that an alter may make.
+- `definition`: the schema of a new table, and the changes that an alter may make.
 - `support`: which tables rtd can read and write.
 
 Its files:
 
-- `snapshot`: the snapshot file.
-- `offsets`: the file of real-time offsets.
+- `snapshot`: the snapshot file, and the file of real-time offsets.
 - `manifests`: manifests and their lists.
 - `stats`: the statistics of columns.
-- `bounds`: what statistics tell about a column.
 - `deletion_vectors`: the positions of dead rows, and the index manifest.
 - `data_files`: writing a Parquet data file.
 - `parquet`: reading one.
@@ -27,8 +24,7 @@ Its files:
 Where a row lies:
 
 - `binary_row`: the serialized form of keys, partitions and statistics.
-- `partitions`: the names of folders.
-- `buckets`: the hash that gives a row its bucket.
+- `buckets`: the hash that gives a row its bucket, and the names of partitions' folders.
 
 `json_files`, `avro` and `thrift` are the encodings beneath these, and `words` shows Arrow's buffers to NumPy.
 """

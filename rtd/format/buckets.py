@@ -1,10 +1,14 @@
-"""Paimon's bucket function for whole columns: MurmurHash3 over each key's BinaryRow.
+"""Where a row lies: the number of its bucket, and the folder of its partition. Both must match Java's exactly.
 
-The rows are never laid out. Their 8-byte words are made column by column, in the order that the hash reads them.
+The bucket function is MurmurHash3 over each key's BinaryRow. For whole columns the rows are never laid out. Their
+8-byte words are made column by column, in the order that the hash reads them.
 """
 
+import re
 import struct
 from collections.abc import Iterable, Sequence
+from datetime import datetime, timedelta
+from decimal import Decimal
 from typing import NamedTuple
 
 import mmh3
@@ -16,10 +20,12 @@ from rtd.format.binary_row import (
     COMPACT_DECIMAL_DIGITS,
     COMPACT_TIMESTAMP_DIGITS,
     PREFIX_SIZE,
+    decode_row,
     encode_row,
     header_size,
     units_per_ms,
 )
+from rtd.format.schema import TableSchema
 from rtd.format.types import TIMESTAMPS, DataType, Stored
 from rtd.format.words import ALL, ByteWords, SomeRows, Words, flags, integers, is_bytes
 
@@ -27,6 +33,10 @@ _SEED = 42
 _ONE_BIGINT = struct.Struct("<8xq")
 _Hashes = NDArray[np.uint32]
 _Variable = Iterable[tuple[SomeRows, Words]]
+
+_EPOCH = datetime(1970, 1, 1)
+_ESCAPED = re.compile(r"""[\x00-\x1f\x7f"#%'*/:=?\\{}\[\]^]""")
+_BLANK = re.compile(r"[^\S\x85\xa0\u2007\u202f]*")  # Java's whitespace leaves out these four.
 
 
 class BucketId(NamedTuple):
@@ -127,3 +137,54 @@ def _mix(hashes: _Hashes, words: Words) -> _Hashes:
         hashes = hashes ^ blocks[half::2]
         hashes = (hashes << 13 | hashes >> 19) * 5 + 0xE6546B64
     return hashes
+
+
+def partition_values(schema: TableSchema, partition: bytes) -> dict[str, Stored]:
+    values = decode_row(partition, [field.type for field in schema.partition_fields])
+    return dict(zip(schema.partition_keys, values, strict=True))
+
+
+def partition_texts(schema: TableSchema, partition: bytes) -> dict[str, str]:
+    """Each value as its folder spells it, before escaping. Null and blank values share the default name."""
+    options = schema.options
+    texts = {}
+    for name, value in partition_values(schema, partition).items():
+        text = "" if value is None else _spell(value, schema.field(name).type, options.legacy_partition_names)
+        texts[name] = options.default_partition if _BLANK.fullmatch(text) else text
+    return texts
+
+
+def partition_folders(schema: TableSchema, partition: bytes) -> list[str]:
+    return [f"{_escape(name)}={_escape(text)}" for name, text in partition_texts(schema, partition).items()]
+
+
+def bucket_folder(schema: TableSchema, bucket: BucketId) -> str:
+    return "/".join([*partition_folders(schema, bucket.partition), f"bucket-{bucket.bucket}"])
+
+
+def _escape(text: str) -> str:
+    return _ESCAPED.sub(lambda match: f"%{ord(match[0]):02X}", text)
+
+
+def _spell(value: Stored, kind: DataType, legacy: bool) -> str:
+    """With `legacy`, a date is its number of days, and a timestamp is as Java's `toString` gives it."""
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, Decimal):
+        return format(value, "f")
+    if isinstance(value, int) and kind.root in TIMESTAMPS:
+        return _spell_timestamp(value * (1_000_000 // units_per_ms(kind)), kind.precision, legacy)
+    if isinstance(value, int) and kind.root == "DATE" and not legacy:
+        return (_EPOCH + timedelta(days=value)).date().isoformat()
+    return str(value)
+
+
+def _spell_timestamp(nanoseconds: int, precision: int, legacy: bool) -> str:
+    seconds, fraction = divmod(nanoseconds, 10**9)
+    moment = _EPOCH + timedelta(seconds=seconds)
+    digits = f"{fraction:09}"
+    if not legacy:
+        return moment.isoformat(" ") + (f".{digits[:precision]}" if precision else "")
+    if fraction:
+        return f"{moment.isoformat()}.{digits.removesuffix('000').removesuffix('000')}"
+    return moment.isoformat(timespec="seconds" if moment.second else "minutes")

@@ -11,11 +11,10 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from rtd.format.binary_row import encode_row
-from rtd.format.bounds import Bounds
 from rtd.format.kinds import KEY_PREFIX, SEQUENCE_NUMBER, VALUE_KIND
 from rtd.format.manifests import DataFile
 from rtd.format.schema import TableSchema
-from rtd.format.stats import KEY_STATS_MODE, Stats, loosen, measure
+from rtd.format.stats import KEY_STATS_MODE, Bounds, Stats, loosen, measure
 from rtd.format.types import FLOATS, TEXTS, DataType, Field, as_stored
 from rtd.format.words import integers
 from rtd.units import MIB

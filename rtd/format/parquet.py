@@ -16,7 +16,7 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from rtd.errors import CorruptionError, UnsupportedError
-from rtd.format.bounds import Bounds
+from rtd.format.stats import Bounds
 from rtd.format.thrift import I32, STRUCT, ThriftReader
 from rtd.format.types import DataType, Stored
 from rtd.format.words import contiguous, flags, integers, is_bytes

@@ -2,19 +2,32 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from rtd.format.binary_row import decode_field, encode_row, field_count
-from rtd.format.bounds import Bounds
 from rtd.format.types import BINARIES, FLOATS, TIMESTAMPS, DataType, Stored, stored_type
 from rtd.format.words import integers
 
 KEY_STATS_MODE = "truncate(128)"
 _MACHINE_NUMBERS = {"TINYINT", "SMALLINT", "INT", "BIGINT", "DATE", "TIME", *TIMESTAMPS, *FLOATS}
 _SURROGATES = range(0xD800, 0xE000)
+
+
+@dataclass(frozen=True, slots=True)
+class Bounds:
+    """Stored values that enclose a column's non-null values, perhaps loosely. `None` means unknown.
+
+    NaN is the highest float, so a known `high` rules it out. Neither bound is ever NaN.
+    """
+
+    low: Stored
+    high: Stored
+    nulls: int | None
+    rows: int
 
 
 class Stats(msgspec.Struct, frozen=True):

@@ -21,18 +21,17 @@ The table:
 Writing:
 
 - `file_writer`: rows to data files.
-- `versions`: the current version, its commits and its pins.
+- `version_set`: the current version, its commits and its pins.
 - `commit`: the metadata files of one commit.
 
 Reading:
 
 - `file_cache`: what is kept of the files that have been read.
 - `file_reader`: the rows of one data file.
-- `point_reads`: finding keys in one data file.
+- `key_search`: finding keys in one data file.
 - `dead_rows`: a bucket's deletion vectors.
 - `key_ranges`: walking sorted runs side by side.
 - `bucket_reader`: merging one bucket's files, for scans and compactions.
-- `report`: what a scan read and skipped.
 - `bucket_lookup`: the rows of given keys in one bucket.
 
 Upkeep:

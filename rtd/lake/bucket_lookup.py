@@ -33,7 +33,7 @@ from rtd.lake.file_reader import (
     stored_fields,
 )
 from rtd.lake.files import TableFiles
-from rtd.lake.point_reads import UNKNOWN, NotCachedError, cached_positions, find_keys
+from rtd.lake.key_search import UNKNOWN, cached_positions, find_keys
 from rtd.lake.version import Bucket
 from rtd.rows.batches import concat, pick, size_of
 from rtd.rows.keys import Key, SortedKeys, index_keys
@@ -45,6 +45,10 @@ from rtd.units import MIB
 _ONE_BY_ONE_S = 0.03
 _KEPT_BYTES_MAX = MIB
 _SMALL_GROUP_BYTES = 2 * MIB
+
+
+class NotCachedError(Exception):
+    """The answer needs I/O. It never reaches a user: the caller goes the long way, which fills the cache."""
 
 
 class TooWideError(Exception):

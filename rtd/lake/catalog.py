@@ -11,7 +11,7 @@ from rtd.format.snapshot import Snapshot
 from rtd.lake.files import TableFiles
 from rtd.lake.metadata import DROP_MARKER, schema_path, snapshot_path
 from rtd.lake.storage import Storage
-from rtd.lake.versions import VersionSet
+from rtd.lake.version_set import VersionSet
 from rtd.runtime import Runtime
 from rtd.tasks import map_concurrently
 
@@ -70,16 +70,10 @@ class Catalog:
         if not self._backend.creates_atomically:
             log.warning("%s cannot create a file only if it is absent: never let two writers use it at once", url)
             return
-        path = f".rtd-probe-{self._runtime.uuid()}"
-        advice = "commits would not be safe there; use a store with conditional writes"
-        try:
-            await self._root.create(path, b"first")
-            overwritten = await self._root.create(path, b"second")
-        except NotImplementedError as error:
-            raise UnsupportedError(f"{url} refuses If-None-Match, so {advice} ({error})") from error
-        await self._root.delete(path)
-        if overwritten:
-            raise UnsupportedError(f"{url} ignores If-None-Match, so {advice}")
+        if flaw := await self._root.probe(f".rtd-probe-{self._runtime.uuid()}"):
+            raise UnsupportedError(
+                f"{url} {flaw}, so commits would not be safe there; use a store with conditional writes"
+            )
 
     async def names(self) -> list[str]:
         async def folders(parent: str) -> list[str]:

@@ -8,13 +8,11 @@ from functools import partial
 import pyarrow as pa
 
 from rtd.errors import CorruptionError, UnsupportedError
-from rtd.format.bounds import Bounds
-from rtd.format.buckets import BucketId
+from rtd.format.buckets import BucketId, bucket_folder, partition_values
 from rtd.format.data_files import SYSTEM_FIELDS
 from rtd.format.kinds import SEQUENCE_NUMBER
 from rtd.format.manifests import Manifest
-from rtd.format.partitions import bucket_folder, partition_values
-from rtd.format.stats import measure
+from rtd.format.stats import Bounds, measure
 from rtd.format.types import Stored
 from rtd.format.words import integers
 from rtd.lake.bucket_reader import BucketReader
@@ -24,7 +22,7 @@ from rtd.lake.file_reader import DamagedFileError, FileReader, stored_fields
 from rtd.lake.file_writer import file_bytes_max
 from rtd.lake.files import TableFiles
 from rtd.lake.version import Bucket, Version
-from rtd.lake.versions import VersionSet
+from rtd.lake.version_set import VersionSet
 from rtd.rows.batches import retractions
 from rtd.rows.keys import Key, SortedKeys
 from rtd.rows.merging import merge_engine

@@ -11,9 +11,8 @@ from functools import partial
 from rtd.format.buckets import BucketId
 from rtd.format.deletion_vectors import encode_index_manifest
 from rtd.format.manifests import Manifest, ManifestEntry, cancel_out, encode_manifest, encode_manifest_list
-from rtd.format.offsets import CLIENTS_PROPERTY, OFFSETS_PROPERTY, encode_offsets
 from rtd.format.schema import TableSchema
-from rtd.format.snapshot import Snapshot
+from rtd.format.snapshot import CLIENTS_PROPERTY, OFFSETS_PROPERTY, Snapshot, encode_offsets
 from rtd.lake.files import TableFiles
 from rtd.lake.version import FLOOR_PROPERTY, Bucket, Edit, Version, apply
 from rtd.tasks import map_concurrently

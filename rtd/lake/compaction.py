@@ -22,6 +22,7 @@ from rtd.lake.damage import read_through
 from rtd.lake.file_reader import DamagedFileError, FileReader, LostFileError
 from rtd.lake.file_writer import FileWriter, file_bytes_max, is_full
 from rtd.lake.files import TableFiles
+from rtd.lake.key_search import all_keys
 from rtd.lake.picking import (
     Pick,
     pick_closing_gaps,
@@ -31,9 +32,8 @@ from rtd.lake.picking import (
     pick_universal,
     small_stretches,
 )
-from rtd.lake.point_reads import all_keys
 from rtd.lake.version import Bucket, Edit, Version
-from rtd.lake.versions import DEFAULT_POLICY, CommitPolicy, StaleError, VersionSet
+from rtd.lake.version_set import DEFAULT_POLICY, CommitPolicy, StaleError, VersionSet
 from rtd.rows.keys import Key
 from rtd.rows.merging import merge_engine
 from rtd.tasks import map_concurrently

@@ -10,7 +10,7 @@ from rtd.lake.bucket_reader import BucketReader
 from rtd.lake.dead_rows import DeadRows, forget_vectors
 from rtd.lake.file_reader import DamagedFileError, FileReader, stored_fields
 from rtd.lake.files import TableFiles
-from rtd.lake.point_reads import all_keys
+from rtd.lake.key_search import all_keys
 from rtd.lake.version import Bucket, Edit, Version
 from rtd.tasks import map_concurrently
 

@@ -19,7 +19,7 @@ from rtd.lake.commit import CLOCK_SKEW_MS_MAX
 from rtd.lake.files import TableFiles
 from rtd.lake.metadata import has_our_properties, offsets_path, snapshot_path
 from rtd.lake.storage import MissingFileError, StorageFullError
-from rtd.lake.versions import VersionSet
+from rtd.lake.version_set import VersionSet
 from rtd.tasks import map_concurrently
 
 log = logging.getLogger(__name__)

@@ -10,12 +10,12 @@ import pyarrow as pa
 from rtd.errors import CorruptionError, UnsupportedError
 from rtd.filters import Predicate
 from rtd.format.binary_row import decode_row
-from rtd.format.bounds import Bounds
 from rtd.format.buckets import BucketId
 from rtd.format.data_files import SYSTEM_FIELDS
 from rtd.format.manifests import DataFile
 from rtd.format.parquet import Footer, Range, footer_size
 from rtd.format.schema import TableSchema
+from rtd.format.stats import Bounds
 from rtd.format.types import FLOATS, Field, stored_type
 from rtd.format.words import Words, as_arrow
 from rtd.lake.file_cache import Kind

@@ -11,7 +11,7 @@ from rtd.format.manifests import DataFile
 from rtd.format.schema import TableSchema
 from rtd.lake.file_reader import FOOTER, FileReader, OpenFile
 from rtd.lake.files import TableFiles
-from rtd.lake.point_reads import remember_index
+from rtd.lake.key_search import remember_index
 from rtd.rows.keys import KeyIndex, SortedKeys, index_keys
 from rtd.tasks import map_concurrently
 

@@ -9,9 +9,8 @@ from typing import Self
 from rtd.backoff import RetryPolicy
 from rtd.budget import Budget
 from rtd.errors import CorruptionError, NotFoundError
-from rtd.format.buckets import BucketId
+from rtd.format.buckets import BucketId, bucket_folder
 from rtd.format.manifests import DataFile
-from rtd.format.partitions import bucket_folder
 from rtd.format.schema import TableSchema
 from rtd.lake.file_cache import FileCache
 from rtd.lake.metadata import Metadata, decode_schema, schema_path

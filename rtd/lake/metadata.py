@@ -18,9 +18,8 @@ from rtd.format.buckets import BucketId
 from rtd.format.deletion_vectors import IndexFile, decode_index_manifest
 from rtd.format.json_files import check_spelling
 from rtd.format.manifests import Manifest, ManifestEntry, decode_manifest, decode_manifest_list
-from rtd.format.offsets import OFFSETS_PROPERTY, DurableOffsets, decode_offsets
 from rtd.format.schema import TableSchema
-from rtd.format.snapshot import Snapshot
+from rtd.format.snapshot import OFFSETS_PROPERTY, DurableOffsets, Snapshot, decode_offsets
 from rtd.lake.file_cache import FileCache, Kind
 from rtd.lake.storage import MissingFileError, Storage
 from rtd.lake.version import FLOOR_PROPERTY, TENURE_PROPERTY, Version, apply

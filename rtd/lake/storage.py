@@ -11,7 +11,7 @@ from typing import Self, TypeVar
 
 import anyio
 
-from rtd.backend import Backend, Entry
+from rtd.backend import Backend, Entry, probe_creates
 from rtd.backoff import Backoff, RetryPolicy
 from rtd.errors import CorruptionError, InvalidInputError, UnavailableError
 from rtd.tasks import loop_time, map_concurrently
@@ -114,6 +114,10 @@ class Storage:
         except FileExistsError:
             return await self.read_if_present(path) == data
         return True
+
+    async def probe(self, path: str) -> str | None:
+        """What is wrong with the store's conditional creates, if anything."""
+        return await self._retry("write", path, lambda at: probe_creates(self.backend, at))
 
     async def list(self, folder: str) -> Sequence[Entry]:
         entries = await self._retry("list", folder, self.backend.list)

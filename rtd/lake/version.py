@@ -10,9 +10,8 @@ from rtd.errors import ConflictError
 from rtd.format.buckets import BucketId
 from rtd.format.deletion_vectors import DELETION_VECTORS, IndexFile, encode_index_line
 from rtd.format.manifests import DataFile, Manifest, ManifestEntry
-from rtd.format.offsets import DurableOffsets
 from rtd.format.schema import TableSchema
-from rtd.format.snapshot import Snapshot
+from rtd.format.snapshot import DurableOffsets, Snapshot
 
 FLOOR_PROPERTY = "rtd.offset"
 """Every row below this table-wide offset is committed."""

@@ -23,9 +23,9 @@ To follow a read:
 """
 
 from rtd.format.kinds import RowKind
-from rtd.format.offsets import DurableOffsets, PartitionBucket
-from rtd.lake.report import ScanReport
-from rtd.lake.versions import CommitPolicy
+from rtd.format.snapshot import DurableOffsets, PartitionBucket
+from rtd.lake.bucket_reader import ScanReport
+from rtd.lake.version_set import CommitPolicy
 from rtd.realtime.context import RealtimeCommitProgress, RealtimeContext
 from rtd.realtime.layout import RealtimeSchemaLayout
 from rtd.realtime.opening import open_table, open_view

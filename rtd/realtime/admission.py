@@ -12,7 +12,7 @@ from rtd.errors import InvalidInputError
 from rtd.format.kinds import KIND_COLUMN, KIND_SPELLINGS
 from rtd.format.schema import TableSchema
 from rtd.format.words import flags
-from rtd.rows.changes import Changes
+from rtd.rows.batches import Changes
 from rtd.rows.merging import MergeEngine
 from rtd.rows.routing import check_key_sizes, check_partitions
 

@@ -18,11 +18,10 @@ from rtd.budget import Reservation, Share
 from rtd.filters import Predicate
 from rtd.format.buckets import BucketId
 from rtd.format.words import flags
-from rtd.lake.bucket_reader import BucketReader, live, surviving
+from rtd.lake.bucket_reader import BucketReader, ScanReport, live, surviving
 from rtd.lake.dead_rows import DeadRows
 from rtd.lake.file_reader import INDEX, FileReader, Selection
 from rtd.lake.key_ranges import KeyRanges, Place
-from rtd.lake.report import ScanReport
 from rtd.realtime.read_ahead import Job, Step
 from rtd.rows.batches import concat, counted, keep
 from rtd.rows.keys import SortedKeys, index_keys

@@ -11,8 +11,8 @@ from rtd.budget import Reservation
 from rtd.errors import UnavailableError
 from rtd.format.buckets import BucketId
 from rtd.format.manifests import ManifestEntry
-from rtd.format.offsets import DurableOffsets, PartitionBucket, name_bucket
-from rtd.lake.versions import VersionSet
+from rtd.format.snapshot import DurableOffsets, PartitionBucket, name_bucket
+from rtd.lake.version_set import VersionSet
 from rtd.realtime.intake import Intake, OffsetRows, SortedRows
 from rtd.realtime.layout import RealtimeSchemaLayout
 from rtd.realtime.store import ArrowRealtimeStore, RealtimeStore, StoreFactory, StoreStatistics

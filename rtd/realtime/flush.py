@@ -12,14 +12,13 @@ import pyarrow as pa
 from rtd.errors import ConflictError
 from rtd.format.kinds import REALTIME_OFFSET, SEQUENCE_NUMBER
 from rtd.format.manifests import DataFile, ManifestEntry
-from rtd.format.offsets import DurableOffsets, PartitionBucket
+from rtd.format.snapshot import DurableOffsets, PartitionBucket
 from rtd.format.words import as_arrow
-from rtd.lake.bucket_reader import BucketReader
+from rtd.lake.bucket_reader import BucketReader, SourceReport
 from rtd.lake.dead_rows import DeadRows
 from rtd.lake.file_reader import DamagedFileError
 from rtd.lake.file_writer import FileWriter
 from rtd.lake.files import TableFiles
-from rtd.lake.report import SourceReport
 from rtd.lake.version import Edit, Version
 from rtd.realtime.context import BucketState, RealtimeCommitProgress, RealtimeContext
 from rtd.rows.batches import concat, size_of

@@ -21,8 +21,7 @@ from rtd.format.schema import TableSchema
 from rtd.format.types import to_stored
 from rtd.format.words import as_arrow
 from rtd.realtime.layout import RealtimeSchemaLayout
-from rtd.rows.batches import JOIN_BYTES_MAX, JOIN_COUNT, SYSTEM_BYTES_PER_ROW, size_of
-from rtd.rows.changes import Changes
+from rtd.rows.batches import JOIN_BYTES_MAX, JOIN_COUNT, SYSTEM_BYTES_PER_ROW, Changes, size_of
 from rtd.rows.keys import Key
 from rtd.rows.routing import route
 from rtd.units import KIB

@@ -14,15 +14,15 @@ import numpy as np
 import pyarrow as pa
 
 from rtd.codecs.casting import conform_keys
-from rtd.codecs.casting.target import target_of
+from rtd.codecs.casting.tables import target_of
 from rtd.format.buckets import BucketId
 from rtd.format.data_files import SYSTEM_FIELDS
 from rtd.format.schema import TableSchema
 from rtd.format.types import INTEGERS, to_stored
 from rtd.format.words import as_arrow
-from rtd.lake.bucket_lookup import BucketLookup, TooWideError, cached_lookup
-from rtd.lake.point_reads import FEW_KEYS, NotCachedError
-from rtd.lake.report import ScanReport, SourceReport
+from rtd.lake.bucket_lookup import BucketLookup, NotCachedError, TooWideError, cached_lookup
+from rtd.lake.bucket_reader import ScanReport, SourceReport
+from rtd.lake.key_search import FEW_KEYS
 from rtd.lake.version import Version
 from rtd.realtime.memory import may_have_key, positions_with_keys
 from rtd.realtime.read_ahead import Job, Step, read_ahead

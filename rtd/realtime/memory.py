@@ -11,9 +11,9 @@ import pyarrow.compute as pc
 
 from rtd.filters import Predicate
 from rtd.format.buckets import BucketId
-from rtd.format.offsets import DurableOffsets, name_bucket
+from rtd.format.snapshot import DurableOffsets, name_bucket
 from rtd.format.words import flags, integers
-from rtd.lake.report import SourceReport
+from rtd.lake.bucket_reader import SourceReport
 from rtd.realtime.context import BucketState, RealtimeContext
 from rtd.realtime.intake import Block, OffsetRows, SortedRows
 from rtd.realtime.store import ReadView

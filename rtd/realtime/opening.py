@@ -14,13 +14,13 @@ from rtd.errors import NotFoundError
 from rtd.filters import Predicate
 from rtd.format.buckets import BucketId
 from rtd.format.definition import TableDefinition
-from rtd.format.offsets import DurableOffsets
+from rtd.format.snapshot import DurableOffsets
+from rtd.lake.bucket_reader import SourceReport
 from rtd.lake.catalog import Catalog
 from rtd.lake.files import TableFiles
-from rtd.lake.report import SourceReport
 from rtd.lake.storage import Storage
 from rtd.lake.version import Version
-from rtd.lake.versions import VersionSet
+from rtd.lake.version_set import VersionSet
 from rtd.realtime.layout import RealtimeSchemaLayout
 from rtd.realtime.memory import Memory
 from rtd.realtime.tickets import Ticket, Tickets

@@ -16,13 +16,12 @@ import pyarrow as pa
 
 from rtd.errors import InvalidInputError
 from rtd.filters import Predicate, parse_filter
-from rtd.format.bounds import Bounds
-from rtd.format.buckets import BucketId, bucket_numbers
-from rtd.format.offsets import PartitionBucket, name_bucket
-from rtd.format.partitions import partition_values
+from rtd.format.buckets import BucketId, bucket_numbers, partition_values
 from rtd.format.schema import TableSchema
+from rtd.format.snapshot import PartitionBucket, name_bucket
+from rtd.format.stats import Bounds
 from rtd.format.types import FLOATS, from_stored
-from rtd.lake.report import ScanReport
+from rtd.lake.bucket_reader import ScanReport
 from rtd.lake.version import Version
 from rtd.realtime.bucket_scan import BucketScan, ScanState
 from rtd.realtime.read_ahead import Job, read_ahead

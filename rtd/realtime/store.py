@@ -14,12 +14,11 @@ from typing import Protocol
 import pyarrow as pa
 
 from rtd.filters import Predicate
-from rtd.format.bounds import Bounds
 from rtd.format.kinds import REALTIME_OFFSET
-from rtd.format.stats import measure
+from rtd.format.stats import Bounds, measure
 from rtd.format.types import type_from_arrow
 from rtd.format.words import integers
-from rtd.lake.report import SourceReport
+from rtd.lake.bucket_reader import SourceReport
 from rtd.realtime.layout import RealtimeSchemaLayout
 from rtd.rows.batches import JOIN_BYTES_MAX, JOIN_COUNT, size_of
 from rtd.runtime import Runtime

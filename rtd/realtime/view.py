@@ -14,12 +14,11 @@ from rtd.format.buckets import BucketId
 from rtd.format.kinds import SEQUENCE_NUMBER
 from rtd.format.schema import TableSchema
 from rtd.format.types import Field
-from rtd.lake.bucket_reader import BucketReader, sides
+from rtd.lake.bucket_reader import BucketReader, ScanReport, SourceReport, sides
 from rtd.lake.dead_rows import DeadRows
 from rtd.lake.files import TableFiles
-from rtd.lake.report import ScanReport, SourceReport
 from rtd.lake.version import Bucket, Version
-from rtd.lake.versions import VersionSet
+from rtd.lake.version_set import VersionSet
 from rtd.realtime.context import OFFSET_MAX, RealtimeContext
 from rtd.realtime.layout import RealtimeSchemaLayout
 from rtd.realtime.lookup import lookup, row_at_once

@@ -22,17 +22,16 @@ from numpy.typing import ArrayLike
 
 from rtd.errors import ConflictError, InvalidInputError, UnsupportedError
 from rtd.format.kinds import REALTIME_OFFSET, RowKind
-from rtd.format.offsets import name_bucket
+from rtd.format.snapshot import name_bucket
 from rtd.format.words import contiguous, integers
 from rtd.lake import compaction
-from rtd.lake.versions import DEFAULT_POLICY, CommitPolicy, StaleError
+from rtd.lake.version_set import DEFAULT_POLICY, CommitPolicy, StaleError
 from rtd.realtime.admission import admit
 from rtd.realtime.bucket_tasks import BucketTasks
 from rtd.realtime.context import OFFSET_MAX, BucketState, RealtimeCommitProgress, RealtimeContext
 from rtd.realtime.flush import Flush, edit_for
 from rtd.realtime.intake import OffsetRows, SortedRows
-from rtd.rows.batches import copied
-from rtd.rows.changes import Changes
+from rtd.rows.batches import Changes, copied
 from rtd.tasks import map_concurrently
 from rtd.units import KIB, MIB
 

@@ -2,8 +2,7 @@
 
 Read the modules in this order, which is the one in which a row meets them:
 
-- `changes`: the rows of a write.
-- `batches`: joining, thinning and measuring record batches.
+- `batches`: the rows of a write, and joining, thinning and measuring record batches.
 - `routing`: which partition and bucket each row belongs to.
 - `order`: sorting by key.
 - `merging`: how the versions of a key become one row.

@@ -9,8 +9,7 @@ import pyarrow.compute as pc
 
 from rtd.errors import TooLargeError
 from rtd.format.binary_row import EMPTY_ROW, encode_row
-from rtd.format.buckets import BucketId, bucket_number, bucket_numbers
-from rtd.format.partitions import partition_folders
+from rtd.format.buckets import BucketId, bucket_number, bucket_numbers, partition_folders
 from rtd.format.schema import TableSchema
 from rtd.format.types import DataType, Field, Stored, as_stored, to_stored
 from rtd.format.words import as_arrow, is_bytes

@@ -1,4 +1,4 @@
-"""rtd as a data source of PySpark. It needs the extra `spark`, on driver and executors: see docs/scaling.md."""
+"""rtd as a data source of PySpark. It needs the extra `spark`, on driver and executors: see docs/spark.md."""
 
 from typing import TYPE_CHECKING
 

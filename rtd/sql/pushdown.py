@@ -17,7 +17,7 @@ from decimal import Decimal
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rtd.client.flatbuffers import FlatTable
+from rtd.codecs.flatbuffers import FlatTable
 from rtd.errors import InvalidInputError
 from rtd.filters import parse_filter
 from rtd.format.schema import TableSchema

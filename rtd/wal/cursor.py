@@ -12,8 +12,7 @@ from rtd.budget import Budget
 from rtd.errors import ConflictError, UnavailableError
 from rtd.format.kinds import KIND_COLUMN, KIND_SPELLINGS, OFFSET_COLUMN
 from rtd.format.schema import TableSchema
-from rtd.rows.batches import concat, copied
-from rtd.rows.changes import Changes
+from rtd.rows.batches import Changes, concat, copied
 from rtd.rows.evolution import evolve_batch
 from rtd.runtime import Runtime
 from rtd.units import KIB

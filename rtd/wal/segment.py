@@ -17,7 +17,7 @@ from zlib_ng.zlib_ng import crc32  # zlib's checksum, several times as fast.
 
 from rtd.errors import CorruptionError, UnsupportedError
 from rtd.format.schema import TableSchema
-from rtd.rows.changes import Changes
+from rtd.rows.batches import Changes
 from rtd.units import MIB
 from rtd.wal.disk import Bytes, Disk
 

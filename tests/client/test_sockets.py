@@ -8,8 +8,8 @@ import pytest
 import rtd
 from rtd.client import sockets
 from rtd.client.connection import Connection
-from rtd.server import stream_route
 from rtd.server.replies import HangUp
+from rtd.server.routes import stream as stream_route
 from tests.server.samples import metric
 from tests.server.test_tls import issue_certificate
 from tests.support.daemon import running_server

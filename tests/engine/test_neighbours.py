@@ -148,7 +148,7 @@ async def test_a_stuck_compaction_holds_up_no_compaction_of_another_table(world)
         tasks.cancel_scope.cancel()
 
 
-@pytest.mark.parametrize("step", ["rtd.lake.versions.write_metadata", "rtd.realtime.flush.Flush.run"])
+@pytest.mark.parametrize("step", ["rtd.lake.version_set.write_metadata", "rtd.realtime.flush.Flush.run"])
 @pytest.mark.parametrize(("writers", "count"), [(8, 100), (32, 100), (64, 10)])
 @simulated
 async def test_a_table_whose_commits_fail_lets_in_no_more_than_it_can_replay(world, monkeypatch, step, writers, count):
@@ -214,7 +214,7 @@ async def test_writes_that_wait_through_a_restart_of_their_table_still_leave_roo
             if anyio.current_time() > end:
                 return
 
-    monkeypatch.setattr("rtd.lake.versions.write_metadata", fail)
+    monkeypatch.setattr("rtd.lake.version_set.write_metadata", fail)
     end = anyio.current_time() + 15
     await map_concurrently(keep_writing, range(writers), writers)
     await until(lambda: engine.statistics()[0].state == "running")

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 
 from rtd.filters import parse_filter
-from rtd.format.bounds import Bounds
+from rtd.format.stats import Bounds
 from rtd.format.types import to_stored
 from tests.support.conditions import SCHEMA, random_condition, random_rows, random_test, randoms
 

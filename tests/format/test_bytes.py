@@ -9,11 +9,10 @@ from pyroaring import BitMap
 
 from rtd.errors import CorruptionError
 from rtd.format.binary_row import EMPTY_ROW, decode_row, encode_row
-from rtd.format.buckets import BucketId, bucket_number, bucket_numbers, hash_rows
+from rtd.format.buckets import BucketId, bucket_number, bucket_numbers, hash_rows, partition_folders
 from rtd.format.definition import TableDefinition
 from rtd.format.deletion_vectors import decode_vectors, encode_vectors
-from rtd.format.offsets import decode_offsets, encode_offsets, name_bucket
-from rtd.format.partitions import partition_folders
+from rtd.format.snapshot import decode_offsets, encode_offsets, name_bucket
 from rtd.format.stats import loosen, measure
 from rtd.format.types import from_stored, parse_type
 from tests.support.tables import definition

@@ -16,10 +16,9 @@ from rtd.format.binary_row import EMPTY_ROW, decode_row, encode_row
 from rtd.format.buckets import BucketId
 from rtd.format.definition import TableDefinition
 from rtd.format.deletion_vectors import DELETION_VECTORS, IndexFile, VectorRange, decode_vectors, encode_vectors
-from rtd.format.offsets import PartitionBucket, decode_offsets, encode_offsets
 from rtd.format.options import TableOptions
 from rtd.format.schema import TableSchema
-from rtd.format.snapshot import Snapshot
+from rtd.format.snapshot import PartitionBucket, Snapshot, decode_offsets, encode_offsets
 from rtd.format.support import write_obstacle
 from rtd.format.thrift import I32, LIST, STRUCT, ThriftReader
 from rtd.format.types import parse_type

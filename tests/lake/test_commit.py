@@ -8,7 +8,7 @@ from rtd.lake import expiry
 from rtd.lake.check import check_table
 from rtd.lake.storage import RETRY_FOREVER
 from rtd.lake.version import Edit
-from rtd.lake.versions import CommitPolicy, StaleError
+from rtd.lake.version_set import CommitPolicy, StaleError
 from rtd.tasks import task_group
 from tests.simulation.audit import Auditor
 from tests.simulation.faults import Fault

@@ -8,13 +8,13 @@ import pyarrow.parquet as pq
 import pytest
 
 from rtd.errors import CorruptionError
-from rtd.format.alteration import altered
+from rtd.format.definition import altered
 from rtd.lake import compaction
 from rtd.lake.check import check_table
 from rtd.lake.compaction import BucketCompaction
 from rtd.lake.damage import discarding, find_damage
 from rtd.lake.expiry import expire
-from rtd.lake.versions import StaleError
+from rtd.lake.version_set import StaleError
 from rtd.realtime import RealtimeContext, RealtimeWriter, RowKind, open_table
 from tests.support.tables import definition, scan, tuples
 

@@ -4,7 +4,7 @@ import anyio
 import pytest
 
 from rtd.errors import CorruptionError, NotFoundError, UnavailableError, UnsupportedError
-from rtd.format.offsets import DurableOffsets
+from rtd.format.snapshot import DurableOffsets
 from rtd.lake import compaction
 from rtd.lake.check import check_table
 from rtd.lake.expiry import ORPHAN_AGE_S, expire, old_files, remove_orphans

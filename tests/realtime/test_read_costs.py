@@ -166,9 +166,14 @@ async def test_a_lookup_of_wide_rows_leaves_none_to_the_garbage_collector(tmp_pa
         gc.disable()
         request.addfinalizer(gc.enable)
         assert sum([batch.num_rows async for batch in lookup_batches(table, {"k": range(300)})]) == 300
-        held = pa.total_allocated_bytes()
+        # Comparing the allocated bytes would also count what a worker thread happens to let go of meanwhile.
+        gc.set_debug(gc.DEBUG_SAVEALL)
+        request.addfinalizer(gc.garbage.clear)
         gc.collect()
-        assert held - pa.total_allocated_bytes() < MIB
+        gc.set_debug(0)
+        garbage = [*gc.garbage, *gc.get_referents(*gc.garbage)]
+        rows = [found for found in garbage if issubclass(type(found), pa.Table | pa.RecordBatch | pa.Array)]
+        assert sum(found.nbytes for found in rows) < MIB
 
 
 @pytest.mark.parametrize("options", [{}, {"merge-engine": "aggregation", "fields.v.aggregate-function": "sum"}])

@@ -7,7 +7,7 @@ import anyio
 from rtd.errors import NotFoundError, RtdError, UnavailableError
 from rtd.lake import compaction
 from rtd.lake.storage import MissingFileError
-from rtd.lake.versions import StaleError
+from rtd.lake.version_set import StaleError
 from rtd.tasks import task_group
 from tests.simulation.faults import Fault
 from tests.simulation.model import Request

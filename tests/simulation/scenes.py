@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from rtd.format.definition import TableDefinition
 from rtd.format.kinds import REALTIME_OFFSET, RowKind
-from rtd.format.offsets import DurableOffsets
+from rtd.format.snapshot import DurableOffsets
 from rtd.lake import compaction
 from rtd.lake.version import Edit
 from rtd.realtime import RealtimeContext, RealtimeWriter

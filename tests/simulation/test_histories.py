@@ -16,7 +16,7 @@ from rtd.engine.upkeep import Upkeep
 from rtd.engine.watcher import Watcher
 from rtd.errors import UnavailableError
 from rtd.lake import expiry
-from rtd.lake.versions import VersionSet
+from rtd.lake.version_set import VersionSet
 from rtd.wal import Log
 from tests.simulation.disk import FakeDisk, FakeFile
 from tests.simulation.faults import Fault

@@ -5,8 +5,8 @@ from contextlib import asynccontextmanager
 import pyarrow as pa
 
 from rtd.engine import EngineSettings, open_engine
+from rtd.format.buckets import partition_folders
 from rtd.format.definition import TableDefinition
-from rtd.format.partitions import partition_folders
 from rtd.realtime import plan_scan
 from rtd.rows.routing import route
 

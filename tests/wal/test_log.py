@@ -5,7 +5,7 @@ import pyarrow as pa
 import pytest
 
 from rtd.format.definition import TableDefinition
-from rtd.rows.changes import Changes
+from rtd.rows.batches import Changes
 from rtd.runtime import Runtime
 from rtd.wal.disk import Disk
 from rtd.wal.log import DiskFullError, Log, LogName

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rtd.format.definition import TableDefinition
-from rtd.rows.changes import Changes
+from rtd.rows.batches import Changes
 from rtd.wal.segment import (
     RECORD_MAGIC,
     DamagedLogError,

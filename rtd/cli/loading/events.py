@@ -30,7 +30,7 @@ from rtd.errors import InvalidInputError
 from rtd.format.definition import TableDefinition
 from rtd.format.kinds import KIND_COLUMN, KIND_SPELLINGS, RowKind
 from rtd.format.schema import TableSchema
-from rtd.rows.changes import Changes
+from rtd.rows.batches import Changes
 from rtd.sources.debezium import Decoder, EventOptions, NoTypeError, Records, declared_table, read_records
 from rtd.units import GIB
 

@@ -17,7 +17,7 @@ from rtd.errors import InvalidInputError, NotFoundError, TooLargeError
 from rtd.format.definition import TableDefinition
 from rtd.format.schema import TableSchema
 from rtd.format.types import parse_field
-from rtd.rows.changes import Changes
+from rtd.rows.batches import Changes
 from rtd.rows.merging import merge_engine
 from rtd.units import format_size
 

@@ -20,7 +20,7 @@ from rtd.cli.terminal import counted, remark
 from rtd.client.blocking import BlockingTable
 from rtd.errors import ConflictError, InvalidInputError, RtdError, TooLargeError
 from rtd.format.kinds import KIND_COLUMN, KIND_SPELLINGS
-from rtd.rows.changes import Changes
+from rtd.rows.batches import Changes
 from rtd.units import MIB
 
 PART_BYTES = 4 * MIB

@@ -17,7 +17,7 @@ from rtd.errors import InvalidInputError, TooLargeError
 from rtd.format.kinds import KIND_COLUMN, KIND_SPELLINGS, RowKind
 from rtd.format.schema import TableSchema
 from rtd.format.types import BINARIES, TEXTS, DataType, Field, from_stored
-from rtd.rows.changes import Changes
+from rtd.rows.batches import Changes
 
 
 class Target:

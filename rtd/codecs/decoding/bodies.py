@@ -8,7 +8,7 @@ import pyarrow as pa
 from rtd.codecs import media
 from rtd.codecs.casting.faults import row_number, show
 from rtd.codecs.casting.objects import JSON_DECODER
-from rtd.codecs.casting.target import target_of
+from rtd.codecs.casting.tables import target_of
 from rtd.codecs.decoding.ipc import decode_stream, usual_batch
 from rtd.codecs.decoding.options import DEFAULT_OPTIONS, ReadOptions
 from rtd.codecs.decoding.parts import Caster, Part

@@ -10,8 +10,7 @@ import pyarrow.compute as pc
 from rtd.codecs.casting.dates import read_temporal
 from rtd.codecs.casting.faults import BadValueError, first_true
 from rtd.codecs.casting.numbers import read_number
-from rtd.codecs.casting.spelling import Spelling, all_match, any_match, read_distinct, read_plain
-from rtd.codecs.casting.text import tidy
+from rtd.codecs.casting.spelling import Spelling, all_match, any_match, read_distinct, read_plain, tidy
 from rtd.format.types import DataType
 
 # A category is the type that a column of such values gets. Only the type of a NUMBER depends on more: its `Digits`.

@@ -16,9 +16,9 @@ import pyarrow as pa
 from rtd.codecs.casting.faults import Place, show
 from rtd.codecs.casting.names import check_column_count
 from rtd.codecs.casting.objects import JSON_DECODER, names_of
+from rtd.codecs.decoding.arrow_json import ArrowParser
 from rtd.codecs.decoding.options import ReadOptions
 from rtd.codecs.decoding.parts import Part
-from rtd.codecs.decoding.plain_json import ArrowParser
 from rtd.codecs.decoding.streams import BLOCK_BYTES, TextWindow, count_lines
 from rtd.errors import InvalidInputError, TooLargeError
 from rtd.format.types import NESTING_MAX
@@ -75,7 +75,8 @@ class JsonReader:
         window = self._window
         while True:
             window.take(self._next_object(0))
-            if len(window.text) >= _ARROW_CHARS_MIN and (parser := self._new_parser()):
+            parser = self._new_parser() if len(window.text) >= _ARROW_CHARS_MIN else None
+            if parser is not None and parser.honours(self._spelling):
                 yield from self._by_arrow(parser)
             yield from self._by_python()
             if window.is_last:

@@ -12,6 +12,7 @@ from rtd.codecs.casting.faults import show
 from rtd.codecs.casting.names import NameMatchError, check_column_count, fold, match_names
 from rtd.codecs.casting.objects import JsonNumber
 from rtd.codecs.casting.spelling import VALUE_NULLS, Spelling, any_match, read_plain
+from rtd.codecs.decoding.arrow_json import ArrowParser
 from rtd.codecs.decoding.categories import (
     BOOLEAN,
     DATE,
@@ -25,7 +26,6 @@ from rtd.codecs.decoding.categories import (
     widest,
 )
 from rtd.codecs.decoding.parts import Part
-from rtd.codecs.decoding.plain_json import ArrowParser
 from rtd.codecs.remedies import OptionError, Remedy
 from rtd.errors import InvalidInputError, TooLargeError, UnsupportedError
 from rtd.format.kinds import KIND_COLUMN

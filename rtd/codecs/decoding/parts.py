@@ -11,8 +11,7 @@ from rtd.codecs.casting.faults import BadValueError, Place, bad_value, first_tru
 from rtd.codecs.casting.names import NameMatchError, match_names
 from rtd.codecs.casting.objects import cast_objects
 from rtd.codecs.casting.spelling import TEXT_NULLS, Spelling
-from rtd.codecs.casting.tables import cast_column, validated
-from rtd.codecs.casting.target import target_of
+from rtd.codecs.casting.tables import cast_column, target_of, validated
 from rtd.codecs.decoding.options import ReadOptions
 from rtd.codecs.remedies import OptionError, Remedy
 from rtd.errors import InvalidInputError

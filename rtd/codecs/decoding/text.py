@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from concurrent.futures import Executor
 
 from rtd.codecs import media
-from rtd.codecs.casting.target import target_of
+from rtd.codecs.casting.tables import target_of
+from rtd.codecs.decoding.arrow_json import ArrowParser
 from rtd.codecs.decoding.delimited import read_delimited
 from rtd.codecs.decoding.documents import JsonReader
 from rtd.codecs.decoding.inference import Inference
 from rtd.codecs.decoding.options import ReadOptions
 from rtd.codecs.decoding.parts import Part
-from rtd.codecs.decoding.plain_json import ArrowParser
 from rtd.codecs.decoding.streams import TextWindow
 from rtd.format.schema import TableSchema
 

@@ -12,7 +12,7 @@ from contextlib import aclosing
 import pyarrow as pa
 
 from rtd.codecs import messages
-from rtd.codecs.casting.target import target_of
+from rtd.codecs.casting.tables import target_of
 from rtd.codecs.decoding.ipc import END_OF_STREAM
 from rtd.codecs.media import ARROW
 from rtd.codecs.messages import PROTOCOL, REPLY_ROWS_BYTES_MAX, Failure, Reply

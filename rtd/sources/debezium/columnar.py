@@ -17,7 +17,7 @@ import pyarrow.json
 from rtd.codecs.casting.names import fold
 from rtd.codecs.casting.objects import JSON_DECODER, JsonNumber
 from rtd.codecs.casting.spelling import all_match
-from rtd.codecs.decoding.plain_json import has_infinity
+from rtd.codecs.decoding.arrow_json import has_infinity
 from rtd.format.types import FLOATS, INTEGERS, NESTING_MAX, DataType
 from rtd.sources.debezium.events import DELETE, NO_LSN, OPS, ROW, TOMBSTONE, Event, Images, Records, Run, parse_event
 from rtd.sources.debezium.schemas import Declared, declarations

@@ -11,7 +11,7 @@ import pyarrow as pa
 from rtd.codecs.casting.faults import Place, show
 from rtd.codecs.casting.names import match_names
 from rtd.codecs.casting.spelling import Spelling
-from rtd.codecs.casting.target import target_of
+from rtd.codecs.casting.tables import target_of
 from rtd.codecs.decoding.bodies import unpacked
 from rtd.codecs.decoding.sizes import Allowance
 from rtd.codecs.decoding.streams import BLOCK_BYTES

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from pyarrow import csv
 
 from rtd.codecs.casting.faults import BadValueError, cast_or_refuse, refuse_where, show
-from rtd.codecs.casting.limits import check_limits
+from rtd.codecs.casting.scalars import check_limits
 from rtd.errors import CorruptionError, InvalidInputError
 from rtd.format.types import DataType, Field
 from rtd.format.words import contiguous

@@ -7,9 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rtd.codecs import media
-from rtd.codecs.casting.target import target_of
+from rtd.codecs.casting.tables import target_of
 from rtd.codecs.decoding import bodies, documents
-from rtd.codecs.decoding.plain_json import ArrowParser
+from rtd.codecs.decoding.arrow_json import ArrowParser
 from rtd.errors import InvalidInputError
 from tests.codecs.samples import TYPES, decoded, inferred, schema_of
 
@@ -34,6 +34,13 @@ def test_integers_and_decimals_are_exact(count, shape):
     body = shape.format((",\n" if shape == "[{}]" else "\r\n").join([ROW] * count))
     row = {"id": 2**53 + 1, "amount": Decimal("1234567890123456789.01"), "note": "},{"}
     assert decoded(body, media.JSON, EVENTS).to_pylist() == [row] * count
+
+
+@pytest.mark.parametrize("count", [1, 400])
+@pytest.mark.parametrize(("options", "amount"), [({"decimal": ","}, Decimal(1230)), ({"null": ("1.230",)}, None)])
+def test_options_apply_to_a_decimals_text_in_a_body_of_any_size(count, options, amount):
+    body = '{"id": 1, "amount": "1.230"}\n' * count
+    assert decoded(body, media.NDJSON, EVENTS, **options)["amount"].to_pylist() == [amount] * count
 
 
 def test_a_block_of_plain_rows_goes_to_arrows_parser():

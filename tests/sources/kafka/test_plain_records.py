@@ -20,7 +20,6 @@ DAYS = ["01/02/2024", "13/02/2024", "02/13/2024", "03/03/2024", "2024-02-01", No
 NUMBERS = ["1,234", "1.234", "12,5", "12.5", "1.234,5", "1,234.5", "7", 1.234, None]
 ROWS = [{}, {"other": 1}, *({"day": day} for day in DAYS), *({"days": [day]} for day in DAYS)]
 ROWS += [{name: number} for name in ("size", "total") for number in NUMBERS]
-ARROW_FAULT = pytest.mark.xfail(strict=True, reason="codecs lets Arrow parse a DECIMAL's texts under a decimal comma")
 
 
 def read(rows, **settings):
@@ -40,7 +39,7 @@ def read(rows, **settings):
         {},
         {"decimal": ".", "date_order": "mdy"},
         {"date_order": "dmy"},
-        pytest.param({"decimal": ","}, marks=ARROW_FAULT),
+        {"decimal": ","},
     ],
 )
 def test_a_batch_gives_what_its_records_give_alone(settings):
@@ -60,7 +59,6 @@ def test_only_the_setting_settles_a_decimal_mark():
     assert read(rows, decimal=",") == [{"total": Decimal("12.5")}, {"total": Decimal("1.234")}]
 
 
-@ARROW_FAULT
 def test_a_point_marks_thousands_in_a_batch_of_any_size():
     for count in (1, 400):
         assert read([{"total": "1.234"}] * count, decimal=",") == [{"total": Decimal(1234)}] * count

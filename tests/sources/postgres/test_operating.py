@@ -4,13 +4,13 @@ import stat
 import subprocess
 from contextlib import suppress
 
-import jsonschema
 import pytest
 from psycopg.errors import ObjectInUse
 
 from rtd.errors import InvalidInputError
 from rtd.server.config import load_config
 from rtd.sources.postgres import catalog
+from tests.server.samples import check_against
 from tests.support.daemon import RTD, Daemon, clean_environment, eventually, running_server
 from tests.support.postgres import Postgres, assert_mirrored, catch_up
 from tests.support.prerequisites import ROOT
@@ -63,14 +63,14 @@ def test_a_mirror_from_the_command_outlives_the_daemon_and_is_removed_with_its_s
 
 def test_the_routes_answer_as_openapi_describes_them(mirror):
     mirror.sql(TABLE)
-    paths = mirror.http.get("/openapi.json").ok()["paths"]
+    openapi = mirror.http.get("/openapi.json").ok()
     settings = {"type": "postgres", "url": mirror.url, "tables": ["t"]}
     for method, route in (("put", ""), ("get", ""), ("post", "/restart"), ("delete", "")):
-        spec, body = paths["/v1/sources/{source}" + route][method], settings if method == "put" else None
+        spec, body = openapi["paths"]["/v1/sources/{source}" + route][method], settings if method == "put" else None
         if body:
-            jsonschema.validate(body, spec["requestBody"]["content"]["application/json"]["schema"])
+            check_against(openapi, body, spec["requestBody"]["content"]["application/json"])
         reply = mirror.http.request(method.upper(), f"/v1/sources/m{route}", json=body).ok()
-        jsonschema.validate(reply, spec["responses"]["200"]["content"]["application/json"]["schema"])
+        check_against(openapi, reply, spec["responses"]["200"]["content"]["application/json"])
     assert "no source 'm'" in mirror.http.get("/v1/sources/m").error(404)
     assert "configuration file" in mirror.put(type="kafka").error(400)
 

@@ -45,10 +45,6 @@ Found = tuple[Indices, Indices]
 """Which rows of the sought keys a file has, and their positions in the file. Both rise."""
 
 
-class NotCachedError(Exception):
-    """The answer needs I/O. It never reaches a user: the caller goes the long way, which fills the cache."""
-
-
 async def find_keys(file: FileReader, keys: SortedKeys, *, bulk: bool) -> Found:
     """Which of these distinct keys the file has, dead or alive, and where."""
     part = keys.between(*file.key_range)

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 import pyarrow.json
 
 from rtd.codecs.casting.arrays import leaves
-from rtd.codecs.casting.spelling import any_match
+from rtd.codecs.casting.spelling import Spelling, any_match
 from rtd.codecs.decoding.categories import EXACT_DIGITS, are_doubles
 from rtd.format.types import FLOATS, INTEGERS, DataType
 
@@ -35,6 +35,10 @@ class ArrowParser:
         # Arrow reads one array of objects a quarter faster than it reads them as lines.
         row = pa.struct([(name, _as_parsed(kind)) for name, kind in types.items()])
         self._schema = pa.schema([("rows", pa.list_(row))])
+
+    def honours(self, spelling: Spelling) -> bool:
+        """Arrow parses the texts of a DECIMAL column itself, and knows no decimal comma and no text for null."""
+        return "DECIMAL" not in self._roots or not (spelling.decimal == "," or spelling.nulls)
 
     def parse_elements(self, text: str) -> pa.RecordBatch | None:
         """The text has objects with commas between them, as inside an array."""
