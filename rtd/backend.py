@@ -79,8 +79,8 @@ async def probe_creates(backend: Backend, path: str) -> str | None:
 
     The probe uses a file at `path`, and removes it. It is harmless to repeat after a storage fault.
     """
-    await backend.write(path, b"first")
     try:
+        await backend.create(path, b"first")
         await backend.create(path, b"second")
     except FileExistsError:
         return None

@@ -213,15 +213,20 @@ async def test_counts_never_fall_or_disagree_while_slow_flushes_race_the_writer(
 async def test_cancelled_writes_and_abandoned_scans_hold_nothing(world):
     engine = await world.machine().start()
     table = await keyed(engine, {"bucket": "3"})
+    await table.takeover()
+    cancelled = 0
     for number in range(30):
-        with anyio.move_on_after(number / 4000):
+        with anyio.move_on_after(number / 4000) as scope:
             await table.write(numbered(10 * number, 10 * number + 10))
+        cancelled += scope.cancelled_caught
         with anyio.move_on_after(number / 1000):
             async with table.scan() as plan:
                 await anext(aiter(plan), None)
                 await anyio.sleep_forever()
+    await table.write(numbered(300, 310))  # A cancelled write may still land, but not after this one.
     await table.commit()
-    assert await table.count() % 10 == 0
+    assert 0 < cancelled < 30
+    assert await table.count() in range(310 - 10 * cancelled, 311, 10)
     assert engine.budget.reserved == 0
 
 
