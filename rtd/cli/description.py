@@ -6,8 +6,7 @@ import anyio
 
 import rtd
 from rtd.cli.connection import RETRY_S
-from rtd.cli.formats import Format
-from rtd.cli.output import Output
+from rtd.cli.output import Format, Output
 from rtd.cli.terminal import counted, printable, remark
 from rtd.errors import RtdError
 from rtd.format.types import parse_type

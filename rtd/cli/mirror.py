@@ -9,7 +9,7 @@ from urllib.parse import quote
 from typer import Argument, Option
 
 from rtd.cli.connection import Url
-from rtd.cli.formats import Format, FormatOption
+from rtd.cli.output import Format, FormatOption
 from rtd.cli.tables import Yes
 from rtd.cli.terminal import confirm, printable, remark
 from rtd.errors import ConflictError, InvalidInputError

@@ -1,10 +1,15 @@
-"""Rows on standard output. Arrow is imported only once there are rows, so that every command can import this."""
+"""Rows on standard output, and the options that shape them.
+
+Arrow is imported only once there are rows, so that every command can import this.
+"""
 
 import sys
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from enum import StrEnum
+from typing import TYPE_CHECKING, Annotated, Any
 
-from rtd.cli.formats import Format
+import typer
+
 from rtd.codecs import media
 from rtd.errors import InvalidInputError
 
@@ -14,12 +19,30 @@ if TYPE_CHECKING:
 # A terminal shows this much of a result, unless the user asks for more.
 _SHOWN_ROWS = 100
 
+
+class Format(StrEnum):
+    TABLE = "table"
+    CSV = "csv"
+    JSONL = "jsonl"
+    ARROW = "arrow"
+    PARQUET = "parquet"
+
+
 _MEDIA_TYPES = {
     Format.CSV: media.CSV,
     Format.JSONL: media.NDJSON,
     Format.ARROW: media.ARROW,
     Format.PARQUET: media.PARQUET,
 }
+FormatOption = Annotated[
+    Format | None, typer.Option("--format", help="[default: table on a terminal, csv otherwise]", show_default=False)
+]
+EscapeOption = Annotated[
+    bool,
+    typer.Option(
+        "--escape-formulas/--no-escape-formulas", help="In CSV, put ' before text that a spreadsheet would run."
+    ),
+]
 
 
 class Output:

@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from rtd.cli.connection import TableName, Url, open_database, split_names, split_pairs
-from rtd.cli.formats import EscapeOption, FormatOption
-from rtd.cli.output import Output
+from rtd.cli.output import EscapeOption, FormatOption, Output
 from rtd.errors import InvalidInputError, NotFoundError
 
 if TYPE_CHECKING:

@@ -6,8 +6,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from rtd.cli.formats import EscapeOption, FormatOption
-from rtd.cli.output import Output
+from rtd.cli.output import EscapeOption, FormatOption, Output
 from rtd.errors import ConflictError, NotFoundError
 
 ConfigFile = Annotated[Path | None, Option("--config", metavar="FILE", help="A TOML file of settings.")]

@@ -8,8 +8,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from rtd.cli.connection import TableName, Url, open_database, split_names, split_pairs
-from rtd.cli.formats import FormatOption
-from rtd.cli.output import Output
+from rtd.cli.output import FormatOption, Output
 from rtd.cli.terminal import confirm, counted, printable, remark, will_ask
 from rtd.errors import CorruptionError, InvalidInputError
 

@@ -19,7 +19,7 @@ from rtd.client.sockets import IDLE_S, Socket, Sockets
 from rtd.client.transport import ArrowRows, Batches, Document, UnreachableError
 from rtd.codecs import messages
 from rtd.codecs.media import ARROW, JSON
-from rtd.codecs.messages import Reply, Request
+from rtd.codecs.messages import StreamReply, StreamRequest
 from rtd.errors import InvalidInputError, RtdError, UnavailableError
 from rtd.units import MIB
 
@@ -53,7 +53,7 @@ Body = Document | ArrowRows | Encoded
 class Answer(NamedTuple):
     """What comes back on a table's stream."""
 
-    head: Reply
+    head: StreamReply
     rows: bytes
     """An Arrow stream, or nothing."""
 
@@ -89,7 +89,7 @@ class Connection:
         finally:
             await self._session.close()
 
-    async def ask(self, path: str, request: Request, rows: ArrowRows | None = None) -> Answer | None:
+    async def ask(self, path: str, request: StreamRequest, rows: ArrowRows | None = None) -> Answer | None:
         """Make a small request on a table's stream. Returns None if it has to take its route instead."""
         if not self._sockets.are_carried:
             return None
@@ -108,7 +108,7 @@ class Connection:
         if answer is None:
             return None
         try:
-            reply, found = messages.unpack(answer, Reply)
+            reply, found = messages.unpack(answer, StreamReply)
         except InvalidInputError as error:
             raise UnavailableError(f"{self._url} answered on a stream, and not as rtd does: {error}") from None
         if reply.error is not None:

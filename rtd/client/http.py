@@ -13,14 +13,14 @@ from rtd.client import ipc
 from rtd.client.connection import PATIENT, PROMPT, Connection
 from rtd.client.database import RETRY_S, Database
 from rtd.client.transport import ArrowRows, Batches, Document, Opening, Operation, WriteResult
-from rtd.codecs.messages import Request, row_of
+from rtd.codecs.messages import StreamRequest, row_of
 from rtd.errors import InvalidInputError, TooLargeError
 
 T = TypeVar("T")
 
 DEFAULT_URL = "http://127.0.0.1:8470"
 
-_LOOKUP = Request("lookup")
+_LOOKUP = StreamRequest("lookup")
 # More keys would often find more than a stream carries, and so be looked up twice.
 _STREAM_KEYS_MAX = 1024
 _JSON_KEY_TYPES = (int, str, date)
@@ -87,7 +87,7 @@ class HttpTransport:
     ) -> WriteResult:
         # The route says what is wrong with a producer or a sequence of another type.
         if not committed and type(producer) is str and type(sequence) is int:
-            request = Request("delete" if delete else "write", producer, sequence)
+            request = StreamRequest("delete" if delete else "write", producer, sequence)
             if answer := await self._http.ask(table_path(table, "/stream"), request, rows):
                 return WriteResult(answer.head.rows, answer.head.offset, answer.head.duplicate)
         query: Document = {
@@ -110,7 +110,7 @@ class HttpTransport:
         for value in key.values():
             if type(value) not in _JSON_KEY_TYPES:
                 return None
-        answer = await self._http.ask(table_path(table, "/stream"), Request("get", key=key))
+        answer = await self._http.ask(table_path(table, "/stream"), StreamRequest("get", key=key))
         if answer is None:
             return None
         if answer.rows:

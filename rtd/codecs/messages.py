@@ -38,7 +38,7 @@ _PYTHON_TYPES = {"bytes": bytes, "timestamp": datetime, "date": date, "time": ti
 _Sequence = Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
 
 
-class Request(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True):
+class StreamRequest(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True):
     op: Literal["write", "delete", "lookup", "get"]
     producer: str | None = None
     sequence: _Sequence | None = None
@@ -51,7 +51,7 @@ class Failure(msgspec.Struct):
     message: str
 
 
-class Reply(msgspec.Struct, omit_defaults=True):
+class StreamReply(msgspec.Struct, omit_defaults=True):
     status: int
     rows: int = 0
     offset: int = 0
@@ -62,12 +62,12 @@ class Reply(msgspec.Struct, omit_defaults=True):
     """The type of each column of `row` that JSON can hold only as text, such as `date`."""
 
 
-Head = TypeVar("Head", Request, Reply)
+Head = TypeVar("Head", StreamRequest, StreamReply)
 
 _encode = msgspec.json.Encoder().encode
 
 
-def pack(head: Request | Reply, *rows: bytes | memoryview) -> bytes:
+def pack(head: StreamRequest | StreamReply, *rows: bytes | memoryview) -> bytes:
     return b"".join((_encode(head), b"\n", *rows))
 
 
@@ -80,7 +80,7 @@ def unpack(message: bytes, kind: type[Head]) -> tuple[Head, bytes]:
         raise InvalidInputError(str(error)) from None
 
 
-def reply_with_row(found: pa.RecordBatch, fields: Sequence[Field]) -> Reply | None:
+def reply_with_row(found: pa.RecordBatch, fields: Sequence[Field]) -> StreamReply | None:
     """The reply to a `get`, or None if JSON cannot hold the row exactly and it must go as Arrow."""
     types = {}
     for field in fields:
@@ -91,15 +91,15 @@ def reply_with_row(found: pa.RecordBatch, fields: Sequence[Field]) -> Reply | No
             return None
         types[field.name] = _TYPE_NAMES[root]
     if not found.num_rows:
-        return Reply(200)
+        return StreamReply(200)
     row = found.to_pylist()[0]
     for value in row.values():
         if type(value) is float and not math.isfinite(value):
             return None
-    return Reply(200, row=row, types=types)
+    return StreamReply(200, row=row, types=types)
 
 
-def row_of(reply: Reply) -> dict[str, Any] | None:
+def row_of(reply: StreamReply) -> dict[str, Any] | None:
     """The row of a reply to a `get`, with the values that Arrow would have given."""
     row = reply.row
     if row is None:

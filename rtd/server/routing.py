@@ -90,7 +90,7 @@ class Route:
         return self.handler.__name__
 
 
-class Routes:
+class RouteList:
     """A decorator that declares routes, and lists them in `declared`.
 
     A handler takes the request, and also `query: SomeParameters` if it has any. It returns the reply, or None once it

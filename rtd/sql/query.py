@@ -21,8 +21,7 @@ from rtd.client.transport import Batches
 from rtd.engine import Engine, Table
 from rtd.errors import InvalidInputError, NotFoundError, TooLargeError
 from rtd.runtime import CORES
-from rtd.sql.sandbox import Limits, Sandbox
-from rtd.sql.screening import Reference
+from rtd.sql.sandbox import Limits, Reference, Sandbox
 from rtd.sql.sources import Scans, ViewDataset
 from rtd.units import MIB
 

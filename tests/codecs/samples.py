@@ -8,7 +8,7 @@ from decimal import Decimal
 import pyarrow as pa
 from hypothesis import strategies as st
 
-from rtd.cli.loading.files import read_parts
+from rtd.cli.loading.inputs import read_parts
 from rtd.codecs import media
 from rtd.codecs.casting import conform
 from rtd.codecs.decoding import Inference, ReadOptions, decode

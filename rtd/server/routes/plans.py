@@ -11,10 +11,10 @@ from rtd.server.bodies import read_parameters
 from rtd.server.replies import json_reply
 from rtd.server.request import Request
 from rtd.server.routes.rows import ROWS, SnapshotQuery
-from rtd.server.routing import Count, Parameters, Routes
+from rtd.server.routing import Count, Parameters, RouteList
 from rtd.server.streaming import RowStream, negotiate
 
-route = Routes()
+route = RouteList()
 PlannedColumn = create_model("PlannedColumn", id=int, name=str, type=Any)
 Plan = create_model("Plan", plan=str, tasks=int, columns=list[PlannedColumn])  # type: ignore[valid-type]
 Split = create_model("Split", partition=str, bucket=int, has_memory=bool)

@@ -16,13 +16,13 @@ from rtd.server.access import Scope
 from rtd.server.bodies import Body, check_media_type, read_document, read_parameters
 from rtd.server.replies import json_reply
 from rtd.server.request import Request
-from rtd.server.routing import Count, Parameters, Routes, Switch
+from rtd.server.routing import Count, Parameters, RouteList, Switch
 from rtd.server.streaming import ROW_TYPES, RowStream, negotiate
 from rtd.sources import debezium
 from rtd.sources.debezium.writing import give_way_to_events, write_events
 from rtd.sql import run_query
 
-route = Routes()
+route = RouteList()
 Model = TypeVar("Model", bound=type[Parameters])
 Written = create_model("Written", rows=int, offset=int, duplicate=bool)
 

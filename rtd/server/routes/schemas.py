@@ -30,7 +30,7 @@ class Rename(Schema):
     to: str
 
 
-class Change(Schema):
+class ColumnChange(Schema):
     """One change of a table's columns. It has exactly one of these members."""
 
     add: Column | None = None
@@ -40,10 +40,10 @@ class Change(Schema):
 
 
 class Alteration(Schema):
-    changes: list[Change]
+    changes: list[ColumnChange]
 
 
-class Source(Schema):
+class SourceDescription(Schema):
     name: str
     type: str
     upstream: str
@@ -60,26 +60,26 @@ class Source(Schema):
     last_error: str | None
 
 
-class Memory(Schema):
+class MemoryFigures(Schema):
     building_rows: int
     building_bytes: int
     sealed_rows: int
     sealed_bytes: int
 
 
-class Level(Schema):
+class LevelFigures(Schema):
     level: int
     files: int
     rows: int
     bytes: int
 
 
-class Bucket(Schema):
+class BucketFigures(Schema):
     partition: str
     bucket: int
     memory_rows: int
     memory_bytes: int
-    levels: list[Level]
+    levels: list[LevelFigures]
 
 
 class Description(Definition):
@@ -94,17 +94,17 @@ class Description(Definition):
     owner: str | None
     read_only: str | None
     request_bytes_max: int
-    memory: Memory
+    memory: MemoryFigures
     live_rows: int | None
     stored_rows: int
     log_bytes: int
-    levels: list[Level]
-    buckets: list[Bucket]
+    levels: list[LevelFigures]
+    buckets: list[BucketFigures]
     bucket_count: int
-    sources: list[Source] = []
+    sources: list[SourceDescription] = []
 
 
-class Snapshot(Schema):
+class SnapshotSummary(Schema):
     id: int
     kind: str
     time_ms: int

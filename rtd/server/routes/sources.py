@@ -10,10 +10,10 @@ from rtd.server.access import Scope
 from rtd.server.bodies import read_document
 from rtd.server.replies import json_reply
 from rtd.server.request import Request
-from rtd.server.routes.schemas import Source
-from rtd.server.routing import Parameters, Routes, Switch
+from rtd.server.routes.schemas import SourceDescription
+from rtd.server.routing import Parameters, RouteList, Switch
 
-route = Routes()
+route = RouteList()
 Mirror = create_model("Mirror", type=Literal["postgres"], url=str, tables=list[str], password=(str | None, None))
 Removed = create_model("Removed", removed=str, declared=bool, failure=str | None)
 
@@ -22,19 +22,19 @@ class RemoveQuery(Parameters):
     force: Switch = Field(False, description="Remove the source even if its slot cannot be dropped.")
 
 
-@route("GET", "/v1/sources", Scope.READ, gives=create_model("Sources", sources=list[Source]))
+@route("GET", "/v1/sources", Scope.READ, gives=create_model("Sources", sources=list[SourceDescription]))
 async def list_sources(request: Request) -> Response:
     """List the sources."""
     return json_reply({"sources": request.service.sources.describe()})
 
 
-@route("GET", "/v1/sources/{source}", Scope.READ, gives=Source)
+@route("GET", "/v1/sources/{source}", Scope.READ, gives=SourceDescription)
 async def describe_source(request: Request) -> Response:
     """Describe a source's state, lag, position and last error."""
     return json_reply(request.service.sources.describe_one(request.names["source"]))
 
 
-@route("PUT", "/v1/sources/{source}", Scope.ADMIN, takes=Mirror, gives=Source)
+@route("PUT", "/v1/sources/{source}", Scope.ADMIN, takes=Mirror, gives=SourceDescription)
 async def add_source(request: Request) -> Response:
     """Mirror PostgreSQL tables, or give a mirror more tables or a new password. Repeating this is harmless."""
     document = await read_document(request)
@@ -45,7 +45,7 @@ async def add_source(request: Request) -> Response:
     return await describe_source(request)
 
 
-@route("POST", "/v1/sources/{source}/restart", Scope.ADMIN, gives=Source)
+@route("POST", "/v1/sources/{source}/restart", Scope.ADMIN, gives=SourceDescription)
 async def restart_source(request: Request) -> Response:
     """Start a source again, from its stored position."""
     await request.service.sources.restart(request.names["source"])

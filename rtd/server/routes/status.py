@@ -16,10 +16,10 @@ from rtd.server.metrics import SHARES
 from rtd.server.openapi import describe_routes
 from rtd.server.replies import error_reply, json_reply
 from rtd.server.request import Request
-from rtd.server.routes.schemas import Description, Source
-from rtd.server.routing import Parameters, Routes
+from rtd.server.routes.schemas import Description, SourceDescription
+from rtd.server.routing import Parameters, RouteList
 
-route = Routes()
+route = RouteList()
 VERSION = metadata.version("rtd-lake")
 
 _PAGE_FILES = {
@@ -45,7 +45,7 @@ Status = create_model(
     problems=dict[str, str],
     memory=Budget,
     tables=list[TableStatistics],
-    sources=list[Source],
+    sources=list[SourceDescription],
     listed=bool,
     known_tables=list[KnownTable],  # type: ignore[valid-type]
     description=Description | None,

@@ -15,7 +15,7 @@ from rtd.codecs import messages
 from rtd.codecs.casting.tables import target_of
 from rtd.codecs.decoding.ipc import END_OF_STREAM
 from rtd.codecs.media import ARROW
-from rtd.codecs.messages import PROTOCOL, REPLY_ROWS_BYTES_MAX, Failure, Reply
+from rtd.codecs.messages import PROTOCOL, REPLY_ROWS_BYTES_MAX, Failure, StreamReply
 from rtd.engine import Table
 from rtd.errors import InvalidInputError, TooLargeError
 from rtd.rows.batches import concat, size_of
@@ -24,11 +24,11 @@ from rtd.server.bodies import Body
 from rtd.server.listener import STOP_GRACE_S
 from rtd.server.replies import BROKEN, HangUp, shortened
 from rtd.server.request import Request
-from rtd.server.routing import Routes
+from rtd.server.routing import RouteList
 from rtd.sources.debezium.writing import give_way_to_events
 from rtd.units import format_size
 
-route = Routes()
+route = RouteList()
 
 _REQUESTS_IN_A_TURN_MAX = 16
 """Requests that a client has sent ahead may never wait. After this many of them, other tasks get their turn."""
@@ -95,7 +95,7 @@ async def _answer(request: Request, message: bytes | None) -> bytes:
     except Exception as failure:
         error = service.explain(failure, f"{name} on {request.path}")
         status = error.status
-        return messages.pack(Reply(status, error=Failure(error.code, shortened(service.redact(str(error))))))
+        return messages.pack(StreamReply(status, error=Failure(error.code, shortened(service.redact(str(error))))))
     finally:
         # The counting is put off, so that the reply goes out first.
         seconds = time.perf_counter() - began
@@ -104,18 +104,18 @@ async def _answer(request: Request, message: bytes | None) -> bytes:
         )
 
 
-def _parse(message: bytes | None) -> tuple[messages.Request, bytes]:
+def _parse(message: bytes | None) -> tuple[messages.StreamRequest, bytes]:
     if message is None:
         raise InvalidInputError("a request is a binary message, and this one is text")
     try:
-        return messages.unpack(message, messages.Request)
+        return messages.unpack(message, messages.StreamRequest)
     except ValueError as error:
         raise InvalidInputError(f"the first line of the message is not a request: {error}") from None
 
 
-async def _write(table: Table, asked: messages.Request, rows: pa.Table | pa.RecordBatch) -> bytes:
+async def _write(table: Table, asked: messages.StreamRequest, rows: pa.Table | pa.RecordBatch) -> bytes:
     result = await table.write(rows, delete=asked.op == "delete", producer=asked.producer, sequence=asked.sequence)
-    return messages.pack(Reply(200, result.rows, result.offset, result.duplicate))
+    return messages.pack(StreamReply(200, result.rows, result.offset, result.duplicate))
 
 
 async def _get(table: Table, key: dict[str, int | str] | None) -> bytes:
@@ -153,4 +153,4 @@ def _check_reply_size(size: int) -> None:
 
 
 def _as_arrow(rows: pa.RecordBatch) -> bytes:
-    return messages.pack(Reply(200), rows.schema.serialize(), rows.serialize(), END_OF_STREAM)
+    return messages.pack(StreamReply(200), rows.schema.serialize(), rows.serialize(), END_OF_STREAM)

@@ -11,10 +11,10 @@ from rtd.server.access import Scope
 from rtd.server.bodies import read_document
 from rtd.server.replies import json_reply
 from rtd.server.request import Request
-from rtd.server.routes.schemas import Alteration, Definition, Description, Snapshot
-from rtd.server.routing import Routes
+from rtd.server.routes.schemas import Alteration, Definition, Description, SnapshotSummary
+from rtd.server.routing import RouteList
 
-route = Routes()
+route = RouteList()
 SnapshotId = create_model("SnapshotId", snapshot_id=int | None)
 
 
@@ -97,7 +97,9 @@ async def repair(request: Request) -> Response:
     return json_reply({"discarded": await table.repair()})
 
 
-@route("GET", "/v1/tables/{table}/snapshots", Scope.READ, gives=create_model("Snapshots", snapshots=list[Snapshot]))
+@route(
+    "GET", "/v1/tables/{table}/snapshots", Scope.READ, gives=create_model("Snapshots", snapshots=list[SnapshotSummary])
+)
 async def snapshots(request: Request) -> Response:
     """List the snapshots that are kept."""
     table = await request.table()

@@ -25,7 +25,7 @@ _WATCHED_AT_ONCE = 10
 _COPIES_IN_MEMORY = 3
 
 
-class Follower:
+class SlotFollower:
     """Keeps copied tables up to date. One task applies the stream, and a second, which only reads, watches the catalog.
 
     Both ask their questions on the `catalog` connection, since the stream takes up its own.

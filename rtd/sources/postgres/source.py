@@ -12,7 +12,7 @@ from rtd.errors import ConflictError
 from rtd.sources.postgres.catalog import describe, fields_of
 from rtd.sources.postgres.connection import Connection, connect
 from rtd.sources.postgres.copying import Copier
-from rtd.sources.postgres.following import Follower
+from rtd.sources.postgres.following import SlotFollower
 from rtd.sources.postgres.settings import PostgresSettings
 from rtd.sources.postgres.slot import Slot, check_server
 from rtd.sources.postgres.table import CopyNeededError, MirroredTable
@@ -66,7 +66,7 @@ class PostgresSource(Source[PostgresSettings]):
             async with connect(self.settings, replication=True) as connection:
                 await Copier(self.engine, self.status, connection, slot.name).copy(lacking, creates_slot=starts_afresh)
         async with connect(self.settings, replication=True) as connection:
-            await Follower(self.engine, self.status, catalog, slot, tables).follow(connection)
+            await SlotFollower(self.engine, self.status, catalog, slot, tables).follow(connection)
 
     async def _load_tables(self, catalog: Connection, slot: Slot) -> list[MirroredTable]:
         """Read the tables' positions, and raise unless every table can be mirrored from there."""

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from rtd.cli.loading.files import read_parts
+from rtd.cli.loading.inputs import read_parts
 from rtd.codecs import media
 from rtd.codecs.decoding import Caster, ReadOptions
 from rtd.errors import InvalidInputError
