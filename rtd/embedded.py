@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from rtd.client.database import RETRY_S, Database
 from rtd.client.threads import is_refusal_at_exit
-from rtd.client.transport import ArrowRows, Batches, Document, Opening, Operation, WriteResult
+from rtd.client.transport import ArrowRows, Batches, Document, Opening, TableCall, WriteResult
 from rtd.engine import Engine, EngineSettings, open_engine
 from rtd.errors import UnavailableError
 from rtd.format.definition import TableDefinition
@@ -124,13 +124,13 @@ class EngineTransport:
     def sql(self, query: str) -> Opening:
         return run_query(self.engine, query)
 
-    async def call(self, table: str, operation: Operation[T]) -> T:
-        method = getattr(await self.engine.table(table), operation.name)
+    async def call(self, table: str, operation: TableCall[T]) -> T:
+        method = getattr(await self.engine.table(table), operation.engine_method)
         return cast(T, await method(**operation.arguments))
 
     @asynccontextmanager
-    async def stream(self, table: str, operation: Operation[Batches]) -> AsyncIterator[Batches]:
-        method = getattr(await self.engine.table(table), operation.name)
+    async def stream(self, table: str, operation: TableCall[Batches]) -> AsyncIterator[Batches]:
+        method = getattr(await self.engine.table(table), operation.engine_method)
         async with method(**operation.arguments) as rows:
             # A feed of changes reads no one snapshot.
             yield Batches(rows.schema, aiter(rows), getattr(rows, "snapshot_id", None), rows.offset)

@@ -12,7 +12,7 @@ import pyarrow as pa
 from rtd.client import ipc
 from rtd.client.connection import PATIENT, PROMPT, Connection
 from rtd.client.database import RETRY_S, Database
-from rtd.client.transport import ArrowRows, Batches, Document, Opening, Operation, WriteResult
+from rtd.client.transport import ArrowRows, Batches, Document, Opening, TableCall, WriteResult
 from rtd.codecs.messages import StreamRequest, row_of
 from rtd.errors import InvalidInputError, TooLargeError
 
@@ -75,11 +75,11 @@ class HttpTransport:
     def sql(self, query: str) -> Opening:
         return self._http.stream("POST", "/v1/sql", body={"query": query})
 
-    async def call(self, table: str, operation: Operation[T]) -> T:
+    async def call(self, table: str, operation: TableCall[T]) -> T:
         reply = await self._http.call(**_request_for(table, operation))
         return cast(T, reply[operation.reply_field] if operation.reply_field else reply)
 
-    def stream(self, table: str, operation: Operation[Batches]) -> Opening:
+    def stream(self, table: str, operation: TableCall[Batches]) -> Opening:
         return self._http.stream(**_request_for(table, operation))
 
     async def write(
@@ -119,7 +119,7 @@ class HttpTransport:
         return [] if row is None else [row]
 
 
-def _request_for(table: str, operation: Operation[Any]) -> dict[str, Any]:
+def _request_for(table: str, operation: TableCall[Any]) -> dict[str, Any]:
     """The arguments of the `Connection` method that carries an operation."""
     method, _, route = operation.route.partition(" ")
     parameters = {}

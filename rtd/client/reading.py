@@ -10,7 +10,7 @@ import pyarrow as pa
 from rtd.backoff import Backoff
 from rtd.client.session import Session, Stream, pause_after
 from rtd.client.threads import LoopHandle, PulledBatches
-from rtd.client.transport import Batches, Opening, Operation, Transport
+from rtd.client.transport import Batches, Opening, TableCall, Transport
 from rtd.errors import ConflictError, RtdError, UnavailableError
 from rtd.format.kinds import OFFSET_COLUMN
 
@@ -161,7 +161,7 @@ class Follower:
     async def _open(self, *, initial: bool, follow: bool) -> Stream:
         arguments = {"start": self.offset, "initial": bool(initial), "follow": bool(follow)}
         # An idle feed sends heartbeats, so it is prompt.
-        changes = Operation[Batches]("changes", "GET /changes", arguments, is_prompt=True)
+        changes = TableCall[Batches]("changes", "GET /changes", arguments, is_prompt=True)
         return await self._session.stream(lambda transport: transport.stream(self._table, changes))
 
     async def _ask_why(self) -> None:

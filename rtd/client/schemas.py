@@ -52,10 +52,7 @@ class KnownSchema:
 
     @classmethod
     def described_by(cls, description: Document) -> Self:
-        fields = tuple(map(parse_field, description["columns"]))
-        keys = tuple(description["partition_by"]), tuple(description["primary_key"])
-        schema = TableSchema(description["schema_id"], fields, -1, *keys, description["options"])
-        return cls(schema, description["request_bytes_max"])
+        return cls(schema_described_by(description), description["request_bytes_max"])
 
     def plain_rows(self, data: object) -> PlainRows | None:
         """The data in the form in which calls are joined, or None if it must be a request of its own."""
@@ -183,3 +180,10 @@ class SchemaCache:
             return await send(await fresh.convert(data, options))
         except OptionError as error:  # Callers know only the public errors.
             raise InvalidInputError(error.worded(as_arguments)) from None
+
+
+def schema_described_by(description: Document) -> TableSchema:
+    fields = tuple(map(parse_field, description["columns"]))
+    highest_field_id = -1  # A description does not give it, and only an alter needs it.
+    keys = tuple(description["partition_by"]), tuple(description["primary_key"])
+    return TableSchema(description["schema_id"], fields, highest_field_id, *keys, description["options"])

@@ -11,7 +11,7 @@ from rtd.client.joining import SmallCalls
 from rtd.client.reading import Follower, LazyRows
 from rtd.client.schemas import SchemaCache
 from rtd.client.session import Session
-from rtd.client.transport import ArrowRows, Batches, Operation, WriteResult
+from rtd.client.transport import ArrowRows, Batches, TableCall, WriteResult
 from rtd.client.writer import BufferedWriter, OnRefused
 from rtd.codecs.decoding.options import ReadOptions, ValueOptions
 from rtd.errors import CorruptionError, InvalidInputError, RtdError, TooLargeError, UnavailableError
@@ -115,7 +115,7 @@ class Table:
         """The rows that match a SQL condition. `committed` leaves out memory; with `snapshot` it is time travel."""
         names = None if columns is None else name_list(columns)
         arguments = {"where": where, "columns": names, "limit": limit, "snapshot": snapshot, "committed": committed}
-        scan = Operation[Batches]("scan", "POST /scan", arguments)
+        scan = TableCall[Batches]("scan", "POST /scan", arguments)
         return LazyRows(self._session, lambda transport: transport.stream(self.name, scan))
 
     async def read(
@@ -133,7 +133,7 @@ class Table:
     async def count(self, where: str | None = None, *, committed: bool = False) -> int:
         """The number of rows that a `scan` would give."""
         arguments = {"where": where, "committed": committed}
-        return await self._call(Operation("count", "GET /count", arguments, reply_field="count"))
+        return await self._call(TableCall("count", "GET /count", arguments, reply_field="count"))
 
     def changes(self, start: int | None = None, *, initial: bool = False, follow: bool = True) -> Follower:
         """Every change from offset `start`, or from now on. `initial` puts the current rows first."""
@@ -141,53 +141,53 @@ class Table:
 
     async def commit(self) -> int | None:
         """Make all acknowledged rows visible to other engines. Returns the snapshot's id, if there is any."""
-        return await self._call(Operation("commit", "POST /commit", reply_field="snapshot_id"))
+        return await self._call(TableCall("commit", "POST /commit", reply_field="snapshot_id"))
 
     async def compact(self) -> int | None:
         """Commit, and merge each bucket's files fully. Returns the snapshot's id, if there is any."""
-        return await self._call(Operation("compact", "POST /compact", reply_field="snapshot_id"))
+        return await self._call(TableCall("compact", "POST /compact", reply_field="snapshot_id"))
 
     async def alter(self, changes: Sequence[Mapping[str, Any]]) -> None:
         """Apply `add`, `rename`, `drop` and `retype` changes, all or none. Never retried: twice is not harmless."""
         try:
-            await self._call_once(Operation("alter", "PATCH", {"changes": [dict(change) for change in changes]}))
+            await self._call_once(TableCall("alter", "PATCH", {"changes": [dict(change) for change in changes]}))
         finally:
             self._schemas.expire()
 
     async def describe(self) -> dict[str, Any]:
         """The definition and the present state."""
-        return await self._call(Operation("describe", "GET", is_prompt=True))
+        return await self._call(TableCall("describe", "GET", is_prompt=True))
 
     async def snapshots(self) -> list[dict[str, Any]]:
         """The snapshots that the table keeps."""
-        return await self._call(Operation("snapshots", "GET /snapshots", reply_field="snapshots"))
+        return await self._call(TableCall("snapshots", "GET /snapshots", reply_field="snapshots"))
 
     async def check(self) -> list[str]:
         """Where the table's files break the format's rules. Empty if they are sound."""
-        return await self._call(Operation("check", "POST /check", reply_field="problems"))
+        return await self._call(TableCall("check", "POST /check", reply_field="problems"))
 
     async def repair(self) -> list[str]:
         """Discard the files that cannot be read, and with them their rows, for good. Returns their names.
 
         Never retried: a second attempt would report that nothing was lost.
         """
-        return await self._call_once(Operation("repair", "POST /repair", reply_field="discarded"))
+        return await self._call_once(TableCall("repair", "POST /repair", reply_field="discarded"))
 
     async def takeover(self) -> int | None:
         """Claim the table from a dead owner, whose uncommitted rows stay in its own log. Returns the snapshot's id."""
-        return await self._call(Operation("takeover", "POST /takeover", reply_field="snapshot_id"))
+        return await self._call(TableCall("takeover", "POST /takeover", reply_field="snapshot_id"))
 
     async def progress(self, producer: str) -> int | None:
         """The last durable sequence of a producer, or None if the table does not know it."""
         return await self._call(
-            Operation("progress", "GET /producers/{producer}", {"producer": producer}, "sequence", is_prompt=True)
+            TableCall("progress", "GET /producers/{producer}", {"producer": producer}, "sequence", is_prompt=True)
         )
 
-    async def _call(self, operation: Operation[T]) -> T:
+    async def _call(self, operation: TableCall[T]) -> T:
         """Carry out an operation that is harmless to repeat, and try again after a fault that may pass."""
         return await self._session.retry(lambda transport: transport.call(self.name, operation))
 
-    async def _call_once(self, operation: Operation[T]) -> T:
+    async def _call_once(self, operation: TableCall[T]) -> T:
         return await self._session.transport.call(self.name, operation)
 
     async def _look_up_alone(self, keys: object) -> pa.Table:

@@ -45,11 +45,11 @@ Opening = AbstractAsyncContextManager[Batches]
 
 
 @dataclass(frozen=True)
-class Operation(Generic[T]):
+class TableCall(Generic[T]):
     """One call on a table, described so that either transport can make it. Its result is a `T`."""
 
-    name: str
-    """The method of the engine's `Table`, which takes the arguments by keyword."""
+    engine_method: str
+    """The method of the engine's `Table` that `rtd.open` calls, with the arguments by keyword."""
     route: str
     """The HTTP method, and the path below the table's, as in `GET /producers/{producer}`."""
     arguments: Document = field(default_factory=dict)
@@ -79,9 +79,9 @@ class Transport(Protocol):
 
     def sql(self, query: str) -> Opening: ...
 
-    async def call(self, table: str, operation: Operation[T]) -> T: ...
+    async def call(self, table: str, operation: TableCall[T]) -> T: ...
 
-    def stream(self, table: str, operation: Operation[Batches]) -> Opening: ...
+    def stream(self, table: str, operation: TableCall[Batches]) -> Opening: ...
 
     async def write(
         self, table: str, rows: ArrowRows, producer: str, sequence: int, *, delete: bool, committed: bool

@@ -128,7 +128,7 @@ class Repair(Operation):
 
 @dataclass(eq=False)
 class Alter(Operation):
-    """Change the table's columns or options."""
+    """Change the table's columns."""
 
     changes: object
 

@@ -106,7 +106,7 @@ class Committer:
                 self._put_off_calm()
                 # 2. Seal the memtables at the cut, and flush them as level-0 files.
                 progress = await self._writer.prepare_commit_with_progress(cut)
-                # 3. Publish the files, the cut and the ledger in one snapshot. The log is then no longer needed.
+                # 3. Commit the files, the cut and the ledger in one snapshot. The log is then no longer needed.
                 await self._writer.commit_with_progress(progress, lift=False, up_to=cut, properties=properties)
                 # 4. Free the memtables that the snapshot covers.
                 await self._writer.refresh_committed_snapshot()

@@ -123,6 +123,7 @@ async def claim(versions: VersionSet, logs: Logs, claimant: str) -> None:
         _EPOCH_PROPERTY: str(epoch),
         FLOOR_PROPERTY: str(base.offsets.floor),
     }
+    # Paimon has no kind of snapshot for this. An empty compaction changes no row, and streaming readers skip it.
     await versions.commit(base, Edit("COMPACT", properties=properties))
 
 

@@ -114,7 +114,7 @@ class Pipeline:
     async def _sync_and_acknowledge(self, group: "_WriteGroup") -> None:
         try:
             if group.slices:  # A group of duplicates alone has nothing to log.
-                # Joining is a plain copy, and far quicker than the work by which the runtime judges sizes.
+                # Joining is a plain copy, which costs about an eighth as much a byte as `compute` assumes.
                 record = await self._runtime.compute(group.record, group.size // 8 if len(group.slices) > 1 else 0)
                 await self._log.append(record, self._context.schema)
                 self.publish(record)

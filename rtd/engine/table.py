@@ -140,6 +140,7 @@ class Table:
             data = batches[0]
         size = data.get_total_buffer_size()
         form = plain_form(data.schema, session.schema)
+        # Columns of nulls or of bits can hold very many rows in few bytes, so the rows are counted as well.
         is_few = size <= _UNCHECKED_BYTES_MAX and isinstance(data, pa.RecordBatch) and 0 < data.num_rows <= size
         if is_few and form is not None and not delete and not borrowed:
             return Unchecked(data, form)
@@ -148,7 +149,7 @@ class Table:
             changes = writer.check(data, delete=delete)
             return Changes(copied(changes.rows), changes.kinds) if borrowed else changes
 
-        # Rows that need no cast are only read through. That is quick, so far more of them may stay on the event loop.
+        # Rows that need no cast are only read through. That is some 32 times quicker, and so counts for less.
         return await self._shared.runtime.compute(check, size // (1 if form is None else 32))
 
     async def _reserve(self, rows: pa.RecordBatch) -> Reservation:

@@ -28,6 +28,7 @@ async def write_metadata(table: TableFiles, schema: TableSchema, base: Version, 
     """Write every file that the version after this edit needs, but for its snapshot, and return that version."""
     previous = base.snapshot
     applying = partial(apply, base.buckets, edit.entries, edit.indexes)
+    # Applying an entry is counted as an eighth of the work of encoding it.
     buckets = await table.runtime.compute(applying, _ENTRY_BYTES // 8 * len(edit.entries), bulk=True)
 
     new = _NewFiles(table, schema)

@@ -164,7 +164,7 @@ class VersionSet:
             if not await self.is_current(policy.retry):
                 raise self._changed_after(base)
             self.snapshots_sent += 1
-            await self._publish(self.files.retrying(policy.final_retry or policy.retry), base, successor)
+            await self._create_snapshot(self.files.retrying(policy.final_retry or policy.retry), base, successor)
             self._version = successor
             await _write_hints(files, successor.id)
             return successor
@@ -185,7 +185,7 @@ class VersionSet:
         if properties.get(TENURE_PROPERTY, policy.tenure) != policy.tenure:
             raise ConflictError(f"table {self.name} is owned by the daemon at {properties.get(OWNER_NAME_PROPERTY)}")
 
-    async def _publish(self, files: TableFiles, base: Version, successor: Version) -> None:
+    async def _create_snapshot(self, files: TableFiles, base: Version, successor: Version) -> None:
         """Create the snapshot, or raise `StaleError`.
 
         Creating it is not proof enough, since a number that was used and then expired is free again. Expiry removes the

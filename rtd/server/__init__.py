@@ -1,7 +1,7 @@
 """The daemon's outside: HTTP, access control, metrics and systemd.
 
 `daemon` starts and stops everything. A request arrives at `listener`, and `app` hands it to its handler in `routes`.
-A handler reads the body through `bodies`, calls the engine, and answers through `replies` or `streaming`.
+A handler reads the body through `bodies`, calls the engine, and answers through `replies` or `row_replies`.
 """
 
 from rtd.server.config import Config, load_config

@@ -226,6 +226,7 @@ class _Connection(HttpToolsProtocol):
 
     async def _serve(self, scope: Scope, receive: Receive, send: Any) -> None:
         # With pipelining, `self.cycle` is the request that arrived last, and not the one that is being served.
+        # uvicorn's `send` is a bound method of the cycle that we need.
         cycle: RequestResponseCycle = send.__self__
         try:
             if not self.transport.is_closing():

@@ -83,7 +83,7 @@ def without_conditional_create(patch):
     async def publish(_, table, base, successor):
         await table.storage.write(f"snapshot/snapshot-{successor.id}", successor.snapshot.encode())
 
-    patch.setattr(VersionSet, "_publish", publish)
+    patch.setattr(VersionSet, "_create_snapshot", publish)
 
 
 def without_deduplication(patch):

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from hashlib import file_digest, sha256
 from itertools import chain
 from pathlib import PurePath
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import pyarrow as pa
 
@@ -24,7 +24,7 @@ from rtd.codecs.decoding.inference import Inference
 from rtd.codecs.decoding.ipc import ARROW_ERRORS, CUT_SHORT, END_OF_STREAM
 from rtd.codecs.decoding.options import ReadOptions
 from rtd.codecs.decoding.parts import Part, parts_of
-from rtd.codecs.decoding.sizes import is_flat
+from rtd.codecs.decoding.sizes import check_shape
 from rtd.codecs.decoding.streams import blocks_of, charset_of, compression_of
 from rtd.codecs.decoding.text import read_text
 from rtd.codecs.remedies import placed
@@ -33,12 +33,52 @@ from rtd.format.schema import TableSchema
 
 T = TypeVar("T")
 
+
+class _BinaryFormat(NamedTuple):
+    name: str
+    magic: tuple[bytes, ...]
+    suffixes: tuple[str, ...]
+    open: Callable[[io.BufferedIOBase], tuple[pa.Schema, Iterator[pa.RecordBatch]]]
+
+
+def _open_parquet(file: io.BufferedIOBase) -> tuple[pa.Schema, Iterator[pa.RecordBatch]]:
+    from rtd.codecs.decoding.parquet import open_parquet  # It is slow to import, and most input is text.
+
+    return open_parquet(file)
+
+
+def _open_arrow(file: io.BufferedIOBase) -> tuple[pa.Schema, Iterator[pa.RecordBatch]]:
+    file.seek(0)
+    if file.read(6) == b"ARROW1":
+        reader = pa.ipc.open_file(file)
+        return reader.schema, map(reader.get_batch, range(reader.num_record_batches))
+    file.seek(0)
+    stream = pa.ipc.open_stream(file)
+
+    def batches() -> Iterator[pa.RecordBatch]:
+        end = file.tell()
+        for batch in stream:
+            end = file.tell()
+            yield batch
+        if file.tell() < end + len(END_OF_STREAM):
+            raise InvalidInputError(CUT_SHORT)
+        if file.read(1):
+            raise InvalidInputError("bytes follow the end of the Arrow stream")
+
+    return stream.schema, batches()
+
+
+_BINARY = {
+    media.ARROW: _BinaryFormat(
+        "Arrow", (b"ARROW1\0\0", END_OF_STREAM[:4]), (".arrow", ".arrows", ".feather", ".ipc"), _open_arrow
+    ),
+    media.PARQUET: _BinaryFormat("Parquet", (b"PAR1\x15",), (".parquet",), _open_parquet),
+}
 _BY_SUFFIX = {
     ".csv": media.CSV,
     **dict.fromkeys((".tsv", ".tab"), media.TSV),
     **dict.fromkeys((".json", ".jsonl", ".ndjson"), media.JSON),
-    **dict.fromkeys((".arrow", ".arrows", ".feather", ".ipc"), media.ARROW),
-    ".parquet": media.PARQUET,
+    **{suffix: media_type for media_type, form in _BINARY.items() for suffix in form.suffixes},
 }
 _FOREIGN = {
     b"PK\x03\x04": "a zip archive or an Excel workbook; unpack it, or save it as CSV",
@@ -126,7 +166,7 @@ def read_parts(
     blocks = blocks_of(file)
     head = next(blocks, b"")
     media_type = media_type or _detect(head, name, options)
-    if media_type not in (media.ARROW, media.PARQUET):
+    if media_type in media.TEXT:
         with ThreadPoolExecutor(2, "rtd-parse") as threads:
             yield from read_text(chain([head], blocks), media_type, columns, options, threads)
         return
@@ -134,9 +174,9 @@ def read_parts(
     if compression_of(file.read(16)):
         with tempfile.TemporaryFile() as inflated:  # The readers of these formats need to seek.
             inflated.writelines(blocks_of(file))
-            yield from _read_binary(inflated, media_type, options)
+            yield from _read_binary(inflated, _BINARY[media_type], options)
     else:
-        yield from _read_binary(file, media_type, options)
+        yield from _read_binary(file, _BINARY[media_type], options)
 
 
 def _detect(head: bytes, name: str, options: ReadOptions) -> str:
@@ -145,10 +185,9 @@ def _detect(head: bytes, name: str, options: ReadOptions) -> str:
     filetype and puremagic do not tell Parquet and Arrow, and take a CSV whose first column is BMI or ID3 for a picture
     or a song.
     """
-    if head.startswith(b"PAR1\x15"):
-        return media.PARQUET
-    if head.startswith((b"ARROW1\0\0", END_OF_STREAM[:4])):
-        return media.ARROW
+    for media_type, form in _BINARY.items():
+        if head.startswith(form.magic):
+            return media_type
     for magic, what in _FOREIGN.items():
         if head.startswith(magic):
             raise InvalidInputError(f"this is {what}")
@@ -160,37 +199,10 @@ def _detect(head: bytes, name: str, options: ReadOptions) -> str:
     return next(filter(None, named), media.CSV)
 
 
-def _read_binary(file: io.BufferedIOBase, media_type: str, options: ReadOptions) -> Iterator[Part]:
+def _read_binary(file: io.BufferedIOBase, form: _BinaryFormat, options: ReadOptions) -> Iterator[Part]:
     try:
-        if media_type == media.PARQUET:
-            from rtd.codecs.decoding.parquet import open_parquet  # It is slow to import, and most input is text.
-
-            schema, batches = open_parquet(file)
-        else:
-            schema, batches = _open_arrow(file)
-        is_flat(schema)
+        schema, batches = form.open(file)
+        check_shape(schema)
         yield from parts_of(schema, batches, options)
     except ARROW_ERRORS as error:
-        what = "Parquet" if media_type == media.PARQUET else "Arrow"
-        raise InvalidInputError(f"this is not a sound {what} file: {error}") from None
-
-
-def _open_arrow(file: io.BufferedIOBase) -> tuple[pa.Schema, Iterator[pa.RecordBatch]]:
-    file.seek(0)
-    if file.read(6) == b"ARROW1":
-        reader = pa.ipc.open_file(file)
-        return reader.schema, map(reader.get_batch, range(reader.num_record_batches))
-    file.seek(0)
-    stream = pa.ipc.open_stream(file)
-
-    def batches() -> Iterator[pa.RecordBatch]:
-        end = file.tell()
-        for batch in stream:
-            end = file.tell()
-            yield batch
-        if file.tell() < end + len(END_OF_STREAM):
-            raise InvalidInputError(CUT_SHORT)
-        if file.read(1):
-            raise InvalidInputError("bytes follow the end of the Arrow stream")
-
-    return stream.schema, batches()
+        raise InvalidInputError(f"this is not a sound {form.name} file: {error}") from None

@@ -11,12 +11,12 @@ from rtd.cli.loading.inputs import Input, open_inputs
 from rtd.cli.loading.sending import Bookmark, Spool, WritePart, send
 from rtd.cli.terminal import counted, printable, remark
 from rtd.client.blocking import BlockingDatabase, BlockingTable
+from rtd.client.schemas import schema_described_by
 from rtd.codecs.casting import conform
 from rtd.codecs.decoding import Caster, Inference, Part, ReadOptions
 from rtd.errors import InvalidInputError, NotFoundError, TooLargeError
 from rtd.format.definition import TableDefinition
 from rtd.format.schema import TableSchema
-from rtd.format.types import parse_field
 from rtd.rows.batches import Changes
 from rtd.rows.merging import merge_engine
 from rtd.units import format_size
@@ -111,12 +111,9 @@ class Load:
 
     def _existing_schema(self, table: BlockingTable) -> TableSchema | None:
         try:
-            found = table.describe()
+            schema = schema_described_by(table.describe())
         except NotFoundError:
             return None
-        fields = tuple(map(parse_field, found["columns"]))
-        keys = tuple(found["primary_key"])
-        schema = TableSchema(found["schema_id"], fields, -1, tuple(found["partition_by"]), keys, found["options"])
         if self.creation is not None:
             self.creation.check_against(schema, self.table)
         return schema

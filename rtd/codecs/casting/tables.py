@@ -33,7 +33,9 @@ class Target:
         key_forms = [pa.schema([key.arrow.with_nullable(nullable) for key in keys]) for nullable in (True, False)]
         self.plain_keys = [] if any(has_limits(key.type) for key in keys) else key_forms
         """The primary key's columns in the forms that need no cast."""
-        self.usual = {form.serialize().to_pybytes(): form for form in (schema.arrow, self.nullable, *self.plain_keys)}
+        self.plain_schemas = {
+            form.serialize().to_pybytes(): form for form in (schema.arrow, self.nullable, *self.plain_keys)
+        }
         """The schemas that need no cast, by the message that begins an Arrow stream of each."""
         self.limited = [at for at, field in enumerate(fields) if has_limits(field.type)]
         """The positions of the columns whose values need a check even if their Arrow type is right."""

@@ -9,7 +9,7 @@ from rtd.codecs import media
 from rtd.codecs.casting.faults import row_number, show
 from rtd.codecs.casting.objects import JSON_DECODER
 from rtd.codecs.casting.tables import target_of
-from rtd.codecs.decoding.ipc import decode_stream, usual_batch
+from rtd.codecs.decoding.ipc import decode_stream, plain_batch
 from rtd.codecs.decoding.options import DEFAULT_OPTIONS, ReadOptions
 from rtd.codecs.decoding.parts import Caster, Part
 from rtd.codecs.decoding.sizes import Allowance
@@ -19,7 +19,6 @@ from rtd.errors import InvalidInputError, TooLargeError, UnsupportedError
 from rtd.format.schema import TableSchema
 from rtd.units import KIB, format_size
 
-_TEXT = (media.NDJSON, media.JSON, media.CSV, media.TSV)
 _SMALL_BYTES = 8 * KIB
 _VALIDATED_BYTES_MAX = 128 * KIB
 _COMPRESSIONS = {"gzip": "gzip", "x-gzip": "gzip", "zstd": "zstd"}
@@ -39,20 +38,19 @@ def decode(
     Text takes the schema's types. `limit_bytes` bounds the body, what it decompresses to, and the rows in memory.
     """
     body = unpacked(body, encoding, limit_bytes)
-    if media_type != media.ARROW and media_type not in _TEXT:
+    if media_type not in media.READABLE:
         media_type, options = _without_parameters(media_type, options)
     allowance = Allowance(limit_bytes)
-    if media_type in _TEXT:
+    if media_type in media.TEXT:
         return _decode_text(body, media_type, schema, options, allowance)
     if media_type == media.ARROW:
-        table = decode_stream(body, allowance, target_of(schema).usual)
+        table = decode_stream(body, allowance, target_of(schema).plain_schemas)
     elif media_type == media.PARQUET:
-        from rtd.codecs.decoding.parquet import decode_parquet  # Slow to import, and most input is not Parquet.
+        from rtd.codecs.decoding.parquet import decode_parquet  # It is slow to import, and most input is text.
 
         table = decode_parquet(body, allowance)
     else:
-        known = ", ".join((media.ARROW, *_TEXT, media.PARQUET))
-        raise UnsupportedError(f"rows cannot be read as {show(media_type)}; the types are {known}")
+        raise UnsupportedError(f"rows cannot be read as {show(media_type)}; the types are {', '.join(media.READABLE)}")
     allowance.check(table.num_rows * target_of(schema).row_bytes)
     if options is DEFAULT_OPTIONS or not table.num_rows:
         return table
@@ -68,7 +66,7 @@ def decode_in_place(body: bytes, schema: TableSchema, *, limit_bytes: int) -> pa
     too, since that costs nothing and it may be joined with others first.
     """
     target = target_of(schema)
-    batch = usual_batch(body, target.usual)
+    batch = plain_batch(body, target.plain_schemas)
     if batch is None or max(len(body), batch.num_rows * target.row_bytes) > limit_bytes:
         return None
     if len(body) <= _VALIDATED_BYTES_MAX:

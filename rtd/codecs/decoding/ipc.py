@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
-from rtd.codecs.decoding.sizes import Allowance, is_flat, spend_and_validate
+from rtd.codecs.decoding.sizes import Allowance, check_shape, is_flat, spend_and_validate
 from rtd.codecs.flatbuffers import FlatTable
 from rtd.errors import InvalidInputError, TooLargeError
 
@@ -23,7 +23,7 @@ END_OF_STREAM = CONTINUATION + bytes(4)
 PREFIX_BYTES = 8
 CUT_SHORT = "the Arrow stream is cut short: it lacks the end-of-stream marker that closing a writer adds"
 
-_USUAL_HEADER_BYTES_MAX = 1 << 15
+_PLAIN_HEADER_BYTES_MAX = 1 << 15
 _BATCHES_MAX = 1 << 16
 _ARRAY_OVERHEAD_BYTES = 128
 # Version 4 of the format could declare compression in a message's custom metadata.
@@ -68,16 +68,16 @@ def parse_header(header: bytes) -> MessageHeader:
         raise InvalidInputError("the Arrow stream is malformed: a header names parts that it does not hold") from None
 
 
-def usual_batch(body: bytes, usual: Mapping[bytes, pa.Schema]) -> pa.RecordBatch | None:
-    """The commonest body, which is one uncompressed batch in a `usual` schema. None for any other, or a faulty one.
+def plain_batch(body: bytes, plain: Mapping[bytes, pa.Schema]) -> pa.RecordBatch | None:
+    """The commonest body, which is one uncompressed batch in a `plain` schema. None for any other, or a faulty one.
 
     The batch points into the body, and only its structure is checked, so the time taken does not grow with its rows.
     """
     batch_at = header_end(body)
-    if batch_at > _USUAL_HEADER_BYTES_MAX or (schema := usual.get(body[:batch_at])) is None:
+    if batch_at > _PLAIN_HEADER_BYTES_MAX or (schema := plain.get(body[:batch_at])) is None:
         return None
     rows_at = header_end(body, batch_at)
-    if rows_at - batch_at > _USUAL_HEADER_BYTES_MAX or not body.endswith(END_OF_STREAM):
+    if rows_at - batch_at > _PLAIN_HEADER_BYTES_MAX or not body.endswith(END_OF_STREAM):
         return None
     try:
         if _plain_body_bytes(body[batch_at:rows_at]) != len(body) - rows_at - len(END_OF_STREAM):
@@ -98,14 +98,17 @@ def _plain_body_bytes(start_of_message: bytes) -> int | None:
     return header.body_bytes if is_plain and sum(header.buffers[1::2]) <= header.body_bytes else None
 
 
-def decode_stream(body: bytes, allowance: Allowance, usual: Mapping[bytes, pa.Schema]) -> pa.Table:
-    """All the rows, validated. The `usual` schemas, which are keyed by their messages, need no check of their own."""
-    usual_start = next(filter(body.startswith, usual), b"")
-    messages = _check_messages(body, len(usual_start), allowance)
+def decode_stream(body: bytes, allowance: Allowance, plain: Mapping[bytes, pa.Schema]) -> pa.Table:
+    """All the rows, validated. The `plain` schemas, which are keyed by their messages, need no check of their own."""
+    plain_start = next(filter(body.startswith, plain), b"")
+    messages = _check_messages(body, len(plain_start), allowance)
     try:
         reader = pa.ipc.open_stream(body)
         schema = reader.schema
-        flat = any(map(schema.equals, usual.values())) or is_flat(schema)
+        is_plain = any(map(schema.equals, plain.values()))
+        if not is_plain:
+            check_shape(schema)
+        flat = is_plain or is_flat(schema)
         if messages > 2:
             allowance.check(messages * len(schema) * _ARRAY_OVERHEAD_BYTES)
         if flat:

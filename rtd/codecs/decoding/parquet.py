@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 from rtd.codecs.casting.arrays import leaves
 from rtd.codecs.casting.names import check_column_count
 from rtd.codecs.decoding.ipc import ARROW_ERRORS
-from rtd.codecs.decoding.sizes import Allowance, is_flat, spend_and_validate
+from rtd.codecs.decoding.sizes import Allowance, check_shape, spend_and_validate
 from rtd.errors import InvalidInputError, TooLargeError
 from rtd.format.thrift import I32, I64, LIST, STRUCT, ThriftReader
 from rtd.units import MIB, format_size
@@ -55,7 +55,7 @@ def decode_parquet(body: bytes, allowance: Allowance) -> pa.Table:
     try:
         file = pq.ParquetFile(pa.BufferReader(body), thrift_container_size_limit=_LIST_MAX)
         check_column_count(file.metadata.num_columns)
-        is_flat(file.schema_arrow)
+        check_shape(file.schema_arrow)
         batches = list(_read(body, file.metadata, allowance))
         return pa.Table.from_batches(batches) if batches else file.schema_arrow.empty_table()
     except ARROW_ERRORS as error:

@@ -94,8 +94,9 @@ class Caster:
     def _column(self, part: Part, name: str, position: int) -> pa.Array:
         values = part.columns[position]
         kind = self._types[name]
-        if (spelling := self._spellings.get(name)) is None:
-            spelling = self._spellings[name] = replace(part.spelling, time_unit=self._options.time_unit_of(name))
+        if name not in self._spellings:
+            self._spellings[name] = replace(part.spelling, time_unit=self._options.time_unit_of(name))
+        spelling = self._spellings[name]
         try:
             if isinstance(values, list):
                 array = cast_objects(values, kind, spelling)

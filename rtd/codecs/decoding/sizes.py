@@ -40,11 +40,14 @@ class Allowance:
 
 
 def is_flat(schema: pa.Schema) -> bool:
-    """Whether the columns are all plain. Refuses too many of them, and too deep ones."""
+    return all(arrow.id in _FLAT for arrow in schema.types)
+
+
+def check_shape(schema: pa.Schema) -> None:
+    """Refuse too many columns, and too deep ones. A reader calls this before it decodes any row."""
     check_column_count(len(schema.names))  # Reading the names also checks their UTF-8.
     others = [arrow for arrow in schema.types if arrow.id not in _FLAT]
     check_column_count(len(schema) - len(others) + sum(_count_leaves(arrow, 0) for arrow in others))
-    return not others
 
 
 def _count_leaves(arrow: pa.DataType, depth: int) -> int:

@@ -10,9 +10,9 @@ from rtd.server.access import Scope
 from rtd.server.bodies import read_parameters
 from rtd.server.replies import json_reply
 from rtd.server.request import Request
-from rtd.server.routes.rows import ROWS, SnapshotQuery
+from rtd.server.routes.rows import ROWS_OUT, SnapshotQuery
 from rtd.server.routing import Count, Parameters, RouteList
-from rtd.server.streaming import RowStream, negotiate
+from rtd.server.row_replies import RowStream, negotiate
 
 route = RouteList()
 PlannedColumn = create_model("PlannedColumn", id=int, name=str, type=Any)
@@ -72,7 +72,7 @@ async def release_lease(request: Request) -> Response:
     return json_reply({"released": await request.service.leases.end(name.plan, name.run)})
 
 
-@route("GET", "/v1/plans/{plan}/leases/{run}/memory", Scope.READ, gives=ROWS)
+@route("GET", "/v1/plans/{plan}/leases/{run}/memory", Scope.READ, gives=ROWS_OUT)
 async def read_memory(request: Request, query: SplitQuery) -> None:
     """Fetch the changes to one split that the lease's snapshot lacks, oldest first and unmerged."""
     media_type = negotiate(request.headers.get("accept"))

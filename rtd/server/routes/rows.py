@@ -8,7 +8,7 @@ from pydantic import Field, create_model
 from starlette.responses import Response
 
 from rtd.codecs import decoding
-from rtd.codecs.media import ARROW, CSV, DEBEZIUM, JSON, NDJSON, TSV
+from rtd.codecs.media import ARROW, CSV, DEBEZIUM, JSON, NDJSON, READABLE, TSV, WRITABLE
 from rtd.engine import Table, WriteResult
 from rtd.errors import InvalidInputError
 from rtd.rows.batches import empty
@@ -17,16 +17,17 @@ from rtd.server.bodies import Body, check_media_type, read_document, read_parame
 from rtd.server.replies import json_reply
 from rtd.server.request import Request
 from rtd.server.routing import Count, Parameters, RouteList, Switch
-from rtd.server.streaming import ROW_TYPES, RowStream, negotiate
+from rtd.server.row_replies import RowStream, negotiate
 from rtd.sources import debezium
-from rtd.sources.debezium.writing import give_way_to_events, write_events
+from rtd.sources.debezium.writing import wait_for_debezium_retry, write_events
 from rtd.sql import run_query
 
 route = RouteList()
 Model = TypeVar("Model", bound=type[Parameters])
 Written = create_model("Written", rows=int, offset=int, duplicate=bool)
 
-ROWS = dict.fromkeys(ROW_TYPES, Any) | {JSON: list[dict[str, Any]]}
+ROWS_IN = dict.fromkeys(READABLE, Any) | {JSON: list[dict[str, Any]]}
+ROWS_OUT = dict.fromkeys(WRITABLE, Any) | {JSON: list[dict[str, Any]]}
 # A reply in any other format is no valid document until it ends.
 _FOLLOWABLE_TYPES = (NDJSON, ARROW, CSV, TSV)
 _FOR_EVENTS_ONLY = debezium.QUERY_NAMES - decoding.QUERY_NAMES
@@ -94,7 +95,7 @@ class ChangesQuery(ReplyQuery):
     follow: Switch = Field(True, description="With false, end at the latest change.")
 
 
-@route("POST", "/v1/tables/{table}/rows", Scope.WRITE, takes=ROWS | {DEBEZIUM: Any}, gives=Written)
+@route("POST", "/v1/tables/{table}/rows", Scope.WRITE, takes=ROWS_IN | {DEBEZIUM: Any}, gives=Written)
 async def write(request: Request, query: WriteQuery) -> Response:
     """Append, upsert or delete rows, all or none."""
     if (query.producer is None) != (query.sequence is None):
@@ -117,7 +118,7 @@ async def _write_rows(request: Request, query: WriteQuery, table: Table) -> Writ
     form = _form_of_body(request)
     async with Body(request) as body:
         rows = await body.rows(table.schema, *form)
-        await give_way_to_events(request.service.engine, table)
+        await wait_for_debezium_retry(request.service.engine, table)
         return await table.write(
             rows,
             delete=query.op == "delete",
@@ -140,7 +141,7 @@ async def _write_events(request: Request, query: WriteQuery, table: Table) -> Wr
         return await write_events(engine, table, events, producer=query.producer, sequence=query.sequence)
 
 
-@route("POST", "/v1/tables/{table}/lookup", Scope.READ, takes=ROWS, gives=ROWS)
+@route("POST", "/v1/tables/{table}/lookup", Scope.READ, takes=ROWS_IN, gives=ROWS_OUT)
 async def lookup(request: Request, query: LookupQuery) -> None:
     """Find the rows that have the given keys."""
     media_type = negotiate(request.headers.get("accept"))
@@ -161,18 +162,18 @@ async def lookup(request: Request, query: LookupQuery) -> None:
 
 def _form_of_body(request: Request) -> tuple[str, str | None, decoding.ReadOptions]:
     """Return the body's media type, encoding and options. They are checked first, so that no bad body is waited for."""
-    check_media_type(request, ROW_TYPES)
+    check_media_type(request, READABLE)
     options = decoding.ReadOptions.from_query(request.parameters)
     return request.headers["content-type"], request.headers.get("content-encoding"), options
 
 
-@route("GET", "/v1/tables/{table}/rows", Scope.READ, gives=ROWS, reply_headers=_SCAN_HEADERS)
+@route("GET", "/v1/tables/{table}/rows", Scope.READ, gives=ROWS_OUT, reply_headers=_SCAN_HEADERS)
 async def scan(request: Request, query: ScanQuery) -> None:
     """Scan a table, with every acknowledged write."""
     await _scan(request, query, query.escape_formulas)
 
 
-@route("POST", "/v1/tables/{table}/scan", Scope.READ, takes=ScanDocument, gives=ROWS, reply_headers=_SCAN_HEADERS)
+@route("POST", "/v1/tables/{table}/scan", Scope.READ, takes=ScanDocument, gives=ROWS_OUT, reply_headers=_SCAN_HEADERS)
 async def scan_by_post(request: Request, query: ReplyQuery) -> None:
     """Scan a table, with a filter that is too long for a URL."""
     await _scan(request, await read_parameters(request, ScanDocument), query.escape_formulas)
@@ -206,12 +207,12 @@ async def count(request: Request, query: CountQuery) -> Response:
     "GET",
     "/v1/tables/{table}/changes",
     Scope.READ,
-    gives=ROWS,
+    gives=ROWS_OUT,
     reply_headers={"rtd-offset": "The offset at which the changes start."},
 )
 async def changes(request: Request, query: ChangesQuery) -> None:
     """Follow a table's acknowledged changes, in order."""
-    media_type = negotiate(request.headers.get("accept"), _FOLLOWABLE_TYPES if query.follow else ROW_TYPES)
+    media_type = negotiate(request.headers.get("accept"), _FOLLOWABLE_TYPES if query.follow else WRITABLE)
     table = await request.table()
     with request.service.until_stop():
         async with table.changes(query.start, initial=query.initial, follow=query.follow) as feed:
@@ -231,7 +232,7 @@ async def changes(request: Request, query: ChangesQuery) -> None:
         await stream.finish()
 
 
-@route("POST", "/v1/sql", Scope.READ, takes=create_model("Sql", query=str), gives=ROWS)
+@route("POST", "/v1/sql", Scope.READ, takes=create_model("Sql", query=str), gives=ROWS_OUT)
 async def sql(request: Request, query: ReplyQuery) -> None:
     """Run one SELECT over fresh tables."""
     media_type = negotiate(request.headers.get("accept"))

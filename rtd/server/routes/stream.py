@@ -25,7 +25,7 @@ from rtd.server.listener import STOP_GRACE_S
 from rtd.server.replies import BROKEN, HangUp, shortened
 from rtd.server.request import Request
 from rtd.server.routing import RouteList
-from rtd.sources.debezium.writing import give_way_to_events
+from rtd.sources.debezium.writing import wait_for_debezium_retry
 from rtd.units import format_size
 
 route = RouteList()
@@ -88,7 +88,7 @@ async def _answer(request: Request, message: bytes | None) -> bytes:
                 if asked.op == "lookup":
                     reply = _as_arrow(await _lookup(table, batch))
                 else:
-                    await give_way_to_events(service.engine, table)
+                    await wait_for_debezium_retry(service.engine, table)
                     reply = await _write(table, asked, batch)
         status = 200
         return reply

@@ -16,6 +16,7 @@ from rtd.server.routing import RouteList
 
 route = RouteList()
 SnapshotId = create_model("SnapshotId", snapshot_id=int | None)
+Snapshots = create_model("Snapshots", snapshots=list[SnapshotSummary])
 
 
 class Created(Description):
@@ -97,9 +98,7 @@ async def repair(request: Request) -> Response:
     return json_reply({"discarded": await table.repair()})
 
 
-@route(
-    "GET", "/v1/tables/{table}/snapshots", Scope.READ, gives=create_model("Snapshots", snapshots=list[SnapshotSummary])
-)
+@route("GET", "/v1/tables/{table}/snapshots", Scope.READ, gives=Snapshots)
 async def snapshots(request: Request) -> Response:
     """List the snapshots that are kept."""
     table = await request.table()

@@ -59,7 +59,7 @@ async def _locked(engine: Engine, table: Table) -> AsyncIterator[None]:
         lock.release()
 
 
-async def give_way_to_events(engine: Engine, table: Table) -> None:
+async def wait_for_debezium_retry(engine: Engine, table: Table) -> None:
     """Other writers call this first, so that a steady flow of their writes cannot keep events out for ever."""
     if (done := _overtaken.get((id(engine), table.name))) is not None:
         await done.wait()

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rtd.codecs.decoding.ipc import decode_stream, parse_header, usual_batch
+from rtd.codecs.decoding.ipc import decode_stream, parse_header, plain_batch
 from rtd.codecs.decoding.sizes import Allowance
 from rtd.errors import InvalidInputError
 from rtd.units import MIB
@@ -47,7 +47,7 @@ def test_a_damaged_header_is_read_or_refused(header):
 @settings(max_examples=500)
 @given(st.sampled_from([stream_of(PLAIN), stream_of(NESTED), stream_of(NESTED, "zstd")]).flatmap(damaged))
 def test_a_damaged_stream_gives_sound_rows_or_a_refusal(stream):
-    if (batch := usual_batch(stream, USUAL)) is not None:
+    if (batch := plain_batch(stream, USUAL)) is not None:
         batch.validate()
     with suppress(InvalidInputError):
         decode_stream(stream, Allowance(MIB), USUAL).validate(full=True)

@@ -57,7 +57,7 @@ async def test_a_write_that_comes_between_the_fill_and_the_events_is_not_undone(
                 await write_events(engine, table, events)
         assert tuples(await read(table)) == [(1, "new" if overtakings else "other", written[-1])]
         with anyio.fail_after(30):
-            await writing.give_way_to_events(engine, table)
+            await writing.wait_for_debezium_retry(engine, table)
 
 
 @simulated

@@ -7,13 +7,11 @@ import anyio
 import pyarrow as pa
 
 from rtd.codecs.encoding import open_encoder
-from rtd.codecs.media import ARROW, CSV, JSON, NDJSON, PARQUET, TSV
+from rtd.codecs.media import PARQUET, WRITABLE
 from rtd.errors import InvalidInputError
 from rtd.server.replies import HangUp, HttpError
 from rtd.server.request import Request
 from rtd.units import KIB, MIB
-
-ROW_TYPES = (NDJSON, ARROW, JSON, CSV, TSV, PARQUET)
 
 # A result smaller than this goes out whole, with its length.
 _GATHER_BYTES = 64 * KIB
@@ -22,7 +20,7 @@ _PIECE_BYTES = MIB
 
 
 @lru_cache(64)
-def negotiate(accept: str | None, offered: Sequence[str] = ROW_TYPES) -> str:
+def negotiate(accept: str | None, offered: Sequence[str] = WRITABLE) -> str:
     """Return the offered type that the Accept header likes best, or the first if it has no preference."""
     ranges = dict(map(_media_range, (accept or "*/*").lower().split(",")))
 
