@@ -2,8 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import AsyncIterator, Callable, Mapping
-from concurrent.futures import Executor
+from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -12,12 +11,10 @@ import anyio
 import pyarrow as pa
 
 from rtd.client.database import RETRY_S, Database
-from rtd.client.threads import is_refusal_at_exit
 from rtd.client.transport import ArrowRows, Batches, Document, Opening, TableCall, WriteResult
 from rtd.engine import Engine, EngineSettings, open_engine
 from rtd.errors import UnavailableError
 from rtd.format.definition import TableDefinition
-from rtd.runtime import Runtime
 from rtd.sql import run_query
 from rtd.units import parse_duration, parse_size
 
@@ -49,18 +46,6 @@ def open(
         storage_options=storage_options or {},
     )
     return Database(EngineTransport(settings), retry_s)
-
-
-class _LastingRuntime(Runtime):
-    """It does its work on the event loop once the thread pools are shut, so that a commit can be made at exit."""
-
-    async def _hand_off(self, pool: Executor, work: Callable[[], T]) -> T:
-        try:
-            return await super()._hand_off(pool, work)
-        except RuntimeError as error:
-            if not is_refusal_at_exit(error):
-                raise
-        return work()
 
 
 class EngineTransport:
@@ -96,7 +81,7 @@ class EngineTransport:
             await asyncio.shield(self._task)
 
     async def _run(self, started: asyncio.Event) -> None:
-        async with open_engine(self._settings, runtime=_LastingRuntime()) as self._engine:
+        async with open_engine(self._settings) as self._engine:
             started.set()
             await self._stopping.wait()
         if tables := self._engine.left_uncommitted:

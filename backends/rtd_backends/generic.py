@@ -43,16 +43,15 @@ class GenericBackend:
         if scheme not in fsspec.available_protocols() and scheme not in fsspec.registry:
             raise ValueError(f"no storage plugin or fsspec file system knows the scheme {scheme!r}")
         url = f"{scheme}://{rest}"
-        settings = {**options, "skip_instance_cache": True, "use_listings_cache": False}
         try:
-            # fsspec would take `::` in a path for a chain of file systems. Under the scheme's name, the settings reach
-            # the file system whole, even those that `fsspec.open` would take for its own, such as `encoding`.
-            self._files, _ = fsspec.url_to_fs(url.partition("::")[0], **{scheme: settings})
+            kind = fsspec.get_filesystem_class(scheme)
         except ImportError as error:
             raise ValueError(f"the scheme {scheme!r} needs a package that is not installed: {error}") from error
-        except TypeError as error:
-            raise ValueError(f"a storage option is unknown, or contradicts the URL: {error}") from error
-        self._root = fsspec.core.strip_protocol(url).rstrip("/")
+        # These two methods are what every file system implements for fsspec. Its public `url_to_fs` would refuse
+        # an option that overrides the URL, and take a `::` in a password or an IPv6 address for a chain of URLs.
+        settings = kind._get_kwargs_from_urls(url) | dict(options)
+        self._files = kind(**settings | {"skip_instance_cache": True, "use_listings_cache": False})
+        self._root = kind._strip_protocol(url).rstrip("/")
         # A file system may be registered under any scheme, so the names that it gives itself count too.
         protocol = self._files.protocol
         names = {scheme, protocol} if isinstance(protocol, str) else {scheme, *protocol}

@@ -4,8 +4,8 @@ Each class lists its methods, one line each, so that type checkers and `help` se
 """
 
 import asyncio
-import atexit
 import ctypes
+import threading
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import AbstractAsyncContextManager, ExitStack, closing
 from functools import wraps
@@ -17,7 +17,7 @@ from anyio.from_thread import start_blocking_portal
 from rtd.client.database import Database
 from rtd.client.reading import Follower, LazyRows
 from rtd.client.table import Table
-from rtd.client.threads import LastingEventLoop, LoopHandle, PulledBatches, next_or_none
+from rtd.client.threads import LoopHandle, PulledBatches, next_or_none
 from rtd.client.writer import BufferedWriter
 
 P = ParamSpec("P")
@@ -166,11 +166,13 @@ class BlockingDatabase(_Blocking[Database]):
 
     def __init__(self, database: Database) -> None:
         with ExitStack() as stack:
-            portal = stack.enter_context(start_blocking_portal(backend_options={"loop_factory": LastingEventLoop}))
+            portal = stack.enter_context(start_blocking_portal())
             super().__init__(LoopHandle(portal.call(asyncio.get_running_loop)), database)
             stack.enter_context(portal.wrap_async_context_manager(database))
             self._stack = stack.pop_all()
-        atexit.register(self.close)
+        # This hook is private, but `atexit` cannot serve. Its functions run after the thread pools that a commit needs
+        # have shut, after a program's own that expect the commit, and never in a child of `multiprocessing`.
+        threading._register_atexit(self.close)  # type: ignore[attr-defined]
 
     def __enter__(self) -> Self:
         return self
@@ -184,5 +186,4 @@ class BlockingDatabase(_Blocking[Database]):
             # finalizers may run here. Only a leaked reference keeps them from running when the interpreter ends.
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
         else:
-            atexit.unregister(self.close)
             self._stack.close()

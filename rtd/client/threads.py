@@ -1,14 +1,13 @@
-"""Using an event loop, and the streams that live on it, from threads that block. The loop works until the very exit."""
+"""Using an event loop, and the streams that live on it, from threads that block."""
 
 import asyncio
 import logging
 import os
 import weakref
-from collections.abc import AsyncIterator, Callable, Coroutine
+from collections.abc import AsyncIterator, Coroutine
 from concurrent.futures import Future, wait
 from typing import Any, Self, TypeVar
 
-import anyio
 import pyarrow as pa
 
 from rtd.client.session import Stream, check_process
@@ -18,27 +17,6 @@ T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 _SIGNAL_LAG_S_MAX = 0.25
-
-
-def is_refusal_at_exit(error: RuntimeError) -> bool:
-    """Whether a thread pool refused work because it has been shut down, as happens at exit.
-
-    Python shuts every `ThreadPoolExecutor` down before it runs the `atexit` functions, and the last commit of a
-    database that was left open is one of those. The refusal has no type of its own, so it is known by its text.
-    """
-    return str(error).startswith("cannot schedule new futures")
-
-
-class LastingEventLoop(asyncio.SelectorEventLoop):
-    """An event loop that can still hand work to a thread at exit. It then uses anyio's threads, which are no pool's."""
-
-    def run_in_executor(self, executor: Any, work: Callable[..., T], *arguments: Any) -> asyncio.Future[T]:  # type: ignore[override]
-        try:
-            return super().run_in_executor(executor, work, *arguments)
-        except RuntimeError as error:
-            if not is_refusal_at_exit(error):
-                raise
-        return self.create_task(anyio.to_thread.run_sync(work, *arguments))
 
 
 class LoopHandle:

@@ -4,7 +4,7 @@ import logging
 import time
 from collections import defaultdict
 from collections.abc import Sequence
-from urllib.parse import parse_qsl, unquote
+from urllib.parse import parse_qsl, quote, unquote
 
 from starlette import routing
 from starlette import types as asgi
@@ -98,7 +98,7 @@ async def _handle(route: Route, request: Request, is_websocket: bool) -> Respons
         request.names = {key: unquote(text, errors="strict") for key, text in request.path_params.items()}
         pairs = parse_qsl(request.scope["query_string"].decode(), keep_blank_values=True, errors="strict")
     except UnicodeDecodeError as error:
-        raise InvalidInputError(f"{error.object!r} in the URL is not percent-encoded UTF-8") from None
+        raise InvalidInputError(f"{quote(error.object)!r} in the URL is not percent-encoded UTF-8") from None
     request.parameters = _by_documented_name(pairs, route.query)
     query = route.query.parse(request.parameters)
     if route.is_websocket != is_websocket:

@@ -101,9 +101,9 @@ async def accept(
     tls_options: dict[str, Any] = {"ssl": tls, "ssl_handshake_timeout": timeout_s} if tls else {}
     connect = partial(_Connection, server, timeout_s)
     async with task_group() as tasks:
-        tasks.start_soon(server.serve_until_stop)
         loop = asyncio.get_running_loop()
         accepting = await loop.create_server(connect, sock=listener, backlog=_BACKLOG, **tls_options)
+        tasks.start_soon(server.serve_until_stop)
         try:
             yield
         finally:
@@ -130,14 +130,20 @@ class _Server(uvicorn.Server):
             self._stopped.set()
 
     async def stop(self) -> None:
+        """uvicorn's own wait would include idle TLS connections, whose clients need not answer their closing."""
+        state = self.server_state
         self.should_exit = True
+        self.force_exit = True
         with anyio.move_on_after(STOP_GRACE_S):
             await self._stopped.wait()
-        if self.server_state.tasks:
-            log.info("dropping %d unfinished requests", len(self.server_state.tasks))
-        for connection in list(self.server_state.connections):
+            # There is no event for the end of the last reply.
+            while state.tasks or any(one.transport.get_write_buffer_size() for one in state.connections):  # noqa: ASYNC110
+                await anyio.sleep(0.005)
+        for connection in list(state.connections):
             connection.transport.abort()
-        await self._stopped.wait()
+        if state.tasks:
+            log.info("dropping %d unfinished requests", len(state.tasks))
+            await asyncio.wait(state.tasks)
 
 
 class _WebSocket(WebSocketsSansIOProtocol):
@@ -176,6 +182,7 @@ class _Connection(HttpToolsProtocol):
         self._head_deadline: asyncio.TimerHandle | None = None
         self._head_bytes = 0
         self._request: anyio.CancelScope | None = None
+        self._served: RequestResponseCycle | None = None
         self._closes_after_body = False
 
     def connection_made(self, transport: Any) -> None:
@@ -218,7 +225,8 @@ class _Connection(HttpToolsProtocol):
             log.warning("dropped a client of %s that had stopped reading or answering", self.cycle.scope["path"])
         super().connection_lost(exc)
         self._set_head_deadline(None)
-        if self._request is not None:
+        if self._request is not None and self._served is not None:
+            self._served.disconnected = True
             self._request.cancel()
 
     def send_400_response(self, msg: str) -> None:
@@ -228,6 +236,7 @@ class _Connection(HttpToolsProtocol):
         # With pipelining, `self.cycle` is the request that arrived last, and not the one that is being served.
         # uvicorn's `send` is a bound method of the cycle that we need.
         cycle: RequestResponseCycle = send.__self__
+        self._served = cycle
         try:
             if not self.transport.is_closing():
                 with anyio.CancelScope() as self._request:

@@ -83,7 +83,8 @@ class Request(HTTPConnection):
     """One HTTP request or one WebSocket. Only the task that serves it uses it."""
 
     def __init__(self, service: Service, scope: asgi.Scope, receive: asgi.Receive, send: asgi.Send) -> None:
-        super().__init__(scope)
+        # Of a header that is repeated, the last counts, whereas Starlette finds the first.
+        super().__init__({**scope, "headers": scope["headers"][::-1]})
         self.service = service
         self.receive = receive
         self.send = send

@@ -89,7 +89,7 @@ class RowStream:
         await self._send_in_pieces(memoryview(gathered))
 
     async def finish(self) -> None:
-        """End the reply as complete. Request it only once the source has closed without error."""
+        """End the reply as complete. Call it only once the source has closed without error."""
         ending = await self._engine.runtime.compute(self._encoder.finish, None if self._saves_up else 0)
         if self._request.has_begun_reply or len(ending) >= _GATHER_BYTES:
             await self.flush()

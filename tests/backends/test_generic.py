@@ -59,8 +59,10 @@ async def test_the_file_system_gets_the_options_and_what_the_url_says(monkeypatc
     register(monkeypatch, "remote", Remote)
     async with open_backend("remote://there/lake", {"encoding": "cp1252", "host": "there"}):
         assert given == {"host": "there", "encoding": "cp1252", "use_listings_cache": False}
-    with pytest.raises(ValueError, match=r"contradicts the URL.*'host'"):
-        await open_backend("remote://there/lake", {"host": "elsewhere"}).__aenter__()
+    async with open_backend("remote://there/lake", {"host": "elsewhere"}):
+        assert given["host"] == "elsewhere"
+    async with open_backend("remote://user:a::b@[::1]:21/lake", {}):
+        assert given["host"] == "user:a::b@[::1]:21"
 
 
 async def test_two_colons_in_a_path_are_no_chain_of_file_systems(tmp_path):

@@ -100,15 +100,16 @@ next(unfinished)
     assert any(re.search(r"default.db/t/bucket-\d+/.*parquet", file) for file in files)
 
 
-def test_a_thread_may_go_on_using_the_database_after_the_main_thread_has_ended(tmp_path):
+def test_the_commit_at_exit_happens_in_a_child_and_before_the_programs_own_exit_functions(tmp_path):
     script = """
-import rtd, threading
-table = rtd.blocking(rtd.open("data")).create_table("t", {"n": "INT"})
-def work():
-    threading.main_thread().join()
-    table.write({"n": 1}, ack="committed")
-    print(table.count(committed=True))
-threading.Thread(target=work).start()
+import atexit, glob, multiprocessing, rtd
+def leave_open(folder):
+    rtd.blocking(rtd.open(folder)).create_table("t", {"n": "INT"}).write({"n": 1})
+child = multiprocessing.get_context("fork").Process(target=leave_open, args=["child"])
+child.start()
+child.join()
+leave_open("parent")
+atexit.register(lambda: print(len(glob.glob("*/warehouse/default.db/t/bucket-*/*.parquet"))))
 """
     ran = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True, timeout=120)
-    assert (ran.returncode, ran.stdout, ran.stderr) == (0, "1\n", "")
+    assert (ran.returncode, ran.stdout) == (0, "2\n"), ran.stderr

@@ -228,6 +228,25 @@ def test_one_connection_serves_many_requests_and_errors(http, orders):
             assert read_reply(connection).status == status
 
 
+def test_of_a_repeated_header_the_last_counts(http, orders):
+    head = post_head(orders, "content-length: 5").replace(b"host:", b"content-type: application/json\r\nhost:")
+    with http.connect() as connection:
+        connection.sendall(head + b"id\n1\n")
+        assert read_reply(connection).ok()["rows"] == 1
+
+
+def test_a_client_that_leaves_pipelined_scans_unread_leaves_nothing_in_the_log(tmp_path, caplog):
+    with running_server(tmp_path) as server:
+        server.http.put("/v1/tables/t", json=ORDERS).ok()
+        write_arrow(server.http, "/v1/tables/t", wide_rows(0, 30_000)).ok()
+        with server.http.connect() as connection:
+            connection.sendall(b"GET /v1/tables/t/rows HTTP/1.1\r\n\r\n" * 2)
+            eventually(lambda: server.engine.budget.results.used)
+            time.sleep(0.3)  # This lets the reply fill the socket. If it has not, the test only shows less.
+        eventually(lambda: broken_off(server.http, "scan"))
+    assert caplog.text == ""
+
+
 def test_a_small_reply_arrives_in_one_piece(http, orders):
     http.post(f"{orders}/rows", json=ROWS[:1]).ok()
     with http.connect() as connection:

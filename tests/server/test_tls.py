@@ -1,5 +1,6 @@
 import ipaddress
 import ssl
+import time
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -10,7 +11,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from rtd.errors import InvalidInputError
 from tests.server.samples import ORDERS, wide_rows, write_arrow
 from tests.support.daemon import Daemon, eventually, running_server
-from tests.support.http import Http
+from tests.support.http import Http, read_reply
 
 
 def issue_certificate(folder):
@@ -66,3 +67,16 @@ def test_a_handshake_that_never_comes_is_dropped_like_an_unfinished_head(tmp_pat
     files = {"tls_cert": tmp_path / "cert.pem", "tls_key": tmp_path / "key.pem"}
     with running_server(tmp_path, client_timeout="200ms", **files) as server, server.http.connect() as silent:
         assert silent.recv(1) == b""  # The socket gives up after 30 s, and the event loop by itself only after 60 s.
+
+
+def test_a_stop_does_not_wait_for_an_idle_client_to_answer_the_closing(tmp_path, monkeypatch):
+    monkeypatch.setattr("rtd.server.listener.STOP_GRACE_S", 3600)
+    trust = issue_certificate(tmp_path)
+    files = {"tls_cert": tmp_path / "cert.pem", "tls_key": tmp_path / "key.pem"}
+    with running_server(tmp_path, client_timeout="1h", **files) as server:
+        idle = trust.wrap_socket(server.http.connect(), server_hostname="127.0.0.1")
+        idle.sendall(b"GET /healthz HTTP/1.1\r\n\r\n")
+        read_reply(idle).ok()
+        began = time.monotonic()
+    with idle:
+        assert time.monotonic() - began < 25  # The event loop would wait 30 s for the answer.

@@ -154,6 +154,9 @@ def read_number(text: str, spelling: Spelling) -> Decimal:
                 Remedy("sets the mark", decimal=...),
             )
         return readings[spelling.decimal]
+    if not spelling.settles and "." in text and "." not in readings:
+        # This value is clear, but the same sender's 2.500 would be read as 2.5 in silence.
+        raise UnreadableError("has points between its thousands", Remedy("reads all numbers so", decimal=","))
     # Nobody groups thousands in front of an exponent, so the point in 1.234e5 is never in doubt.
     is_point_in_doubt = spelling.doubts_point and "." in text and "e" not in text.lower()
     if len(readings) == 2 and ("," in text or is_point_in_doubt):

@@ -42,20 +42,21 @@ class ArrowParser:
 
     def parse_elements(self, text: str) -> pa.RecordBatch | None:
         """The text has objects with commas between them, as inside an array."""
-        return self._parse(_as_document(text))
+        return self._parse(text.encode())
 
     def parse_lines(self, text: str) -> pa.RecordBatch | None:
         """The text has objects of which each starts a line."""
-        document = _as_document(text)
-        codes = np.frombuffer(document, np.uint8)
-        line_ends = np.flatnonzero(codes == ord("\n"))
-        between = line_ends[codes[line_ends + 1] == ord("{")]
-        codes[between] = ord(",")
-        batch = self._parse(document)
+        data = text.encode().rstrip(b" \t\r\n")
+        codes = np.frombuffer(data, np.uint8)
+        starts_object = codes[np.flatnonzero(codes == ord("\n")) + 1] == ord("{")
+        # The line ends stay, so that Arrow still refuses one inside a string. Replacing one byte is 15 times quicker.
+        boundary = b"\n" if starts_object.all() else b"\n{"
+        batch = self._parse(data.replace(boundary, b"," + boundary))
         # A comma that landed inside an object, or one that was there before, shows in the count.
-        return batch if batch is not None and batch.num_rows == len(between) + 1 else None
+        return batch if batch is not None and batch.num_rows == starts_object.sum() + 1 else None
 
-    def _parse(self, document: bytearray) -> pa.RecordBatch | None:
+    def _parse(self, objects: bytes) -> pa.RecordBatch | None:
+        document = b'{"rows":[%b]}' % objects
         # Arrow fills in every missing key, so a few bytes of empty objects could take gigabytes.
         has_too_many = len(document) > 2 * self._objects_max and document.count(b"{") > self._objects_max
         if has_too_many or self._roots & {"MAP", "MULTISET"}:
@@ -76,14 +77,23 @@ class ArrowParser:
         rows = table["rows"][0].values
         if rows.null_count or has_infinity(rows) or (self._keeps_digits and _may_have_lost_digits(document, rows)):
             return None
+        if "FLOAT" in self._roots and _may_round_twice(rows):
+            return None
         return pa.RecordBatch.from_struct_array(rows)
 
 
-def _as_document(objects: str) -> bytearray:
-    return bytearray().join((b'{"rows":[', objects.encode(), b"]}"))
+def _may_round_twice(rows: pa.Array) -> bool:
+    """Whether a double lies halfway between two floats, so that only its text can tell which of them is nearer."""
+    for doubles in _doubles(rows):
+        values = doubles.drop_null().to_numpy()
+        is_halfway = values.view(np.uint64) % 2**29 == 2**28  # A float has 29 bits fewer.
+        is_subnormal = (values != 0) & (np.abs(values) < np.finfo(np.float32).tiny)
+        if (is_halfway | is_subnormal).any():
+            return True
+    return False
 
 
-def _may_have_lost_digits(document: bytearray, rows: pa.Array) -> bool:
+def _may_have_lost_digits(document: bytes, rows: pa.Array) -> bool:
     """Whether a number in the document may have had more digits than the double that was made of it."""
     if any((np.abs(doubles.drop_null()) >= 10.0**EXACT_DIGITS).any() for doubles in _doubles(rows)):
         return True
@@ -95,7 +105,7 @@ def _may_have_lost_digits(document: bytearray, rows: pa.Array) -> bool:
     return not are_doubles(texts.filter(pc.match_substring_regex(texts, r"^[0-9]+\.[0-9]+$")))
 
 
-def _long_numbers(document: bytearray) -> list[bytearray]:
+def _long_numbers(document: bytes) -> list[bytes]:
     """The numbers of 16 characters or more, without their signs. One inside a string at worst costs some speed.
 
     A regular expression would take half as long as parsing the document does.

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from rtd.codecs.casting.faults import show
-from rtd.codecs.casting.names import check_column_count
+from rtd.codecs.casting.names import COLUMNS_MAX, check_column_count
 from rtd.codecs.casting.spelling import TEXT_NULLS, VALUE_NULLS
 from rtd.codecs.decoding.dialect import Dialect
 from rtd.codecs.decoding.header import Header, read_header
@@ -22,6 +22,7 @@ from rtd.codecs.remedies import OptionError, Remedy
 from rtd.errors import InvalidInputError
 from rtd.units import KIB
 
+_DELIMITERS_MAX = 1 << 20
 _FOOTER_CHARS_MAX = 64 * KIB
 _FOOTER_LINES_MAX = 100
 _TOTALS = re.compile(r"\s*(grand )?totals?:?\s*", re.IGNORECASE)
@@ -92,7 +93,7 @@ def _without_footer(text: str, lines: int, dialect: Dialect) -> str:
 
 def _refuse_totals(text: str, line: int, dialect: Dialect) -> None:
     start = _last_line_start(text, dialect)
-    fields = text[start:].splitlines()[0].split(dialect.delimiter)
+    fields = text[start:].splitlines()[0].split(dialect.delimiter, COLUMNS_MAX)
     if start and _TOTALS.fullmatch(fields[0]) and "" in fields and dialect.whole_records_end(text[:start]) == start:
         raise OptionError(
             f"line {line + count_lines(text[:start])} starts with {show(fields[0])} and looks like a line of totals",
@@ -108,6 +109,9 @@ def _place(text: str, line: int, dialect: Dialect, index: int) -> str:
 
 def _parse(text: str, line: int, header: Header, options: ReadOptions) -> list[pa.Array]:
     dialect = header.dialect
+    # Only a huge record brings this many delimiters into a block, and Arrow would take memory for each of its fields.
+    if len(text) > _DELIMITERS_MAX and text.count(dialect.delimiter) > _DELIMITERS_MAX:
+        _refuse_uneven(text, line, header)
     labels = [str(at) for at in range(len(header.names))]
     # The line end in front keeps Arrow from dropping a U+FEFF that starts a value.
     data = ("\n" + dialect.without_padding(dialect.without_blanks(text))).encode()

@@ -5,10 +5,10 @@ it knows no line numbers, so the `csv` module finds the header and the place of 
 """
 
 import csv
-import io
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import pyarrow.compute as pc
 
@@ -17,6 +17,7 @@ from rtd.codecs.casting.spelling import any_match
 from rtd.codecs.decoding.streams import RECORD_CHARS_MAX
 
 _QUOTED = '"(?:[^"]|"")*"'
+_LINE = re.compile(r"[^\r\n]*+(?:\r\n?|\n)|[^\r\n]+")
 
 
 @dataclass(frozen=True)
@@ -70,24 +71,42 @@ class Dialect:
     def records(self, text: str) -> Iterator[CsvRecord]:
         """The records that are not blank, up to the first that is unfinished or has a broken quote.
 
-        In a padded text, the fields also lose the spaces after delimiters that are inside quotes.
+        One with too many fields is cut short, and is the last. In a padded text, the fields also lose the spaces
+        after delimiters that are inside quotes.
         """
         # The module has only this limit for the whole process, which is 128 KiB unless it is raised.
         csv.field_size_limit(max(csv.field_size_limit(), 2 * RECORD_CHARS_MAX))
-        source = io.StringIO(text, newline="")
-        lines = (line.replace(self.delimiter + " ", self.delimiter) for line in source) if self.is_padded else source
-        quote = '"' if self.has_quotes else None
-        start = 0
-        last_end = 0
-        try:
-            for fields in csv.reader(lines, delimiter=self.delimiter, quotechar=quote, strict=True):
-                end = source.tell()
-                if text[start:end].strip(self.blank) and text[end - 1] in "\r\n":
-                    yield CsvRecord(start, end, fields[: COLUMNS_MAX + 1], follows_blank=start > last_end)
-                    last_end = end
-                start = end
-        except csv.Error:  # The guard finds the same record, and its caller words the error.
-            return
+        mark = re.escape(self.delimiter)
+        blank_lines = re.compile(rf"[{re.escape(self.blank)}]*[\r\n]")
+        padding = " ?" if self.is_padded else ""
+        quoted = f'{padding}"(?:[^"]++|"")*+"|' if self.has_quotes else ""
+        too_many_fields = re.compile(rf"(?:(?>{quoted}[^{mark}\r\n]*+){mark}){{{COLUMNS_MAX + 1}}}")
+        quoting: Any = csv.QUOTE_MINIMAL if self.has_quotes else csv.QUOTE_NONE
+        end = 0
+
+        def lines(stop: int) -> Iterator[str]:
+            nonlocal end
+            for line in _LINE.finditer(text, end, stop):
+                end = line.end()
+                yield line[0].replace(self.delimiter + " ", self.delimiter) if self.is_padded else line[0]
+
+        while True:
+            last_end = end
+            blanks = blank_lines.match(text, end)
+            start = blanks.end() if blanks else end
+            end = start
+            # The module would make an object of each of millions of fields, so it is shown only enough to be too many.
+            cut = too_many_fields.match(text, start)
+            source = lines(cut.end() if cut else len(text))
+            reader = csv.reader(source, delimiter=self.delimiter, quoting=quoting, strict=True)
+            try:
+                fields = next(reader)
+            except (StopIteration, csv.Error):  # The guard finds a broken record too, and its caller words the error.
+                return
+            if cut or text[end - 1] in "\r\n":
+                yield CsvRecord(start, end, fields[: COLUMNS_MAX + 1], follows_blank=start > last_end)
+            if cut:
+                return
 
     def without_blanks(self, text: str) -> str:
         """Arrow skips empty lines, but not lines of spaces or bare delimiters."""

@@ -112,10 +112,20 @@ def _run(values: pa.Array, keys: pa.Array, model: Event) -> Run:
     else:
         before = _images(members["before"], declared_before)
         after = _images(members["after"], declared_after)
+        # Without any of these members, an object is no envelope.
+        has_source = np.asarray(members.get("source", absent).is_valid())
+        _require(bool((before.present | after.present | has_source | ~exists).all()))
         lsn = _members(members.get("source", absent)).get("lsn", absent)
         if lsn.type == pa.int64():
             lsns = np.maximum(lsn.fill_null(NO_LSN).to_numpy(), NO_LSN)
+    _require(_all_have_values(before) and _all_have_values(after))
     return Run(ops, before, after, _images(keys, declared_key), lsns, model.is_flattened)
+
+
+def _all_have_values(images: Images) -> bool:
+    """Arrow cannot tell a row of nulls from an object that names no column, which is refused."""
+    has_value = [images.has(name) for name in images.columns]
+    return bool(reduce(np.logical_or, has_value, ~images.present).all())
 
 
 def _lines(records: Records, is_bare: bool, has_keys: bool) -> list[bytes]:

@@ -15,12 +15,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rtd.codecs.casting.arrays import cast_array
+from rtd.codecs.casting.dates import TEMPORALS
 from rtd.codecs.casting.faults import BadValueError, bad_value, cast_or_refuse, refuse_where, show
 from rtd.codecs.casting.names import NameMatchError, match_names
 from rtd.codecs.casting.nesting import build_lists, build_maps, build_rows
+from rtd.codecs.casting.numbers import NUMBERS
 from rtd.codecs.casting.objects import cast_objects, first_with, names_of
 from rtd.codecs.casting.spelling import Spelling
-from rtd.format.types import BINARIES, FLOATS, INTEGERS, TEXTS, TICKS_PER_SECOND, TIMESTAMPS, DataType
+from rtd.format.types import BINARIES, TEXTS, TICKS_PER_SECOND, DataType
 from rtd.rows.order import Indices, Mask
 from rtd.sources.debezium.events import Values
 from rtd.sources.debezium.options import EventOptions
@@ -29,8 +31,6 @@ from rtd.sources.debezium.schemas import DECIMAL, TICKS, VARIABLE_DECIMAL, WALL_
 _Piece = tuple[Indices, Callable[[], pa.Array]]
 """Some of a column's rows, and how to decode them."""
 
-_NUMBERS = (*INTEGERS, *FLOATS, "DECIMAL")
-_TEMPORAL = ("DATE", "TIME", *TIMESTAMPS)
 _BASE64 = r"^([A-Za-z0-9+/]{4})*([A-Za-z0-9+/]{2}==|[A-Za-z0-9+/]{3}=)?$"
 _HEX = r"^([0-9a-f]{2})*$"
 _DIGITS = r"^-?([0-9]+(\.[0-9]+)?|Infinity)$"
@@ -79,7 +79,7 @@ class ColumnDecoder:
             scales = cast_objects([value.get("scale") for value in values], DataType("INT"), Spelling())
             texts = cast_objects([value.get("value") for value in values], DataType("STRING"), Spelling())
             return self._decode_variable(scales, texts, kind)
-        if form is dict and kind.root in _TEMPORAL:
+        if form is dict and kind.root in TEMPORALS:
             raise BadValueError(0, f"{show(values[0])} is from time.precision.mode=structured, which is not supported")
         if form is str or (form is int and _counts_time(kind, declared)):
             plain = cast_objects(values, DataType("STRING" if form is str else "BIGINT"), Spelling())
@@ -102,7 +102,7 @@ class ColumnDecoder:
             return self._cast(self._bytes(values, declared), kind)
         if declared and name == DECIMAL:
             return self._cast_decoded(_unscaled_decimals(values, declared.scale), kind)
-        if kind.root in _NUMBERS and not declared:
+        if kind.root in NUMBERS and not declared:
             return self._decode_number_texts(values, kind)
         if kind.root in ("DATE", "TIME") or name in WALL_CLOCK_TEXTS:
             values = pc.replace_substring_regex(values, "Z$", "")
@@ -218,7 +218,7 @@ def _is_encoded(kind: DataType, declared: Declared | None) -> bool:
 
 def _counts_time(kind: DataType, declared: Declared | None) -> bool:
     """Whether integers are to be read as times. A column of numbers keeps the count as it is."""
-    return kind.root in _TEMPORAL or (kind.root in TEXTS and declared is not None and declared.name in TICKS)
+    return kind.root in TEMPORALS or (kind.root in TEXTS and declared is not None and declared.name in TICKS)
 
 
 def _assembled(pieces: Iterable[_Piece], count: int, kind: DataType) -> pa.Array:

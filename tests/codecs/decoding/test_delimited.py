@@ -2,6 +2,7 @@ import csv
 import gzip
 import io
 import random
+import tracemalloc
 
 import pytest
 from hypothesis import given
@@ -197,3 +198,24 @@ def test_options_come_from_a_query():
 def test_a_bad_option_is_named(query):
     with pytest.raises(InvalidInputError, match=query.partition("=")[0].replace("-", "[-_]")):
         ReadOptions.from_query(QueryParams(query))
+
+
+@pytest.mark.parametrize("above", ["", "a,b\n"])
+def test_a_line_of_a_million_fields_is_refused_without_making_them(above, monkeypatch):
+    monkeypatch.setattr("pyarrow.csv.read_csv", lambda *_: pytest.fail("Arrow would make a cell of each field"))
+    body = (above + "ab," * 1_100_000 + "x\n").encode()
+    tracemalloc.start()
+    try:
+        with pytest.raises(InvalidInputError, match="4097"):
+            decoded(body, media.CSV, schema_of([], a="STRING", b="STRING"))
+        assert tracemalloc.get_traced_memory()[1] < 10 * len(body)  # A string for each field takes 20 times its text.
+    finally:
+        tracemalloc.stop()
+
+
+def test_blank_lines_are_passed_over_without_being_parsed(monkeypatch):
+    lines = []
+    reader = csv.reader
+    monkeypatch.setattr(csv, "reader", lambda source, **how: reader((lines.append(s) or s for s in source), **how))
+    assert decoded("\n" * 10_000 + "a,b\n1,2\n", media.CSV, schema_of([], a="STRING", b="STRING")).num_rows == 1
+    assert 0 < len(lines) < 100

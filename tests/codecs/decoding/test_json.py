@@ -43,6 +43,19 @@ def test_options_apply_to_a_decimals_text_in_a_body_of_any_size(count, options, 
     assert decoded(body, media.NDJSON, EVENTS, **options)["amount"].to_pylist() == [amount] * count
 
 
+@pytest.mark.parametrize("count", [0, 400])
+def test_a_line_end_inside_a_string_is_refused_in_a_body_of_any_size(count):
+    body = '{"id": 1, "note": "a\n{b"}\n{"id": 2},{"id": 3}\n' + '{"id": 4, "note": "plain"}\n' * count
+    with pytest.raises(InvalidInputError, match="line 1"):
+        decoded(body, media.NDJSON, EVENTS)
+
+
+@pytest.mark.parametrize("count", [1, 400])
+def test_a_float_is_rounded_once_in_a_body_of_any_size(count):
+    body = '{"v": 1.0000000596046448}\n' * count  # This is just above halfway between 1 and the next float.
+    assert decoded(body, media.NDJSON, schema_of([], v="FLOAT"))["v"].to_pylist() == [1 + 2**-23] * count
+
+
 def test_a_block_of_plain_rows_goes_to_arrows_parser():
     assert ArrowParser(target_of(EVENTS).types).parse_elements(",".join([ROW] * 7000)).num_rows == 7000
 

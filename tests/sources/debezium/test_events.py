@@ -189,6 +189,15 @@ def test_arrow_takes_ordinary_streams_and_agrees_with_python(monkeypatch, framin
     assert len(by_python[0]) >= 200
 
 
+@pytest.mark.parametrize("odd", [keyed(None, {"op": "c", "after": {}}), keyed({"id": 1}, {"op": "d"})])
+@pytest.mark.parametrize("count", [1, 40])
+def test_an_event_that_names_no_column_is_refused_among_any_number_of_others(odd, count):
+    sound = keyed({"id": 1}, envelope("c", A))
+    events = [sound] * count + [odd] + [sound] * count
+    with pytest.raises(InvalidInputError, match=f"line {count + 1}"):
+        decode_body(lines(*events), schema_of({"id": "INT"} | NOTE), EventOptions(), limit_bytes=1 << 24)
+
+
 def described(*events, **chosen):
     [records] = read_records(iter([lines(*events)]))
     fields, key = declared_table(records, {name: parse_type(kind) for name, kind in chosen.items()})

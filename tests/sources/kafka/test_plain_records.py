@@ -59,6 +59,13 @@ def test_only_the_setting_settles_a_decimal_mark():
     assert read(rows, decimal=",") == [{"total": Decimal("12.5")}, {"total": Decimal("1.234")}]
 
 
+@pytest.mark.parametrize("telling", ["1.234,50", "1.234.567"])
+def test_a_topic_with_points_between_its_thousands_needs_the_setting(telling):
+    rows = [{"total": telling}, {"total": "2.500"}]
+    assert read(rows) is None
+    assert read(rows, decimal=",")[1] == {"total": Decimal(2500)}
+
+
 def test_a_point_marks_thousands_in_a_batch_of_any_size():
     for count in (1, 400):
         assert read([{"total": "1.234"}] * count, decimal=",") == [{"total": Decimal(1234)}] * count
