@@ -16,6 +16,8 @@ __all__ = ["main"]
 
 
 def main() -> NoReturn:
+    # rtd does no linear algebra, but NumPy's BLAS would start threads that spin on the other cores for a while.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     try:
         status = _run()
         sys.stdout.flush()

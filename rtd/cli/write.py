@@ -87,14 +87,18 @@ def write(
 
     Every file is checked whole before a table is created or a row is sent.
     """
+    # What the imports make lasts until the end, so collecting it now and at exit would waste a fifth of a second.
+    gc.disable()
+    from rtd.allocator import tune_malloc
     from rtd.cli.loading.creation import Creation
     from rtd.cli.loading.events import EventLoad
     from rtd.cli.loading.load import Load
     from rtd.codecs.decoding import ReadOptions
     from rtd.sources.debezium import EventOptions
 
-    # What the imports made lasts until the end. Collecting it at exit would take a tenth of a second.
     gc.freeze()
+    gc.enable()
+    tune_malloc()
     if not create and (key or partition_by or option or types):
         raise InvalidInputError("--key, --partition-by, --option and --type describe a new table; add --create")
     if create and delete:

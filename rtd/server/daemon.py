@@ -9,10 +9,10 @@ from contextlib import asynccontextmanager
 
 import anyio
 
+from rtd.allocator import return_unused, tune_malloc
 from rtd.engine import open_engine
 from rtd.errors import RtdError, UnavailableError
 from rtd.server.access import Access
-from rtd.server.allocator import return_unused, tune_malloc
 from rtd.server.app import make_application
 from rtd.server.config import Config
 from rtd.server.listener import accept, bind, load_certificate

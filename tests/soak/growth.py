@@ -2,8 +2,8 @@
 
 import pytest
 
+from rtd.allocator import return_unused
 from rtd.runtime import Runtime
-from rtd.server.allocator import return_unused
 from rtd.tasks import task_group
 from tests.soak.growing import BUDGET_BYTES, grow
 

@@ -9,6 +9,7 @@ import re
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
 from enum import Enum, auto
+from itertools import pairwise
 from typing import Any
 
 import pyarrow as pa
@@ -25,6 +26,8 @@ from rtd.format.types import NESTING_MAX
 from rtd.units import KIB
 
 _PART_ROWS_MAX = 4096
+# Threads share this many blocks at a time. With fewer, they spend a quarter of their time waiting for one another.
+_SHARED_BLOCKS = 4
 _ARROW_CHARS_MIN = 4 * KIB
 _NOT_SPACE = re.compile(r"[^ \t\r\n]")
 _BETWEEN_ELEMENTS = re.compile(r"\}\s{0,64},\s{0,64}\{")
@@ -55,7 +58,7 @@ _IN_ARRAY = (_Expect.FIRST_ELEMENT, _Expect.ELEMENT, _Expect.COMMA)
 
 
 class JsonReader:
-    """Reads one text. Only the thread that iterates over `parts` changes it; `threads` parse halves of blocks."""
+    """Reads one text. Only the thread that iterates over `parts` changes it; `threads` parse blocks side by side."""
 
     def __init__(
         self,
@@ -81,9 +84,8 @@ class JsonReader:
             yield from self._by_python()
             if window.is_last:
                 break
-            # Two threads get a block each, since less would not be worth the hand-over.
             is_shared = self._threads is not None and self._expect is _Expect.OBJECT
-            window.extend(3 * BLOCK_BYTES // 2 if is_shared else 0)
+            window.extend(_SHARED_BLOCKS * BLOCK_BYTES - BLOCK_BYTES // 2 if is_shared else 0)
         if self._expect in _IN_ARRAY:
             raise InvalidInputError(f"line {window.line}: the JSON ends before its array is closed")
 
@@ -108,14 +110,15 @@ class JsonReader:
         """
         text = self._window.text
         if self._expect in _IN_ARRAY:
-            cuts = _BETWEEN_ELEMENTS.finditer(text, max(0, len(text) - 64 * KIB))
-            end = max((cut.start() + 1 for cut in cuts), default=0)
+            ends = _BETWEEN_ELEMENTS.finditer(text, max(0, len(text) - 64 * KIB))
+            end = max((cut.start() + 1 for cut in ends), default=0)
             batches = [parser.parse_elements(text[:end])] if end else []
         else:
             end = len(text) if self._window.is_last else text.rfind("\n{") + 1
-            middle = text.find("\n{", end // 2, end) + 1 if self._threads else 0
-            halves = filter(None, (text[:middle], text[middle:end]))
-            batches = list((self._threads.map if self._threads else map)(parser.parse_lines, halves))
+            count = _SHARED_BLOCKS if self._threads else 1
+            cuts = sorted({0, end, *(text.find("\n{", end * at // count, end) + 1 for at in range(1, count))})
+            pieces = (text[start:stop] for start, stop in pairwise(cuts))
+            batches = list((self._threads.map if self._threads else map)(parser.parse_lines, pieces))
         if batches and all(batch is not None for batch in batches):
             batch = pa.concat_batches(batches)
             self._expect = _NEXT[self._expect, "{"]

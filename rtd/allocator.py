@@ -1,4 +1,4 @@
-"""Keeping the daemon's resident memory close to what it really uses.
+"""Keeping a process's resident memory close to what it really uses.
 
 The budget counts live bytes, but allocators hold on to freed ones. That is quick, and harmless while there is room.
 """
@@ -28,7 +28,10 @@ _RARER_FULL_COLLECTIONS = 100
 
 
 def tune_malloc() -> None:
-    """By default glibc gives each thread a heap of its own, and puts blocks of up to 32 MiB there, never to shrink."""
+    """Give all threads one heap, which keeps a bounded amount of freed memory for the next batch.
+
+    By default glibc gives each thread its own. Those either never shrink, or shrink and fault in again for each batch.
+    """
     if libc := _glibc():
         for parameter, value in ((_M_ARENA_MAX, 1), (_M_MMAP_THRESHOLD, 4 * MIB), (_M_TRIM_THRESHOLD, 32 * MIB)):
             libc.mallopt(parameter, value)

@@ -8,8 +8,8 @@ from pathlib import Path
 import anyio
 import pytest
 
+from rtd import allocator
 from rtd.runtime import Runtime
-from rtd.server import allocator
 from rtd.units import GIB, MIB
 
 
@@ -41,7 +41,7 @@ def test_huge_pages_are_given_up_only_by_a_process_that_outgrows_its_budget(budg
     script = f"""
 import anyio
 from rtd.runtime import Runtime
-from rtd.server.allocator import return_unused
+from rtd.allocator import return_unused
 
 async def main():
     with anyio.move_on_after(1):
