@@ -191,7 +191,7 @@ OUTAGES = Plan(0, "append", requests=4, fault_rate=0.05, fault_kinds=(Fault.OUTA
         (with_greedy_expiry, replace(CRASHES, chores=("commit", "rest", "kill"), fault_rate=0), "was deleted while"),
         (acknowledging_before_its_own_sync, CRASHES, "lost"),
         (without_syncing_the_replayed_tail, RESTARTS, "lost"),
-        (restarting_after_a_failed_poll, OUTAGES, "out of service"),
+        (restarting_after_a_failed_poll, replace(OUTAGES, producers=1, requests=12), "out of service"),
         (refusing_reads_on_a_full_disk, replace(OUTAGES, fault_devices=("disk",)), "out of service: a read"),
         (committing_before_serving, RESTARTS, "out of service after a restart"),
         (with_one_commit_at_a_time, replace(OUTAGES, has_neighbour=True), "out of service: a commit of u"),
