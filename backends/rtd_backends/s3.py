@@ -5,9 +5,7 @@ methods read patterns and versions into keys, retry on their own, and blur the r
 """
 
 import base64
-import copy
 import hashlib
-import io
 import logging
 import re
 import secrets
@@ -16,7 +14,6 @@ from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager, contextmanager
 from typing import Any
 
-import aiohttp
 import anyio
 from aiobotocore.httpsession import AIOHTTPSession
 from botocore.exceptions import ClientError
@@ -28,24 +25,17 @@ from rtd_backends.paths import check_path, check_range, folder_prefix
 log = logging.getLogger(__name__)
 
 
-class _UnrepeatableBody(aiohttp.BytesIOPayload):
-    @property
-    def consumed(self) -> bool:
-        return True
-
-
 class _SendOnce(AIOHTTPSession):  # type: ignore[misc]
     """aiohttp resends a request when its connection breaks, so a create that landed would come back as a lost race.
 
-    It has no switch for that, but never resends a request whose body says that it cannot be read again.
+    It has no public switch for that. A body that claims to be consumed is not resent, but before aiobotocore 3.11 such
+    a request cannot follow a bucket to its region either.
     """
 
-    async def send(self, request: Any) -> Any:
-        body = request.body or b""
-        if isinstance(body, bytes | io.BytesIO):  # Any other body is a stream, which truly cannot be read again.
-            request = copy.copy(request)  # botocore rewinds the original to follow a bucket to its region.
-            request.body = _UnrepeatableBody(io.BytesIO(body) if isinstance(body, bytes) else body)
-        return await super().send(request)
+    async def _get_session(self, *arguments: Any, **options: Any) -> Any:
+        session = await super()._get_session(*arguments, **options)
+        session._retry_connection = False
+        return session
 
 
 _CONFIG: dict[str, Any] = {

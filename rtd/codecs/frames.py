@@ -128,7 +128,7 @@ def _from_polars(frame: Any, schema: TableSchema, options: ReadOptions) -> pa.Ta
             arrays[name] = _from_values(series.to_list(), name, schema, options)
             continue
         try:
-            arrays[name] = pa.chunked_array(series)
+            arrays[name] = pa.table(series.to_frame()).column(0)  # Older versions export only a frame rightly.
         except _CONVERSION_ERRORS as error:
             raise InvalidInputError(f"column {show(name)}: Arrow has no {series.dtype}: {error}") from None
     return pa.table(arrays)
