@@ -39,7 +39,7 @@ test-kafka: $(VENV)/.dev-installed
 
 # Slow: installs PySpark, and starts a cluster of two executors on loopback. It needs Java 17 or later.
 test-spark: $(VENV)/.spark-installed
-	$(BIN)/pytest -ra tests/spark/cluster.py $(PYTEST_ARGS)
+	$(BIN)/pytest -ra tests/spark/cluster.py tests/spark/test_source.py $(PYTEST_ARGS)
 
 # Slow: mirrors pgbench's tables while rtd is killed 20 times and PostgreSQL once.
 test-mirror: $(VENV)/.dev-installed

@@ -77,9 +77,11 @@ async def test_writes_in_flight_together_have_different_producers(link, events):
 
 
 async def test_a_load_that_fails_midway_says_how_far_it_got(link, events):
-    link.inject(answer(400), skip=1, **WRITES)
-    with pytest.raises(rtd.UnavailableError, match="of 800,000 rows were written") as failure:
-        await events.write(pa.table({"n": np.arange(800_000)}).to_pandas())
+    # A busy daemon may have the first part sent again, so the second is known by its sequence and not by a count.
+    link.inject(answer(400), method="POST", path=r"/rows.*\bsequence=2\b")
+    async with rtd.connect(link.endpoint) as patient:
+        with pytest.raises(rtd.UnavailableError, match="of 800,000 rows were written") as failure:
+            await patient.table("events").write(pa.table({"n": np.arange(800_000)}).to_pandas())
     written = int(re.search(r"the first ([\d,]+)", str(failure.value))[1].replace(",", ""))
     assert await numbers(events) == list(range(written))
 
