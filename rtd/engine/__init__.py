@@ -31,8 +31,17 @@ rows end. A *lift* is the compaction that moves a commit's files out of level 0,
 
 from rtd.engine.commands import OffsetMovedError, WriteResult
 from rtd.engine.engine import Engine, open_engine
-from rtd.engine.reporting import TableStatistics
+from rtd.engine.reporting import KnownTable, TableStatistics
 from rtd.engine.settings import EngineSettings
 from rtd.engine.table import Table
 
-__all__ = ["Engine", "EngineSettings", "OffsetMovedError", "Table", "TableStatistics", "WriteResult", "open_engine"]
+__all__ = [
+    "Engine",
+    "EngineSettings",
+    "KnownTable",
+    "OffsetMovedError",
+    "Table",
+    "TableStatistics",
+    "WriteResult",
+    "open_engine",
+]

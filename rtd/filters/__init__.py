@@ -4,6 +4,6 @@
 typed `nodes` that a `Predicate` evaluates.
 """
 
-from rtd.filters.predicate import Predicate, parse_filter
+from rtd.filters.predicate import Predicate, is_valid_filter, parse_filter
 
-__all__ = ["Predicate", "parse_filter"]
+__all__ = ["Predicate", "is_valid_filter", "parse_filter"]

@@ -6,7 +6,7 @@ from functools import cached_property, lru_cache
 
 import pyarrow as pa
 
-from rtd.errors import TooLargeError
+from rtd.errors import InvalidInputError, TooLargeError
 from rtd.filters.nodes import TRUE, Node
 from rtd.format.schema import TableSchema
 from rtd.format.stats import Bounds
@@ -68,3 +68,15 @@ def _parse(text: str, fields: tuple[Field, ...]) -> Predicate:
 # Two caches, so that long filters cannot hold much memory.
 _parse_short = lru_cache(maxsize=256)(_parse)
 _parse_long = lru_cache(maxsize=2)(_parse)
+
+
+def is_valid_filter(text: str, schema: TableSchema) -> bool:
+    """Tell whether a filter that was translated from another engine's can be used.
+
+    Some values have no spelling in a filter, such as the year 10000, and filters have a limit to their size.
+    """
+    try:
+        parse_filter(text, schema)
+    except InvalidInputError:
+        return False
+    return True

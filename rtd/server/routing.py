@@ -57,8 +57,6 @@ class Parameters(BaseModel):
         if error["type"] == "extra_forbidden":
             known = ", ".join(cls.documented_names().values()) or "none"
             raise InvalidInputError(f"there is no parameter {name!r}; this route takes {known}")
-        if error["type"] == "missing":
-            raise InvalidInputError(f"the parameter {name} is missing")
         demand = error["msg"].removeprefix("Value error, ").replace("Input should", "must")
         raise InvalidInputError(f"the parameter {name} {demand}, not {error['input']!r}")
 

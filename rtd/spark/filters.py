@@ -7,8 +7,7 @@ from decimal import Decimal
 
 from pyspark.sql import datasource as spark
 
-from rtd.errors import InvalidInputError
-from rtd.filters import parse_filter
+from rtd.filters import is_valid_filter
 from rtd.format.schema import TableSchema
 from rtd.format.types import BINARIES, INTEGERS, TEXTS, Field
 
@@ -27,18 +26,10 @@ def narrow(where: str | None, filters: Iterable[spark.Filter], fields: Sequence[
     """`where`, and those of the filters that mean exactly the same to rtd and stay within its limits."""
     schema = TableSchema(0, tuple(fields), -1, (), (), {})
     translated = (_translate(condition, schema) for condition in filters)
-    terms = [text for text in translated if text and _is_valid(text, schema)]
+    terms = [text for text in translated if text and is_valid_filter(text, schema)]
     # The line break ends any comment.
     narrowed = " AND ".join(([] if where is None else [f"({where}\n)"]) + terms)
-    return narrowed if terms and _is_valid(narrowed, schema) else where
-
-
-def _is_valid(text: str, schema: TableSchema) -> bool:
-    try:
-        parse_filter(text, schema)
-    except InvalidInputError:
-        return False
-    return True
+    return narrowed if terms and is_valid_filter(narrowed, schema) else where
 
 
 def _translate(condition: spark.Filter, schema: TableSchema) -> str | None:

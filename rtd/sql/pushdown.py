@@ -18,8 +18,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rtd.codecs.flatbuffers import FlatTable
-from rtd.errors import InvalidInputError
-from rtd.filters import parse_filter
+from rtd.filters import is_valid_filter
 from rtd.format.schema import TableSchema
 
 _OPERATORS = {"equal": "=", "not_equal": "<>", "less": "<", "less_equal": "<=", "greater": ">", "greater_equal": ">="}
@@ -53,17 +52,8 @@ def push_down(condition: pc.Expression, schema: TableSchema) -> tuple[str | None
     """A filter that the condition implies, if there is one, and the columns that the condition reads."""
     root, columns = _read(condition)
     texts = [_translate(term, 0) for term in root.arguments]
-    where = " AND ".join(text for text in texts if text and _is_valid(text, schema))
-    return (where if where and _is_valid(where, schema) else None), columns
-
-
-def _is_valid(text: str, schema: TableSchema) -> bool:
-    """Some values have no spelling in a filter, such as the year 10000, and filters have a limit to their size."""
-    try:
-        parse_filter(text, schema)
-    except InvalidInputError:
-        return False
-    return True
+    where = " AND ".join(text for text in texts if text and is_valid_filter(text, schema))
+    return (where if where and is_valid_filter(where, schema) else None), columns
 
 
 def _read(condition: pc.Expression) -> tuple[_Function, set[str]]:

@@ -9,7 +9,7 @@ from pydantic import Field, create_model
 from starlette.responses import Response
 
 from rtd.codecs.media import JSON
-from rtd.engine import TableStatistics
+from rtd.engine import KnownTable, TableStatistics
 from rtd.errors import UnavailableError
 from rtd.server.access import Scope
 from rtd.server.metrics import SHARES
@@ -37,7 +37,6 @@ _PAGE_HEADERS = {
 Readiness = create_model("Readiness", ready=bool, problems=(dict[str, str], {}))
 Share = create_model("Share", used=int, limit=int)
 Budget = create_model("Budget", budget=int, cache=int, shares=dict[str, Share])  # type: ignore[valid-type]
-KnownTable = create_model("KnownTable", name=str, rows_written=int, unreadable=str | None)
 Status = create_model(
     "Status",
     version=str,
@@ -47,7 +46,7 @@ Status = create_model(
     tables=list[TableStatistics],
     sources=list[SourceDescription],
     listed=bool,
-    known_tables=list[KnownTable],  # type: ignore[valid-type]
+    known_tables=list[KnownTable],
     description=Description | None,
 )
 
