@@ -31,7 +31,7 @@ from rtd.engine.ownership import Owned, Unowned, check_free, check_writable, cla
 from rtd.engine.session import Stages, TableSession
 from rtd.engine.settings import Shared
 from rtd.errors import NotFoundError, RtdError, UnavailableError
-from rtd.format.definition import altered
+from rtd.format.alteration import altered
 from rtd.format.snapshot import DurableOffsets
 from rtd.lake.compaction import needs_lift
 from rtd.lake.damage import discarding

@@ -35,6 +35,9 @@ class Component(Enum):
     COMPACTION = auto()
     EXPIRY = auto()
     ORPHAN_REMOVAL = auto()
+    RETENTION = auto()
+    TAGGING = auto()
+    JOB = auto()
     ALTER = auto()
     CLIENT = auto()
 

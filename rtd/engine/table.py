@@ -41,7 +41,7 @@ from rtd.errors import (
     UnavailableError,
     UnsupportedError,
 )
-from rtd.format.definition import altered
+from rtd.format.alteration import altered
 from rtd.format.schema import TableSchema
 from rtd.lake.check import check_table
 from rtd.realtime import ScanPlan, TableView

@@ -9,7 +9,9 @@ What a table is:
 - `kinds`: row kinds, and the names of system columns.
 - `schema`: the schema file.
 - `options`: the options that rtd honours, and their defaults.
-- `definition`: the schema of a new table, and the changes that an alter may make.
+- `retention` and `tagging`: those that expire rows and make tags as time passes.
+- `definition`: the schema of a new table.
+- `alteration`: the changes that an alter may make.
 - `support`: which tables rtd can read and write.
 
 Its files:

@@ -5,6 +5,8 @@ from collections.abc import Callable, Mapping
 from typing import TypeVar
 
 from rtd.errors import InvalidInputError
+from rtd.format.retention import RETENTION_OPTIONS
+from rtd.format.tagging import TAGGING_OPTIONS
 from rtd.units import MIB, parse_duration, parse_size
 
 T = TypeVar("T")
@@ -26,8 +28,9 @@ class TableOptions:
 
     def __init__(self, raw: Mapping[str, str]) -> None:
         self._raw = raw
-        self.unread = set(raw)
-        self.known: list[str] = []
+        # These are parsed where they are used, since a wrong one must not keep a table from being read or written.
+        self.known = [*RETENTION_OPTIONS, *TAGGING_OPTIONS]
+        self.unread = set(raw).difference(self.known)
         get = self._get
 
         self.identity = get(IDENTITY, str, None)

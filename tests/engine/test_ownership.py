@@ -6,7 +6,7 @@ import anyio
 import pytest
 
 from rtd.errors import ConflictError, UnavailableError, UnsupportedError
-from rtd.format.definition import altered
+from rtd.format.alteration import altered
 from rtd.lake.metadata import schema_path
 from rtd.tasks import task_group
 from tests.simulation.disk import Drive

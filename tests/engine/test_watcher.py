@@ -5,7 +5,7 @@ import pyarrow as pa
 import pytest
 
 from rtd.errors import ConflictError, NotFoundError
-from rtd.format.definition import altered
+from rtd.format.alteration import altered
 from rtd.tasks import task_group
 from tests.simulation.scenes import EXPIRE_HARD, FOLDER, batch, foreign_commit, keyed, keys, snapshot_ids
 from tests.simulation.world import simulated

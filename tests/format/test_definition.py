@@ -1,7 +1,8 @@
 import pytest
 
 from rtd.errors import InvalidInputError
-from rtd.format.definition import TableDefinition, altered
+from rtd.format.alteration import altered
+from rtd.format.definition import TableDefinition
 from rtd.format.schema import TableSchema
 from rtd.format.types import parse_type
 from tests.support.tables import definition

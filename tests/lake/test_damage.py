@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from rtd.errors import CorruptionError
-from rtd.format.definition import altered
+from rtd.format.alteration import altered
 from rtd.lake import compaction
 from rtd.lake.check import check_table
 from rtd.lake.compaction import BucketCompaction
