@@ -81,6 +81,11 @@ class Logs:
             found = await self._runtime.block(lambda: list(self._state.logs(table)))
         return [LogName(name, folder.parent.name, folder.name) for name, folder in found]
 
+    async def claimed_tables(self) -> list[str]:
+        """The tables that this state directory has ever claimed and not dropped. A clean stop leaves their folders."""
+        with _using(self._state.root):
+            return await self._runtime.block(self._state.tables)
+
     async def create(self, name: LogName) -> None:
         """Make an empty log, durably. Making it again is harmless."""
         folder = self._folder(name)
@@ -205,11 +210,15 @@ class _StateDirectory:
     def folder(self, table: str, identity: str = "", *, aside: bool = False) -> Path:
         return self.root.joinpath("set-aside" if aside else "tables", *table.split("."), identity)
 
-    def logs(self, table: str | None = None, *, aside: bool = False) -> Iterator[tuple[str, Path]]:
-        """Each log's table and folder. The folder is named after a tenure, its parent after an identity."""
+    def tables(self, *, aside: bool = False) -> list[str]:
         top = self.root / ("set-aside" if aside else "tables")
         names = self.disk.names
-        for name in [table] if table else [f"{db}.{name}" for db in names(top) for name in names(top / db)]:
+        return [f"{database}.{name}" for database in names(top) for name in names(top / database)]
+
+    def logs(self, table: str | None = None, *, aside: bool = False) -> Iterator[tuple[str, Path]]:
+        """Each log's table and folder. The folder is named after a tenure, its parent after an identity."""
+        names = self.disk.names
+        for name in [table] if table else self.tables(aside=aside):
             for identity in names(self.folder(name, aside=aside)):
                 parent = self.folder(name, identity, aside=aside)
                 yield from ((name, parent / tenure) for tenure in names(parent) if tenure != HISTORY)
