@@ -105,12 +105,16 @@ class Commit(Operation):
     """An urgent commit waits neither for the back-off after a failed one, nor for a compaction that blocks commits."""
 
 
-class Compact(Operation):
+class UpkeepRequest(Operation):
+    """Long work that `Upkeep` does between its chores, while writes go on. The table is claimed for it."""
+
+
+class Compact(UpkeepRequest):
     """Merge every bucket into one sorted run."""
 
 
 @dataclass(eq=False)
-class Scrub(Operation):
+class Scrub(UpkeepRequest):
     """Read every file, to find the damaged ones for a `Repair`."""
 
     damaged: dict[BucketId, list[str]] = field(default_factory=dict)

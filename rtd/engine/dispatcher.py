@@ -13,15 +13,14 @@ from rtd.engine.commands import (
     Close,
     Command,
     Commit,
-    Compact,
     Mailbox,
     Operation,
     Repair,
     Replace,
     SchemaChangedError,
-    Scrub,
     Stop,
     Takeover,
+    UpkeepRequest,
     Write,
 )
 from rtd.engine.ledger import LOSS_PROPERTY
@@ -35,7 +34,7 @@ from rtd.format.alteration import altered
 from rtd.format.snapshot import DurableOffsets
 from rtd.lake.compaction import needs_lift
 from rtd.lake.damage import discarding
-from rtd.lake.version import TENURE_PROPERTY, Edit, overwriting
+from rtd.lake.version import NO_FILES, TENURE_PROPERTY, Edit, replacing
 from rtd.lake.version_set import StaleError, VersionSet
 
 log = logging.getLogger(__name__)
@@ -92,7 +91,7 @@ class Dispatcher:
                 await self._write(session)
             case Commit():
                 self._commit(command, session)
-            case Compact() | Scrub():
+            case UpkeepRequest():
                 stages = session.writable_stages()
                 self._mailbox.pop()
                 stages.upkeep.request(command)
@@ -114,7 +113,7 @@ class Dispatcher:
         if isinstance(command, Commit) and isinstance(session.ownership, Unowned) and session.writer:
             # An earlier owner may have stopped with rows that a damaged file kept from other engines.
             return session.committed > 0 and needs_lift(self._versions)
-        return isinstance(command, Write | Compact | Scrub | Repair | Replace)
+        return isinstance(command, Write | UpkeepRequest | Repair | Replace)
 
     async def _write(self, session: TableSession) -> None:
         """Hand the first write in the mailbox to the pipeline, together with those that directly follow it."""
@@ -161,7 +160,7 @@ class Dispatcher:
     async def _replace(self, command: Replace, session: TableSession) -> Restart:
         check_writable(self._versions)
         async with self._everything_committed(session):
-            edit = overwriting(self._versions.version)
+            edit = replacing(self._versions.version, dict.fromkeys(self._versions.version.buckets, NO_FILES))
             properties = session.ledger.properties(self._shared.runtime.steady_ms(), command.position)
             edit.properties = {**properties, LOSS_PROPERTY: None}
             await self._commit_at_an_offset(edit, session)

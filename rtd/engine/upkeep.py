@@ -13,7 +13,7 @@ from functools import partial
 
 import anyio
 
-from rtd.engine.commands import Compact, Scrub
+from rtd.engine.commands import Scrub, UpkeepRequest
 from rtd.engine.committer import Committer
 from rtd.engine.monitor import BRIEFLY_S, Component, Monitor
 from rtd.engine.pacer import PlaceInLine
@@ -73,7 +73,7 @@ class Upkeep:
         shared: Shared,
         monitor: Monitor,
     ) -> None:
-        self.requests: deque[Compact | Scrub] = deque()
+        self.requests: deque[UpkeepRequest] = deque()
         """The commands that are not answered yet. The first stays here while it is carried out."""
         self._versions = context.versions
         self._context = context
@@ -95,7 +95,7 @@ class Upkeep:
         """This lock keeps expiry and the sweep apart. Whoever needs the files lock too takes that one first."""
         self._wake = Signal()
 
-    def request(self, command: Compact | Scrub) -> None:
+    def request(self, command: UpkeepRequest) -> None:
         self.requests.append(command)
         self._wake.notify()
 
@@ -201,7 +201,7 @@ class Upkeep:
         log.warning("table %s: %s", self._versions.name, problem, exc_info=not isinstance(error, RtdError))
         self._monitor.report(chore, problem, for_s)
 
-    async def _answer(self, command: Compact | Scrub) -> None:
+    async def _answer(self, command: UpkeepRequest) -> None:
         if command.reply.is_given:
             return
         try:

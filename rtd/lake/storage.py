@@ -47,7 +47,7 @@ class Storage:
     """Any task on the event loop may call it, with paths that are relative to the folder.
 
     Each call notes itself in `_calls` while it is under way, and in `_faults` while it is being retried. The copies
-    that `retrying` makes share both records.
+    that `retrying` and `recording` make share both records.
     """
 
     def __init__(self, backend: Backend, folder: str = "", jitter: Callable[[], float] = random.random) -> None:
@@ -59,11 +59,18 @@ class Storage:
         self._faults: dict[object, str] = {}
         self._calls: dict[object, tuple[float, str, str]] = {}
         """When each call will be overdue, its verb and its path."""
+        self._written: set[str] | None = None
 
     def retrying(self, policy: RetryPolicy) -> Self:
         """The same folder, with another policy for faults."""
         other = copy(self)
         other.retry = policy
+        return other
+
+    def recording(self, written: set[str]) -> Self:
+        """The same folder, but each path is added to `written` before a write to it begins."""
+        other = copy(self)
+        other._written = written
         return other
 
     @property
@@ -105,6 +112,8 @@ class Storage:
         return await self.read_if_present(path) is not None
 
     async def write(self, path: str, data: bytes | memoryview) -> None:
+        if self._written is not None:
+            self._written.add(path)
         await self._retry("write", path, lambda at: self.backend.write(at, data), size=len(data))
 
     async def create(self, path: str, data: bytes) -> bool:

@@ -18,6 +18,8 @@ FLOOR_PROPERTY = "rtd.offset"
 TENURE_PROPERTY = "rtd.tenure"
 """This names the run of the daemon that owns the table."""
 OWNER_NAME_PROPERTY = "rtd.owner-name"
+SCHEMA_PROPERTY = "rtd.next-schema"
+"""The text of a schema that took effect with this snapshot. Its own file is written only afterwards."""
 
 Run = tuple[DataFile, ...]
 """Files whose key ranges do not overlap."""
@@ -85,6 +87,10 @@ class Edit:
     offsets: DurableOffsets | None = None
     properties: Mapping[str, str | None] = field(default_factory=dict)
     """Changes to the properties that rtd carries from snapshot to snapshot. `None` removes one."""
+    rewrites_manifests: bool = False
+    """Whether the earlier manifests are merged into one that names only live files."""
+    schema: TableSchema | None = None
+    """The next schema, if it must take effect together with these files."""
 
     @property
     def delta_rows(self) -> int:
@@ -170,12 +176,18 @@ class Version:
         return _Summary.of(self.buckets)
 
 
-def overwriting(base: Version) -> Edit:
-    """The edit that removes every file. Files that are staged to take their place are added to it."""
+def replacing(base: Version, buckets: Mapping[BucketId, Bucket]) -> Edit:
+    """The OVERWRITE that gives these buckets these files, and leaves all other buckets as they are."""
     edit = Edit("OVERWRITE")
-    for bucket, files in base.buckets.items():
-        edit.entries += [ManifestEntry(False, bucket, files.total_buckets or -1, file) for file in files.files]
-        edit.indexes[bucket] = ()
+    for bucket, new in buckets.items():
+        old = base.bucket(bucket)
+        # Deletes come first. Java's expiry would take an add and then a delete of one name for a dead file.
+        for adds, files, others in ((False, old, new), (True, new, old)):
+            shared = {(file.level, file.name) for file in others.files}
+            changed = [file for file in files.files if (file.level, file.name) not in shared]
+            edit.entries += [ManifestEntry(adds, bucket, files.total_buckets or -1, file) for file in changed]
+        if new.indexes != old.indexes:
+            edit.indexes[bucket] = new.indexes
     return edit
 
 

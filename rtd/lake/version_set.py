@@ -2,9 +2,9 @@
 
 import logging
 from collections import Counter
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import anyio
@@ -18,9 +18,9 @@ from rtd.format.support import read_obstacle, write_obstacle
 from rtd.lake.commit import write_metadata
 from rtd.lake.file_reader import DamagedFileError
 from rtd.lake.files import TableFiles
-from rtd.lake.metadata import DROP_MARKER, schema_path, snapshot_path
+from rtd.lake.metadata import DROP_MARKER, decode_schema, schema_path, snapshot_path
 from rtd.lake.storage import RETRY_BRIEFLY, MissingFileError
-from rtd.lake.version import OWNER_NAME_PROPERTY, TENURE_PROPERTY, Edit, Version
+from rtd.lake.version import OWNER_NAME_PROPERTY, SCHEMA_PROPERTY, TENURE_PROPERTY, Edit, Version
 from rtd.tasks import map_concurrently
 
 log = logging.getLogger(__name__)
@@ -61,8 +61,10 @@ class VersionSet:
         self.files = files
         self.name = files.name
         self._schema = files.schema
+        self._is_schema_unwritten = False
+        """Whether the schema came with the latest snapshot, and may have no file of its own yet."""
         self._version = Version()
-        self._commit_user = f"rtd-{files.runtime.uuid()}"
+        self.commit_user = f"rtd-{files.runtime.uuid()}"
         self._changing = anyio.Lock(fast_acquire=True)
         self._pins: Counter[int] = Counter()
         self.expired_below = 0
@@ -71,6 +73,8 @@ class VersionSet:
         """A commit that fails without raising this count has surely had no effect."""
         self.listing_fault: str | None = None
         """This says so if storage's last listing was out of date, which other engines may not cope with."""
+        self.stagings: set[object] = set()
+        """The stagings that may have files which no snapshot names. Each adds itself, and takes itself out again."""
         self.failed_lifts: dict[BucketId, DamagedFileError] = {}
         self.failed_compactions: dict[BucketId, DamagedFileError] = {}
 
@@ -104,7 +108,9 @@ class VersionSet:
                 raise self._expired(kept[-1])
             snapshot = await self._beyond_listing(snapshot)
             # Schemas are listed second, so that they include every one that the snapshot's files use.
-            await files.load_schemas(await files.storage.numbers("schema"))
+            listed = await files.storage.numbers("schema")
+            await files.load_schemas(listed)
+            is_unwritten = await self._load_next_schema(snapshot, listed)
             schema = files.schema
             with files.storage.naming(schema_path(schema.id)):  # The options are parsed at their first use.
                 obstacle = read_obstacle(schema)
@@ -114,6 +120,21 @@ class VersionSet:
                 async with self._unless_expired(snapshot.id if snapshot else 0):
                     self._version = await files.metadata.version(snapshot, self._version) if snapshot else Version()
             self._schema = schema
+            self._is_schema_unwritten = is_unwritten
+
+    async def _load_next_schema(self, snapshot: Snapshot | None, listed: Sequence[int]) -> bool:
+        """Take in a schema that came with this snapshot and has no file yet. Returns whether there is one."""
+        files = self.files
+        if self._is_schema_unwritten and self._schema.id in listed:
+            stored = await files.metadata.schema(self._schema.id)
+            if stored != self._schema:  # Another engine has altered the table, and has taken the number.
+                files.schemas[stored.id] = stored
+        if snapshot is None or SCHEMA_PROPERTY not in snapshot.properties or snapshot.schema_id + 1 in listed:
+            return False
+        with files.storage.naming(snapshot_path(snapshot.id)):
+            schema = decode_schema(snapshot.schema_id + 1, snapshot.properties[SCHEMA_PROPERTY].encode())
+        files.schemas.setdefault(schema.id, schema)
+        return True
 
     async def _beyond_listing(self, listed: Snapshot | None) -> Snapshot | None:
         """The latest snapshot. Going by a listing that lags behind would take the table back in time."""
@@ -152,6 +173,9 @@ class VersionSet:
         5. Install the new version, and write the hints by which other engines find it quickly.
 
         After any error the snapshot may exist, so nothing is deleted. Files that no snapshot names are orphans.
+
+        Paimon's schema file takes effect apart from any snapshot. So an edit's schema travels in the snapshot, where
+        rtd's readers find it, and gets its file straight afterwards. If that fails, the next commit writes the file.
         """
         files = self.files.retrying(policy.retry)
         async with self._changing:
@@ -159,26 +183,46 @@ class VersionSet:
                 raise StaleError(f"table {self.name} has changed since snapshot {base.id}")
             if TENURE_PROPERTY not in edit.properties:  # An edit that changes the owner passes the fence.
                 self._check_fence(policy)
+            await self._write_unwritten_schema(files)
+            next_schema = edit.schema.encode().decode() if edit.schema else None
+            edit = replace(edit, properties={**edit.properties, SCHEMA_PROPERTY: next_schema})
             async with self._unless_expired(base.id):
-                successor = await write_metadata(files, self._schema, base, edit, self._commit_user)
+                successor = await write_metadata(files, self._schema, base, edit, self.commit_user)
             if not await self.is_current(policy.retry):
                 raise self._changed_after(base)
             self.snapshots_sent += 1
             await self._create_snapshot(self.files.retrying(policy.final_retry or policy.retry), base, successor)
             self._version = successor
+            if edit.schema:
+                self._install(edit.schema)
+                self._is_schema_unwritten = True
+                await self._write_unwritten_schema(files)
             await _write_hints(files, successor.id)
             return successor
 
     async def commit_schema(self, schema: TableSchema, policy: CommitPolicy = DEFAULT_POLICY) -> None:
         """Publish the next schema. Raises `StaleError` if the table has moved on."""
-        storage = self.files.storage.retrying(policy.retry)
-        path = schema_path(schema.id)
+        files = self.files.retrying(policy.retry)
         async with self._changing:
             self._check_fence(policy)
-            if not await self.is_current(policy.retry) or not await storage.create(path, schema.encode()):
-                raise StaleError(f"table {self.name} was changed by someone else during the alter")
-            self.files.schemas[schema.id] = schema
-            self._schema = schema
+            if not await self.is_current(policy.retry):
+                raise self._changed_during_alter()
+            await self._write_unwritten_schema(files)
+            await self._create_schema(files, schema)
+            self._install(schema)
+
+    async def _write_unwritten_schema(self, files: TableFiles) -> None:
+        if self._is_schema_unwritten:
+            await self._create_schema(files, self._schema)
+            self._is_schema_unwritten = False
+
+    async def _create_schema(self, files: TableFiles, schema: TableSchema) -> None:
+        if not await files.storage.create(schema_path(schema.id), schema.encode()):
+            raise self._changed_during_alter()
+
+    def _install(self, schema: TableSchema) -> None:
+        self.files.schemas[schema.id] = schema
+        self._schema = schema
 
     def _check_fence(self, policy: CommitPolicy) -> None:
         properties = self._version.properties
@@ -277,6 +321,9 @@ class VersionSet:
 
     def _changed_after(self, base: Version) -> StaleError:
         return StaleError(f"table {self.name} was changed by someone else after snapshot {base.id}")
+
+    def _changed_during_alter(self) -> StaleError:
+        return StaleError(f"table {self.name} was changed by someone else during the alter")
 
     def _expired(self, snapshot_id: int) -> StaleError:
         return StaleError(f"snapshot {snapshot_id} of {self.name} was removed while it was being read")
