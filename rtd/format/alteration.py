@@ -1,37 +1,105 @@
-"""Making the next schema from an alter's changes. Columns keep their ids, so no stored row is touched."""
+"""Making the next schema from an alter's changes to columns and options.
+
+Columns keep their ids, so no stored row is touched. `stored_rules` says which options must keep their values.
+"""
 
 import itertools
 from dataclasses import replace
 
 from rtd.errors import InvalidInputError
-from rtd.format.definition import check_schema
+from rtd.format.definition import TableDefinition, check_schema, refuse_unknown_options
+from rtd.format.options import TableOptions
+from rtd.format.retention import RETENTION_OPTIONS, TIME_FIELD, check_retention
 from rtd.format.schema import TableSchema
+from rtd.format.stored_rules import check_stored_rules
+from rtd.format.tagging import TAGGING_OPTIONS, check_tagging
 from rtd.format.types import BINARIES, INTEGERS, TEXTS, TIMESTAMPS, DataType, Field, parse_field
 
 _INTEGER_DIGITS = dict(zip(INTEGERS, (3, 5, 10, 19), strict=True))
+_LEVELS = "num-levels"
 
 
 def altered(schema: TableSchema, changes: object, now_ms: int) -> TableSchema:
-    """The next schema, with all of the changes applied in order."""
+    """The next schema, with all of the changes applied in order.
+
+    Only the result is checked, because two options may be valid only together.
+    """
     if not isinstance(changes, list) or not changes:
         raise InvalidInputError('"changes" must be a list of at least one change')
+    result = schema
     for change in changes:
-        match change:
-            case {"add": dict() as column} if len(change) == 1:
-                schema = _add(schema, parse_field(column))
-            case {"rename": {"from": str() as old, "to": str() as new}} if len(change) == 1:
-                schema = _swap_column(schema, old, replace(_changeable(schema, old, "renamed"), name=new))
-            case {"drop": str() as name} if len(change) == 1:
-                schema = _swap_column(schema, _changeable(schema, name, "dropped").name)
-            case {"retype": dict() as column} if len(change) == 1:
-                schema = _retype(schema, parse_field(column))
-            case _:
-                raise InvalidInputError(
-                    f'{str(change)[:200]} is not one of {{"add": {{"name", "type"}}}}, {{"rename": {{"from", "to"}}}}, '
-                    '{"drop": name}, {"retype": {"name", "type"}}'
-                )
-        check_schema(schema)
-    return replace(schema, id=schema.id + 1, time_ms=now_ms)
+        result = _apply(result, change)
+    result = _with_defaults(schema, result)
+    check_stored_rules(schema, result)
+    check_schema(_without_inherited_faults(schema, result))
+    return replace(result, id=schema.id + 1, time_ms=now_ms)
+
+
+def _apply(schema: TableSchema, change: object) -> TableSchema:
+    match change:
+        case {"add": dict() as column, **rest} if not rest:
+            return _add(schema, parse_field(column))
+        case {"rename": {"from": str() as old, "to": str() as new}, **rest} if not rest:
+            return _swap_column(schema, old, replace(_changeable(schema, old, "renamed"), name=new))
+        case {"drop": str() as name, **rest} if not rest:
+            return _swap_column(schema, _changeable(schema, name, "dropped").name)
+        case {"retype": dict() as column, **rest} if not rest:
+            return _retype(schema, parse_field(column))
+        case {"set": {"option": str() as key, "value": str() | int() as value}, **rest} if not rest:
+            return _set(schema, key, value if isinstance(value, str) else str(value).lower())
+        case {"reset": str() as key, **rest} if not rest:
+            return _reset(schema, key)
+    raise InvalidInputError(
+        f'{str(change)[:200]} is not one of {{"add": {{"name", "type"}}}}, {{"rename": {{"from", "to"}}}}, '
+        '{"drop": name}, {"retype": {"name", "type"}}, {"set": {"option", "value"}}, {"reset": option}'
+    )
+
+
+def _set(schema: TableSchema, key: str, value: str) -> TableSchema:
+    if schema.raw_options.get(key) != value:
+        _refuse_unknown(schema, key, value)
+    return replace(schema, raw_options={**schema.raw_options, key: value})
+
+
+def _reset(schema: TableSchema, key: str) -> TableSchema:
+    # The options of single columns are not among the known ones until they are set.
+    if key not in schema.raw_options and key not in schema.options.known and not _names_column(schema, key):
+        _refuse_unknown(schema, key, "")
+    return replace(schema, raw_options={name: value for name, value in schema.raw_options.items() if name != key})
+
+
+def _names_column(schema: TableSchema, key: str) -> bool:
+    return key.startswith("fields.") and key.removeprefix("fields.").rpartition(".")[0] in schema.by_name
+
+
+def _refuse_unknown(schema: TableSchema, key: str, value: str) -> None:
+    """Raise if rtd does not honour this option. Those that another engine has put on the table are left aside."""
+    honoured = {name: text for name, text in schema.raw_options.items() if name not in schema.options.unread}
+    refuse_unknown_options(TableOptions({**honoured, key: value}))
+
+
+def _with_defaults(before: TableSchema, after: TableSchema) -> TableSchema:
+    """Give each option that was reset the value that it would have in a new table."""
+    definition = TableDefinition(after.fields, after.primary_keys, after.partition_keys, after.raw_options)
+    defaults = {key: value for key, value in definition._default_options().items() if key in before.raw_options}
+    options = {**after.raw_options, **{key: value for key, value in defaults.items() if key not in after.raw_options}}
+    # An unstated number of levels follows the trigger, and must not follow it down to below the stored files.
+    is_unstated = _LEVELS not in before.raw_options and _LEVELS not in options
+    if before.primary_keys and is_unstated and TableOptions(options).top_level < before.options.top_level:
+        options[_LEVELS] = str(before.options.top_level + 1)
+    return replace(after, raw_options=options)
+
+
+def _without_inherited_faults(before: TableSchema, after: TableSchema) -> TableSchema:
+    """Leave out the settings of another engine that rtd could not follow before either, so that they block nothing."""
+    options = dict(after.raw_options)
+    for keys, check in ((RETENTION_OPTIONS, check_retention), (TAGGING_OPTIONS, check_tagging)):
+        try:
+            check(before)
+        except InvalidInputError:
+            if all(options[key] == before.raw_options.get(key) for key in keys if key in options):
+                options = {key: value for key, value in options.items() if key not in keys}
+    return replace(after, raw_options=options)
 
 
 def _add(schema: TableSchema, column: Field) -> TableSchema:
@@ -73,7 +141,7 @@ def _changeable(schema: TableSchema, name: str, verb: str, keeps_options: bool =
 
 
 def _swap_column(schema: TableSchema, name: str, new: Field | None = None) -> TableSchema:
-    """Put another column, or none, in the place of one. Its `fields.<name>.*` options follow."""
+    """Put another column, or none, in the place of one. The options that name it follow."""
     if new and new.name != name and new.name in schema.by_name:
         raise InvalidInputError(f"there is a column {new.name!r} already")
     fields = (new if column.name == name else column for column in schema.fields)
@@ -84,6 +152,10 @@ def _swap_column(schema: TableSchema, name: str, new: Field | None = None) -> Ta
             options[key] = value
         elif new:
             options[f"fields.{new.name}.{suffix}"] = value
+    if options.get(TIME_FIELD) == name:
+        if not new:
+            raise InvalidInputError(f"column {name!r} is named by {TIME_FIELD}, so it cannot be dropped")
+        options[TIME_FIELD] = new.name
     return replace(schema, fields=tuple(column for column in fields if column), raw_options=options)
 
 

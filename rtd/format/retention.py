@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from rtd.format.schema import TableSchema
 
+TIME_FIELD = "record-level.time-field"
 RETENTION_OPTIONS: tuple[str, ...] = ()
 
 
