@@ -120,10 +120,12 @@ class TableSession:
         assert self.stages
         return self.stages
 
-    def pin(self, snapshot: int | None = None, committed: bool = False) -> Awaitable[TableView]:
-        """A view of every acknowledged row. It takes no I/O, unless it is of a given snapshot."""
+    def pin(
+        self, snapshot: int | None = None, committed: bool = False, as_of: int | str | None = None
+    ) -> Awaitable[TableView]:
+        """A view of every acknowledged row. It takes no I/O, unless it is of a given snapshot, tag or time."""
         return TableView.pin(
-            self.context, snapshot_id=snapshot, up_to=self.watermark, committed=committed, refresh=False
+            self.context, snapshot_id=snapshot, up_to=self.watermark, committed=committed, as_of=as_of, refresh=False
         )
 
     async def recover(self, make_room: Callable[[], None], *, abandons_damaged_log: bool) -> str | None:

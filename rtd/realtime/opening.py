@@ -19,6 +19,7 @@ from rtd.lake.bucket_reader import SourceReport
 from rtd.lake.catalog import Catalog
 from rtd.lake.files import TableFiles
 from rtd.lake.storage import Storage
+from rtd.lake.time_travel import version_as_of
 from rtd.lake.version import Version
 from rtd.lake.version_set import VersionSet
 from rtd.realtime.layout import RealtimeSchemaLayout
@@ -77,9 +78,10 @@ async def open_view(
         schema = files.schemas[exported["schema_id"]]
         version = Version()
         if exported["snapshot_id"]:
-            version = await VersionSet(files).version_at(exported["snapshot_id"])
-            if await files.is_gone():  # A new table of the same name has the same snapshot numbers.
-                raise gone
+            # This also finds a snapshot that only a tag has kept. It is the exporter's pin that keeps the files.
+            async with version_as_of(VersionSet(files), exported["snapshot_id"]) as version:
+                if await files.is_gone():  # A new table of the same name has the same snapshot numbers.
+                    raise gone
         splits = {BucketId(bytes.fromhex(split["partition"]), split["bucket"]): split for split in exported["splits"]}
         version = replace(version, buckets={bucket: version.bucket(bucket) for bucket in splits})
         memory = _RemoteMemory({bucket for bucket, split in splits.items() if split["has_memory"]}, read_memory)

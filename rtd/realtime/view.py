@@ -8,15 +8,17 @@ from typing import Any, Self
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rtd.errors import ConflictError
+from rtd.errors import ConflictError, InvalidInputError, UnsupportedError
 from rtd.filters import Predicate
 from rtd.format.buckets import BucketId
 from rtd.format.kinds import SEQUENCE_NUMBER
 from rtd.format.schema import TableSchema
+from rtd.format.support import read_obstacle
 from rtd.format.types import Field
 from rtd.lake.bucket_reader import BucketReader, ScanReport, SourceReport, sides
 from rtd.lake.dead_rows import DeadRows
 from rtd.lake.files import TableFiles
+from rtd.lake.time_travel import others_skip_level_0, schema_at, version_as_of
 from rtd.lake.version import Bucket, Version
 from rtd.lake.version_set import VersionSet
 from rtd.realtime.context import OFFSET_MAX, RealtimeContext
@@ -37,13 +39,17 @@ async def plan_scan(
     snapshot_id: int | None = None,
     up_to: int | None = None,
     committed: bool = False,
+    as_of: int | str | None = None,
 ) -> ScanPlan:
     """Pin one moment of a table, with a context's memory on top if one is given. Close the plan when done.
 
     `snapshot_id` is Paimon's `scan.snapshot-id`. `up_to` hides rows in memory from that offset on. `committed` reads
-    what other engines see: no memory, and no level 0 where they skip it.
+    what other engines see: no memory, and no level 0 where they skip it. `as_of` reads a snapshot id, a tag or a time
+    from files alone, with level 0 and the columns of that time.
     """
-    with await TableView.pin(source, snapshot_id=snapshot_id, up_to=up_to, committed=committed) as view:
+    if as_of is not None and up_to is not None:
+        raise InvalidInputError("give as_of or up_to, but not both: as_of reads no rows from memory")
+    with await TableView.pin(source, snapshot_id=snapshot_id, up_to=up_to, committed=committed, as_of=as_of) as view:
         return await ScanPlan.of(view, where, columns, limit)
 
 
@@ -74,9 +80,10 @@ class TableView:
         snapshot_id: int | None = None,
         up_to: int | None = None,
         committed: bool = False,
+        as_of: int | str | None = None,
         refresh: bool = True,
     ) -> Self:
-        """Pin a moment, with the arguments of `plan_scan`. Without `refresh` or `snapshot_id`, this does no I/O."""
+        """Pin a moment, with the arguments of `plan_scan`. Only `refresh`, `snapshot_id` and `as_of` take I/O."""
         if isinstance(source, RealtimeContext):
             source.check()
             versions = source.versions
@@ -86,6 +93,13 @@ class TableView:
             versions = source
             tickets = Tickets(source.files.runtime, source.schema.options.view_ttl_s)
             context = None
+        if as_of is not None:
+            if snapshot_id is not None or committed:
+                other = "committed" if committed else "snapshot"
+                raise InvalidInputError(f"give as_of or {other}, but not both: each chooses the rows to be read")
+            if refresh:
+                await versions.refresh()
+            return await cls._pin_as_of(versions, tickets, as_of)
         if up_to is None or context is None:
             up_to = OFFSET_MAX
         # Memory comes first and the snapshot second. A commit in between then covers rows that memory still holds.
@@ -119,10 +133,21 @@ class TableView:
             schema = versions.files.schemas[version.snapshot.schema_id]
         engine = context.engine if context and context.schema is schema else merge_engine(schema)
         offset = max(version.offsets.end, up_to if up_to < OFFSET_MAX else 0)
-        hides_level_0 = committed and _others_skip_level_0(schema)
+        hides_level_0 = committed and others_skip_level_0(schema)
         layout = context.layout if context else None
         ticket = Ticket(tickets, release)
         return cls(versions.files, engine, version, ticket, offset, hides_level_0, memory, layout)
+
+    @classmethod
+    async def _pin_as_of(cls, versions: VersionSet, tickets: Tickets, as_of: int | str) -> Self:
+        async with version_as_of(versions, as_of) as version:
+            schema = schema_at(versions, version)
+            if obstacle := read_obstacle(schema):
+                raise UnsupportedError(f"rtd cannot read table {versions.name} at snapshot {version.id}: {obstacle}")
+            engine = merge_engine(schema)
+            versions.pin(version.id)  # The ticket's own pin outlasts this block.
+            ticket = Ticket(tickets, lambda: versions.unpin(version.id))
+            return cls(versions.files, engine, version, ticket, version.offsets.end)
 
     def __enter__(self) -> Self:
         self.ticket.__enter__()
@@ -226,8 +251,3 @@ class TableView:
         if behind > 0:
             rows = rows.set_column(0, rows.schema.field(0), pc.add(rows.column(SEQUENCE_NUMBER), behind))
         return await reader.runs_of(rows)
-
-
-def _others_skip_level_0(schema: TableSchema) -> bool:
-    options = schema.options
-    return bool(schema.key_names) and options.hides_level_0 and not (options.deletion_vectors and options.merge_on_read)
