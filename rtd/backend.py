@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from importlib.metadata import entry_points
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 __all__ = ["Backend", "BackendOpener", "Entry", "open_backend"]
 
@@ -57,6 +57,17 @@ class Backend(Protocol):
 
     async def delete(self, path: str) -> None:
         """Remove a file. A missing file is no error."""
+
+
+@runtime_checkable
+class TidyingBackend(Protocol):
+    """What a backend may offer besides, if its deletes can leave something behind. A purge ends by calling it."""
+
+    async def tidy(self, folder: str) -> Sequence[str]:
+        """Make the deletes below a folder durable, and remove the folders there that have no file at any depth.
+
+        Writes go on meanwhile. It returns the empty folders that it cannot remove safely, relative to `folder`.
+        """
 
 
 BackendOpener = Callable[[str, Mapping[str, Any]], AbstractAsyncContextManager[Backend]]

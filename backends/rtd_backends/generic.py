@@ -78,6 +78,10 @@ class GenericBackend:
     async def delete(self, path: str) -> None:
         await self._run(self._delete, check_path(path))
 
+    async def tidy(self, folder: str) -> Sequence[str]:
+        """This only names the emptied folders, since a recursive `rmdir` could take a new file with it."""
+        return await self._run(self._emptied, folder_prefix(folder)) if self._keeps_empty_folders else []
+
     async def _run(self, work: Callable[..., T], path: str, *arguments: object) -> T:
         try:
             return await anyio.to_thread.run_sync(work, f"{self._root}/{path}", *arguments)
@@ -125,6 +129,15 @@ class GenericBackend:
             return children
         # Emptied folders are hidden and not removed, since `rmdir` is recursive on some file systems.
         return [entry for entry in children if self._has_files(prefix, entry)]
+
+    def _emptied(self, prefix: str) -> Sequence[str]:
+        emptied = []
+        for entry in self._children(prefix):
+            if not self._has_files(prefix, entry):
+                emptied.append(entry.name)
+            elif entry.is_folder:
+                emptied += [f"{entry.name}/{inner}" for inner in self._emptied(f"{prefix}{entry.name}/")]
+        return emptied
 
     def _has_files(self, prefix: str, entry: Entry) -> bool:
         inner = f"{prefix}{entry.name}/"

@@ -108,6 +108,10 @@ class LocalBackend:
     async def delete(self, path: str) -> None:
         await self._run(_delete, self._locate(path), self.url)
 
+    async def tidy(self, folder: str) -> Sequence[str]:
+        top = self._locate(folder)
+        return [path.removeprefix(f"{top}/") for path in await self._run(_tidy, top)]
+
     def _locate(self, path: str) -> str:
         return os.path.join(self.url, check_path(path))
 
@@ -269,6 +273,23 @@ def _list(folder: str) -> list[Entry]:
                 is_folder = stat.S_ISDIR(status.st_mode)
                 entries.append(Entry(child.name, is_folder, status.st_size, status.st_mtime_ns // 1_000_000))
     return entries
+
+
+def _tidy(folder: str) -> list[str]:
+    """Remove the empty folders below this one, sync the rest, and return the empty ones that had to stay."""
+    stuck = []
+    for path in (os.path.join(folder, entry.name) for entry in _list(folder) if entry.is_folder):
+        stuck += _tidy(path)
+        with _lock_of(path):
+            try:
+                os.rmdir(path)
+            except OSError as error:
+                # A link, a mount point or a lack of rights is in the way, unless the folder is in use or gone.
+                if error.errno not in (errno.ENOTEMPTY, errno.EEXIST, errno.ENOENT) and not _list(path):
+                    stuck.append(path)
+    with suppress(FileNotFoundError):
+        _sync_folder(folder)
+    return stuck
 
 
 def _delete(path: str, root: str) -> None:

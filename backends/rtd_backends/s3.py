@@ -127,22 +127,41 @@ class S3Backend:
     async def list(self, folder: str) -> Sequence[Entry]:
         prefix = self._prefix + folder_prefix(folder)
         entries = []
-        resume: dict[str, str] = {}
         with self._faults("list", prefix):
-            while True:
-                page = await self._send("list_objects_v2", Prefix=prefix, Delimiter="/", **resume)
+            async for page in self._pages(Prefix=prefix, Delimiter="/"):
                 entries += [Entry(child["Prefix"][len(prefix) : -1], True) for child in page.get("CommonPrefixes", ())]
                 entries += [
                     Entry(file["Key"][len(prefix) :], False, file["Size"], int(file["LastModified"].timestamp() * 1000))
                     for file in page.get("Contents", ())
                 ]
-                if not page["IsTruncated"]:
-                    # Other tools mark a folder with an object of the folder's own name.
-                    return [entry for entry in entries if entry.name]
-                resume = {"ContinuationToken": page["NextContinuationToken"]}
+        # Other tools mark a folder with an object of the folder's own name.
+        return [entry for entry in entries if entry.name]
 
     async def delete(self, path: str) -> None:
-        key = self._key(path)
+        await self._delete(self._key(path))
+
+    async def tidy(self, folder: str) -> Sequence[str]:
+        """Remove the objects by which other tools have marked folders that are now empty."""
+        prefix = self._prefix + folder_prefix(folder)
+        with self._faults("list", prefix):
+            keys = [file["Key"] async for page in self._pages(Prefix=prefix) for file in page.get("Contents", ())]
+        # In this order, the files of a marked folder come before its marker, with nothing from outside in between.
+        last_file = ""
+        for key in sorted(keys, reverse=True):
+            if not key.endswith("/"):
+                last_file = key
+            elif not last_file.startswith(key):
+                await self._delete(key)
+        return []
+
+    async def _pages(self, **arguments: str) -> AsyncIterator[Any]:
+        page = await self._send("list_objects_v2", **arguments)
+        yield page
+        while page["IsTruncated"]:
+            page = await self._send("list_objects_v2", **arguments, ContinuationToken=page["NextContinuationToken"])
+            yield page
+
+    async def _delete(self, key: str) -> None:
         with self._faults("delete", key):
             try:
                 await self._send("delete_object", Key=key)

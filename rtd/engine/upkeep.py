@@ -6,9 +6,9 @@ These are its three *chores*. One that fails is reported and tried again later, 
 import logging
 import math
 from collections import deque
-from collections.abc import Awaitable, Callable
-from contextlib import AsyncExitStack
-from dataclasses import replace
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass, replace
 from functools import partial
 
 import anyio
@@ -24,6 +24,7 @@ from rtd.format.buckets import BucketId
 from rtd.lake import compaction, damage, expiry
 from rtd.lake.compaction import Compaction, Outcome
 from rtd.lake.storage import RETRY_FOREVER
+from rtd.lake.version import Edit, Version
 from rtd.lake.version_set import CommitPolicy, StaleError
 from rtd.realtime import RealtimeContext
 from rtd.tasks import Signal, task_group
@@ -36,6 +37,13 @@ _FIRST_SWEEP_S = 780.0  # Soon, so that neither restarts nor the closing of an u
 _SWEEP_INTERVAL_S = 86400.0
 _RETRY_S = 30.0
 _RUNS_BEYOND_TRIGGER_MAX = 8
+
+
+@dataclass(eq=False)
+class Errand(UpkeepRequest):
+    """Another task's work, which must not overlap a compaction. After a restart it is done again from its start."""
+
+    work: Callable[["Upkeep"], Awaitable[None]]
 
 
 class Schedule:
@@ -60,7 +68,8 @@ class Upkeep:
     """Runs the chores of one session, in two tasks. One compacts and sweeps, and the other expires snapshots.
 
     Expiry has a task of its own and does not take the files lock, so that it can free space while a commit is stuck on
-    a full disk. Other tasks only add requests, cancel a blocking compaction, and read.
+    a full disk. Other tasks only add requests, cancel a blocking compaction, and read. An `Errand` runs in the first
+    task, and may also call `compact`, `commit` and `deleting`.
     """
 
     def __init__(
@@ -79,7 +88,7 @@ class Upkeep:
         self._context = context
         self._committer = committer
         # A snapshot of ours that landed unknown to us would restart the table, perhaps in the midst of an outage.
-        self._policy = replace(policy, final_retry=RETRY_FOREVER)
+        self.policy = replace(policy, final_retry=RETRY_FOREVER)
         self._schedule = schedule
         self._shared = shared
         self._monitor = monitor
@@ -205,9 +214,11 @@ class Upkeep:
         if command.reply.is_given:
             return
         try:
-            if isinstance(command, Scrub):
+            if isinstance(command, Errand):
+                await command.work(self)
+            elif isinstance(command, Scrub):
                 await self._scrub(command)
-            elif outcome := await self._compact(partial(compaction.everything, self._versions, self._policy)):
+            elif outcome := await self.compact(partial(compaction.everything, self._versions, self.policy)):
                 outcome.raise_damage()
             else:
                 command.fail(
@@ -216,7 +227,8 @@ class Upkeep:
         except (StaleError, NotFoundError):
             raise
         except Exception as error:
-            self._report(Component.COMPACTION, error, BRIEFLY_S)
+            if not isinstance(command, Errand):  # Its owner knows what the error means, and reports it.
+                self._report(Component.COMPACTION, error, BRIEFLY_S)
             command.fail(error)
         command.reply.succeed(self._versions.version.id or None)
         self._wake.notify()
@@ -232,7 +244,7 @@ class Upkeep:
             self._monitor.clear(Component.READ)
 
     async def _compact_a_step(self) -> float:
-        outcome = await self._compact(self._next_step)
+        outcome = await self.compact(self._next_step)
         self._wake.notify()
         # The command that cancelled it is about to restart the table. The delay matters only if that command fails.
         return 0 if outcome else _RETRY_S
@@ -244,9 +256,9 @@ class Upkeep:
             self._awaiting_calm.clear()
         else:
             self._awaiting_calm |= self._candidates
-        return compaction.next_step(self._versions, self._candidates, self._policy, is_calm=is_calm)
+        return compaction.next_step(self._versions, self._candidates, self.policy, is_calm=is_calm)
 
-    async def _compact(self, choose: Callable[[], Compaction]) -> Outcome | None:
+    async def compact(self, choose: Callable[[], Compaction]) -> Outcome | None:
         """Choose a compaction, write its files and publish them. Returns `None` if it was cancelled for a commit.
 
         Choosing and publishing take the files lock. In between, most compactions leave it to commits, and then catch
@@ -280,11 +292,23 @@ class Upkeep:
         self._candidates -= work.buckets - outcome.changed
         return outcome
 
+    async def commit(self, make_edit: Callable[[Version], Edit]) -> int:
+        """Wait for the commit of rows that is under way, commit an edit, and return its snapshot's id."""
+        async with self._committer.files_lock:
+            base = self._versions.version
+            return (await self._versions.commit(base, make_edit(base), self.policy)).id
+
+    @asynccontextmanager
+    async def deleting(self) -> AsyncIterator[None]:
+        """In the block, expiry and the sweep delete nothing."""
+        await self._watcher.wait_for_recent_poll()
+        async with self._deleting:
+            yield
+
     async def _expire(self) -> float:
         """Expire old snapshots, and return the seconds until more may be old enough."""
         versions = self._versions
-        await self._watcher.wait_for_recent_poll()
-        async with self._deleting:
+        async with self.deleting():
             latest = versions.version.snapshot
             began_ms = self._shared.runtime.steady_ms()
             self._context.drop_lapsed_views()
@@ -303,9 +327,14 @@ class Upkeep:
         return max(left_s + 1, _EXPIRY_INTERVAL_S) if left_s > 0 else math.inf
 
     async def _remove_orphans(self) -> float:
+        """Sweep, unless a job has staged files. No snapshot names those yet, however old they have grown."""
+        if self._versions.stagings:
+            return _FIRST_SWEEP_S
         suspects = await expiry.old_files(self._versions.files)  # Listing a large table takes long, and needs no lock.
         if suspects:
             await self._watcher.wait_for_recent_poll()
             async with self._committer.files_lock, self._deleting:
+                if self._versions.stagings:
+                    return _FIRST_SWEEP_S
                 await expiry.remove_orphans(self._versions, suspects)
         return _SWEEP_INTERVAL_S

@@ -32,10 +32,12 @@ async def write_metadata(table: TableFiles, schema: TableSchema, base: Version, 
     buckets = await table.runtime.compute(applying, _ENTRY_BYTES // 8 * len(edit.entries), bulk=True)
 
     new = _NewFiles(table, schema)
-    kept = await new.merged_manifests(base.manifests)
+    kept = await (new.live_manifests(base) if edit.rewrites_manifests else new.merged_manifests(base.manifests))
     delta = await new.manifests(edit.entries)
     changelog = await new.manifests(edit.changelog)
     properties = new.properties(base, edit)
+    # Another engine's statistics may quote rows that are gone, as the old manifests do.
+    keeps_statistics = previous and previous.schema_id == schema.id and not edit.rewrites_manifests
     snapshot = Snapshot(
         id=base.id + 1,
         schema_id=schema.id,
@@ -51,7 +53,7 @@ async def write_metadata(table: TableFiles, schema: TableSchema, base: Version, 
         total_rows=base.rows + edit.delta_rows,
         delta_rows=edit.delta_rows,
         watermark=previous.watermark if previous else None,
-        statistics=previous.statistics if previous and previous.schema_id == schema.id else None,
+        statistics=previous.statistics if previous and keeps_statistics else None,
         properties={key: text for key, text in properties.items() if key != CLIENTS_PROPERTY},
     )
     await map_concurrently(lambda path: table.storage.write(path, new.contents[path]), new.contents)
@@ -107,6 +109,19 @@ class _NewFiles:
             start -= 1
         entries = cancel_out(await self._table.metadata.entries(manifests[start:]))
         return [*manifests[:start], *await self.manifests(entries)]
+
+    async def live_manifests(self, version: Version) -> Sequence[Manifest]:
+        """A manifest that adds the version's files, and says nothing of any file that has been deleted."""
+
+        def entries() -> list[ManifestEntry]:
+            return [
+                ManifestEntry(True, bucket, files.total_buckets or -1, file)
+                for bucket, files in version.buckets.items()
+                for file in files.files
+            ]
+
+        size = _ENTRY_BYTES // 8 * sum(manifest.added for manifest in version.manifests)
+        return await self.manifests(await self._table.runtime.compute(entries, size, bulk=True))
 
     def manifest_list(self, manifests: Sequence[Manifest]) -> str:
         return self._add("manifest-list", encode_manifest_list(manifests))

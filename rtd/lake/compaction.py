@@ -17,6 +17,7 @@ import numpy as np
 
 from rtd.format.buckets import BucketId
 from rtd.format.manifests import DataFile, ManifestEntry
+from rtd.format.schema import TableSchema
 from rtd.lake.bucket_reader import BucketReader, live
 from rtd.lake.damage import read_through
 from rtd.lake.file_reader import DamagedFileError, FileReader, LostFileError
@@ -202,6 +203,16 @@ def everything(versions: VersionSet, policy: CommitPolicy = DEFAULT_POLICY) -> C
     return Compaction(versions, {bucket: picks(files) for bucket, files in versions.version.buckets.items()}, policy)
 
 
+def has_dropped_columns(table: TableFiles, file: DataFile) -> bool:
+    """Whether the file holds a column, or a member of a nested row, that the table has since lost."""
+    return file.schema_id != table.schema.id and not _field_ids(table.schema_of(file)) <= _field_ids(table.schema)
+
+
+def _field_ids(schema: TableSchema) -> set[int]:
+    rows = (kind for field in schema.fields for kind in field.type.walk() if kind.root == "ROW")
+    return {field.id for field in schema.fields} | {member.id for kind in rows for member in kind.children}
+
+
 class BucketCompaction:
     """One bucket's part of a `Compaction`, which makes its calls one at a time. It writes files, and publishes none.
 
@@ -329,7 +340,9 @@ class BucketCompaction:
         if file.file.retractions != 0 and pick.drops_tombstones:
             return False
         # A file never moves down: its old identity, once deleted, could not be added again on the way back up.
-        if file.level > pick.level or (pick.purges and self._reader.dead.count(file.name)):
+        if file.level > pick.level:
+            return False
+        if pick.purges and (self._reader.dead.count(file.name) or has_dropped_columns(self._table, file.file)):
             return False
         return self._reader.engine.newest_wins or not _overlapping(file, above)
 

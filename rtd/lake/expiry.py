@@ -6,7 +6,7 @@ needs. Both stop, before deleting anything, at a file that they cannot read and 
 
 import json
 import logging
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
 from functools import partial
 
 import msgspec
@@ -62,22 +62,35 @@ async def expire(versions: VersionSet) -> int:
     doomed -= await _named_by(table, survivor) | await _tagged(table)
     doomed.discard(await _offsets_in_use_from(versions, survivor) or "")
 
-    # Snapshots go first, so that none ever names a missing file. A crash after that leaves only orphans.
-    hint = partial(table.storage.write, "snapshot/EARLIEST", str(survivor.id).encode())
+    await remove_snapshots(table, [snapshot.id for snapshot in expired], survivor.id, doomed)
+    return len(expired)
+
+
+async def remove_snapshots(
+    table: TableFiles, numbers: Iterable[int], survivor: int, doomed: Collection[str] = ()
+) -> None:
+    """Remove snapshots in rising order, and then the files that only they named. `survivor` is the first that stays.
+
+    Snapshots go first, so that none ever names a missing file. A crash after that leaves only orphans.
+    """
+    hint = partial(table.storage.write, "snapshot/EARLIEST", str(survivor).encode())
     is_full = False
     try:
         await hint()
     except StorageFullError:  # Readers do without the hint until the deletes have made room for it.
         is_full = True
         await table.storage.delete("snapshot/EARLIEST")
-    for snapshot in expired:
-        await table.storage.delete(snapshot_path(snapshot.id))
-    await map_concurrently(table.storage.delete, sorted(doomed))
-    for path in doomed:
-        table.metadata.forget(path.removeprefix("manifest/"))
+    for number in numbers:
+        await table.storage.delete(snapshot_path(number))
+    await _remove(table, doomed)
     if is_full:
         await hint()
-    return len(expired)
+
+
+async def _remove(table: TableFiles, paths: Collection[str]) -> None:
+    await map_concurrently(table.storage.delete, sorted(paths))
+    for path in paths:
+        table.metadata.forget(path.removeprefix("manifest/"))
 
 
 async def _offsets_in_use_from(versions: VersionSet, first: Snapshot) -> str | None:
@@ -117,7 +130,7 @@ async def _expirable(versions: VersionSet, kept: range) -> list[Snapshot]:
     limit = latest - options.snapshots_min + 1
     if limit <= kept.start:
         return []
-    limit = min([limit, await _last_of_ours(versions, limit), *await _consumer_positions(table)])
+    limit = min([limit, await _last_of_ours(versions, limit), *(await consumer_positions(table)).values()])
     snapshots: list[Snapshot] = []
     misdated: list[Snapshot] = []
     for number in range(kept.start, limit + 1):
@@ -143,11 +156,12 @@ async def _last_of_ours(versions: VersionSet, default: int) -> int:
     return snapshot.id if snapshot else default
 
 
-async def _consumer_positions(table: TableFiles) -> list[int]:
+async def consumer_positions(table: TableFiles) -> dict[str, int]:
+    """The next snapshot of each consumer but ours, by the path of its file."""
     decode = partial(decode_json, shape=_Consumer, what="a consumer file")
     paths = [path for path in await _files(table, "consumer") if path != CONSUMER_PATH]
     consumers = await map_concurrently(lambda path: table.metadata.read(path, decode), paths)
-    return [consumer.next_snapshot for consumer in consumers]
+    return {path: consumer.next_snapshot for path, consumer in zip(paths, consumers, strict=True)}
 
 
 async def _files(table: TableFiles, folder: str) -> list[str]:
@@ -211,7 +225,7 @@ async def old_files(table: TableFiles) -> set[str]:
 
 
 async def remove_orphans(versions: VersionSet, suspects: Iterable[str]) -> int:
-    """Remove those of the `old_files` that nothing names: failed commits and compactions leave them behind."""
+    """Remove the suspects that nothing names. None of them may belong to work that is still to be committed."""
     table = versions.files
     orphans = set(suspects)
     kept = await versions.kept_snapshots()
@@ -230,7 +244,7 @@ async def remove_orphans(versions: VersionSet, suspects: Iterable[str]) -> int:
     if orphans:
         orphans -= await _tagged(table)
     orphans.discard(offsets_path(versions.version.properties) or "")
-    await map_concurrently(table.storage.delete, sorted(orphans))
+    await _remove(table, orphans)
     if orphans:
         log.info("removed %d orphan files of %s", len(orphans), table.name)
     return len(orphans)

@@ -14,7 +14,7 @@ from rtd.format.options import TableOptions
 from rtd.lake.version import Bucket, Run
 
 _DEAD_ROWS_MIN = 512  # Fewer take less room than the files of the snapshot that would remove them.
-# A scan decodes dead rows too, and a purge rewrites the live ones. These are the shares at which it is worth that.
+# A scan decodes dead rows too, and removing them rewrites the live ones. At these shares it is worth that.
 _WORN_SHARE = 1 / 2
 _WORN_SHARE_WHEN_CALM = 1 / 5
 
@@ -26,7 +26,7 @@ class Pick(NamedTuple):
     level: int
     drops_tombstones: bool = False
     purges: bool = False
-    """Whether a file is worth rewriting for its dead rows alone."""
+    """Whether a file is worth rewriting for its dead rows or its dropped columns alone."""
     only_moves: bool = False
 
 
@@ -66,7 +66,7 @@ def pick_universal(
 ) -> Pick | None:
     """Paimon's universal compaction. Where level 0 is hidden, it also keeps a level free for the next lift.
 
-    With `early`, a bucket that is nearly due counts as due. If writes are few, `is_calm` purges dead rows sooner.
+    With `early`, a bucket that is nearly due counts as due. If writes are few, `is_calm` removes dead rows sooner.
     """
     dead_rows = sum(bucket.dead_rows.values()) if options.hides_level_0 else 0
     worn_share = _WORN_SHARE_WHEN_CALM if is_calm else _WORN_SHARE

@@ -29,6 +29,7 @@ logger = logging.getLogger(__name__)
 
 _VERSION = 1
 _DROPPING = "dropping"
+_SPILL = "sql-spill"
 
 
 @asynccontextmanager
@@ -142,6 +143,35 @@ class Logs:
         """
         return self._set_aside_counts[table]
 
+    async def abandoned(self, table: str, current: LogName | None) -> list[str]:
+        """Where the table has logs besides its current one. Nothing trims these, so only an operator removes them."""
+        state = self._state
+
+        def find() -> list[str]:
+            folders = [folder for aside in (True, False) for _, folder in state.logs(table, aside=aside)]
+            others = [folder for folder in folders if current is None or folder != self._folder(current)]
+            return [str(folder) for folder in others if segment_paths(state.disk, folder)]
+
+        with _using(state.root):
+            return await self._runtime.block(find)
+
+    async def reaches_below(self, name: LogName, offset: int) -> bool:
+        """Whether a segment that begins below the offset has yet to be trimmed from this log."""
+        with _using(self._state.root):
+            paths = await self._runtime.block(partial(segment_paths, self._state.disk, self._folder(name)))
+        return any(int(path.stem) < offset for path in paths)
+
+    async def history(self, table: str) -> "History":
+        """All that is kept for followers at this moment, also of earlier tables of this name."""
+        with _using(self._state.root):
+            return History(table, await self._runtime.block(partial(self._state.history, table)))
+
+    async def erase(self, history: "History") -> None:
+        """Delete this history, durably. A follower that has yet to read it is told that its changes are not kept."""
+        self.space.discard(history.paths)
+        with _using(self._state.root):
+            await self._runtime.block(partial(self._state.erase, history))
+
     async def note_drop(self, table: str) -> None:
         """Leave an empty log until `finish_drop`, so that a start opens the table and finishes an interrupted drop."""
         with _using(self._state.root):
@@ -160,6 +190,14 @@ class Logs:
 
     def _folder(self, name: LogName) -> Path:
         return self._state.folder(name.table, name.identity) / name.tenure
+
+
+@dataclass(frozen=True)
+class History:
+    """The committed segments that a table had at one moment. Only `Logs` looks inside."""
+
+    table: str
+    paths: frozenset[Path]
 
 
 @dataclass(frozen=True)
@@ -205,7 +243,11 @@ class _StateDirectory:
             locked.callback(self.disk.lock(self.root / "lock"))
         except BlockingIOError:
             raise ConflictError(f"the state directory {self.root} is in use by another rtd") from None
-        return _identify(self.disk, self.root, new_id)
+        state_id = _identify(self.disk, self.root, new_id)
+        if self.disk.is_folder(self.root / _SPILL):  # A crash leaves rows there, which no purge would know of.
+            self.disk.remove(self.root / _SPILL)
+            self.disk.sync_folder(self.root)
+        return state_id
 
     def folder(self, table: str, identity: str = "", *, aside: bool = False) -> Path:
         return self.root.joinpath("set-aside" if aside else "tables", *table.split("."), identity)
@@ -222,6 +264,20 @@ class _StateDirectory:
             for identity in names(self.folder(name, aside=aside)):
                 parent = self.folder(name, identity, aside=aside)
                 yield from ((name, parent / tenure) for tenure in names(parent) if tenure != HISTORY)
+
+    def history(self, table: str) -> frozenset[Path]:
+        return frozenset(folder / name for folder in self._histories(table) for name in self.disk.names(folder))
+
+    def erase(self, history: History) -> None:
+        for path in sorted(history.paths):
+            self.disk.remove(path)
+        # Pruning does not sync, so a loss of power could also bring back segments that are not listed here.
+        for folder in self._histories(history.table):
+            self.disk.sync_folder(folder)
+
+    def _histories(self, table: str) -> list[Path]:
+        folders = (self.folder(table, identity) / HISTORY for identity in self.disk.names(self.folder(table)))
+        return [folder for folder in folders if self.disk.is_folder(folder)]
 
     def note_drop(self, table: str) -> None:
         try:

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections import defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -111,6 +111,13 @@ class LogSpace:
         """Stop counting the history below this folder, which the caller is about to remove."""
         for folder in [folder for folder in self.history if folder.is_relative_to(parent)]:
             self._history_bytes -= sum(segment.size for segment in self.history.pop(folder))
+
+    def discard(self, paths: Collection[Path]) -> None:
+        """Stop counting these segments of the history, which the caller is about to remove."""
+        for folder in {path.parent.parent for path in paths} & self.history.keys():
+            segments = self.history[folder]
+            self._history_bytes -= sum(segment.size for segment in segments if segment.path in paths)
+            self.history[folder] = deque(segment for segment in segments if segment.path not in paths)
 
     async def prune(self, everything: bool = False) -> None:
         """Delete the oldest history, while it is past its retention or takes over a quarter of the limit.

@@ -130,3 +130,14 @@ async def test_no_path_leaves_the_root(backend):
         for method, *data in [("read",), ("list",), ("delete",), ("write", b""), ("create", b"")]:
             with pytest.raises(ValueError, match="not a path below"):
                 await getattr(backend, method)(path, *data)
+
+
+async def test_tidying_keeps_every_file_and_names_the_emptied_folders_that_it_leaves(backend):
+    for path in ("t/kept/a/file", "t/kept/b/file", "t/gone/a/file"):
+        await backend.write(path, b"data")
+    await backend.delete("t/kept/b/file")
+    await backend.delete("t/gone/a/file")
+    has_real_folders = backend.url.startswith("local://")
+    assert sorted(await backend.tidy("t")) == (["gone", "kept/b"] if has_real_folders else [])
+    assert await backend.read("t/kept/a/file") == b"data"
+    assert await backend.tidy("missing") == []
