@@ -10,13 +10,15 @@ GIB = 1 << 30
 
 # Paimon reads "mb" as 2**20 bytes, unlike the usual parsers of sizes, so every spelling is binary.
 _BYTES = {"": 1, "b": 1, "bytes": 1} | {
-    prefix + suffix: 1 << shift
-    for prefix, shift in (("k", 10), ("m", 20), ("g", 30), ("t", 40))
-    for suffix in ("", "b", "ib")
+    name: 1 << shift
+    for prefix, shift in (("kibi", 10), ("mebi", 20), ("gibi", 30), ("tebi", 40))
+    for name in (prefix[0], f"{prefix[0]}b", f"{prefix[0]}ib", f"{prefix}bytes")
 }
 _SECONDS = {
     name: seconds
     for names, seconds in (
+        ("ns nano nanos nanosecond nanoseconds", 1e-9),
+        ("\N{MICRO SIGN}s micro micros microsecond microseconds", 1e-6),
         ("ms milli millis millisecond milliseconds", 0.001),
         ("s sec secs second seconds", 1),
         ("m min minute minutes", 60),
@@ -25,7 +27,7 @@ _SECONDS = {
     )
     for name in names.split()
 }
-_QUANTITY = re.compile(r"\s*([0-9]{1,18}(?:\.[0-9]+)?)\s*([a-z]*)\s*")
+_QUANTITY = re.compile(r"\s*([0-9]{1,19}(?:\.[0-9]+)?)\s*([a-z\N{MICRO SIGN}]*)\s*")
 
 
 def parse_size(text: str) -> int:
@@ -42,6 +44,16 @@ def parse_duration(text: str) -> float:
     if not match or match[2] not in _SECONDS:
         raise InvalidInputError(f"{text!r} is not a duration; write it like 500ms, 10s, 5min, 1h or 7d")
     return float(match[1]) * _SECONDS[match[2]]
+
+
+def parse_option_duration(text: str) -> float:
+    """As `parse_duration`, for one of Paimon's table options. There a bare number counts milliseconds."""
+    return parse_duration(f"{text} ms" if text.strip().isdecimal() else text)
+
+
+def is_java_quantity(text: str) -> bool:
+    """Whether Java can parse a size or a duration that rtd can. It takes no fractions, and no units such as `MiB`."""
+    return "." not in text and not text.strip().lower().endswith("ib")
 
 
 def format_size(size: float) -> str:

@@ -1,6 +1,7 @@
 """Avro files and record types, as manifests, manifest lists and index manifests use them."""
 
 import io
+import zlib
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, TypeVar
 
@@ -16,6 +17,7 @@ AvroRecord = dict[str, Any]
 # Nothing splits these files, so a fixed marker serves, and equal records give equal bytes.
 _SYNC_MARKER = b"rtd-avro-sync-01"
 _BLOCK_RECORDS = 1024
+_SNAPPY_RATIO_MAX = 22  # At best, three bytes stand for 64.
 
 
 def record(name: str, /, **fields: object) -> AvroRecord:
@@ -33,6 +35,17 @@ def optional(kind: object) -> list[object]:
 
 def array(kind: object) -> AvroRecord:
     return {"type": "array", "items": kind}
+
+
+def _fixed(size: int) -> AvroRecord:
+    return {"type": "fixed", "name": f"fixed_{size}", "size": size}
+
+
+# An Avro file is a header and then any number of blocks, and both are records themselves.
+_HEADER = fastavro.parse_schema(
+    record("header", magic=_fixed(4), meta={"type": "map", "values": "bytes"}, sync=_fixed(16))
+)
+_BLOCK = fastavro.parse_schema(record("block", count="long", data="bytes", sync=_fixed(16)))
 
 
 class FieldTable(Generic[T]):
@@ -59,8 +72,6 @@ class FileType:
     manifest repeats the lines of all buckets, and a commit should pay only for those that it has changed.
     """
 
-    _BLOCK = fastavro.parse_schema(record("block", count="long", data="bytes"))
-
     def __init__(self, **fields: object) -> None:
         schema = record("record", **fields) | {"namespace": "org.apache.paimon.avro.generated"}
         self._schema = fastavro.parse_schema(schema)
@@ -79,8 +90,7 @@ class FileType:
         for start in range(0, len(encoded), _BLOCK_RECORDS):
             block = encoded[start : start + _BLOCK_RECORDS]
             data = pa.compress(b"".join(block), "zstd", asbytes=True)
-            fastavro.schemaless_writer(out, self._BLOCK, {"count": len(block), "data": data})
-            out.write(_SYNC_MARKER)
+            fastavro.schemaless_writer(out, _BLOCK, {"count": len(block), "data": data, "sync": _SYNC_MARKER})
         return out.getvalue()
 
 
@@ -90,7 +100,7 @@ def decode(data: bytes, convert: Callable[[Any], T]) -> list[T]:
         raise UnsupportedError("rtd reads Avro manifests only, and this table has manifest.format=orc")
     items: list[T] = []
     try:
-        for block in fastavro.block_reader(io.BytesIO(data)):
+        for block in fastavro.block_reader(io.BytesIO(_without_snappy(data))):
             items += map(convert, block)
             if block.bytes_.read(1):  # type: ignore[attr-defined]
                 raise ValueError("a block has more records than it counts")
@@ -99,3 +109,35 @@ def decode(data: bytes, convert: Callable[[Any], T]) -> list[T]:
     except Exception as error:  # The errors of fastavro and of its codecs share no base class.
         raise CorruptionError(f"not a Paimon manifest: its Avro data is damaged or cut short ({error})") from error
     return items
+
+
+def _without_snappy(data: bytes) -> bytes:
+    """The file, with its blocks unpacked if their codec is Snappy. Arrow has that codec, and fastavro does not."""
+    if b"avro.codec\x0csnappy" not in data:  # This spares all other files a second reading of their header.
+        return data
+    source = io.BytesIO(data)
+    header: Any = fastavro.schemaless_reader(source, _HEADER)
+    if header["meta"].get("avro.codec") != b"snappy":
+        return data
+    header["meta"]["avro.codec"] = b"null"
+    out = io.BytesIO()
+    fastavro.schemaless_writer(out, _HEADER, header)
+    while source.tell() < len(data):
+        block: Any = fastavro.schemaless_reader(source, _BLOCK)
+        fastavro.schemaless_writer(out, _BLOCK, block | {"data": _unpack_snappy(block["data"])})
+    return out.getvalue()
+
+
+def _unpack_snappy(block: bytes) -> bytes:
+    """A block begins with its unpacked size, in groups of seven bits, and ends with a checksum of what it packs."""
+    size = 0
+    for at, byte in enumerate(block[:5]):
+        size |= (byte & 0x7F) << 7 * at
+        if byte < 0x80:
+            break
+    if size > _SNAPPY_RATIO_MAX * len(block):
+        raise ValueError("a block claims more bytes than it can hold")
+    unpacked: bytes = pa.decompress(block[:-4], size, "snappy", asbytes=True)
+    if zlib.crc32(unpacked) != int.from_bytes(block[-4:]):
+        raise ValueError("a block does not match its checksum")
+    return unpacked

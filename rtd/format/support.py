@@ -1,13 +1,14 @@
-"""Which tables rtd can read, which it can write, and which aggregate functions it has.
+"""Which tables rtd can read, which it can write, where it differs from Java, and which aggregate functions it has.
 
-Each refusal names the option or the column that causes it.
+Each refusal and each warning names the option or the column that causes it.
 """
 
-import re
 from collections.abc import Iterator
 
+from rtd.format.foreign_options import Effect, effect_of
 from rtd.format.schema import TableSchema
 from rtd.format.types import BINARIES, FLOATS, INTEGERS, TEXTS, TIMESTAMPS, DataType
+from rtd.units import is_java_quantity
 
 _COMPRESSIONS = ("zstd", "snappy", "gzip", "lz4", "none", "uncompressed")
 
@@ -17,21 +18,8 @@ _ORDER_FREE = ("sum", "product", "min", "max", "bool_and", "bool_or")
 _FUNCTIONS = (*_ORDER_FREE, "first_value", "first_non_null_value", "last_value", "last_non_null_value", "listagg")
 _OLD_FUNCTION_NAMES = {"first_not_null_value": "first_non_null_value"}
 
-# Options that tune another engine's jobs or add optional side data. A table is sound whether or not rtd heeds them.
-_HARMLESS = re.compile(
-    r"path|owner|comment|provider|connector|write-only|write-max-writers-to-spill|page-size|async-file-write"
-    r"|(sink|scan|source|read|streaming-read|continuous|consumer|lookup|local-sort|local-merge|sort|spill|cache"
-    r"|write-buffer|write-manifest|compaction|commit|full-compaction|num-sorted-run|file-index|parquet|orc|manifest"
-    r"|snapshot\.expire|metadata\.stats|tag|dynamic-bucket|dynamic-partition)[.-].*"
-    r"|write\.batch-size|file\.block-size|file\.compression\.per\.level|data-file\.(thin-mode|prefix)"
-    r"|deletion-vector\.index-file\.target-size"
-)
-# Options that change which rows a read returns.
-_CHANGING_READS = re.compile(
-    r"partial-update\.remove-record-on-sequence-group|fields\..+\.(default-value|distinct)|data-evolution\.enabled"
-    r"|data-file\.path-directory|scan\.fallback-branch|branch|type|query-auth\.enabled|chain-table\.enabled"
-    r"|pk-clustering-override"
-)
+_QUANTITIES = """target-file-size snapshot.time-retained partition.expiration-time partition.expiration-check-interval
+    record-level.expire-time tag.creation-delay tag.creation-period-duration tag.default-time-retained"""
 
 
 def read_obstacle(schema: TableSchema) -> str | None:
@@ -44,6 +32,16 @@ def write_obstacle(schema: TableSchema) -> str | None:
     return read_obstacle(schema) or next(_write_obstacles(schema), None)
 
 
+def warnings(schema: TableSchema) -> list[str]:
+    """A sentence for each way in which such a table may behave otherwise in Java, though rtd takes it."""
+    return [*_option_warnings(schema), *_merge_warnings(schema)]
+
+
+def options_with(schema: TableSchema, *effects: Effect) -> list[str]:
+    """The keys of the table's options that rtd does not honour, and that have one of these effects."""
+    return [key for key in sorted(schema.options.unread) if effect_of(key, schema.raw_options[key]) in effects]
+
+
 def _read_obstacles(schema: TableSchema) -> Iterator[str]:
     options = schema.options
     if options.file_format != "parquet":
@@ -52,15 +50,18 @@ def _read_obstacles(schema: TableSchema) -> Iterator[str]:
         yield f"manifest.format={options.manifest_format} is not supported; rtd's manifests are Avro"
     if options.buckets == -2:
         yield "bucket=-2 (postponed buckets) is not supported"
-    for key in sorted(options.unread):
-        if _CHANGING_READS.fullmatch(key) and schema.raw_options[key].lower() not in ("false", "table", "main"):
-            yield f"the option {key} is not supported"
+    for key in options_with(schema, Effect.CHANGES_FILES, Effect.CHANGES_READS):
+        yield f"the option {key} is not supported"
+    grouped = [name for by, members in options.sequence_groups.items() for name in (*by, *members)]
+    for option, names in (("sequence.field", options.sequence_fields), ("a sequence-group", grouped)):
+        if missing := set(names).difference(schema.by_name):
+            yield f"{option} names {min(missing)!r}, which is not a column"
     for field in schema.partition_fields:
         if field.type.is_nested or field.type.root in (*FLOATS, *BINARIES):
             yield f"partition column {field.name!r} is {field.type.root}, which has no portable folder name"
         if field.type.root in ("TIME", "TIMESTAMP_LTZ") and not options.legacy_partition_names:
             yield f"partition.legacy-name=false is not supported with partition column {field.name!r}"
-    if options.merge_engine in ("partial-update", "aggregation"):
+    if schema.primary_keys and options.folds:
         yield from _aggregate_obstacles(schema)
 
 
@@ -84,7 +85,7 @@ def column_functions(schema: TableSchema) -> dict[str, str]:
     """The aggregate function of each value column that has one. Under `aggregation`, all of them do."""
     options = schema.options
     default = options.default_function or ("last_non_null_value" if options.merge_engine == "aggregation" else None)
-    ordering = {name for by in options.sequence_groups for name in by}
+    ordering = {name for by in options.sequence_groups for name in by if options.merge_engine == "partial-update"}
     chosen = {
         name: options.functions.get(name, default)
         for name in schema.by_name
@@ -133,6 +134,40 @@ def _write_obstacles(schema: TableSchema) -> Iterator[str]:
         if all(schema.field(name).type.nullable for name in by):  # Then a merge can leave the whole group empty.
             for name in (name for name in members if not schema.field(name).type.nullable):
                 yield f"column {name!r} is NOT NULL, so a column of its sequence-group's sequence must be too"
-    for key in sorted(options.unread):
-        if not _HARMLESS.fullmatch(key):
-            yield f"the option {key} is not supported for writing"
+    yield from options.faults
+    for key in options_with(schema, Effect.BINDS_WRITERS, Effect.UNKNOWN):
+        yield f"the option {key} is not supported for writing"
+
+
+def _option_warnings(schema: TableSchema) -> Iterator[str]:
+    for key in options_with(schema, Effect.ASKS_FOR_WORK):
+        yield f"rtd does not act on the option {key}"
+    for key in options_with(schema, Effect.UNKNOWN_TUNING, Effect.UNKNOWN):
+        yield f"rtd does not know the option {key}, and reads the table as if it were not set"
+    for key in _QUANTITIES.split():
+        text = schema.raw_options.get(key, "")
+        if not is_java_quantity(text):
+            yield f"Java cannot parse {key}={text}; it takes a whole number and a unit, such as 256 mb or 90 min"
+    if schema.primary_keys and schema.options.changelog_producer == "input":
+        yield (
+            "changelog-producer=input stores an upsert without the row that it replaces, which Flink takes for a "
+            "complete changelog; unless writers send -U rows, streaming readers need changelog-producer=none"
+        )
+
+
+def _merge_warnings(schema: TableSchema) -> Iterator[str]:
+    """Java folds the rows that rtd has committed, until a compaction has left it only one for each key."""
+    options = schema.options
+    if not schema.primary_keys or not options.folds:
+        return
+    for name, function in column_functions(schema).items():
+        column = f"column {name!r} uses {function}"
+        kind = schema.field(name).type
+        if function.startswith("first_") and options.remove_on_delete:
+            yield (
+                f"{column} with {options.merge_engine}.remove-record-on-delete: when a deleted key is written again, "
+                "rtd gives the new value, and Java may give null until the table is compacted"
+            )
+        if function in ("sum", "product") and kind.root not in FLOATS:
+            outcome = "give null" if kind.root == "DECIMAL" else "fail to read the table"
+            yield f"{column}: on an overflow of {kind.root}, rtd wraps around, and Java may {outcome}"
