@@ -16,8 +16,9 @@ from rtd.datetimes import parse_datetime
 from rtd.errors import InvalidInputError, NotFoundError
 from rtd.format.schema import TableSchema
 from rtd.format.snapshot import Snapshot
+from rtd.format.tagging import is_automatic_name
 from rtd.lake.tags import Tag, could_be_time, is_storable, list_tags, read_tag
-from rtd.lake.version import Version
+from rtd.lake.version import SCHEMA_PROPERTY, Version
 from rtd.lake.version_set import VersionSet
 
 TAG_PREFIX = "tag:"
@@ -36,13 +37,19 @@ async def version_as_of(versions: VersionSet, as_of: int | str) -> AsyncIterator
     snapshot_id = found.snapshot.id if isinstance(found, Tag) else found
     with versions.pinned(snapshot_id):
         version = await (_tagged_version(versions, found) if isinstance(found, Tag) else _version(versions, found))
+        await versions.files.load_schemas([_schema_id(version)])
         yield version
 
 
 def schema_at(versions: VersionSet, version: Version) -> TableSchema:
-    """The schema of a version that `version_as_of` gave. Go by the version's buckets, and not by its `bucket`."""
+    """The schema of a version that `version_as_of` gave. Its `bucket` may differ from that of the version's files."""
+    return versions.files.schemas[_schema_id(version)]
+
+
+def _schema_id(version: Version) -> int:
+    """A snapshot that brings the next schema still names the one before it."""
     assert version.snapshot
-    return versions.files.schemas[version.snapshot.schema_id]
+    return version.snapshot.schema_id + (SCHEMA_PROPERTY in version.snapshot.properties)
 
 
 def others_skip_level_0(schema: TableSchema) -> bool:
@@ -50,15 +57,21 @@ def others_skip_level_0(schema: TableSchema) -> bool:
     return bool(schema.key_names) and options.hides_level_0 and not (options.deletion_vectors and options.merge_on_read)
 
 
+def hides_rows(versions: VersionSet, version: Version) -> bool:
+    """Whether other engines would skip some of this version's files."""
+    return bool(version.with_level_0) and others_skip_level_0(schema_at(versions, version))
+
+
 async def lifted(versions: VersionSet, version: Version) -> Version:
     """The version that shows other engines the rows of this pinned one: itself, or else its lift if that is kept."""
     later = version
-    while later.with_level_0 and others_skip_level_0(schema_at(versions, later)):
+    while hides_rows(versions, later):
         is_kept = later.id + 1 >= versions.expired_below
         successor = await versions.files.metadata.snapshot(later.id + 1) if is_kept else None
         if successor is None or successor.kind != "COMPACT":
             return version
         later = await versions.version_at(successor.id)
+        await versions.files.load_schemas([_schema_id(later)])
     return later
 
 
@@ -80,6 +93,8 @@ async def _find(versions: VersionSet, as_of: object) -> int | Tag:
     name = text.removeprefix(TAG_PREFIX)
     if tag := await read_tag(versions.files, name):
         return tag
+    if is_automatic_name(versions.schema, text):  # The tag holds its period's end, and the time would mean its start.
+        raise NotFoundError(f"table {versions.name} has no tag {name!r}; for a time, write it like 2024-01-31T00:00Z")
     if text.startswith(TAG_PREFIX) or not (could_be_time(text) or ":" in text):
         raise NotFoundError(f"table {versions.name} has no tag {name!r}")
     return await _at_time(versions, _parse_time_ms(text))
