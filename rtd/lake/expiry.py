@@ -19,6 +19,7 @@ from rtd.lake.commit import CLOCK_SKEW_MS_MAX
 from rtd.lake.files import TableFiles
 from rtd.lake.metadata import has_our_properties, offsets_path, snapshot_path
 from rtd.lake.storage import MissingFileError, StorageFullError
+from rtd.lake.tags import list_tags
 from rtd.lake.version_set import VersionSet
 from rtd.tasks import map_concurrently
 
@@ -61,6 +62,8 @@ async def expire(versions: VersionSet) -> int:
     doomed |= await _gather(partial(_removed_by, table), snapshots[1:])
     doomed -= await _named_by(table, survivor) | await _tagged(table)
     doomed.discard(await _offsets_in_use_from(versions, survivor) or "")
+    if _is_read_below(versions, survivor.id):
+        return 0
 
     await remove_snapshots(table, [snapshot.id for snapshot in expired], survivor.id, doomed)
     return len(expired)
@@ -172,9 +175,14 @@ async def _files(table: TableFiles, folder: str) -> list[str]:
 async def _tagged(table: TableFiles) -> set[str]:
     """Every file that some tag needs."""
     paths: set[str] = set()
-    for path in await _files(table, "tag"):
-        paths |= await _needed_by(table, await table.metadata.read(path, Snapshot.decode), changelog=False)
+    for tag in await list_tags(table):
+        paths |= await _needed_by(table, tag.snapshot, changelog=False)
     return paths
+
+
+def _is_read_below(versions: VersionSet, snapshot_id: int) -> bool:
+    """Whether a reader has come to an older snapshot through a tag. Ask after `_tagged`, as that tag may be gone."""
+    return (versions.oldest_pin or snapshot_id) < snapshot_id
 
 
 async def _named_by(table: TableFiles, snapshot: Snapshot, changelog: bool = True) -> set[str]:
@@ -243,6 +251,8 @@ async def remove_orphans(versions: VersionSet, suspects: Iterable[str]) -> int:
     await map_concurrently(spare, kept)
     if orphans:
         orphans -= await _tagged(table)
+    if _is_read_below(versions, kept.start):
+        return 0
     orphans.discard(offsets_path(versions.version.properties) or "")
     await _remove(table, orphans)
     if orphans:
