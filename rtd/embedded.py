@@ -13,6 +13,7 @@ import pyarrow as pa
 from rtd.client.database import RETRY_S, Database
 from rtd.client.transport import ArrowRows, Batches, Document, Opening, TableCall, WriteResult
 from rtd.engine import Engine, EngineSettings, open_engine
+from rtd.engine.evolution import write_evolving
 from rtd.errors import UnavailableError
 from rtd.format.definition import TableDefinition
 from rtd.sql import run_query
@@ -121,10 +122,21 @@ class EngineTransport:
             yield Batches(rows.schema, aiter(rows), getattr(rows, "snapshot_id", None), rows.offset)
 
     async def write(
-        self, table: str, rows: ArrowRows, producer: str, sequence: int, *, delete: bool, committed: bool
+        self,
+        table: str,
+        rows: ArrowRows,
+        producer: str,
+        sequence: int,
+        *,
+        delete: bool,
+        committed: bool,
+        evolve: bool = False,
     ) -> WriteResult:
         target = await self.engine.table(table)
-        result = await target.write(rows, delete=delete, producer=producer, sequence=sequence, borrowed=True)
+        if evolve:
+            result = await write_evolving(target, rows, producer=producer, sequence=sequence, borrowed=True)
+        else:
+            result = await target.write(rows, delete=delete, producer=producer, sequence=sequence, borrowed=True)
         if committed:
             await target.commit_write(result)
         return WriteResult(result.rows, result.offset, result.duplicate)

@@ -60,6 +60,7 @@ def write(
     partition_by: Annotated[str | None, _valued("A,B", "With --create: the partition columns.")] = None,
     option: Annotated[list[str] | None, _valued("KEY=VALUE", "With --create: a table option. Repeatable.")] = None,
     types: Annotated[list[str] | None, _valued("COLUMN=TYPE", "With --create: a type. Repeatable.", "--type")] = None,
+    evolve: Annotated[bool, Option("--evolve", help="Add columns and widen types as the files need.")] = False,
     delete: Annotated[bool, Option("--delete", help="Delete the rows with these keys.")] = False,
     resume: Annotated[str | None, _valued("ID", "Continue an interrupted load of the same files.")] = None,
     format: Annotated[InputFormat | None, Option(help="[default: by content and name]", show_default=False)] = None,
@@ -103,6 +104,8 @@ def write(
         raise InvalidInputError("--key, --partition-by, --option and --type describe a new table; add --create")
     if create and delete:
         raise InvalidInputError("--delete needs a table that exists; leave out --create")
+    if evolve and (delete or ignore_unknown or format is InputFormat.DEBEZIUM):
+        raise InvalidInputError("--evolve does not go with --delete, --ignore-unknown or --format debezium")
     options = ReadOptions(
         delimiter=delimiter,
         encoding=encoding,
@@ -120,9 +123,15 @@ def write(
         ignore_unknown=ignore_unknown,
     )
     creation = Creation(
-        split_names(key), split_names(partition_by), split_pairs(option, "bucket=8"), split_pairs(types, "zip=STRING")
+        split_names(key),
+        split_names(partition_by),
+        split_pairs(option, "bucket=8"),
+        split_pairs(types, "zip=STRING"),
+        evolve,
     )
-    load = Load(table, options, format.media_type if format else None, delete, creation if create else None)
+    load = Load(
+        table, options, format.media_type if format else None, delete, creation if create else None, evolve=evolve
+    )
     event_options = EventOptions(
         decimal_mode=decimal_mode,
         binary_mode=binary_mode,

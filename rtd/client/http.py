@@ -83,10 +83,18 @@ class HttpTransport:
         return self._http.stream(**_request_for(table, operation))
 
     async def write(
-        self, table: str, rows: ArrowRows, producer: str, sequence: int, *, delete: bool, committed: bool
+        self,
+        table: str,
+        rows: ArrowRows,
+        producer: str,
+        sequence: int,
+        *,
+        delete: bool,
+        committed: bool,
+        evolve: bool = False,
     ) -> WriteResult:
         # The route says what is wrong with a producer or a sequence of another type.
-        if not committed and type(producer) is str and type(sequence) is int:
+        if not committed and not evolve and type(producer) is str and type(sequence) is int:
             request = StreamRequest("delete" if delete else "write", producer, sequence)
             if answer := await self._http.ask(table_path(table, "/stream"), request, rows):
                 return WriteResult(answer.head.rows, answer.head.offset, answer.head.duplicate)
@@ -95,6 +103,7 @@ class HttpTransport:
             "sequence": sequence,
             "op": "delete" if delete else None,
             "ack": "committed" if committed else None,
+            "evolve": "true" if evolve else None,
         }
         reply = await self._http.call("POST", table_path(table, "/rows"), query, rows)
         return WriteResult(reply["rows"], reply["offset"], reply["duplicate"])

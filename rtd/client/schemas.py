@@ -15,7 +15,7 @@ from rtd.codecs.casting import conform
 from rtd.codecs.casting.shortcut import Shortcut
 from rtd.codecs.casting.tables import Target, target_of
 from rtd.codecs.decoding.options import DEFAULT_OPTIONS, ReadOptions
-from rtd.codecs.frames import to_arrow
+from rtd.codecs.frames import evolution_of, rereadable, to_arrow
 from rtd.codecs.remedies import OptionError, as_arguments
 from rtd.errors import InvalidInputError, TooLargeError
 from rtd.format.kinds import KIND_COLUMN, KIND_SPELLINGS
@@ -65,6 +65,12 @@ class KnownSchema:
         if isinstance(data, list | dict) and len(data) <= _INLINE_ROWS_MAX:
             return to_arrow(data, self._unrounded, options)
         return await asyncio.to_thread(to_arrow, data, self._unrounded, options)
+
+    def evolved_for(self, data: object, options: ReadOptions) -> tuple["KnownSchema", ReadOptions]:
+        """The table as it will be once it holds the data, and the options with which to convert the data for it."""
+        evolution = evolution_of(data, self.schema, options)
+        evolved = evolution.evolved()
+        return self if evolved is self.schema else replace(self, schema=evolved), evolution.options
 
     def parts(self, rows: ArrowRows, *, delete: bool) -> Iterator[pa.RecordBatch]:
         """The rows in order, checked and cast as the daemon would, in parts that it accepts. Deletes are in `_kind`.
@@ -180,6 +186,30 @@ class SchemaCache:
             return await send(await fresh.convert(data, options))
         except OptionError as error:  # Callers know only the public errors.
             raise InvalidInputError(error.worded(as_arguments)) from None
+
+    async def send_evolving(self, data: object, send: Callable[[ArrowRows], Awaitable[T]], options: ReadOptions) -> T:
+        """Convert data to the columns that it needs, and send it. The engine then changes the table to fit those.
+
+        Another writer may have given a new column another type, so a refusal is final only under the latest schema.
+        """
+        data = await asyncio.to_thread(rereadable, data)
+        known = await self.get()
+        while True:
+            try:
+                evolved, reading = await asyncio.to_thread(known.evolved_for, data, options)
+                result = await send(await evolved.convert(data, reading))
+            except InvalidInputError as error:
+                fresh = await self.get(doubted=known)
+                if fresh != known:
+                    known = fresh
+                elif isinstance(error, OptionError):  # Callers know only the public errors.
+                    raise InvalidInputError(error.worded(as_arguments)) from None
+                else:
+                    raise
+            else:
+                if evolved is not known:
+                    self.expire()
+                return result
 
 
 def schema_described_by(description: Document) -> TableSchema:

@@ -180,7 +180,9 @@ class Session:
                 causes = str(error) if error is doubt else f"{doubt}; and then: {error}"
                 raise UnavailableError(f"the write may or may not have landed: {causes}") from error
 
-    async def write(self, table: str, rows: ArrowRows, *, delete: bool = False, committed: bool = False) -> int:
+    async def write(
+        self, table: str, rows: ArrowRows, *, delete: bool = False, committed: bool = False, evolve: bool = False
+    ) -> int:
         """Write exactly once, under a producer that has no other request in flight. Returns the offset past the rows.
 
         Only a retry of ours can be a duplicate, and to the caller that is one write, so it is not reported.
@@ -192,7 +194,9 @@ class Session:
             # Any other failure, cancellation too, retires the producer: its request may still be on its way.
             try:
                 result = await self.write_as(
-                    lambda: self.transport.write(table, rows, producer, sequence, delete=delete, committed=committed)
+                    lambda: self.transport.write(
+                        table, rows, producer, sequence, delete=delete, committed=committed, evolve=evolve
+                    )
                 )
             except (InvalidInputError, OverloadedError):
                 idle.append((producer, sequence))

@@ -13,7 +13,7 @@ from rtd.client.schemas import SchemaCache
 from rtd.client.session import Session
 from rtd.client.transport import ArrowRows, Batches, TableCall, WriteResult
 from rtd.client.writer import BufferedWriter, OnRefused
-from rtd.codecs.decoding.options import ReadOptions, ValueOptions
+from rtd.codecs.decoding.options import DEFAULT_OPTIONS, ReadOptions, ValueOptions
 from rtd.errors import CorruptionError, InvalidInputError, RtdError, TooLargeError, UnavailableError
 from rtd.units import format_size
 
@@ -48,6 +48,7 @@ class Table:
         producer: str | None = None,
         sequence: int | None = None,
         ack: Ack = "durable",
+        evolve: bool = False,
         **options: Unpack[ValueOptions],
     ) -> WriteResult:
         """Append or upsert rows, atomically and exactly once. On return they are durable and readable.
@@ -55,8 +56,9 @@ class Table:
         With `ack="committed"` they are also visible to other engines. Give a `producer` and a rising `sequence` to make
         the write harmless to repeat from another process. Data above the daemon's `request_bytes_max` is checked whole
         and then sent in parts, each of them atomic. The options say how to read values, as in `date_order="dmy"`.
+        With `evolve`, the table gains the columns and the wider types that the rows need.
         """
-        return await self._write(data, ReadOptions.from_arguments(**options), producer, sequence, ack, delete=False)
+        return await self._write(data, ReadOptions.from_arguments(**options), producer, sequence, ack, evolve=evolve)
 
     async def delete(
         self,
@@ -76,6 +78,7 @@ class Table:
         rows_max: int = 10_000,
         delay_s: float = 0.1,
         on_refused: OnRefused | None = None,
+        evolve: bool = False,
         **options: Unpack[ValueOptions],
     ) -> BufferedWriter:
         """A buffer for one row at a time, for use in `async with`. It writes at `rows_max` rows, or after `delay_s`.
@@ -83,7 +86,7 @@ class Table:
         With `on_refused`, each row that the table refuses is handed to it with the error, and the other rows land.
         """
         reading = replace(ReadOptions.from_arguments(**options), settles=False)
-        return BufferedWriter(lambda rows: self._write(rows, reading), rows_max, delay_s, on_refused)
+        return BufferedWriter(lambda rows: self._write(rows, reading, evolve=evolve), rows_max, delay_s, on_refused)
 
     async def get(self, /, **key: object) -> dict[str, Any] | None:
         """The row with this primary key, or None."""
@@ -204,13 +207,14 @@ class Table:
         ack: Ack = "durable",
         *,
         delete: bool = False,
+        evolve: bool = False,
     ) -> WriteResult:
         if ack not in ("durable", "committed"):
             raise InvalidInputError(f"ack is 'durable' or 'committed', not {ack!r}")
         if (producer is None) != (sequence is None):
             raise InvalidInputError("producer and sequence go together; give both or neither")
         committed = ack == "committed"
-        if producer is None and not committed and type(data) in (dict, list):
+        if producer is None and not committed and not evolve and type(data) in (dict, list):
             known = await self._schemas.get()
             plain = known.plain_keys(data) if delete else known.plain_rows(data)
             joiner = self._small.deletes if delete else self._small.writes
@@ -219,40 +223,48 @@ class Table:
 
         async def send(rows: ArrowRows) -> WriteResult:
             if producer is None or sequence is None:
-                return await self._write_any_size(rows, delete=delete, committed=committed)
+                return await self._write_any_size(rows, delete=delete, committed=committed, evolve=evolve)
             if limit := await self._schemas.limit_passed_by(rows):
                 raise TooLargeError(f"a sequence covers one request, of at most {format_size(limit)}; write in parts")
             return await self._session.write_as(
                 lambda: self._session.transport.write(
-                    self.name, rows, producer, sequence, delete=delete, committed=committed
+                    self.name, rows, producer, sequence, delete=delete, committed=committed, evolve=evolve
                 )
             )
 
+        if evolve:
+            return await self._schemas.send_evolving(data, send, options)
         return await self._schemas.send_as_arrow(data, send, options)
 
-    async def _write_any_size(self, rows: ArrowRows, *, delete: bool, committed: bool) -> WriteResult:
+    async def _write_any_size(self, rows: ArrowRows, *, delete: bool, committed: bool, evolve: bool) -> WriteResult:
         """Write in one request if the rows fit in one, and otherwise check them all and then write them in parts."""
         refusal = None
         if not await self._schemas.limit_passed_by(rows):
             try:
-                offset = await self._session.write(self.name, rows, delete=delete, committed=committed)
+                offset = await self._session.write(self.name, rows, delete=delete, committed=committed, evolve=evolve)
                 return WriteResult(rows.num_rows, offset, False)
             except TooLargeError as error:  # Rows can grow when they are cast, as those of a dictionary do.
                 refusal = error
         known = await self._schemas.get(doubted=await self._schemas.get())
+        if evolve:
+            known, _ = await asyncio.to_thread(known.evolved_for, rows, DEFAULT_OPTIONS)
         # Each part is cast twice, which costs less than holding a second copy of data this large.
         size = await asyncio.to_thread(sum, (part.nbytes for part in known.parts(rows, delete=delete)))
         if refusal and size <= known.request_bytes_max:
             raise refusal
-        return await self._write_parts(known.parts(rows, delete=delete), rows.num_rows, committed=committed)
+        return await self._write_parts(
+            known.parts(rows, delete=delete), rows.num_rows, committed=committed, evolve=evolve
+        )
 
-    async def _write_parts(self, parts: Iterator[pa.RecordBatch], total: int, *, committed: bool) -> WriteResult:
+    async def _write_parts(
+        self, parts: Iterator[pa.RecordBatch], total: int, *, committed: bool, evolve: bool
+    ) -> WriteResult:
         written = 0
         offset = 0
         while (part := await asyncio.to_thread(next, parts, None)) is not None:
             is_last = written + part.num_rows == total
             try:
-                offset = await self._session.write(self.name, part, committed=committed and is_last)
+                offset = await self._session.write(self.name, part, committed=committed and is_last, evolve=evolve)
             except RtdError as error:
                 if not written:
                     raise

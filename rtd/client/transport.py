@@ -84,7 +84,15 @@ class Transport(Protocol):
     def stream(self, table: str, operation: TableCall[Batches]) -> Opening: ...
 
     async def write(
-        self, table: str, rows: ArrowRows, producer: str, sequence: int, *, delete: bool, committed: bool
+        self,
+        table: str,
+        rows: ArrowRows,
+        producer: str,
+        sequence: int,
+        *,
+        delete: bool,
+        committed: bool,
+        evolve: bool = False,
     ) -> WriteResult: ...
 
     async def lookup(self, table: str, keys: ArrowRows) -> pa.Table: ...

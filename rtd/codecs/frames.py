@@ -1,16 +1,17 @@
 """Rows as Python programs hold them, turned into Arrow. pandas and Polars are recognised, never imported."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
-from typing import Any
+from typing import Any, cast
 
 import pyarrow as pa
 
 from rtd.codecs.casting.faults import BadValueError, row_number, show
-from rtd.codecs.casting.names import NameMatchError, match_names
-from rtd.codecs.casting.objects import cast_objects, columns_of, first_with
+from rtd.codecs.casting.names import NameMatchError, check_column_count, match_names
+from rtd.codecs.casting.objects import cast_objects, columns_of, first_with, names_of
 from rtd.codecs.casting.tables import target_of
+from rtd.codecs.decoding.evolution import Evolution, evolution_for
 from rtd.codecs.decoding.options import DEFAULT_OPTIONS, ReadOptions
-from rtd.codecs.decoding.parts import Caster, parts_of
+from rtd.codecs.decoding.parts import Caster, Part, parts_of
 from rtd.codecs.remedies import OptionError
 from rtd.errors import InvalidInputError
 from rtd.format.schema import TableSchema
@@ -49,6 +50,44 @@ def to_arrow(data: object, schema: TableSchema, options: ReadOptions = DEFAULT_O
         raise InvalidInputError("the rows have none of the table's columns")
     caster = Caster(schema, options, leaves_floats=True)
     return pa.Table.from_batches(map(caster.cast, parts_of(table.schema, table.to_batches(), options)))
+
+
+def rereadable(data: object) -> object:
+    """The same rows in a form that can be read more than once, which a stream or an iterator cannot."""
+    if isinstance(data, pa.RecordBatch | pa.Table | Mapping | str | bytes):
+        return data
+    if _is_frame_of("pandas", data) or _is_frame_of("polars", data):
+        return data
+    if hasattr(data, "__arrow_c_stream__"):
+        return _from_stream(data)
+    if not isinstance(data, Iterable):
+        return data
+    items = list(data)
+    return _from_batches(items) if items and isinstance(items[0], pa.RecordBatch | pa.Table) else items
+
+
+def evolution_of(data: object, schema: TableSchema, options: ReadOptions = DEFAULT_OPTIONS) -> Evolution:
+    """How the table must change to hold `rereadable` data. What is no data at all is left for `to_arrow` to refuse."""
+    if isinstance(data, pa.RecordBatch | pa.Table):
+        table = _from_batches([data])
+        return evolution_for(parts_of(table.schema, table.to_batches(), options), schema, options)
+    columns: list[tuple[str, pa.Array | list[Any]]] = []
+    if _is_frame_of("pandas", data):
+        for name, series in _pandas_columns(data):
+            values = _pandas_values(series, name)
+            # pandas makes floats of a column in which every value is missing, so that type says nothing.
+            is_blank = not isinstance(values, list) and values.null_count == len(values)
+            columns.append((name, pa.nulls(len(values)) if is_blank else values))
+    elif _is_frame_of("polars", data):
+        columns = [(series.name, _polars_values(series, series.name)) for series in cast(Any, data).get_columns()]
+    elif isinstance(data, Mapping | list):
+        rows = [row for row in (data if isinstance(data, list) else [data]) if isinstance(row, Mapping)]
+        names = names_of(rows)
+        check_column_count(len(names))
+        columns = [(name, [row.get(name) for row in rows]) for name in names]
+    arrays = [values.combine_chunks() if isinstance(values, pa.ChunkedArray) else values for _, values in columns]
+    part = Part([name for name, _ in columns], arrays, max(map(len, arrays), default=0), row_number, options.spelling())
+    return evolution_for([part], schema, options)
 
 
 def _is_frame_of(library: str, data: object) -> bool:
@@ -98,40 +137,50 @@ def _from_rows(rows: list[Any], schema: TableSchema, options: ReadOptions) -> pa
 
 
 def _from_pandas(frame: Any, schema: TableSchema, options: ReadOptions) -> pa.Table:
-    """A named index is data. NaN is pandas's missing value, and so becomes null."""
+    columns = _pandas_columns(frame)
+    arrays = {}
+    for name, position in _positions([name for name, _ in columns], schema, options).items():
+        values = _pandas_values(columns[position][1], name)
+        arrays[name] = _from_values(values, name, schema, options) if isinstance(values, list) else values
+    return pa.table(arrays)
+
+
+def _pandas_columns(frame: Any) -> list[tuple[str, Any]]:
+    """A named index is data."""
     columns = [
         (name, frame.index.get_level_values(level))
         for level, name in enumerate(frame.index.names)
         if name is not None and name not in frame.columns
     ]
-    columns += frame.items()
-    arrays = {}
-    for name, position in _positions([str(name) for name, _ in columns], schema, options).items():
-        _, series = columns[position]
-        try:
-            if series.dtype != object:
-                arrays[name] = pa.array(series, from_pandas=True)
-                continue
-            missing = series.isna()  # This raises at a decimal that is a signalling NaN.
-        except _CONVERSION_ERRORS as error:
-            raise InvalidInputError(f"column {show(name)} has a value that cannot be read: {error}") from None
-        values = [None if is_missing else value for value, is_missing in zip(series, missing, strict=True)]
-        arrays[name] = _from_values(values, name, schema, options)
-    return pa.table(arrays)
+    return [(str(name), series) for name, series in (*columns, *frame.items())]
+
+
+def _pandas_values(series: Any, name: str) -> pa.Array | pa.ChunkedArray | list[Any]:
+    """NaN is pandas's missing value, and so becomes null."""
+    try:
+        if series.dtype != object:
+            return pa.array(series, from_pandas=True)
+        missing = series.isna()  # This raises at a decimal that is a signalling NaN.
+    except _CONVERSION_ERRORS as error:
+        raise InvalidInputError(f"column {show(name)} has a value that cannot be read: {error}") from None
+    return [None if is_missing else value for value, is_missing in zip(series, missing, strict=True)]
 
 
 def _from_polars(frame: Any, schema: TableSchema, options: ReadOptions) -> pa.Table:
     arrays = {}
     for name, position in _positions(frame.columns, schema, options).items():
-        series = frame.to_series(position)
-        if _needs_python(series.dtype):
-            arrays[name] = _from_values(series.to_list(), name, schema, options)
-            continue
-        try:
-            arrays[name] = pa.table(series.to_frame()).column(0)  # Older versions export only a frame rightly.
-        except _CONVERSION_ERRORS as error:
-            raise InvalidInputError(f"column {show(name)}: Arrow has no {series.dtype}: {error}") from None
+        values = _polars_values(frame.to_series(position), name)
+        arrays[name] = _from_values(values, name, schema, options) if isinstance(values, list) else values
     return pa.table(arrays)
+
+
+def _polars_values(series: Any, name: str) -> pa.ChunkedArray | list[Any]:
+    if _needs_python(series.dtype):
+        return series.to_list()
+    try:
+        return pa.table(series.to_frame()).column(0)  # Older versions export only a frame rightly.
+    except _CONVERSION_ERRORS as error:
+        raise InvalidInputError(f"column {show(name)}: Arrow has no {series.dtype}: {error}") from None
 
 
 def _needs_python(dtype: Any) -> bool:

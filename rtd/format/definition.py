@@ -78,8 +78,20 @@ class TableDefinition:
         check_schema(schema)
         return schema
 
-    def difference(self, existing: TableSchema) -> str | None:
-        """How an existing table is not what this asks for. Options left out here may have any value there."""
+    def difference(self, existing: TableSchema, original: TableSchema | None = None) -> str | None:
+        """How a table is not what this asks for. Options left out here may have any value there.
+
+        The columns, and each option, may be as they are now or as the table was created, so that a program that begins
+        by creating its table still starts after an alter.
+        """
+        for now, then in zip(self._comparisons(existing), self._comparisons(original or existing), strict=True):
+            what, asked, found = now
+            if asked not in (found, then[-1]):
+                return f"it has {what} ({', '.join(found)}), not ({', '.join(asked)})"
+        return None
+
+    def _comparisons(self, existing: TableSchema) -> list[tuple[str, tuple[str, ...], tuple[str, ...]]]:
+        """Each thing that this asks for: its name, what is asked, and what the schema has."""
         wanted = self.to_schema("", 0)
         comparisons = [
             ("primary key", wanted.primary_keys, existing.primary_keys),
@@ -89,10 +101,7 @@ class TableDefinition:
         for key, value in self.options.items():
             if key != IDENTITY:
                 comparisons.append((key, (value,), (existing.raw_options.get(key, "(unset)"),)))
-        for what, asked, found in comparisons:
-            if asked != found:
-                return f"it has {what} ({', '.join(found)}), not ({', '.join(asked)})"
-        return None
+        return comparisons
 
     def _default_options(self) -> dict[str, str]:
         given = TableOptions(self.options)

@@ -93,7 +93,7 @@ class Catalog:
         return await self._load(name)
 
     async def create(self, name: str, definition: TableDefinition) -> bool:
-        """Whether the table is new. One that exists already must be as the definition says."""
+        """Whether the table is new. One that exists already must be, or have begun, as the definition says."""
         name = full_name(name)
         schema = definition.to_schema(self._runtime.uuid(), self._runtime.now_ms())
         await self.finish_drop(name)
@@ -102,7 +102,8 @@ class Catalog:
         if await storage.create(schema_path(0), schema.encode()):
             return True
         existing = await self._load(name)
-        if difference := definition.difference(existing.schema):
+        original = await existing.files.metadata.schema(0) if existing.schema.id else None
+        if difference := definition.difference(existing.schema, original):
             raise ConflictError(f"table {name} exists already, and {difference}")
         return False
 

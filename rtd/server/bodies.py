@@ -106,6 +106,17 @@ class Body:
             lambda data, limit: decode(data, media_type, schema, limit_bytes=limit, encoding=encoding, options=options)
         )
 
+    async def evolved_rows(
+        self, schema: TableSchema, media_type: str, encoding: str | None, options: ReadOptions
+    ) -> pa.Table:
+        """Decode the body as rows for `evolve_for`. The body is kept, so this can be repeated under a newer schema."""
+        data = self.data
+        read = partial(decode, media_type=media_type, schema=schema, encoding=encoding, options=options, evolve=True)
+        rows = await self.decode(lambda data, limit: read(data, limit_bytes=limit))
+        self.data = data
+        await self._memory.grow(len(data) + rows.get_total_buffer_size())
+        return rows
+
     async def decode(self, decoder: Callable[[bytes, int], T]) -> T:
         """Run `decoder(data, limit_bytes)`, which raises `TooLargeError` rather than pass the limit."""
         size = len(self.data)

@@ -217,3 +217,39 @@ def test_a_load_imports_no_pandas(server, db, tmp_path):
     loaded = subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()
     assert "pyarrow" in loaded
     assert not {"pandas", "rtd.engine", "sqlglot"} & set(loaded)
+
+
+def test_evolve_fits_the_table_to_all_files_and_the_same_command_can_be_repeated(write, db, tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"id": 1, "n": 1, "doc": {"a": 1}}')
+    (tmp_path / "b.csv").write_text("id,n,Note,empty\n2,3000000000,5,\n")
+    (tmp_path / "c.jsonl").write_text('{"id": 3}\n' * 5000 + '{"id": 4, "note": "x", "doc": {"b": [2]}, "zip": 123}')
+    flags = ["--create", "--evolve", "--key", "id", "--type", "n=INT"]
+    write("t", "a.jsonl", *flags)
+    assert "adding Note STRING" in write("t", "b.csv", "c.jsonl", *flags, "--type", "zip=STRING")
+    write("t", "a.jsonl", *flags)
+    assert db.table("t").get(id=2) == {"id": 2, "n": 3000000000, "doc": None, "Note": "5", "zip": None}
+    assert db.table("t").get(id=4) == {"id": 4, "n": None, "doc": '{"b":[2]}', "Note": "x", "zip": "123"}
+    assert "bucket" in write("t", "a.jsonl", *flags, "--option", "bucket=9", status=1)
+
+
+def test_a_refused_load_evolves_nothing(write, db, tmp_path):
+    table = db.create_table("t", {"id": "INT"})
+    (tmp_path / "a.csv").write_text("id,new\n1,1\n")
+    (tmp_path / "b.csv").write_text("id\nx\n")
+    assert "b.csv: line 2" in write("t", "a.csv", "b.csv", "--evolve", status=1)
+    assert table.describe()["schema_id"] == 0
+
+
+def test_create_stores_conflicting_shapes_as_json_text(write, db):
+    write("t", "--create", stdin=b'{"v": {"a": 1.50}}\n{"v": [1]}\n{"v": 2}\n')
+    assert db.table("t").read()["v"].to_pylist() == ['{"a":1.50}', "[1]", "2"]
+
+
+def test_the_original_create_stays_harmless_after_a_change_of_options(write, db, tmp_path):
+    (tmp_path / "a.csv").write_text("id\n1\n")
+    command = ["t", "a.csv", "--create", "--key", "id", "--option"]
+    write(*command, "snapshot.num-retained.min=3")
+    db.table("t").alter([{"set": {"option": "snapshot.num-retained.min", "value": "5"}}])
+    write(*command, "snapshot.num-retained.min=3")
+    write(*command, "snapshot.num-retained.min=5")
+    assert "(5), not (4)" in write(*command, "snapshot.num-retained.min=4", status=1)

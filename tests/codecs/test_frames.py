@@ -75,7 +75,7 @@ def test_zones_and_ids_are_kept():
         ({"id": 2**63}, r"row 2, column 'id': '9223372036854775808' is out of range"),
         ({"id": 2, "at": datetime(2024, 1, 1, tzinfo=UTC)}, r"row 2, column 'at': .* has a time zone"),
         ({"id": 2, "status": "\ud800"}, r"row 2, column 'status': .* not valid Unicode"),
-        ({"id": 2, "status": ["a"]}, r"row 2, column 'status': .* cannot be stored as STRING"),
+        ({"id": 2, "status": {"a"}}, r"row 2, column 'status': .* cannot be stored as STRING"),
         ({"id": 2, "colour": 1}, r"row 2: there is no column 'colour'"),
         ((2, 3), r"row 2: \(2, 3\) is not a dict"),
     ],

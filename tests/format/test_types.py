@@ -65,7 +65,7 @@ def test_the_names_are_taken_in_an_alter_and_match_an_existing_table():
         ("STRNG", "did you mean STRING?"),
         ("ARRAY<timestampz>", "did you mean TIMESTAMPTZ?"),
         ("BIGSERIAL", "the nearest is BIGINT"),
-        ("JSONB", "the nearest is STRING"),
+        ("ENUM", "the nearest is STRING"),
         ("blob", "the nearest is BYTES"),
         ("STRUCT<a: INT>", "the nearest is ROW<"),
         ("TEXT[]", "written like ARRAY<STRING>"),

@@ -1,11 +1,13 @@
 """The table that `--create` asks for."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from rtd.client.blocking import BlockingDatabase
 from rtd.codecs.casting.names import NameMatchError, match_names
 from rtd.codecs.decoding import Inference
 from rtd.errors import ConflictError, InvalidInputError
+from rtd.format.alteration import widens
 from rtd.format.definition import TableDefinition
 from rtd.format.schema import TableSchema
 from rtd.format.types import DataType, Field, parse_type
@@ -17,12 +19,16 @@ class Creation:
     partition_by: Sequence[str]
     options: Mapping[str, str]
     types: Mapping[str, str]
+    evolving: bool = False
+    """Whether later input may change the table's columns."""
 
     def chosen_types(self) -> dict[str, DataType]:
         return {name: parse_type(spelling) for name, spelling in self.types.items()}
 
     def new_inference(self, *, reads_digits: bool = False) -> Inference:
-        return Inference(self.chosen_types(), [*self.key, *self.partition_by], reads_digits=reads_digits)
+        return Inference(
+            self.chosen_types(), [*self.key, *self.partition_by], reads_digits=reads_digits, evolving=self.evolving
+        )
 
     def inferred(self, inference: Inference) -> TableDefinition:
         try:
@@ -30,27 +36,49 @@ class Creation:
         except NameMatchError as error:
             raise InvalidInputError(f"--key, --partition-by or --type: {error}") from None
 
-    def check_against(self, existing: TableSchema, table: str) -> None:
-        """An existing table is used as it is, unless it contradicts what was asked for."""
+    def check_against(self, existing: TableSchema, db: BlockingDatabase, table: str) -> None:
+        """An existing table is used as it is, unless it contradicts what was asked for and no alter explains that."""
+        is_altered = existing.id > 0
         asked = self.definition(existing.fields)
         comparisons = [
             ("primary key", asked.primary_key, existing.primary_keys),
             ("partition columns", asked.partition_by, existing.partition_keys),
         ]
-        for key, value in self.options.items():
-            comparisons.append((key, (value,), (existing.raw_options.get(key, "unset"),)))
-        names = match_names(list(self.types), existing.by_name)
-        for name, kind in zip(names, self.chosen_types().values(), strict=True):
-            comparisons.append((name, (_bare(kind),), (_bare(existing.by_name[name].type),)))
+        options = [(key, (value,), (existing.raw_options.get(key, "unset"),)) for key, value in self.options.items()]
+        if not is_altered:
+            comparisons += options
+        chosen = list(self.chosen_types().values())
+        positions = match_names(list(self.types), existing.by_name, ignore_unknown=is_altered or self.evolving)
+        for name, position in positions.items():
+            kind = existing.by_name[name].type
+            if not (is_altered and widens(chosen[position], replace(kind, nullable=True))):
+                comparisons.append((name, (_bare(chosen[position]),), (_bare(kind),)))
         for what, wanted, found in comparisons:
             if wanted and wanted != found:
                 raise ConflictError(f"{table} exists with {what} ({', '.join(found)}), not ({', '.join(wanted)})")
+        if any(wanted != found for _, wanted, found in options):
+            # Only the daemon knows the options that the table was created with. It refuses any others.
+            create_table(
+                db,
+                table,
+                TableDefinition(existing.fields, existing.primary_keys, existing.partition_keys, self.options),
+            )
 
     def definition(self, fields: tuple[Field, ...]) -> TableDefinition:
         names = [field.name for field in fields]
         key = tuple(match_names(self.key, names))
         partition_by = tuple(match_names(self.partition_by, names))
         return TableDefinition(fields, key, partition_by, self.options)
+
+
+def create_table(db: BlockingDatabase, table: str, definition: TableDefinition) -> None:
+    db.create_table(
+        table,
+        definition.to_json()["columns"],
+        primary_key=definition.primary_key,
+        partition_by=definition.partition_by,
+        options=definition.options,
+    )
 
 
 def _bare(kind: DataType) -> str:

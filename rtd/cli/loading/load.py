@@ -3,17 +3,17 @@
 import re
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from hashlib import sha256
 
-from rtd.cli.loading.creation import Creation
+from rtd.cli.loading.creation import Creation, create_table
 from rtd.cli.loading.inputs import Input, open_inputs
 from rtd.cli.loading.sending import Bookmark, Spool, WritePart, send
 from rtd.cli.terminal import counted, printable, remark
 from rtd.client.blocking import BlockingDatabase, BlockingTable
 from rtd.client.schemas import schema_described_by
 from rtd.codecs.casting import conform
-from rtd.codecs.decoding import Caster, Inference, Part, ReadOptions
+from rtd.codecs.decoding import Caster, Evolution, Inference, Part, ReadOptions
 from rtd.errors import InvalidInputError, NotFoundError, TooLargeError
 from rtd.format.definition import TableDefinition
 from rtd.format.schema import TableSchema
@@ -31,13 +31,16 @@ class Load:
     media_type: str | None
     delete: bool
     creation: Creation | None
+    evolve: bool = field(default=False, kw_only=True)
 
     def run(self, db: BlockingDatabase, paths: Sequence[str], resume: str | None) -> None:
         table = db.table(self.table)
-        schema = self._existing_schema(table)
+        schema = self._existing_schema(db, table)
         with open_inputs(paths, self.options, self.media_type) as inputs, ExitStack() as spools:
             bookmark = Bookmark.for_input(self._fingerprint(inputs), resume)
-            if schema is not None:
+            if schema is not None and self.evolve:
+                spool = self._evolve_and_check(inputs, schema, spools)
+            elif schema is not None:
                 spool = self._check(inputs, schema, spools)
             elif self.creation is None or resume:
                 raise NotFoundError(f"there is no table {self.table}{'' if resume else '; --create makes it'}")
@@ -54,6 +57,21 @@ class Load:
         done = "deleted the keys of {} from {}" if self.delete else "wrote {} to {}"
         resumed = f", after {earlier:,} before" if resume else ""
         print(printable(done.format(counted(spool.rows - earlier, "row"), self.table) + resumed))
+
+    def _evolve_and_check(self, inputs: Sequence[Input], schema: TableSchema, spools: ExitStack) -> Spool:
+        """Check the rows under the columns that all of the files need. The table gains those as the rows arrive."""
+        evolution = Evolution(schema, self.options, self.creation.chosen_types() if self.creation else None)
+        for source in inputs:
+            with source.parts("Looking at", schema) as parts:
+                for part in parts:
+                    evolution.see(part)
+        evolved = evolution.evolved()
+        spool = self._check([replace(source, options=evolution.options) for source in inputs], evolved, spools)
+        for column in evolved.fields:
+            if spool.rows and column != schema.by_name.get(column.name):
+                doing = "widening {} to {}" if column.name in schema.by_name else "adding {} {}"
+                remark(doing.format(column.name, column.type))
+        return spool
 
     def _infer_and_check(
         self, creation: Creation, inputs: Sequence[Input], spools: ExitStack
@@ -107,15 +125,17 @@ class Load:
         return checker.finish()
 
     def _writer(self, table: BlockingTable) -> WritePart:
-        return lambda part, producer, sequence: table.write(part, producer=producer, sequence=sequence)
+        return lambda part, producer, sequence: table.write(
+            part, producer=producer, sequence=sequence, evolve=self.evolve
+        )
 
-    def _existing_schema(self, table: BlockingTable) -> TableSchema | None:
+    def _existing_schema(self, db: BlockingDatabase, table: BlockingTable) -> TableSchema | None:
         try:
             schema = schema_described_by(table.describe())
         except NotFoundError:
             return None
         if self.creation is not None:
-            self.creation.check_against(schema, self.table)
+            self.creation.check_against(schema, db, self.table)
         return schema
 
     def _fingerprint(self, inputs: Sequence[Input], *more: object) -> str:
@@ -126,13 +146,7 @@ class Load:
         return sha256(b"".join((reading, *(source.digest() for source in inputs)))).hexdigest()[:12]
 
     def _create(self, db: BlockingDatabase, definition: TableDefinition) -> None:
-        db.create_table(
-            self.table,
-            definition.to_json()["columns"],
-            primary_key=definition.primary_key,
-            partition_by=definition.partition_by,
-            options=definition.options,
-        )
+        create_table(db, self.table, definition)
         remark(f"created {self.table} ({', '.join(f'{field.name} {field.type}' for field in definition.fields)})")
 
 

@@ -28,6 +28,8 @@ from rtd.codecs.casting.spelling import Spelling, tidy
 from rtd.format.types import BINARIES, FLOATS, INTEGERS, TEXTS, DataType
 
 _SEQUENCES = (list, tuple, np.ndarray)
+_STRING = DataType("STRING")
+_quoted = json.JSONEncoder(ensure_ascii=False).encode
 
 
 class JsonNumber(str):
@@ -109,7 +111,7 @@ def _as_texts(values: Sequence[Any], kind: DataType) -> pa.Array:
 
 
 def _as_text(value: Any, index: int, kind: DataType) -> str | None:
-    if _is_missing(value):
+    if is_missing(value):
         return None
     if isinstance(value, np.generic) and not isinstance(value, np.datetime64 | np.floating | np.timedelta64):
         value = value.item()
@@ -130,10 +132,36 @@ def _as_text(value: Any, index: int, kind: DataType) -> str | None:
         return str(value)
     elif isinstance(value, date | time):
         return value.isoformat()
+    elif kind.root in TEXTS and isinstance(value, (Mapping, *_SEQUENCES)):
+        try:
+            return _as_json(value, index)
+        except RecursionError:
+            raise BadValueError(index, "the value nests too deeply to be stored as JSON") from None
     raise _wrong_type(value, index, kind)
 
 
-def _is_missing(value: object) -> bool:
+def _as_json(value: Any, index: int) -> str:
+    """Compact JSON text. `json.dumps` cannot write a number with exactly the digits that it came with."""
+    if isinstance(value, np.ndarray):
+        value = list(value) if value.ndim else value[()]
+    if isinstance(value, Mapping):
+        for key in value:
+            if not isinstance(key, str):
+                raise BadValueError(index, f"{show(key)} cannot be a key in JSON, since it is not text")
+        return "{" + ",".join(f"{_quoted(key)}:{_as_json(item, index)}" for key, item in value.items()) + "}"
+    if isinstance(value, list | tuple):
+        return "[" + ",".join([_as_json(item, index) for item in value]) + "]"
+    text = _as_text(value, index, _STRING)
+    if text is None:
+        return "null"
+    if not isinstance(value, JsonNumber | int | float | Decimal | np.number | np.bool_):
+        return _quoted(text)
+    if "NaN" in text or "Infinity" in text:
+        raise BadValueError(index, f"{text} is not a number that JSON has")
+    return text
+
+
+def is_missing(value: object) -> bool:
     if isinstance(value, np.datetime64):
         return bool(np.isnat(value))
     # The missing values of pandas are known by name, since pandas is optional and slow to import.
@@ -170,7 +198,7 @@ def _container(value: Any, index: int, kind: DataType) -> Any:
             value = JSON_DECODER.decode(value)
         except (ValueError, RecursionError) as error:
             raise BadValueError(index, f"{show(value)} is not the JSON of a {kind.root}: {error}") from None
-    if _is_missing(value):
+    if is_missing(value):
         return None
     if kind.root in ("ROW", "ARRAY"):
         if isinstance(value, Mapping if kind.root == "ROW" else _SEQUENCES):

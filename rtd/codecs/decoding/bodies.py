@@ -1,6 +1,6 @@
 """Decoding the body of a request, which is whole in memory and may come from anyone."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 import pyarrow as pa
@@ -9,6 +9,7 @@ from rtd.codecs import media
 from rtd.codecs.casting.faults import row_number, show
 from rtd.codecs.casting.objects import JSON_DECODER
 from rtd.codecs.casting.tables import target_of
+from rtd.codecs.decoding.evolution import evolution_for
 from rtd.codecs.decoding.ipc import decode_stream, plain_batch
 from rtd.codecs.decoding.options import DEFAULT_OPTIONS, ReadOptions
 from rtd.codecs.decoding.parts import Caster, Part
@@ -32,16 +33,21 @@ def decode(
     limit_bytes: int,
     encoding: str | None = None,
     options: ReadOptions = DEFAULT_OPTIONS,
+    evolve: bool = False,
 ) -> pa.Table:
     """The rows of a body, for `casting.conform`. `encoding` is its Content-Encoding.
 
     Text takes the schema's types. `limit_bytes` bounds the body, what it decompresses to, and the rows in memory.
+    With `evolve`, the rows have the columns and types that the table would need to hold them.
     """
     body = unpacked(body, encoding, limit_bytes)
     if media_type not in media.READABLE:
         media_type, options = _without_parameters(media_type, options)
     allowance = Allowance(limit_bytes)
     if media_type in media.TEXT:
+        if evolve:
+            evolution = evolution_for(_text_parts(body, media_type, schema, options), schema, options)
+            return _decode_text(body, media_type, evolution.evolved(), evolution.options, allowance)
         return _decode_text(body, media_type, schema, options, allowance)
     if media_type == media.ARROW:
         table = decode_stream(body, allowance, target_of(schema).plain_schemas)
@@ -56,6 +62,9 @@ def decode(
         return table
     columns = [column.combine_chunks() for column in table.columns]
     part = Part(table.column_names, columns, table.num_rows, row_number, options.spelling())
+    if evolve:
+        evolution = evolution_for([part], schema, options)
+        return _cast([part], evolution.evolved(), evolution.options, Allowance(limit_bytes))
     return _cast([part], schema, options, Allowance(limit_bytes))
 
 
@@ -108,8 +117,12 @@ def _decode_text(
     if is_small_json and options is DEFAULT_OPTIONS and (batch := _few_rows(body, schema)) is not None:
         allowance.check(batch.num_rows * target_of(schema).row_bytes)
         return pa.Table.from_batches([batch])
+    return _cast(_text_parts(body, media_type, schema, options), schema, options, allowance)
+
+
+def _text_parts(body: bytes, media_type: str, schema: TableSchema, options: ReadOptions) -> Iterator[Part]:
     blocks = (body[start : start + BLOCK_BYTES] for start in range(0, len(body), BLOCK_BYTES))
-    return _cast(read_text(blocks, media_type, schema, options), schema, options, allowance)
+    return read_text(blocks, media_type, schema, options)
 
 
 def _few_rows(body: bytes, schema: TableSchema) -> pa.RecordBatch | None:

@@ -1,24 +1,31 @@
 """Choosing column types that hold every value of the input without loss."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from datetime import date, datetime, time
+from decimal import Decimal
 from itertools import chain
+from types import NoneType
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from rtd.codecs.casting.arrays import plain
 from rtd.codecs.casting.faults import show
 from rtd.codecs.casting.names import NameMatchError, check_column_count, fold, match_names
-from rtd.codecs.casting.objects import JsonNumber
+from rtd.codecs.casting.objects import JsonNumber, is_missing
 from rtd.codecs.casting.spelling import VALUE_NULLS, Spelling, any_match, read_plain
 from rtd.codecs.decoding.arrow_json import ArrowParser
 from rtd.codecs.decoding.categories import (
     BOOLEAN,
     DATE,
+    INSTANT,
     MOMENTS,
     NUMBER,
     TEXT,
+    TIME,
+    TIMESTAMP,
     Digits,
     category_of_texts,
     first_odd_one,
@@ -31,11 +38,19 @@ from rtd.errors import InvalidInputError, TooLargeError, UnsupportedError
 from rtd.format.kinds import KIND_COLUMN
 from rtd.format.types import NESTING_MAX, DataType, Field, type_from_arrow
 
+_JSON_TYPES = {NoneType, bool, int, JsonNumber, str, list, dict}
+_BIGINT_DIGITS = 19
+_BYTES = DataType("BYTES")
+
 
 @dataclass
 class _Guess:
     """What the values of one column, or of one member of it, have been so far. Its `Inference` alone changes it."""
 
+    evolving: bool = False
+    """Whether the type must leave room for values of other shapes, as `Inference` explains."""
+    has_values: bool = False
+    """Whether the column has had anything but nulls. Even a blank text counts, since a text column keeps it."""
     category: DataType | None = None
     digits: Digits = field(default_factory=Digits)
     declared: DataType | None = None
@@ -81,9 +96,11 @@ class _Guess:
         return is_counted and all(guess.is_conclusive for guess in inner)
 
     def see_objects(self, values: list[Any], spelling: Spelling, depth: int) -> None:
-        """See JSON values that Python has parsed."""
+        """See JSON values that Python has parsed, or a program's own values."""
         if depth > NESTING_MAX:
             raise TooLargeError(f"the JSON nests deeper than the limit of {NESTING_MAX} levels")
+        if not _JSON_TYPES.issuperset(map(type, values)):
+            values = [value if type(value) in _JSON_TYPES else self._as_parsed(value) for value in values]
         by_type: dict[type, list[Any]] = {kind: [] for kind in set(map(type, values))}
         for value in values:
             by_type[type(value)].append(value)
@@ -96,10 +113,33 @@ class _Guess:
             texts = pa.array((text.encode(errors="replace") for text in by_type[str]), pa.string())
             self.see_texts(texts, spelling, None)
         if list in by_type:
-            self.element = self.element or _Guess()
+            self.element = self.element or _Guess(self.evolving)
             self.element.see_objects(list(chain.from_iterable(by_type[list])), spelling, depth + 1)
-        if dict in by_type:
+        if dict in by_type and self.evolving:
+            self.category = TEXT
+        elif dict in by_type:
             self._see_members(by_type[dict], spelling, depth + 1)
+
+    def _as_parsed(self, value: Any) -> Any:
+        """A Python value as parsed JSON would have it. If JSON has no such value, its category is noted instead."""
+        if is_missing(value):
+            return None
+        if isinstance(value, np.datetime64):
+            return str(value)
+        if isinstance(value, np.generic | np.ndarray):
+            value = value.tolist()
+        if isinstance(value, Decimal) and value.is_finite():
+            self.digits.fit_bigint = False
+            self.digits.fit_double = False
+            return JsonNumber(format(value, "f") if abs(value.adjusted()) < 100 else value)
+        if isinstance(value, float | Decimal):
+            return JsonNumber(float(value))
+        if isinstance(value, list | tuple):
+            return list(value)
+        if isinstance(value, int):
+            return value if isinstance(value, bool) else int(value)
+        self.category = widest(self.category, _category_of_object(value))
+        return None
 
     def _see_members(self, objects: list[dict[str, Any]], spelling: Spelling, depth: int) -> None:
         self.members = self.members or {}
@@ -110,25 +150,47 @@ class _Guess:
             self.members.setdefault(name, _Guess()).see_objects(values, spelling, depth)
             check_column_count(len(self.members))
 
-    def type(self, name: str, is_key: bool = False) -> DataType:
+    def type(self, is_key: bool = False) -> DataType:
         if sum(seen is not None for seen in (self.category, self.element, self.members)) > 1:
-            raise OptionError(
-                f"column {show(name)} mixes arrays, objects and plain values, so no type fits it",
-                Remedy("sets a column's type", type=...),
-                Remedy("leaves it out of an existing table", ignore_unknown=True),
-            )
+            return TEXT  # Arrays, objects and plain values share no other type. Text holds the first two as JSON.
         if self.declared is not None:
             return self.declared
         if self.element is not None:
-            return DataType("ARRAY", children=(Field(-1, "element", self.element.type(f"{name}[]")),))
+            return DataType("ARRAY", children=(Field(-1, "element", self.element.type()),))
         if self.members:
-            members = (Field(-1, key, guess.type(f"{name}.{key}")) for key, guess in self.members.items())
+            members = (Field(-1, key, guess.type()) for key, guess in self.members.items())
             return DataType("ROW", children=tuple(members))
         if self.members is not None:
             return DataType("MAP", children=(Field(-1, "key", TEXT), Field(-1, "value", TEXT)))
         if self.category == NUMBER:
-            return self.digits.type(exact=is_key)
+            kind = self.digits.type(exact=is_key)
+            if self.evolving and kind.root == "DECIMAL":
+                precision = max(self.digits.whole, _BIGINT_DIGITS) + kind.scale
+                return replace(kind, precision=min(precision, kind.precision))
+            return kind
         return self.category or TEXT
+
+
+def refuse_nameless(part: Part) -> None:
+    if "" in part.names:
+        raise OptionError(
+            f"{part.place_of_name('')}column {part.names.index('') + 1} has values but no name",
+            Remedy("names the columns", skip_rows=1, names="a,b,c"),
+        )
+
+
+def _has_values(column: pa.Array | list[Any]) -> bool:
+    return not all(map(is_missing, column)) if isinstance(column, list) else column.null_count < len(column)
+
+
+def _category_of_object(value: object) -> DataType:
+    if isinstance(value, datetime):
+        return TIMESTAMP if value.tzinfo is None else INSTANT
+    if isinstance(value, date):
+        return DATE
+    if isinstance(value, time):
+        return TIME
+    return _BYTES if isinstance(value, bytes | bytearray | memoryview) else TEXT
 
 
 def _are_plain_moments(texts: pa.Array, category: DataType) -> bool:
@@ -142,13 +204,21 @@ class Inference:
 
     `fixed` are the types that the user chose. The columns in `exact` are never DOUBLE, since a float cannot be a key.
     With `reads_digits` it reads each JSON number as it is written, which is slow, and always conclusive.
+    With `evolving` it leaves room for later input. Objects are JSON text, since a ROW can never gain a member, and a
+    DECIMAL has fewer than the most digits, since only then can it gain decimal places.
     """
 
     def __init__(
-        self, fixed: Mapping[str, DataType] | None = None, exact: Collection[str] = (), *, reads_digits: bool = False
+        self,
+        fixed: Mapping[str, DataType] | None = None,
+        exact: Collection[str] = (),
+        *,
+        reads_digits: bool = False,
+        evolving: bool = False,
     ) -> None:
         self._fixed = fixed or {}
         self._exact = exact
+        self._evolving = evolving
         self._reads_digits = reads_digits
         self.first_fields: tuple[Field, ...] | None = None
         """The columns as the first part showed them, or none if it made no table. Once set, any thread may read it."""
@@ -164,14 +234,11 @@ class Inference:
         if part.header_line is not None and not self._guesses and not self._fixed:
             self._refuse_units(part)
         earlier = {fold(name): name for name in self._guesses}
-        for position, (given, column) in enumerate(zip(part.names, part.columns, strict=True), 1):
-            if not given:
-                raise OptionError(
-                    f"{part.place_of_name(given)}column {position} has values but no name",
-                    Remedy("names the columns", skip_rows=1, names="a,b,c"),
-                )
+        refuse_nameless(part)
+        for given, column in zip(part.names, part.columns, strict=True):
             name = given if given in self._guesses else earlier.get(fold(given), given)
-            guess = self._guesses.setdefault(name, _Guess())
+            guess = self._guesses.setdefault(name, _Guess(self._evolving))
+            guess.has_values = guess.has_values or _has_values(column)
             if name not in self._fixed:
                 self._see_column(guess, name, column, part)
         check_column_count(len(self._guesses))
@@ -233,6 +300,11 @@ class Inference:
             except (UnsupportedError, UnicodeError) as error:
                 raise UnsupportedError(f"column {show(name)}: {error}") from None
 
+    def fields_with_values(self) -> list[Field]:
+        """The columns whose types rest on a value or on a declaration."""
+        guesses = self._guesses.items()
+        return [Field(-1, name, guess.type()) for name, guess in guesses if guess.has_values or guess.declared]
+
     def fields(self) -> tuple[Field, ...]:
         names = [name for name in self._guesses if name != KIND_COLUMN]
         if not names:
@@ -241,6 +313,5 @@ class Inference:
         fixed = {name: self._fixed[chosen[at]] for name, at in match_names(chosen, names).items()}
         keys = match_names(list(dict.fromkeys(self._exact)), names)
         return tuple(
-            Field(at, name, fixed.get(name) or self._guesses[name].type(name, name in keys))
-            for at, name in enumerate(names)
+            Field(at, name, fixed.get(name) or self._guesses[name].type(name in keys)) for at, name in enumerate(names)
         )

@@ -10,6 +10,7 @@ from starlette.responses import Response
 from rtd.codecs import decoding
 from rtd.codecs.media import ARROW, CSV, DEBEZIUM, JSON, NDJSON, READABLE, TSV, WRITABLE
 from rtd.engine import Table, WriteResult
+from rtd.engine.evolution import write_evolving
 from rtd.errors import InvalidInputError
 from rtd.rows.batches import empty
 from rtd.server.access import Scope
@@ -31,7 +32,7 @@ ROWS_OUT = dict.fromkeys(WRITABLE, Any) | {JSON: list[dict[str, Any]]}
 # A reply in any other format is no valid document until it ends.
 _FOLLOWABLE_TYPES = (NDJSON, ARROW, CSV, TSV)
 _FOR_EVENTS_ONLY = debezium.QUERY_NAMES - decoding.QUERY_NAMES
-_FOR_ROWS_ONLY = (decoding.QUERY_NAMES - debezium.QUERY_NAMES) | {"op"}
+_FOR_ROWS_ONLY = (decoding.QUERY_NAMES - debezium.QUERY_NAMES) | {"op", "evolve"}
 _SCAN_HEADERS = {
     "rtd-snapshot": "The snapshot that was read. It is absent if the table has none.",
     "rtd-offset": "The scan holds every change below this offset, and no other.",
@@ -60,6 +61,7 @@ class WriteQuery(Parameters):
     ack: Literal["durable", "committed"] = Field(
         "durable", description="Reply once the rows are in the log, or only once they are in a snapshot."
     )
+    evolve: Switch = Field(False, description="Add columns and widen types as the rows need. It takes the admin scope.")
 
 
 class ReplyQuery(Parameters):
@@ -115,6 +117,8 @@ async def _write_rows(request: Request, query: WriteQuery, table: Table) -> Writ
         raise InvalidInputError(f"the parameter {min(misplaced)} needs Content-Type {DEBEZIUM}")
     if query.op == "upsert" and not table.schema.primary_keys:
         raise InvalidInputError(f"{table.name} has no primary key to upsert by; leave out op to append")
+    if query.evolve:
+        return await _write_evolving(request, query, table)
     form = _form_of_body(request)
     async with Body(request) as body:
         rows = await body.rows(table.schema, *form)
@@ -126,6 +130,26 @@ async def _write_rows(request: Request, query: WriteQuery, table: Table) -> Writ
             sequence=query.sequence,
             first_sequence=query.first_sequence,
         )
+
+
+async def _write_evolving(request: Request, query: WriteQuery, table: Table) -> WriteResult:
+    request.service.access.check(request.headers, Scope.ADMIN)
+    if query.op == "delete":
+        raise InvalidInputError("a delete changes no columns; leave out evolve")
+    form = _form_of_body(request)
+    async with Body(request) as body:
+        await wait_for_debezium_retry(request.service.engine, table)
+        while True:
+            schema = table.schema
+            rows = await body.evolved_rows(schema, *form)
+            try:
+                return await write_evolving(
+                    table, rows, producer=query.producer, sequence=query.sequence, first_sequence=query.first_sequence
+                )
+            except InvalidInputError:
+                # Another writer may have given a new column another type, as which the text can still be read.
+                if table.schema.id == schema.id:
+                    raise
 
 
 async def _write_events(request: Request, query: WriteQuery, table: Table) -> WriteResult:
