@@ -1,7 +1,7 @@
 """Merge-on-read in one bucket. Scans, lookups and compactions all go through it, and so all give the same answer.
 
 A primary-key bucket has two sides. The *base* holds each key at most once, complete: every level above 0 where
-deletion vectors are kept, and otherwise the oldest run. The *overlay* is everything newer, memory included.
+deletion vectors have always been kept, and otherwise the oldest run. The *overlay* is everything newer, and memory.
 
 1. The overlay streams past in key order, a range at a time (`key_ranges`).
 2. Each range's keys are looked up in the base. Their rows there are marked dead, and join the merge if the engine
@@ -31,6 +31,7 @@ from rtd.lake.file_reader import FileReader, OpenFile, Selection
 from rtd.lake.files import TableFiles
 from rtd.lake.key_ranges import KeyRanges, Place, RunPart
 from rtd.lake.key_search import find_keys
+from rtd.lake.option_changes import Schemas, lifts_since
 from rtd.lake.version import Bucket
 from rtd.rows.batches import concat, keep, retractions
 from rtd.rows.keys import Key, SortedKeys
@@ -99,7 +100,7 @@ def sides(table: TableFiles, schema: TableSchema, bucket: BucketId, files: Bucke
     else:
         in_order = sorted(files.files, key=lambda file: file.min_sequence)
     readers = [FileReader(table, schema, bucket, file) for file in in_order]
-    base_level = _lowest_base_level(schema, files)
+    base_level = _lowest_base_level(schema, files, table.schemas)
     base = [reader for reader in readers if reader.level >= base_level]
     overlay = [reader for reader in readers if reader.level < base_level]
     found = Sides(readers, base, overlay, files)
@@ -310,28 +311,29 @@ def _chain_runs(files: Iterable[FileReader]) -> list[list[FileReader]]:
     return sorted(chains, key=lambda chain: chain[0].file.max_sequence)
 
 
-def count_from_metadata(schema: TableSchema, bucket: Bucket) -> int | None:
-    """The bucket's live rows. It is `None` if files must be merged, or a deletion vector's size was not recorded."""
-    base_level = _lowest_base_level(schema, bucket)
+def count_from_metadata(schema: TableSchema, bucket: Bucket, schemas: Schemas | None = None) -> int | None:
+    """The bucket's live rows. It is `None` if files must be merged, or a deletion vector's size was not recorded.
+
+    `schemas` are all of the table's. They tell whether its files are from before deletion vectors were switched on.
+    """
+    base_level = _lowest_base_level(schema, bucket, schemas or {})
     if any(file.level < base_level for file in bucket.files):
         return None
-    stored = sum(file.rows for file in bucket.files)
-    if not schema.options.deletion_vectors:
-        return stored
     vectors = [place for index in bucket.indexes for place in (index.ranges or {}).values()]
     if any(place.dead_rows is None for place in vectors):
         return None
-    return stored - sum(bucket.dead_rows.values())
+    return sum(file.rows - bucket.dead_rows.get(file.name, 0) for file in bucket.files)
 
 
-def _lowest_base_level(schema: TableSchema, bucket: Bucket) -> float:
+def _lowest_base_level(schema: TableSchema, bucket: Bucket, schemas: Schemas) -> float:
     """The files of this level and above form the base. It is infinite if the bucket has no base."""
     if not schema.key_names:
         return 0
     upper = bucket.runs[bucket.level_0_runs :]
-    candidates = upper if schema.options.hides_level_0 else upper[-1:]
-    # Old files do not count their retractions, but are then known to have none where level 0 is hidden.
-    clean = (0, None) if schema.options.hides_level_0 else (0,)
-    if not candidates or any(file.retractions not in clean for run in candidates for file in run):
-        return math.inf
-    return candidates[0][0].level
+    lifted_from = lifts_since(schemas, schema) if schema.options.hides_level_0 else math.inf
+    # While any file is from before the lifts began, even a newer one may repeat its keys, as a compaction's result.
+    are_lifted = all(file.schema_id >= lifted_from for run in upper for file in run)
+    base = [file for run in (upper if are_lifted else upper[-1:]) for file in run]
+    # Old files do not count their retractions, but a lift is known to have left none.
+    clean = (0, None) if are_lifted else (0,)
+    return base[0].level if base and all(file.retractions in clean for file in base) else math.inf

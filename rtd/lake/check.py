@@ -105,11 +105,17 @@ async def _check_bucket(table: TableFiles, bucket: BucketId, files: Bucket, is_h
         async with aclosing(reader.key_ranges([file for file in readable if file.level])) as ranges:
             async for rows in ranges:
                 if len(await table.runtime.compute(partial(reader.distinct_keys, rows), bulk=True)) < rows.num_rows:
-                    yield "a key has more than one live row above level 0"
+                    yield f"a key has more than one live row above level 0, which {_hiding_option(reader)} rules out"
+
+
+def _hiding_option(reader: BucketReader) -> str:
+    return "deletion-vectors.enabled" if reader.schema.options.deletion_vectors else "merge-engine=first-row"
 
 
 def _check_levels(reader: BucketReader) -> Iterator[str]:
     options = reader.schema.options
+    if not options.deletion_vectors and any(reader.dead.count(file.name) for file in reader.files):
+        yield "it has deletion vectors, which other engines ignore while deletion-vectors.enabled is off"
     upper = [file for file in reader.files if file.level] if reader.schema.key_names else []
     for before, after in itertools.pairwise(sorted(upper, key=lambda file: (file.level, file.key_range))):
         if before.level == after.level and before.key_range[1] >= after.key_range[0]:

@@ -47,7 +47,7 @@ class DeadRows:
     @classmethod
     async def load(cls, table: TableFiles, bucket: BucketId, files: Bucket) -> Self:
         vectors: dict[str, BitMap] = {}
-        for index in _vector_files(table, files):
+        for index in _vector_files(files):
             read = partial(_read, table, index, files)
             loaded = await table.cache.get_or_load(_VECTORS, index.name, read, size=2 * index.size, waits=False)
             vectors |= loaded.by_file
@@ -57,7 +57,7 @@ class DeadRows:
     def cached(cls, table: TableFiles, bucket: BucketId, files: Bucket) -> Self | None:
         """What `load` would give, or `None` if that needs I/O."""
         vectors: dict[str, BitMap] = {}
-        for index in _vector_files(table, files):
+        for index in _vector_files(files):
             cached = table.cache.get(_VECTORS, index.name)
             if cached is None:
                 return None
@@ -113,9 +113,8 @@ def forget_vectors(table: TableFiles, files: Bucket) -> None:
         table.cache.discard(_VECTORS, index.name)
 
 
-def _vector_files(table: TableFiles, files: Bucket) -> list[IndexFile]:
-    if not files.indexes or not table.schema.options.deletion_vectors:
-        return []
+def _vector_files(files: Bucket) -> list[IndexFile]:
+    """These count even if deletion-vectors.enabled has been switched off, since nothing else records their deletes."""
     return [index for index in files.indexes if index.type == DELETION_VECTORS]
 
 

@@ -12,18 +12,20 @@ from rtd.filters import Predicate
 from rtd.format.binary_row import decode_row
 from rtd.format.buckets import BucketId
 from rtd.format.data_files import SYSTEM_FIELDS
+from rtd.format.kinds import VALUE_KIND
 from rtd.format.manifests import DataFile
 from rtd.format.parquet import Footer, Range, footer_size
 from rtd.format.schema import TableSchema
 from rtd.format.stats import Bounds
 from rtd.format.types import FLOATS, Field, stored_type
-from rtd.format.words import Words, as_arrow
+from rtd.format.words import Words, as_arrow, integers
 from rtd.lake.file_cache import Kind
 from rtd.lake.files import TableFiles
 from rtd.lake.storage import MissingFileError
 from rtd.rows.batches import counted
 from rtd.rows.evolution import evolve
 from rtd.rows.keys import Key, KeyHashes, KeyIndex
+from rtd.rows.merging import INCLUDES_OLDER
 from rtd.rows.order import Indices
 from rtd.tasks import map_concurrently
 from rtd.units import KIB
@@ -128,7 +130,11 @@ class FileReader:
     @cached_property
     def path(self) -> str:
         if self.file.external_path or not self.name.endswith(".parquet"):
-            raise UnsupportedError(f"{self.name} is not a Parquet file inside the folder of {self.table.name}")
+            option = "data-file.external-paths" if self.file.external_path else "file.format"
+            raise UnsupportedError(
+                f"{self.name} is not a Parquet file inside the folder of {self.table.name}, "
+                f"because of the option {option} that it was written under"
+            )
         return self.table.data_path(self.bucket, self.name)
 
     @cached_property
@@ -256,6 +262,8 @@ class FileReader:
         def decode(wanted: Sequence[Field], rows: pa.Array | None) -> list[pa.Array]:
             stored = self._names(wanted)
             columns = footer.decode(pieces, group, stored, rows, count) if stored else {}
+            if self.level and VALUE_KIND in columns and self.schema.options.repeats_older_levels:
+                columns = {**columns, VALUE_KIND: as_arrow(integers(columns[VALUE_KIND]) | INCLUDES_OLDER)}
             return evolve(columns, total if rows is None else len(rows), self._written_fields, wanted)
 
         work = partial(_selected, decode, total, fields, selection)

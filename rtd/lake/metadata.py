@@ -13,7 +13,7 @@ from typing import TypeVar
 
 import msgspec.structs
 
-from rtd.errors import ConflictError, CorruptionError
+from rtd.errors import ConflictError, CorruptionError, UnsupportedError
 from rtd.format.buckets import BucketId
 from rtd.format.deletion_vectors import IndexFile, decode_index_manifest
 from rtd.format.json_files import check_spelling
@@ -21,6 +21,7 @@ from rtd.format.manifests import Manifest, ManifestEntry, decode_manifest, decod
 from rtd.format.schema import TableSchema
 from rtd.format.snapshot import OFFSETS_PROPERTY, DurableOffsets, Snapshot, decode_offsets
 from rtd.lake.file_cache import FileCache, Kind
+from rtd.lake.option_changes import files_obstacle, has_kept_vectors
 from rtd.lake.storage import MissingFileError, Storage
 from rtd.lake.version import FLOOR_PROPERTY, TENURE_PROPERTY, Version, apply
 from rtd.runtime import Runtime
@@ -170,8 +171,17 @@ class Metadata:
         offsets = DurableOffsets(buckets, int(ours.get(FLOOR_PROPERTY, 0)))
         return dataclasses.replace(version, properties=ours | more, offsets=offsets)
 
+    async def check_options(self, version: Version) -> None:
+        """Raise if the newest schema's options would have the version's files read wrongly."""
+        if len(self._schemas) == 1:
+            return
+        check = partial(files_obstacle, dict(self._schemas), version.buckets)
+        if obstacle := await self._runtime.compute(check, _ENTRY_BYTES * len(version.buckets)):
+            raise UnsupportedError(f"rtd cannot read {self._storage.url}: {obstacle}")
+
     async def _check(self, snapshot: Snapshot, version: Version) -> None:
-        has_vectors = self._schemas[max(self._schemas)].options.deletion_vectors
+        await self.check_options(version)
+        has_vectors = has_kept_vectors(self._schemas)
         fault: str | None = None
         if has_vectors:
             size = _ENTRY_BYTES * len(version.buckets)

@@ -7,6 +7,7 @@ import pytest
 
 from rtd.errors import CorruptionError, UnsupportedError
 from rtd.format.manifests import decode_manifest_list
+from tests.support.engines import aggregating
 from tests.support.rust_reader import read_table
 from tests.support.tables import read, running, table_folder, tuples
 
@@ -75,3 +76,17 @@ def test_damage_in_a_snappy_block_is_noticed(shared):
     for at in range(first_block, len(data)):
         with pytest.raises(CorruptionError):
             assert decode_manifest_list(data[:at] + bytes([data[at] ^ 0x10]) + data[at + 1 :]) != sound
+
+
+@pytest.mark.interop
+async def test_sums_that_java_has_compacted_by_lookup_read_as_in_java(oracles, tmp_path):
+    folder = table_folder(tmp_path)
+    options = aggregating(v="sum") | {"bucket": "1", "file.format": "parquet", "changelog-producer": "lookup"}
+    fields = [{"id": 0, "name": "k", "type": "INT NOT NULL"}, {"id": 1, "name": "v", "type": "INT"}]
+    oracles.create(folder, {"fields": fields, "partitionKeys": [], "primaryKeys": ["k"], "options": options})
+    oracles.write(folder, [{"k": key, "v": 10} for key in range(2000)])
+    oracles.write(folder, [{"k": 1, "v": 5}])
+    async with running(tmp_path) as engine:
+        table = await engine.table("t")
+        assert tuples(await read(table, where="k < 2")) == [(0, 10), (1, 15)]
+        assert oracles.lines(await read(table)) == oracles.read("java", folder)

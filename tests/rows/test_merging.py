@@ -107,6 +107,41 @@ def test_a_sequence_group_aggregates_rows_that_come_late():
     assert runs.rows() == [{"k": 1, "n": 5, "a": 11, "s": "new"}]
 
 
+def stored(runs, *rows):
+    """Add runs as another engine may have stored them, each of one row."""
+    for row in rows:
+        row = {"_SEQUENCE_NUMBER": runs.count, "_VALUE_KIND": 0, "k": 1} | row
+        runs.runs.append(pa.RecordBatch.from_pylist([row], runs.layout.commit))
+        runs.count += 1
+    return runs
+
+
+@pytest.mark.parametrize(
+    ("kind", "texts", "joined"),
+    [
+        ("STRING", ["a", "", " \t\u3000", "b "], "a,b "),
+        ("STRING", ["", "\N{NO-BREAK SPACE}"], "\N{NO-BREAK SPACE}"),
+        ("STRING", [" ", ""], None),
+        ("STRING NOT NULL", [" ", ""], ""),
+    ],
+)
+def test_listagg_skips_blank_text(kind, texts, joined):
+    rows = [{"k": 1, "s": text} for text in texts]
+    written = Runs({"s": kind}, aggregating(s="listagg"))
+    for row in rows:
+        written.flush([row])
+    assert written.rows() == [{"k": 1, "s": joined}]
+    assert stored(Runs({"s": kind}, aggregating(s="listagg")), *rows).rows() == [{"k": 1, "s": joined}]
+
+
+def test_an_aggregation_that_comes_to_ignore_deletes_keeps_the_effect_of_those_stored():
+    runs = stored(
+        Runs({"a": "INT"}, aggregating(a="sum") | {"ignore-delete": "true"}), {"a": 10}, {"a": 3, "_VALUE_KIND": 3}
+    )
+    runs.flush([{"k": 1, "a": 1, "_kind": "-D"}])
+    assert runs.rows() == [{"k": 1, "a": 7}]
+
+
 def test_a_descending_sequence_keeps_the_lowest():
     runs = Runs({"n": "INT"}, {"sequence.field": "n", "sequence.field.sort-order": "descending"})
     runs.flush([{"k": 1, "n": 2}, {"k": 1, "n": 1}, {"k": 1, "n": 3}, {"k": 1, "n": None}])

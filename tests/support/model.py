@@ -84,6 +84,9 @@ class Model:
                     old |= {by: row[by]} | {name: None if retracts else row[name] for name in members}
 
     def _aggregation(self, key, row, kind):
+        for name, value in row.items():
+            if self.options.get(f"fields.{name}.aggregate-function") == "listagg" and not (value or "").strip():
+                row[name] = None
         if kind == "-D" and self.options.get("aggregation.remove-record-on-delete") == "true":
             self.by_key.pop(key, None)
         elif key not in self.by_key:

@@ -8,9 +8,9 @@ The rows given to an engine hold `_SEQUENCE_NUMBER`, `_VALUE_KIND`, the key, the
 
 from rtd.format.schema import TableSchema
 from rtd.rows.merging.engine import Deduplicate, FirstRow, MergeEngine
-from rtd.rows.merging.folding import Aggregation, PartialUpdate
+from rtd.rows.merging.folding import INCLUDES_OLDER, Aggregation, PartialUpdate
 
-__all__ = ["MergeEngine", "merge_engine"]
+__all__ = ["INCLUDES_OLDER", "MergeEngine", "merge_engine"]
 
 _ENGINES: dict[str, type[MergeEngine]] = {
     "deduplicate": Deduplicate,

@@ -18,12 +18,15 @@ from numpy.typing import NDArray
 from rtd.format.kinds import SEQUENCE_NUMBER, VALUE_KIND, RowKind
 from rtd.format.schema import TableSchema
 from rtd.format.support import RETRACTING_FUNCTIONS, column_functions
-from rtd.format.words import flags, integers
+from rtd.format.words import as_arrow, flags, integers
 from rtd.rows.batches import keep, retractions
 from rtd.rows.keys import SortedKeys, index_keys
 from rtd.rows.merging.engine import MergeEngine
-from rtd.rows.merging.history import FUNCTIONS, History, last_non_null_value, listagg
+from rtd.rows.merging.history import FUNCTIONS, History, has_text, last_non_null_value, listagg
 from rtd.rows.order import Mask, groups, rank
+
+INCLUDES_OLDER = np.int8(4)
+"""Where `repeats_older_levels`, a reader sets this bit in the kinds of the rows above level 0. It is never stored."""
 
 
 class Aggregation(MergeEngine):
@@ -40,7 +43,8 @@ class Aggregation(MergeEngine):
         """These columns are not folded."""
 
     def merge(self, rows: pa.RecordBatch) -> pa.RecordBatch:
-        return self._fold(self._since_removal(rows))
+        # As in Java, ignore-delete keeps retractions from being stored, but those that are stored already count.
+        return self._fold(self._since_removal(self._without_repeats(rows)))
 
     def check(self, rows: pa.RecordBatch, kinds: NDArray[np.int8]) -> None:
         retracts = self._retracts(kinds)
@@ -66,6 +70,7 @@ class Aggregation(MergeEngine):
         return keep(rows, retracts) if retracts.any() else None
 
     def runs(self, rows: pa.RecordBatch, existing: pa.RecordBatch | None = None) -> list[pa.RecordBatch]:
+        rows = self._with_null_for_blank(self.without_ignored(rows))
         history = self._without_idle_retractions(self._since_removal(rows), existing)
         removals = self._removes(history.kinds)
         rest = history.only(~removals)
@@ -86,9 +91,27 @@ class Aggregation(MergeEngine):
         """The retractions that change values, and leave the row."""
         return np.asarray((kinds & 1 == 1) & ~self._removes(kinds))
 
+    def _without_repeats(self, rows: pa.RecordBatch) -> pa.RecordBatch:
+        """Of a key's versions that include their older ones, keep only the latest."""
+        if not self._options.repeats_older_levels:
+            return rows
+        history = History.of(rows, self.schema.key_names)
+        includes = history.kinds & INCLUDES_OLDER != 0
+        kept = ~includes | (history.versions == history.last_where(includes)[history.key_numbers])
+        kinds = as_arrow(history.kinds[kept] & ~INCLUDES_OLDER)
+        return _with_column(rows.take(history.order[kept]), VALUE_KIND, kinds)
+
+    def _with_null_for_blank(self, rows: pa.RecordBatch) -> pa.RecordBatch:
+        """`listagg` skips blank text, but Java before 2.0 does not. If none is stored, all engines agree."""
+        for name in rows.schema.names:
+            if self._functions.get(name) == "listagg" and self.schema.field(name).type.nullable:
+                column = rows.column(name)
+                rows = _with_column(rows, name, pc.if_else(has_text(column), column, None))
+        return rows
+
     def _since_removal(self, rows: pa.RecordBatch) -> History:
         """Each key's versions from its last removal on, or all of them if it has none."""
-        history = History.of(self.without_ignored(rows), self.schema.key_names)
+        history = History.of(rows, self.schema.key_names)
         removals = self._removes(history.kinds)
         if not removals.any():
             return history
@@ -133,8 +156,10 @@ class Aggregation(MergeEngine):
         function = self._functions[name]
         if function.startswith("first_"):  # A removal seeds the other functions, but is nobody's first value.
             used = used & (history.is_alone | ~self._removes(history.kinds))
-        fold = listagg(self._options.delimiters.get(name, ",")) if function == "listagg" else FUNCTIONS[function]
-        return fold(history, name, used, retracts)
+        if function == "listagg":
+            fold = listagg(self._options.delimiters.get(name, ","), is_nullable=self.schema.field(name).type.nullable)
+            return fold(history, name, used, retracts)
+        return FUNCTIONS[function](history, name, used, retracts)
 
     def _has_net_effect(self) -> bool:
         """Whether one retraction and one insert can stand for any series of them."""
@@ -194,7 +219,7 @@ class PartialUpdate(Aggregation):
         return super().without_ignored(rows)
 
     def merge(self, rows: pa.RecordBatch) -> pa.RecordBatch:
-        history = self._since_removal(rows)
+        history = self._since_removal(self.without_ignored(self._without_repeats(rows)))
         merged = self._fold(history)
         # Retractions alone make no row.
         return keep(merged, retractions(merged) | (history.last_where(history.kinds & 1 == 0) >= 0))
@@ -214,3 +239,8 @@ class PartialUpdate(Aggregation):
             return super()._column(history, name, used & sequenced, retracts)
         winners = history.greatest_where(sequenced, rank([history.rows.column(column) for column in by]))
         return history.values(name, winners if name in by else np.where(retracts[winners], -1, winners))
+
+
+def _with_column(rows: pa.RecordBatch, name: str, column: pa.Array) -> pa.RecordBatch:
+    at = rows.schema.get_field_index(name)
+    return rows.set_column(at, rows.schema.field(at), column)

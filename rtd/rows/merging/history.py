@@ -1,8 +1,8 @@
 """The versions of many keys in order, and the aggregate functions that fold each key's versions into one value.
 
 Each function takes a column's name, the versions that count (`used`) and, of those, the ones that retract. None of them
-raises: integers wrap as in Java, and a decimal sum wraps within its precision, so a total that fits is exact in
-whatever order it is added up.
+raises: integers wrap, and a decimal sum wraps within its precision, so a total that fits is exact in whatever order it
+is added up.
 """
 
 from collections.abc import Callable, Sequence
@@ -19,6 +19,11 @@ from numpy.typing import NDArray
 from rtd.format.kinds import SEQUENCE_NUMBER, VALUE_KIND
 from rtd.format.words import contiguous, flags, integers
 from rtd.rows.order import Indices, Mask, Ranks, combine, firsts, rank, stable_order
+
+# These are the characters that Java takes for white space.
+_BLANKS = "\t\n\v\f\r\x1c\x1d\x1e\x1f \u1680\u2028\u2029\u205f\u3000" + "".join(
+    chr(code) for code in range(0x2000, 0x200B) if code != 0x2007
+)
 
 
 @dataclass(frozen=True)
@@ -124,13 +129,22 @@ def extreme(lowest: bool) -> Function:
     return function
 
 
-def listagg(delimiter: str) -> Function:
+def has_text(column: pa.Array) -> Mask:
+    """Which values are neither null nor blank."""
+    return flags(pc.not_equal(pc.utf8_trim(column, _BLANKS), "").fill_null(False))
+
+
+def listagg(delimiter: str, *, is_nullable: bool) -> Function:
+    """Blank text is skipped. If nothing else is left the result is null, or empty in a column that cannot be null."""
+
     def function(history: History, name: str, used: Mask, retracts: Mask) -> pa.Array:
-        used = used & ~retracts & history.is_valid(name)
+        kept_alone = history.is_alone & history.is_valid(name)
+        used = used & ~retracts & (has_text(history.rows.column(name))[history.order] | kept_alone)
         counts = np.add.reduceat(used, history.starts, dtype=np.int32)
         offsets = np.concatenate([[0], np.cumsum(counts)]).astype(np.int32)
         items = history.rows.column(name).take(history.order[used])
-        return pc.binary_join(pa.ListArray.from_arrays(offsets, items, mask=pa.array(counts == 0)), delimiter)
+        lists = pa.ListArray.from_arrays(offsets, items, mask=pa.array((counts == 0) & is_nullable))
+        return pc.binary_join(lists, delimiter)
 
     return function
 
