@@ -134,9 +134,11 @@ class _Purge:
             # A tag is made under a pin, so from here on this process makes none below the start.
             versions.expire_below(start)
             await self._check_obstacles(paths, start)
-            await erasure.erase_before(versions, start, paths)
+            is_complete = await erasure.erase_before(versions, start, paths)
         # Another engine can make a tag or a branch at any moment.
         await self._check_obstacles(await versions.files.storage.walk(), start)
+        if not is_complete:
+            self._refuse(["a tag of an older snapshot, or a reader of one, that came while files were being removed"])
 
     async def _check_obstacles(self, paths: Collection[str], start: float) -> None:
         obstacles = await erasure.find_obstacles(self._versions, paths, start)

@@ -60,19 +60,22 @@ def _may_be_orphan(path: str) -> bool:
     return not _MARK.fullmatch(path) and bool(_ROW_BEARING.fullmatch(path))
 
 
-async def erase_before(versions: VersionSet, start: int, paths: Collection[str]) -> None:
+async def erase_before(versions: VersionSet, start: int, paths: Collection[str]) -> bool:
     """Remove the snapshots below `start`, and those of these files that no other snapshot names, however young.
 
     No reader may be left below `start`, and none of the files may belong to work that is still to be committed.
+    It returns False if some had to stay all the same, for a tag or a reader that has come meanwhile.
     """
     table = versions.files
     numbers = await table.storage.numbers("snapshot")
     survivor = max(start, (await versions.kept_snapshots()).start)
     await expiry.remove_snapshots(table, [number for number in numbers if number < survivor], survivor)
     await expiry.hold_snapshots_from(table, survivor)
-    await expiry.remove_orphans(versions, filter(_may_be_orphan, paths))
+    orphans = await expiry.find_orphans(versions, filter(_may_be_orphan, paths))
+    await expiry.remove_files(table, orphans.free)
     for path in await table.runtime.compute(lambda: _idle_marks(table, versions.version, paths), bulk=True):
         await table.storage.delete(path)
+    return not orphans.held
 
 
 def _idle_marks(table: TableFiles, version: Version, paths: Iterable[str]) -> list[str]:

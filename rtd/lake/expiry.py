@@ -8,6 +8,7 @@ import json
 import logging
 from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
 from functools import partial
+from typing import NamedTuple
 
 import msgspec
 
@@ -85,12 +86,12 @@ async def remove_snapshots(
         await table.storage.delete("snapshot/EARLIEST")
     for number in numbers:
         await table.storage.delete(snapshot_path(number))
-    await _remove(table, doomed)
+    await remove_files(table, doomed)
     if is_full:
         await hint()
 
 
-async def _remove(table: TableFiles, paths: Collection[str]) -> None:
+async def remove_files(table: TableFiles, paths: Collection[str]) -> None:
     await map_concurrently(table.storage.delete, sorted(paths))
     for path in paths:
         table.metadata.forget(path.removeprefix("manifest/"))
@@ -232,8 +233,25 @@ async def old_files(table: TableFiles) -> set[str]:
     return {path for path, entry in files.items() if entry.modified_ms < horizon_ms and _is_collectable(path)}
 
 
+class Orphans(NamedTuple):
+    """Files that no kept snapshot names."""
+
+    free: set[str]
+    held: set[str]
+    """A tag needs these, or a reader that came through one may."""
+
+
 async def remove_orphans(versions: VersionSet, suspects: Iterable[str]) -> int:
-    """Remove the suspects that nothing names. None of them may belong to work that is still to be committed."""
+    """Remove those of the `old_files` that nothing names: failed commits and compactions leave them behind."""
+    orphans = (await find_orphans(versions, suspects)).free
+    await remove_files(versions.files, orphans)
+    if orphans:
+        log.info("removed %d orphan files of %s", len(orphans), versions.name)
+    return len(orphans)
+
+
+async def find_orphans(versions: VersionSet, suspects: Iterable[str]) -> Orphans:
+    """None of the suspects may belong to work that is still to be committed."""
     table = versions.files
     orphans = set(suspects)
     kept = await versions.kept_snapshots()
@@ -249,15 +267,10 @@ async def remove_orphans(versions: VersionSet, suspects: Iterable[str]) -> int:
         orphans.difference_update(needed)
 
     await map_concurrently(spare, kept)
-    if orphans:
-        orphans -= await _tagged(table)
-    if _is_read_below(versions, kept.start):
-        return 0
+    tagged = await _tagged(table) if orphans else set()
     orphans.discard(offsets_path(versions.version.properties) or "")
-    await _remove(table, orphans)
-    if orphans:
-        log.info("removed %d orphan files of %s", len(orphans), table.name)
-    return len(orphans)
+    held = orphans if _is_read_below(versions, kept.start) else orphans & tagged
+    return Orphans(orphans - held, held)
 
 
 def _is_collectable(path: str) -> bool:

@@ -421,6 +421,19 @@ async def test_a_tag_that_another_engine_makes_at_the_last_moment_stays_whole_an
 
 
 @simulated
+async def test_files_that_were_spared_for_a_passing_reader_fail_the_purge(world):
+    machine = world.machine()
+    table = await with_deleted_row(machine)
+    versions = table.running.versions
+    world.store.on_change = lambda path: path.endswith("EARLIEST") and versions.pin(3)
+    with pytest.raises(ConflictError, match="came while files were being removed"):
+        await purged(table)
+    world.store.on_change = lambda _: None
+    versions.unpin(3)
+    await assert_erased(table, lambda: everywhere(world, machine))
+
+
+@simulated
 async def test_a_short_scan_is_waited_for_and_a_long_one_is_named(world):
     machine = world.machine()
     table = await with_deleted_row(machine)
