@@ -249,8 +249,9 @@ class Budget:
         """A compaction reserves here before it does in `upkeep`, so that half of that is always left to commits."""
         # DuckDB holds its memory while it waits for scans, so it cannot have it from theirs.
         self.queries = Share("SQL queries", total * 10 // 100, self.cache, wait_s)
-        # These two have no room set aside. They push the cache out, as the others do.
+        # These three have no room set aside. They push the cache out, as the others do.
         self.loads = Share("reads into the cache", total // 16, self.cache, wait_s, overdraft=total // 16)
+        self.stagings = Share("staged rows", total // 8, self.cache, None, overdraft=total // 8)
         self.results = Share("rows on their way to readers", total // 16, self.cache, None)
         """Nobody waits for this share, so a slow reader holds nobody up. The fuller it is, the smaller batches get."""
         self.held_for_readers = 0
@@ -279,7 +280,7 @@ class Budget:
     @property
     def reserved(self) -> int:
         in_shares = self.requests.used + self.buffers.used + self.scans.used + self.upkeep.used + self.queries.used
-        return in_shares + self.loads.used + self.results.used
+        return in_shares + self.loads.used + self.stagings.used + self.results.used
 
     def _cache_room(self) -> int:
         return max(0, min(self.total - self.reserved, self.total * 3 // 4))

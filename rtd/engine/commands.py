@@ -3,18 +3,21 @@
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import pyarrow as pa
 
 from rtd.budget import Reservation
-from rtd.errors import ConflictError, OverloadedError, RtdError
+from rtd.errors import ConflictError, InvalidInputError, OverloadedError, RtdError
 from rtd.format.buckets import BucketId
 from rtd.format.schema import TableSchema
 from rtd.rows.batches import Changes
+from rtd.staging.area import StagingArea
+from rtd.staging.change import StagedChange
 from rtd.tasks import Reply, Signal
 
 _COMMANDS_MAX = 100_000
+_PRODUCER_LENGTH_MAX = 200
 
 
 class OffsetMovedError(ConflictError):
@@ -38,12 +41,43 @@ class WriteResult:
     """`Logs.set_aside_count` at the time. If that has risen since, these rows may no longer be in the table."""
 
 
+@dataclass(frozen=True)
+class JobResult:
+    """What a job has done to its table."""
+
+    rows: int | None
+    offset: int
+    """Every write that ends at or below this offset came before the job, and every other came after it."""
+    snapshot_id: int | None
+    duplicate: bool = False
+
+
 class Sequences(NamedTuple):
     """A producer, and the first and last of its sequence numbers that a write stands for."""
 
     producer: str
     first: int
     last: int
+
+    @classmethod
+    def of(cls, producer: str | None, sequence: int | None, first: int | None = None) -> Self | None:
+        """What a caller has given, checked."""
+        if producer is None and sequence is None and first is None:
+            return None
+        if not producer or sequence is None:
+            raise InvalidInputError("give a producer and a sequence together, or neither")
+        if len(producer) > _PRODUCER_LENGTH_MAX:
+            raise InvalidInputError(f"a producer's name has at most {_PRODUCER_LENGTH_MAX} characters")
+        if not 0 <= sequence < 2**63:
+            raise InvalidInputError(f"the sequence must be from 0 to {2**63 - 1}")
+        if first is not None and not 0 <= first <= sequence:
+            raise InvalidInputError("first_sequence must be from 0 to the sequence")
+        return cls(producer, int(sequence if first is None else first), int(sequence))
+
+    @classmethod
+    def of_job(cls, job_id: str) -> Self:
+        """A job whose caller names no producer is its own, so that it too takes effect only once."""
+        return cls(job_id, 0, 0)
 
 
 class Unchecked(NamedTuple):
@@ -132,16 +166,25 @@ class Repair(Operation):
 
 @dataclass(eq=False)
 class Alter(Operation):
-    """Change the table's columns."""
+    """Change the table's columns, or options that need no rewrite."""
 
     changes: object
 
 
 @dataclass(eq=False)
 class Replace(Operation):
-    """Replace all rows, by one snapshot at one offset. No new rows come with it, so this is a truncate."""
+    """Make a staged change at one offset, with all earlier writes committed and all later ones waiting."""
 
-    position: tuple[str, str] | None
+    change: StagedChange
+    area: StagingArea
+    sequences: Sequences | None = None
+    position: tuple[str, str] | None = None
+    """A source's name and how far it has read, if the source has emptied the table."""
+    spare_s: float = 0
+    """How much longer than usual writes may be kept waiting, since the change's last plan may take that long."""
+    result: JobResult | None = None
+    write: Write | None = None
+    """One of these two is filled in before the command is answered. A change that takes the log has the `write`."""
 
 
 class Claim(Operation):

@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
+from functools import partial
 
 import anyio
 
@@ -13,6 +14,7 @@ from rtd.engine.commands import (
     Close,
     Command,
     Commit,
+    JobResult,
     Mailbox,
     Operation,
     Repair,
@@ -27,15 +29,18 @@ from rtd.engine.ledger import LOSS_PROPERTY
 from rtd.engine.lifecycle import Closed, Restart, Stopped
 from rtd.engine.monitor import BRIEFLY_S, Component, Monitor
 from rtd.engine.ownership import Owned, Unowned, check_free, check_writable, claim, release
+from rtd.engine.pipeline import overhead_of
 from rtd.engine.session import Stages, TableSession
 from rtd.engine.settings import Shared
-from rtd.errors import NotFoundError, RtdError, UnavailableError
+from rtd.errors import ConflictError, NotFoundError, RtdError, UnavailableError
 from rtd.format.alteration import altered
 from rtd.format.snapshot import DurableOffsets
 from rtd.lake.compaction import needs_lift
 from rtd.lake.damage import discarding
-from rtd.lake.version import NO_FILES, TENURE_PROPERTY, Edit, replacing
+from rtd.lake.version import TENURE_PROPERTY, Edit, replacing
 from rtd.lake.version_set import StaleError, VersionSet
+from rtd.rows.batches import Changes, size_of
+from rtd.staging.change import Swap
 
 log = logging.getLogger(__name__)
 
@@ -45,6 +50,8 @@ _OUTAGE_S = 5
 _PAUSE_S_MAX = 20
 """Such a command never keeps writes waiting for longer than this, which is well within their own deadline."""
 _REPAIRED_ROWS_PER_S = 500_000
+_BUCKET_BYTES = 256
+"""Comparing the files of a bucket is about as much work as so many bytes of rows."""
 
 
 class Dispatcher:
@@ -142,6 +149,8 @@ class Dispatcher:
         check_writable(self._versions)
         check_free(session.ownership, self._name)
         schema = altered(session.schema, command.changes, self._shared.runtime.now_ms())
+        if schema.options.buckets != session.schema.options.buckets:
+            raise ConflictError(f"the buckets of {self._name} have just changed; nothing was altered, so try again")
         try:
             async with self._everything_committed(session):
                 try:
@@ -157,15 +166,51 @@ class Dispatcher:
         self._succeed(command)
         return Restart(reload=False)
 
-    async def _replace(self, command: Replace, session: TableSession) -> Restart:
-        check_writable(self._versions)
-        async with self._everything_committed(session):
-            edit = replacing(self._versions.version, dict.fromkeys(self._versions.version.buckets, NO_FILES))
-            properties = session.ledger.properties(self._shared.runtime.steady_ms(), command.position)
-            edit.properties = {**properties, LOSS_PROPERTY: None}
-            await self._commit_at_an_offset(edit, session)
+    async def _replace(self, command: Replace, session: TableSession) -> Restart | None:
+        versions = self._versions
+        check_writable(versions)
+        restart = None
+        async with self._everything_committed(session, _PAUSE_S_MAX + command.spare_s):
+            # The last session may have ended after the snapshot had been sent, and before the command was answered.
+            command.result = command.sequences and session.ledger.earlier_job(command.sequences, versions.version.id)
+            if command.result is None:
+                with versions.pinned(versions.version.id):
+                    plan = await command.change.plan(versions.version, session.schema)
+                if isinstance(plan, Swap):
+                    restart = await self._swap(plan, command, session)
+                else:
+                    command.write = self._log_plan(plan, command, session)
         self._succeed(command)
+        return restart
+
+    async def _swap(self, swap: Swap, command: Replace, session: TableSession) -> Restart | None:
+        """Commit a staged change's files. If they are those that the table has, nothing happens."""
+        versions = self._versions
+        runtime = self._shared.runtime
+        work = partial(replacing, versions.version, swap.buckets)
+        edit = await runtime.compute(work, _BUCKET_BYTES * len(swap.buckets))
+        if not (edit.entries or edit.indexes or swap.schema or command.position):
+            command.result = JobResult(swap.rows, session.watermark, versions.version.id)
+            return None
+        end = session.watermark + (swap.schema is None)
+        ledger = session.ledger.with_job(command.sequences, swap.rows, end, runtime.steady_ms())
+        edit.kind = swap.kind
+        edit.schema = swap.schema
+        edit.properties = ledger.properties(runtime.steady_ms(), command.position)
+        if command.position:
+            edit.properties = {**edit.properties, LOSS_PROPERTY: None}
+        with command.area.publishing(swap.buckets):
+            await self._commit_at_an_offset(edit, end, session)
+        command.result = JobResult(swap.rows, end, versions.version.id)
         return Restart(reload=False)
+
+    def _log_plan(self, changes: Changes, command: Replace, session: TableSession) -> Write:
+        """Hand a staged change's rows to the pipeline, ahead of the writes that have been waiting."""
+        # Those writes may hold all of the buffers, so this one must not wait for room.
+        reservation = self._shared.budget.buffers.take(size_of(changes.rows) + overhead_of(changes.rows))
+        write = Write(changes, changes.rows.num_rows, session.schema, reservation, command.sequences)
+        session.writable_stages().pipeline.submit([write])
+        return write
 
     async def _repair(self, command: Repair, session: TableSession) -> Restart:
         versions = self._versions
@@ -180,7 +225,7 @@ class Dispatcher:
                 log.warning("table %s: discarding %s, which cannot be read", self._name, name)
             if names:
                 edit.properties = {LOSS_PROPERTY: "true"} if session.ledger.positions else {}
-                await self._commit_at_an_offset(edit, session)
+                await self._commit_at_an_offset(edit, session.watermark + 1, session)
         for bucket in command.suspects:
             versions.failed_lifts.pop(bucket, None)
             versions.failed_compactions.pop(bucket, None)
@@ -189,9 +234,12 @@ class Dispatcher:
         self._succeed(command)
         return Restart(reload=False)
 
-    async def _commit_at_an_offset(self, edit: Edit, session: TableSession) -> None:
-        """A change to the rows that is not in the log takes one offset, so that no follower can pass it unaware."""
-        edit.offsets = DurableOffsets({}, session.watermark + 1)
+    async def _commit_at_an_offset(self, edit: Edit, end: int, session: TableSession) -> None:
+        """A change to the rows that is not in the log takes one offset, so that no follower can pass it unaware.
+
+        So `end` is one above the watermark, unless the edit changes no row.
+        """
+        edit.offsets = DurableOffsets({}, end)
         # If the snapshot landed late, it would take the offset of an acknowledged row. So until it is known to
         # have landed, the tenure counts as given up: claiming the next one shuts out a snapshot still on its way.
         claimant = self.claimant

@@ -7,9 +7,7 @@ turns, and one that finds the schema changed works its own changes out again. Ot
 
 from functools import partial
 from typing import Any
-from weakref import WeakKeyDictionary
 
-import anyio
 import pyarrow as pa
 
 from rtd.codecs.casting.faults import row_number
@@ -18,18 +16,15 @@ from rtd.codecs.casting.tables import plain_form, target_of, validated
 from rtd.codecs.decoding.evolution import evolution_for
 from rtd.codecs.decoding.options import DEFAULT_OPTIONS
 from rtd.codecs.decoding.parts import Part
-from rtd.engine.commands import WriteResult
-from rtd.engine.running import RunningTable
-from rtd.engine.table import Table, _sequences
+from rtd.engine.commands import Sequences, WriteResult
+from rtd.engine.ledger import duplicate_of
+from rtd.engine.table import Table
 from rtd.errors import InvalidInputError, TooLargeError
 from rtd.format.schema import TableSchema
 from rtd.realtime.admission import admit
 from rtd.rows.batches import size_of
 from rtd.rows.merging import merge_engine
 from rtd.units import format_size
-
-# Without turns, two writers could add `note` and `Note`, which an alter allows but input cannot tell apart.
-_TURNS: WeakKeyDictionary[RunningTable, anyio.Lock] = WeakKeyDictionary()
 
 
 async def write_evolving(
@@ -42,12 +37,11 @@ async def write_evolving(
     borrowed: bool = False,
 ) -> WriteResult:
     """`Table.write` after `evolve_for`. A duplicate is skipped whole, so it does not change the columns either."""
-    if sequences := _sequences(producer, sequence, first_sequence):
+    if sequences := Sequences.of(producer, sequence, first_sequence):
         set_aside_count = table.running.shared.logs.set_aside_count(table.name)
         latest = (await table.running.serving()).ledger.last_write(sequences.producer)
-        if latest is not None and sequences.first <= latest.sequence:
-            count = latest.rows if sequences.last == latest.sequence else 0
-            return WriteResult(count, latest.end, True, set_aside_count)
+        if duplicate := duplicate_of(sequences, latest, set_aside_count):
+            return duplicate
     rows = await evolve_for(table, rows)
     return await table.write(
         rows, producer=producer, sequence=sequence, first_sequence=first_sequence, borrowed=borrowed
@@ -65,7 +59,7 @@ async def evolve_for(table: Table, rows: pa.Table | pa.RecordBatch) -> pa.Record
     schema = (await running.serving()).schema
     changes, fitted = await plan(schema)
     if changes:
-        async with _TURNS.setdefault(running, anyio.Lock()):
+        async with running.evolving:
             while changes and (latest := (await running.serving()).schema).id != schema.id:
                 schema = latest
                 changes, fitted = await plan(schema)

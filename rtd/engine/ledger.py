@@ -7,6 +7,7 @@ import json
 import re
 from collections.abc import Mapping
 
+from rtd.engine.commands import JobResult, Sequences, WriteResult
 from rtd.errors import CorruptionError
 from rtd.format.snapshot import CLIENTS_PROPERTY
 from rtd.wal import LastWrite, LogRecord
@@ -22,6 +23,8 @@ LOSS_PROPERTY = "rtd.source-rows-lost"
 
 _PRODUCERS = "rtd.producers"
 _POSITIONS = "rtd.positions"
+_UNCOUNTED = -1
+"""This stands for the rows of a job that did not count them."""
 _INVENTED = re.compile(r"[0-9a-f]{32}")
 
 
@@ -54,6 +57,23 @@ class Ledger:
         """No named producer that wrote at or after this offset has been forgotten to make room for others."""
         return next(iter(self._named.values())).end if len(self._named) >= PRODUCERS_MAX else 0
 
+    def earlier_job(self, sequences: Sequences, snapshot_id: int) -> JobResult | None:
+        """The result of a job that repeats an earlier one. Only the rows of a producer's latest sequence are known."""
+        last = self.last_write(sequences.producer)
+        if last is None or sequences.first > last.sequence:
+            return None
+        is_counted = sequences.last == last.sequence and last.rows != _UNCOUNTED
+        return JobResult(last.rows if is_counted else None, last.end, snapshot_id, duplicate=True)
+
+    def with_job(self, sequences: Sequences | None, rows: int | None, end: int, now_ms: int) -> "Ledger":
+        """A copy that has a job's sequence too, for the snapshot that makes the job's change."""
+        ledger = Ledger(self.properties(now_ms))
+        if sequences:
+            ledger._remember(
+                sequences.producer, LastWrite(sequences.last, _UNCOUNTED if rows is None else rows, end, now_ms)
+            )
+        return ledger
+
     def note(self, record: LogRecord) -> None:
         for name, last in record.producers.items():
             self._remember(name, last)
@@ -79,6 +99,14 @@ class Ledger:
         positions = self.positions | dict([position] if position else [])
         stored = {_PRODUCERS: self._named, CLIENTS_PROPERTY: self._invented, _POSITIONS: positions}
         return {key: json.dumps(entries, separators=(",", ":")) for key, entries in stored.items()}
+
+
+def duplicate_of(sequences: Sequences, latest: LastWrite | None, set_aside_count: int) -> WriteResult | None:
+    """The result of a write, if it repeats an earlier one. Only the rows of a producer's latest write are known."""
+    if latest is None or sequences.first > latest.sequence:
+        return None
+    is_counted = sequences.last == latest.sequence and latest.rows != _UNCOUNTED
+    return WriteResult(latest.rows if is_counted else 0, latest.end, True, set_aside_count)
 
 
 def _recent(producers: Mapping[str, LastWrite], now_ms: int, idle_s: float) -> dict[str, LastWrite]:

@@ -17,7 +17,7 @@ import anyio
 import pyarrow as pa
 
 from rtd.engine.commands import OffsetMovedError, Unchecked, Write, WriteResult
-from rtd.engine.ledger import Ledger
+from rtd.engine.ledger import Ledger, duplicate_of
 from rtd.engine.monitor import Component, Monitor
 from rtd.engine.settings import Shared
 from rtd.errors import InvalidInputError, UnavailableError
@@ -203,14 +203,12 @@ class _WriteGroup:
                 self.results.append((write, self._accept(write)))
 
     def _duplicate(self, write: Write) -> WriteResult | None:
-        """The result of a write that repeats an earlier one. Only the rows of a producer's latest write are known."""
+        """The result of a write that repeats an earlier one."""
         if write.sequences is None:
             return None
-        producer, first, last = write.sequences
+        producer = write.sequences.producer
         latest = self._producers.get(producer) or self._ledger.last_write(producer)
-        if latest is None or first > latest.sequence:
-            return None
-        return WriteResult(latest.rows if last == latest.sequence else 0, latest.end, True, self._set_aside_count)
+        return duplicate_of(write.sequences, latest, self._set_aside_count)
 
     def _accept(self, write: Write) -> WriteResult:
         changes = write.changes

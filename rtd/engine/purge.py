@@ -16,7 +16,6 @@ is recorded: each step leaves a whole table, and a purge that follows a crash fi
 import math
 from collections.abc import Awaitable, Callable, Collection
 from functools import partial
-from typing import TYPE_CHECKING, Protocol
 
 import anyio
 
@@ -29,9 +28,7 @@ from rtd.lake.file_reader import DamagedFileError
 from rtd.lake.leftovers import Rewrite
 from rtd.lake.metadata import snapshot_path
 from rtd.lake.version import Edit, Version
-
-if TYPE_CHECKING:
-    from rtd.engine.table import Table
+from rtd.staging.change import Progress
 
 _READERS_WAIT_S = 15.0
 _READERS_POLL_S = 0.05
@@ -39,22 +36,12 @@ _COMMITS_MAX = 10
 _OBSTACLES_SHOWN = 10
 
 
-class _Progress(Protocol):
-    total: int
-    done: int
-
-
-class _Job(Protocol):
-    @property
-    def progress(self) -> _Progress: ...
-
-
-async def purge(table: "Table", job: _Job) -> None:
+async def purge(running: RunningTable, progress: Progress) -> None:
     """Returns once no file holds a value that had been deleted or replaced before the call.
 
     It raises `ConflictError` if something stands in the way. No other job of the table may have staged files meanwhile.
     """
-    await _Purge(table.running, job.progress).run()
+    await _Purge(running, progress).run()
 
 
 class _Purge:
@@ -62,7 +49,7 @@ class _Purge:
 
     _rewrite: Rewrite
 
-    def __init__(self, running: RunningTable, progress: _Progress) -> None:
+    def __init__(self, running: RunningTable, progress: Progress) -> None:
         self._running = running
         self._versions = running.versions
         self._logs = running.shared.logs

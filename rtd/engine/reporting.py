@@ -14,6 +14,7 @@ from rtd.format.buckets import BucketId, partition_folders
 from rtd.format.definition import column_json
 from rtd.format.manifests import DataFile
 from rtd.format.snapshot import Snapshot
+from rtd.format.support import warnings
 from rtd.lake.bucket_reader import count_from_metadata
 from rtd.lake.version import FLOOR_PROPERTY, OWNER_NAME_PROPERTY
 from rtd.realtime import StoreStatistics
@@ -124,6 +125,8 @@ async def describe(running: RunningTable) -> dict[str, Any]:
         "commit_lag_s": round(figures.commit_lag_s, 3),
         "state": figures.state,
         "problem": figures.problem,
+        "warnings": warnings(schema),
+        "jobs": [job.document() for job in running.jobs.active],
         "owner": version.properties.get(OWNER_NAME_PROPERTY),
         "read_only": versions.write_obstacle(),
         "request_bytes_max": versions.files.budget.request_bytes_max,
@@ -152,7 +155,7 @@ def _live_rows(running: RunningTable) -> int | None:
         return None  # Each of them may add, replace or delete a row.
     total = uncommitted
     for bucket in version.buckets.values():
-        rows = count_from_metadata(schema, bucket)
+        rows = count_from_metadata(schema, bucket, running.versions.files.schemas)
         if rows is None:
             return None
         total += rows

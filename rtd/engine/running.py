@@ -12,6 +12,7 @@ from rtd.backoff import Backoff, RetryPolicy
 from rtd.engine.commands import Claim, Close, Command, Mailbox, Stop, Takeover, Write
 from rtd.engine.committer import CommitFailedError, Committer
 from rtd.engine.dispatcher import Dispatcher
+from rtd.engine.jobs import JobList
 from rtd.engine.lifecycle import Closed, Dropped, Failed, Lifecycle, Recovering, Restart, Serving, Stopped, refusal
 from rtd.engine.monitor import BRIEFLY_S, Component, Monitor
 from rtd.engine.ownership import Inherited, Owned, Ownership, Unowned, resume
@@ -63,6 +64,9 @@ class RunningTable:
         self.lifecycle: Lifecycle = Closed()
         self.ownership: Ownership = Unowned()
         """The ownership as it was worked out at the start of the latest session."""
+        self.evolving = anyio.Lock()
+        """Writes that add columns take turns, or two could add `note` and `Note`, which input cannot tell apart."""
+        self.jobs = JobList(self.name, shared.runtime, tasks)
         self._used_at = loop_time()
         self._watcher = Watcher(versions, self.monitor.changed)
         self._mailbox = Mailbox()
@@ -122,6 +126,7 @@ class RunningTable:
     async def stop(self) -> bool:
         """Commit the table's rows and release it. Returns False if that failed, so that they stay in the log."""
         is_clean = True
+        self.jobs.close(partial(refusal, Stopped(), self.name))
         if not self.is_closed or self.ownership.log:
             command = Stop()
             self.post(command)
@@ -144,6 +149,7 @@ class RunningTable:
             self._end(lifecycle)
         while not isinstance(self.lifecycle, Stopped | Dropped):
             await self.monitor.changed.wait()
+        await self.jobs.ended()
 
     # For the memory budget. A write may wait for memory through a restart, so these ask the table and not a session.
 
@@ -206,6 +212,7 @@ class RunningTable:
         self._enter(lifecycle)
         self._mailbox.close(partial(refusal, lifecycle, self.name))
         self._mailbox.refuse(partial(refusal, lifecycle, self.name))
+        self.jobs.close(partial(refusal, lifecycle, self.name))
         self._on_end(self)
 
     async def _run_sessions(self, restart: Restart) -> Closed | Stopped | Dropped:
@@ -338,7 +345,7 @@ class RunningTable:
             self._mailbox.post(Close())
 
     def _is_unused(self) -> bool:
-        return loop_time() - self._used_at >= CLOSE_AFTER_S
+        return loop_time() - self._used_at >= CLOSE_AFTER_S and not self.jobs.active
 
     # After a failure. `tried` are the stops and takeovers that were waiting when the failed session began.
 

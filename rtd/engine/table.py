@@ -33,9 +33,10 @@ from rtd.engine.ownership import Owned, check_free, check_writable
 from rtd.engine.pipeline import overhead_of
 from rtd.engine.running import RunningTable
 from rtd.engine.session import TableSession
+from rtd.engine.table_jobs import TableJobs
+from rtd.engine.tags import Tags
 from rtd.errors import (
     CorruptionError,
-    InvalidInputError,
     RtdError,
     TooLargeError,
     UnavailableError,
@@ -46,10 +47,11 @@ from rtd.format.schema import TableSchema
 from rtd.lake.check import check_table
 from rtd.realtime import ScanPlan, TableView
 from rtd.rows.batches import Changes, copied, empty, size_of
+from rtd.staging.area import StagingArea
+from rtd.staging.deleting import DropPartitions
 from rtd.tasks import map_concurrently
 from rtd.units import KIB, MIB, format_size
 
-_PRODUCER_LENGTH_MAX = 200
 _UNCHECKED_BYTES_MAX = 2 * KIB
 _SMALL_WRITE_BYTES = 64 * KIB
 _LOOKUP_AGE_S_MAX = 0.1
@@ -76,6 +78,8 @@ class Table:
         self._versions = running.versions
         self._shared = running.shared
         self._lookups = LookupBatcher(self._find_alone)
+        self.jobs = TableJobs(self)
+        self.tags = Tags(self)
 
     @property
     def schema(self) -> TableSchema:
@@ -103,7 +107,7 @@ class Table:
         With `if_offset` it raises `OffsetMovedError` unless the table's rows still end there.
         Data that is `borrowed` may change after the return, so it is copied.
         """
-        sequences = _sequences(producer, sequence, first_sequence)
+        sequences = Sequences.of(producer, sequence, first_sequence)
         while True:
             session = await self.running.serving()
             changes = await self._check(data, session, delete, borrowed)
@@ -121,7 +125,7 @@ class Table:
     async def commit_write(self, result: WriteResult) -> None:
         """Returns once other engines can see the rows of a write."""
         try:
-            await self._perform(Commit(result.offset - result.rows, result.offset, result.set_aside_count))
+            await self.perform(Commit(result.offset - result.rows, result.offset, result.set_aside_count))
         except RtdError as error:
             # Whatever the cause, a 4xx would say that nothing was kept.
             kind = CorruptionError if isinstance(error, CorruptionError) else UnavailableError
@@ -152,14 +156,21 @@ class Table:
         # Rows that need no cast are only read through. That is some 32 times quicker, and so counts for less.
         return await self._shared.runtime.compute(check, size // (1 if form is None else 32))
 
+    def check_size(self, rows: pa.Table | pa.RecordBatch) -> int:
+        """Return the size of the rows, unless they are too large for one request."""
+        size = size_of(rows)
+        limit = self._shared.budget.request_bytes_max
+        if size > limit:
+            raise TooLargeError(
+                f"the rows take {format_size(size)}, and the limit for one request is {format_size(limit)}"
+            )
+        return size
+
     async def _reserve(self, rows: pa.RecordBatch) -> Reservation:
         """Wait for log space and memory. This is where writers stall when commits fall behind."""
         running = self.running
         budget = self._shared.budget
-        size = size_of(rows)
-        if size > budget.request_bytes_max:
-            limit = format_size(budget.request_bytes_max)
-            raise TooLargeError(f"the rows take {format_size(size)}, and the limit for one request is {limit}")
+        size = self.check_size(rows)
         await self._shared.logs.space.wait_for_room(size)
         size += overhead_of(rows)
         buffers = budget.buffers
@@ -195,38 +206,41 @@ class Table:
         """Returns the snapshot's id once other engines can see every row below `offset`, by default all so far."""
         set_aside_count = self._shared.logs.set_aside_count(self.name)
         session = await self.running.serving()
-        return await self._perform(Commit(0, session.watermark if offset is None else offset, set_aside_count))
+        return await self.perform(Commit(0, session.watermark if offset is None else offset, set_aside_count))
 
     async def compact(self) -> int | None:
         """Commit, and then merge every bucket into one run without dead rows or tombstones."""
-        await self._commit_despite_damage()
-        return await self._perform(Compact(), _REWRITE_WAIT_S)
+        await self.commit_despite_damage()
+        return await self.perform(Compact(), _REWRITE_WAIT_S)
 
     async def repair(self) -> list[str]:
         """Take the files that cannot be read out of the table, with their rows, and return their names."""
         await self.running.serving()
         scrub = Scrub()
-        await self._perform(scrub, _REWRITE_WAIT_S)
+        await self.perform(scrub, _REWRITE_WAIT_S)
         command = Repair(scrub.damaged)
         if scrub.damaged:
             await self._commit_ahead()
-            await self._perform(command, _REWRITE_WAIT_S)
-        await self._commit_despite_damage()  # This lifts the rows that the damaged files kept from other engines.
+            await self.perform(command, _REWRITE_WAIT_S)
+        await self.commit_despite_damage()  # This lifts the rows that the damaged files kept from other engines.
         return command.discarded
 
-    async def alter(self, changes: object) -> None:
-        """Apply all of the changes or none."""
+    async def alter(self, changes: object, *, wait: bool = True) -> dict[str, Any] | None:
+        """Apply all of the changes or none. A change of buckets is a job, whose document is returned."""
         session = await self.running.serving()
         check_writable(self._versions)
         check_free(session.ownership, self.name)
-        altered(session.schema, changes, 0)  # Changes that will be refused should not bring about a commit.
+        schema = altered(session.schema, changes, 0)  # Changes that will be refused should not bring about a commit.
+        if schema.options.buckets != session.schema.options.buckets:
+            return await self.jobs.rebucket(changes, wait=wait)
         await self._commit_ahead()
-        await self._perform(Alter(changes))
+        await self.perform(Alter(changes))
+        return None
 
     async def truncate(self, position: tuple[str, str] | None = None) -> None:
-        """Remove every row, in a snapshot of its own."""
+        """Remove every row, in a snapshot of its own. This is for sources, so it does not wait for the table's jobs."""
         await self._commit_ahead()
-        await self._perform(Replace(position))
+        await self.perform(Replace(DropPartitions(self._versions), StagingArea(self._versions), position=position))
 
     async def takeover(self) -> int | None:
         """Claim the table whoever owns it. What that owner has not committed stays in its log."""
@@ -234,13 +248,13 @@ class Table:
             raise UnsupportedError(
                 "this storage cannot create a file only if it is absent, so it cannot fence an owner"
             )
-        return await self._perform(Takeover())
+        return await self.perform(Takeover())
 
-    async def _commit_despite_damage(self) -> None:
+    async def commit_despite_damage(self) -> None:
         """Commit, but raise no error for the rows that a damaged file keeps from other engines."""
         set_aside_count = self._shared.logs.set_aside_count(self.name)
         watermark = (await self.running.serving()).watermark
-        await self._perform(Commit(watermark, watermark, set_aside_count))
+        await self.perform(Commit(watermark, watermark, set_aside_count))
 
     async def _commit_ahead(self) -> None:
         """Before a command that pauses writes for a commit, commit all but a small rest while they go on.
@@ -260,7 +274,7 @@ class Table:
                     with anyio.move_on_after(1), suppress(RtdError):
                         await commit.reply.wait()
 
-    async def _perform(self, command: Operation, wait_s: float = _COMMAND_WAIT_S) -> int | None:
+    async def perform(self, command: Operation, wait_s: float = _COMMAND_WAIT_S) -> int | None:
         """Post a command and wait for its answer."""
 
         def too_late() -> RtdError:
@@ -276,11 +290,13 @@ class Table:
     # Reading.
 
     @asynccontextmanager
-    async def view(self, snapshot: int | None = None, committed: bool = False) -> AsyncIterator[TableView]:
-        """Every acknowledged row, fixed until the block ends. Another task may end the block."""
+    async def view(
+        self, snapshot: int | None = None, committed: bool = False, as_of: int | str | None = None
+    ) -> AsyncIterator[TableView]:
+        """Every acknowledged row, or those of `as_of`, fixed until the block ends. Another task may end the block."""
         try:
             session = await self.running.serving()
-            with await session.pin(snapshot, committed) as view:
+            with await session.pin(snapshot, committed, as_of) as view:
                 yield view
         except CorruptionError as error:
             self._report_damage(error)
@@ -294,12 +310,13 @@ class Table:
         limit: int | None = None,
         snapshot: int | None = None,
         committed: bool = False,
+        as_of: int | str | None = None,
     ) -> AsyncIterator[ScanPlan]:
-        async with self.view(snapshot, committed) as view, view.scan(where, columns, limit) as plan:
+        async with self.view(snapshot, committed, as_of) as view, view.scan(where, columns, limit) as plan:
             yield plan
 
-    async def count(self, where: str | None = None, *, committed: bool = False) -> int:
-        async with self.view(committed=committed) as view:
+    async def count(self, where: str | None = None, *, committed: bool = False, as_of: int | str | None = None) -> int:
+        async with self.view(committed=committed, as_of=as_of) as view:
             return await view.count(where)
 
     def find(self, keys: pa.Table | pa.RecordBatch) -> AsyncGenerator[pa.RecordBatch, None]:
@@ -384,17 +401,3 @@ class Table:
 
     def _report_damage(self, cause: object) -> None:
         self.running.monitor.report(Component.READ, f"a read met damage: {cause}", _DAMAGE_SHOWN_S)
-
-
-def _sequences(producer: str | None, sequence: int | None, first: int | None) -> Sequences | None:
-    if producer is None and sequence is None and first is None:
-        return None
-    if not producer or sequence is None:
-        raise InvalidInputError("give a producer and a sequence together, or neither")
-    if len(producer) > _PRODUCER_LENGTH_MAX:
-        raise InvalidInputError(f"a producer's name has at most {_PRODUCER_LENGTH_MAX} characters")
-    if not 0 <= sequence < 2**63:
-        raise InvalidInputError(f"the sequence must be from 0 to {2**63 - 1}")
-    if first is not None and not 0 <= first <= sequence:
-        raise InvalidInputError("first_sequence must be from 0 to the sequence")
-    return Sequences(producer, int(sequence if first is None else first), int(sequence))

@@ -137,6 +137,8 @@ def check_schema(schema: TableSchema) -> None:
                 f"column {column.name!r} passes the limit of {NESTING_MAX} levels, of which a map takes two"
             )
     options = schema.options
+    if options.faults:
+        raise InvalidInputError(options.faults[0])
     _check_references(schema, "primary_key", schema.primary_keys)
     _check_references(schema, "partition_by", schema.partition_keys)
     _check_references(schema, "option bucket-key", options.bucket_key)

@@ -105,6 +105,11 @@ class TableOptions:
         return self.merge_engine in ("partial-update", "aggregation")
 
     @property
+    def keeps_tombstones(self) -> bool:
+        """Whether a delete must go on outranking late rows. That takes a level between 0 and the top one."""
+        return bool(self.sequence_fields or self.sequence_groups) and self.top_level > 1
+
+    @property
     def repeats_older_levels(self) -> bool:
         """Whether a row above level 0 has its key's older rows folded in, while nothing marks those as dead.
 

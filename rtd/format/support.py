@@ -160,6 +160,11 @@ def _merge_warnings(schema: TableSchema) -> Iterator[str]:
     options = schema.options
     if not schema.primary_keys or not options.folds:
         return
+    if options.sequence_groups and not options.ignore_delete:
+        yield (
+            "with a sequence-group, a key that was never written but is retracted in two commits has no row in rtd "
+            "and in Java 2.0; Java 0.9 gives a row of nulls until the table is compacted"
+        )
     for name, function in column_functions(schema).items():
         column = f"column {name!r} uses {function}"
         kind = schema.field(name).type

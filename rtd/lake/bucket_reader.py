@@ -311,12 +311,12 @@ def _chain_runs(files: Iterable[FileReader]) -> list[list[FileReader]]:
     return sorted(chains, key=lambda chain: chain[0].file.max_sequence)
 
 
-def count_from_metadata(schema: TableSchema, bucket: Bucket, schemas: Schemas | None = None) -> int | None:
+def count_from_metadata(schema: TableSchema, bucket: Bucket, schemas: Schemas) -> int | None:
     """The bucket's live rows. It is `None` if files must be merged, or a deletion vector's size was not recorded.
 
     `schemas` are all of the table's. They tell whether its files are from before deletion vectors were switched on.
     """
-    base_level = _lowest_base_level(schema, bucket, schemas or {})
+    base_level = _lowest_base_level(schema, bucket, schemas)
     if any(file.level < base_level for file in bucket.files):
         return None
     vectors = [place for index in bucket.indexes for place in (index.ranges or {}).values()]

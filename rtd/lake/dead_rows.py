@@ -70,20 +70,24 @@ class DeadRows:
     def count(self, file: str) -> int:
         return len(self._vectors.get(file, _NONE))
 
+    def of(self, file: str) -> BitMap:
+        """A file's dead positions. The caller must not change them."""
+        return self._vectors.get(file, _NONE)
+
     def has(self, file: str, position: int) -> bool:
         return position in self._vectors.get(file, _NONE)
 
     def between(self, file: str, start: int, end: int) -> Indices:
         """The dead positions from `start` up to `end`."""
-        return _to_positions(self._vectors.get(file, _NONE) & BitMap(range(start, end)))
+        return to_positions(self._vectors.get(file, _NONE) & BitMap(range(start, end)))
 
     def alive(self, file: str, positions: Indices) -> Indices:
         """Those of these rising positions that are not dead."""
         dead = self._vectors.get(file)
-        return _to_positions(_to_bitmap(positions) - dead) if dead and len(positions) else positions
+        return to_positions(to_bitmap(positions) - dead) if dead and len(positions) else positions
 
-    def add(self, file: str, positions: Indices) -> None:
-        self._vectors[file] = self._vectors.get(file, _NONE) | _to_bitmap(positions)
+    def add(self, file: str, positions: Indices | BitMap) -> None:
+        self._vectors[file] = self.of(file) | (positions if isinstance(positions, BitMap) else to_bitmap(positions))
         self._changed = True
 
     def adopt(self, other: "DeadRows", files: Collection[str]) -> None:
@@ -145,9 +149,9 @@ def _sized(vectors: dict[str, BitMap], index: IndexFile) -> _Vectors:
     return _Vectors(vectors, index.size + _VECTOR_OVERHEAD * len(vectors))
 
 
-def _to_bitmap(positions: Indices) -> BitMap:
+def to_bitmap(positions: Indices) -> BitMap:
     return BitMap(array.array("I", positions.astype(np.uint32).tobytes()), optimize=False)
 
 
-def _to_positions(bitmap: BitMap) -> Indices:
+def to_positions(bitmap: BitMap) -> Indices:
     return np.frombuffer(bitmap.to_array(), np.uint32).astype(np.intp)

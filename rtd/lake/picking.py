@@ -83,15 +83,17 @@ def pick_universal(
         return None
     pick = _newest(bucket, _universal_count([_size(run) for run in runs], trigger, options), options)
     tombstones = [file for file in pick.files if file.retractions != 0]
-    if tombstones and not folds_retractions:
+    # Tombstones above a hidden level 0 are from before deletion vectors were on, so older rows still depend on them.
+    are_unmarked = options.hides_level_0 and any(file.level and file.retractions for file in tombstones)
+    if are_unmarked or (tombstones and not folds_retractions):
         pick = _newest(bucket, len(runs), options)
     if options.hides_level_0:
         return pick._replace(drops_tombstones=True)
     if len(pick.files) < len(bucket.files):
         return pick
-    # Under sequence.field a tombstone must go on outranking late rows for a while, and the top level may hold none.
+    # Under a sequence, a tombstone must go on outranking late rows for a while, and the top level may hold none.
     horizon_ms = now_ms - 1000 * options.delete_retention_s
-    if options.sequence_fields and any(file.created_ms > horizon_ms for file in tombstones):
+    if options.keeps_tombstones and any(file.created_ms > horizon_ms for file in tombstones):
         return pick._replace(level=pick.level - 1)
     return pick._replace(drops_tombstones=True)
 

@@ -142,6 +142,11 @@ class Version:
         return is_hashed and self._summary.bucket_counts <= {options.buckets, None}
 
     @property
+    def bucket_counts(self) -> frozenset[int | None]:
+        """The numbers of buckets that its partitions have."""
+        return self._summary.bucket_counts
+
+    @property
     def next_sequence(self) -> int:
         """A sequence number that is above those of every bucket."""
         return self._summary.next_sequence

@@ -119,6 +119,8 @@ class VersionSet:
             if snapshot != self._version.snapshot:
                 async with self._unless_expired(snapshot.id if snapshot else 0):
                     self._version = await files.metadata.version(snapshot, self._version) if snapshot else Version()
+            elif schema is not self._schema:
+                await files.metadata.check_options(self._version)
             self._schema = schema
             self._is_schema_unwritten = is_unwritten
 
@@ -130,7 +132,7 @@ class VersionSet:
             if stored != self._schema:  # Another engine has altered the table, and has taken the number.
                 files.schemas[stored.id] = stored
         if snapshot is None or SCHEMA_PROPERTY not in snapshot.properties or snapshot.schema_id + 1 in listed:
-            return False
+            return self._is_schema_unwritten and self._schema.id not in listed
         with files.storage.naming(snapshot_path(snapshot.id)):
             schema = decode_schema(snapshot.schema_id + 1, snapshot.properties[SCHEMA_PROPERTY].encode())
         files.schemas.setdefault(schema.id, schema)

@@ -59,7 +59,7 @@ class ScanPlan:
     ) -> None:
         schema = view.schema
         every = sorted({*view.version.buckets, *in_memory})
-        self._buckets = _matching_buckets(every, view.version, schema, predicate)
+        self._buckets = matching_buckets(every, view.version, schema, predicate)
         self.schema = pa.schema([schema.field(name).arrow for name in columns])
         self.snapshot_id = view.version.id or None
         self.offset = view.offset
@@ -150,9 +150,10 @@ def _column_names(schema: TableSchema, columns: Sequence[str] | None) -> list[st
     return [schema.field(name).name for name in columns]
 
 
-def _matching_buckets(
+def matching_buckets(
     buckets: Iterable[BucketId], version: Version, schema: TableSchema, predicate: Predicate | None
 ) -> list[BucketId]:
+    """Those buckets that may hold a row which passes. For a predicate on partitions alone, all of their rows do."""
     if predicate is None:
         return list(buckets)
     numbers = _bucket_numbers(schema, predicate)

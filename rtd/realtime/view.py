@@ -125,6 +125,12 @@ class TableView:
                     f"snapshot {version.id} is too old to put under the rows in memory, since later commits have taken "
                     "rows that lay between them; read it with committed=true to travel back in time"
                 )
+            is_earlier = version is not versions.version
+            if has_rows and is_earlier and _has_other_buckets(version, versions.schema):
+                raise ConflictError(
+                    f"snapshot {version.id} is too old to put under the rows in memory, since the number of buckets "
+                    "has changed; read it with as_of to travel back in time"
+                )
         except BaseException:
             release()
             raise
@@ -251,3 +257,7 @@ class TableView:
         if behind > 0:
             rows = rows.set_column(0, rows.schema.field(0), pc.add(rows.column(SEQUENCE_NUMBER), behind))
         return await reader.runs_of(rows)
+
+
+def _has_other_buckets(earlier: Version, schema: TableSchema) -> bool:
+    return bool(schema.key_names) and not earlier.bucket_counts <= {schema.options.buckets, None}

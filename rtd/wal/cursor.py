@@ -135,7 +135,7 @@ class LogCursor:
         written = self._reader.schema
         start = self.offset
         assert written
-        if written.id > schema.id:
+        if written.id > schema.id and written.fields != schema.fields:
             raise ConflictError(
                 f"the table's columns have changed; follow again from offset {start} to get the new ones"
             )
@@ -152,7 +152,8 @@ class LogCursor:
         later = [segment.start for segment in segments if segment.start > self.offset]
         raise ConflictError(
             f"the changes of {self._table} at offset {self.offset} are not kept here: they are beyond the retention, "
-            "or the table was truncated, repaired or written by another daemon; "
+            "or rows were replaced, restored, expired or deleted in bulk there, "
+            "or the table was truncated, repaired, purged or written by another daemon; "
             "follow again with the current rows first" + (f", or from offset {later[0]}" if later else "")
         )
 

@@ -2,7 +2,6 @@
 
 import json
 import math
-from types import SimpleNamespace
 
 import anyio
 import pyarrow as pa
@@ -15,6 +14,7 @@ from rtd.lake import erasure
 from rtd.lake.compaction import Compaction
 from rtd.lake.dead_rows import DeadRows
 from rtd.lake.version import Edit
+from rtd.staging.change import Progress
 from rtd.tasks import task_group
 from tests.simulation.faults import Fault
 from tests.simulation.scenes import (
@@ -51,10 +51,10 @@ DELETING = {
 
 
 async def purged(table):
-    job = SimpleNamespace(progress=SimpleNamespace(total=0, done=0))
-    await purge(table, job)
-    assert job.progress.done == job.progress.total
-    return job.progress.total
+    progress = Progress()
+    await purge(table.running, progress)
+    assert progress.done == progress.total
+    return progress.total
 
 
 def row(**values):

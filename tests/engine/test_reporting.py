@@ -77,11 +77,11 @@ async def test_a_deletion_vector_of_unknown_size_leaves_the_live_rows_untold(wor
     await table.commit_write(await table.write(rows_between(0, 3), delete=True))
     versions = await lake_table(world)
     (bucket,) = versions.version.buckets.values()
-    assert count_from_metadata(versions.schema, bucket) == 7
+    assert count_from_metadata(versions.schema, bucket, {}) == 7
 
     (index,) = bucket.indexes
     ranges = {name: place._replace(dead_rows=None) for name, place in index.ranges.items()}
-    assert count_from_metadata(versions.schema, replace(bucket, indexes=(replace(index, ranges=ranges),))) is None
+    assert count_from_metadata(versions.schema, replace(bucket, indexes=(replace(index, ranges=ranges),)), {}) is None
 
 
 @simulated

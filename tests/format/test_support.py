@@ -156,6 +156,7 @@ def test_a_duration_outside_a_table_still_needs_its_unit():
         ({"snapshot.time-retained": "1.5h"}, "Java cannot parse snapshot.time-retained=1.5h"),
         ({"changelog-producer": "input"}, "changelog-producer=none"),
         (aggregating(v="sum", w="sum"), "'v' uses sum.*overflow.*fail"),
+        ({"merge-engine": "partial-update", "fields.v.sequence-group": "w"}, "sequence-group.*Java 0.9"),
         (aggregating(d="sum"), "'d' uses sum.*overflow.*null"),
         (
             aggregating(v="first_value") | {"aggregation.remove-record-on-delete": "true"},

@@ -9,7 +9,7 @@ from rtd.errors import CorruptionError, UnsupportedError
 from rtd.format.manifests import decode_manifest_list
 from tests.support.engines import aggregating
 from tests.support.rust_reader import read_table
-from tests.support.tables import read, running, table_folder, tuples
+from tests.support.tables import create, read, running, table_folder, tuples
 
 WRITABLE = """merge_min_count bare_milliseconds zstd_level_0 flink_watermark partition_expiry snappy_manifests
 compression_suffix"""
@@ -90,3 +90,17 @@ async def test_sums_that_java_has_compacted_by_lookup_read_as_in_java(oracles, t
         table = await engine.table("t")
         assert tuples(await read(table, where="k < 2")) == [(0, 10), (1, 15)]
         assert oracles.lines(await read(table)) == oracles.read("java", folder)
+
+
+@pytest.mark.interop
+async def test_java_reads_a_sequence_group_whose_delete_came_first(oracles, tmp_path):
+    options = {"merge-engine": "partial-update", "fields.n.sequence-group": "a", "bucket": "1"}
+    async with running(tmp_path) as engine:
+        table = await create(engine, {"k": "INT", "n": "INT", "a": "INT"}, ["k"], options=options)
+        await table.write(pa.table({"k": [1, 2], "n": [100, 100], "a": [7, 7]}), delete=True)
+        await table.commit()
+        await table.write(pa.table({"k": [1], "n": [1], "a": [1]}))
+        await table.commit()
+        rows = await read(table)
+        assert tuples(rows) == [(1, 100, None)]
+        assert oracles.lines(rows) == oracles.read("java", table_folder(tmp_path))

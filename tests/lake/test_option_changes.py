@@ -1,6 +1,7 @@
 """Another engine may change an option and leave the files as they are. They are then read right, or refused."""
 
 from dataclasses import replace
+from functools import partial
 
 import pyarrow as pa
 import pytest
@@ -10,6 +11,7 @@ from rtd.format.definition import TableDefinition
 from rtd.format.manifests import ManifestEntry
 from rtd.lake.bucket_reader import count_from_metadata
 from rtd.lake.check import check_table
+from rtd.lake.picking import pick_universal
 from rtd.lake.version import Edit
 from tests.simulation.world import simulated
 from tests.support.engines import aggregating
@@ -71,6 +73,17 @@ async def test_levels_from_before_deletion_vectors_are_still_merged(world, optio
 
 
 @simulated
+async def test_a_delete_from_before_deletion_vectors_is_compacted_together_with_its_row(world):
+    table = await made(world, WITHOUT_VECTORS | {"num-sorted-run.compaction-trigger": "3", "num-levels": "6"})
+    await commit_at_level(table, 5, {"k": range(10_000), "v": range(10_000)})
+    await commit_at_level(table, 4, {"k": [1], "_kind": ["-D"]})
+    await commit_at_level(table, 3, {"k": [2], "v": [5]})
+    await change_options(table, WITH_VECTORS)
+    (bucket,) = table.version.buckets.values()
+    assert set(pick_universal(bucket, table.schema.options, True, 0).files) == set(bucket.files)
+
+
+@simulated
 async def test_a_level_that_was_rewritten_since_is_still_merged_with_an_older_one(world):
     table = await made(world, WITHOUT_VECTORS)
     await commit_at_level(table, 5, {"k": [1, 2], "v": [10, 10]})
@@ -118,9 +131,11 @@ async def test_files_that_the_new_options_would_misread_are_refused(world, optio
     table = await made(world, options | WITHOUT_VECTORS, key=("k", "v"))
     for level in (5, 4):
         await commit_at_level(table, level, {"k": [1, 2], "v": [10, 10]})
+    already_open = await world.catalog().open("t")
     await change_options(table, change)
-    with pytest.raises(UnsupportedError, match=f"files from schema 0, .*{min(change)}"):
-        await world.catalog().open("t")
+    for load in (already_open.refresh, partial(world.catalog().open, "t")):
+        with pytest.raises(UnsupportedError, match=f"files from schema 0, .*{min(change)}"):
+            await load()
 
 
 @simulated

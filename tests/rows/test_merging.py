@@ -142,6 +142,38 @@ def test_an_aggregation_that_comes_to_ignore_deletes_keeps_the_effect_of_those_s
     assert runs.rows() == [{"k": 1, "a": 7}]
 
 
+GROUPED = {"merge-engine": "partial-update", "fields.n.sequence-group": "a,b", "fields.b.aggregate-function": "sum"}
+GROUPED_COLUMNS = {"n": "INT", "a": "INT", "b": "INT", "c": "INT"}
+
+
+@pytest.mark.parametrize("cut", [1, 2, 3])
+def test_a_delete_of_a_new_key_outranks_later_rows_of_its_sequence_group(cut):
+    deletes = [{"k": 1, "n": sequence, "a": 7, "b": 7, "c": 7, "_kind": "-D"} for sequence in (100, 50)]
+    rows = [*deletes, {"k": 1, "n": 1, "a": 1, "b": 1}]
+    runs = Runs(GROUPED_COLUMNS, GROUPED)
+    runs.flush(rows[:cut])
+    assert len(runs.rows()) == (cut == 3)
+    if rows[cut:]:
+        runs.flush(rows[cut:])
+    assert runs.rows() == [{"k": 1, "n": 100, "a": None, "b": 1, "c": None}]
+
+
+def test_compacted_deletes_keep_their_greatest_sequence():
+    runs = Runs(GROUPED_COLUMNS, GROUPED)
+    for sequence in (100, 50):
+        runs.flush([{"k": 0, "n": 0}, {"k": 1, "n": sequence, "_kind": "-D"}, {"k": 2, "n": 0}])
+    runs.runs = [runs.engine.merge(concat(runs.runs))]
+    assert [row["k"] for row in runs.rows()] == [0, 2]
+    runs.flush([{"k": 1, "n": 70, "a": 1}])
+    assert runs.rows()[1] == {"k": 1, "n": 100, "a": None, "b": None, "c": None}
+
+
+def test_a_stored_retraction_that_comes_first_seeds_its_row_as_in_java():
+    retraction = {"n": 100, "a": 7, "b": 7, "c": 7, "_VALUE_KIND": 3}
+    runs = stored(Runs(GROUPED_COLUMNS, GROUPED), retraction, {"n": 1, "a": 1, "b": 1})
+    assert runs.rows() == [{"k": 1, "n": 100, "a": None, "b": 1, "c": 7}]
+
+
 def test_a_descending_sequence_keeps_the_lowest():
     runs = Runs({"n": "INT"}, {"sequence.field": "n", "sequence.field.sort-order": "descending"})
     runs.flush([{"k": 1, "n": 2}, {"k": 1, "n": 1}, {"k": 1, "n": 3}, {"k": 1, "n": None}])

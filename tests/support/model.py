@@ -70,11 +70,15 @@ class Model:
         if retracts and not self.groups:
             if kind == "-D":
                 self.by_key.pop(key, None)
-        elif key not in self.by_key:
-            if not retracts:
-                self.by_key[key] = row
+        elif key not in self.by_key and retracts:
+            for by in self.groups:
+                if row[by] is not None:
+                    old = self.tombstones.setdefault(key, dict.fromkeys(row) | {name: row[name] for name in self.key})
+                    old[by] = row[by] if old[by] is None else max(old[by], row[by])
+        elif key not in self.by_key and key not in self.tombstones:
+            self.by_key[key] = row
         else:
-            old = self.by_key[key]
+            old = self.by_key[key] = self.by_key.get(key) or self.tombstones.pop(key)
             grouped = {name for by, members in self.groups.items() for name in (by, *members)}
             old |= {name: row[name] for name in row.keys() - grouped if row[name] is not None and not retracts}
             for by, members in self.groups.items():

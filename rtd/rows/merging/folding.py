@@ -8,6 +8,7 @@ alone always do. For retractions, `runs` writes each key's new versions as up to
 3. An insert that holds the net effect of the rest.
 
 A retraction of a key that does not exist is dropped, since a compaction would drop it at a time of its own choosing.
+Only in a sequence group does its sequence stay, as a tombstone that outranks late rows.
 """
 
 import numpy as np
@@ -19,7 +20,7 @@ from rtd.format.kinds import SEQUENCE_NUMBER, VALUE_KIND, RowKind
 from rtd.format.schema import TableSchema
 from rtd.format.support import RETRACTING_FUNCTIONS, column_functions
 from rtd.format.words import as_arrow, flags, integers
-from rtd.rows.batches import keep, retractions
+from rtd.rows.batches import concat, keep, retractions
 from rtd.rows.keys import SortedKeys, index_keys
 from rtd.rows.merging.engine import MergeEngine
 from rtd.rows.merging.history import FUNCTIONS, History, has_text, last_non_null_value, listagg
@@ -71,10 +72,13 @@ class Aggregation(MergeEngine):
 
     def runs(self, rows: pa.RecordBatch, existing: pa.RecordBatch | None = None) -> list[pa.RecordBatch]:
         rows = self._with_null_for_blank(self.without_ignored(rows))
-        history = self._without_idle_retractions(self._since_removal(rows), existing)
+        history = self._since_removal(rows)
+        idle = self._idle_retractions(history, existing)
         removals = self._removes(history.kinds)
-        rest = history.only(~removals)
+        rest = history.only(~removals & ~idle)
         runs = [self._blanked(history.rows.take(history.order[removals]), {})]
+        if idle.any():
+            runs.append(self._left_by_idle(history.only(idle)))
         if not self._retracts(rest.kinds).any():
             runs.append(self._fold(rest))
         elif self._has_net_effect():
@@ -117,11 +121,11 @@ class Aggregation(MergeEngine):
             return history
         return history.only(history.versions >= history.last_where(removals)[history.key_numbers])
 
-    def _without_idle_retractions(self, history: History, existing: pa.RecordBatch | None) -> History:
-        """Drop the retractions that come while their key is absent."""
+    def _idle_retractions(self, history: History, existing: pa.RecordBatch | None) -> Mask:
+        """The retractions that come while their key is absent."""
         retracts = self._retracts(history.kinds)
         if not retracts.any():
-            return history
+            return retracts
         exists = np.zeros(len(history.starts), np.bool_)
         if existing is not None and existing.num_rows:
             keys = SortedKeys([history.values(name, history.starts) for name in self.schema.key_names])
@@ -130,7 +134,11 @@ class Aggregation(MergeEngine):
         exists &= ~self._removes(history.kinds[history.starts])
         first_insert = history.first_where(history.kinds & 1 == 0)[history.key_numbers]
         after_insert = (first_insert >= 0) & (history.versions > first_insert)
-        return history.only(~retracts | exists[history.key_numbers] | after_insert)
+        return np.asarray(retracts & ~exists[history.key_numbers] & ~after_insert)
+
+    def _left_by_idle(self, history: History) -> pa.RecordBatch:
+        """What is stored of retractions that came while their keys were absent."""
+        return history.rows.slice(0, 0)
 
     def _fold(self, history: History) -> pa.RecordBatch:
         """One row for each key. As in Java, a key with one version keeps that version as it is."""
@@ -193,9 +201,10 @@ class Aggregation(MergeEngine):
         return [folded.take(rows) for rows in np.split(order, starts[1:])]
 
     def _blanked(self, rows: pa.RecordBatch, columns: dict[str, pa.Array]) -> pa.RecordBatch:
-        """The rows with these columns, and null in every other value column."""
+        """The rows with these columns, and null in every other value column that may be null."""
+        kept = self._carried | {field.name for field in self.schema.fields if not field.type.nullable}
         arrays = [
-            columns.get(name, column if name in self._carried else pa.nulls(len(column), column.type))
+            columns.get(name, column if name in kept else pa.nulls(len(column), column.type))
             for name, column in zip(rows.schema.names, rows.columns, strict=True)
         ]
         return pa.RecordBatch.from_arrays(arrays, schema=rows.schema)
@@ -211,7 +220,8 @@ class PartialUpdate(Aggregation):
         super().__init__(schema)
         groups = self._options.sequence_groups
         self._ordered_by = {name: by for by, members in groups.items() for name in (*by, *members)}
-        self.columns += tuple(name for by in groups for name in by)
+        self._sequences = tuple(name for by in groups for name in by)
+        self.columns += self._sequences
 
     def without_ignored(self, rows: pa.RecordBatch) -> pa.RecordBatch:
         if self._options.remove_on_delete:
@@ -220,15 +230,42 @@ class PartialUpdate(Aggregation):
 
     def merge(self, rows: pa.RecordBatch) -> pa.RecordBatch:
         history = self._since_removal(self.without_ignored(self._without_repeats(rows)))
-        merged = self._fold(history)
-        # Retractions alone make no row.
-        return keep(merged, retractions(merged) | (history.last_where(history.kinds & 1 == 0) >= 0))
+        merged = self._fold(self._seeded(history))
+        # Retractions alone make no row, so such keys get a tombstone in place of what they fold to.
+        hollow = ~retractions(merged) & (history.last_where(history.kinds & 1 == 0) < 0)
+        if not hollow.any():
+            return merged
+        tombstones = self._tombstones(history.only(hollow[history.key_numbers]))
+        order = np.where(hollow, len(hollow) + np.cumsum(hollow) - 1, np.arange(len(hollow)))
+        return concat([merged, tombstones]).take(order)
 
     def check(self, rows: pa.RecordBatch, kinds: NDArray[np.int8]) -> None:
         if not self._options.remove_on_delete and not self._ordered_by:
             fixes = "ignore-delete=true, partial-update.remove-record-on-delete=true or a sequence-group"
             self._refuse(kinds, kinds & 1 == 1, f"a partial-update table takes none unless it is created with {fixes}")
         super().check(rows, kinds)
+
+    def _seeded(self, history: History) -> History:
+        """As in Java, a key whose first version is a retraction starts out with that version's values."""
+        firsts = np.flatnonzero(history.is_first & self._retracts(history.kinds) & ~history.is_alone)
+        if not len(firsts):
+            return history
+        inserts = as_arrow(np.full(len(firsts), RowKind.INSERT, np.int8))
+        seeds = _with_column(history.rows.take(history.order[firsts]), VALUE_KIND, inserts)
+        order = np.insert(history.order, firsts, history.rows.num_rows + np.arange(len(firsts)))
+        return History(concat([history.rows, seeds]), order, np.insert(history.is_first, firsts + 1, False))
+
+    def _left_by_idle(self, history: History) -> pa.RecordBatch:
+        sequenced = np.zeros(len(history.order), np.bool_)
+        for name in self._sequences:
+            sequenced |= history.is_valid(name)
+        return self._tombstones(history.only(sequenced)) if sequenced.any() else super()._left_by_idle(history)
+
+    def _tombstones(self, history: History) -> pa.RecordBatch:
+        """For keys that have only retractions, one each that holds nothing but the greatest sequences."""
+        everything = np.ones(len(history.order), np.bool_)
+        sequences = {name: self._column(history, name, everything, everything) for name in self._sequences}
+        return self._blanked(history.rows.take(history.order[history.lasts]), sequences)
 
     def _column(self, history: History, name: str, used: Mask, retracts: Mask) -> pa.Array:
         by = self._ordered_by.get(name)

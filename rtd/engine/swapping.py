@@ -1,0 +1,99 @@
+"""Driving a staged change until it takes effect, while writes go on.
+
+1. The table is claimed and committed, and the change plans itself for that version. This is the long work.
+2. Writes have gone on meanwhile, so it commits and plans again, for as long as the rounds get shorter.
+3. A `Replace` has the dispatcher pause the writes, commit the rest, and carry out one last plan.
+
+So every write that is acknowledged before the pause comes before the change, and every other comes after it.
+"""
+
+import logging
+import math
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import TYPE_CHECKING
+
+import anyio
+
+from rtd.engine.commands import Claim, JobResult, Replace, Sequences
+from rtd.engine.jobs import Job
+from rtd.engine.ownership import Owned
+from rtd.engine.session import TableSession
+from rtd.errors import RtdError
+from rtd.staging.area import StagingArea
+from rtd.staging.change import StagedChange
+
+if TYPE_CHECKING:
+    from rtd.engine.table import Table
+
+log = logging.getLogger(__name__)
+
+_ROUNDS_MAX = 12
+_SHORT_ROUND_S = 0.2
+_CLEAN_UP_S_MAX = 30.0
+
+
+@asynccontextmanager
+async def staging_area(table: "Table") -> AsyncIterator[StagingArea]:
+    """An area whose unpublished files are deleted at the end of the block, even if that is cancelled."""
+    area = StagingArea(table.running.versions)
+    try:
+        yield area
+    finally:
+        try:
+            with anyio.fail_after(_CLEAN_UP_S_MAX, shield=True):
+                await area.close()
+        except (RtdError, TimeoutError) as error:
+            cause = str(error) or "storage is slow"
+            log.warning("table %s: some staged files are left to the sweep for orphans: %s", table.name, cause)
+
+
+async def owned(table: "Table") -> TableSession:
+    """The table's session, once it has been claimed."""
+    if not isinstance((await table.running.serving()).ownership, Owned):
+        await table.perform(Claim())
+    return await table.running.serving()
+
+
+async def has_landed(table: "Table", job: Job, sequences: Sequences) -> bool:
+    """Whether this is a retry of a job that has taken effect. If so, that one's result becomes the job's."""
+    session = await owned(table)
+    job.result = session.ledger.earlier_job(sequences, table.running.versions.version.id)
+    if job.result:
+        await table.commit_despite_damage()
+    return job.result is not None
+
+
+async def swap_in(table: "Table", job: Job, area: StagingArea, change: StagedChange, sequences: Sequences) -> None:
+    """Make the change, and set the job's result. Other engines see it on return. The caller has the job's turn."""
+    round_s = await _catch_up(table, change)
+    command = Replace(change, area, sequences, spare_s=2 * round_s)
+    table.running.post(command)
+    # The dispatcher may be using the change and its files, so only its answer can end this wait.
+    with anyio.CancelScope(shield=True):
+        await command.reply.wait()
+        if command.write is None:
+            job.result = command.result
+            return
+        written = await command.write.reply.wait()
+        job.result = JobResult(written.rows, written.offset, None)
+    change.close()
+    await table.commit_write(written)
+    job.result = JobResult(written.rows, written.offset, table.running.versions.version.id)
+
+
+async def _catch_up(table: "Table", change: StagedChange) -> float:
+    """Plan until little is left for the pause, or until that stops shrinking. Returns the last round's seconds."""
+    versions = table.running.versions
+    round_s = math.inf
+    for _ in range(_ROUNDS_MAX):
+        earlier_s = round_s
+        began = anyio.current_time()
+        await change.tidy()
+        await table.commit_despite_damage()
+        with versions.pinned(versions.version.id):
+            await change.plan(versions.version, versions.schema)
+        round_s = anyio.current_time() - began
+        if round_s <= _SHORT_ROUND_S or round_s >= earlier_s:
+            break
+    return round_s

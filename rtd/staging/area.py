@@ -1,0 +1,123 @@
+"""Files that are written beside a table, as the buckets of a version that no snapshot describes yet."""
+
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from functools import partial
+
+from rtd.backoff import RetryPolicy
+from rtd.format.buckets import BucketId
+from rtd.format.schema import TableSchema
+from rtd.lake import compaction
+from rtd.lake.files import TableFiles
+from rtd.lake.storage import RETRY_BRIEFLY
+from rtd.lake.version import Edit, Version, apply
+from rtd.lake.version_set import DEFAULT_POLICY, CommitPolicy, VersionSet
+from rtd.realtime import ArrowRealtimeStore, RealtimeContext, RealtimeWriter
+from rtd.rows.batches import Changes
+from rtd.staging.change import Buckets
+from rtd.tasks import map_concurrently
+
+
+class StagingArea:
+    """Writes the files of one job, and remembers their paths so that it can delete those that are never published.
+
+    One task at a time calls it. Each method takes buckets and returns new ones, so a failed call spoils nothing.
+    While it has files, it is listed in the table's `stagings`, which keeps the sweep for orphans away.
+    """
+
+    def __init__(self, versions: VersionSet) -> None:
+        self.versions = versions
+        self._written: set[str] = set()
+        self._storage = versions.files.storage.recording(self._written)
+
+    def files(self, schema: TableSchema) -> TableFiles:
+        """The table's files as they are under this schema. Whatever is written through them belongs to the area."""
+        self.versions.stagings.add(self)
+        table = self.versions.files
+        earlier = {number: other for number, other in table.schemas.items() if number < schema.id}
+        return replace(table, storage=self._storage, schemas={**earlier, schema.id: schema})
+
+    async def write(self, buckets: Buckets, schema: TableSchema, parts: Sequence[Changes]) -> Buckets:
+        """The buckets after these checked rows have been flushed and lifted, just as a commit would do it."""
+        # No engine reads the changelog of an overwrite.
+        draft = self._draft(buckets, replace(schema, raw_options={**schema.raw_options, "changelog-producer": "none"}))
+        with closing(RealtimeContext(draft, partial(ArrowRealtimeStore, runtime=draft.files.runtime))) as context:
+            writer = RealtimeWriter(context)
+            for changes in parts:
+                writer.apply(changes, context.end)
+            await writer.commit_with_progress(await writer.prepare_commit_with_progress())
+        return draft.version.buckets
+
+    async def lift(self, buckets: Buckets, schema: TableSchema) -> Buckets:
+        """The buckets without a level 0, if other engines would skip that."""
+        draft = self._draft(buckets, schema)
+        (await compaction.lift(draft)).raise_damage()
+        return draft.version.buckets
+
+    async def compact(self, buckets: Buckets, schema: TableSchema, among: Collection[BucketId]) -> Buckets:
+        """The buckets after the compactions that a live table's upkeep would make `among` them."""
+        draft = self._draft(buckets, schema)
+        candidates = set(among)
+        while candidates:
+            step = compaction.next_step(draft, candidates)
+            outcome = await step.run()
+            outcome.raise_damage()
+            candidates -= step.buckets - outcome.changed
+        return draft.version.buckets
+
+    async def compact_fully(self, buckets: Buckets, schema: TableSchema) -> Buckets:
+        """The buckets with one run each, and with no dead row and no tombstone."""
+        draft = self._draft(buckets, schema)
+        (await compaction.everything(draft).run()).raise_damage()
+        return draft.version.buckets
+
+    def _draft(self, buckets: Buckets, schema: TableSchema) -> "_Draft":
+        return _Draft(self.files(schema), buckets)
+
+    async def keep_only(self, *kept: Buckets) -> None:
+        """Delete the area's files that none of these buckets has."""
+
+        async def delete(path: str) -> None:
+            await self._storage.delete(path)
+            self._written.discard(path)
+
+        await map_concurrently(delete, sorted(self._written - self._paths_in(kept)))
+
+    @contextmanager
+    def publishing(self, buckets: Buckets) -> Iterator[None]:
+        """Give up these files if a snapshot is sent in the block, since even one that seems to fail may land."""
+        sent = self.versions.snapshots_sent
+        try:
+            yield
+        finally:
+            if self.versions.snapshots_sent != sent:
+                self._written -= self._paths_in([buckets])
+
+    def _paths_in(self, versions: Sequence[Buckets]) -> set[str]:
+        every = [files for buckets in versions for files in buckets.values()]
+        names = {file.name for files in every for file in files.files}
+        names |= {index.name for files in every for index in files.indexes}
+        return {path for path in self._written if path.rpartition("/")[2] in names}
+
+    async def close(self) -> None:
+        """Delete all files that were not published. After an error, the rest are left to the sweep for orphans."""
+        try:
+            await self.keep_only()
+        finally:
+            self.versions.stagings.discard(self)
+
+
+class _Draft(VersionSet):
+    """Versions that exist only in memory, so that the writer and the compactions can work on staged files."""
+
+    def __init__(self, files: TableFiles, buckets: Buckets) -> None:
+        super().__init__(files)
+        self._version = Version(buckets=buckets)
+
+    async def commit(self, base: Version, edit: Edit, policy: CommitPolicy = DEFAULT_POLICY) -> Version:
+        self._version = Version(buckets=apply(base.buckets, edit.entries, edit.indexes))
+        return self._version
+
+    async def is_current(self, retry: RetryPolicy = RETRY_BRIEFLY) -> bool:
+        return True

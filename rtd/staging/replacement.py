@@ -1,0 +1,161 @@
+"""New rows in the place of all rows, or of those that meet a condition.
+
+The new rows are staged as a table of their own, and end up as one sorted run in each bucket. An old row that has the
+key of a new one goes too, whether or not it meets the condition. So the new run shares no key with the old files, and
+can join them as it is, whatever the merge engine.
+"""
+
+from dataclasses import replace
+from functools import partial
+
+import pyarrow as pa
+from pyroaring import BitMap
+
+from rtd.errors import ConflictError, InvalidInputError
+from rtd.format.buckets import BucketId
+from rtd.format.kinds import KIND_COLUMN, KIND_SPELLINGS
+from rtd.format.schema import TableSchema
+from rtd.format.words import flags
+from rtd.lake.dead_rows import to_bitmap
+from rtd.lake.file_reader import FileReader
+from rtd.lake.files import TableFiles
+from rtd.lake.key_search import all_keys, find_keys
+from rtd.lake.version import NO_FILES, Bucket, Version
+from rtd.realtime.admission import admit
+from rtd.rows.batches import Changes, size_of
+from rtd.rows.merging import merge_engine
+from rtd.staging.area import StagingArea
+from rtd.staging.change import Buckets, Progress, StagedChange, Swap
+from rtd.staging.removal import BucketRemoval, Condition, Removal, count_of
+from rtd.tasks import map_concurrently
+
+
+class Replacement(StagedChange):
+    """Takes rows through `add`, any number of times, and is then planned like any change."""
+
+    def __init__(self, area: StagingArea, condition: Condition, progress: Progress) -> None:
+        self.rows = 0
+        """How many rows have been added."""
+        self._area = area
+        self._condition = condition
+        self._progress = progress
+        self._removal = Removal(area, condition, progress)
+        self._staged: Buckets = {}
+        self._bucket_count: int | None = None
+        """The table's number of buckets when the first rows were staged."""
+        self.is_sealed = False
+        """Whether it has been planned, after which no row may be added."""
+        self._displacing: dict[BucketId, BucketRemoval] = {}
+        """The buckets that get new rows beside old ones."""
+        self._displaced: dict[str, BitMap] = {}
+        """For each old file of those buckets, the rows that have a new row's key."""
+
+    async def add(self, data: pa.Table | pa.RecordBatch, schema: TableSchema) -> None:
+        """Stage rows. After an error, none of them is staged."""
+        self._check_layout(schema)
+        table = self._area.files(schema)
+        changes = await table.runtime.compute(partial(self._checked, data, schema))
+        # The rows are in memory already. This only makes them wait their turn for the copies that a flush makes.
+        with await table.budget.stagings.reserve(size_of(changes.rows), table.storage.stall):
+            staged = await self._area.write(self._staged, schema, [changes])
+        touched = [bucket for bucket, files in staged.items() if files is not self._staged.get(bucket)]
+        staged = await self._area.compact(staged, schema, touched)
+        await self._area.keep_only(self._staged, staged)
+        self._staged = staged
+        self._bucket_count = schema.options.buckets
+        self.rows += changes.rows.num_rows
+        self._progress.total += changes.rows.num_rows
+        self._progress.done += changes.rows.num_rows
+
+    def _checked(self, data: pa.Table | pa.RecordBatch, schema: TableSchema) -> Changes:
+        changes = admit(data, merge_engine(schema))
+        if changes.kinds is not None and (is_retraction := changes.kinds & 1).any():
+            row = int(is_retraction.argmax())
+            kind = KIND_SPELLINGS[changes.kinds[row]]
+            raise InvalidInputError(f"row {row + 1}, column {KIND_COLUMN!r}: a replace takes only new rows, not {kind}")
+        meets = flags(self._condition.predicate.mask(changes.rows))
+        if not meets.all():
+            raise InvalidInputError(f"row {meets.argmin() + 1} does not meet the condition {self._condition.text}")
+        return changes
+
+    def _check_layout(self, schema: TableSchema) -> None:
+        self._condition.check_columns(schema)
+        if self._bucket_count not in (None, schema.options.buckets):
+            raise ConflictError("the table's number of buckets has changed since the replace began; begin it again")
+
+    async def plan(self, version: Version, schema: TableSchema) -> Swap:
+        self._check_layout(schema)
+        if not self.is_sealed:
+            await self._seal(schema)
+        table = self._area.files(schema)
+        await self._removal.find(version, schema)
+        shared = []
+        if schema.key_names and not self._condition.takes_whole_partitions:
+            shared = [bucket for bucket in self._staged if bucket in version.buckets]
+        buckets = dict(await self._removal.remaining(schema, but_for=set(shared)))
+        left = await map_concurrently(lambda at: self._without_new_keys(table, at, version.bucket(at)), shared)
+        buckets |= zip(shared, left, strict=True)
+        for bucket, new in self._staged.items():
+            buckets[bucket] = _joined(buckets.get(bucket, version.bucket(bucket)), new, schema)
+        # A lift drops a bucket that ends up without files, but the swap must name them to empty them.
+        lifted = await self._area.lift(buckets, schema)
+        return Swap({bucket: lifted.get(bucket, NO_FILES) for bucket in buckets}, self.rows)
+
+    async def _seal(self, schema: TableSchema) -> None:
+        staged = await self._area.compact_fully(self._staged, schema)
+        if schema.options.merge_engine in ("partial-update", "aggregation"):
+            # Rows that each meet the condition may merge into one that does not.
+            meeting = await Removal(self._area, self._condition, Progress()).find(Version(buckets=staged), schema)
+            if meeting != count_of(staged, self._area.files(schema)):
+                raise InvalidInputError(
+                    f"new rows of one key merge into a row that does not meet the condition {self._condition.text}"
+                )
+        await self._area.keep_only(self._staged, staged)
+        self._staged = staged
+        self.is_sealed = True
+
+    async def _without_new_keys(self, table: TableFiles, bucket: BucketId, files: Bucket) -> Bucket:
+        """The bucket without its matching rows, and without any version of the new rows' keys."""
+        part = self._displacing.setdefault(bucket, self._removal.of(bucket))
+        matches = self._removal.of(bucket).matches.positions
+        new = [FileReader(table, table.schema, bucket, file) for file in self._staged[bucket].files]
+        gone = {}
+        for file in files.files:
+            if file.name not in self._displaced:
+                self._displaced[file.name] = await _shared_keys(FileReader(table, table.schema, bucket, file), new)
+            if positions := self._displaced[file.name] | matches.get(file.name, BitMap()):
+                gone[file.name] = positions
+        return await part.without(table, files, gone)
+
+
+async def _shared_keys(old: FileReader, new: list[FileReader]) -> BitMap:
+    """The positions in the old file of the keys that the new files have too."""
+    low, high = old.key_range
+    overlapping = [file for file in new if file.key_range[0] <= high and low <= file.key_range[1]]
+    shared = BitMap()
+    if overlapping:
+        table = old.table
+        size = min(4 * old.file.size, table.budget.left_to_commits)
+        with await table.budget.upkeep.reserve(size, table.storage.stall):
+            keys = await all_keys(old)
+            for file in overlapping:
+                positions, _ = await find_keys(file, keys, bulk=True)
+                shared |= to_bitmap(positions)
+    return shared
+
+
+def _joined(old: Bucket, new: Bucket, schema: TableSchema) -> Bucket:
+    """One bucket of the old files and the new ones, which come after them."""
+    if not old.files:
+        return new
+    if schema.key_names:
+        # If no level is free below the old runs, this is level 0, and a lift makes room.
+        level = min((file.level for file in old.files if file.level), default=schema.options.top_level + 1) - 1
+        files = [replace(file, level=level) for file in new.files]
+    else:
+        shift = old.next_sequence
+        files = [
+            replace(file, min_sequence=file.min_sequence + shift, max_sequence=file.max_sequence + shift)
+            for file in new.files
+        ]
+    return replace(old, files=(*old.files, *files))
