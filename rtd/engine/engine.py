@@ -17,6 +17,7 @@ from rtd.engine.lifecycle import Dropped, Recovering
 from rtd.engine.monitor import BRIEFLY_S, Component
 from rtd.engine.ownership import Inherited, check_free
 from rtd.engine.running import RunningTable
+from rtd.engine.scheduler import Scheduler
 from rtd.engine.settings import EngineSettings, Shared
 from rtd.engine.table import Table
 from rtd.errors import (
@@ -38,6 +39,8 @@ from rtd.wal import Disk, LogLimits, open_logs
 log = logging.getLogger(__name__)
 
 _REOPENS = RetryPolicy(1.0, 5.0)
+_SURVEYS = RetryPolicy(10.0, 900.0)
+_SURVEY_DELAY_S = 2.0
 _PRUNE_INTERVAL_S = 30.0
 _STUCK_S = 5.0
 _TABLES_AT_ONCE = 4
@@ -58,6 +61,7 @@ async def open_engine(
     async with AsyncExitStack() as stack:
         logs = await stack.enter_async_context(open_logs(settings.state_dir.absolute(), limits, runtime, budget, disk))
         logged = sorted({name.table for name in await logs.names()})
+        claimed = await logs.claimed_tables()
         try:
             backend = backend or await stack.enter_async_context(
                 open_backend(settings.warehouse, settings.storage_options)
@@ -70,7 +74,7 @@ async def open_engine(
         except StorageFullError as error:
             log.warning("%s; starting all the same, so that reads can go on", error)
         async with task_group() as tasks:
-            engine = Engine(Shared(settings, runtime, budget, logs), catalog, tasks, logged)
+            engine = Engine(Shared(settings, runtime, budget, logs), catalog, tasks, logged, claimed)
             try:
                 yield engine
             finally:
@@ -119,13 +123,17 @@ class Roster:
 class Engine:
     """All tables of one warehouse. Those with a log are opened at the start, and any other when it is first used.
 
+    Shortly after the start it also opens those for which the scheduler has chores.
+
     Any task on the event loop may call it. Opening, creating and dropping a table happen under the lock of its name.
     A table that closes itself for lack of use stays here, so that its handle, counters and ownership last. That costs
     little more than the memory of its schema.
     """
 
-    def __init__(self, shared: Shared, catalog: Catalog, tasks: TaskGroup, logged: list[str]) -> None:
-        """`logged` are the tables that have a log in the state directory."""
+    def __init__(
+        self, shared: Shared, catalog: Catalog, tasks: TaskGroup, logged: list[str], claimed: list[str]
+    ) -> None:
+        """`logged` are the tables that have a log in the state directory, and `claimed` all that ever had one."""
         self.settings = shared.settings
         self.runtime = shared.runtime
         self.budget = shared.budget
@@ -145,10 +153,13 @@ class Engine:
         self._locks: WeakValueDictionary[str, anyio.Lock] = WeakValueDictionary()
         self._recovered = anyio.Event()
         self._is_stopping = False
+        self._scheduler = Scheduler(shared, self._tables)
+        self._scheduling = anyio.CancelScope()
         shared.budget.buffers.on_pressure = self._commit_early
         shared.logs.space.on_pressure = self._commit_early
         tasks.start_soon(self._recover, logged)
         tasks.start_soon(self._prune_history)
+        tasks.start_soon(self._schedule, claimed)
 
     # Opening, creating and dropping tables.
 
@@ -229,6 +240,7 @@ class Engine:
             if self._is_stopping:
                 raise UnavailableError("the daemon is stopping")
             self._tables[name] = Table(RunningTable(versions, self._shared, self._tasks, self._forget))
+        self._scheduler.wake.notify()
         return self._tables[name]
 
     async def _load(self, name: str) -> VersionSet:
@@ -296,9 +308,43 @@ class Engine:
     async def stop(self) -> None:
         """Commit and release all tables, side by side."""
         self._is_stopping = True
+        self._scheduling.cancel()
         tables = [table.running for table in self._tables.values()]
         clean = await map_concurrently(RunningTable.stop, tables, len(tables))
         self.left_uncommitted += [table.name for table, is_clean in zip(tables, clean, strict=True) if not is_clean]
+
+    # Chores that time makes due.
+
+    async def _schedule(self, claimed: list[str]) -> None:
+        with self._scheduling:
+            async with task_group() as tasks:
+                tasks.start_soon(self._scheduler.run)
+                await self._recovered.wait()
+                await anyio.sleep(_SURVEY_DELAY_S)  # The clients that have waited for the start come first.
+                await self._survey(claimed)
+
+    async def _survey(self, names: list[str]) -> None:
+        """Find the tables with chores among those that earlier runs have claimed. It takes one at a time."""
+        backoff = Backoff(_SURVEYS, self.runtime.random)
+        while names := [name for name in names if not await self._open_for_chores(name)]:
+            await backoff.pause()
+
+    async def _open_for_chores(self, name: str) -> bool:
+        """Open a table if the scheduler has chores for it. Returns False if that must be tried again."""
+        await self._shared.pacer.wait_for_turn()
+        try:
+            async with self._lock(name):
+                table = self._tables.get(name)
+                versions = table.running.versions if table else await self._catalog.open(name)
+            if await self._scheduler.has_chores(versions):
+                await self.table(name)
+        except NotFoundError:
+            log.debug("table %s, which was once claimed here, is gone", name)
+        except Exception as error:
+            is_expected = isinstance(error, RtdError | OSError)
+            log.warning("cannot see whether table %s has chores: %s", name, error, exc_info=not is_expected)
+            return not isinstance(error, UnavailableError | OSError)
+        return True
 
     # Freeing memory and log space.
 

@@ -3,6 +3,7 @@
 `strptime` cannot stand in, because it takes fields of any width: it would read `2024111` as a date, which Java refuses.
 """
 
+import itertools
 import re
 from dataclasses import dataclass
 from datetime import datetime, timedelta
@@ -12,12 +13,12 @@ from rtd.errors import InvalidInputError
 _MONTHS = ("Jan", "Feb", "Mar", "Apr", "May", "Jun", "Jul", "Aug", "Sep", "Oct", "Nov", "Dec")
 _TOKEN = re.compile(r"'(?:[^']|'')*'|([A-Za-z])\1*|.", re.DOTALL)
 _ANY_WIDTH = "[0-9]++"
+_UNPADDED = frozenset("yuMdDHms")
 _TWO_DIGITS = "[0-9]{2}"
 
 # For each run of letters, the part of the time that it stands for, and the text that it takes.
 _FIELDS = {
-    **dict.fromkeys(("yyyy", "uuuu"), ("year", "[0-9]{4}")),
-    **dict.fromkeys(("y", "u"), ("year", "[0-9]{4}(?![0-9])")),
+    **dict.fromkeys(("y", "u", "yyyy", "uuuu"), ("year", "[0-9]{4}")),
     **dict.fromkeys(("yy", "uu"), ("short_year", _TWO_DIGITS)),
     "MMM": ("month_name", "|".join(_MONTHS)),
     "D": ("day_of_year", _ANY_WIDTH),
@@ -40,8 +41,12 @@ class DatePattern:
     @classmethod
     def of(cls, pattern: str) -> "DatePattern":
         """Raises `InvalidInputError` if the pattern has letters that rtd lacks, or could never give a date."""
+        tokens = [token[0] for token in _TOKEN.finditer(pattern)]
+        for pair in itertools.pairwise(token for token in tokens if token not in ("[", "]")):
+            if all(token in _FIELDS and token != "MMM" for token in pair) and _UNPADDED.intersection(pair):
+                raise InvalidInputError(f"{pattern!r} has a number without padding right beside another number")
         try:
-            regex = re.compile("".join(_translate(token[0]) for token in _TOKEN.finditer(pattern)))
+            regex = re.compile("".join(map(_translate, tokens)))
         except re.error:
             raise InvalidInputError(f"{pattern!r} repeats a field, or has a bracket without its partner") from None
         parts = regex.groupindex.keys()

@@ -139,6 +139,7 @@ def test_a_row_is_old_by_the_unit_that_java_gives_its_type(kind, old, young):
         ({}, {"partition.expiration-check-interval": "often"}, "check-interval"),
         ({}, {FORMATTER: "yyyy-mm-dd"}, "needs a year, a month"),
         ({}, {FORMATTER: "YYYY-MM-dd"}, "cannot read 'YYYY'"),
+        ({}, {FORMATTER: "yyyyMMd"}, "without padding"),
         ({}, {FORMATTER: "yyyy-MM-DDD"}, "day of the year"),
         ({}, {FORMATTER: "yyyy-MM-dd hh"}, "cannot read 'hh'"),
         ({}, {FORMATTER: "yyyy-MM-dd HH:MM"}, "repeats a field"),
