@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, TypeVar
 from rtd.errors import InvalidInputError
 from rtd.format.date_patterns import DEFAULT_PATTERN, DatePattern
 from rtd.format.types import INTEGERS, TEXTS, TIMESTAMPS, Field
-from rtd.units import parse_duration
+from rtd.units import parse_option_duration
 
 if TYPE_CHECKING:
     from rtd.format.schema import TableSchema
@@ -24,6 +24,7 @@ _MAX_NUM = "partition.expiration-max-num"
 _BATCH_SIZE = "partition.expiration-batch-size"
 _FORMATTER = "partition.timestamp-formatter"
 _PATTERN = "partition.timestamp-pattern"
+_BARE_LIFETIME_S_MIN = 86400
 
 RETENTION_OPTIONS: tuple[str, ...] = (
     PARTITION_LIFETIME,
@@ -81,7 +82,7 @@ def check_retention(schema: "TableSchema") -> None:
 def partition_retention(schema: "TableSchema") -> PartitionRetention | None:
     """`None` if partitions do not expire. Raises `InvalidInputError` if an option is wrong."""
     lifetime_s = _option(schema, PARTITION_LIFETIME, _lifetime, None)
-    check_interval_s = _option(schema, _CHECK_INTERVAL, parse_duration, 3600.0)
+    check_interval_s = _option(schema, _CHECK_INTERVAL, parse_option_duration, 3600.0)
     count_max = _option(schema, _MAX_NUM, _count, 100)
     _option(schema, _BATCH_SIZE, _count, None)  # It bounds Java's memory. rtd drops them all in one snapshot.
     goes_by_values = _option(schema, _STRATEGY, _is_values_time, True)
@@ -130,9 +131,9 @@ def _option(schema: "TableSchema", key: str, parse: Callable[[str], T], default:
 
 
 def _lifetime(text: str) -> float:
-    """Java reads a bare number as milliseconds and takes zero, but either is likelier a slip that would lose all."""
-    seconds = parse_duration(text)
-    if seconds < 1 or text.strip().isdigit():
+    """Java takes zero, and reads a bare number as milliseconds. A small one is likelier a slip that would lose all."""
+    seconds = parse_option_duration(text)
+    if seconds < (_BARE_LIFETIME_S_MIN if text.strip().isdecimal() else 1):
         raise ValueError(f"{text!r} is not a time of at least one second with its unit, such as 7d")
     return seconds
 

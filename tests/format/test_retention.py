@@ -132,7 +132,7 @@ def test_a_row_is_old_by_the_unit_that_java_gives_its_type(kind, old, young):
     ("table", "options", "message"),
     [
         ({"partition_by": []}, WEEK, "needs a table with partitions"),
-        ({}, {"partition.expiration-time": "7"}, "option partition.expiration-time"),
+        ({}, {"partition.expiration-time": "604800"}, "with its unit"),
         ({}, {"partition.expiration-time": "0 d"}, "at least one second"),
         ({}, {"partition.expiration-strategy": "age"}, "not one of values-time"),
         ({}, {"partition.expiration-max-num": "0"}, "whole number"),
@@ -173,3 +173,8 @@ def test_bad_retention_of_another_engine_blocks_no_alter_but_cannot_be_made_wors
     assert altered(schema, [{"drop": "x"}], 0).raw_options == schema.raw_options
     with pytest.raises(InvalidInputError, match="needs a table with partitions"):
         altered(schema, [setting("partition.expiration-time", "1 d")], 0)
+
+
+def test_a_bare_number_counts_milliseconds():
+    schema = partitioned({"p": "STRING"}, {"partition.expiration-time": "604800000"})
+    assert partition_retention(schema).lifetime_s == 7 * 86400
