@@ -19,10 +19,17 @@ These say when a table is served, and by whom:
 - `session`: one stretch of service between two restarts, which begins by replaying the log.
 - `ownership`: which daemon may write a table. `watcher` polls storage for what others have done to it.
 
+These change a whole table, through `rtd.staging`:
+
+- `table_jobs`: what callers can ask for. `jobs` has each job's task and progress.
+- `swapping`: how a job catches up with the writes, and takes effect. `staged_replace` takes rows in many requests.
+- `purge`: erasing deleted rows. `retention`: expiring old partitions and rows.
+
 The rest can be read in any order:
 
 - `upkeep` compacts, expires snapshots and removes orphans. `pacer` spreads the jobs of many tables over time.
 - `lookups` batches small lookups, and `feed` serves the followers of a table's changes.
+- `tags` makes and removes tags. `evolution` alters a table to fit the rows that are about to be written.
 - `monitor` collects a table's counters and problems, and `reporting` presents them.
 
 An *offset* counts the rows that have been written to a table. The *watermark* is the offset at which the acknowledged

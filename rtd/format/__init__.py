@@ -12,6 +12,8 @@ What a table is:
 - `retention` and `tagging`: those that expire rows and make tags as time passes.
 - `definition`: the schema of a new table.
 - `alteration`: the changes that an alter may make.
+- `stored_rules`: the options that stored files rely on, which an alter may not change.
+- `foreign_options`: what follows from each option that rtd does not honour.
 - `support`: which tables rtd can read and write.
 
 Its files:

@@ -16,6 +16,7 @@ The table:
 - `files`: where one table's files lie.
 - `version`: the files at one snapshot, and the edits that lead to the next.
 - `metadata`: loading a version from storage.
+- `option_changes`: files that were written under other options.
 - `catalog`: creating, opening and dropping tables.
 
 Writing:
@@ -33,12 +34,16 @@ Reading:
 - `key_ranges`: walking sorted runs side by side.
 - `bucket_reader`: merging one bucket's files, for scans and compactions.
 - `bucket_lookup`: the rows of given keys in one bucket.
+- `tags`: Paimon's tag files.
+- `time_travel`: the version that an `as_of` names.
 
 Upkeep:
 
 - `picking`: which files to compact.
 - `compaction`: rewriting them, and lifts.
 - `expiry`: removing old snapshots and orphans.
+- `leftovers`: rewriting the files that hold deleted values, for a purge.
+- `erasure`: removing all that came before a purge.
 - `damage`: finding files that cannot be read, and going on without them.
 - `check`: verifying a table against the format's rules.
 """
