@@ -24,6 +24,7 @@ These change a whole table, through `rtd.staging`:
 - `table_jobs`: what callers can ask for. `jobs` has each job's task and progress.
 - `swapping`: how a job catches up with the writes, and takes effect. `staged_replace` takes rows in many requests.
 - `purge`: erasing deleted rows. `retention`: expiring old partitions and rows.
+- `scheduler`: runs retention and automatic tags when time makes them due.
 
 The rest can be read in any order:
 

@@ -22,8 +22,6 @@ class Pacer:
         self._awaited = anyio.Lock(fast_acquire=True)
         self._deadlines = OrderedDict[str, float]()
         """When the commit interval of each table with uncommitted rows ends, the earliest first."""
-        self.timed_tags: set[str] = set()
-        """The tables that have a tag with a time to be retained, of which the scheduler has yet to take note."""
 
     async def wait_for_turn(self, *, is_awaited: bool = False) -> None:
         """Let jobs begin some turns of the event loop apart, so that hundreds at once cannot swamp it.

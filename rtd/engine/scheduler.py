@@ -17,14 +17,14 @@ from rtd.engine.ownership import Foreign
 from rtd.engine.retention import Outlook, expire_partitions, expire_rows
 from rtd.engine.settings import Shared
 from rtd.engine.table import Table
-from rtd.engine.tags import keep_tags, wants_tagging
+from rtd.engine.tags import keep_tags
 from rtd.errors import NotFoundError, RtdError
 from rtd.format.retention import PARTITION_LIFETIME, ROW_LIFETIME
 from rtd.format.schema import TableSchema
+from rtd.format.tagging import has_tagging
 from rtd.lake.tags import list_tags
 from rtd.lake.version_set import VersionSet
 from rtd.tasks import Signal, loop_time, task_group
-from rtd.wal.claims import has_claimed
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +52,7 @@ async def _keep_tags(table: Table) -> Outlook:
     return Outlook(table.running.shared.runtime.steady_ms() + 1000 * delay_s, follows_commits=False)
 
 
-_TAGGING = _Chore("tagging", Component.TAGGING, wants_tagging, _keep_tags)
+_TAGGING = _Chore("tagging", Component.TAGGING, has_tagging, _keep_tags)
 _CHORES = (
     _Chore("partition expiry", Component.RETENTION, _has_option(PARTITION_LIFETIME), expire_partitions),
     _Chore("row expiry", Component.RETENTION, _has_option(ROW_LIFETIME), expire_rows),
@@ -98,10 +98,10 @@ class Scheduler:
         """Whether a table that nobody has asked for must be opened all the same. It notes any tags that will expire."""
         if not await self._has_claimed(versions):
             return False
-        if wants_tagging(versions.schema):
+        if has_tagging(versions.schema):
             return True
         if any(tag.expires_ms is not None for tag in await list_tags(versions.files)):
-            self._shared.pacer.timed_tags.add(versions.name)
+            self._shared.new_timed_tags.add(versions.name)
             return True
         return any(chore.is_wanted(versions.schema) for chore in _CHORES)
 
@@ -123,8 +123,8 @@ class Scheduler:
     def _note_timed_tags(self, table: Table) -> None:
         """A turn that is under way may have missed the tag, so the note waits for its end."""
         plan = self._plans[table].get(_TAGGING)
-        if table.name in self._shared.pacer.timed_tags and not (plan and plan.turn):
-            self._shared.pacer.timed_tags.remove(table.name)
+        if table.name in self._shared.new_timed_tags and not (plan and plan.turn):
+            self._shared.new_timed_tags.remove(table.name)
             self._timed_tags.add(table.name)
             if plan:
                 plan.due_ms = -math.inf
@@ -194,7 +194,7 @@ class Scheduler:
         return Outlook(-math.inf, plan.backoff.next_delay_s() or 0, problem)
 
     async def _has_claimed(self, versions: VersionSet) -> bool:
-        return await has_claimed(self._shared.logs, versions.name, versions.files.identity)
+        return await self._shared.logs.has_claimed(versions.name, versions.files.identity)
 
     def _show_problems(self, table: Table, component: Component) -> None:
         plans = self._plans.get(table, {})

@@ -46,3 +46,5 @@ class Shared:
     budget: Budget
     logs: Logs
     pacer: Pacer = field(default_factory=Pacer)
+    new_timed_tags: set[str] = field(default_factory=set)
+    """The tables that have got a tag which will expire. The scheduler takes each out as it notices."""

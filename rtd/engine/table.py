@@ -12,6 +12,7 @@ from rtd.codecs.casting import plain_form
 from rtd.engine import reporting
 from rtd.engine.commands import (
     Alter,
+    Claim,
     Commit,
     Compact,
     Operation,
@@ -43,7 +44,9 @@ from rtd.errors import (
     UnsupportedError,
 )
 from rtd.format.alteration import altered
+from rtd.format.retention import wants_retention
 from rtd.format.schema import TableSchema
+from rtd.format.tagging import has_tagging
 from rtd.lake.check import check_table
 from rtd.realtime import ScanPlan, TableView
 from rtd.rows.batches import Changes, copied, empty, size_of
@@ -231,6 +234,8 @@ class Table:
         check_writable(self._versions)
         check_free(session.ownership, self.name)
         schema = altered(session.schema, changes, 0)  # Changes that will be refused should not bring about a commit.
+        if wants_retention(schema) or has_tagging(schema):  # The scheduler acts only on tables that we have claimed.
+            await self.perform(Claim())
         if schema.options.buckets != session.schema.options.buckets:
             return await self.jobs.rebucket(changes, wait=wait)
         await self._commit_ahead()

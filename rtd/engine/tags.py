@@ -17,7 +17,6 @@ from rtd.engine.commands import Claim
 from rtd.engine.ownership import Foreign, Owned, check_free, check_version
 from rtd.engine.session import TableSession
 from rtd.errors import ConflictError, InvalidInputError, NotFoundError, RtdError, UnavailableError
-from rtd.format.schema import TableSchema
 from rtd.format.tagging import (
     Periods,
     automatic_periods,
@@ -64,8 +63,12 @@ class Tags:
         existing = await read_tag(self._versions.files, name)
         if existing is None:
             kept_for_s = retain_s or default_retention_s(self._table.schema)
+            if kept_for_s and not self._versions.write_obstacle():  # Only a table's owner removes its tags.
+                await self._table.perform(Claim())
             chosen = await _snapshot_of_now(self._table) if as_of is None else as_of
             if tag := await _tag(self._table, name, chosen, kept_for_s):
+                if tag.expires_ms is not None:
+                    self._table.running.shared.new_timed_tags.add(self._table.name)
                 return _describe(tag) | {"created": True}
             existing = await read_tag(self._versions.files, name)
         if existing is None:
@@ -98,11 +101,6 @@ class Tags:
                     raise ConflictError(f"{exists}, of snapshot {tag.snapshot.id}; delete it first")
 
 
-def wants_tagging(schema: TableSchema) -> bool:
-    """Whether the options give `keep_tags` work. A tag that was given a time to be retained does so too."""
-    return has_tagging(schema)
-
-
 async def keep_tags(table: "Table") -> float:
     """Make the automatic tags that are due, remove those that are too old or many, and return the seconds until more.
 
@@ -113,7 +111,7 @@ async def keep_tags(table: "Table") -> float:
     runtime = versions.files.runtime
     schema = session.schema
     if isinstance(session.ownership, Foreign):
-        return _FOREIGN_RECHECK_S if wants_tagging(schema) else math.inf
+        return _FOREIGN_RECHECK_S if has_tagging(schema) else math.inf
     if session.writer is None:  # The engine that can write the table keeps its tags.
         return math.inf
     check_version(versions)

@@ -9,7 +9,8 @@ What a table is:
 - `kinds`: row kinds, and the names of system columns.
 - `schema`: the schema file.
 - `options`: the options that rtd honours, and their defaults.
-- `retention` and `tagging`: those that expire rows and make tags as time passes.
+- `retention` and `tagging`: those that expire rows and make tags as time passes. `option_values` parses all of these.
+- `ages` and `date_patterns`: how old a partition or a row is.
 - `definition`: the schema of a new table.
 - `alteration`: the changes that an alter may make.
 - `stored_rules`: the options that stored files rely on, which an alter may not change.

@@ -81,7 +81,7 @@ def _refuse_unknown(schema: TableSchema, key: str, value: str) -> None:
 def _with_defaults(before: TableSchema, after: TableSchema) -> TableSchema:
     """Give each option that was reset the value that it would have in a new table."""
     definition = TableDefinition(after.fields, after.primary_keys, after.partition_keys, after.raw_options)
-    defaults = {key: value for key, value in definition._default_options().items() if key in before.raw_options}
+    defaults = {key: value for key, value in definition.default_options().items() if key in before.raw_options}
     options = {**after.raw_options, **{key: value for key, value in defaults.items() if key not in after.raw_options}}
     # An unstated number of levels follows the trigger, and must not follow it down to below the stored files.
     is_unstated = _LEVELS not in before.raw_options and _LEVELS not in options

@@ -70,7 +70,7 @@ class TableDefinition:
             kind = column.type.numbered(ids)
             required = column.name in self.primary_key
             fields.append(replace(column, id=number, type=replace(kind, nullable=False) if required else kind))
-        options = {**self._default_options(), **self.options, IDENTITY: identity}
+        options = {**self.default_options(), **self.options, IDENTITY: identity}
         schema = TableSchema(
             0, tuple(fields), next(ids) - 1, self.partition_by, self.primary_key, options, None, now_ms
         )
@@ -103,7 +103,7 @@ class TableDefinition:
                 comparisons.append((key, (value,), (existing.raw_options.get(key, "(unset)"),)))
         return comparisons
 
-    def _default_options(self) -> dict[str, str]:
+    def default_options(self) -> dict[str, str]:
         given = TableOptions(self.options)
         # Java 0.9 takes ORC when the format is not stated.
         defaults = {"bucket": "4" if self.primary_key or given.bucket_key else "-1", "file.format": "parquet"}

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import TypeVar
 
 from rtd.errors import InvalidInputError
+from rtd.format.option_values import boolean, integer, one_of, read_option
 from rtd.format.retention import RETENTION_OPTIONS
 from rtd.format.tagging import TAGGING_OPTIONS
 from rtd.units import MIB, parse_duration, parse_option_duration, parse_size
@@ -41,57 +42,57 @@ class TableOptions:
         for_writers = self._get_for_writers
 
         self.identity = get(IDENTITY, str, None)
-        self.buckets = get("bucket", _integer(-2), -1)
+        self.buckets = get("bucket", integer(-2), -1)
         self.bucket_key: tuple[str, ...] = get("bucket-key", lambda text: _names(text) if text.strip() else (), ())
         self.bucket_function = get("bucket-function.type", str.lower, "default")
         self.default_partition = get("partition.default-name", str, "__DEFAULT_PARTITION__")
-        self.legacy_partition_names = get("partition.legacy-name", _boolean, True)
+        self.legacy_partition_names = get("partition.legacy-name", boolean, True)
 
         self.file_format = get("file.format", str.lower, "parquet")
         self.manifest_format = get("manifest.format", str.lower, "avro")
         self.compression = get("file.compression", str.lower, "zstd")
-        self.zstd_level = for_writers("file.compression.zstd-level", _integer(_ZSTD_LEVEL_MIN, 22), 1)
+        self.zstd_level = for_writers("file.compression.zstd-level", integer(_ZSTD_LEVEL_MIN, 22), 1)
         self.target_file_bytes = for_writers("target-file-size", parse_size, 128 * MIB)
         self.stats_mode = for_writers("metadata.stats-mode", _stats_mode, "truncate(16)")
         self.field_stats_modes = self._per_field("stats-mode", _stats_mode, is_for_writers=True)
         self.changelog_producer = get("changelog-producer", str.lower, "none")
 
-        engines = _choice("deduplicate", "partial-update", "aggregation", "first-row")
+        engines = one_of("deduplicate", "partial-update", "aggregation", "first-row")
         self.merge_engine = get("merge-engine", engines, "deduplicate")
-        ignoring = [get(key, _boolean, None) for key in _IGNORE_DELETE]
+        ignoring = [get(key, boolean, None) for key in _IGNORE_DELETE]
         self.ignore_delete = next((value for value in ignoring if value is not None), False)
-        self.remove_on_delete = get(f"{self.merge_engine}.remove-record-on-delete", _boolean, False)
+        self.remove_on_delete = get(f"{self.merge_engine}.remove-record-on-delete", boolean, False)
         self.sequence_fields: tuple[str, ...] = get("sequence.field", _trimmed_names, ())
-        order = get("sequence.field.sort-order", _choice("ascending", "descending"), "ascending")
+        order = get("sequence.field.sort-order", one_of("ascending", "descending"), "ascending")
         self.sequence_descending = order == "descending"
         self.sequence_groups = {
             _names(by): members for by, members in self._per_field("sequence-group", _names).items()
         }
         self.default_function = get("fields.default-aggregate-function", str.lower, None)
         self.functions = self._per_field("aggregate-function", str.lower)
-        self.ignore_retract = self._per_field("ignore-retract", _boolean)
+        self.ignore_retract = self._per_field("ignore-retract", boolean)
         self.delimiters = self._per_field("list-agg-delimiter", str)
         self.delete_retention_s = for_writers("rtd.delete-retention", parse_duration, 86400.0)
 
-        self.deletion_vectors = get("deletion-vectors.enabled", _boolean, False)
-        self.bitmap64 = for_writers("deletion-vectors.bitmap64", _boolean, False)
-        self.merge_on_read = get("deletion-vectors.merge-on-read", _boolean, False)
-        self.index_in_bucket = get("index-file-in-data-file-dir", _boolean, False)
+        self.deletion_vectors = get("deletion-vectors.enabled", boolean, False)
+        self.bitmap64 = for_writers("deletion-vectors.bitmap64", boolean, False)
+        self.merge_on_read = get("deletion-vectors.merge-on-read", boolean, False)
+        self.index_in_bucket = get("index-file-in-data-file-dir", boolean, False)
 
-        self.compaction_trigger = for_writers("num-sorted-run.compaction-trigger", _integer(1), 5)
-        self.top_level = for_writers("num-levels", _integer(2), self.compaction_trigger + 1) - 1
-        self.amplification_percent = for_writers("compaction.max-size-amplification-percent", _integer(0), 200)
-        self.size_ratio_percent = for_writers("compaction.size-ratio", _integer(0), 1)
+        self.compaction_trigger = for_writers("num-sorted-run.compaction-trigger", integer(1), 5)
+        self.top_level = for_writers("num-levels", integer(2), self.compaction_trigger + 1) - 1
+        self.amplification_percent = for_writers("compaction.max-size-amplification-percent", integer(0), 200)
+        self.size_ratio_percent = for_writers("compaction.size-ratio", integer(0), 1)
         # Java takes lower counts too, but it takes two files to make a merge.
-        self.small_files_min = max(2, for_writers("compaction.min.file-num", _integer(0), 5))
-        self.manifests_max = max(2, for_writers("manifest.merge-min-count", _integer(0), 30))
-        self.snapshots_min = for_writers("snapshot.num-retained.min", _integer(1), 10)
-        self.snapshots_max = for_writers("snapshot.num-retained.max", _integer(1), 2**31 - 1)
+        self.small_files_min = max(2, for_writers("compaction.min.file-num", integer(0), 5))
+        self.manifests_max = max(2, for_writers("manifest.merge-min-count", integer(0), 30))
+        self.snapshots_min = for_writers("snapshot.num-retained.min", integer(1), 10)
+        self.snapshots_max = for_writers("snapshot.num-retained.max", integer(1), 2**31 - 1)
         self.snapshot_retention_s = for_writers("snapshot.time-retained", parse_option_duration, 3600.0)
 
-        for_writers("realtime.enabled", _boolean, True)  # Paimon C++ needs this option, and rtd only checks its value.
-        self.spill = for_writers("realtime.spill-enabled", _boolean, False)
-        self.store_stats = for_writers("realtime.store.stats-mode", _choice("none", "full"), "none") == "full"
+        for_writers("realtime.enabled", boolean, True)  # Paimon C++ needs this option, and rtd only checks its value.
+        self.spill = for_writers("realtime.spill-enabled", boolean, False)
+        self.store_stats = for_writers("realtime.store.stats-mode", one_of("none", "full"), "none") == "full"
         self.view_ttl_s = for_writers("realtime.read-view-ttl", parse_option_duration, 300.0)
 
     @property
@@ -120,13 +121,8 @@ class TableOptions:
 
     def _get(self, key: str, parse: Callable[[str], T], default: T) -> T:
         self.known.append(key)
-        if key not in self._raw:
-            return default
         self.unread.discard(key)
-        try:
-            return parse(self._raw[key])
-        except ValueError as error:
-            raise InvalidInputError(f"option {key}: {error}") from None
+        return read_option(self._raw, key, parse, default)
 
     def _get_for_writers(self, key: str, parse: Callable[[str], T], default: T) -> T:
         try:
@@ -141,28 +137,6 @@ class TableOptions:
         get = self._get_for_writers if is_for_writers else self._get
         values = {match[1]: get(match[0], parse, None) for match in matches if match}
         return {name: value for name, value in values.items() if value is not None}
-
-
-def _choice(*allowed: str) -> Callable[[str], str]:
-    def parse(text: str) -> str:
-        if text.lower() not in allowed:
-            raise ValueError(f"{text!r} is not one of {', '.join(allowed)}")
-        return text.lower()
-
-    return parse
-
-
-def _boolean(text: str) -> bool:
-    return _choice("true", "false")(text) == "true"
-
-
-def _integer(least: int, greatest: int = 2**31 - 1) -> Callable[[str], int]:
-    def parse(text: str) -> int:
-        if not re.fullmatch(r"[-+]?[0-9]+", text) or not least <= int(text) <= greatest:
-            raise ValueError(f"{text!r} is not a whole number from {least} to {greatest}")
-        return int(text)
-
-    return parse
 
 
 def _names(text: str) -> tuple[str, ...]:

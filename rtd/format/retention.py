@@ -1,12 +1,12 @@
 """The options that expire partitions and rows by age."""
 
 import re
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeVar
 
 from rtd.errors import InvalidInputError
 from rtd.format.date_patterns import DEFAULT_PATTERN, DatePattern
+from rtd.format.option_values import integer, read_option
 from rtd.format.types import INTEGERS, TEXTS, TIMESTAMPS, Field
 from rtd.units import parse_option_duration
 
@@ -81,18 +81,19 @@ def check_retention(schema: "TableSchema") -> None:
 
 def partition_retention(schema: "TableSchema") -> PartitionRetention | None:
     """`None` if partitions do not expire. Raises `InvalidInputError` if an option is wrong."""
-    lifetime_s = _option(schema, PARTITION_LIFETIME, _lifetime, None)
-    check_interval_s = _option(schema, _CHECK_INTERVAL, parse_option_duration, 3600.0)
-    count_max = _option(schema, _MAX_NUM, _count, 100)
-    _option(schema, _BATCH_SIZE, _count, None)  # It bounds Java's memory. rtd drops them all in one snapshot.
-    goes_by_values = _option(schema, _STRATEGY, _is_values_time, True)
+    lifetime_s = read_option(schema.raw_options, PARTITION_LIFETIME, _lifetime, None)
+    check_interval_s = read_option(schema.raw_options, _CHECK_INTERVAL, parse_option_duration, 3600.0)
+    count_max = read_option(schema.raw_options, _MAX_NUM, integer(1), 100)
+    # This one bounds Java's memory, and is only checked. rtd drops all of the partitions in one snapshot.
+    read_option(schema.raw_options, _BATCH_SIZE, integer(1), None)
+    goes_by_values = read_option(schema.raw_options, _STRATEGY, _is_values_time, True)
     if lifetime_s is not None and not schema.partition_keys:
         raise InvalidInputError(f"the option {PARTITION_LIFETIME} needs a table with partitions")
     formatter = DEFAULT_PATTERN
     template: tuple[str | Field, ...] = schema.partition_fields[:1]
     if goes_by_values:
-        formatter = _option(schema, _FORMATTER, DatePattern.of, formatter)
-        template = _option(schema, _PATTERN, lambda text: _template(text, schema), template)
+        formatter = read_option(schema.raw_options, _FORMATTER, DatePattern.of, formatter)
+        template = read_option(schema.raw_options, _PATTERN, lambda text: _template(text, schema), template)
     if lifetime_s is None:
         return None
     is_ours = schema.options.identity is not None
@@ -106,8 +107,8 @@ def partition_retention(schema: "TableSchema") -> PartitionRetention | None:
 
 def row_retention(schema: "TableSchema") -> RowRetention | None:
     """`None` if rows do not expire. Raises `InvalidInputError` if an option is wrong."""
-    lifetime_s = _option(schema, ROW_LIFETIME, _lifetime, None)
-    column = _option(schema, TIME_FIELD, schema.field, None)
+    lifetime_s = read_option(schema.raw_options, ROW_LIFETIME, _lifetime, None)
+    column = read_option(schema.raw_options, TIME_FIELD, schema.field, None)
     if column and column.type.root not in ("INT", "BIGINT", *TIMESTAMPS):
         raise InvalidInputError(
             f"option {TIME_FIELD}: column {column.name!r} must be an INT, a BIGINT or a timestamp, not {column.type}"
@@ -121,27 +122,12 @@ def row_retention(schema: "TableSchema") -> RowRetention | None:
     return RowRetention(int(lifetime_s), column)
 
 
-def _option(schema: "TableSchema", key: str, parse: Callable[[str], T], default: T) -> T:
-    if key not in schema.raw_options:
-        return default
-    try:
-        return parse(schema.raw_options[key])
-    except ValueError as error:
-        raise InvalidInputError(f"option {key}: {error}") from None
-
-
 def _lifetime(text: str) -> float:
     """Java takes zero, and reads a bare number as milliseconds. A small one is likelier a slip that would lose all."""
     seconds = parse_option_duration(text)
     if seconds < (_BARE_LIFETIME_S_MIN if text.strip().isdecimal() else 1):
         raise ValueError(f"{text!r} is not a time of at least one second with its unit, such as 7d")
     return seconds
-
-
-def _count(text: str) -> int:
-    if not re.fullmatch("[0-9]{1,10}", text) or not 0 < int(text) < 2**31:
-        raise ValueError(f"{text!r} is not a whole number from 1 to {2**31 - 1}")
-    return int(text)
 
 
 def _is_values_time(text: str) -> bool:

@@ -4,7 +4,6 @@ They are parsed where they are used, since a wrong one must not keep another eng
 """
 
 import re
-from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import datetime, timedelta, timezone, tzinfo
 from typing import TYPE_CHECKING, TypeVar
@@ -12,6 +11,7 @@ from zoneinfo import ZoneInfo
 
 from rtd.datetimes import DAY_S, EPOCH
 from rtd.errors import InvalidInputError, UnsupportedError
+from rtd.format.option_values import boolean, integer, one_of, read_option
 from rtd.units import parse_duration
 
 if TYPE_CHECKING:
@@ -93,7 +93,7 @@ def check_tagging(schema: "TableSchema") -> None:
     _periods(schema)
     default_retention_s(schema)
     expires_tags(schema)
-    if _get(schema, _SUCCESS_FILE, _boolean, False):
+    if read_option(schema.raw_options, _SUCCESS_FILE, boolean, False):
         raise UnsupportedError(f"{_SUCCESS_FILE}=true is not supported; rtd writes no such files for its tags")
     if schema.raw_options.get(_CALLBACKS):
         raise UnsupportedError(f"{_CALLBACKS} is not supported; rtd calls no Java classes for its tags")
@@ -119,11 +119,11 @@ def is_automatic_name(schema: "TableSchema", name: str) -> bool:
 
 def default_retention_s(schema: "TableSchema") -> float | None:
     """How long a new tag is kept, be it automatic or not, unless its maker says."""
-    return _get(schema, _RETAINED, parse_retention, None)
+    return read_option(schema.raw_options, _RETAINED, parse_retention, None)
 
 
 def expires_tags(schema: "TableSchema") -> bool:
-    return _get(schema, _EXPIRES, _boolean, True)
+    return read_option(schema.raw_options, _EXPIRES, boolean, True)
 
 
 def parse_retention(text: str) -> float:
@@ -134,56 +134,30 @@ def parse_retention(text: str) -> float:
 
 
 def _mode(schema: "TableSchema") -> str:
-    return _get(schema, _MODE, _choice("none", "process-time", "watermark", "batch"), "none")
+    return read_option(schema.raw_options, _MODE, one_of("none", "process-time", "watermark", "batch"), "none")
 
 
 def _periods(schema: "TableSchema") -> Periods:
-    period = _get(schema, _PERIOD, _choice(*_HOURS), "daily")
-    formatter = _get(schema, _FORMATTER, _choice(*_HOUR_PATTERNS), "with_dashes")
-    length = _get(schema, _DURATION, _whole_minutes, timedelta(hours=_HOURS[period]))
+    period = read_option(schema.raw_options, _PERIOD, one_of(*_HOURS), "daily")
+    formatter = read_option(schema.raw_options, _FORMATTER, one_of(*_HOUR_PATTERNS), "with_dashes")
+    length = read_option(schema.raw_options, _DURATION, _whole_minutes, timedelta(hours=_HOURS[period]))
     if _DURATION in schema.raw_options:
         pattern = "%Y%m%d%H%M"
     elif period == "daily":
         pattern = "%Y-%m-%d" if formatter == "with_dashes" else "%Y%m%d"
     else:  # Java heeds the formatter for hourly tags, but not for two-hourly ones.
         pattern = _HOUR_PATTERNS[formatter if period == "hourly" else "with_dashes"]
-    delay = _get(schema, _DELAY, _duration, timedelta())
+    delay = read_option(schema.raw_options, _DELAY, _duration, timedelta())
     if delay >= length:
         raise InvalidInputError(f"option {_DELAY}: it must be shorter than the period, which is {length}")
     return Periods(
         length,
         delay,
         pattern,
-        zone=_get(schema, _ZONE, _zone, None),
-        completes=_get(schema, _COMPLETION, _boolean, False),
-        kept_max=_get(schema, _KEPT_MAX, _count, None),
+        zone=read_option(schema.raw_options, _ZONE, _zone, None),
+        completes=read_option(schema.raw_options, _COMPLETION, boolean, False),
+        kept_max=read_option(schema.raw_options, _KEPT_MAX, integer(1), None),
     )
-
-
-def _get(schema: "TableSchema", key: str, parse: Callable[[str], T], default: T) -> T:
-    try:
-        return parse(schema.raw_options[key]) if key in schema.raw_options else default
-    except ValueError as error:
-        raise InvalidInputError(f"option {key}: {error}") from None
-
-
-def _choice(*allowed: str) -> Callable[[str], str]:
-    def parse(text: str) -> str:
-        if text.lower() not in allowed:
-            raise ValueError(f"{text!r} is not one of {', '.join(allowed)}")
-        return text.lower()
-
-    return parse
-
-
-def _boolean(text: str) -> bool:
-    return _choice("true", "false")(text) == "true"
-
-
-def _count(text: str) -> int:
-    if not re.fullmatch(r"[0-9]{1,10}", text) or not 1 <= int(text) < 2**31:
-        raise ValueError(f"{text!r} is not a whole number from 1 to {2**31 - 1}")
-    return int(text)
 
 
 def _duration(text: str) -> timedelta:

@@ -87,6 +87,11 @@ class Logs:
         with _using(self._state.root):
             return await self._runtime.block(self._state.tables)
 
+    async def has_claimed(self, table: str, identity: str) -> bool:
+        """Whether this state directory has ever made a log for this very table, and not just for one of its name."""
+        with _using(self._state.root):
+            return identity in await self._runtime.block(partial(self._state.disk.names, self._state.folder(table)))
+
     async def create(self, name: LogName) -> None:
         """Make an empty log, durably. Making it again is harmless."""
         folder = self._folder(name)

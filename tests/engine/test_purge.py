@@ -9,7 +9,7 @@ import pytest
 
 from rtd.engine.purge import purge
 from rtd.engine.upkeep import Upkeep
-from rtd.errors import ConflictError, RtdError
+from rtd.errors import ConflictError, RtdError, UnavailableError
 from rtd.lake import erasure
 from rtd.lake.compaction import Compaction
 from rtd.lake.dead_rows import DeadRows
@@ -510,9 +510,15 @@ async def test_a_takeover_that_is_under_way_during_the_listing_leaves_a_whole_ta
         if table.running.versions.version.id > 3:
             storage.walk = walk
             paused = world.inject(Fault.PAUSE, "b store create .*/snapshot-")
-            tasks.start_soon(rival.takeover)
+            tasks.start_soon(take_over)
             await until(lambda: paused.hits)
         return await walk()
+
+    async def take_over():
+        try:
+            await rival.takeover()
+        except UnavailableError:  # The seeded pause may outlast the time for which a takeover waits.
+            await rival.takeover()
 
     storage.walk = walk_during_a_takeover
     async with task_group() as tasks:

@@ -290,7 +290,6 @@ async def test_a_tag_with_a_time_of_its_own_expires(world, restarts):
     machine = world.machine()
     table = await partitioned(await machine.start(), {}, "a")
     await Tags(table).create("brief", retain="3 h")
-    table.running.shared.pacer.timed_tags.add(table.name)
     if restarts:
         await machine.stop()
         await machine.start()

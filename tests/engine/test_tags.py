@@ -6,8 +6,9 @@ from dataclasses import replace
 import anyio
 import pytest
 
-from rtd.engine.tags import Tags, keep_tags, wants_tagging
+from rtd.engine.tags import Tags, keep_tags
 from rtd.errors import ConflictError, InvalidInputError, NotFoundError, UnavailableError, UnsupportedError
+from rtd.format.tagging import has_tagging
 from rtd.lake.expiry import expire
 from rtd.realtime.opening import open_view
 from rtd.tasks import task_group
@@ -20,6 +21,12 @@ HOUR = 3600
 HOURLY = {"tag.automatic-creation": "process-time", "tag.creation-period": "hourly", "sink.process-time-zone": "UTC"}
 A = (1, "a")
 B = (2, "b")
+
+
+@pytest.fixture(autouse=True)
+def _without_scheduler(monkeypatch):
+    """These tests call `keep_tags` themselves. Those of retention leave it to the scheduler."""
+    monkeypatch.setattr("rtd.engine.scheduler._CHORES", ())
 
 
 async def written(world, options=None):
@@ -159,7 +166,7 @@ async def test_another_process_opens_the_view_of_a_tag_whose_snapshot_has_expire
 @simulated
 async def test_each_period_gets_a_tag_and_a_snapshot_of_its_own_though_the_table_is_idle(world):
     table = await written(world, HOURLY | {"tag.num-retained-max": "3"})
-    assert wants_tagging(table.schema)
+    assert has_tagging(table.schema)
     await Tags(table).create("mine")
     assert await keep_tags(table) == pytest.approx(HOUR, abs=10)
     await table.write(batch(B))
@@ -233,6 +240,6 @@ async def test_another_engines_watermark_tags_are_reported_and_its_table_stays_w
     table = await (await world.machine().start()).table("t")
     await table.write(batch(A))
     await Tags(table).create("t")
-    assert wants_tagging(table.schema)
+    assert has_tagging(table.schema)
     with pytest.raises(UnsupportedError, match="watermark"):
         await keep_tags(table)
