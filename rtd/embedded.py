@@ -4,6 +4,7 @@ import asyncio
 import os
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -13,7 +14,7 @@ import pyarrow as pa
 from rtd.client.database import RETRY_S, Database
 from rtd.client.transport import ArrowRows, Batches, Document, Opening, TableCall, WriteResult
 from rtd.engine import Engine, EngineSettings, open_engine
-from rtd.engine.evolution import write_evolving
+from rtd.engine.evolution import stage_evolving, write_evolving
 from rtd.errors import UnavailableError
 from rtd.format.definition import TableDefinition
 from rtd.sql import run_query
@@ -111,7 +112,7 @@ class EngineTransport:
         return run_query(self.engine, query)
 
     async def call(self, table: str, operation: TableCall[T]) -> T:
-        method = getattr(await self.engine.table(table), operation.engine_method)
+        method = attrgetter(operation.engine_method)(await self.engine.table(table))
         return cast(T, await method(**operation.arguments))
 
     @asynccontextmanager
@@ -140,6 +141,15 @@ class EngineTransport:
         if committed:
             await target.commit_write(result)
         return WriteResult(result.rows, result.offset, result.duplicate)
+
+    async def stage(
+        self, table: str, job_id: str, rows: ArrowRows, producer: str, sequence: int, *, evolve: bool
+    ) -> None:
+        target = await self.engine.table(table)
+        if evolve:
+            await stage_evolving(target, job_id, rows, producer=producer, sequence=sequence)
+        else:
+            await target.jobs.stage(job_id, rows, producer=producer, sequence=sequence)
 
     async def lookup(self, table: str, keys: ArrowRows) -> pa.Table:
         return await (await self.engine.table(table)).lookup(keys)

@@ -16,8 +16,10 @@ from anyio.from_thread import start_blocking_portal
 
 from rtd.client.database import Database
 from rtd.client.reading import Follower, LazyRows
+from rtd.client.replacing import StagedReplace
 from rtd.client.table import Table
 from rtd.client.threads import LoopHandle, PulledBatches, next_or_none
+from rtd.client.transport import WriteResult
 from rtd.client.writer import BufferedWriter
 
 P = ParamSpec("P")
@@ -129,9 +131,24 @@ class BlockingWriter(_BlockingContext[BufferedWriter]):
         return self._inner.unsent
 
 
+class BlockingReplace(_BlockingContext[StagedReplace]):
+    write = _waiting(StagedReplace.write)
+
+    @property
+    def id(self) -> str:
+        return self._inner.id
+
+    @property
+    def result(self) -> WriteResult | None:
+        return self._inner.result
+
+
 class BlockingTable(_Blocking[Table]):
     write = _waiting(Table.write)
     delete = _waiting(Table.delete)
+    delete_where = _waiting(Table.delete_where)
+    replace = _waiting(Table.replace)
+    replacing = _wrapping(Table.replacing, BlockingReplace)
     writer = _wrapping(Table.writer, BlockingWriter)
     get = _waiting(Table.get)
     lookup = _waiting(Table.lookup)
@@ -142,6 +159,13 @@ class BlockingTable(_Blocking[Table]):
     commit = _waiting(Table.commit)
     compact = _waiting(Table.compact)
     alter = _waiting(Table.alter)
+    restore = _waiting(Table.restore)
+    purge = _waiting(Table.purge)
+    jobs = _waiting(Table.jobs)
+    cancel = _waiting(Table.cancel)
+    tag = _waiting(Table.tag)
+    untag = _waiting(Table.untag)
+    tags = _waiting(Table.tags)
     describe = _waiting(Table.describe)
     snapshots = _waiting(Table.snapshots)
     check = _waiting(Table.check)

@@ -13,10 +13,9 @@ import aiohttp
 import pyarrow as pa
 from yarl import URL
 
-from rtd import errors
 from rtd.client import ipc
 from rtd.client.sockets import IDLE_S, Socket, Sockets
-from rtd.client.transport import ArrowRows, Batches, Document, UnreachableError
+from rtd.client.transport import ArrowRows, Batches, Document, UnreachableError, error_of
 from rtd.codecs import messages
 from rtd.codecs.media import ARROW, JSON
 from rtd.codecs.messages import StreamReply, StreamRequest
@@ -36,7 +35,6 @@ _SLICE_BYTES = MIB
 _INLINE_BYTES_MAX = 4 * MIB
 _UPLOAD_BYTES_PER_S_MIN = 100_000
 _NETWORK_ERRORS = (aiohttp.ClientError, OSError)
-_ERRORS = [kind for kind in vars(errors).values() if isinstance(kind, type) and issubclass(kind, RtdError)]
 
 
 @dataclass(frozen=True)
@@ -112,7 +110,7 @@ class Connection:
         except InvalidInputError as error:
             raise UnavailableError(f"{self._url} answered on a stream, and not as rtd does: {error}") from None
         if reply.error is not None:
-            raise _error_of(reply.status, reply.error.code, reply.error.message)
+            raise error_of(reply.status, reply.error.code, reply.error.message)
         return Answer(reply, found)
 
     async def call(
@@ -207,10 +205,10 @@ class Connection:
     def _refusal(self, response: aiohttp.ClientResponse, body: bytes) -> RtdError:
         try:
             error = json.loads(body)["error"]
-            return _error_of(response.status, error["code"], error["message"])
+            return error_of(response.status, error["code"], error["message"])
         except (ValueError, KeyError, TypeError):
             message = f"{self._url} answered {response.status} {response.reason}, and not as rtd does"
-            return _error_of(response.status, None, message)
+            return error_of(response.status, None, message)
 
     def _translate(self, error: Exception) -> UnavailableError:
         if isinstance(error, aiohttp.ClientSSLError):
@@ -227,14 +225,6 @@ class Connection:
         # Something listens there, so it may be a daemon that is restarting.
         self._reached = True
         return UnavailableError(f"no answer from {self._url} ({cause})")
-
-
-def _error_of(status: int, code: str | None, message: str) -> RtdError:
-    """The error with this code. A proxy or a newer daemon may send none that is known, and then the status decides."""
-    kinds = [kind for kind in _ERRORS if kind.code == code]
-    kinds += [kind for kind in _ERRORS if kind.status == status]
-    fallback = UnavailableError if status >= 500 else InvalidInputError
-    return kinds[0](message) if kinds else fallback(message)
 
 
 async def _refuse_redirected_stream(

@@ -108,6 +108,12 @@ class HttpTransport:
         reply = await self._http.call("POST", table_path(table, "/rows"), query, rows)
         return WriteResult(reply["rows"], reply["offset"], reply["duplicate"])
 
+    async def stage(
+        self, table: str, job_id: str, rows: ArrowRows, producer: str, sequence: int, *, evolve: bool
+    ) -> None:
+        query: Document = {"producer": producer, "sequence": sequence, "evolve": evolve or None}
+        await self._http.call("POST", table_path(table, f"/replaces/{job_id}/rows"), query, rows, PATIENT)
+
     async def lookup(self, table: str, keys: ArrowRows) -> pa.Table:
         if keys.num_rows <= _STREAM_KEYS_MAX:
             with suppress(TooLargeError):  # The route carries a result of any size, and repeats any other refusal.

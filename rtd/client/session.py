@@ -4,8 +4,8 @@ import asyncio
 import logging
 import os
 import uuid
-from collections.abc import Awaitable, Callable, Coroutine
-from contextlib import AsyncExitStack
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
 from typing import Any, Self, TypeVar
 
@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 
 # The daemon remembers every producer for a while, so further writers wait for a free one.
 PRODUCERS_MAX = 128
+_UNDO_S_MAX = 10.0
 
 
 async def pause_after(error: RtdError, backoff: Backoff) -> bool:
@@ -39,6 +40,13 @@ def check_process(opened_in: int) -> None:
     """A fork copies neither the threads that a database needs, nor its connections: it shares them with the parent."""
     if os.getpid() != opened_in:
         raise RuntimeError("the database was opened before this process was forked; open it again in this process")
+
+
+async def _undo(undo: Callable[[], Awaitable[None]]) -> None:
+    with anyio.move_on_after(_UNDO_S_MAX, shield=True) as waiting:
+        await undo()
+    if waiting.cancelled_caught:
+        log.warning("the daemon has not confirmed within %g s that a job was cancelled", _UNDO_S_MAX)
 
 
 class Stream:
@@ -98,7 +106,8 @@ class Session:
         self._loop: asyncio.AbstractEventLoop | None = None
         self._pid = os.getpid()
         self._streams: set[Stream] = set()
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks: set[asyncio.Task[Any]] = set()
+        self._undos: set[Callable[[], Awaitable[None]]] = set()
         self._idle_producers: list[tuple[str, int]] = []
         """The producers that have no request in flight, each with its last sequence."""
         self._producer_slots = asyncio.Semaphore(PRODUCERS_MAX)
@@ -125,15 +134,32 @@ class Session:
     async def close(self) -> None:
         # What a forked child has inherited is still in use in its parent.
         if self._loop is not None and self._pid == os.getpid():
-            self._loop = None
             async with AsyncExitStack() as closing:
                 closing.push_async_callback(self._end_tasks)
                 closing.push_async_callback(self._transport.close)
                 for stream in self._streams:
                     closing.push_async_callback(stream.aclose)
+                try:
+                    for undo in list(self._undos):
+                        await _undo(undo)
+                finally:
+                    self._loop = None
 
-    def start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        """Run work that serves several callers, and handles its own errors. `close` ends it."""
+    @asynccontextmanager
+    async def undone_on_error(self, undo: Callable[[], Awaitable[None]]) -> AsyncIterator[None]:
+        """Call `undo` if the block raises or is cancelled. `close` calls it too, while requests can still be made."""
+        self._undos.add(undo)
+        try:
+            yield
+        except BaseException:
+            if self._loop is not None:
+                await _undo(undo)
+            raise
+        finally:
+            self._undos.discard(undo)
+
+    def start(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        """Run work that serves several callers, or must outlast the one that it has. `close` ends it."""
         task = asyncio.create_task(work)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)

@@ -3,15 +3,19 @@
 import asyncio
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import replace
+from datetime import datetime
+from numbers import Integral
 from typing import Any, Literal, Self, TypeVar, Unpack
 
 import pyarrow as pa
 
+from rtd.client.jobs import JobRun, cancel_call, once_only
 from rtd.client.joining import SmallCalls
 from rtd.client.reading import Follower, LazyRows
+from rtd.client.replacing import ReplaceLostError, StagedReplace, can_be_read_again
 from rtd.client.schemas import SchemaCache
 from rtd.client.session import Session
-from rtd.client.transport import ArrowRows, Batches, TableCall, WriteResult
+from rtd.client.transport import ArrowRows, Batches, Document, TableCall, WriteResult
 from rtd.client.writer import BufferedWriter, OnRefused
 from rtd.codecs.decoding.options import DEFAULT_OPTIONS, ReadOptions, ValueOptions
 from rtd.errors import CorruptionError, InvalidInputError, RtdError, TooLargeError, UnavailableError
@@ -19,6 +23,10 @@ from rtd.units import format_size
 
 T = TypeVar("T")
 Ack = Literal["durable", "committed"]
+AsOf = int | str | datetime
+"""A snapshot's id, a tag's name, or a time. A time without a zone is in UTC."""
+
+_REPLACE_ATTEMPTS_MAX = 3
 
 
 class Table:
@@ -72,6 +80,41 @@ class Table:
         """Delete the rows with these primary keys, with the promises of `write`."""
         return await self._write(keys, ReadOptions.from_arguments(**options), producer, sequence, ack, delete=True)
 
+    async def delete_where(self, condition: str) -> int | None:
+        """Delete the rows that meet a SQL condition, atomically and exactly once. Cancelling the call cancels the job.
+
+        Returns how many there were, or None if whole partitions were dropped without counting their rows.
+        """
+        arguments = {"where": _text("the condition", condition)} | once_only()
+        rows: int | None = (await self._run_job("delete", "jobs.delete_where", "POST /delete", arguments))["rows"]
+        return rows
+
+    async def replace(
+        self, data: object, where: str | None = None, *, evolve: bool = False, **options: Unpack[ValueOptions]
+    ) -> WriteResult:
+        """Put the data in the place of all rows, or of those that meet a condition. Readers see the old or the new.
+
+        Besides what `write` takes, the data may be an Arrow stream or an iterable of batches or frames, of any size.
+        If the daemon restarts meanwhile, data that is in memory is sent again, and any other raises `NotFoundError`.
+        """
+        attempts_left = _REPLACE_ATTEMPTS_MAX
+        while True:
+            attempts_left -= 1
+            try:
+                async with self.replacing(where) as staged:
+                    await staged.write(data, evolve=evolve, **options)
+            except ReplaceLostError:
+                if not attempts_left or not await asyncio.to_thread(can_be_read_again, data):
+                    raise
+            else:
+                assert staged.result
+                return staged.result
+
+    def replacing(self, where: str | None = None) -> StagedReplace:
+        """A `replace` in several writes, for use in `async with`. Leaving the block swaps, and an error cancels."""
+        condition = None if where is None else _text("the condition", where)
+        return StagedReplace(self._session, self.name, self._schemas, condition)
+
     def writer(
         self,
         *,
@@ -114,11 +157,12 @@ class Table:
         limit: int | None = None,
         snapshot: int | None = None,
         committed: bool = False,
+        as_of: AsOf | None = None,
     ) -> LazyRows:
-        """The rows that match a SQL condition. `committed` leaves out memory; with `snapshot` it is time travel."""
+        """The rows that match a SQL condition. `committed` leaves out memory, and `as_of` reads an earlier state."""
         names = None if columns is None else name_list(columns)
         arguments = {"where": where, "columns": names, "limit": limit, "snapshot": snapshot, "committed": committed}
-        scan = TableCall[Batches]("scan", "POST /scan", arguments)
+        scan = TableCall[Batches]("scan", "POST /scan", arguments | {"as_of": _moment(as_of)})
         return LazyRows(self._session, lambda transport: transport.stream(self.name, scan))
 
     async def read(
@@ -129,13 +173,16 @@ class Table:
         limit: int | None = None,
         snapshot: int | None = None,
         committed: bool = False,
+        as_of: AsOf | None = None,
     ) -> pa.Table:
         """A whole `scan`, in memory."""
-        return await self.scan(where, columns, limit=limit, snapshot=snapshot, committed=committed).to_arrow()
+        return await self.scan(
+            where, columns, limit=limit, snapshot=snapshot, committed=committed, as_of=as_of
+        ).to_arrow()
 
-    async def count(self, where: str | None = None, *, committed: bool = False) -> int:
+    async def count(self, where: str | None = None, *, committed: bool = False, as_of: AsOf | None = None) -> int:
         """The number of rows that a `scan` would give."""
-        arguments = {"where": where, "committed": committed}
+        arguments = {"where": where, "committed": committed, "as_of": _moment(as_of)}
         return await self._call(TableCall("count", "GET /count", arguments, reply_field="count"))
 
     def changes(self, start: int | None = None, *, initial: bool = False, follow: bool = True) -> Follower:
@@ -151,11 +198,55 @@ class Table:
         return await self._call(TableCall("compact", "POST /compact", reply_field="snapshot_id"))
 
     async def alter(self, changes: Sequence[Mapping[str, Any]]) -> None:
-        """Apply `add`, `rename`, `drop` and `retype` changes, all or none. Never retried: twice is not harmless."""
+        """Apply `add`, `rename`, `drop`, `retype`, `set` and `reset` changes, all or none.
+
+        Never retried: twice is not harmless. A change of `bucket` is a job, which cancelling the call cancels.
+        """
+        listed = [dict(change) for change in changes]
         try:
-            await self._call_once(TableCall("alter", "PATCH", {"changes": [dict(change) for change in changes]}))
+            if any("set" in change or "reset" in change for change in listed):
+                await self._alter_options(listed)
+            else:
+                await self._call_once(TableCall("alter", "PATCH", {"changes": listed}))
         finally:
             self._schemas.expire()
+
+    async def restore(self, as_of: AsOf) -> int | None:
+        """Bring back the rows of a snapshot, a tag or a time, exactly once. Returns the id of the new snapshot."""
+        arguments = {"as_of": _moment(as_of)} | once_only()
+        job = await self._run_job("restore", "jobs.restore", "POST /restore", arguments)
+        snapshot_id: int | None = job["snapshot_id"]
+        return snapshot_id
+
+    async def purge(self) -> None:
+        """Erase the deleted rows from every file, and with them all earlier snapshots."""
+        await self._run_job("purge", "jobs.purge", "POST /purge", {})
+
+    async def jobs(self) -> list[dict[str, Any]]:
+        """The jobs that are under way and the last few that have ended, oldest first."""
+        return await self._call(TableCall("jobs.list", "GET /jobs", reply_field="jobs", is_prompt=True))
+
+    async def cancel(self, job_id: str) -> dict[str, Any]:
+        """Stop a job, and return it. Its `state` is `done` if that came too late."""
+        return await self._call(cancel_call(_name("a job's id", job_id)))
+
+    async def tag(self, name: str, as_of: AsOf | None = None, *, retain: str | None = None) -> dict[str, Any]:
+        """Name every acknowledged row, or an earlier state, and keep it: for good, or for `retain`, as in `7d`."""
+        arguments = {
+            "name": _name("a tag's name", name),
+            "as_of": _moment(as_of),
+            "retain": None if retain is None else _text("retain", retain),
+        }
+        return await self._call(TableCall("tags.create", "PUT /tags/{name}", arguments))
+
+    async def untag(self, name: str) -> bool:
+        """Delete a tag. Returns whether there was one."""
+        call = TableCall[Document]("tags.delete", "DELETE /tags/{name}", {"name": _name("a tag's name", name)})
+        return bool((await self._call(call))["deleted"])
+
+    async def tags(self) -> list[dict[str, Any]]:
+        """The tags, by snapshot and then by name."""
+        return await self._call(TableCall("tags.list", "GET /tags", reply_field="tags"))
 
     async def describe(self) -> dict[str, Any]:
         """The definition and the present state."""
@@ -192,6 +283,16 @@ class Table:
 
     async def _call_once(self, operation: TableCall[T]) -> T:
         return await self._session.transport.call(self.name, operation)
+
+    async def _run_job(self, what: str, engine_method: str, route: str, arguments: Document) -> Document:
+        async with JobRun(self._session, self.name, what).cancelled_on_error() as run:
+            return await run.finish(TableCall(engine_method, route, arguments | {"wait": False}))
+
+    async def _alter_options(self, changes: list[Document]) -> None:
+        async with JobRun(self._session, self.name, "alter").cancelled_on_error() as run:
+            job = await run.start(TableCall("alter", "PATCH", {"changes": changes, "wait": False}, "job"))
+            if job and isinstance(outcome := await run.outcome(job), RtdError):
+                raise outcome
 
     async def _look_up_alone(self, keys: object) -> pa.Table:
         return await self._schemas.send_as_arrow(
@@ -276,6 +377,30 @@ class Table:
                 ) from error
             written += part.num_rows
         return WriteResult(written, offset, False)
+
+
+def _moment(as_of: object) -> int | str | None:
+    if isinstance(as_of, datetime):
+        return as_of.isoformat()
+    if isinstance(as_of, Integral) and not isinstance(as_of, bool):
+        return int(as_of)
+    if as_of is None or isinstance(as_of, str):
+        return as_of
+    raise InvalidInputError(f"as_of is a snapshot's id, a tag's name or a datetime, not a {type(as_of).__name__}")
+
+
+def _text(what: str, value: object) -> str:
+    if not isinstance(value, str):
+        raise InvalidInputError(f"{what} must be text, not a {type(value).__name__}")
+    return value
+
+
+def _name(what: str, value: object) -> str:
+    """A name for a path. The daemon checks names, but these would lead to another route, or to none."""
+    name = _text(what, value)
+    if not name.strip(".") or name.encode(errors="ignore").decode() != name:
+        raise InvalidInputError(f"{name!a} cannot be {what}")
+    return name
 
 
 def name_list(names: Sequence[str]) -> list[str]:

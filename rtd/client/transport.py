@@ -7,15 +7,26 @@ from typing import Any, Generic, Protocol, TypeAlias, TypeVar
 
 import pyarrow as pa
 
-from rtd.errors import UnavailableError
+from rtd import errors
+from rtd.errors import InvalidInputError, RtdError, UnavailableError
 
 T = TypeVar("T")
 Document = dict[str, Any]
 ArrowRows: TypeAlias = pa.Table | pa.RecordBatch
 
+_ERRORS = [kind for kind in vars(errors).values() if isinstance(kind, type) and issubclass(kind, RtdError)]
+
 
 class UnreachableError(UnavailableError):
     """The request was never sent, and waiting is unlikely to help: the address or the certificate is wrong."""
+
+
+def error_of(status: int, code: str | None, message: str) -> RtdError:
+    """The error with this code. A proxy or a newer daemon may send none that is known, and then the status decides."""
+    kinds = [kind for kind in _ERRORS if kind.code == code]
+    kinds += [kind for kind in _ERRORS if kind.status == status]
+    fallback = UnavailableError if status >= 500 else InvalidInputError
+    return kinds[0](message) if kinds else fallback(message)
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,7 +60,7 @@ class TableCall(Generic[T]):
     """One call on a table, described so that either transport can make it. Its result is a `T`."""
 
     engine_method: str
-    """The method of the engine's `Table` that `rtd.open` calls, with the arguments by keyword."""
+    """The method of the engine's `Table` that `rtd.open` calls with the arguments by keyword, as in `jobs.purge`."""
     route: str
     """The HTTP method, and the path below the table's, as in `GET /producers/{producer}`."""
     arguments: Document = field(default_factory=dict)
@@ -63,8 +74,8 @@ class TableCall(Generic[T]):
 class Transport(Protocol):
     """Each method is one attempt, and every failure is an `RtdError`. Retrying is the caller's business.
 
-    Every operation on a table goes through `call` or `stream`, except writes and lookups, which carry rows and have
-    quicker ways of their own.
+    Every operation on a table goes through `call` or `stream`, except those that carry rows: writes and lookups,
+    which have quicker ways of their own, and the parts of a replace.
     """
 
     async def open(self) -> None: ...
@@ -94,6 +105,11 @@ class Transport(Protocol):
         committed: bool,
         evolve: bool = False,
     ) -> WriteResult: ...
+
+    async def stage(
+        self, table: str, job_id: str, rows: ArrowRows, producer: str, sequence: int, *, evolve: bool
+    ) -> None:
+        """Add a part to a replace. The rows may be in use after a cancelled call, so they must never change."""
 
     async def lookup(self, table: str, keys: ArrowRows) -> pa.Table: ...
 

@@ -5,6 +5,7 @@ the table altered. So rows that are refused leave the schema as it was. Writers 
 turns, and one that finds the schema changed works its own changes out again. Other writers never wait for a turn.
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -20,11 +21,17 @@ from rtd.engine.commands import Sequences, WriteResult
 from rtd.engine.ledger import duplicate_of
 from rtd.engine.table import Table
 from rtd.errors import InvalidInputError, TooLargeError
+from rtd.format.kinds import KIND_COLUMN, KIND_SPELLINGS
 from rtd.format.schema import TableSchema
+from rtd.format.words import flags
 from rtd.realtime.admission import admit
-from rtd.rows.batches import size_of
+from rtd.rows.batches import Changes, size_of
 from rtd.rows.merging import merge_engine
+from rtd.staging.removal import Condition
 from rtd.units import format_size
+
+Check = Callable[[Changes, TableSchema], None]
+"""Raises unless the rows will be taken once the table has this schema. It runs in a thread."""
 
 
 async def write_evolving(
@@ -48,12 +55,62 @@ async def write_evolving(
     )
 
 
-async def evolve_for(table: Table, rows: pa.Table | pa.RecordBatch) -> pa.RecordBatch:
+async def replace_evolving(
+    table: Table,
+    rows: pa.Table | pa.RecordBatch,
+    where: str | None = None,
+    *,
+    producer: str | None = None,
+    sequence: int | None = None,
+) -> dict[str, Any]:
+    """`TableJobs.replace` after `evolve_for`. The condition may name the new columns."""
+    sequences = Sequences.of(producer, sequence)
+    latest = await table.progress(sequences.producer) if sequences else None
+    if sequences is None or latest is None or sequences.last > latest:
+        rows = await evolve_for(table, rows, lambda new, schema: _check_new_rows(new, Condition(where or "", schema)))
+    return await table.jobs.replace(rows, where, producer=producer, sequence=sequence)
+
+
+async def stage_evolving(
+    table: Table,
+    job_id: str,
+    rows: pa.Table | pa.RecordBatch,
+    *,
+    producer: str | None = None,
+    sequence: int | None = None,
+) -> dict[str, Any]:
+    """`TableJobs.stage` after `evolve_for`. The columns change at once, and stay even if the replace is cancelled."""
+    Sequences.of(producer, sequence)
+    if staged := table.jobs._open_replaces.get(job_id):
+        condition = staged._condition
+
+        def check(new: Changes, schema: TableSchema) -> None:
+            for name in sorted(condition.predicate.columns):
+                if schema.by_name.get(name) != table.schema.by_name.get(name):
+                    raise InvalidInputError(f"the rows would widen the condition's column {name!r}; alter it first")
+            condition.check_columns(schema)
+            _check_new_rows(new, condition)
+
+        rows = await evolve_for(table, rows, check)
+    return await table.jobs.stage(job_id, rows, producer=producer, sequence=sequence)
+
+
+def _check_new_rows(new: Changes, condition: Condition) -> None:
+    if new.kinds is not None and (is_retraction := new.kinds & 1).any():
+        row = int(is_retraction.argmax())
+        kind = KIND_SPELLINGS[new.kinds[row]]
+        raise InvalidInputError(f"row {row + 1}, column {KIND_COLUMN!r}: a replace takes only new rows, not {kind}")
+    meets = flags(condition.predicate.mask(new.rows))
+    if not meets.all():
+        raise InvalidInputError(f"row {meets.argmin() + 1} does not meet the condition {condition.text}")
+
+
+async def evolve_for(table: Table, rows: pa.Table | pa.RecordBatch, check: Check | None = None) -> pa.RecordBatch:
     """Add the columns and widen the types that the rows need, durably. Returns the rows as they are to be written."""
     running = table.running
 
     async def plan(schema: TableSchema) -> tuple[list[dict[str, Any]], pa.RecordBatch]:
-        work = partial(_plan, rows, schema, running.shared.budget.request_bytes_max)
+        work = partial(_plan, rows, schema, running.shared.budget.request_bytes_max, check)
         return await running.shared.runtime.compute(work, rows.get_total_buffer_size())
 
     schema = (await running.serving()).schema
@@ -69,7 +126,7 @@ async def evolve_for(table: Table, rows: pa.Table | pa.RecordBatch) -> pa.Record
 
 
 def _plan(
-    rows: pa.Table | pa.RecordBatch, schema: TableSchema, bytes_max: int
+    rows: pa.Table | pa.RecordBatch, schema: TableSchema, bytes_max: int, check: Check | None
 ) -> tuple[list[dict[str, Any]], pa.RecordBatch]:
     """The changes, and the rows without the columns that are too empty to be added."""
     batch = validated(rows, row_number)
@@ -84,7 +141,11 @@ def _plan(
     if not positions:
         raise InvalidInputError("the rows have none of the table's columns, and no value for a new one")
     batch = batch.select(list(positions.values()))
-    if evolved is not schema and (size := size_of(admit(batch, merge_engine(evolved)).rows)) > bytes_max:
-        limit = format_size(bytes_max)
-        raise TooLargeError(f"the rows take {format_size(size)}, and the limit for one request is {limit}")
+    if evolved is not schema:
+        admitted = admit(batch, merge_engine(evolved))
+        if (size := size_of(admitted.rows)) > bytes_max:
+            limit = format_size(bytes_max)
+            raise TooLargeError(f"the rows take {format_size(size)}, and the limit for one request is {limit}")
+        if check:
+            check(admitted, evolved)
     return evolution.changes(), batch

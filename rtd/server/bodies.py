@@ -178,9 +178,10 @@ class Body:
             raise TooLargeError(f"the body is larger than the limit of {format_size(self._bytes_max)} for one request")
 
 
-async def read_parameters(request: Request, model: type[P]) -> P:
+async def read_parameters(request: Request, model: type[P], *, needs_body: bool = True) -> P:
     """Read a body that is a JSON object of parameters. A member that is null counts as absent."""
-    document = await read_document(request)
+    has_body = int(request.headers.get("content-length", 0)) or "transfer-encoding" in request.headers
+    document = await read_document(request) if has_body or needs_body else {}
     return model.parse({name: value for name, value in document.items() if value is not None}, strict=True)
 
 

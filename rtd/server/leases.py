@@ -41,6 +41,7 @@ class Plan:
     where: str | None
     snapshot: int | None
     committed: bool
+    as_of: int | str | None
     tasks: int
     runs: BitMap = field(default_factory=BitMap)
     """Every run that has had a lease."""
@@ -98,11 +99,14 @@ class Leases:
             for key in list(self._leases):
                 await self.end(*key)
 
-    async def plan(self, table: Table, where: str | None, snapshot: int | None, committed: bool) -> Plan:
-        async with table.view(snapshot, committed) as view, view.scan(where) as scan:
+    async def plan(
+        self, table: Table, where: str | None, snapshot: int | None, committed: bool, as_of: int | str | None = None
+    ) -> Plan:
+        async with table.view(snapshot, committed, as_of) as view, view.scan(where) as scan:
             tasks = max(1, min(len(scan.splits), TASKS_MAX))
         identity = view.table.identity
-        plan = Plan(self._engine.runtime.uuid(), table.name, identity, view.schema, where, snapshot, committed, tasks)
+        plan_id = self._engine.runtime.uuid()
+        plan = Plan(plan_id, table.name, identity, view.schema, where, snapshot, committed, as_of, tasks)
         self._plans[plan.id] = plan
         self._plans_bytes += plan.size
         while self._plans_bytes > _PLANS_BYTES_MAX:
@@ -143,7 +147,7 @@ class Leases:
     async def _grant(self, plan: Plan) -> Lease:
         table = await self._engine.table(plan.table)
         async with AsyncExitStack() as held:
-            view = await held.enter_async_context(table.view(plan.snapshot, plan.committed))
+            view = await held.enter_async_context(table.view(plan.snapshot, plan.committed, plan.as_of))
             if (view.table.identity, view.schema.id) != (plan.identity, plan.schema.id):
                 raise ConflictError(f"table {plan.table} was altered or replaced after the plan; load the table again")
             splits_by_task = defaultdict(list)

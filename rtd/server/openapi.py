@@ -15,6 +15,8 @@ from rtd.server.routing import Content, Route
 _PATH_NAMES = {
     "table": "`database.name`, or a bare name in the database `default`.",
     "producer": "A producer's name.",
+    "job": "A job's id.",
+    "tag": "A tag's name.",
     "source": "A source's name.",
     "plan": "A plan's id.",
     "run": "A number from 0 to 2^32 - 1 that names one run of the plan.",
@@ -51,6 +53,8 @@ def _operation(route: Route, models: dict[str, Any]) -> dict[str, Any]:
         success: dict[str, Any] = {"101": {"description": "The connection is now a WebSocket"}}
     else:
         success = {"200": {"description": "Success", "headers": headers, "content": _content(route.gives, models)}}
+    if route.may_accept:
+        success["202"] = {"description": "The job has begun", "content": _content(route.gives, models)}
     operation = {
         "operationId": route.name,
         "summary": (inspect.getdoc(route.handler) or "").partition("\n\n")[0],
@@ -59,7 +63,7 @@ def _operation(route: Route, models: dict[str, Any]) -> dict[str, Any]:
         "responses": success | {"default": {"$ref": "#/components/responses/error"}},
     }
     if route.takes:
-        operation["requestBody"] = {"required": True, "content": _content(route.takes, models)}
+        operation["requestBody"] = {"required": route.needs_body, "content": _content(route.takes, models)}
     return operation
 
 

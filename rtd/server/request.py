@@ -11,7 +11,7 @@ from starlette.requests import HTTPConnection
 
 from rtd.codecs.remedies import OptionError, as_parameters
 from rtd.engine import Engine, Table
-from rtd.errors import InvalidInputError, RtdError
+from rtd.errors import InvalidInputError, RtdError, UnavailableError
 from rtd.server.access import Access
 from rtd.server.body_memory import BodyMemory
 from rtd.server.config import Config
@@ -62,6 +62,21 @@ class Service:
     @contextmanager
     def until_stop(self, grace_s: float = 0) -> Iterator[anyio.CancelScope]:
         """Wrap a reply that has no end of its own. When the daemon stops, it hangs up on the reply after `grace_s`."""
+        with self._cancelled_at_stop(grace_s) as scope:
+            yield scope
+        if scope.cancelled_caught:
+            raise HangUp
+
+    @contextmanager
+    def refusing_at_stop(self) -> Iterator[None]:
+        """Wrap the wait for a job. The daemon ends its requests before its jobs, so a stop must not wait for this."""
+        with self._cancelled_at_stop(0) as scope:
+            yield
+        if scope.cancelled_caught:
+            raise UnavailableError("the daemon is stopping, and the job may or may not have taken effect")
+
+    @contextmanager
+    def _cancelled_at_stop(self, grace_s: float) -> Iterator[anyio.CancelScope]:
         with anyio.CancelScope() as scope:
             self._grace_s_by_reply[scope] = grace_s
             if self._stopping:
@@ -70,8 +85,6 @@ class Service:
                 yield scope
             finally:
                 del self._grace_s_by_reply[scope]
-        if scope.cancelled_caught:
-            raise HangUp
 
     def stop(self) -> None:
         self._stopping = True

@@ -39,6 +39,7 @@ def _spelled_as(pattern: str, wanted: str) -> WrapValidator:
 
 Count = Annotated[int, Field(ge=0, lt=2**63), _spelled_as("[0-9]{1,19}", "a whole number from 0 to 2^63 - 1")]
 Switch = Annotated[bool, _spelled_as("true|false|1|0", "true or false")]
+AsOf = Annotated[int | str, _spelled_as("(?s).+", "a snapshot's id, a tag or a time")]
 
 
 class Parameters(BaseModel):
@@ -57,6 +58,8 @@ class Parameters(BaseModel):
         if error["type"] == "extra_forbidden":
             known = ", ".join(cls.documented_names().values()) or "none"
             raise InvalidInputError(f"there is no parameter {name!r}; this route takes {known}")
+        if error["type"] == "missing":
+            raise InvalidInputError(f"the parameter {name} is needed")
         demand = error["msg"].removeprefix("Value error, ").replace("Input should", "must")
         raise InvalidInputError(f"the parameter {name} {demand}, not {error['input']!r}")
 
@@ -81,6 +84,9 @@ class Route:
     takes: Content
     gives: Content
     reply_headers: Mapping[str, str]
+    needs_body: bool
+    may_accept: bool
+    """Whether it replies 202 when it is asked not to wait for its job."""
 
     @property
     def name(self) -> str:
@@ -108,11 +114,13 @@ class RouteList:
         gives: type[BaseModel] | Content | None = None,
         reply_headers: Mapping[str, str] | None = None,
         is_websocket: bool = False,
+        needs_body: bool = True,
+        may_accept: bool = False,
     ) -> Callable[[Handler], Handler]:
         def declare(handler: Handler) -> Handler:
             query = inspect.get_annotations(handler).get("query", Parameters)
-            bodies = _content(takes), _content(gives)
-            self.declared.append(Route(method, path, scope, handler, query, is_websocket, *bodies, reply_headers or {}))
+            described = _content(takes), _content(gives), reply_headers or {}, needs_body, may_accept
+            self.declared.append(Route(method, path, scope, handler, query, is_websocket, *described))
             return handler
 
         return declare

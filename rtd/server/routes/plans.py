@@ -49,7 +49,8 @@ class SplitQuery(Parameters):
 async def plan_scan(request: Request) -> Response:
     """Divide a scan into tasks for other machines."""
     asked = await read_parameters(request, SnapshotQuery)
-    plan = await request.service.leases.plan(await request.table(), asked.where, asked.snapshot, asked.committed)
+    table = await request.table()
+    plan = await request.service.leases.plan(table, asked.where, asked.snapshot, asked.committed, asked.as_of)
     columns = [field.to_json() for field in plan.schema.fields]
     return json_reply({"plan": plan.id, "tasks": plan.tasks, "columns": columns})
 

@@ -1,31 +1,36 @@
 """Routes that write and read rows. An upsert over HTTP begins in `write`."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import AsyncExitStack, aclosing
+from functools import partial
 from typing import Any, Literal, TypeVar
 
+import pyarrow as pa
 from pydantic import Field, create_model
 from starlette.responses import Response
 
 from rtd.codecs import decoding
 from rtd.codecs.media import ARROW, CSV, DEBEZIUM, JSON, NDJSON, READABLE, TSV, WRITABLE
 from rtd.engine import Table, WriteResult
-from rtd.engine.evolution import write_evolving
+from rtd.engine.evolution import replace_evolving, write_evolving
 from rtd.errors import InvalidInputError
 from rtd.rows.batches import empty
 from rtd.server.access import Scope
 from rtd.server.bodies import Body, check_media_type, read_document, read_parameters
+from rtd.server.jobs import check_not_mirrored, job_reply
 from rtd.server.replies import json_reply
 from rtd.server.request import Request
-from rtd.server.routing import Count, Parameters, RouteList, Switch
+from rtd.server.routing import AsOf, Count, Parameters, RouteList, Switch
 from rtd.server.row_replies import RowStream, negotiate
 from rtd.sources import debezium
 from rtd.sources.debezium.writing import wait_for_debezium_retry, write_events
 from rtd.sql import run_query
 
 route = RouteList()
+T = TypeVar("T")
 Model = TypeVar("Model", bound=type[Parameters])
 Written = create_model("Written", rows=int, offset=int, duplicate=bool)
+Form = tuple[str, str | None, decoding.ReadOptions]
 
 ROWS_IN = dict.fromkeys(READABLE, Any) | {JSON: list[dict[str, Any]]}
 ROWS_OUT = dict.fromkeys(WRITABLE, Any) | {JSON: list[dict[str, Any]]}
@@ -39,7 +44,7 @@ _SCAN_HEADERS = {
 }
 
 
-def _with_read_options(names: Iterable[str]) -> Callable[[Model], Model]:
+def with_read_options(names: Iterable[str]) -> Callable[[Model], Model]:
     """Add the options that say how to read a body. `ReadOptions` and `EventOptions` name them, and check their text."""
     fields: dict[str, Any] = {}
     for name in sorted(names):
@@ -48,13 +53,19 @@ def _with_read_options(names: Iterable[str]) -> Callable[[Model], Model]:
     return lambda model: create_model(model.__name__, __base__=model, **fields)  # type: ignore[return-value]
 
 
-@_with_read_options(decoding.QUERY_NAMES | debezium.QUERY_NAMES)
-class WriteQuery(Parameters):
-    op: Literal["upsert", "delete"] | None = Field(
-        None, description="Upsert the rows, which is the default given a primary key, or delete these keys."
-    )
+class SequenceQuery(Parameters):
     producer: str | None = Field(None, description="The sender's name. With `sequence`, it makes a retry harmless.")
     sequence: Count | None = Field(None, description="A number that rises with each request of a producer.")
+
+
+@with_read_options(decoding.QUERY_NAMES | debezium.QUERY_NAMES)
+class WriteQuery(SequenceQuery):
+    op: Literal["upsert", "delete", "replace"] | None = Field(
+        None,
+        description="Upsert the rows, which is the default given a primary key, or delete these keys. "
+        "A replace puts them in the place of the table's rows, and its reply is a job.",
+    )
+    where: str | None = Field(None, description="With op=replace, replace only the rows that meet this SQL condition.")
     first_sequence: Count | None = Field(
         None, description="Skip the request unless every sequence from this one to `sequence` is new."
     )
@@ -68,7 +79,7 @@ class ReplyQuery(Parameters):
     escape_formulas: Switch = Field(True, description="In CSV and TSV, put ' before text that a spreadsheet would run.")
 
 
-@_with_read_options(decoding.QUERY_NAMES)
+@with_read_options(decoding.QUERY_NAMES)
 class LookupQuery(ReplyQuery):
     pass
 
@@ -76,6 +87,7 @@ class LookupQuery(ReplyQuery):
 class CountQuery(Parameters):
     where: str | None = Field(None, description="A SQL condition.")
     committed: Switch = Field(False, description="Read files only, as other engines do.")
+    as_of: AsOf | None = Field(None, description="Read the table as it was at a snapshot's id, a tag or an ISO time.")
 
 
 class SnapshotQuery(CountQuery):
@@ -99,10 +111,14 @@ class ChangesQuery(ReplyQuery):
 
 @route("POST", "/v1/tables/{table}/rows", Scope.WRITE, takes=ROWS_IN | {DEBEZIUM: Any}, gives=Written)
 async def write(request: Request, query: WriteQuery) -> Response:
-    """Append, upsert or delete rows, all or none."""
+    """Append, upsert, delete or replace rows, all or none."""
     if (query.producer is None) != (query.sequence is None):
         raise InvalidInputError("producer and sequence go together; give both or neither")
+    if query.where is not None and query.op != "replace":
+        raise InvalidInputError("the parameter where needs op=replace; to delete by a condition, post it to /delete")
     table = await request.table()
+    if query.op == "replace":
+        return job_reply(request, await _replace(request, query, table))
     if request.media_type == DEBEZIUM:
         result = await _write_events(request, query, table)
     else:
@@ -137,19 +153,47 @@ async def _write_evolving(request: Request, query: WriteQuery, table: Table) -> 
     if query.op == "delete":
         raise InvalidInputError("a delete changes no columns; leave out evolve")
     form = _form_of_body(request)
+    write = partial(
+        write_evolving, table, producer=query.producer, sequence=query.sequence, first_sequence=query.first_sequence
+    )
     async with Body(request) as body:
         await wait_for_debezium_retry(request.service.engine, table)
-        while True:
-            schema = table.schema
-            rows = await body.evolved_rows(schema, *form)
-            try:
-                return await write_evolving(
-                    table, rows, producer=query.producer, sequence=query.sequence, first_sequence=query.first_sequence
-                )
-            except InvalidInputError:
-                # Another writer may have given a new column another type, as which the text can still be read.
-                if table.schema.id == schema.id:
-                    raise
+        return await _take_evolved(body, form, table, write)
+
+
+async def _take_evolved(body: Body, form: Form, table: Table, take: Callable[[pa.Table], Awaitable[T]]) -> T:
+    while True:
+        schema = table.schema
+        rows = await body.evolved_rows(schema, *form)
+        try:
+            return await take(rows)
+        except InvalidInputError:
+            # Another writer may have given a new column another type, as which the text can still be read.
+            if table.schema.id == schema.id:
+                raise
+
+
+async def _replace(request: Request, query: WriteQuery, table: Table) -> dict[str, Any]:
+    if misplaced := (_FOR_EVENTS_ONLY | {"first_sequence"}).intersection(request.parameters):
+        raise InvalidInputError(f"the parameter {min(misplaced)} does not apply to op=replace")
+    check_not_mirrored(request, table)
+    replace = partial(replace_evolving, table) if query.evolve else table.jobs.replace
+    take = partial(replace, where=query.where, producer=query.producer, sequence=query.sequence)
+    return await take_new_rows(request, table, take, evolve=query.evolve)
+
+
+async def take_new_rows(
+    request: Request, table: Table, take: Callable[[pa.Table | pa.RecordBatch], Awaitable[T]], *, evolve: bool
+) -> T:
+    """Hand the body's rows to a replace. Their memory is held until it has taken them."""
+    if evolve:
+        request.service.access.check(request.headers, Scope.ADMIN)
+    form = _form_of_body(request)
+    async with Body(request) as body:
+        with request.service.refusing_at_stop():
+            if evolve:
+                return await _take_evolved(body, form, table, take)
+            return await take(await body.rows(table.schema, *form))
 
 
 async def _write_events(request: Request, query: WriteQuery, table: Table) -> WriteResult:
@@ -184,7 +228,7 @@ async def lookup(request: Request, query: LookupQuery) -> None:
     await stream.finish()
 
 
-def _form_of_body(request: Request) -> tuple[str, str | None, decoding.ReadOptions]:
+def _form_of_body(request: Request) -> Form:
     """Return the body's media type, encoding and options. They are checked first, so that no bad body is waited for."""
     check_media_type(request, READABLE)
     options = decoding.ReadOptions.from_query(request.parameters)
@@ -210,9 +254,7 @@ async def _scan(request: Request, asked: ScanDocument, escape_formulas: bool) ->
     if isinstance(columns, str):
         known = {field.name for field in table.schema.fields}
         columns = [name if name in known else name.strip() for name in columns.split(",")]
-    async with table.scan(
-        where=asked.where, columns=columns, limit=asked.limit, snapshot=asked.snapshot, committed=asked.committed
-    ) as rows:
+    async with table.scan(asked.where, columns, asked.limit, asked.snapshot, asked.committed, asked.as_of) as rows:
         headers = {"rtd-snapshot": rows.snapshot_id, "rtd-offset": rows.offset}
         stream = RowStream(request, media_type, rows.schema, headers, escape_formulas=escape_formulas)
         async for batch in rows:
@@ -224,7 +266,7 @@ async def _scan(request: Request, asked: ScanDocument, escape_formulas: bool) ->
 async def count(request: Request, query: CountQuery) -> Response:
     """Count a table's rows."""
     table = await request.table()
-    return json_reply({"count": await table.count(where=query.where, committed=query.committed)})
+    return json_reply({"count": await table.count(where=query.where, committed=query.committed, as_of=query.as_of)})
 
 
 @route(

@@ -3,7 +3,7 @@
 The engine and the sources make and check these documents themselves, since the embedded client needs them too.
 """
 
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -30,17 +30,52 @@ class Rename(Schema):
     to: str
 
 
+class Setting(Schema):
+    option: str
+    value: str
+
+
 class ColumnChange(Schema):
-    """One change of a table's columns. It has exactly one of these members."""
+    """One change of a table's columns or options. It has exactly one of these members."""
 
     add: Column | None = None
     rename: Rename | None = None
     drop: str | None = None
     retype: Column | None = None
+    set: Setting | None = None
+    reset: str | None = None
 
 
 class Alteration(Schema):
     changes: list[ColumnChange]
+    wait: bool = Field(True, description="With false, a change of buckets is answered with 202 while its job goes on.")
+
+
+class JobError(Schema):
+    code: str
+    message: str
+
+
+class Job(Schema):
+    id: str
+    kind: Literal["delete", "replace", "restore", "purge", "rebucket", "expiry"]
+    state: Literal["staging", "waiting", "running", "done", "failed", "cancelled"]
+    started_ms: int
+    done: int = Field(description="How much of `total` is done.")
+    total: int = Field(description="The work that is known so far. It may grow.")
+    rows: int | None = Field(description="The rows that were removed or put in, if they were counted.")
+    offset: int | None = Field(description="The writes up to this offset came before the job, and the others after it.")
+    snapshot_id: int | None
+    duplicate: bool
+    error: JobError | None
+
+
+class Tag(Schema):
+    name: str
+    snapshot_id: int
+    schema_id: int
+    time_ms: int
+    expires_ms: int | None
 
 
 class SourceDescription(Schema):
@@ -101,6 +136,8 @@ class Description(Definition):
     levels: list[LevelFigures]
     buckets: list[BucketFigures]
     bucket_count: int
+    warnings: list[str]
+    jobs: list[Job]
     sources: list[SourceDescription] = []
 
 

@@ -9,9 +9,10 @@ from rtd.errors import InvalidInputError
 from rtd.format.definition import TableDefinition
 from rtd.server.access import Scope
 from rtd.server.bodies import read_document
+from rtd.server.jobs import shown_job
 from rtd.server.replies import json_reply
 from rtd.server.request import Request
-from rtd.server.routes.schemas import Alteration, Definition, Description, SnapshotSummary
+from rtd.server.routes.schemas import Alteration, Definition, Description, Job, SnapshotSummary
 from rtd.server.routing import RouteList
 
 route = RouteList()
@@ -21,6 +22,10 @@ Snapshots = create_model("Snapshots", snapshots=list[SnapshotSummary])
 
 class Created(Description):
     created: bool
+
+
+class Altered(Description):
+    job: Job | None
 
 
 @route("GET", "/v1/tables", Scope.READ, gives=create_model("Tables", tables=list[str]))
@@ -43,16 +48,23 @@ async def create(request: Request) -> Response:
     return json_reply(await _description(request) | {"created": created})
 
 
-@route("PATCH", "/v1/tables/{table}", Scope.ADMIN, takes=Alteration, gives=Description)
+@route("PATCH", "/v1/tables/{table}", Scope.ADMIN, takes=Alteration, gives=Altered, may_accept=True)
 async def alter(request: Request) -> Response:
-    """Add, rename, drop or widen columns."""
+    """Add, rename, drop or widen columns, and set or reset options."""
     document = await read_document(request)
+    wait = document.pop("wait", True)
+    if not isinstance(wait, bool):
+        raise InvalidInputError(f"the parameter wait must be true or false, not {wait!r}")
     changes = document.get("changes")
     if len(document) != 1 or not isinstance(changes, list) or not all(isinstance(change, dict) for change in changes):
         raise InvalidInputError('the body must be like {"changes": [{"add": {"name": "note", "type": "STRING"}}]}')
     table = await request.table()
-    await table.alter(changes)
-    return json_reply(await _description(request))
+    job = await table.alter(changes, wait=False)
+    if job and wait:
+        with request.service.refusing_at_stop():
+            job = await table.running.jobs.find(job["id"]).outcome()
+    altered = await _description(request) | {"job": job and shown_job(request.service, job)}
+    return json_reply(altered, 202 if job and not wait else 200)
 
 
 @route("DELETE", "/v1/tables/{table}", Scope.ADMIN, gives=create_model("Dropped", dropped=str))
@@ -124,4 +136,5 @@ async def _description(request: Request) -> dict[str, Any]:
     description = await table.describe()
     if sources := request.service.sources.describe(description["name"]):
         description["sources"] = sources
+    description["jobs"] = [shown_job(request.service, job) for job in description["jobs"]]
     return description | {"problem": description["problem"] and request.service.redact(description["problem"])}
