@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from rtd.cli import mirror, reading, serve, tables, write
+from rtd.cli import jobs, mirror, reading, serve, tables, tags, write
 from rtd.cli.connection import Url
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]})
@@ -30,6 +30,7 @@ for _command in (
     serve.serve,
     tables.create,
     write.write,
+    jobs.delete,
     reading.scan,
     reading.get,
     reading.sql,
@@ -41,6 +42,10 @@ for _command in (
     tables.commit,
     tables.compact,
     tables.snapshots,
+    tags.tag,
+    jobs.restore,
+    jobs.purge,
+    jobs.jobs,
     tables.check,
     tables.repair,
     tables.takeover,

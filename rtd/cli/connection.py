@@ -35,6 +35,7 @@ Url = Annotated[
     ),
 ]
 TableName = Annotated[str, typer.Argument(metavar="TABLE", help="name, or database.name", show_default=False)]
+AS_OF_HELP = "A snapshot's id, a tag, or a time such as 2024-01-31T09:30Z."
 
 
 def open_database(url: str | None, retry_s: float = RETRY_S) -> "BlockingDatabase":

@@ -15,7 +15,7 @@ from rtd.units import format_size
 _COUNT_S_MAX = 5.0
 
 
-async def fetch_description(url: str | None, name: str) -> dict[str, Any]:
+async def fetch_description(url: str | None, name: str, as_of: str | None = None) -> dict[str, Any]:
     """The daemon's description. Where that cannot tell the live rows, they are counted, if that is quick."""
     async with rtd.connect(url, retry_s=RETRY_S) as db:
         table = db.table(name)
@@ -23,6 +23,8 @@ async def fetch_description(url: str | None, name: str) -> dict[str, Any]:
         # An older daemon does not send this field.
         if description.get("live_rows") is None:
             description["live_rows"] = await _count(table)
+        if as_of is not None:
+            description |= {"as_of": as_of, "rows_as_of": await table.count(as_of=as_of)}
     return description
 
 
@@ -63,19 +65,23 @@ def _facts(description: dict[str, Any]) -> list[tuple[str, object]]:
     memory_rows = memory["building_rows"] + memory["sealed_rows"]
     memory_bytes = memory["building_bytes"] + memory["sealed_bytes"]
     live_rows = description["live_rows"]
+    as_of = description.get("as_of")
     stored_rows = sum(level["rows"] for level in description["levels"])
     return [
         ("state", description["state"]),
         ("problem", description["problem"]),
+        *(("warning", warning) for warning in description.get("warnings", ())),
         ("read-only", description["read_only"]),
         ("owner", description["owner"]),
         ("live rows", "not counted" if live_rows is None else f"{live_rows:,}"),
+        ("earlier rows", None if as_of is None else f"{description['rows_as_of']:,} as of {as_of}"),
         ("stored rows", f"{stored_rows:,} in files, where replaced and deleted rows stay until a compaction"),
         ("snapshot", description["snapshot_id"] or "none yet"),
         ("offset", f"{description['offset']}, committed up to {description['committed_offset']}"),
         ("log", format_size(description["log_bytes"])),
         ("memory", f"{counted(memory_rows, 'row')} awaiting a commit, {format_size(memory_bytes)}"),
         *(_level_fact(level) for level in description["levels"]),
+        *(_job_fact(job) for job in description.get("jobs", ())),
         *(fact for source in description.get("sources", ()) for fact in _source_facts(source)),
         *(("option", f"{key} = {value}") for key, value in sorted(description["options"].items())),
     ]
@@ -85,6 +91,10 @@ def _level_fact(level: dict[str, int]) -> tuple[str, object]:
     rows = counted(level["rows"], "stored row")
     files = counted(level["files"], "file")
     return f"level {level['level']}", f"{rows}, {format_size(level['bytes'])}, {files}"
+
+
+def _job_fact(job: dict[str, Any]) -> tuple[str, object]:
+    return "job", f"{job['id']}, {job['kind']}, {job['state']}, {job['done']:,} of {counted(job['total'], 'row')}"
 
 
 def _source_facts(source: dict[str, Any]) -> list[tuple[str, object]]:

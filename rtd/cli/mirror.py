@@ -10,8 +10,7 @@ from typer import Argument, Option
 
 from rtd.cli.connection import Url
 from rtd.cli.output import Format, FormatOption
-from rtd.cli.tables import Yes
-from rtd.cli.terminal import confirm, printable, remark
+from rtd.cli.terminal import Yes, confirm, printable, remark
 from rtd.errors import ConflictError, InvalidInputError
 
 _POLL_S = 0.1

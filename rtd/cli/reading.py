@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from rtd.cli.connection import TableName, Url, open_database, split_names, split_pairs
+from rtd.cli.connection import AS_OF_HELP, TableName, Url, open_database, split_names, split_pairs
 from rtd.cli.output import EscapeOption, FormatOption, Output
 from rtd.errors import InvalidInputError, NotFoundError
 
@@ -23,6 +23,7 @@ def scan(
     where: Annotated[str | None, Option(metavar="SQL", help="A condition, such as \"status = 'paid'\".")] = None,
     columns: Annotated[str | None, Option(metavar="A,B", help="[default: all]")] = None,
     limit: Annotated[int | None, Option(metavar="N", help="At most this many rows.")] = None,
+    as_of: Annotated[str | None, Option(metavar="WHEN", help=f"The table as it was then. {AS_OF_HELP}")] = None,
     snapshot: Annotated[int | None, Option(metavar="ID", help="With --committed, the table as it was then.")] = None,
     committed: Annotated[bool, Option("--committed", help="Only what other engines see.")] = False,
     format: FormatOption = None,
@@ -33,7 +34,8 @@ def scan(
     output = Output(format, escape_formulas)
     with open_database(url) as db:
         names = split_names(columns) or None
-        with db.table(table).scan(where, names, limit=limit, snapshot=snapshot, committed=committed) as batches:
+        rows = db.table(table).scan(where, names, limit=limit, snapshot=snapshot, committed=committed, as_of=as_of)
+        with rows as batches:
             output.write(batches.schema, batches, whole=limit is not None)
 
 

@@ -7,12 +7,10 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from rtd.cli.connection import TableName, Url, open_database, split_names, split_pairs
+from rtd.cli.connection import AS_OF_HELP, TableName, Url, open_database, split_names, split_pairs
 from rtd.cli.output import FormatOption, Output
-from rtd.cli.terminal import confirm, counted, printable, remark, will_ask
+from rtd.cli.terminal import Yes, confirm, counted, remark, say, will_ask
 from rtd.errors import CorruptionError, InvalidInputError
-
-Yes = Annotated[bool, Option("--yes", "-y", help="Do not ask for confirmation.")]
 
 _DEPTH_CHANGES = {"(": 1, "<": 1, ")": -1, ">": -1}
 
@@ -32,7 +30,7 @@ def create(
         db.create_table(
             table, schema, primary_key=split_names(key), partition_by=split_names(partition_by), options=options
         )
-    _say(f"{table} is ready")
+    say(f"{table} is ready")
 
 
 def tables(format: FormatOption = None, url: Url = None) -> None:
@@ -45,6 +43,7 @@ def tables(format: FormatOption = None, url: Url = None) -> None:
 def describe(
     table: TableName,
     as_json: Annotated[bool, Option("--json", help="Print everything, as JSON. The default in a pipe.")] = False,
+    as_of: Annotated[str | None, Option(metavar="WHEN", help=f"Also count the rows then. {AS_OF_HELP}")] = None,
     url: Url = None,
 ) -> None:
     """Show a table's definition and state."""
@@ -52,7 +51,7 @@ def describe(
 
     from rtd.cli.description import fetch_description, print_description
 
-    description = anyio.run(fetch_description, url, table)
+    description = anyio.run(fetch_description, url, table, as_of)
     if as_json or not sys.stdout.isatty():
         print(json.dumps(description, indent=2))
     else:
@@ -65,23 +64,41 @@ def alter(
     rename: Annotated[list[str] | None, Option(metavar="OLD=NEW", help="Rename a column.")] = None,
     retype: Annotated[list[str] | None, Option(metavar='"NAME TYPE"', help="Widen a column.")] = None,
     add: Annotated[list[str] | None, Option(metavar='"NAME TYPE"', help="Add a column.")] = None,
+    reset: Annotated[list[str] | None, Option(metavar="KEY", help="Give an option its default.")] = None,
+    set_: Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Set an option.")] = None,
+    yes: Yes = False,
     url: Url = None,
 ) -> None:
-    """Change a table's columns.
+    """Change a table's columns and options.
 
-    Each flag is repeatable. The changes apply together or not at all, in the order drop, rename, retype, add.
+    Each flag is repeatable. The changes apply together or not at all, in the order drop, rename, retype, add, reset,
+    set. A change of the option bucket rewrites the table while writes go on.
     """
+    from rtd.cli.expiry import confirm_expiry
+    from rtd.cli.watching import run_job
+
+    options = split_pairs(set_, "bucket=8")
+    if both := options.keys() & set(reset or ()):
+        raise InvalidInputError(f"{min(both)!r} is given to both --set and --reset")
     changes: list[dict[str, Any]] = [
         *({"drop": name} for name in drop or ()),
         *({"rename": {"from": old, "to": new}} for old, new in split_pairs(rename, "old=new").items()),
         *({"retype": column} for column in _columns(retype)),
         *({"add": column} for column in _columns(add)),
+        *({"reset": key} for key in reset or ()),
+        *({"set": {"option": key, "value": value}} for key, value in options.items()),
     ]
     if not changes:
-        raise InvalidInputError("nothing to change; give --add, --rename, --retype or --drop")
+        raise InvalidInputError("nothing to change; give --add, --rename, --retype, --drop, --set or --reset")
+    keys = {*options, *(reset or ())}
     with open_database(url) as db:
-        db.table(table).alter(changes)
-    _say(f"{table} is altered")
+        if not keys:
+            db.table(table).alter(changes)
+        elif will_ask(yes=yes):
+            confirm_expiry(db.table(table), changes, keys)
+    if keys:  # Only a change of options can be a job.
+        run_job(url, table, "Altering", lambda watched, _: watched.alter(changes))
+    say(f"{table} is altered")
 
 
 def drop(table: TableName, yes: Yes = False, url: Url = None) -> None:
@@ -89,7 +106,7 @@ def drop(table: TableName, yes: Yes = False, url: Url = None) -> None:
     confirm(f"Delete {table} and all its files?", yes=yes)
     with open_database(url) as db:
         db.drop_table(table)
-    _say(f"{table} is dropped")
+    say(f"{table} is dropped")
 
 
 def commit(table: TableName, url: Url = None) -> None:
@@ -110,7 +127,11 @@ def snapshots(table: TableName, format: FormatOption = None, url: Url = None) ->
 
     output = Output(format)
     with open_database(url) as db:
-        found = [snapshot | {"time": snapshot["time_ms"]} for snapshot in db.table(table).snapshots()]
+        found = db.table(table).snapshots()
+        tags = db.table(table).tags()
+    for snapshot in found:
+        names = [tag["name"] for tag in tags if tag["snapshot_id"] == snapshot["id"]]
+        snapshot |= {"time": snapshot["time_ms"], "tags": ",".join(names)}
     columns = {
         "id": "int64",
         "kind": "string",
@@ -120,6 +141,7 @@ def snapshots(table: TableName, format: FormatOption = None, url: Url = None) ->
         "delta_rows": "int64",
         "offset": "int64",
         "commit_user": "string",
+        "tags": "string",
     }
     output.write_dicts(found, columns)
 
@@ -129,10 +151,10 @@ def check(table: TableName, url: Url = None) -> None:
     with open_database(url) as db:
         problems = db.table(table).check()
     for problem in problems:
-        _say(problem)
+        say(problem)
     if problems:
         raise CorruptionError(f"{table} has {counted(len(problems), 'problem')}")
-    _say(f"{table} is sound")
+    say(f"{table} is sound")
 
 
 def repair(table: TableName, yes: Yes = False, url: Url = None) -> None:
@@ -141,31 +163,27 @@ def repair(table: TableName, yes: Yes = False, url: Url = None) -> None:
         if will_ask(yes=yes):
             problems = db.table(table).check()
             if not problems:
-                _say(f"{table} is sound")
+                say(f"{table} is sound")
                 return
             for problem in problems:
                 remark(problem)
             confirm(f"Discard those files of {table} that cannot be read, and lose their rows?", yes=yes)
         discarded = db.table(table).repair()
     for name in discarded:
-        _say(f"discarded {name}")
+        say(f"discarded {name}")
     if not discarded:
-        _say(f"{table} has no unreadable file")
+        say(f"{table} has no unreadable file")
 
 
 def takeover(table: TableName, yes: Yes = False, url: Url = None) -> None:
     """Claim a table whose owner is dead."""
     confirm(f"Rows that the present owner has not committed will be missing from {table}. Take it over?", yes=yes)
     with open_database(url) as db:
-        _say(f"{table} is taken over, at snapshot {db.table(table).takeover()}")
-
-
-def _say(text: str) -> None:
-    print(printable(text))
+        say(f"{table} is taken over, at snapshot {db.table(table).takeover()}")
 
 
 def _say_snapshot(table: str, snapshot_id: int | None) -> None:
-    _say(f"{table} has no snapshot yet" if snapshot_id is None else f"{table} is at snapshot {snapshot_id}")
+    say(f"{table} has no snapshot yet" if snapshot_id is None else f"{table} is at snapshot {snapshot_id}")
 
 
 def _columns(texts: list[str] | None) -> list[dict[str, str]]:

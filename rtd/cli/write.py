@@ -1,16 +1,17 @@
 """The command that loads files."""
 
+import dataclasses
 import gc
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from enum import StrEnum
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from rtd.cli.connection import TableName, Url, open_database, split_names, split_pairs
+from rtd.cli.terminal import Yes
 from rtd.codecs import media
 from rtd.errors import InvalidInputError
 
@@ -59,9 +60,13 @@ def write(
     key: Annotated[str | None, _valued("A,B", "With --create: the primary key. Without one, writes append.")] = None,
     partition_by: Annotated[str | None, _valued("A,B", "With --create: the partition columns.")] = None,
     option: Annotated[list[str] | None, _valued("KEY=VALUE", "With --create: a table option. Repeatable.")] = None,
-    types: Annotated[list[str] | None, _valued("COLUMN=TYPE", "With --create: a type. Repeatable.", "--type")] = None,
+    types: Annotated[list[str] | None, _valued("COLUMN=TYPE", "A new column's type. Repeatable.", "--type")] = None,
     evolve: Annotated[bool, Option("--evolve", help="Add columns and widen types as the files need.")] = False,
     delete: Annotated[bool, Option("--delete", help="Delete the rows with these keys.")] = False,
+    replace: Annotated[bool, Option("--replace", help="Swap these rows for the table's, all at once.")] = False,
+    where: Annotated[str | None, _valued("SQL", "With --replace: only the rows that meet this condition.")] = None,
+    allow_empty: Annotated[bool, Option("--allow-empty", help="With --replace: take input without rows.")] = False,
+    yes: Yes = False,
     resume: Annotated[str | None, _valued("ID", "Continue an interrupted load of the same files.")] = None,
     format: Annotated[InputFormat | None, Option(help="[default: by content and name]", show_default=False)] = None,
     delimiter: Annotated[str | None, _valued("CHAR", "One character, or tab. [default: detected]")] = None,
@@ -94,14 +99,23 @@ def write(
     from rtd.cli.loading.creation import Creation
     from rtd.cli.loading.events import EventLoad
     from rtd.cli.loading.load import Load
+    from rtd.cli.loading.replacing import ReplacingLoad
     from rtd.codecs.decoding import ReadOptions
     from rtd.sources.debezium import EventOptions
 
     gc.freeze()
     gc.enable()
     tune_malloc()
-    if not create and (key or partition_by or option or types):
+    if not create and (key or partition_by or option or (types and not evolve)):
         raise InvalidInputError("--key, --partition-by, --option and --type describe a new table; add --create")
+    if not replace and (where is not None or allow_empty):
+        raise InvalidInputError("--where and --allow-empty need --replace")
+    if where is not None and not where.strip():
+        raise InvalidInputError("--where is empty; to replace every row, leave it out")
+    if replace and (delete or format is InputFormat.DEBEZIUM):
+        raise InvalidInputError("--replace does not go with --delete or --format debezium")
+    if replace and resume is not None:
+        raise InvalidInputError("an interrupted --replace leaves nothing to go on from; run it again without --resume")
     if create and delete:
         raise InvalidInputError("--delete needs a table that exists; leave out --create")
     if evolve and (delete or ignore_unknown or format is InputFormat.DEBEZIUM):
@@ -128,10 +142,14 @@ def write(
         split_pairs(option, "bucket=8"),
         split_pairs(types, "zip=STRING"),
         evolve,
+        makes_table=create,
     )
-    load = Load(
-        table, options, format.media_type if format else None, delete, creation if create else None, evolve=evolve
-    )
+    media_type = format.media_type if format else None
+    load = Load(table, options, media_type, delete, creation if create or types else None, evolve=evolve)
+    if replace:
+        load = ReplacingLoad(
+            table, options, media_type, False, load.creation, where, allow_empty, yes, url, evolve=evolve
+        )
     event_options = EventOptions(
         decimal_mode=decimal_mode,
         binary_mode=binary_mode,
@@ -142,7 +160,7 @@ def write(
     if format is InputFormat.DEBEZIUM:
         if delete or options != ReadOptions(time_zone=time_zone, ignore_unknown=ignore_unknown):
             raise InvalidInputError("--delete and the flags for reading text do not apply to --format debezium")
-        event_options = replace(event_options, time_zone=time_zone, ignore_unknown=ignore_unknown)
+        event_options = dataclasses.replace(event_options, time_zone=time_zone, ignore_unknown=ignore_unknown)
         load = EventLoad(table, options, format.media_type, False, load.creation, event_options, url)
     elif given := event_options.to_query():
         raise InvalidInputError(f"--{min(given)} needs --format debezium")

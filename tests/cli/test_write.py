@@ -253,3 +253,27 @@ def test_the_original_create_stays_harmless_after_a_change_of_options(write, db,
     write(*command, "snapshot.num-retained.min=3")
     write(*command, "snapshot.num-retained.min=5")
     assert "(5), not (4)" in write(*command, "snapshot.num-retained.min=4", status=1)
+
+
+@pytest.mark.parametrize("flags", [[], ["--create"], ["--replace"]])
+def test_a_new_column_gets_exactly_the_chosen_type(write, db, flags):
+    table = db.create_table("t", {"id": "INT"})
+    types = ["--type", "zip=VARCHAR(5)", "--type", "at=TIMESTAMP(1)"]
+    said = write("t", "--evolve", *types, *flags, stdin=b"id,n,zip,at\n1,2,02134,2024-01-31 10:00:00.5\n")
+    assert "adding zip VARCHAR(5)" in said
+    assert [column["type"] for column in table.describe()["columns"]] == ["INT", "BIGINT", "VARCHAR(5)", "TIMESTAMP(1)"]
+
+
+def test_a_column_that_another_load_has_just_added_is_taken_as_it_is(write, db, server, monkeypatch):
+    table = db.create_table("t", {"id": "INT"})
+    alter = type(table).alter
+    rivals = [{"changes": [{"add": {"name": "a", "type": "BIGINT"}}]}]
+
+    def come_second(*arguments):
+        if rivals:
+            server.http.patch("/v1/tables/t", json=rivals.pop()).ok()
+        alter(*arguments)
+
+    monkeypatch.setattr(type(table), "alter", come_second)
+    write("t", "--evolve", stdin=b"id,a,b\n1,2,3\n")
+    assert (rivals, table.read().to_pylist()) == ([], [{"id": 1, "a": 2, "b": 3}])

@@ -1,16 +1,19 @@
-"""The table that `--create` asks for."""
+"""The table that `--create` asks for, and the columns that `--evolve` does."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
-from rtd.client.blocking import BlockingDatabase
-from rtd.codecs.casting.names import NameMatchError, match_names
+from rtd.cli.terminal import remark
+from rtd.client.blocking import BlockingDatabase, BlockingTable
+from rtd.client.schemas import schema_described_by
+from rtd.codecs.casting.names import NameMatchError, fold, match_names
 from rtd.codecs.decoding import Inference
 from rtd.errors import ConflictError, InvalidInputError
 from rtd.format.alteration import widens
 from rtd.format.definition import TableDefinition
 from rtd.format.schema import TableSchema
-from rtd.format.types import DataType, Field, parse_type
+from rtd.format.types import DataType, Field, parse_field, parse_type
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,8 @@ class Creation:
     types: Mapping[str, str]
     evolving: bool = False
     """Whether later input may change the table's columns."""
+    makes_table: bool = True
+    """If not, it only chooses the types of the columns that a table gains."""
 
     def chosen_types(self) -> dict[str, DataType]:
         return {name: parse_type(spelling) for name, spelling in self.types.items()}
@@ -79,6 +84,40 @@ def create_table(db: BlockingDatabase, table: str, definition: TableDefinition) 
         partition_by=definition.partition_by,
         options=definition.options,
     )
+
+
+def change_columns(table: BlockingTable, changes: Sequence[Mapping[str, Any]]) -> None:
+    """Add and widen columns by an alter, since the rows' Arrow types could not tell VARCHAR(5) from STRING.
+
+    What another writer has added or changed since the rows were checked is left as it is. The daemon still refuses
+    rows that do not fit it.
+    """
+    schema = schema_described_by(table.describe())
+    while needed := [change for change in changes if _is_needed(change, schema)]:
+        try:
+            table.alter(needed)
+        except (InvalidInputError, ConflictError):
+            earlier_id = schema.id
+            schema = schema_described_by(table.describe())
+            if schema.id == earlier_id:
+                raise
+        else:
+            for change in needed:
+                column = _column_of(change)
+                remark(("adding {} {}" if "add" in change else "widening {} to {}").format(column.name, column.type))
+            return
+
+
+def _is_needed(change: Mapping[str, Any], schema: TableSchema) -> bool:
+    column = _column_of(change)
+    present = next((field.type for field in schema.fields if fold(field.name) == fold(column.name)), None)
+    if "add" in change:
+        return present is None
+    return present is not None and present != column.type and widens(present, column.type)
+
+
+def _column_of(change: Mapping[str, Any]) -> Field:
+    return parse_field(change.get("add") or change["retype"])
 
 
 def _bare(kind: DataType) -> str:

@@ -18,7 +18,7 @@ from typing import NamedTuple, TypeVar
 
 import pyarrow as pa
 
-from rtd.cli.loading.progress import read_ahead
+from rtd.cli.progress import read_ahead
 from rtd.codecs import media
 from rtd.codecs.decoding.inference import Inference
 from rtd.codecs.decoding.ipc import ARROW_ERRORS, CUT_SHORT, END_OF_STREAM

@@ -1,15 +1,17 @@
 """One run of `rtd write`."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
+from functools import partial
 from hashlib import sha256
+from typing import Any, NamedTuple
 
-from rtd.cli.loading.creation import Creation, create_table
+from rtd.cli.loading.creation import Creation, change_columns, create_table
 from rtd.cli.loading.inputs import Input, open_inputs
 from rtd.cli.loading.sending import Bookmark, Spool, WritePart, send
-from rtd.cli.terminal import counted, printable, remark
+from rtd.cli.terminal import counted, remark, say
 from rtd.client.blocking import BlockingDatabase, BlockingTable
 from rtd.client.schemas import schema_described_by
 from rtd.codecs.casting import conform
@@ -20,6 +22,19 @@ from rtd.format.schema import TableSchema
 from rtd.rows.batches import Changes
 from rtd.rows.merging import merge_engine
 from rtd.units import format_size
+
+Rules = Callable[[Changes, Part], None]
+"""Raises for a row that fits the table, but not this kind of load."""
+
+
+class Checked(NamedTuple):
+    """The rows of a load, and what the table needs before it can take them."""
+
+    spool: Spool
+    definition: TableDefinition | None = None
+    """The table to create, if it is missing."""
+    changes: Sequence[dict[str, Any]] = ()
+    """The columns to add and to widen, as an alter takes them."""
 
 
 @dataclass(frozen=True)
@@ -38,40 +53,50 @@ class Load:
         schema = self._existing_schema(db, table)
         with open_inputs(paths, self.options, self.media_type) as inputs, ExitStack() as spools:
             bookmark = Bookmark.for_input(self._fingerprint(inputs), resume)
-            if schema is not None and self.evolve:
-                spool = self._evolve_and_check(inputs, schema, spools)
-            elif schema is not None:
-                spool = self._check(inputs, schema, spools)
-            elif self.creation is None or resume:
-                raise NotFoundError(f"there is no table {self.table}{'' if resume else '; --create makes it'}")
-            else:
-                definition, spool = self._infer_and_check(self.creation, inputs, spools)
-                self._create(db, definition)
-            if spool.largest_row_bytes > (limit := table.describe()["request_bytes_max"]):
-                size = format_size(spool.largest_row_bytes)
-                raise TooLargeError(f"a row of {size} passes the limit of {format_size(limit)} for one request")
+            if resume and schema is None:
+                raise NotFoundError(f"there is no table {self.table}")
+            checked = self._check_all(inputs, schema, spools)
             if resume:
                 bookmark.catch_up(table)
+            self._prepare(db, checked)
             earlier = bookmark.rows
-            send(spool, self._writer(table), bookmark)
+            send(checked.spool, self._writer(table), bookmark)
         done = "deleted the keys of {} from {}" if self.delete else "wrote {} to {}"
         resumed = f", after {earlier:,} before" if resume else ""
-        print(printable(done.format(counted(spool.rows - earlier, "row"), self.table) + resumed))
+        say(done.format(counted(checked.spool.rows - earlier, "row"), self.table) + resumed)
 
-    def _evolve_and_check(self, inputs: Sequence[Input], schema: TableSchema, spools: ExitStack) -> Spool:
-        """Check the rows under the columns that all of the files need. The table gains those as the rows arrive."""
+    def _check_all(self, inputs: Sequence[Input], schema: TableSchema | None, spools: ExitStack) -> Checked:
+        """Check every row, and change nothing. Without a `schema`, the table is missing."""
+        if schema is not None and self.evolve:
+            return self._evolve_and_check(inputs, schema, spools)
+        if schema is not None:
+            return Checked(self._check(inputs, schema, spools))
+        if self.creation is None or not self.creation.makes_table:
+            raise NotFoundError(f"there is no table {self.table}; --create makes it")
+        definition, spool = self._infer_and_check(self.creation, inputs, spools)
+        return Checked(spool, definition)
+
+    def _prepare(self, db: BlockingDatabase, checked: Checked) -> None:
+        """Create or alter the table to fit the rows."""
+        table = db.table(self.table)
+        if checked.definition:
+            self._create(db, checked.definition)
+        if checked.spool.largest_row_bytes > (limit := table.describe()["request_bytes_max"]):
+            size = format_size(checked.spool.largest_row_bytes)
+            raise TooLargeError(f"a row of {size} passes the limit of {format_size(limit)} for one request")
+        if checked.changes:
+            change_columns(table, checked.changes)
+
+    def _evolve_and_check(self, inputs: Sequence[Input], schema: TableSchema, spools: ExitStack) -> Checked:
+        """Check the rows under the columns that all of the files need."""
         evolution = Evolution(schema, self.options, self.creation.chosen_types() if self.creation else None)
         for source in inputs:
             with source.parts("Looking at", schema) as parts:
                 for part in parts:
                     evolution.see(part)
-        evolved = evolution.evolved()
-        spool = self._check([replace(source, options=evolution.options) for source in inputs], evolved, spools)
-        for column in evolved.fields:
-            if spool.rows and column != schema.by_name.get(column.name):
-                doing = "widening {} to {}" if column.name in schema.by_name else "adding {} {}"
-                remark(doing.format(column.name, column.type))
-        return spool
+        inputs = [replace(source, options=evolution.options) for source in inputs]
+        spool = self._check(inputs, evolution.evolved(), spools)
+        return Checked(spool, changes=evolution.changes() if spool.rows else ())
 
     def _infer_and_check(
         self, creation: Creation, inputs: Sequence[Input], spools: ExitStack
@@ -110,19 +135,22 @@ class Load:
                     try:
                         if checker is None:
                             guess = creation.definition(inference.first_fields).to_schema("", 0)
-                            checker = _Checker(guess, spools, delete=False)
+                            checker = _Checker(guess, spools, self._rules(guess), delete=False)
                         checker.check(source, part)
                     except InvalidInputError:  # The guess may be at fault. If not, a later step raises this again.
                         has_failed = True
         return None if has_failed else checker
 
     def _check(self, inputs: Sequence[Input], schema: TableSchema, spools: ExitStack) -> Spool:
-        checker = _Checker(schema, spools, delete=self.delete)
+        checker = _Checker(schema, spools, self._rules(schema), delete=self.delete)
         for source in inputs:
             with source.parts("Checking", schema) as parts:
                 for part in parts:
                     checker.check(source, part)
         return checker.finish()
+
+    def _rules(self, schema: TableSchema) -> Rules:
+        return partial(_check_retractions, schema)
 
     def _writer(self, table: BlockingTable) -> WritePart:
         return lambda part, producer, sequence: table.write(
@@ -153,8 +181,9 @@ class Load:
 class _Checker:
     """Casts and checks rows as the daemon would, and spools them. One thread gives it all parts, in order."""
 
-    def __init__(self, schema: TableSchema, spools: ExitStack, *, delete: bool) -> None:
+    def __init__(self, schema: TableSchema, spools: ExitStack, rules: Rules, *, delete: bool) -> None:
         self.schema = schema
+        self._rules = rules
         self._spool = spools.enter_context(closing(Spool(schema.arrow)))
         self._delete = delete
         self._notes: list[str] = []
@@ -170,7 +199,7 @@ class _Checker:
                     f"{source.name}: the header is on line {part.header_line}; what is above is left out"
                 )
         changes = conform(self._caster.cast(part), self.schema, delete=self._delete, place=part.place)
-        _check_retractions(changes, self.schema, part)
+        self._rules(changes, part)
         self._spool.add(changes)
 
     def finish(self) -> Spool:
@@ -180,7 +209,7 @@ class _Checker:
         return self._spool
 
 
-def _check_retractions(changes: Changes, schema: TableSchema, part: Part) -> None:
+def _check_retractions(schema: TableSchema, changes: Changes, part: Part) -> None:
     """The daemon would refuse these too, but only after it had taken the parts before them."""
     if changes.kinds is None:
         return

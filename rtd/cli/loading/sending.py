@@ -6,17 +6,15 @@ is therefore the number of rows that it has.
 
 import re
 import secrets
-import signal
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Self
 
 import pyarrow as pa
 
-from rtd.cli.loading.progress import read_ahead
-from rtd.cli.terminal import counted, remark
+from rtd.cli.progress import read_ahead
+from rtd.cli.terminal import counted, remark, terminate_as_interrupt
 from rtd.client.blocking import BlockingTable
 from rtd.errors import ConflictError, InvalidInputError, RtdError, TooLargeError
 from rtd.format.kinds import KIND_COLUMN, KIND_SPELLINGS
@@ -129,7 +127,7 @@ def send(spool: Spool, write: WritePart, bookmark: Bookmark) -> None:
         remark(f"sending {counted(spool.rows - bookmark.rows, 'row')}; if interrupted, add --resume {bookmark}")
     try:
         with (
-            _terminate_as_interrupt(),
+            terminate_as_interrupt(),
             read_ahead(spool.parts(), "Writing", lambda: bookmark.rows, spool.rows) as parts,
         ):
             end = 0
@@ -157,12 +155,3 @@ def _send_part(part: pa.RecordBatch, write: WritePart, bookmark: Bookmark) -> No
         _send_part(part[half:], write, bookmark)
     else:
         bookmark.rows += part.num_rows
-
-
-@contextmanager
-def _terminate_as_interrupt() -> Iterator[None]:
-    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, before)
