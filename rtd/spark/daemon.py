@@ -8,7 +8,7 @@ from typing import TypeVar
 import anyio
 import pyarrow as pa
 
-from rtd.client.connection import Query
+from rtd.client.connection import PATIENT, PROMPT, Query
 from rtd.client.database import RETRY_S
 from rtd.client.http import HttpTransport, connection_to, table_path
 from rtd.client.session import Session
@@ -61,9 +61,16 @@ class DaemonClient:
         self.table = Table(self.session, address.table)
 
     async def call(
-        self, method: str, path: str, query: Query | None = None, body: Document | pa.Table | None = None
+        self,
+        method: str,
+        path: str,
+        query: Query | None = None,
+        body: Document | pa.Table | None = None,
+        *,
+        is_slow: bool = False,
     ) -> Document:
-        return await self.session.retry(lambda _: self._http.call(method, path, query, body))
+        timeouts = PATIENT if is_slow else PROMPT
+        return await self.session.retry(lambda _: self._http.call(method, path, query, body, timeouts))
 
     async def fetch(self, path: str, query: Query) -> list[pa.RecordBatch]:
         async def attempt(_: object) -> list[pa.RecordBatch]:

@@ -30,6 +30,7 @@ class ScanRequest:
     snapshot: int | None = None
     committed: bool = False
     pushdown: bool = False
+    as_of: str | None = None
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ class RemotePlan:
 
     @classmethod
     def of(cls, scan: ScanRequest) -> Self:
-        asked = {"where": scan.where, "snapshot": scan.snapshot, "committed": scan.committed}
+        asked = {"where": scan.where, "snapshot": scan.snapshot, "committed": scan.committed, "as_of": scan.as_of}
         reply = scan.address.ask(lambda daemon: daemon.call("POST", scan.address.path("/plans"), body=asked))
         return cls(scan, reply["plan"], reply["tasks"], tuple(map(parse_field, reply["columns"])))
 

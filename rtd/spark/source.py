@@ -1,13 +1,14 @@
 """The format `rtd` as Spark sees it: its options, its readers and its writers.
 
-These classes are made on the driver and pickled for the executors, where `reading` and `writing` do the work.
+These classes are made on the driver and pickled for the executors, where `reading`, `writing` and `overwriting` do the
+work.
 """
 
 import csv
 import os
 import uuid
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import pyarrow as pa
 from pyspark import TaskContext
@@ -26,16 +27,19 @@ from rtd.client.http import DEFAULT_URL
 from rtd.errors import ConflictError, InvalidInputError, UnsupportedError
 from rtd.spark.daemon import TableAddress
 from rtd.spark.filters import narrow
+from rtd.spark.overwriting import Overwrite
 from rtd.spark.reading import RemotePlan, ScanRequest
 from rtd.spark.types import arrow_schema, check_writable, spark_schema
 from rtd.spark.writing import TaskWriter
 from rtd.units import MIB
 
 _COMMON_OPTIONS = ("table", "path", "url", "token", "ca_file")
-_READ_OPTIONS = ("where", "columns", "snapshot", "committed", "pushdown")
+_READ_OPTIONS = ("where", "columns", "as_of", "snapshot", "committed", "pushdown")
 # Spark reads these itself, and passes them on as well.
 _SPARKS_OPTIONS = ("checkpointlocation", "queryname")
 _REQUEST_BYTES = 8 * MIB
+# The daemon writes each part of an overwrite as files of its own, so large parts leave it less to merge.
+_PART_BYTES = 32 * MIB
 
 
 class RtdDataSource(DataSource):
@@ -51,11 +55,15 @@ class RtdDataSource(DataSource):
         scan = Options(self.options, _READ_OPTIONS).scan()
         return FilteringReader(scan, schema) if scan.pushdown else Reader(scan, schema)
 
-    def writer(self, schema: StructType, overwrite: bool) -> "BatchWriter":
-        return BatchWriter(Options(self.options, ("producer", "batch")), schema, overwrite)
+    def writer(self, schema: StructType, overwrite: bool) -> DataSourceArrowWriter:
+        if overwrite:
+            return OverwritingWriter(Options(self.options, ("replaceWhere",)), schema)
+        return BatchWriter(Options(self.options, ("producer", "batch")), schema)
 
     def streamWriter(self, schema: StructType, overwrite: bool) -> "StreamWriter":
-        return StreamWriter(Options(self.options, ("producer",)), schema, overwrite)
+        if overwrite:
+            raise UnsupportedError('a stream cannot overwrite a table; use the mode "overwrite" in foreachBatch')
+        return StreamWriter(Options(self.options, ("producer",)), schema)
 
 
 class Options:
@@ -64,7 +72,7 @@ class Options:
     def __init__(self, given: Mapping[str, str], own: Collection[str]) -> None:
         self.given = {name.lower(): value for name, value in given.items()}
         known = (*_COMMON_OPTIONS, *own)
-        if unknown := self.given.keys() - {*known, *_SPARKS_OPTIONS}:
+        if unknown := self.given.keys() - {*map(str.lower, known), *_SPARKS_OPTIONS}:
             raise InvalidInputError(f"rtd has no option {min(unknown)!r} here; it takes {', '.join(known)}")
 
     def address(self) -> TableAddress:
@@ -82,6 +90,7 @@ class Options:
             snapshot=self.number("snapshot"),
             committed=self.flag("committed"),
             pushdown=self.flag("pushdown"),
+            as_of=self.given.get("as_of"),
         )
 
     def flag(self, name: str) -> bool:
@@ -138,14 +147,12 @@ class FilteringReader(Reader):
 
 
 class _Destination:
-    """The table that a job or a micro-batch writes, as it was before any task ran.
+    """The table that a job or a micro-batch appends to, as it was before any task ran.
 
     Rows are durable as each request is acknowledged, so the writers have nothing to commit or to roll back.
     """
 
-    def __init__(self, options: Options, schema: StructType, overwrite: bool) -> None:
-        if overwrite:
-            raise UnsupportedError('rtd appends and upserts, and cannot overwrite a table; use the mode "append"')
+    def __init__(self, options: Options, schema: StructType) -> None:
         check_writable(schema)
         self._address = options.address()
         description = self._address.ask(lambda daemon: daemon.table.describe())
@@ -161,23 +168,54 @@ class _Destination:
 
 
 class BatchWriter(DataSourceArrowWriter):
-    def __init__(self, options: Options, schema: StructType, overwrite: bool) -> None:
+    def __init__(self, options: Options, schema: StructType) -> None:
         self._name = options.given.get("producer") or f"spark-{uuid.uuid4().hex}"
         self._batch = options.number("batch")
         if self._batch is not None and not options.given.get("producer"):
             raise InvalidInputError("the option batch needs the option producer, to know whose batch it is")
-        self._destination = _Destination(options, schema, overwrite)
+        self._destination = _Destination(options, schema)
 
     def write(self, iterator: Iterator[pa.RecordBatch]) -> WriterCommitMessage:
         return self._destination.send(iterator, self._name, self._batch)
 
 
+@dataclass
+class _Staged(WriterCommitMessage):
+    rows: int
+
+
+class OverwritingWriter(DataSourceArrowWriter):
+    """The table keeps its old rows until Spark commits the job."""
+
+    def __init__(self, options: Options, schema: StructType) -> None:
+        check_writable(schema)
+        where = options.given.get("replacewhere")
+        if where is not None and not where.strip():
+            raise InvalidInputError("the option replaceWhere is empty; to replace every row, leave it out")
+        address = options.address()
+        description = address.ask(lambda daemon: daemon.table.describe())
+        self._part_bytes: int = min(_PART_BYTES, description["request_bytes_max"] // 2)
+        self._overwrite = Overwrite.begin(address, where)
+
+    def write(self, iterator: Iterator[pa.RecordBatch]) -> WriterCommitMessage:
+        return _Staged(self._overwrite.task(_task().partitionId(), self._part_bytes).send(iterator))
+
+    def commit(self, messages: list[WriterCommitMessage | None]) -> None:
+        counts = [message.rows for message in messages if isinstance(message, _Staged)]
+        if len(counts) != len(messages):
+            raise ConflictError("Spark commits the job although a task has not reported its rows")
+        self._overwrite.finish(sum(counts))
+
+    def abort(self, messages: list[WriterCommitMessage | None]) -> None:
+        self._overwrite.cancel()
+
+
 class StreamWriter(DataSourceStreamArrowWriter):
     """A query's id lasts as long as its checkpoint, so a restarted query knows its own producers."""
 
-    def __init__(self, options: Options, schema: StructType, overwrite: bool) -> None:
+    def __init__(self, options: Options, schema: StructType) -> None:
         self._name = options.given.get("producer")
-        self._destination = _Destination(options, schema, overwrite)
+        self._destination = _Destination(options, schema)
 
     def write(self, iterator: Iterator[pa.RecordBatch]) -> WriterCommitMessage:
         query = _task().getLocalProperty("sql.streaming.queryId")

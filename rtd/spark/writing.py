@@ -28,7 +28,7 @@ _ROWS_PER_BATCH = 2**29
 _FINGERPRINTS = 2**20
 
 
-class _Mark(NamedTuple):
+class Mark(NamedTuple):
     """How far a producer has come."""
 
     row: int
@@ -42,9 +42,9 @@ class _Mark(NamedTuple):
     def sequence(self) -> int:
         return self.row * _FINGERPRINTS + self.fingerprint
 
-    def after(self, rows: pa.Table) -> "_Mark":
+    def after(self, rows: pa.Table) -> "Mark":
         total = self.fingerprint + sum(map(fingerprint, rows.to_batches()))
-        return _Mark(self.row + rows.num_rows, total % _FINGERPRINTS)
+        return Mark(self.row + rows.num_rows, total % _FINGERPRINTS)
 
 
 @dataclass(frozen=True)
@@ -63,31 +63,30 @@ class TaskWriter:
         return f"{self.name}/{(self.batch or 0) // _BATCHES_PER_PRODUCER}"
 
     @property
-    def _start(self) -> _Mark:
-        return _Mark((self.batch or 0) % _BATCHES_PER_PRODUCER * _ROWS_PER_BATCH, 0)
+    def _start(self) -> Mark:
+        return Mark((self.batch or 0) % _BATCHES_PER_PRODUCER * _ROWS_PER_BATCH, 0)
 
-    def send(self, batches: Iterable[pa.RecordBatch]) -> None:
-        self.address.ask(lambda daemon: self._send(daemon, batches))
+    def send(self, batches: Iterable[pa.RecordBatch]) -> int:
+        """Returns how many rows the task has, whichever attempt wrote them."""
+        return self.address.ask(lambda daemon: self._send(daemon, batches))
 
-    async def _send(self, daemon: DaemonClient, batches: Iterable[pa.RecordBatch]) -> None:
+    async def _send(self, daemon: DaemonClient, batches: Iterable[pa.RecordBatch]) -> int:
         """`ours` is how far this attempt has read its rows, and `landed` how far the table has them.
 
         Waiting for Spark's rows blocks the event loop, which has nothing else to do.
         """
         ours = self._start
-        landed = await self._landed(daemon)
-        if landed is None:
-            await self._check_remembered(daemon)
-        landed = max(landed or ours, ours)
+        landed = await self._resume_from(daemon)
         for rows in _requests(batches, self.request_bytes):
             while rows.num_rows:
                 if ours == landed:
                     end = ours.after(rows)
-                    if await self._write(daemon, rows, ours, end):
+                    overtaken_to = await self._write(daemon, rows, ours, end)
+                    if overtaken_to is None:
                         ours = end
                         landed = end
                         break
-                    landed = await self._landed(daemon) or ours
+                    landed = overtaken_to
                 if landed.row <= ours.row:
                     raise self._mismatch()
                 skipped = rows.slice(0, landed.row - ours.row)
@@ -95,24 +94,33 @@ class TaskWriter:
                 rows = rows.slice(skipped.num_rows)
         if ours != landed:
             raise self._mismatch()
+        return ours.row - self._start.row
 
-    async def _write(self, daemon: DaemonClient, rows: pa.Table, start: _Mark, end: _Mark) -> bool:
-        """Returns False, with nothing written, if the producer is past `start` already."""
+    async def _resume_from(self, daemon: DaemonClient) -> Mark:
+        landed = await self._landed(daemon)
+        if landed is None:
+            await self._check_remembered(daemon)
+        return max(landed or self._start, self._start)
+
+    async def _write(self, daemon: DaemonClient, rows: pa.Table, start: Mark, end: Mark) -> Mark | None:
+        """If the producer is past `start` already, this writes nothing and returns how far it is."""
         if self._is_in_later_batch(end):
             raise TooLargeError(f"a task may write {_ROWS_PER_BATCH - 1} rows in a micro-batch; use more partitions")
         query: Query = {"producer": self._producer, "first_sequence": start.sequence + 1, "sequence": end.sequence}
-        return not (await daemon.call("POST", self.address.path("/rows"), query, rows))["duplicate"]
+        if (await daemon.call("POST", self.address.path("/rows"), query, rows))["duplicate"]:
+            return await self._landed(daemon) or start
+        return None
 
-    async def _landed(self, daemon: DaemonClient) -> _Mark | None:
+    async def _landed(self, daemon: DaemonClient) -> Mark | None:
         sequence = await daemon.table.progress(self._producer)
-        if sequence is not None and self._is_in_later_batch(_Mark.of(sequence)):
+        if sequence is not None and self._is_in_later_batch(Mark.of(sequence)):
             raise ConflictError(
                 f"{self.name} has already written a later batch than {self.batch}; "
                 "a query that starts over needs a new name in the option producer"
             )
-        return None if sequence is None else _Mark.of(sequence)
+        return None if sequence is None else Mark.of(sequence)
 
-    def _is_in_later_batch(self, mark: _Mark) -> bool:
+    def _is_in_later_batch(self, mark: Mark) -> bool:
         return self.batch is not None and mark.row >= self._start.row + _ROWS_PER_BATCH
 
     async def _check_remembered(self, daemon: DaemonClient) -> None:

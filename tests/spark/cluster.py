@@ -259,7 +259,7 @@ def test_what_cannot_be_done_is_refused_by_name(spark, db, load, save):
     for attempt, message in [
         (lambda: load(table), "column 'opens' holds TIME"),
         (lambda: load(table, columns="id", wher="id = 1"), "no option 'wher'"),
-        (lambda: save(spark.range(1), table, mode="overwrite"), "cannot overwrite"),
+        (lambda: save(spark.range(1), table, replaceWhere="id = 0"), "no option 'replacewhere'"),
         (lambda: save(spark.sql("select parse_json('1') as id"), table), "column 'id' holds variant"),
         (lambda: save(spark.sql("select 1 as other"), table), "other"),
     ]:
@@ -316,3 +316,46 @@ def test_a_named_write_may_be_repeated_and_may_delete(spark, db, load, save):
     save(rows.filter("id = 1").withColumn("_kind", f.lit("-D")), table, producer="nightly", batch=8)
     assert (table.describe()["offset"], ids(table), table.commit() > snapshot) == (4, [0, 2], True)
     assert load(table, snapshot=snapshot, committed=True).count() == 3
+
+
+def test_an_overwrite_replaces_all_rows_or_some_and_the_old_ones_can_still_be_read(spark, db, load, save):
+    table = new_table(db, primary_key=["id"], options={"bucket": 2})
+    table.write(orders(range(10), 0))
+    table.tag("before")
+    save(load(table).filter("id % 2 = 0"), table, "overwrite")
+    assert ids(table) == [0, 2, 4, 6, 8]
+    save(spark.range(5, 7, numPartitions=3), table, "overwrite", replaceWhere="id > 3")
+    assert ids(table) == [0, 2, 5, 6]
+    save(spark.createDataFrame([], "id BIGINT"), table, "overwrite")
+    assert ids(table) == []
+    assert ordered(load(table, as_of="before").toArrow()) == ordered(orders(range(10), 0))
+    assert [job["state"] for job in table.jobs()] == ["done"] * 3
+
+
+def test_an_overwrite_that_fails_leaves_the_old_rows_and_no_staging(spark, db, save):
+    table = new_table(db)
+    table.write(orders([1], 0))
+    with pytest.raises(Exception, match="does not meet the condition"):
+        save(spark.range(10, numPartitions=2), table, "overwrite", replaceWhere="id < 9")
+    assert (ids(table), [job["state"] for job in table.jobs()]) == ([1], ["cancelled"])
+
+
+def test_an_overwrite_whose_task_fails_midway_doubles_nothing(spark, db, server, save, tmp_path):
+    table, marker = new_table(db), tmp_path / "failed"
+    table.write(orders([-1], 0))
+    url, name = server.url, table.name
+
+    def fail_once(batches):
+        for batch in batches:
+            if 9_000 in batch["id"].to_pylist() and not marker.exists():
+                with rtd.blocking(rtd.connect(url)) as db:
+                    while not db.table(name).jobs()[0]["done"]:
+                        time.sleep(0.1)
+                    marker.write_text(str(db.table(name).count()))
+                raise OSError("a passing fault")
+            yield batch
+
+    frame = wide(spark.range(10_000, numPartitions=1))
+    save(frame.mapInArrow(fail_once, frame.schema), table, "overwrite")
+    assert marker.read_text() == "1"
+    assert ids(table) == list(range(10_000))

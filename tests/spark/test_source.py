@@ -58,3 +58,41 @@ def test_options_and_pushed_filters_narrow_a_read(db, source_of):
 def test_a_wrong_option_is_refused_by_name(db, source_of, options, message):
     with pytest.raises(rtd.InvalidInputError, match=message):
         source_of(new_table(db), **options).schema()
+
+
+def test_an_overwrite_shows_only_once_it_is_committed(db, source_of):
+    table = new_table(db)
+    table.write(orders(range(10), 0))
+    source = source_of(table, replaceWhere="id >= 8")
+    writer = source.writer(source_of(table).schema(), True)
+    message = on_an_executor(on_an_executor(writer).write(iter(orders([20], 0).to_batches())))
+    assert table.count() == 10
+    on_an_executor(writer).commit([message])
+    assert ordered(table.read()) == ordered(orders([*range(8), 20], 0))
+
+
+def test_a_read_goes_back_in_time_with_the_columns_of_then(db, source_of):
+    table = new_table(db, primary_key=["id"])
+    table.write(orders(range(10), 0))
+    table.tag("before")
+    table.alter([{"drop": "note"}])
+    table.write([{"id": 1}, {"id": 11}])
+    source = source_of(table, as_of="before")
+    assert ordered(read(source.reader(source.schema()))) == ordered(orders(range(10), 0))
+
+
+@pytest.mark.parametrize(
+    ("method", "overwrite", "options", "message"),
+    [
+        ("writer", True, {"replaceWhere": " "}, "replaceWhere is empty"),
+        ("writer", True, {"replaceWhere": "nope = 1"}, "nope"),
+        ("writer", True, {"where": "id = 1"}, "no option 'where'.*replaceWhere"),
+        ("writer", False, {"replaceWhere": "id = 1"}, "no option"),
+        ("streamWriter", True, {}, "foreachBatch"),
+    ],
+)
+def test_an_overwrite_that_is_in_doubt_is_refused(db, source_of, method, overwrite, options, message):
+    table = new_table(db)
+    with pytest.raises(rtd.InvalidInputError, match=message):
+        getattr(source_of(table, **options), method)(source_of(table).schema(), overwrite)
+    assert table.jobs() == []
