@@ -16,7 +16,7 @@ from rtd.errors import CorruptionError, NotFoundError, RtdError, UnavailableErro
 log = logging.getLogger(__name__)
 
 _POLL_S_MIN = 0.002
-_POLL_S_MAX = 1.0
+POLL_S_MAX = 1.0
 # The pause between polls is this share of the job's age, so that polling adds little to a short job or a long one.
 _POLL_SHARE = 0.1
 _ENDED = ("done", "failed", "cancelled")
@@ -98,7 +98,7 @@ class JobRun:
         began = anyio.current_time()
         call = job_call(job["id"])
         while job["state"] not in _ENDED:
-            await anyio.sleep(min(_POLL_S_MIN + _POLL_SHARE * (anyio.current_time() - began), _POLL_S_MAX))
+            await anyio.sleep(min(_POLL_S_MIN + _POLL_SHARE * (anyio.current_time() - began), POLL_S_MAX))
             try:
                 job = await self._session.retry(lambda transport: transport.call(self._table, call))
             except NotFoundError as error:
@@ -118,6 +118,8 @@ class JobRun:
         """Stop the job if that can be done. A failure is logged, since the caller has an error of its own to raise."""
         if self._starting is not None:
             await asyncio.wait([self._starting])
+            if not self._starting.cancelled() and (failure := self._starting.exception()):
+                log.debug("the %s of %s has no job that is known: %s", self._what, self._table, failure)
         job_id = self.id
         if job_id is None:
             return

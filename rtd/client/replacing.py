@@ -1,6 +1,7 @@
 """A replace of any size: its rows are checked, joined into large parts, staged, and swapped in at the end."""
 
 import asyncio
+import logging
 import re
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
@@ -11,15 +12,18 @@ from typing import Any, Self, Unpack
 import anyio
 import pyarrow as pa
 
+from rtd.backoff import Backoff
 from rtd.client.ipc import encoded_size
-from rtd.client.jobs import JobRun, job_call
+from rtd.client.jobs import POLL_S_MAX, JobRun, job_call
 from rtd.client.schemas import KnownSchema, SchemaCache
-from rtd.client.session import Session
+from rtd.client.session import Session, pause_after
 from rtd.client.transport import ArrowRows, Document, TableCall, WriteResult
 from rtd.codecs.decoding.options import DEFAULT_OPTIONS, ReadOptions, ValueOptions
 from rtd.codecs.remedies import OptionError, as_arguments
 from rtd.errors import ConflictError, InvalidInputError, NotFoundError, RtdError, UnavailableError
 from rtd.units import MIB
+
+log = logging.getLogger(__name__)
 
 # The daemon writes each part as files of its own, so small parts would make many small files.
 _PART_BYTES = 32 * MIB
@@ -150,25 +154,29 @@ class StagedReplace:
             self._sent_at = anyio.current_time()
 
     async def _stage(self, part: pa.Table) -> None:
-        """A part waits for the table's other jobs, which may take longer than any request lasts."""
-        sequence = self._staged_rows
+        """The part's sequence is the number of rows before it, so a retry is harmless."""
+        backoff = Backoff(self._session.retry_policy)
         while True:
             try:
-                return await self._session.retry(
-                    lambda transport: transport.stage(
-                        self._table, self.id, part, self._producer, sequence, evolve=self._held_evolves
-                    )
+                return await self._session.transport.stage(
+                    self._table, self.id, part, self._producer, self._staged_rows, evolve=self._held_evolves
                 )
-            except UnavailableError:
-                if not await self._awaits_its_turn():
+            except RtdError as error:
+                if isinstance(error, UnavailableError) and await self._wait_for_turn():
+                    backoff.reset()
+                elif not await pause_after(error, backoff):
                     raise
 
-    async def _awaits_its_turn(self) -> bool:
+    async def _wait_for_turn(self) -> bool:
+        """A part waits for the table's other jobs, which may outlast its request. Returns whether that was the case."""
+        has_waited = False
         try:
-            job = await self._session.transport.call(self._table, job_call(self.id))
-        except RtdError:
-            return False  # The caller raises the part's own error.
-        return bool(job["state"] == "waiting")
+            while (await self._session.transport.call(self._table, job_call(self.id)))["state"] == "waiting":
+                has_waited = True
+                await anyio.sleep(POLL_S_MAX)
+        except RtdError as error:  # The part's next attempt meets the same fault, and reports it.
+            log.debug("job %s of %s cannot be watched: %s", self.id, self._table, error)
+        return has_waited
 
     async def _finish(self) -> None:
         self._check_open()

@@ -112,8 +112,9 @@ class Table:
 
     def replacing(self, where: str | None = None) -> StagedReplace:
         """A `replace` in several writes, for use in `async with`. Leaving the block swaps, and an error cancels."""
-        condition = None if where is None else _text("the condition", where)
-        return StagedReplace(self._session, self.name, self._schemas, condition)
+        if where is not None and not _text("the condition", where).strip():
+            raise InvalidInputError("the condition is blank; to replace every row, leave it out")
+        return StagedReplace(self._session, self.name, self._schemas, where)
 
     def writer(
         self,

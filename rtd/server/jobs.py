@@ -1,4 +1,4 @@
-"""What the routes of jobs share: their replies, and the tables whose rows they may not change."""
+"""What the routes of jobs share: how clients see a job, and the tables whose rows they may not change."""
 
 from typing import Any
 
@@ -20,6 +20,13 @@ def shown_job(service: Service, job: dict[str, Any]) -> dict[str, Any]:
     if error := job["error"]:
         return job | {"error": error | {"message": shortened(service.redact(error["message"]))}}
     return job
+
+
+def shown_description(service: Service, description: dict[str, Any]) -> dict[str, Any]:
+    """A table's description as clients may see it."""
+    problem = description["problem"]
+    jobs = [shown_job(service, job) for job in description["jobs"]]
+    return description | {"problem": problem and service.redact(problem), "jobs": jobs}
 
 
 def check_not_mirrored(request: Request, table: Table) -> None:

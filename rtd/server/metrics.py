@@ -42,7 +42,7 @@ _PER_SOURCE = (
     (GaugeMetricFamily, "backlog", "backlog", "What is still to be read: bytes of PostgreSQL's log, or Kafka records."),
 )
 _LABEL_LENGTH_MAX = 300
-SHARES = ("requests", "buffers", "scans", "upkeep", "queries", "loads", "results")
+SHARES = ("requests", "buffers", "scans", "upkeep", "queries", "loads", "stagings", "results")
 
 
 class Metrics:

@@ -39,6 +39,8 @@ def _spelled_as(pattern: str, wanted: str) -> WrapValidator:
 
 Count = Annotated[int, Field(ge=0, lt=2**63), _spelled_as("[0-9]{1,19}", "a whole number from 0 to 2^63 - 1")]
 Switch = Annotated[bool, _spelled_as("true|false|1|0", "true or false")]
+# A script whose variable is unset must not replace every row.
+Condition = Annotated[str, _spelled_as(r"(?s)\s*\S.*", "a SQL condition, which for every row is true")]
 AsOf = Annotated[int | str, _spelled_as("(?s).+", "a snapshot's id, a tag or a time")]
 
 

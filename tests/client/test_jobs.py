@@ -1,10 +1,25 @@
 """Deletes, replaces, restores, purges and tags, through a daemon and in process."""
 
-from datetime import UTC, datetime, timedelta
+import asyncio
+import signal
+import threading
+from datetime import UTC, date, datetime, timedelta
 
+import anyio
 import pytest
 
 import rtd
+from tests.server.samples import turn_taken
+from tests.support.daemon import Daemon, eventually
+from tests.support.proxy import Hold, answer, drop_reply, forward
+
+MORE_BUCKETS = [{"set": {"option": "bucket", "value": "7"}}]
+JOBS = {
+    "delete": lambda table: table.delete_where("true"),
+    "replace": lambda table: table.replace([{"n": 7}]),
+    "restore": lambda table: table.restore("empty"),
+    "purge": lambda table: table.purge(),
+}
 
 
 async def ids(table, **arguments):
@@ -65,3 +80,219 @@ async def test_an_alter_returns_once_the_buckets_have_changed(filled):
     await filled.alter([{"reset": "snapshot.num-retained.max"}])
     assert "snapshot.num-retained.max" not in (await filled.describe())["options"]
     assert await filled.count() == 5
+
+
+@pytest.mark.parametrize(
+    ("call", "error"),
+    [
+        (lambda table: table.delete_where(None), rtd.InvalidInputError),
+        (lambda table: table.delete_where(""), rtd.InvalidInputError),
+        (lambda table: table.delete_where("nope = 1"), rtd.InvalidInputError),
+        (lambda table: table.replace([], " "), rtd.InvalidInputError),
+        (lambda table: table.restore(None), rtd.InvalidInputError),
+        (lambda table: table.restore(True), rtd.InvalidInputError),
+        (lambda table: table.restore("nope"), rtd.NotFoundError),
+        (lambda table: table.count(as_of=date(2026, 1, 1)), rtd.InvalidInputError),
+        (lambda table: table.count(as_of=""), rtd.InvalidInputError),
+        (lambda table: table.tag(".."), rtd.InvalidInputError),
+        (lambda table: table.tag("a/b"), rtd.InvalidInputError),
+        (lambda table: table.tag("42"), rtd.InvalidInputError),
+        (lambda table: table.tag("t", retain=timedelta(1)), rtd.InvalidInputError),
+        (lambda table: table.cancel("nope"), rtd.NotFoundError),
+        (lambda table: table.alter([{"set": {"option": "merge-engine", "value": "first-row"}}]), rtd.InvalidInputError),
+    ],
+)
+async def test_both_transports_refuse_bad_arguments_alike(filled, call, error):
+    with pytest.raises(error):
+        await call(filled)
+    assert await filled.count() == 5
+
+
+# Faults and cancellation.
+
+
+async def until(condition):
+    async with asyncio.timeout(30):
+        while not await condition():
+            await asyncio.sleep(0.005)
+
+
+async def states(table):
+    return [job["state"] for job in await table.jobs()]
+
+
+async def has_waiting_job(table):
+    return "waiting" in await states(table)
+
+
+@pytest.mark.parametrize(("job", "path"), [("delete", "/delete"), ("replace", "/finish"), ("restore", "/restore")])
+async def test_a_job_whose_reply_is_lost_spares_the_writes_after_it(server, link, events, job, path):
+    def lose_reply_and_write(request):
+        forward(request)
+        eventually(lambda: not server.http.get("/v1/tables/events").ok()["jobs"])
+        server.http.post("/v1/tables/events/rows", json=[{"n": 100}]).ok()
+
+    await events.tag("empty")
+    await events.write([{"n": 1}, {"n": 2}])
+    lost = link.inject(lose_reply_and_write, method="POST", path=path)
+    result = await JOBS[job](events)
+    assert lost.hits == 1
+    assert job != "delete" or result == 2
+    assert sorted((await events.read())["n"].to_pylist()) == ([7, 100] if job == "replace" else [100])
+
+
+async def test_a_job_that_cannot_be_watched_is_reported_as_in_doubt(server, link, events):
+    async with rtd.connect(link.endpoint, retry_s=0) as db:
+        with turn_taken(server, "events"):
+            link.inject(answer(502), path="/jobs/", times=None)
+            with pytest.raises(rtd.UnavailableError, match="may or may not take effect"):
+                await db.table("events").delete_where("true")
+
+
+async def test_a_refusal_after_a_lost_reply_is_reported_as_in_doubt(link, events):
+    link.inject(drop_reply, path="/delete")
+    link.inject(answer(403), path="/delete")
+    with pytest.raises(rtd.UnavailableError, match="may or may not have taken effect"):
+        await events.delete_where("true")
+
+
+async def test_a_delete_goes_on_after_a_restart_that_forgot_its_job(server, link, events):
+    await events.write([{"n": 1}, {"n": 2}])
+    link.inject(answer(404), method="GET", path="/jobs/")
+    assert await events.delete_where("true") == 2
+    assert [job["duplicate"] for job in await events.jobs()] == [False, True]
+
+
+@pytest.mark.parametrize("job", JOBS)
+async def test_cancelling_a_call_cancels_its_job(server, events, job):
+    await events.tag("empty")
+    await events.write([{"n": 1}])
+    with turn_taken(server, "events"):
+        call = asyncio.create_task(JOBS[job](events))
+        await until(lambda: has_waiting_job(events))
+        call.cancel()
+        with pytest.raises(asyncio.CancelledError):
+            await call
+        assert await states(events) == ["running", "cancelled"]
+
+
+async def test_a_cancel_scope_cancels_a_change_of_buckets(server):
+    async with rtd.connect(server.url) as db:
+        table = await db.create_table("t", {"id": "BIGINT"}, primary_key=["id"])
+        with turn_taken(server, "t"):
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(table.alter, MORE_BUCKETS)
+                await until(lambda: has_waiting_job(table))
+                tasks.cancel_scope.cancel()
+            assert await states(table) == ["running", "cancelled"]
+
+
+async def test_a_call_that_is_cancelled_before_its_first_reply_still_cancels_its_job(server, link, events):
+    held = Hold()
+    link.inject(held, path="/delete")
+    with turn_taken(server, "events"):
+        call = asyncio.create_task(events.delete_where("true"))
+        await asyncio.to_thread(held.arrived.wait)
+        call.cancel()
+        await asyncio.to_thread(held.deliver)
+        with pytest.raises(asyncio.CancelledError):
+            await call
+        assert await states(events) == ["running", "cancelled"]
+
+
+async def test_a_job_that_someone_else_cancels_raises(server, events):
+    with turn_taken(server, "events"):
+        call = asyncio.create_task(events.delete_where("true"))
+        await until(lambda: has_waiting_job(events))
+        assert (await events.cancel((await events.jobs())[-1]["id"]))["state"] == "cancelled"
+        with pytest.raises(rtd.ConflictError, match="was cancelled"):
+            await call
+
+
+def test_ctrl_c_in_a_blocking_call_cancels_its_job(server):
+    def job_states():
+        return [job["state"] for job in server.http.get("/v1/tables/t/jobs").ok()["jobs"]]
+
+    def interrupt():
+        eventually(lambda: "waiting" in job_states())
+        signal.raise_signal(signal.SIGINT)
+
+    db = rtd.blocking(rtd.connect(server.url))
+    table = db.create_table("t", {"n": "BIGINT"})
+    with turn_taken(server, "t"):
+        threading.Thread(target=interrupt).start()
+        with pytest.raises(KeyboardInterrupt), db:
+            table.delete_where("true")
+        assert job_states() == ["running", "cancelled"]
+
+
+def test_after_a_restart_a_replace_starts_over_only_if_its_data_can_be_read_again(tmp_path):
+    class Restarting(dict):
+        """A row whose first reading restarts the daemon, after the replace has begun."""
+
+        is_read = False
+
+        def keys(self):
+            if not self.is_read:
+                self.is_read = True
+                daemon.restart()
+            return super().keys()
+
+        def __iter__(self):
+            return iter(self.keys())
+
+    with Daemon(tmp_path, memory="64MiB") as daemon, rtd.blocking(rtd.connect(daemon.url)) as db:
+        table = db.create_table("t", {"n": "BIGINT"})
+        table.write([{"n": 1}])
+        with pytest.raises(rtd.NotFoundError, match="the replace was lost, and changed no row"):
+            table.replace(iter([Restarting(n=2)]))
+        assert table.read()["n"].to_pylist() == [1]
+
+        row = Restarting(n=3)
+        assert table.replace(row).rows == 1
+        assert row.is_read
+        assert table.read()["n"].to_pylist() == [3]
+
+
+# Followers.
+
+
+async def next_changes(batches, count):
+    rows = []
+    async with asyncio.timeout(30):
+        while len(rows) < count:
+            rows += (await anext(batches)).to_pylist()
+    return [(row["_kind"], row["id"]) for row in rows]
+
+
+async def test_a_follower_goes_on_through_options_buckets_tags_and_a_delete_by_keys(filled):
+    async with filled.changes() as feed:
+        batches = aiter(feed)
+        for n, changes in enumerate(([{"set": {"option": "snapshot.time-retained", "value": "2h"}}], MORE_BUCKETS)):
+            await filled.alter(changes)
+            await filled.write([{"id": 10 + n}])
+            assert await next_changes(batches, 1) == [("+I", 10 + n)]
+        await filled.tag("now")
+        await filled.delete_where("id = 1")
+        await filled.write([{"id": 20}])
+        assert await next_changes(batches, 2) == [("-D", 1), ("+I", 20)]
+
+
+@pytest.mark.parametrize("job", ["replace", "replace with nothing", "restore", "dropped partition", "expiry"])
+async def test_a_follower_is_told_at_once_when_rows_are_swapped(db, job):
+    table = await db.create_table("days", {"id": "BIGINT", "day": "STRING"}, partition_by=["day"])
+    await table.tag("empty")
+    async with table.changes() as feed:
+        batches = aiter(feed)
+        await table.write([{"id": 1, "day": "2000-01-01"}])
+        assert await next_changes(batches, 1) == [("+I", 1)]
+        await table.commit()
+        await {
+            "replace": lambda: table.replace([{"id": 2, "day": "2000-01-02"}]),
+            "replace with nothing": lambda: table.replace([]),
+            "restore": lambda: table.restore("empty"),
+            "dropped partition": lambda: table.delete_where("day = '2000-01-01'"),
+            "expiry": lambda: table.alter([{"set": {"option": "partition.expiration-time", "value": "1 d"}}]),
+        }[job]()
+        with pytest.raises(rtd.ConflictError, match="follow again"):
+            await next_changes(batches, 1)

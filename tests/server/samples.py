@@ -1,9 +1,13 @@
+from contextlib import contextmanager
+
+import anyio
 import jsonschema
 import numpy as np
 import pyarrow as pa
 from prometheus_client.parser import text_string_to_metric_families
 
 from rtd.codecs.media import ARROW
+from rtd.errors import ConflictError
 
 ORDERS = {
     "columns": [{"name": "id", "type": "BIGINT"}, {"name": "note", "type": "STRING"}, {"name": "n", "type": "INT"}],
@@ -31,6 +35,33 @@ def wide_rows(start, count):
 
 def write_arrow(http, table_path, rows):
     return http.post(f"{table_path}/rows", body=arrow_bytes(rows), headers={"content-type": ARROW})
+
+
+@contextmanager
+def turn_taken(server, name):
+    """In the block, a purge that is a quarter done keeps the table's other jobs waiting. It gives the purge's `Job`."""
+
+    async def start():
+        jobs = (await server.engine.table(name)).running.jobs
+        has_turn = anyio.Event()
+
+        async def work(job):
+            async with jobs.turn(job):
+                job.progress.total = 4
+                job.progress.done = 1
+                has_turn.set()
+                await anyio.sleep_forever()
+
+        job = jobs.start("purge", work)
+        await has_turn.wait()
+        return job
+
+    job = server.portal.call(start)
+    try:
+        yield job
+    finally:
+        if not job.ended.is_set():
+            server.portal.call(job.cancel, ConflictError("the test is over"))
 
 
 def metric(http, name, **labels):

@@ -19,7 +19,7 @@ from rtd.errors import UnavailableError
 from rtd.format.types import parse_type
 from rtd.lake.storage import Storage
 from tests.compatibility.running import kafka_source
-from tests.server.samples import ORDERS, ROWS, TOKENS, write_arrow
+from tests.server.samples import ORDERS, ROWS, TOKENS, turn_taken, write_arrow
 from tests.support.daemon import RTD, Daemon, clean_environment, eventually, running_server
 from tests.support.http import Http
 from tests.support.kafka import Cluster
@@ -536,6 +536,30 @@ def test_the_hint_of_an_empty_page_works_as_pasted(browser, tmp_path, tokens_fil
         assert server.url in hint
         subprocess.run(["sh", "-c", hint], cwd=tmp_path, env=environment, check=True)
         eventually(lambda: fact(browser, "Live rows") == ["1"])
+
+
+def test_a_tables_details_show_its_warnings_and_the_progress_of_its_jobs(browser, server):
+    options = {"merge-engine": "aggregation", "fields.n.aggregate-function": "sum", "file.format": "parquet"}
+    table = "/v1/tables/working"
+    warnings = server.http.put(table, json=ORDERS | {"options": options}).ok()["warnings"]
+    assert warnings
+    staged = server.http.post(f"{table}/replaces").ok()["id"]
+    server.http.post(f"{table}/replaces/{staged}/rows", json=ROWS).ok()
+    with turn_taken(server, "working"):
+        server.http.post(f"{table}/delete", json={"where": "id = 1", "wait": False})
+        browser.get(f"{server.url}/#default.working")
+        shown = eventually(lambda: texts(browser, "#jobs p"))
+        assert [text.partition(" since ")[0] for text in shown] == [
+            "replace: 3 rows staged",
+            "purge: 25% of the work known so far",
+            "delete: waiting for its turn",
+        ]
+        assert texts(browser, "#jobs .bar", "ariaValueNow") == ["25"]
+        assert texts(browser, "#warnings p") == warnings
+        resize(browser, PHONE)
+        assert cut_off(browser) == []
+    server.http.request("DELETE", f"{table}/jobs/{staged}").ok()
+    eventually(lambda: texts(browser, "#jobs") == [])
 
 
 def test_each_share_of_memory_has_a_colour_of_its_own(browser, server):

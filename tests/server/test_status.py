@@ -92,16 +92,27 @@ def test_every_operation_answers_as_openapi_describes_it(http):
         "sql": {"query": "select count(*) from described"},
         "scan_by_post": {"where": "id > 1", "columns": ["id"], "limit": 1},
         "plan_scan": {"where": "id = 1"},
+        "delete_where": {"where": "id = 2", "producer": "q", "sequence": 1},
+        "begin_replace": {"where": "id > 0", "abandon_after_s": 60},
+        "stage": ROWS,
+        "finish_replace": {"rows": 3},
+        "create_tag": {"retain": "7d"},
+        "restore": {"as_of": "kept"},
+        "purge": {"wait": True},
     }
-    turns = {"create": -4, "write": -3, "plan_scan": -2, "hold_lease": -1, "release_lease": 1, "drop": 2}
+    turns = {"create": -4, "write": -3, "plan_scan": -2, "hold_lease": -1, "release_lease": 1}
+    jobs = "begin_replace stage finish_replace describe_job cancel_job list_jobs delete_where"
+    tags = "create_tag list_tags restore delete_tag"
+    turns |= {name: turn for turn, name in enumerate(f"{jobs} {tags} purge drop".split(), 2)}
     queries = {"changes": {"from": 0, "follow": "false"}, "hold_lease": {"task": 0}, "status": {"table": "described"}}
-    plan = None
+    plan = job = None
     for method, path, spec in sorted(operations, key=lambda operation: turns.get(operation[2]["operationId"], 0)):
         if "{source}" in path:  # These need a database, so tests/sources/postgres holds them to the description.
             continue
         if "101" in spec["responses"]:  # test_stream.py holds the WebSocket to its description.
             continue
-        name, url = spec["operationId"], path.format(table="described", producer="p", plan=plan, run=0)
+        name = spec["operationId"]
+        url = path.format(table="described", producer="p", plan=plan, run=0, job=job, tag="kept")
         if "requestBody" in spec:
             check_against(description, bodies[name], spec["requestBody"]["content"][JSON])
         query = queries.get(name, {})
@@ -109,6 +120,8 @@ def test_every_operation_answers_as_openapi_describes_it(http):
         assert reply.status == 200, (name, reply.body)
         if name == "plan_scan":
             plan = reply.json["plan"]
+        elif name == "begin_replace":
+            job = reply.json["id"]
         elif name == "hold_lease":
             queries["read_memory"] = {key: reply.json["splits"][0][key] for key in ("partition", "bucket")}
         success = spec["responses"]["200"]

@@ -367,10 +367,45 @@ function detailRow(table) {
   const description = chosenDescription();
   const problem = table.problem ?? choice.openFailure;
   const parts = [problem && element("p", { id: "detail-problem", class: "problem" }, problem)];
-  if (description) parts.push(facts(description), columns(description), storage(description), lookAgain());
-  else parts.push(notOpen(table));
+  if (description) {
+    parts.push(warnings(description), jobs(description));
+    parts.push(facts(description), columns(description), storage(description), lookAgain());
+  } else {
+    parts.push(notOpen(table));
+  }
   const cell = element("td", { colspan: $("tables").tHead.rows[0].cells.length }, ...parts);
   return element("tr", { id: "detail", "data-key": `details of ${table.name}` }, cell);
+}
+
+function warnings(table) {
+  const items = table.warnings.map((text) => element("p", { class: "warning" }, text));
+  return items.length > 0 && element("div", { id: "warnings" }, ...items);
+}
+
+// A replace that is being staged does not know how many rows are still to come, so it has no bar.
+function jobProgress({ state, done, total }) {
+  if (state === "staging") return { text: `${counted(done, "row")} staged` };
+  if (state === "waiting") return { text: "waiting for its turn" };
+  const percent = total ? Math.floor((100 * done) / total) : 0;
+  return { text: total ? `${percent}% of the work known so far` : "running", percent };
+}
+
+function jobItem(job) {
+  const { text, percent } = jobProgress(job);
+  const origin = ` since ${clock(new Date(job.started_ms))}, job ${job.id}`;
+  const bar = { class: "bar", role: "progressbar", "aria-label": job.kind, "aria-valuenow": percent };
+  return element(
+    "div",
+    { "data-key": job.id },
+    element("p", {}, element("b", {}, job.kind), `: ${text}`, element("span", { class: "quiet" }, origin)),
+    percent !== undefined && element("div", bar, ...segments([{ kind: "higher", amount: percent, title: text }], 100)),
+    job.error && element("p", { class: "problem" }, job.error.message),
+  );
+}
+
+function jobs(table) {
+  if (table.jobs.length === 0) return null;
+  return element("div", { id: "jobs" }, element("h3", {}, "Jobs under way"), ...table.jobs.map(jobItem));
 }
 
 function lookAgain() {

@@ -1,5 +1,7 @@
 """Routes that start, show and cancel a table's long jobs. A replace in one request is among the writes, in `rows`."""
 
+from functools import partial
+
 from pydantic import Field, create_model
 from starlette.responses import Response
 
@@ -14,7 +16,7 @@ from rtd.server.replies import json_reply
 from rtd.server.request import Request
 from rtd.server.routes.rows import ROWS_IN, SequenceQuery, take_new_rows, with_read_options
 from rtd.server.routes.schemas import Job
-from rtd.server.routing import AsOf, Count, Parameters, RouteList, Switch
+from rtd.server.routing import AsOf, Condition, Count, Parameters, RouteList, Switch
 
 route = RouteList()
 Staged = create_model("Staged", rows=int, duplicate=bool)
@@ -34,7 +36,7 @@ class Restoration(Waiting, SequenceQuery):
 
 
 class ReplaceBeginning(Parameters):
-    where: str | None = Field(None, description="Replace only the rows that meet this SQL condition.")
+    where: Condition | None = Field(None, description="Replace only the rows that meet this SQL condition.")
     abandon_after_s: float = Field(ABANDON_AFTER_S, description="Cancel the replace if no part comes for this long.")
 
 
@@ -96,17 +98,9 @@ async def stage(request: Request, query: PartQuery) -> Response:
     table = await request.table()
     job_id = request.names["job"]
     await table.jobs.get(job_id)  # No body is waited for if there is no such job.
-    staged = await take_new_rows(
-        request,
-        table,
-        lambda rows: (
-            stage_evolving(table, job_id, rows, producer=query.producer, sequence=query.sequence)
-            if query.evolve
-            else table.jobs.stage(job_id, rows, producer=query.producer, sequence=query.sequence)
-        ),
-        evolve=query.evolve,
-    )
-    return json_reply(staged)
+    add = partial(stage_evolving, table) if query.evolve else table.jobs.stage
+    take = partial(add, job_id, producer=query.producer, sequence=query.sequence)
+    return json_reply(await take_new_rows(request, table, take, evolve=query.evolve))
 
 
 @route(

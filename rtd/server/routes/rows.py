@@ -20,7 +20,7 @@ from rtd.server.bodies import Body, check_media_type, read_document, read_parame
 from rtd.server.jobs import check_not_mirrored, job_reply
 from rtd.server.replies import json_reply
 from rtd.server.request import Request
-from rtd.server.routing import AsOf, Count, Parameters, RouteList, Switch
+from rtd.server.routing import AsOf, Condition, Count, Parameters, RouteList, Switch
 from rtd.server.row_replies import RowStream, negotiate
 from rtd.sources import debezium
 from rtd.sources.debezium.writing import wait_for_debezium_retry, write_events
@@ -36,6 +36,7 @@ ROWS_IN = dict.fromkeys(READABLE, Any) | {JSON: list[dict[str, Any]]}
 ROWS_OUT = dict.fromkeys(WRITABLE, Any) | {JSON: list[dict[str, Any]]}
 # A reply in any other format is no valid document until it ends.
 _FOLLOWABLE_TYPES = (NDJSON, ARROW, CSV, TSV)
+_TYPES_OF_LINES = (NDJSON, CSV, TSV)
 _FOR_EVENTS_ONLY = debezium.QUERY_NAMES - decoding.QUERY_NAMES
 _FOR_ROWS_ONLY = (decoding.QUERY_NAMES - debezium.QUERY_NAMES) | {"op", "evolve"}
 _SCAN_HEADERS = {
@@ -65,7 +66,7 @@ class WriteQuery(SequenceQuery):
         description="Upsert the rows, which is the default given a primary key, or delete these keys. "
         "A replace puts them in the place of the table's rows, and its reply is a job.",
     )
-    where: str | None = Field(None, description="With op=replace, replace only the rows that meet this SQL condition.")
+    where: Condition | None = Field(None, description="With op=replace, replace only the rows of this SQL condition.")
     first_sequence: Count | None = Field(
         None, description="Skip the request unless every sequence from this one to `sequence` is new."
     )
@@ -189,11 +190,18 @@ async def take_new_rows(
     if evolve:
         request.service.access.check(request.headers, Scope.ADMIN)
     form = _form_of_body(request)
+
+    async def take_unless_blank(rows: pa.Table | pa.RecordBatch) -> T:
+        # A write takes a blank text for no rows. Here it is more likely an export that failed, and would empty a table.
+        if not rows.num_rows and request.media_type in _TYPES_OF_LINES:
+            raise InvalidInputError(f"the body has no rows; to replace the old rows with none, send [] as {JSON}")
+        return await take(rows)
+
     async with Body(request) as body:
         with request.service.refusing_at_stop():
             if evolve:
-                return await _take_evolved(body, form, table, take)
-            return await take(await body.rows(table.schema, *form))
+                return await _take_evolved(body, form, table, take_unless_blank)
+            return await take_unless_blank(await body.rows(table.schema, *form))
 
 
 async def _write_events(request: Request, query: WriteQuery, table: Table) -> WriteResult:

@@ -12,6 +12,7 @@ from rtd.codecs.media import JSON
 from rtd.engine import KnownTable, TableStatistics
 from rtd.errors import UnavailableError
 from rtd.server.access import Scope
+from rtd.server.jobs import shown_description
 from rtd.server.metrics import SHARES
 from rtd.server.openapi import describe_routes
 from rtd.server.replies import error_reply, json_reply
@@ -143,6 +144,4 @@ def _known_tables(request: Request) -> list[dict[str, Any]]:
 
 async def _description(request: Request, name: str) -> dict[str, Any] | None:
     description = await request.service.engine.describe_if_open(name)
-    if description and description["problem"]:
-        description["problem"] = request.service.redact(description["problem"])
-    return description
+    return description and shown_description(request.service, description)

@@ -9,7 +9,7 @@ from rtd.errors import InvalidInputError
 from rtd.format.definition import TableDefinition
 from rtd.server.access import Scope
 from rtd.server.bodies import read_document
-from rtd.server.jobs import shown_job
+from rtd.server.jobs import shown_description, shown_job
 from rtd.server.replies import json_reply
 from rtd.server.request import Request
 from rtd.server.routes.schemas import Alteration, Definition, Description, Job, SnapshotSummary
@@ -136,5 +136,4 @@ async def _description(request: Request) -> dict[str, Any]:
     description = await table.describe()
     if sources := request.service.sources.describe(description["name"]):
         description["sources"] = sources
-    description["jobs"] = [shown_job(request.service, job) for job in description["jobs"]]
-    return description | {"problem": description["problem"] and request.service.redact(description["problem"])}
+    return shown_description(request.service, description)
