@@ -112,9 +112,8 @@ async def test_both_transports_refuse_bad_arguments_alike(filled, call, error):
 
 
 async def until(condition):
-    async with asyncio.timeout(30):
-        while not await condition():
-            await asyncio.sleep(0.005)
+    loop = asyncio.get_running_loop()
+    await asyncio.to_thread(eventually, lambda: asyncio.run_coroutine_threadsafe(condition(), loop).result())
 
 
 async def states(table):

@@ -539,7 +539,7 @@ def test_the_hint_of_an_empty_page_works_as_pasted(browser, tmp_path, tokens_fil
 
 
 def test_a_tables_details_show_its_warnings_and_the_progress_of_its_jobs(browser, server):
-    options = {"merge-engine": "aggregation", "fields.n.aggregate-function": "sum", "file.format": "parquet"}
+    options = {"merge-engine": "aggregation", "fields.n.aggregate-function": "sum"}
     table = "/v1/tables/working"
     warnings = server.http.put(table, json=ORDERS | {"options": options}).ok()["warnings"]
     assert warnings

@@ -1,5 +1,6 @@
 """Routes that write and read rows. An upsert over HTTP begins in `write`."""
 
+import re
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import AsyncExitStack, aclosing
 from functools import partial
@@ -36,7 +37,7 @@ ROWS_IN = dict.fromkeys(READABLE, Any) | {JSON: list[dict[str, Any]]}
 ROWS_OUT = dict.fromkeys(WRITABLE, Any) | {JSON: list[dict[str, Any]]}
 # A reply in any other format is no valid document until it ends.
 _FOLLOWABLE_TYPES = (NDJSON, ARROW, CSV, TSV)
-_TYPES_OF_LINES = (NDJSON, CSV, TSV)
+_EMPTY_ARRAY = re.compile(rb"\s{0,100}\[\s{0,100}\]\s{0,100}")
 _FOR_EVENTS_ONLY = debezium.QUERY_NAMES - decoding.QUERY_NAMES
 _FOR_ROWS_ONLY = (decoding.QUERY_NAMES - debezium.QUERY_NAMES) | {"op", "evolve"}
 _SCAN_HEADERS = {
@@ -190,14 +191,16 @@ async def take_new_rows(
     if evolve:
         request.service.access.check(request.headers, Scope.ADMIN)
     form = _form_of_body(request)
-
-    async def take_unless_blank(rows: pa.Table | pa.RecordBatch) -> T:
-        # A write takes a blank text for no rows. Here it is more likely an export that failed, and would empty a table.
-        if not rows.num_rows and request.media_type in _TYPES_OF_LINES:
-            raise InvalidInputError(f"the body has no rows; to replace the old rows with none, send [] as {JSON}")
-        return await take(rows)
-
     async with Body(request) as body:
+        is_empty_array = _EMPTY_ARRAY.fullmatch(body.data) is not None
+
+        async def take_unless_blank(rows: pa.Table | pa.RecordBatch) -> T:
+            # A write takes blank text for no rows. Here it may be an export that failed, and would empty the table.
+            names_columns = rows.num_columns and "names" not in request.parameters
+            if not (rows.num_rows or names_columns or is_empty_array):
+                raise InvalidInputError(f"the body has no rows; to replace the old rows with none, send [] as {JSON}")
+            return await take(rows)
+
         with request.service.refusing_at_stop():
             if evolve:
                 return await _take_evolved(body, form, table, take_unless_blank)
