@@ -41,6 +41,36 @@ class Model:
     def forget_tombstones(self):
         self.tombstones.clear()
 
+    def emptied(self):
+        """A table like this one without rows."""
+        return Model(self.columns, self.key, self.options)
+
+    def remove(self, test, *, whole_partitions=False):
+        """Take away the rows that pass the test as if they had never been written, and return their number."""
+        before = len(self.rows)
+        self.appended = [row for row in self.appended if not test(row)]
+        self.by_key = {key: row for key, row in self.by_key.items() if not test(row)}
+        if whole_partitions:
+            self.tombstones = {key: row for key, row in self.tombstones.items() if not test(row)}
+        return before - len(self.rows)
+
+    def delete_where(self, test, *, whole_partitions=False):
+        """As `remove`, but where a delete removes its key, each row leaves a tombstone that ties with it."""
+        takes_tombstones = self.key and self.engine == "deduplicate" and self.options.get("ignore-delete") != "true"
+        if whole_partitions or not takes_tombstones:
+            return self.remove(test, whole_partitions=whole_partitions)
+        matches = [row for row in self.rows if test(row)]
+        for row in matches:
+            self.write(row | {"_kind": "-D"})
+        return len(matches)
+
+    def replace(self, new, test, *, whole_partitions=False):
+        """Put another model's rows in the place of those that pass the test, and of whatever has one of their keys."""
+        self.remove(test, whole_partitions=whole_partitions)
+        self.appended += new.appended
+        self.by_key |= new.by_key
+        self.tombstones = {key: row for key, row in self.tombstones.items() if key not in new.by_key}
+
     def rename(self, old, new):
         """Either name may be `None`, to add or drop a column."""
         self.columns = [name for name in (*self.columns, new) if name not in (old, None)]
