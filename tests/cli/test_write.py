@@ -271,7 +271,7 @@ def test_a_column_that_another_load_has_just_added_is_taken_as_it_is(write, db, 
 
     def come_second(*arguments):
         if rivals:
-            server.http.patch("/v1/tables/t", json=rivals.pop()).ok()
+            server.http.request("PATCH", "/v1/tables/t", json=rivals.pop()).ok()
         alter(*arguments)
 
     monkeypatch.setattr(type(table), "alter", come_second)
