@@ -90,7 +90,7 @@ def purge(table: TableName, yes: Yes = False, url: Url = None) -> None:
             yes=yes,
         )
     job = run_job(url, table, "Purging", lambda watched, _: watched.purge())
-    say(f"{table} is purged, and its history begins at snapshot {job['snapshot_id']}")
+    say(f"{table} is purged, and is at snapshot {job['snapshot_id']}")
 
 
 def jobs(
