@@ -82,29 +82,27 @@ async def test_an_alter_returns_once_the_buckets_have_changed(filled):
     assert await filled.count() == 5
 
 
-@pytest.mark.parametrize(
-    ("call", "error"),
-    [
-        (lambda table: table.delete_where(None), rtd.InvalidInputError),
-        (lambda table: table.delete_where(""), rtd.InvalidInputError),
-        (lambda table: table.delete_where("nope = 1"), rtd.InvalidInputError),
-        (lambda table: table.replace([], " "), rtd.InvalidInputError),
-        (lambda table: table.restore(None), rtd.InvalidInputError),
-        (lambda table: table.restore(True), rtd.InvalidInputError),
-        (lambda table: table.restore("nope"), rtd.NotFoundError),
-        (lambda table: table.count(as_of=date(2026, 1, 1)), rtd.InvalidInputError),
-        (lambda table: table.count(as_of=""), rtd.InvalidInputError),
-        (lambda table: table.tag(".."), rtd.InvalidInputError),
-        (lambda table: table.tag("a/b"), rtd.InvalidInputError),
-        (lambda table: table.tag("42"), rtd.InvalidInputError),
-        (lambda table: table.tag("t", retain=timedelta(1)), rtd.InvalidInputError),
-        (lambda table: table.cancel("nope"), rtd.NotFoundError),
-        (lambda table: table.alter([{"set": {"option": "merge-engine", "value": "first-row"}}]), rtd.InvalidInputError),
-    ],
-)
-async def test_both_transports_refuse_bad_arguments_alike(filled, call, error):
-    with pytest.raises(error):
-        await call(filled)
+async def test_both_transports_refuse_bad_arguments_alike(filled):
+    for call in (
+        lambda: filled.delete_where(None),
+        lambda: filled.delete_where(""),
+        lambda: filled.delete_where("nope = 1"),
+        lambda: filled.replace([], " "),
+        lambda: filled.restore(None),
+        lambda: filled.restore(True),
+        lambda: filled.count(as_of=date(2026, 1, 1)),
+        lambda: filled.count(as_of=""),
+        lambda: filled.tag(".."),
+        lambda: filled.tag("a/b"),
+        lambda: filled.tag("42"),
+        lambda: filled.tag("t", retain=timedelta(1)),
+        lambda: filled.alter([{"set": {"option": "merge-engine", "value": "first-row"}}]),
+    ):
+        with pytest.raises(rtd.InvalidInputError):
+            await call()
+    for call in (filled.restore, filled.cancel):
+        with pytest.raises(rtd.NotFoundError, match="nope"):
+            await call("nope")
     assert await filled.count() == 5
 
 

@@ -114,13 +114,13 @@ def _add_routes(surface, openapi):
             for media_type, body in operation.get("requestBody", {}).get("content", {}).items():
                 surface.offers.update(_schema_facts(f"{route} takes {media_type} ", body["schema"]))
                 demanded += body["schema"].get("required", [])
-            # A WebSocket's route succeeds with 101, which has no body. Every other route does with 200.
-            (status,) = operation["responses"].keys() - {"default"}
-            reply = operation["responses"][status]
-            surface.offers.add(f"{route} succeeds with {status}")
-            surface.offers.update(f"{route} gives the header {header}" for header in reply.get("headers", ()))
-            for media_type, body in reply.get("content", {}).items():
-                surface.offers.update(_schema_facts(f"{route} gives {media_type} ", body["schema"]))
+            # A WebSocket's route succeeds with 101, which has no body. Any other does with 200, and a job's also 202.
+            for status in operation["responses"].keys() - {"default"}:
+                reply = operation["responses"][status]
+                surface.offers.add(f"{route} succeeds with {status}")
+                surface.offers.update(f"{route} gives the header {header}" for header in reply.get("headers", ()))
+                for media_type, body in reply.get("content", {}).items():
+                    surface.offers.update(_schema_facts(f"{route} gives {media_type} ", body["schema"]))
 
 
 def _schema_facts(place, schema):

@@ -287,7 +287,9 @@ def test_watching_a_table_lets_it_close_and_costs_no_request_to_storage(browser,
 
     monkeypatch.setattr(running, "CLOSE_AFTER_S", 4)  # This is longer than the time between two polls.
     monkeypatch.setattr(Storage, "_retry", noted)
+    monkeypatch.setattr("rtd.engine.engine._SURVEY_DELAY_S", 0)
     with running_server(tmp_path) as server:
+        eventually(lambda: any(path == "tag" for *_, path in requests))  # Each start looks once for tags that expire.
         browser.get(f"{server.url}/#default.t")
         eventually(lambda: fact(browser, "Live rows") == ["3"] and "as of" in texts(browser, "#listing")[0])
         assert requests
@@ -549,7 +551,7 @@ def test_a_tables_details_show_its_warnings_and_the_progress_of_its_jobs(browser
         server.http.post(f"{table}/delete", json={"where": "id = 1", "wait": False})
         browser.get(f"{server.url}/#default.working")
         shown = eventually(lambda: texts(browser, "#jobs p"))
-        assert [text.partition(" since ")[0] for text in shown] == [
+        assert [text.partition(" · ")[0] for text in shown] == [
             "replace: 3 rows staged",
             "purge: 25% of the work known so far",
             "delete: waiting for its turn",

@@ -392,7 +392,7 @@ function jobProgress({ state, done, total }) {
 
 function jobItem(job) {
   const { text, percent } = jobProgress(job);
-  const origin = ` since ${clock(new Date(job.started_ms))}, job ${job.id}`;
+  const origin = ` · begun at ${clock(new Date(job.started_ms))} as job ${job.id}`;
   const bar = { class: "bar", role: "progressbar", "aria-label": job.kind, "aria-valuenow": percent };
   return element(
     "div",

@@ -117,15 +117,15 @@ async def finish_replace(request: Request) -> Response:
     asked = await read_parameters(request, ReplaceEnding, needs_body=False)
     table = await request.table()
     job_id = request.names["job"]
-    staging = [job for job in await table.jobs.list() if job["id"] == job_id and job["state"] == "staging"]
-    if staging:
+    job = next((job for job in await table.jobs.list() if job["id"] == job_id), None)
+    if job and job["kind"] == "replace" and job["state"] in ("staging", "waiting"):
         check_not_mirrored(request, table)
         # A script that has overlooked the refusal of its only part must not go on to empty the table.
-        if asked.rows is None and not staging[0]["total"]:
+        if asked.rows is None and not job["total"]:
             raise InvalidInputError('no row is staged; to replace the old rows with none, finish with {"rows": 0}')
     with request.service.refusing_at_stop():
-        job = await table.jobs.finish_replace(job_id, asked.rows, wait=asked.wait)
-    return job_reply(request, job, wait=asked.wait)
+        finished = await table.jobs.finish_replace(job_id, asked.rows, wait=asked.wait)
+    return job_reply(request, finished, wait=asked.wait)
 
 
 @route("GET", "/v1/tables/{table}/jobs", Scope.READ, gives=create_model("Jobs", jobs=list[Job]))
