@@ -178,10 +178,14 @@ class Replace(Operation):
     change: StagedChange
     area: StagingArea
     sequences: Sequences | None = None
+    """Every job has these. Only a truncate has none."""
     position: tuple[str, str] | None = None
     """A source's name and how far it has read, if the source has emptied the table."""
     spare_s: float = 0
     """How much longer than usual writes may be kept waiting, since the change's last plan may take that long."""
+    may_be_resent: bool = False
+    """Whether the caller gave the sequences. They are then recorded even if no row changes, or a late copy of the
+    request would undo the writes that have come since."""
     result: JobResult | None = None
     write: Write | None = None
     """One of these two is filled in before the command is answered. A change that takes the log has the `write`."""

@@ -184,20 +184,22 @@ class Dispatcher:
         return restart
 
     async def _swap(self, swap: Swap, command: Replace, session: TableSession) -> Restart | None:
-        """Commit a staged change's files. If they are those that the table has, nothing happens."""
+        """Commit a staged change's files. If they are those that the table has, it takes no offset."""
         versions = self._versions
         runtime = self._shared.runtime
         work = partial(replacing, versions.version, swap.buckets)
         edit = await runtime.compute(work, _BUCKET_BYTES * len(swap.buckets))
-        if not (edit.entries or edit.indexes or swap.schema or command.position):
+        is_truncate = command.sequences is None
+        is_empty = not (edit.entries or edit.indexes or swap.schema or is_truncate)
+        if is_empty and not command.may_be_resent:
             command.result = JobResult(swap.rows, session.watermark, versions.version.id)
             return None
-        end = session.watermark + (swap.schema is None)
+        end = session.watermark + (not is_empty and swap.schema is None)
         ledger = session.ledger.with_job(command.sequences, swap.rows, end, runtime.steady_ms())
-        edit.kind = swap.kind
+        edit.kind = "COMPACT" if is_empty else swap.kind
         edit.schema = swap.schema
         edit.properties = ledger.properties(runtime.steady_ms(), command.position)
-        if command.position:
+        if is_truncate:
             edit.properties = {**edit.properties, LOSS_PROPERTY: None}
         with command.area.publishing(swap.buckets):
             await self._commit_at_an_offset(edit, end, session)

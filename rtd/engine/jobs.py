@@ -8,7 +8,7 @@ from typing import Any, Literal
 import anyio
 from anyio.abc import TaskGroup
 
-from rtd.engine.commands import JobResult
+from rtd.engine.commands import JobResult, Sequences
 from rtd.errors import ConflictError, NotFoundError, OverloadedError, RtdError
 from rtd.runtime import Runtime
 from rtd.staging.change import Progress
@@ -25,9 +25,11 @@ State = Literal["staging", "waiting", "running", "done", "failed", "cancelled"]
 class Job:
     """One job. Only its own task changes it, but any task on the event loop may wait for it or cancel it."""
 
-    def __init__(self, job_id: str, kind: str, started_ms: int) -> None:
+    def __init__(self, job_id: str, kind: str, started_ms: int, sequences: Sequences | None = None) -> None:
         self.id = job_id
         self.kind = kind
+        self.sequences = sequences or Sequences.of_job(job_id)
+        """By these the table recognises a job that has taken effect."""
         self.state: State = "waiting"
         self.progress = Progress()
         self.result: JobResult | None = None
@@ -113,7 +115,7 @@ class JobList:
             )
         return self._jobs[job_id]
 
-    def start(self, kind: str, work: Callable[[Job], Awaitable[None]]) -> Job:
+    def start(self, kind: str, work: Callable[[Job], Awaitable[None]], sequences: Sequences | None = None) -> Job:
         if self._refusal:
             raise self._refusal()
         if len(self.active) >= JOBS_MAX:
@@ -121,7 +123,7 @@ class JobList:
         ended = [job for job in self._jobs.values() if job.ended.is_set()]
         for old in ended[:-_ENDED_JOBS_KEPT]:
             del self._jobs[old.id]
-        job = Job(self._runtime.uuid().replace("-", ""), kind, self._runtime.now_ms())
+        job = Job(self._runtime.uuid().replace("-", ""), kind, self._runtime.now_ms(), sequences)
         self._jobs[job.id] = job
         self._tasks.start_soon(self._run, job, work)
         return job

@@ -62,7 +62,7 @@ class StagedReplace:
             request.reply.succeed(False)  # If the caller has left, this withdraws a request that has not begun.
 
     async def run(self, job: Job) -> None:
-        async with staging_area(self._table) as area:
+        async with staging_area(self._table, job) as area:
             replacement = Replacement(area, self._condition, job.progress)
             try:
                 while job.result is None:
@@ -123,7 +123,6 @@ class StagedReplace:
     async def _finish(self, request: ReplaceRequest, job: Job, area: StagingArea, replacement: Replacement) -> None:
         if request.expected_rows not in (None, replacement.rows):
             raise InvalidInputError(f"{replacement.rows} rows are staged, and not {request.expected_rows}")
-        sequences = Sequences.of_job(job.id)
-        if not await has_landed(self._table, job, sequences):
-            await swap_in(self._table, job, area, replacement, sequences)
+        if not await has_landed(self._table, job):
+            await swap_in(self._table, job, area, replacement)
         request.reply.succeed(True)

@@ -15,11 +15,11 @@ from typing import TYPE_CHECKING
 
 import anyio
 
-from rtd.engine.commands import Claim, JobResult, Replace, Sequences
+from rtd.engine.commands import Claim, JobResult, Replace
 from rtd.engine.jobs import Job
 from rtd.engine.ownership import Owned
 from rtd.engine.session import TableSession
-from rtd.errors import RtdError
+from rtd.errors import RtdError, UnavailableError
 from rtd.staging.area import StagingArea
 from rtd.staging.change import StagedChange
 
@@ -31,14 +31,27 @@ log = logging.getLogger(__name__)
 _ROUNDS_MAX = 12
 _SHORT_ROUND_S = 0.2
 _CLEAN_UP_S_MAX = 30.0
+_SETTLE_S_MAX = 10.0
 
 
 @asynccontextmanager
-async def staging_area(table: "Table") -> AsyncIterator[StagingArea]:
-    """An area whose unpublished files are deleted at the end of the block, even if that is cancelled."""
+async def staging_area(table: "Table", job: Job) -> AsyncIterator[StagingArea]:
+    """An area whose unpublished files are deleted at the end of the block, even if that is cancelled.
+
+    A refusal or a cancellation tells the caller that nothing has changed. So once a snapshot has been sent, the block
+    ends in one only if that snapshot can no longer land.
+    """
     area = StagingArea(table.running.versions)
     try:
         yield area
+    except anyio.get_cancelled_exc_class():
+        if area.has_sent_snapshot and job.result is None:
+            await _settle(table, job)
+        raise
+    except RtdError as error:
+        is_in_doubt = error.status < 500 and area.has_sent_snapshot and job.result is None
+        if not (is_in_doubt and await _settle(table, job)):
+            raise
     finally:
         try:
             with anyio.fail_after(_CLEAN_UP_S_MAX, shield=True):
@@ -48,6 +61,16 @@ async def staging_area(table: "Table") -> AsyncIterator[StagingArea]:
             log.warning("table %s: some staged files are left to the sweep for orphans: %s", table.name, cause)
 
 
+async def _settle(table: "Table", job: Job) -> bool:
+    """Whether the snapshot that the job has sent has landed. Raises `UnavailableError` if that cannot be told."""
+    try:
+        with anyio.fail_after(_SETTLE_S_MAX, shield=True):
+            return await has_landed(table, job)
+    except (RtdError, TimeoutError) as error:
+        cause = str(error) or "storage is slow"
+        raise UnavailableError(f"the {job.kind} of {table.name} may or may not have been made: {cause}") from error
+
+
 async def owned(table: "Table") -> TableSession:
     """The table's session, once it has been claimed."""
     if not isinstance((await table.running.serving()).ownership, Owned):
@@ -55,19 +78,19 @@ async def owned(table: "Table") -> TableSession:
     return await table.running.serving()
 
 
-async def has_landed(table: "Table", job: Job, sequences: Sequences) -> bool:
+async def has_landed(table: "Table", job: Job) -> bool:
     """Whether this is a retry of a job that has taken effect. If so, that one's result becomes the job's."""
     session = await owned(table)
-    job.result = session.ledger.earlier_job(sequences, table.running.versions.version.id)
+    job.result = session.ledger.earlier_job(job.sequences, table.running.versions.version.id)
     if job.result:
         await table.commit_despite_damage()
     return job.result is not None
 
 
-async def swap_in(table: "Table", job: Job, area: StagingArea, change: StagedChange, sequences: Sequences) -> None:
+async def swap_in(table: "Table", job: Job, area: StagingArea, change: StagedChange) -> None:
     """Make the change, and set the job's result. Other engines see it on return. The caller has the job's turn."""
     round_s = await _catch_up(table, change)
-    command = Replace(change, area, sequences, spare_s=2 * round_s)
+    command = Replace(change, area, job.sequences, spare_s=2 * round_s, may_be_resent=job.sequences.producer != job.id)
     table.running.post(command)
     # The dispatcher may be using the change and its files, so only its answer can end this wait.
     with anyio.CancelScope(shield=True):

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from rtd.engine.commands import JobResult, Sequences
 from rtd.engine.jobs import Job
-from rtd.engine.ownership import check_free, check_writable
+from rtd.engine.ownership import Inherited, check_free, check_writable
 from rtd.engine.purge import purge
 from rtd.engine.staged_replace import ReplaceRequest, StagedReplace
 from rtd.engine.swapping import has_landed, owned, staging_area, swap_in
@@ -55,10 +55,10 @@ class TableJobs:
         sequences = Sequences.of(producer, sequence)
         if not isinstance(where, str) or not where.strip():
             raise InvalidInputError("a delete needs a condition; to delete every row, give the condition true")
-        condition = await self._condition(where)
+        condition = None if await self._may_be_retry(sequences) else await self._condition(where)
 
         async def make(area: StagingArea, job: Job) -> StagedChange:
-            return Delete(area, condition, job.progress)
+            return Delete(area, condition or await self._condition(where), job.progress)
 
         return await self._start("delete", make, sequences).outcome(wait=wait)
 
@@ -72,11 +72,11 @@ class TableJobs:
     ) -> Document:
         """Put these rows in the place of all rows, or of those that meet a condition."""
         sequences = Sequences.of(producer, sequence)
-        condition = await self._condition(where)
+        condition = None if await self._may_be_retry(sequences) else await self._condition(where)
         self._table.check_size(data)
 
         async def make(area: StagingArea, job: Job) -> StagedChange:
-            replacement = Replacement(area, condition, job.progress)
+            replacement = Replacement(area, condition or await self._condition(where), job.progress)
             await replacement.add(data, self._versions.schema)
             return replacement
 
@@ -92,8 +92,9 @@ class TableJobs:
         """Bring back the rows of a snapshot, a tag or a time, as a new snapshot."""
         sequences = Sequences.of(producer, sequence)
         await self._check_changeable()
-        async with version_as_of(self._versions, as_of):
-            pass  # A wrong `as_of` is refused here, before a job exists.
+        if not await self._may_be_retry(sequences):
+            async with version_as_of(self._versions, as_of):
+                pass  # A wrong `as_of` is refused here, before a job exists.
 
         async def work(job: Job) -> None:
             async with AsyncExitStack() as stack:
@@ -102,9 +103,9 @@ class TableJobs:
                     earlier = await stack.enter_async_context(version_as_of(self._versions, as_of))
                     return Restore(area, earlier, job.progress)
 
-                await self._make_change(make, sequences, job)
+                await self._make_change(make, job)
 
-        return await self._jobs.start("restore", work).outcome(wait=wait)
+        return await self._jobs.start("restore", work, sequences).outcome(wait=wait)
 
     async def purge(self, *, wait: bool = True) -> Document:
         """Erase the deleted rows from every file of the warehouse and of the state directory."""
@@ -148,14 +149,25 @@ class TableJobs:
         return await self._start("expiry", make).outcome()
 
     def _start(self, kind: str, make: MakeChange, sequences: Sequences | None = None) -> Job:
-        return self._jobs.start(kind, partial(self._make_change, make, sequences))
+        return self._jobs.start(kind, partial(self._make_change, make), sequences)
 
-    async def _make_change(self, make: MakeChange, sequences: Sequences | None, job: Job) -> None:
-        sequences = sequences or Sequences.of_job(job.id)
-        async with self._jobs.turn(job), staging_area(self._table) as area:
-            if not await has_landed(self._table, job, sequences):
+    async def _make_change(self, make: MakeChange, job: Job) -> None:
+        async with self._jobs.turn(job), staging_area(self._table, job) as area:
+            if not await has_landed(self._table, job):
                 with closing(await make(area, job)) as change:
-                    await swap_in(self._table, job, area, change, sequences)
+                    await swap_in(self._table, job, area, change)
+
+    async def _may_be_retry(self, sequences: Sequences | None) -> bool:
+        """Whether an earlier attempt has taken effect, or still may. Until a claim, an earlier run's may yet land.
+
+        What the request names may be gone by now. So it is checked only once the job has found that it is no retry.
+        """
+        if sequences is None:
+            return False
+        session = await self._table.running.serving()
+        is_under_way = any(job.sequences == sequences for job in self._jobs.active)
+        is_recorded = session.ledger.earlier_job(sequences, self._versions.version.id) is not None
+        return is_under_way or is_recorded or isinstance(session.ownership, Inherited)
 
     async def _condition(self, where: str | None) -> Condition:
         await self._check_changeable()
@@ -206,7 +218,7 @@ class TableJobs:
         except NotFoundError:
             # After a restart of the daemon only the table can tell whether the swap had been made.
             job = Job(job_id, "replace", 0)
-            if not await has_landed(self._table, job, Sequences.of_job(job_id)):
+            if not await has_landed(self._table, job):
                 raise
             job.state = "done"
             return job.document()

@@ -172,7 +172,8 @@ class VersionSet:
         2. Write the manifests and their lists, which nothing names yet.
         3. Ask storage whether anyone has committed, altered or dropped the table since `base`.
         4. Create the snapshot if its number is free. This is the commit point.
-        5. Install the new version, and write the hints by which other engines find it quickly.
+        5. Write the hints by which other engines find it quickly.
+        6. Install the new version. No other task sees it before the caller does, who may have to end their work.
 
         After any error the snapshot may exist, so nothing is deleted. Files that no snapshot names are orphans.
 
@@ -194,12 +195,17 @@ class VersionSet:
                 raise self._changed_after(base)
             self.snapshots_sent += 1
             await self._create_snapshot(self.files.retrying(policy.final_retry or policy.retry), base, successor)
-            self._version = successor
-            if edit.schema:
-                self._install(edit.schema)
-                self._is_schema_unwritten = True
-                await self._write_unwritten_schema(files)
-            await _write_hints(files, successor.id)
+            is_schema_unwritten = edit.schema is not None
+            try:
+                if edit.schema:
+                    await self._create_schema(files, edit.schema)
+                    is_schema_unwritten = False
+                await _write_hints(files, successor.id)
+            finally:
+                self._version = successor
+                self._is_schema_unwritten = is_schema_unwritten
+                if edit.schema:
+                    self._install(edit.schema)
             return successor
 
     async def commit_schema(self, schema: TableSchema, policy: CommitPolicy = DEFAULT_POLICY) -> None:

@@ -28,6 +28,8 @@ class StagingArea:
 
     def __init__(self, versions: VersionSet) -> None:
         self.versions = versions
+        self.has_sent_snapshot = False
+        """Whether a snapshot with the job's change was sent. From then on the job may have taken effect."""
         self._written: set[str] = set()
         self._storage = versions.files.storage.recording(self._written)
 
@@ -92,6 +94,7 @@ class StagingArea:
             yield
         finally:
             if self.versions.snapshots_sent != sent:
+                self.has_sent_snapshot = True
                 self._written -= self._paths_in([buckets])
 
     def _paths_in(self, versions: Sequence[Buckets]) -> set[str]:

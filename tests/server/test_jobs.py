@@ -42,12 +42,7 @@ def ended(http, table, job):
     ("route", "request_", "rows"),
     [
         ("delete", {"json": {"where": "id > 1", "producer": "p", "sequence": 1}}, 2),
-        pytest.param(
-            "delete",
-            {"json": {"where": "id > 5", "producer": "p", "sequence": 1}},
-            0,
-            marks=pytest.mark.xfail(strict=True, reason="a job that changes nothing does not record its sequence"),
-        ),
+        ("delete", {"json": {"where": "id > 5", "producer": "p", "sequence": 1}}, 0),
         ("rows", {"json": [{"id": 4}], "op": "replace", "producer": "p", "sequence": 1}, 1),
     ],
 )
