@@ -5,11 +5,11 @@ import time
 import traceback
 from collections import Counter
 
-from tests.simulation.history import History
+from tests.simulation.job_history import history_of
 
 
 def play(plan):
-    history = History(plan)
+    history = history_of(plan)
     try:
         history.play()
     except Exception:

@@ -2,10 +2,12 @@
 
 from collections import Counter
 from contextlib import contextmanager
+from functools import partial
 
 import anyio
 import pyarrow as pa
 
+from rtd.engine.evolution import write_evolving
 from rtd.errors import ConflictError, InvalidInputError, NotFoundError, RtdError
 from rtd.format.definition import TableDefinition
 from rtd.lake.storage import MissingFileError
@@ -34,6 +36,8 @@ class Clients:
         """Every request that the history may ever make, so that a lookup can ask for all keys."""
         self.in_doubt = Counter()
         """For each request, the attempts that were not refused."""
+        self.followed_to = None
+        """The offset that the follower waits for, while it has a feed."""
         self._plan = plan
         self._random = world.random
         self._model = model
@@ -50,7 +54,10 @@ class Clients:
         self._service.note_outside_change()
         if number == 0:
             assert not self.lifetimes or self.life.is_being_dropped, "the table was created twice"
-            self.lifetimes.append(Lifetime(self._model))
+            self.lifetimes.append(self._new_lifetime())
+
+    def _new_lifetime(self):
+        return Lifetime(self._model)
 
     def _note_snapshot(self, snapshot, files):
         # Another engine's snapshot names no tenure, and a takeover's a new one.
@@ -104,13 +111,17 @@ class Clients:
         definition = TableDefinition.from_json(self._model.definition(options))
         await machine.process.call(lambda engine: engine.create_table(name, definition))
 
-    async def write(self, machine, request, *, commits=False):
+    async def write(self, machine, request, *, commits=False, new_column=None):
         async def write(engine):
             began = anyio.current_time()
             with self._service.judging(machine, "t", "write"):
                 table = await engine.table("t")
                 rows = self._model.rows(request)
-                result = await table.write(rows, producer=f"p{request.producer}", sequence=request.sequence)
+                send = table.write
+                if new_column:
+                    rows = rows.append_column(new_column, rows["v"])
+                    send = partial(write_evolving, table)
+                result = await send(rows, producer=self._model.producer(request), sequence=request.sequence)
             life = self.life
             if machine.process.is_alive and machine.process.engine is engine:
                 life.acknowledged[request] = result
@@ -187,12 +198,13 @@ class Clients:
                 life = self.life
                 offset = 0
             async with table.changes(offset) as feed:
-                offset = feed.offset
+                offset = self.followed_to = feed.offset
                 async for batch in feed:
                     for found, key in zip(batch["_offset"].to_pylist(), batch["k"].to_pylist(), strict=True):
                         assert found == offset, "the feed skipped or repeated a change"
                         life.followed[offset] = key
                         offset += 1
+                    self.followed_to = offset
 
         while True:
             with self.tolerating():
@@ -201,7 +213,10 @@ class Clients:
                 except ConflictError as error:
                     if "columns have changed" in str(error):
                         continue
-                    if not (life.is_truncated or life.is_being_dropped or may_have_gaps()):
+                    if not (self._explains_gap(life, offset) or may_have_gaps()):
                         raise AssertionError(f"the feed has a gap: {error}") from error
                     offset = None
             await anyio.sleep(1)
+
+    def _explains_gap(self, life, offset):
+        return life.is_truncated or life.is_being_dropped

@@ -31,15 +31,24 @@ from tests.simulation.world import World
 _FAULTY_S_MAX = 90
 _RECOVERY_S_MAX = 300
 _PAUSE_S_MAX = 31
+_FOLLOWER_S_MAX = 35
 _PROBES = [Request(9, sequence) for sequence in range(2)]
 _PLANTED_ORPHAN = f"{FOLDER}/manifest/manifest-orphan"
 
 
+async def _watermark(table):
+    return (await table.running.serving()).watermark
+
+
 class History:
+    model_class = Model
+    clients_class = Clients
+    chores_class = Chores
+
     def __init__(self, plan):
         self.plan = plan
         self.world = World(plan.seed)
-        self.model = Model(plan.kind, plan.partitioned)
+        self.model = self.model_class(plan.kind, plan.partitioned)
         self.random = self.world.random
         self.faulty_steps = 0
         self.figures = Counter()
@@ -47,7 +56,7 @@ class History:
         settings |= {"log_bytes_max": 2000} if plan.is_cramped else {}
         self.machines = [self.world.machine(name, **settings) for name in "ab"[: plan.machines]]
         self.service = Service(plan.is_cramped)
-        self.clients = Clients(plan, self.world, self.model, self.machines, self.service)
+        self.clients = self.clients_class(plan, self.world, self.model, self.machines, self.service)
         self.clients.all_requests = [
             *(Request(producer, sequence) for producer in range(plan.producers) for sequence in range(plan.requests)),
             *(request for number in range(len(plan.chores)) for request in requests_of(number)),
@@ -129,6 +138,9 @@ class History:
                 daemons.start_soon(self._keep_running, machine)
             with anyio.move_on_after(_FAULTY_S_MAX + _RECOVERY_S_MAX) as patience:
                 healing = asyncio.get_running_loop().call_later(_FAULTY_S_MAX, self.world.heal)
+                await self.clients.persist(self.clients.create)
+                if len(self.machines) == 1:
+                    daemons.start_soon(self.clients.follow, self.machines[0], self._may_have_lost_history)
                 await self._work()
                 healing.cancel()
                 await anyio.sleep(self.random.choice([0, 0, 0, 12]))  # At times the last commit is left to the daemon.
@@ -169,14 +181,11 @@ class History:
             machine.launch()
 
     async def _work(self):
-        await self.clients.persist(self.clients.create)
         async with task_group() as onlookers:
             onlookers.start_soon(self._read)
             onlookers.start_soon(self._probe)
             if self.plan.has_neighbour:
                 onlookers.start_soon(self._use_neighbour)
-            if len(self.machines) == 1:
-                onlookers.start_soon(self.clients.follow, self.machines[0], self._may_have_lost_history)
             async with task_group() as workers:
                 workers.start_soon(self._operate)
                 for producer in range(self.plan.producers):
@@ -206,7 +215,7 @@ class History:
                 await anyio.sleep(self.random.uniform(0, 4))
             machine = self.random.choice(self.machines)
             with self.clients.tolerating(is_read=True):
-                if self.plan.kind != "append" and self.random.random() < 0.4:
+                if "append" not in self.plan.kind and self.random.random() < 0.4:
                     await self.clients.read(machine, by_key=True)
                 else:
                     await self.clients.read(machine, self.random.choice([0, 0, 0.02, 10]))
@@ -252,7 +261,7 @@ class History:
         assert found >= self._neighbour_requests, f"lost from the neighbour: {self._neighbour_requests - found}"
 
     async def _operate(self):
-        chores = Chores(self.world, self.model, self.machines, self.clients, self.service)
+        chores = self.chores_class(self.world, self.model, self.machines, self.clients, self.service)
         for number, chore in enumerate(self.plan.chores):
             await anyio.sleep(self.random.uniform(0, 3))
             await chores.do(chore, number)
@@ -271,6 +280,8 @@ class History:
             life.columns[machine] = set().union(*life.columns.values())
         found = await clients.persist(clients.read)
         assert found == life.visible_outside == life.committed, "a commit left out rows that a scan has"
+        if len(self.machines) == 1:
+            await self._await_follower()
         if self.plan.sweeps:
             await self._await_sweep()
         assert await clients.persist(lambda machine: clients.call(machine, lambda table: table.check())) == []
@@ -282,13 +293,23 @@ class History:
             logs = machine.logs(set_aside=False)
             aside += [log for log in logs if any(f"log in {log.path} aside" in said for said in self.world.messages)]
         for log in aside if life.is_taken_over else ():
-            found |= self.model.requests_in(pairs(log.changes()))
+            found |= self._requests_in_log(log)
         lost = life.acknowledged.keys() - found - life.erased.keys()
         assert not lost, f"lost: {sorted(lost)}"
         for request, result in life.acknowledged.items():
             keys = self.model.rows(request)["k"].to_pylist()
             for offset, key in enumerate(keys, result.offset - len(keys)):
                 assert life.followed.get(offset, key) == key, f"the feed has another row at offset {offset}"
+
+    def _requests_in_log(self, log):
+        return self.model.requests_in(pairs(log.changes()))
+
+    async def _await_follower(self):
+        """It has either had every change, or been told of a gap and begun again."""
+        end = await self.clients.persist(lambda machine: self.clients.call(machine, _watermark))
+        with anyio.move_on_after(_FOLLOWER_S_MAX):
+            await until(lambda: self.clients.followed_to == end, step_s=0.5)
+        assert self.clients.followed_to == end, f"the follower hangs at {self.clients.followed_to}, short of {end}"
 
     async def _settle(self, machine):
         """Commit, and make sure that storage was asked: an old owner that is cut off does not know that it is one."""

@@ -66,10 +66,12 @@ class Lifetime:
             lost = {request for request in expected.present - requests if self.erased.get(request) in {None, *moments}}
             assert not lost, f"lost from a read: {sorted(lost)}"
         self.present[machine] |= requests
+        self.check_columns(machine, expected, columns)
+        return requests
 
+    def check_columns(self, machine, expected, columns):
         added = set(columns) - {"k", "p", "v"}
         whole = {column for alter in self.alters if alter <= added for column in alter}
         assert added == whole, f"the columns {columns} are not those of whole alters"
         assert added >= expected.columns, f"lost columns: {sorted(expected.columns - added)}"
         self.columns[machine] |= added
-        return requests

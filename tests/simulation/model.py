@@ -20,6 +20,12 @@ KINDS = {
     "merge-on-read": {"bucket": "2", "deletion-vectors.enabled": "false"},
     "sum": {"bucket": "2", "merge-engine": "aggregation", "fields.v.aggregate-function": "sum"},
 }
+JOB_KINDS = KINDS | {
+    "sum with vectors": KINDS["sum"] | {"deletion-vectors.enabled": "true"},
+    "first-row": {"bucket": "2", "merge-engine": "first-row"},
+    "append with buckets and vectors": {"bucket": "2", "bucket-key": "k", "deletion-vectors.enabled": "true"},
+}
+"""Only the histories with jobs have the further ones."""
 
 
 class Request(NamedTuple):
@@ -42,9 +48,12 @@ class Model:
 
     def definition(self, options):
         partition = ["p"] if self._partitioned else []
-        key = [] if self.kind == "append" else ["k", *partition]
+        key = [] if "append" in self.kind else ["k", *partition]
         columns = {"k": "BIGINT NOT NULL", "p": "BIGINT", "v": "BIGINT"}
-        return definition(columns, key, partition, KINDS[self.kind] | options)
+        return definition(columns, key, partition, JOB_KINDS[self.kind] | options)
+
+    def producer(self, request):
+        return f"p{request.producer}"
 
     def _deletes(self, request):
         return self.kind in ("deletion-vectors", "merge-on-read") and request.sequence % 3 == 2
@@ -58,6 +67,11 @@ class Model:
         if self._deletes(request):
             columns["_kind"] = ["+I"] * OWN_ROWS + ["-D"]
         return pa.record_batch(columns)
+
+    def changes(self, request):
+        """The request's (k, v), with a v of `None` for a delete."""
+        values = [request.number] * OWN_ROWS + [None if self._deletes(request) else request.number]
+        return list(zip(self._keys(request), values, strict=True))
 
     def keys(self, requests):
         """Every key that these requests touch."""

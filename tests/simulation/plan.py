@@ -1,13 +1,18 @@
 """What a history is made of, and how a seed chooses that."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from random import Random
 
 from tests.simulation.faults import Fault
-from tests.simulation.model import KINDS
+from tests.simulation.model import JOB_KINDS, KINDS
 
 _CHORES = ("commit", "compact", "alter", "truncate", "foreign commit", "burst", "cut off", "rest")
 _RESTARTS = ("stop", "kill", "power", "read-only restart")
+JOBS = (
+    *("delete", "delete partitions", "cancelled delete", "expire rows", "expire partitions"),
+    *("replace", "staged replace", "abandoned replace", "cancelled replace"),
+    *("tag", "as of", "restore", "purge", "rebucket", "set option", "evolve"),
+)
 
 
 @dataclass(frozen=True)
@@ -35,6 +40,12 @@ class Plan:
     """Whether tables are closed after a second without use."""
     routes_early: bool = False
     """Whether even a request or two are routed to their buckets in the background."""
+    jobs: tuple[str, ...] = ()
+    """They begin in this order, and overlap."""
+    deletes_by_swap: bool = False
+    """Whether even a few tombstones count as too many for the log."""
+    catches_up: bool = False
+    """Whether jobs plan again for as long as their rounds get shorter, however short those are."""
     only_fault: tuple[int, Fault] | None = None
 
     @classmethod
@@ -63,4 +74,21 @@ class Plan:
             sweeps=random.random() < 0.12,
             closes=random.random() < 0.12,
             routes_early=random.random() < 0.5,
+        )
+
+    @classmethod
+    def with_jobs(cls, seed):
+        plan = cls.of(seed)
+        random = Random(f"jobs {seed}")
+        return replace(
+            plan,
+            kind=random.choice([*JOB_KINDS, "deletion-vectors", "merge-on-read"]),
+            partitioned=random.random() < 0.35,
+            producers=random.randint(1, 2),
+            chores=tuple(chore for chore in plan.chores if chore != "drop"),
+            fault_rate=random.choice([0, 0.003, 0.01, 0.02]),
+            has_neighbour=False,
+            jobs=tuple(random.choices([*JOBS, "delete", "restore", "rebucket"], k=random.randint(1, 3))),
+            deletes_by_swap=random.random() < 0.4,
+            catches_up=random.random() < 0.5,
         )

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from tests.simulation.history import History
+from tests.simulation.job_history import history_of
 from tests.simulation.plan import Plan
 
 SCRIPTS = {
@@ -13,9 +13,34 @@ SCRIPTS = {
 }
 
 
+def _job(seed, kind, *jobs, **more):
+    return Plan(seed, kind, producers=1, requests=1, jobs=jobs, **more)
+
+
+JOB_SCRIPTS = {
+    "delete by tombstones": _job(0, "deletion-vectors", "delete"),
+    "delete by a swap": _job(1, "merge-on-read", "delete", deletes_by_swap=True),
+    "delete by partitions": _job(2, "append", "delete partitions", partitioned=True),
+    "delete that is cancelled too late": _job(3, "append with buckets and vectors", "cancelled delete"),
+    "expiry of rows": _job(4, "first-row", "expire rows"),
+    "expiry of partitions": _job(5, "append", "expire partitions", partitioned=True),
+    "replace": _job(6, "sum", "replace"),
+    "staged replace": _job(7, "deletion-vectors", "staged replace"),
+    "abandoned replace": _job(8, "append", "abandoned replace"),
+    "cancelled replace": _job(2, "merge-on-read", "cancelled replace"),
+    "tag": _job(0, "deletion-vectors", "tag"),
+    "restore": _job(2, "deletion-vectors", "restore"),
+    "purge": _job(12, "merge-on-read", "delete partitions", "purge"),
+    "change of buckets": _job(13, "sum with vectors", "rebucket", catches_up=True),
+    "change of buckets beside a second daemon": _job(14, "merge-on-read", "rebucket", machines=2),
+    "change of an option": _job(15, "append", "set option"),
+    "evolve": _job(16, "merge-on-read", "evolve"),
+}
+"""In these only the steps during the last job are struck."""
+
+
 def at_each_step(script, faults, wanted=lambda step: True):
-    history = History(script).play()
-    steps = history.world.steps[: history.faulty_steps]
-    return [
-        replace(script, only_fault=(at, fault)) for at, step in enumerate(steps) if wanted(step) for fault in faults
-    ]
+    history = history_of(script).play()
+    numbers = history.steps.windows[len(script.jobs) - 1] if script.jobs else range(history.faulty_steps)
+    steps = history.world.steps
+    return [replace(script, only_fault=(at, fault)) for at in numbers if wanted(steps[at]) for fault in faults]
