@@ -189,13 +189,12 @@ class Daemon(Machine):
     def perform(self, random, job, *arguments):
         """Yield the job's document. Sometimes the job is then retried, which must not undo a later write."""
         call = {"producer": "model", "sequence": next(self.numbers)}
-        offset = self.call(self.table.running.serving).watermark
         document = self.call(getattr(self.table.jobs, job), *arguments, **call)
         assert document["state"] == "done"
         yield document
         self.committed()
         assert_same(self.read(committed=True), self.model.rows, job)
-        if random.random() < 0.4 and document["offset"] > offset:
+        if random.random() < 0.4:
             self.write(random, 12)
             self.crash() if random.random() < 0.5 else self.commit()
             self.call(getattr(self.table.jobs, job), *arguments, **call)
