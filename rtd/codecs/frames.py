@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from rtd.codecs.casting.faults import BadValueError, row_number, show
 from rtd.codecs.casting.names import NameMatchError, check_column_count, match_names
-from rtd.codecs.casting.objects import cast_objects, columns_of, first_with, names_of
+from rtd.codecs.casting.objects import cast_objects, columns_of, first_with, names_of, refuse_nested_keys
 from rtd.codecs.casting.tables import target_of
 from rtd.codecs.decoding.evolution import Evolution, evolution_for
 from rtd.codecs.decoding.options import DEFAULT_OPTIONS, ReadOptions
@@ -213,7 +213,10 @@ def _positions(names: Sequence[str], schema: TableSchema, options: ReadOptions) 
 
 
 def _from_values(values: Sequence[Any], name: str, schema: TableSchema, options: ReadOptions) -> pa.Array:
+    kind = target_of(schema).types[name]
     try:
-        return cast_objects(values, target_of(schema).types[name], options.spelling(name))
+        if name in schema.primary_keys:
+            refuse_nested_keys(values, kind)
+        return cast_objects(values, kind, options.spelling(name))
     except BadValueError as fault:
         raise fault.located(name, row_number) from None

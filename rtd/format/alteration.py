@@ -4,10 +4,12 @@ Columns keep their ids, so no stored row is touched. `stored_rules` says which o
 """
 
 import itertools
+import re
 from dataclasses import replace
 
 from rtd.errors import InvalidInputError
 from rtd.format.definition import TableDefinition, check_schema, refuse_unknown_options
+from rtd.format.foreign_options import column_of
 from rtd.format.options import TableOptions
 from rtd.format.retention import RETENTION_OPTIONS, TIME_FIELD, check_retention
 from rtd.format.schema import TableSchema
@@ -17,6 +19,8 @@ from rtd.format.types import BINARIES, INTEGERS, TEXTS, TIMESTAMPS, DataType, Fi
 
 _INTEGER_DIGITS = dict(zip(INTEGERS, (3, 5, 10, 19), strict=True))
 _LEVELS = "num-levels"
+# Java refuses a table whose index names a column that it lacks, and Flink one whose watermark does.
+_COLUMN_LISTS = re.compile(r"file-index\.[^.]+\.columns|schema\.watermark\.[0-9]+\.rowtime")
 
 
 def altered(schema: TableSchema, changes: object, now_ms: int) -> TableSchema:
@@ -31,7 +35,7 @@ def altered(schema: TableSchema, changes: object, now_ms: int) -> TableSchema:
         result = _apply(result, change)
     result = _with_defaults(schema, result)
     check_stored_rules(schema, result)
-    check_schema(_without_inherited_faults(schema, result))
+    check_schema(_without_inherited_faults(schema, result), schema)
     return replace(result, id=schema.id + 1, time_ms=now_ms)
 
 
@@ -63,13 +67,9 @@ def _set(schema: TableSchema, key: str, value: str) -> TableSchema:
 
 def _reset(schema: TableSchema, key: str) -> TableSchema:
     # The options of single columns are not among the known ones until they are set.
-    if key not in schema.raw_options and key not in schema.options.known and not _names_column(schema, key):
+    if key not in schema.raw_options and key not in schema.options.known and column_of(key) not in schema.by_name:
         _refuse_unknown(schema, key, "")
     return replace(schema, raw_options={name: value for name, value in schema.raw_options.items() if name != key})
-
-
-def _names_column(schema: TableSchema, key: str) -> bool:
-    return key.startswith("fields.") and key.removeprefix("fields.").rpartition(".")[0] in schema.by_name
 
 
 def _refuse_unknown(schema: TableSchema, key: str, value: str) -> None:
@@ -133,10 +133,16 @@ def _changeable(schema: TableSchema, name: str, verb: str, keeps_options: bool =
     if name in (*schema.primary_keys, *schema.partition_keys, *options.bucket_key):
         raise InvalidInputError(f"column {name!r} is part of a key or of the partitioning, so it cannot be {verb}")
     grouped = itertools.chain(*options.sequence_groups, *options.sequence_groups.values())
-    if not keeps_options and name in (*options.sequence_fields, *grouped):
+    if keeps_options:
+        return column
+    if name in (*options.sequence_fields, *grouped):
         raise InvalidInputError(
             f"column {name!r} is named by sequence.field or a sequence-group, so it cannot be {verb}"
         )
+    for key, value in schema.raw_options.items():
+        # An index on one entry of a map names it as `column[key]`.
+        if _COLUMN_LISTS.fullmatch(key) and name in (item.partition("[")[0].strip() for item in value.split(",")):
+            raise InvalidInputError(f"column {name!r} is named by {key}, so it cannot be {verb} until that is reset")
     return column
 
 
@@ -147,11 +153,10 @@ def _swap_column(schema: TableSchema, name: str, new: Field | None = None) -> Ta
     fields = (new if column.name == name else column for column in schema.fields)
     options = {}
     for key, value in schema.raw_options.items():
-        head, _, suffix = key.rpartition(".")
-        if head != f"fields.{name}":
+        if column_of(key) != name:
             options[key] = value
         elif new:
-            options[f"fields.{new.name}.{suffix}"] = value
+            options[f"fields.{new.name}{key.removeprefix(f'fields.{name}')}"] = value
     if options.get(TIME_FIELD) == name:
         if not new:
             raise InvalidInputError(f"column {name!r} is named by {TIME_FIELD}, so it cannot be dropped")

@@ -4,7 +4,7 @@ import difflib
 import itertools
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -122,16 +122,18 @@ def column_json(column: Field) -> dict[str, Any]:
     return {key: value for key, value in column.to_json().items() if key != "id"}
 
 
-def check_schema(schema: TableSchema) -> None:
-    """Raise unless rtd can write this table and other engines can read it."""
+def check_schema(schema: TableSchema, earlier: TableSchema | None = None) -> None:
+    """Raise unless rtd can write this table and other engines can read it.
+
+    Other engines take some definitions that rtd does not, such as an option that has no effect on the table. Whatever
+    of that kind the `earlier` schema had already does not keep it from being altered.
+    """
     if not schema.fields:
         raise InvalidInputError("a table needs at least one column")
     if sum(1 for column in schema.fields for _ in column.type.walk()) > COLUMNS_MAX:
         raise TooLargeError(f"the table passes the limit of {COLUMNS_MAX} columns, nested ones included")
     _check_names(schema.fields)
     for column in schema.fields:
-        if column.name in _RESERVED or column.name.startswith(KEY_PREFIX):
-            raise InvalidInputError(f"the column name {column.name!r} is reserved")
         if _depth(column.type) > NESTING_MAX:
             raise TooLargeError(
                 f"column {column.name!r} passes the limit of {NESTING_MAX} levels, of which a map takes two"
@@ -139,18 +141,29 @@ def check_schema(schema: TableSchema) -> None:
     options = schema.options
     if options.faults:
         raise InvalidInputError(options.faults[0])
-    _check_references(schema, "primary_key", schema.primary_keys)
-    _check_references(schema, "partition_by", schema.partition_keys)
-    _check_references(schema, "option bucket-key", options.bucket_key)
-    _check_references(schema, "option fields.*.stats-mode", options.field_stats_modes)
-    _check_buckets(schema)
-    _check_merging(schema)
+    inherited = {str(fault) for fault in _faults(earlier)} if earlier else set()
+    for fault in _faults(schema):
+        if str(fault) not in inherited:
+            raise fault
+    if earlier is None or earlier.options.buckets != options.buckets:
+        _check_buckets(schema)
     if options.snapshots_min > options.snapshots_max:
         raise InvalidInputError("snapshot.num-retained.min (10 by default) is above snapshot.num-retained.max")
     check_retention(schema)
     check_tagging(schema)
     if obstacle := write_obstacle(schema):
         raise UnsupportedError(obstacle)
+
+
+def _faults(schema: TableSchema) -> Iterator[InvalidInputError]:
+    for name in schema.by_name:
+        if name in _RESERVED or name.startswith(KEY_PREFIX):
+            yield InvalidInputError(f"the column name {name!r} is reserved")
+    yield from _reference_faults(schema, "primary_key", schema.primary_keys)
+    yield from _reference_faults(schema, "partition_by", schema.partition_keys)
+    yield from _reference_faults(schema, "option bucket-key", schema.options.bucket_key)
+    yield from _reference_faults(schema, "option fields.*.stats-mode", schema.options.field_stats_modes)
+    yield from _merging_faults(schema)
 
 
 def _spelled_columns(schema: TableSchema) -> tuple[str, ...]:
@@ -190,12 +203,12 @@ def _check_names(fields: Sequence[Field]) -> None:
         _check_names(column.type.children)
 
 
-def _check_references(schema: TableSchema, what: str, names: Iterable[str]) -> None:
+def _reference_faults(schema: TableSchema, what: str, names: Iterable[str]) -> Iterator[InvalidInputError]:
     for name, count in Counter(list(names)).items():
         if name not in schema.by_name:
-            raise InvalidInputError(f"{what} names {name!r}, which is not a column")
+            yield InvalidInputError(f"{what} names {name!r}, which is not a column")
         if count > 1:
-            raise InvalidInputError(f"{what} names {name!r} twice")
+            yield InvalidInputError(f"{what} names {name!r} twice")
 
 
 def _check_buckets(schema: TableSchema) -> None:
@@ -211,10 +224,10 @@ def _check_buckets(schema: TableSchema) -> None:
         raise InvalidInputError("an append table takes the options bucket and bucket-key together, or neither")
 
 
-def _check_merging(schema: TableSchema) -> None:
+def _merging_faults(schema: TableSchema) -> Iterator[InvalidInputError]:
     options = schema.options
-    engine = schema.options.merge_engine
-    folds = engine in ("partial-update", "aggregation")
+    engine = options.merge_engine
+    folds = options.folds
     keyed = bool(schema.primary_keys)
     per_column = [*options.functions, *options.ignore_retract, *options.delimiters]
     grouped = [name for by, members in options.sequence_groups.items() for name in (*by, *members)]
@@ -242,15 +255,15 @@ def _check_merging(schema: TableSchema) -> None:
         ("remove-record-on-delete", options.remove_on_delete, not grouped, "no sequence-group"),
     ):
         if used and not fits:
-            raise UnsupportedError(f"the option {option} needs {need}")
+            yield UnsupportedError(f"the option {option} needs {need}")
     for what, names in (
         ("option sequence.field", options.sequence_fields),
         ("a sequence-group option", grouped),
         ("a fields.* option", sorted(set(per_column))),
     ):
-        _check_references(schema, what, names)
+        yield from _reference_faults(schema, what, names)
         if keys := set(names) & set(schema.primary_keys):
-            raise InvalidInputError(f"{what} names {min(keys)!r}, which is part of the primary key")
+            yield InvalidInputError(f"{what} names {min(keys)!r}, which is part of the primary key")
     for name in itertools.chain(options.sequence_fields, *options.sequence_groups):
-        if schema.field(name).type.is_nested:
-            raise InvalidInputError(f"the nested column {name!r} cannot order rows")
+        if name in schema.by_name and schema.field(name).type.is_nested:
+            yield InvalidInputError(f"the nested column {name!r} cannot order rows")

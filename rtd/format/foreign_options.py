@@ -53,10 +53,8 @@ _BINDS_WRITERS = """
     """
 _ASKS_FOR_WORK = """
     write-only=false write.compaction-skip=false full-compaction.delta-commits changelog-producer.compaction-interval
-    compaction.optimization-interval commit.callbacks commit.custom-listeners tag.callbacks
-    tag.create-success-file=false partition.idle-time-to-done partition.end-input-to-done=false scan.partitions
-    tag.automatic-creation=none tag.num-retained-max tag.default-time-retained partition.expiration-time
-    record-level.expire-time
+    compaction.optimization-interval commit.callbacks commit.custom-listeners partition.idle-time-to-done
+    partition.end-input-to-done=false scan.partitions
     """
 _HARMLESS = """
     add-column-before-partition aggregation.remove-record-on-delete alter-column-null-to-not-null.disabled
@@ -118,47 +116,41 @@ _HARMLESS = """
     metadata.iceberg.manifest-legacy-version metadata.iceberg.previous-versions-max metadata.iceberg.storage-location
     metadata.iceberg.table metadata.iceberg.uri metadata.stats-dense-store metadata.stats-keep-first-n-columns
     metadata.stats-mode.per.level metastore.tag-to-partition.preview num-sorted-run.stop-trigger overwrite-upgrade owner
-    page-size partial-update.remove-record-on-delete partition partition.expiration-batch-size
-    partition.expiration-check-interval partition.expiration-max-num partition.expiration-strategy
-    partition.idle-time-to-report-statistic partition.mark-done-action partition.mark-done-action.custom.class
-    partition.mark-done-action.http.params partition.mark-done-action.http.url partition.mark-done-action.mode
-    partition.mark-done.recover-from-state partition.sink-strategy partition.time-interval
-    partition.timestamp-format.strict partition.timestamp-formatter partition.timestamp-pattern path
+    page-size partial-update.remove-record-on-delete partition partition.idle-time-to-report-statistic
+    partition.mark-done-action partition.mark-done-action.custom.class partition.mark-done-action.http.params
+    partition.mark-done-action.http.url partition.mark-done-action.mode partition.mark-done.recover-from-state
+    partition.sink-strategy partition.time-interval partition.timestamp-format.strict path
     postpone.batch-write-fixed-bucket postpone.batch-write-fixed-bucket.max-parallelism
     postpone.batch-write-fixed-bucket.rescale-load-factor postpone.default-bucket-num postpone.merge-on-read
     postpone.target-row-num-per-bucket postpone.target-size-per-bucket precommit-compact primary-key provider
-    read.batch-size read.shuffle-bucket-with-partition record-level.time-field row-tracking.partition-group-on-commit
-    scalar-index.search-mode scan.bounded scan.bounded.watermark scan.dedicated-split-generation
-    scan.fallback-branch.read-fail-fast scan.fallback-delta-branch scan.fallback-snapshot-branch
-    scan.ignore-corrupt-files scan.ignore-lost-files scan.infer-parallelism scan.infer-parallelism.max
-    scan.manifest.parallelism scan.max-snapshot.count scan.max-splits-per-task scan.parallelism
-    scan.plan-auto-tag-for-read.time-retained scan.plan-sort-partition scan.remove-normalize
-    scan.split-enumerator.batch-size scan.split-enumerator.mode scan.watermark.alignment.group
+    read.batch-size read.shuffle-bucket-with-partition row-tracking.partition-group-on-commit scalar-index.search-mode
+    scan.bounded scan.bounded.watermark scan.dedicated-split-generation scan.fallback-branch.read-fail-fast
+    scan.fallback-delta-branch scan.fallback-snapshot-branch scan.ignore-corrupt-files scan.ignore-lost-files
+    scan.infer-parallelism scan.infer-parallelism.max scan.manifest.parallelism scan.max-snapshot.count
+    scan.max-splits-per-task scan.parallelism scan.plan-auto-tag-for-read.time-retained scan.plan-sort-partition
+    scan.remove-normalize scan.split-enumerator.batch-size scan.split-enumerator.mode scan.watermark.alignment.group
     scan.watermark.alignment.max-drift scan.watermark.alignment.update-interval scan.watermark.emit.strategy
     scan.watermark.idle-timeout sink.clustering.by-columns sink.clustering.sample-factor sink.clustering.sort-in-cluster
     sink.clustering.strategy sink.committer-cpu sink.committer-memory sink.committer-operator-chaining
     sink.coordinator-commit.enabled sink.cross-partition.managed-memory sink.key-only-deletes.enabled
-    sink.managed.writer-buffer-memory sink.operator-uid.suffix sink.parallelism sink.process-time-zone
-    sink.savepoint.auto-tag sink.use-managed-memory-allocator sink.watermark-time-zone
-    sink.writer-coordinator.cache-expire-after-access sink.writer-coordinator.cache-memory
-    sink.writer-coordinator.cache-soft-values sink.writer-coordinator.enabled sink.writer-coordinator.page-size
-    sink.writer-coordinator.prefetch-manifests sink.writer-cpu sink.writer-memory sink.writer-refresh-detectors
-    snapshot.clean-empty-directories snapshot.expire.clean-empty-directories snapshot.expire.execution-mode
-    snapshot.expire.limit snapshot.ignore-empty-commit snapshot.watermark-idle-timeout
+    sink.managed.writer-buffer-memory sink.operator-uid.suffix sink.parallelism sink.savepoint.auto-tag
+    sink.use-managed-memory-allocator sink.watermark-time-zone sink.writer-coordinator.cache-expire-after-access
+    sink.writer-coordinator.cache-memory sink.writer-coordinator.cache-soft-values sink.writer-coordinator.enabled
+    sink.writer-coordinator.page-size sink.writer-coordinator.prefetch-manifests sink.writer-cpu sink.writer-memory
+    sink.writer-refresh-detectors snapshot.clean-empty-directories snapshot.expire.clean-empty-directories
+    snapshot.expire.execution-mode snapshot.expire.limit snapshot.ignore-empty-commit snapshot.watermark-idle-timeout
     sort-compaction.local-sample.magnification sort-compaction.range-strategy sort-engine sort-spill-buffer-size
     sort-spill-threshold source.checkpoint-align.enabled source.checkpoint-align.timeout source.operator-uid.suffix
     source.split.open-file-cost source.split.target-size spill-compression spill-compression.zstd-level stream-scan-mode
     streaming-read-append-overwrite streaming-read-overwrite streaming-read.shuffle-bucket-with-partition
-    streaming.read.snapshot.delay table-read.sequence-number.enabled tag.automatic-completion tag.batch.customized-name
-    tag.creation-delay tag.creation-period tag.creation-period-duration tag.period-formatter tag.time-expire-enabled
-    target-file-row-num unaware-bucket.compaction.parallelism unaware-bucket.no-shuffle
-    variant.shredding.adaptive.maxInferBufferRow variant.shredding.adaptive.retentionRatio
-    variant.shredding.inferenceMode variant.shredding.maxInferBufferRow variant.shredding.maxSchemaDepth
-    variant.shredding.maxSchemaWidth variant.shredding.minFieldCardinalityRatio vector-index.search-mode
-    vector-search.distribute.enabled vector-search.lateral-join.batch-size vector.target-file-size
-    visibility-callback.check-interval visibility-callback.enabled visibility-callback.timeout write-buffer-for-append
-    write-buffer-size write-buffer-spill.max-disk-size write-buffer-spillable write-max-writers-to-spill
-    write.batch-memory write.batch-size zorder.var-length-contribution
+    streaming.read.snapshot.delay table-read.sequence-number.enabled tag.batch.customized-name target-file-row-num
+    unaware-bucket.compaction.parallelism unaware-bucket.no-shuffle variant.shredding.adaptive.maxInferBufferRow
+    variant.shredding.adaptive.retentionRatio variant.shredding.inferenceMode variant.shredding.maxInferBufferRow
+    variant.shredding.maxSchemaDepth variant.shredding.maxSchemaWidth variant.shredding.minFieldCardinalityRatio
+    vector-index.search-mode vector-search.distribute.enabled vector-search.lateral-join.batch-size
+    vector.target-file-size visibility-callback.check-interval visibility-callback.enabled visibility-callback.timeout
+    write-buffer-for-append write-buffer-size write-buffer-spill.max-disk-size write-buffer-spillable
+    write-max-writers-to-spill write.batch-memory write.batch-size zorder.var-length-contribution
     """
 # The names in these families are open-ended. They configure a file format, an index or a callback, or they hold the
 # computed columns and watermarks of Flink.
@@ -183,11 +175,19 @@ _LISTED = {
 _FIELD_SUFFIXES = [name.removeprefix("fields.*") for name in _LISTED if name.startswith("fields.*")]
 
 
+def column_of(key: str) -> str | None:
+    """The column in an option `fields.<name>.<suffix>`, whether rtd honours it or not. Both parts may hold dots."""
+    if not key.startswith("fields."):
+        return None
+    rest = key.removeprefix("fields.")
+    listed = (rest.removesuffix(suffix) for suffix in _FIELD_SUFFIXES if rest.endswith(suffix))
+    return next(listed, rest.rpartition(".")[0])
+
+
 def effect_of(key: str, value: str) -> Effect:
     """What follows from an option that rtd does not honour. A listed name goes before the family that it is in."""
-    name = key
-    if key.startswith("fields."):
-        name = next((f"fields.*{suffix}" for suffix in _FIELD_SUFFIXES if key.endswith(suffix)), key)
+    column = column_of(key)
+    name = key.replace(f"fields.{column}", "fields.*", 1) if column else key
     if name in _LISTED:
         effect, idle_values = _LISTED[name]
         return Effect.HARMLESS if value.lower() in idle_values else effect

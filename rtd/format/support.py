@@ -5,8 +5,11 @@ Each refusal and each warning names the option or the column that causes it.
 
 from collections.abc import Iterator
 
+from rtd.errors import InvalidInputError
 from rtd.format.foreign_options import Effect, effect_of
+from rtd.format.retention import check_retention
 from rtd.format.schema import TableSchema
+from rtd.format.tagging import check_tagging
 from rtd.format.types import BINARIES, FLOATS, INTEGERS, TEXTS, TIMESTAMPS, DataType
 from rtd.units import is_java_quantity
 
@@ -144,6 +147,11 @@ def _option_warnings(schema: TableSchema) -> Iterator[str]:
         yield f"rtd does not act on the option {key}"
     for key in options_with(schema, Effect.UNKNOWN_TUNING, Effect.UNKNOWN):
         yield f"rtd does not know the option {key}, and reads the table as if it were not set"
+    for work, check in (("retention", check_retention), ("tags", check_tagging)):
+        try:
+            check(schema)
+        except InvalidInputError as error:
+            yield f"rtd cannot follow the options for {work}: {error}"
     for key in _QUANTITIES.split():
         text = schema.raw_options.get(key, "")
         if not is_java_quantity(text):

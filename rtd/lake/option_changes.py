@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping
 from rtd.format.buckets import BucketId, bucket_folder
 from rtd.format.foreign_options import Effect
 from rtd.format.schema import TableSchema
-from rtd.format.support import options_with
+from rtd.format.support import column_functions, options_with
 from rtd.lake.version import Bucket
 
 Schemas = Mapping[int, TableSchema]
@@ -84,8 +84,18 @@ def _fatal_changes(
         if is_above_oldest or any(file.level == 0 or file.retractions for file in rows):
             yield f"which are not merged yet, and whose merge-engine was {before.merge_engine}"
     # Rows that deletion vectors have marked are not folded in again, so those levels can be read either way.
-    if is_above_oldest and not before.deletion_vectors and before.repeats_older_levels != now.repeats_older_levels:
+    if is_above_oldest and not before.deletion_vectors and _misreads_levels(old, new):
         yield "whose changelog-producer, force-lookup or deletion-vectors.enabled had its levels merge otherwise"
+
+
+def _misreads_levels(old: TableSchema, new: TableSchema) -> bool:
+    """Whether a read would skip older rows that are not folded in yet, or be wrong for folding some in again."""
+    if old.options.repeats_older_levels == new.options.repeats_older_levels:
+        return False
+    if new.options.repeats_older_levels or new.options.remove_on_delete:
+        return True
+    # A retraction may have emptied a `last_non_null_value`, and the older row would then fill it again.
+    return not {"sum", "product", "listagg", "last_non_null_value"}.isdisjoint(column_functions(new).values())
 
 
 def _ids(schema: TableSchema, names: tuple[str, ...]) -> list[int]:

@@ -150,3 +150,20 @@ async def test_sql_looks_into_json_of_any_shape(db):
     await table.write({"id": 3, "doc": "plain"})
     query = "select try(doc ->> '$[1].a') as a from docs order by id"
     assert (await db.sql(query).to_arrow())["a"].to_pylist() == [None, "2", None]
+
+
+@pytest.mark.parametrize(
+    ("first", "text"), [([], "[]"), ([[]], "[[]]"), ([{"a": 1}, None], '[{"a":1},null]'), ([1, [2]], "[1,[2]]")]
+)
+async def test_an_array_without_one_plain_type_becomes_json_whole(table, first, text):
+    await table.write({"id": 1, "doc": first}, evolve=True)
+    await table.write({"id": 2, "doc": [1, "1"]}, evolve=True)
+    assert (await table.read()).sort_by("id")["doc"].to_pylist() == [text, '[1,"1"]']
+
+
+async def test_a_text_key_takes_no_json(db):
+    table = await db.create_table("names", {"name": "STRING", "n": "INT"}, primary_key=["name"])
+    with pytest.raises(InvalidInputError, match="not a single value"):
+        await table.write({"name": {"a": 1}, "n": 1})
+    with pytest.raises(InvalidInputError, match="not a single value"):
+        await table.delete([{"name": ["a", "b"]}])

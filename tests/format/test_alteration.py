@@ -119,3 +119,48 @@ def test_the_options_of_another_engine_block_nothing_and_can_be_reset():
         altered(schema, [setting("sink.parallelism", "3")], 0)
     with pytest.raises(InvalidInputError, match="Paimon fixes it"):
         altered(schema, [{"reset": "dynamic-bucket.initial-buckets"}], 0)
+
+
+@pytest.mark.parametrize(
+    ("key", "options"),
+    [
+        (["k"], {"fields.v.aggregate-function": "max"}),
+        (["k"], {"fields.v.sequence-group": "p"}),
+        (["k"], {"sequence.field": "k,v"}),
+        (["k"], {"sequence.field": "v", "num-levels": "2"}),
+        (["k"], SUMS | {"fields.k.aggregate-function": "max"}),
+        (["k"], SUMS | {"ignore-delete": "true", "aggregation.remove-record-on-delete": "true"}),
+        ([], {"merge-engine": "partial-update"}),
+        ([], {"bucket": "1"}),
+    ],
+)
+def test_a_definition_that_only_java_would_create_can_be_altered(key, options):
+    with pytest.raises(InvalidInputError):
+        schema_of(key=key, options=options)
+    schema = with_foreign(schema_of(key=key), options)
+    assert "n" in altered(schema, [{"add": {"name": "n", "type": "INT"}}], 0).by_name
+    with pytest.raises(InvalidInputError, match="'gone', which is not a column"):
+        altered(schema, [setting("fields.gone.stats-mode", "full")], 0)
+
+
+def test_an_append_table_without_a_bucket_key_gets_no_more_buckets():
+    with pytest.raises(InvalidInputError, match="bucket-key together"):
+        altered(with_foreign(schema_of(key=[]), {"bucket": "1"}), [setting("bucket", "2")], 0)
+
+
+def test_another_engine_s_options_for_a_column_follow_it():
+    schema = with_foreign(schema_of(), {"fields.v.map.storage-layout": "default"})
+    renamed = altered(schema, [{"rename": {"from": "v", "to": "w"}}], 0)
+    assert [key for key in renamed.raw_options if key.startswith("fields.")] == ["fields.w.map.storage-layout"]
+    assert altered(schema, [{"drop": "v"}], 0).raw_options == schema_of().raw_options
+
+
+@pytest.mark.parametrize("change", [{"drop": "v"}, {"rename": {"from": "v", "to": "w"}}])
+@pytest.mark.parametrize(
+    ("key", "value"), [("file-index.bloom-filter.columns", "k, v[a]"), ("schema.watermark.0.rowtime", "v")]
+)
+def test_a_column_that_another_engine_s_option_lists_stays_until_that_is_reset(key, value, change):
+    schema = with_foreign(schema_of(), {key: value})
+    with pytest.raises(InvalidInputError, match=f"named by {key}"):
+        altered(schema, [change], 0)
+    assert "v" not in altered(schema, [{"reset": key}, change], 0).by_name

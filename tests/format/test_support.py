@@ -150,6 +150,9 @@ def test_a_duration_outside_a_table_still_needs_its_unit():
     ("options", "warning"),
     [
         ({"commit.callbacks": "a.Class"}, "does not act on the option commit.callbacks"),
+        ({"tag.automatic-creation": "watermark"}, "options for tags.*tag.automatic-creation=watermark"),
+        ({"tag.callbacks": "a.Class"}, "options for tags.*tag.callbacks"),
+        ({"record-level.expire-time": "1 d"}, "options for retention.*record-level.time-field"),
         ({"scan.of-tomorrow": "1"}, "does not know the option scan.of-tomorrow"),
         ({"of-tomorrow": "1"}, "does not know the option of-tomorrow"),
         ({"target-file-size": "64MiB"}, "Java cannot parse target-file-size=64MiB"),

@@ -148,6 +148,31 @@ async def test_levels_of_partial_sums_are_refused_under_a_lookup_changelog(world
         await world.catalog().open("t")
 
 
+@pytest.mark.parametrize(
+    ("options", "is_read"),
+    [
+        ({"merge-engine": "partial-update"}, True),
+        (aggregating(v="max"), True),
+        (aggregating(v="sum"), False),
+        ({"merge-engine": "partial-update", "partial-update.remove-record-on-delete": "true"}, False),
+    ],
+)
+@simulated
+async def test_levels_of_an_earlier_lookup_compaction_are_read_if_folding_twice_is_harmless(world, options, is_read):
+    table = await made(world, options)
+    await commit_at_level(table, 5, {"k": [1, 2], "v": [10, 10]})
+    await commit_at_level(table, 4, {"k": [1], "v": [11]})
+    first = replace(table.schema, raw_options={**table.schema.raw_options, "changelog-producer": "lookup"})
+    await change_options(table, {})
+    world.store.files["default.db/t/schema/schema-0"] = first.encode()
+    if is_read:
+        await commit_rows(await world.catalog().open("t"), {"k": [3], "v": [1]})
+        await assert_holds(world, [(1, 11), (2, 10), (3, 1)])
+    else:
+        with pytest.raises(UnsupportedError, match="changelog-producer"):
+            await world.catalog().open("t")
+
+
 @simulated
 async def test_files_stay_refused_when_the_option_that_shaped_them_is_reset(world):
     table = await made(world, {})

@@ -72,3 +72,11 @@ def test_evolve_takes_the_admin_scope(tmp_path, tokens_file):
             db.create_table("t", {"id": "INT"}).write({"id": 1, "a": 1}, evolve=True)
         with rtd.blocking(rtd.connect(server.url, token=TOKENS["write"])) as db, pytest.raises(ForbiddenError):
             db.table("t").write({"id": 1, "b": 1}, evolve=True)
+
+
+def test_a_text_key_takes_no_json(http):
+    path = "/v1/tables/named"
+    http.put(path, json={"columns": [{"name": "name", "type": "STRING"}], "primary_key": ["name"]}).ok()
+    refusal = http.post(f"{path}/rows", json={"name": ["a", "b"]})
+    http.request("DELETE", path).ok()
+    assert "not a single value" in refusal.json["error"]["message"]

@@ -87,6 +87,14 @@ def cast_objects(values: Sequence[Any], kind: DataType, spelling: Spelling) -> p
     return cast_scalars(texts, kind, spelling)
 
 
+def refuse_nested_keys(values: Sequence[Any], kind: DataType) -> None:
+    """A text key takes no JSON, since equal objects have many spellings, and a list is likelier meant as many keys."""
+    if kind.root in TEXTS and not set(map(type, values)) <= {str}:
+        for index, value in enumerate(values):
+            if isinstance(value, (Mapping, *_SEQUENCES)):
+                raise BadValueError(index, f"{show(value)} is not a single value, as a key must be")
+
+
 def _cast_mixed(texts: pa.Array, was_text: pa.Array, kind: DataType, spelling: Spelling) -> pa.Array:
     """How the texts spell null and the decimal mark must not change the numbers beside them, such as -999 or 1.234."""
     texts = pc.if_else(was_text, tidy(texts, spelling, keep_nan=kind.root in FLOATS), texts)

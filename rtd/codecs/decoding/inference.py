@@ -115,10 +115,8 @@ class _Guess:
         if list in by_type:
             self.element = self.element or _Guess(self.evolving)
             self.element.see_objects(list(chain.from_iterable(by_type[list])), spelling, depth + 1)
-        if dict in by_type and self.evolving:
-            self.category = TEXT
-        elif dict in by_type:
-            self._see_members(by_type[dict], spelling, depth + 1)
+        if dict in by_type:
+            self._see_members([] if self.evolving else by_type[dict], spelling, depth + 1)
 
     def _as_parsed(self, value: Any) -> Any:
         """A Python value as parsed JSON would have it. If JSON has no such value, its category is noted instead."""
@@ -150,9 +148,18 @@ class _Guess:
             self.members.setdefault(name, _Guess()).see_objects(values, spelling, depth)
             check_column_count(len(self.members))
 
-    def type(self, is_key: bool = False) -> DataType:
+    def _needs_json(self) -> bool:
+        """Whether only JSON text can hold the values, and those that may follow, just as they are."""
         if sum(seen is not None for seen in (self.category, self.element, self.members)) > 1:
-            return TEXT  # Arrays, objects and plain values share no other type. Text holds the first two as JSON.
+            return True
+        if (element := self.element) is not None:
+            is_always_empty = element.category is None and element.element is None
+            return element._needs_json() or (self.evolving and is_always_empty)
+        return self.evolving and self.members is not None
+
+    def type(self, is_key: bool = False) -> DataType:
+        if self._needs_json():
+            return TEXT
         if self.declared is not None:
             return self.declared
         if self.element is not None:
@@ -204,8 +211,8 @@ class Inference:
 
     `fixed` are the types that the user chose. The columns in `exact` are never DOUBLE, since a float cannot be a key.
     With `reads_digits` it reads each JSON number as it is written, which is slow, and always conclusive.
-    With `evolving` it leaves room for later input. Objects are JSON text, since a ROW can never gain a member, and a
-    DECIMAL has fewer than the most digits, since only then can it gain decimal places.
+    With `evolving` it leaves room for later input. Objects, and arrays that hold objects or nothing, are JSON text,
+    since a nested type can never change. A DECIMAL has fewer than the most digits, so that it can gain decimal places.
     """
 
     def __init__(

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from rtd.codecs.casting.faults import BadValueError, Place, bad_value, first_true, row_number
 from rtd.codecs.casting.names import NameMatchError, match_names
-from rtd.codecs.casting.objects import cast_objects
+from rtd.codecs.casting.objects import cast_objects, refuse_nested_keys
 from rtd.codecs.casting.spelling import TEXT_NULLS, Spelling
 from rtd.codecs.casting.tables import cast_column, target_of, validated
 from rtd.codecs.decoding.options import ReadOptions
@@ -99,6 +99,8 @@ class Caster:
         spelling = self._spellings[name]
         try:
             if isinstance(values, list):
+                if name in self._keys:
+                    refuse_nested_keys(values, kind)
                 array = cast_objects(values, kind, spelling)
             elif self._leaves_floats and kind.root in FLOATS and is_number(values.type):
                 array = values
