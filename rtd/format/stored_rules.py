@@ -14,23 +14,18 @@ _PLACED = "it decided which bucket each stored row is in"
 _FOLDERS = "the stored files are in folders that it named"
 _MERGED = "the stored rows were merged by it, some of them only in part"
 
-# Java never lets these change once a table has a snapshot. rtd cannot set them, but could be asked to reset one.
+# Java never lets these change once a table has a snapshot. rtd cannot set them, but a table that it writes may have
+# them with a value that does nothing, and it could be asked to reset one.
 _FIXED_IN_JAVA = (
     "type",
     "primary-key",
     "primary-key.nullable",
     "partition",
-    "data-file.path-directory",
     "sequence.snapshot-ordering",
-    "partial-update.remove-record-on-sequence-group",
-    "rowkind.field",
     "dynamic-bucket.initial-buckets",
     "force-lookup",
     "row-tracking.enabled",
     "data-evolution.enabled",
-    "blob-field",
-    "blob-descriptor-field",
-    "blob-view-field",
     "pk-clustering-override",
 )
 

@@ -159,9 +159,13 @@ def test_json_types_are_inferred_at_every_depth():
         ("a,b\nx,y,1\nz,w,2\n", "line 2 has 3 fields"),
         ("a,b\nkg,\n1,2\n3,4\n", "line 2 .* looks like part of the header; .*skip_rows=2"),
         ("1,x\n2,y\n", "line 1 should be the header"),
-        ('{"a": [1]}\n{"a": 1}', "column 'a' mixes"),
     ],
 )
 def test_a_doubtful_shape_is_refused(text, message):
     with pytest.raises(InvalidInputError, match=message):
         inferred(text).fields()
+
+
+@pytest.mark.parametrize("text", ['{"a": [1]}\n{"a": 1}', '{"a": [1, {"b": 2}]}'])
+def test_json_of_several_shapes_is_text(text):
+    assert [str(field.type) for field in inferred(text).fields()] == ["STRING"]
