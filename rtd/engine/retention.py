@@ -6,26 +6,31 @@ count as use of the table, which can therefore still close. Ages go by `Runtime.
 
 import math
 from collections.abc import Mapping
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 
-import anyio
-
+from rtd.engine.jobs import Job
+from rtd.engine.swapping import owned, staging_area, swap_in
 from rtd.engine.table import Table
-from rtd.errors import ConflictError
+from rtd.engine.table_jobs import Document
 from rtd.format.ages import earliest_of, earliest_within, older_than, partition_time_ms
-from rtd.format.buckets import bucket_folder, partition_folders, partition_texts
-from rtd.format.manifests import DataFile
+from rtd.format.buckets import BucketId, bucket_folder, partition_folders, partition_texts
 from rtd.format.retention import PartitionRetention, RowRetention, partition_retention, row_retention
 from rtd.format.schema import TableSchema
 from rtd.lake.file_reader import FileReader
 from rtd.lake.files import TableFiles
 from rtd.lake.version import Version
+from rtd.staging.area import StagingArea
+from rtd.staging.change import Plan, Progress, Swap
+from rtd.staging.deleting import Delete
+from rtd.staging.removal import Condition
+from rtd.tasks import loop_time, map_concurrently
 
 _ENTRY_BYTES = 2048
 _LOOK_AHEAD_S = 86400
 _ROW_LOOK_INTERVAL_S = 10.0
-_ROW_EXPIRY_INTERVAL_S_MIN = 5.0
+_ROW_EXPIRY_INTERVAL_S_MIN = 1.0
 _ROW_EXPIRY_INTERVAL_S_MAX = 86400.0
 _ROW_EXPIRIES_PER_LIFETIME = 10
 
@@ -41,6 +46,14 @@ class Outlook:
     problem: str | None = None
     follows_commits: bool = True
     """Whether a commit may bring work sooner."""
+    uncommitted_s_max: float = math.inf
+    """Rows that have waited this long for a commit bring work too, however long the commit interval is."""
+
+
+def uncommitted_s(table: Table) -> float:
+    """For how long the table's oldest uncommitted row has waited."""
+    since = table.running.monitor.uncommitted_since
+    return 0 if since is None else loop_time() - since
 
 
 # Partitions.
@@ -61,28 +74,33 @@ class _Partitions:
 async def expire_partitions(table: Table) -> Outlook:
     """Drop the partitions that are too old, if there are any."""
     versions = table.running.versions
-    files = versions.files
-    runtime = files.runtime
-    version = versions.version
+    runtime = versions.files.runtime
     schema = versions.schema
     retention = partition_retention(schema)
-    if retention is None or not version.buckets:
+    if retention is None:
         return Outlook()
-    modified_ms = {} if retention.goes_by_values else await _true_file_times(files, version, retention)
-    judge = partial(_judge, version, schema, retention, modified_ms, runtime.steady_ms())
+    uncommitted_s_max = max(retention.check_interval_s, 1)
+    if uncommitted_s(table) >= uncommitted_s_max:
+        await table.commit_despite_damage()
+    version = versions.version
+    if not version.buckets:
+        return Outlook(uncommitted_s_max=uncommitted_s_max)
+    now_ms = runtime.steady_ms()
+    modified_ms = {} if retention.goes_by_values else await _modified_times(versions.files, version, retention, now_ms)
+    judge = partial(_judge, version, schema, retention, modified_ms, now_ms)
     found = await runtime.compute(judge, _ENTRY_BYTES * len(version.buckets), bulk=True)
 
     def choose(version: Version, schema: TableSchema) -> set[bytes]:
         """A write or an alter may have saved a partition since. Only those found above are judged again."""
-        retention = partition_retention(schema)
-        if retention is None:
+        if partition_retention(schema) != retention:
             return set()
         suspects = {bucket: files for bucket, files in version.buckets.items() if bucket.partition in found.expired}
-        return _judge(Version(buckets=suspects), schema, retention, modified_ms, runtime.steady_ms()).expired
+        return _judge(Version(buckets=suspects), schema, retention, modified_ms, now_ms).expired
 
     if found.expired:
         await table.jobs.expire_partitions(choose)
-    return Outlook(found.next_due_ms, retention.check_interval_s, _undated_problem(schema, found.undated))
+    problem = _undated_problem(schema, found.undated)
+    return Outlook(found.next_due_ms, retention.check_interval_s, problem, uncommitted_s_max=uncommitted_s_max)
 
 
 def _judge(
@@ -106,34 +124,33 @@ def _judge(
 
 
 def _update_times(version: Version, modified_ms: Mapping[str, int]) -> dict[bytes, float]:
-    """When each partition's newest file was written. A file whose true time is not known counts as new."""
+    """When each partition's newest file was written. A file that `modified_ms` lacks counts as new."""
     times: dict[bytes, float] = {}
     for bucket, files in version.buckets.items():
         for file in files.files:
-            written_ms = (modified_ms.get(file.name) or math.inf) if _may_be_younger(file) else file.created_ms
-            times[bucket.partition] = max(times.get(bucket.partition, 0), written_ms, file.created_ms)
+            written_ms = max(file.created_ms, modified_ms.get(file.name, math.inf))
+            times[bucket.partition] = max(times.get(bucket.partition, 0), written_ms)
     return times
 
 
-def _may_be_younger(file: DataFile) -> bool:
-    """A compaction dates a file by the deletes that it holds, though its other rows may have been written since."""
-    return not file.created_ms or bool(file.source and file.retractions)
+async def _modified_times(
+    files: TableFiles, version: Version, retention: PartitionRetention, now_ms: int
+) -> dict[str, int]:
+    """The time of each file by its name. Storage is asked for those of the partitions that look too old.
 
+    A file may be younger than its manifest says. Java writes its local time there, which west of Greenwich lies hours
+    back, and a compaction dates a file by the deletes that it holds.
+    """
+    times = {file.name: file.created_ms for held in version.buckets.values() for file in held.files}
+    cutoff_ms = now_ms - 1000 * retention.lifetime_s
+    newest_ms = _update_times(version, times)
 
-async def _true_file_times(files: TableFiles, version: Version, retention: PartitionRetention) -> dict[str, int]:
-    """Storage's times of the files that may be younger than their manifests say, by name."""
-    times: dict[str, int] = {}
-    cutoff_ms = files.runtime.steady_ms() - 1000 * retention.lifetime_s
-    for bucket, held in version.buckets.items():
-        doubtful = [file.name for file in held.files if _may_be_younger(file)]
-        if not doubtful:
-            continue
-        newest_ms = max(file.created_ms for file in held.files)
-        if newest_ms >= cutoff_ms:  # The partition stays in any case, so the listing can wait.
-            times |= dict.fromkeys(doubtful, newest_ms)
-        else:
-            entries = await files.storage.list(bucket_folder(files.schema, bucket))
-            times |= {entry.name: entry.modified_ms for entry in entries}
+    async def ask_storage(bucket: BucketId) -> None:
+        for entry in await files.storage.list(bucket_folder(files.schema, bucket)):
+            times[entry.name] = entry.modified_ms
+
+    suspects = [bucket for bucket in version.buckets if newest_ms.get(bucket.partition, math.inf) < cutoff_ms]
+    await map_concurrently(ask_storage, suspects)
     return times
 
 
@@ -155,34 +172,59 @@ async def expire_rows(table: Table) -> Outlook:
     """Remove the rows that are too old, if there are any."""
     versions = table.running.versions
     runtime = versions.files.runtime
-    version = versions.version
     schema = versions.schema
     retention = row_retention(schema)
     if retention is None:
         return Outlook()
-    cutoff_s = runtime.steady_ms() // 1000 - retention.lifetime_s
+    if uncommitted_s(table) >= retention.lifetime_s:
+        await table.commit_despite_damage()
+    version = versions.version
+    now_ms = runtime.steady_ms()
+    cutoff_s = now_ms // 1000 - retention.lifetime_s
     look = partial(_earliest_by_statistics, versions.files, version, schema, retention)
     earliest_s = await runtime.compute(look, _ENTRY_BYTES * len(version.buckets), bulk=True)
-    pause_s = _ROW_LOOK_INTERVAL_S if version.buckets else 0
+    pause_s = _row_expiry_interval_s(retention, (now_ms - schema.time_ms) / 1000)
     if earliest_s < cutoff_s:
         # Statistics also cover rows that have been replaced or deleted, so only the rows themselves can tell.
         earliest_s = await _earliest_by_rows(table, retention, cutoff_s)
-        share_s = retention.lifetime_s / _ROW_EXPIRIES_PER_LIFETIME
-        pause_s = min(max(share_s, _ROW_EXPIRY_INTERVAL_S_MIN), _ROW_EXPIRY_INTERVAL_S_MAX)
-    if earliest_s < cutoff_s and versions.schema == schema:
-        await _remove_rows(table, older_than(retention.column, cutoff_s))
-    return Outlook(1000 * (earliest_s + retention.lifetime_s + 1), pause_s)
+    else:
+        pause_s = min(pause_s, _ROW_LOOK_INTERVAL_S)
+    if earliest_s < cutoff_s:
+        await remove_rows(table, schema, older_than(retention.column, cutoff_s))
+    return Outlook(1000 * (earliest_s + retention.lifetime_s + 1), pause_s, uncommitted_s_max=retention.lifetime_s)
 
 
-async def _remove_rows(table: Table, where: str) -> None:
-    """The scheduler cancels this when the options change. A job outlives its caller, so it must be told as well."""
-    try:
-        await table.jobs.expire_rows(where)
-    except anyio.get_cancelled_exc_class():
-        for job in table.running.jobs.active:
-            if job.kind == "expiry":
-                job.cancel(ConflictError("the table's options have changed, or the daemon is stopping"))
-        raise
+def _row_expiry_interval_s(retention: RowRetention, schema_age_s: float) -> float:
+    """A removal is costly, so removals are far apart. But whoever has just set the options wants to see them act."""
+    interval_s = min(retention.lifetime_s / _ROW_EXPIRIES_PER_LIFETIME, schema_age_s)
+    return min(max(interval_s, _ROW_EXPIRY_INTERVAL_S_MIN), _ROW_EXPIRY_INTERVAL_S_MAX)
+
+
+async def remove_rows(table: Table, schema: TableSchema, where: str) -> Document:
+    """Remove the rows that are too old by this schema's options, which are those that meet the condition."""
+    jobs = table.running.jobs
+    condition = Condition(where, schema)
+
+    async def work(job: Job) -> None:
+        async with jobs.turn(job), staging_area(table, job) as area:
+            await owned(table)
+            with closing(_RowExpiry(area, condition, job.progress, schema)) as change:
+                await swap_in(table, job, area, change)
+
+    return await jobs.start("expiry", work).outcome()
+
+
+class _RowExpiry(Delete):
+    """A delete by compaction, as in Java. It removes nothing if the options have changed by the time of its swap."""
+
+    def __init__(self, area: StagingArea, condition: Condition, progress: Progress, schema: TableSchema) -> None:
+        super().__init__(area, condition, progress, "COMPACT")
+        self._retention = row_retention(schema)
+
+    async def plan(self, version: Version, schema: TableSchema) -> Plan:
+        if row_retention(schema) != self._retention:
+            return Swap({}, 0, "COMPACT")
+        return await super().plan(version, schema)
 
 
 def _earliest_by_statistics(files: TableFiles, version: Version, schema: TableSchema, retention: RowRetention) -> float:

@@ -14,7 +14,7 @@ import anyio
 from rtd.backoff import Backoff, RetryPolicy
 from rtd.engine.monitor import Component
 from rtd.engine.ownership import Foreign
-from rtd.engine.retention import Outlook, expire_partitions, expire_rows
+from rtd.engine.retention import Outlook, expire_partitions, expire_rows, uncommitted_s
 from rtd.engine.settings import Shared
 from rtd.engine.table import Table
 from rtd.engine.tags import keep_tags
@@ -69,6 +69,7 @@ class _Plan:
     snapshot_id: int | None = None
     """The snapshot that the last turn began with. Any other may have brought work."""
     follows_commits: bool = True
+    uncommitted_s_max: float = math.inf
     due_ms: float = -math.inf
     paused_until: float = -math.inf
     """This is by the event loop's clock."""
@@ -134,7 +135,7 @@ class Scheduler:
         options = table.schema.raw_options
         is_wanted = chore.is_wanted(table.schema) or (chore is _TAGGING and table.name in self._timed_tags)
         if (plan := plans.get(chore)) and (plan.options != options or not is_wanted):
-            if plan.turn:  # It goes by the old options, which may have kept less.
+            if plan.turn:  # It goes by the old options.
                 plan.turn.cancel()
             del plans[chore]
             self._show_problems(table, chore.component)
@@ -148,7 +149,8 @@ class Scheduler:
             return False
         # A closed table that we do not own has let go of its version.
         has_moved = plan.follows_commits and running.versions.version.id not in (plan.snapshot_id, 0)
-        return has_moved or plan.due_ms <= self._shared.runtime.steady_ms()
+        has_waited = uncommitted_s(table) >= plan.uncommitted_s_max
+        return has_moved or has_waited or plan.due_ms <= self._shared.runtime.steady_ms()
 
     async def _take_turn(self, table: Table, chore: _Chore, plan: _Plan) -> None:
         assert plan.turn
@@ -162,6 +164,7 @@ class Scheduler:
             plan.due_ms = min(outlook.due_ms, self._shared.runtime.steady_ms() + _RECHECK_MS)
             plan.paused_until = loop_time() + outlook.pause_s
             plan.follows_commits = outlook.follows_commits
+            plan.uncommitted_s_max = outlook.uncommitted_s_max
             plan.problem = outlook.problem
             self._show_problems(table, chore.component)
         plan.turn = None

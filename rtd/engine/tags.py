@@ -136,8 +136,9 @@ async def keep_tags(table: "Table") -> float:
             elif tag.expires_ms is not None:
                 due_ms = min(due_ms, tag.expires_ms)
     for tag in doomed:
-        # A caller may have given the name to a new tag meanwhile.
-        if await read_tag(versions.files, tag.name) == tag and await delete_tag(versions.files, tag.name):
+        # Meanwhile a caller may have given the name to a new tag, or changed the options to keep more.
+        is_doomed = await read_tag(versions.files, tag.name) == tag and table.schema.raw_options == schema.raw_options
+        if is_doomed and await delete_tag(versions.files, tag.name):
             log.info("table %s: removed tag %r, which its retention has let go", table.name, tag.name)
     check_tagging(schema)
     return max(0, (due_ms - runtime.steady_ms()) / 1000)
@@ -222,7 +223,7 @@ async def _commit_nothing(session: TableSession, reply: Reply[int | None]) -> No
 def _parse_retain(retain: str | None) -> float | None:
     try:
         return None if retain is None else parse_retention(str(retain))
-    except InvalidInputError as error:
+    except ValueError as error:
         raise InvalidInputError(f"retain: {error}") from None
 
 

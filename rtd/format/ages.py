@@ -19,6 +19,11 @@ _MILLISECONDS_FROM = 10**12
 """Paimon takes a BIGINT for milliseconds from here on, and for seconds below."""
 
 
+def local_time_ms(moment: datetime) -> int:
+    """A time on this machine's wall clock. Where the clocks change it has two readings, and the later deletes less."""
+    return round(1000 * max(moment.replace(fold=fold).timestamp() for fold in (0, 1)))
+
+
 def partition_time_ms(schema: TableSchema, retention: PartitionRetention, partition: bytes) -> float | None:
     """The time that a partition's values spell, or `None` if they spell none. With a null it is infinitely young.
 
@@ -36,13 +41,13 @@ def partition_time_ms(schema: TableSchema, retention: PartitionRetention, partit
             if kind.root in TIMESTAMPS:
                 return first / units_per_ms(kind)
             if kind.root == "DATE":
-                return 1000 * (_EPOCH + timedelta(days=first)).timestamp()
+                return local_time_ms(_EPOCH + timedelta(days=first))
         for column in columns:
             if column.type.root == "DATE" and isinstance(days := values[column.name], int):
                 texts[column.name] = (_EPOCH + timedelta(days=days)).date().isoformat()
         text = "".join(piece if isinstance(piece, str) else texts[piece.name] for piece in retention.template)
         moment = retention.formatter.parse(text)
-        return None if moment is None else 1000 * moment.timestamp()
+        return None if moment is None else local_time_ms(moment)
     except (ValueError, OverflowError):  # The date is beyond Python's calendar.
         return None
 

@@ -4,7 +4,9 @@ import re
 from collections.abc import Callable, Mapping
 from typing import TypeVar
 
+from rtd.datetimes import DAY_S
 from rtd.errors import InvalidInputError
+from rtd.units import parse_option_duration
 
 T = TypeVar("T")
 
@@ -30,6 +32,17 @@ def one_of(*allowed: str) -> Callable[[str], str]:
 
 def boolean(text: str) -> bool:
     return one_of("true", "false")(text) == "true"
+
+
+def lifetime(text: str) -> float:
+    """The seconds for which something is kept.
+
+    Java takes zero, and reads a bare number as milliseconds. A small one is likelier a slip that would lose all.
+    """
+    seconds = parse_option_duration(text)
+    if seconds < (DAY_S if text.strip().isdecimal() else 1):
+        raise ValueError(f"{text!r} is not a time of at least one second with its unit, such as 7d")
+    return seconds
 
 
 def integer(least: int, greatest: int = 2**31 - 1) -> Callable[[str], int]:

@@ -2,18 +2,16 @@
 
 import re
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 from rtd.errors import InvalidInputError
 from rtd.format.date_patterns import DEFAULT_PATTERN, DatePattern
-from rtd.format.option_values import integer, read_option
+from rtd.format.option_values import integer, lifetime, read_option
 from rtd.format.types import INTEGERS, TEXTS, TIMESTAMPS, Field
 from rtd.units import parse_option_duration
 
 if TYPE_CHECKING:
     from rtd.format.schema import TableSchema
-
-T = TypeVar("T")
 
 PARTITION_LIFETIME = "partition.expiration-time"
 ROW_LIFETIME = "record-level.expire-time"
@@ -24,7 +22,6 @@ _MAX_NUM = "partition.expiration-max-num"
 _BATCH_SIZE = "partition.expiration-batch-size"
 _FORMATTER = "partition.timestamp-formatter"
 _PATTERN = "partition.timestamp-pattern"
-_BARE_LIFETIME_S_MIN = 86400
 
 RETENTION_OPTIONS: tuple[str, ...] = (
     PARTITION_LIFETIME,
@@ -81,7 +78,7 @@ def check_retention(schema: "TableSchema") -> None:
 
 def partition_retention(schema: "TableSchema") -> PartitionRetention | None:
     """`None` if partitions do not expire. Raises `InvalidInputError` if an option is wrong."""
-    lifetime_s = read_option(schema.raw_options, PARTITION_LIFETIME, _lifetime, None)
+    lifetime_s = read_option(schema.raw_options, PARTITION_LIFETIME, lifetime, None)
     check_interval_s = read_option(schema.raw_options, _CHECK_INTERVAL, parse_option_duration, 3600.0)
     count_max = read_option(schema.raw_options, _MAX_NUM, integer(1), 100)
     # This one bounds Java's memory, and is only checked. rtd drops all of the partitions in one snapshot.
@@ -107,7 +104,7 @@ def partition_retention(schema: "TableSchema") -> PartitionRetention | None:
 
 def row_retention(schema: "TableSchema") -> RowRetention | None:
     """`None` if rows do not expire. Raises `InvalidInputError` if an option is wrong."""
-    lifetime_s = read_option(schema.raw_options, ROW_LIFETIME, _lifetime, None)
+    lifetime_s = read_option(schema.raw_options, ROW_LIFETIME, lifetime, None)
     column = read_option(schema.raw_options, TIME_FIELD, schema.field, None)
     if column and column.type.root not in ("INT", "BIGINT", *TIMESTAMPS):
         raise InvalidInputError(
@@ -120,14 +117,6 @@ def row_retention(schema: "TableSchema") -> RowRetention | None:
     if not schema.primary_keys:
         raise InvalidInputError(f"the option {ROW_LIFETIME} needs a primary key; an append table expires by partition")
     return RowRetention(int(lifetime_s), column)
-
-
-def _lifetime(text: str) -> float:
-    """Java takes zero, and reads a bare number as milliseconds. A small one is likelier a slip that would lose all."""
-    seconds = parse_option_duration(text)
-    if seconds < (_BARE_LIFETIME_S_MIN if text.strip().isdecimal() else 1):
-        raise ValueError(f"{text!r} is not a time of at least one second with its unit, such as 7d")
-    return seconds
 
 
 def _is_values_time(text: str) -> bool:

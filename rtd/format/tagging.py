@@ -6,18 +6,16 @@ They are parsed where they are used, since a wrong one must not keep another eng
 import re
 from dataclasses import dataclass
 from datetime import datetime, timedelta, timezone, tzinfo
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 from zoneinfo import ZoneInfo
 
 from rtd.datetimes import DAY_S, EPOCH
 from rtd.errors import InvalidInputError, UnsupportedError
-from rtd.format.option_values import boolean, integer, one_of, read_option
-from rtd.units import parse_duration
+from rtd.format.option_values import boolean, integer, lifetime, one_of, read_option
+from rtd.units import parse_option_duration
 
 if TYPE_CHECKING:
     from rtd.format.schema import TableSchema
-
-T = TypeVar("T")
 
 _MODE = "tag.automatic-creation"
 _PERIOD = "tag.creation-period"
@@ -127,10 +125,9 @@ def expires_tags(schema: "TableSchema") -> bool:
 
 
 def parse_retention(text: str) -> float:
-    seconds = _duration(text).total_seconds()
-    if not seconds:
-        raise InvalidInputError("a tag cannot be retained for no time")
-    return seconds
+    """Raises `ValueError` unless a tag can be kept for this long."""
+    lifetime(text)
+    return _duration(text).total_seconds()
 
 
 def _mode(schema: "TableSchema") -> str:
@@ -161,7 +158,7 @@ def _periods(schema: "TableSchema") -> Periods:
 
 
 def _duration(text: str) -> timedelta:
-    seconds = parse_duration(text)
+    seconds = parse_option_duration(text)
     if seconds > _DURATION_S_MAX:
         raise InvalidInputError(f"{text!r} is more than 100 years")
     return timedelta(milliseconds=round(1000 * seconds))

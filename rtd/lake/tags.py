@@ -15,6 +15,7 @@ import msgspec
 
 from rtd.datetimes import AmbiguousDateError, parse_datetime
 from rtd.errors import ConflictError, CorruptionError, InvalidInputError, NotFoundError
+from rtd.format.ages import local_time_ms
 from rtd.format.json_files import decode_json
 from rtd.format.snapshot import Snapshot
 from rtd.lake.files import TableFiles
@@ -162,6 +163,6 @@ def _decode(name: str, data: bytes) -> Tag:
 def _epoch_ms(parts: list[int]) -> int:
     year, month, day, hour, minute, second, nanosecond = [*parts, 0, 0][:7]
     try:
-        return 1000 * int(datetime(year, month, day, hour, minute, second).timestamp()) + nanosecond // 1_000_000
+        return local_time_ms(datetime(year, month, day, hour, minute, second)) + nanosecond // 1_000_000
     except (ValueError, OverflowError) as error:
         raise CorruptionError(f"not a Paimon tag: its {_CREATED} is {parts}") from error

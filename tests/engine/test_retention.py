@@ -110,6 +110,20 @@ async def test_an_uncommitted_write_saves_a_partition_that_goes_by_its_updates(w
 
 
 @simulated
+async def test_a_file_that_java_has_dated_by_its_local_time_does_not_age_its_partition(world, monkeypatch):
+    engine = await world.machine().start()
+    with monkeypatch.context() as patch:
+        patch.setattr(engine.runtime, "now_ms", lambda: now_ms() - 8000 * HOUR)
+        table = await partitioned(engine, {}, "a", key=())
+    monkeypatch.setattr(engine.runtime, "steady_ms", now_ms)
+    await table.alter([setting(key, value) for key, value in BY_UPDATES.items()])
+    await anyio.sleep(2.9 * HOUR)
+    assert await keys(table) == [0]
+    await anyio.sleep(1.2 * HOUR)
+    assert await keys(table) == []
+
+
+@simulated
 async def test_a_compaction_that_dates_a_file_by_an_old_delete_does_not_age_its_partition(world):
     engine = await world.machine().start()
     options = {**BY_UPDATES, "sequence.field": "s", "bucket": "1", "num-sorted-run.compaction-trigger": "2"}
@@ -153,21 +167,54 @@ async def test_a_row_that_was_renewed_brings_about_no_job(world):
     assert (await keys(table), snapshot_ids(world)[-1]) == ([0, 1], snapshots[-1])
 
 
+@pytest.mark.parametrize(
+    ("key", "value"), [("record-level.expire-time", "9 h"), ("partition.expiration-time", "9 d")], ids=["rows", "days"]
+)
+@pytest.mark.parametrize("resets", [False, True])
 @simulated
-async def test_a_longer_expire_time_stops_an_expiry_that_waits_for_its_turn(world):
+async def test_an_expiry_that_waits_for_its_turn_goes_by_an_alter_that_comes_just_before(world, key, value, resets):
     engine = await world.machine().start()
-    table = await timed(engine, "1 h", HOUR - 60)
+    if key in TWO_DAYS:
+        table = await partitioned(engine, TWO_DAYS, ago(2 * DAY - 60))
+    else:
+        table = await timed(engine, "1 h", HOUR - 60)
     jobs = table.running.jobs
 
-    async def take_long(job):
+    async def alter_at_the_last_moment(job):
         async with jobs.turn(job):
-            await anyio.sleep(600)
+            await until(lambda: len(jobs.active) == 2, 2 * HOUR, 5)
+            await table.alter([{"reset": key} if resets else setting(key, value)])
 
-    jobs.start("purge", take_long)
-    await until(lambda: len(jobs.active) == 2, step_s=1)
-    await table.alter([setting("record-level.expire-time", "9 h")])
+    await jobs.start("rebucket", alter_at_the_last_moment).outcome()
     await anyio.sleep(HOUR)
     assert (await keys(table), engine.problems()) == ([0], {})
+
+
+@pytest.mark.parametrize("commit_interval_s", [1, DAY])
+@simulated
+async def test_a_lifetime_of_seconds_is_kept_to_within_seconds(world, commit_interval_s):
+    engine = await world.machine(commit_interval_s=commit_interval_s).start()
+    options = {"partition.expiration-time": "3 s", "partition.expiration-check-interval": "1 s"}
+    by_partition = await create(engine, COLUMNS, (), ["p"], options, name="partitions")
+    by_row = await timed(engine, "3 s", None)
+    for _ in range(3):
+        await by_partition.write(rows_in(ago(0)))
+        await by_row.write(aged(None, 0))
+        await anyio.sleep(9)
+        assert (await keys(by_partition), await keys(by_row)) == ([], [0])
+
+
+@simulated
+async def test_removals_of_rows_are_prompt_at_first_and_rare_later(world):
+    table = await timed(await world.machine().start(), "30 d", 0)
+    for _ in range(2):
+        await table.commit_write(await table.write(aged(0, 31 * DAY)))
+        await anyio.sleep(10)
+        assert await keys(table) == [0]
+    for _ in range(60):
+        await table.commit_write(await table.write(aged(0, 31 * DAY)))
+        await anyio.sleep(60)
+    assert len(await table.jobs.list()) <= 10
 
 
 @simulated

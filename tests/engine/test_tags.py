@@ -177,6 +177,22 @@ async def test_each_period_gets_a_tag_and_a_snapshot_of_its_own_though_the_table
     assert await rows_as_of(table, "2027-01-15 08") == [A, B]
 
 
+@simulated
+async def test_an_alter_that_keeps_more_tags_holds_for_a_pass_that_is_under_way(world, monkeypatch):
+    table = await written(world, HOURLY | {"tag.num-retained-max": "1"})
+    await keep_tags(table)
+    await anyio.sleep(HOUR)
+    commit = table.commit
+
+    async def alter_and_commit():
+        await table.alter([{"reset": "tag.num-retained-max"}])
+        return await commit()
+
+    monkeypatch.setattr(table, "commit", alter_and_commit)
+    await keep_tags(table)
+    assert len(await Tags(table).list()) == 2
+
+
 @pytest.mark.parametrize(("completes", "count"), [("false", 2), ("true", 31)])
 @simulated
 async def test_missed_periods_are_tagged_only_if_the_options_say(world, completes, count):

@@ -8,7 +8,7 @@ import pytest
 
 from rtd.errors import InvalidInputError
 from rtd.filters import parse_filter
-from rtd.format.ages import earliest_of, earliest_within, older_than, partition_time_ms
+from rtd.format.ages import earliest_of, earliest_within, local_time_ms, older_than, partition_time_ms
 from rtd.format.alteration import altered
 from rtd.format.binary_row import encode_row
 from rtd.format.date_patterns import DEFAULT_PATTERN, DatePattern
@@ -173,6 +173,12 @@ def test_bad_retention_of_another_engine_blocks_no_alter_but_cannot_be_made_wors
     assert altered(schema, [{"drop": "x"}], 0).raw_options == schema.raw_options
     with pytest.raises(InvalidInputError, match="needs a table with partitions"):
         altered(schema, [setting("partition.expiration-time", "1 d")], 0)
+
+
+def test_a_time_that_the_clocks_repeat_or_skip_gets_its_later_reading(zone):
+    zone("Europe/Paris")
+    for local, later in (("2026-10-25T02:30", "2026-10-25T01:30Z"), ("2026-03-29T02:30", "2026-03-29T01:30Z")):
+        assert local_time_ms(datetime.fromisoformat(local)) == 1000 * datetime.fromisoformat(later).timestamp()
 
 
 def test_a_bare_number_counts_milliseconds():
