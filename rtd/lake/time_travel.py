@@ -8,8 +8,9 @@
 | A time                      | The latest snapshot at or before it. A time without a zone is in UTC     |
 """
 
+import re
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from datetime import UTC, datetime, timedelta
 
 from rtd.datetimes import parse_datetime
@@ -25,6 +26,8 @@ TAG_PREFIX = "tag:"
 _ID_DIGITS_MAX = 19
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MILLISECOND = timedelta(milliseconds=1)
+_LOST_PLUS = re.compile(r"(:[0-9.,]+) (?=[0-9]{2}(:?[0-9]{2})?$)")
+"""In a URL, the unescaped plus sign before a zone arrives as a space."""
 
 
 @asynccontextmanager
@@ -101,8 +104,11 @@ async def _find(versions: VersionSet, as_of: object) -> int | Tag:
 
 
 def _parse_time_ms(text: str) -> int:
+    spelled = _LOST_PLUS.sub(r"\1+", text)
+    with suppress(ValueError):  # ISO 8601 has more forms than a column's values may, such as 20240131T235930Z.
+        spelled = datetime.fromisoformat(spelled).isoformat()
     try:
-        time, fraction = parse_datetime(text)
+        time, fraction = parse_datetime(spelled)
     except ValueError as error:
         raise InvalidInputError(f"as_of {text!r} is neither one of the table's tags nor a time: {error}") from None
     return (time.replace(tzinfo=time.tzinfo or UTC) - _EPOCH) // _MILLISECOND + int(fraction[:3].ljust(3, "0"))

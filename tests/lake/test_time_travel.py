@@ -147,6 +147,14 @@ async def test_a_time_is_in_utc_unless_it_has_a_zone(world):
     table, _ = await history(world, 4)  # The simulation begins at 08:00 UTC.
     for text in ("2027-01-15T08:01:30", "2027-01-15 08:01:30Z", "2027-01-15T10:01:30.123456789+02:00"):
         assert await found(table, text) == 2
+    assert [await found(table, text) for text in ("20270115T080130Z", "2027-01-15T09")] == [2, 4]
+
+
+@simulated
+async def test_a_plus_sign_that_a_url_has_made_a_space_is_understood(world):
+    table, _ = await history(world, 4)
+    for text in ("2027-01-15T10:01:30 02:00", "2027-01-15 10:01:30.5 0200", "2027-01-15T10:01:59 02"):
+        assert await found(table, text) == 2
 
 
 @simulated
