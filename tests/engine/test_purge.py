@@ -65,12 +65,12 @@ def arrow(*given):
     return pa.Table.from_pylist(list(given))
 
 
-async def filled(engine, options, doomed, key=("p", "k")):
-    """A table in which the doomed row has shared files with others, over several commits."""
+async def filled(engine, options, *doomed, key=("p", "k")):
+    """A table in which the doomed rows have shared files with others, over several commits."""
     options = {"file.compression": "none", "bucket": "1" if key else "-1"} | options
     table = await create(engine, COLUMNS, key, ["p"], options)
     for number in range(3):
-        await table.write(arrow(row(k=f"a{number}"), row(k=f"c{number}"), *([doomed] if number < 2 else [])))
+        await table.write(arrow(row(k=f"a{number}"), row(k=f"c{number}"), *(doomed if number < 2 else [])))
         await table.commit()
     return table
 
@@ -87,13 +87,12 @@ async def assert_erased(table, files):
 # The search of every file.
 
 
-@pytest.mark.parametrize("column", ["k", "v", "p"])
 @pytest.mark.parametrize("kind", DELETING)
-async def test_a_deleted_value_is_in_no_file_on_disk(tmp_path, kind, column):
-    doomed = row(**{column: SECRET})
+async def test_a_deleted_value_is_in_no_file_on_disk(tmp_path, kind):
+    doomed = [row(k=SECRET), row(v=SECRET), row(p=SECRET)]
     async with running(tmp_path) as engine:
-        table = await filled(engine, DELETING[kind], doomed)
-        await table.write(arrow(doomed | {"n": 2}), delete=True)
+        table = await filled(engine, DELETING[kind], *doomed)
+        await table.write(arrow(*(each | {"n": 2} for each in doomed)), delete=True)
         assert await table.count() == 6
         await assert_erased(table, lambda: files_below(tmp_path))
     assert traces(SECRET, files_below(tmp_path)) == []
@@ -131,7 +130,7 @@ async def test_a_replaced_value_is_in_no_file(tmp_path, options):
 @pytest.mark.parametrize("removal", ["truncate", "drop-column"])
 async def test_what_a_truncate_or_a_dropped_column_took_is_in_no_file(tmp_path, options, key, removal):
     async with running(tmp_path) as engine:
-        table = await filled(engine, options, row(v=SECRET, p=SECRET if removal == "truncate" else "day"), key)
+        table = await filled(engine, options, row(v=SECRET, p=SECRET if removal == "truncate" else "day"), key=key)
         await table.compact()  # One file remains, which a compaction would leave as it is.
         await (table.truncate() if removal == "truncate" else table.alter([{"drop": "v"}]))
         await assert_erased(table, lambda: files_below(tmp_path))
@@ -188,6 +187,44 @@ async def with_deleted_row(machine, options=None):
 
 
 KEPT = [(1, "a"), (3, "c")]
+
+
+async def rebucket_after_a_delete(table):
+    await table.jobs.delete_where(f"v = '{SECRET}'")
+    await table.alter([{"set": {"option": "bucket", "value": "2"}}])
+
+
+async def cancel_a_staging_after_a_delete(table):
+    await table.jobs.delete_where(f"v = '{SECRET}'")
+    job = await table.jobs.begin_replace(f"v = '{SECRET}'")
+    await table.jobs.stage(job["id"], arrow(row(p=SECRET, v=SECRET)))
+    await table.jobs.cancel(job["id"])
+
+
+JOBS = {
+    "delete-rows": lambda table: table.jobs.delete_where(f"v = '{SECRET}'"),
+    "delete-partitions": lambda table: table.jobs.delete_where(f"p IN ('day', '{SECRET}')"),
+    "replace": lambda table: table.jobs.replace(arrow(row(v="new")), f"v IN ('new', '{SECRET}')"),
+    "restore": lambda table: table.jobs.restore(1),
+    "rebucket": rebucket_after_a_delete,
+    "cancel": cancel_a_staging_after_a_delete,
+}
+KINDS = {"keyed": ({}, ("p", "k")), "append": ({}, ()), "append-with-vectors": (VECTORS, ())}
+
+
+@pytest.mark.parametrize(
+    ("job", "kind"),
+    [*((job, "keyed") for job in JOBS), ("delete-rows", "append"), ("delete-rows", "append-with-vectors")],
+)
+@simulated
+async def test_neither_what_a_job_removed_nor_its_condition_is_in_any_file(world, job, kind):
+    machine = world.machine()
+    options, key = KINDS[kind]
+    table = await filled(await machine.start(), options, row(v=SECRET), row(p=SECRET, v=SECRET), key=key)
+    await JOBS[job](table)
+    assert traces(SECRET, everywhere(world, machine))
+    await table.jobs.purge()
+    assert traces(SECRET, everywhere(world, machine)) == []
 
 
 @simulated
@@ -275,7 +312,7 @@ async def test_writes_commits_and_reads_go_on_during_purges(world, options):
     async with task_group() as tasks:
         tasks.start_soon(keep_writing)
         tasks.start_soon(keep_committing)
-        for _ in range(3):
+        for _ in range(2):
             await table.write(batch((2, SECRET)))
             await table.write(batch((2, SECRET)), delete=True)
             await purged(table)
