@@ -54,7 +54,7 @@ _BINDS_WRITERS = """
 _ASKS_FOR_WORK = """
     write-only=false write.compaction-skip=false full-compaction.delta-commits changelog-producer.compaction-interval
     compaction.optimization-interval commit.callbacks commit.custom-listeners partition.idle-time-to-done
-    partition.end-input-to-done=false scan.partitions
+    partition.end-input-to-done=false scan.partitions delete.force-produce-changelog=false
     """
 _HARMLESS = """
     add-column-before-partition aggregation.remove-record-on-delete alter-column-null-to-not-null.disabled
@@ -80,7 +80,7 @@ _HARMLESS = """
     data-evolution.row-id-conflict-rewrite.max-size data-evolution.row-sidecar.enabled
     data-evolution.row-sidecar.max-selected-rows data-evolution.row-sidecar.max-selection-ratio
     data-file.external-paths.specific-fs data-file.external-paths.weights data-file.prefix data-file.thin-mode
-    delete-file.thread-num delete.force-produce-changelog deletion-vector.index-file.target-size
+    delete-file.thread-num deletion-vector.index-file.target-size
     deletion-vectors.modifiable disable-explicit-type-casting dynamic-bucket.assigner-parallelism
     dynamic-bucket.initial-buckets dynamic-bucket.max-buckets dynamic-bucket.target-row-num dynamic-partition-overwrite
     end-input.check-partition-expire end-input.watermark fields.*.count-limit

@@ -75,7 +75,7 @@ class ColumnDecoder:
         form = type(values[0])
         if kind.is_nested:
             return self._decode_containers(values, kind, declared)
-        if form is dict and (kind.root == "DECIMAL" or (declared and declared.name == VARIABLE_DECIMAL)):
+        if form is dict and (kind.root == "DECIMAL" or _are_variable_decimals(values, declared)):
             scales = cast_objects([value.get("scale") for value in values], DataType("INT"), Spelling())
             texts = cast_objects([value.get("value") for value in values], DataType("STRING"), Spelling())
             return self._decode_variable(scales, texts, kind)
@@ -289,3 +289,10 @@ def _placeholder_forms(text: str) -> tuple[list[str], list[list[Any]]]:
     hstore = json.dumps({text: text}, separators=(",", ":"), ensure_ascii=False)
     named = uuid.UUID(bytes=hashlib.md5(data, usedforsecurity=False).digest(), version=3)
     return [text, encoded, hstore], [[text], [encoded], np.frombuffer(data, np.int8).tolist(), [str(named)]]
+
+
+def _are_variable_decimals(objects: list[dict[str, Any]], declared: Declared | None) -> bool:
+    """Without a schema, only its members tell such a decimal from an object that a column of text would take as JSON."""
+    if declared:
+        return declared.name == VARIABLE_DECIMAL
+    return any(members.keys() == {"scale", "value"} for members in objects)

@@ -48,6 +48,7 @@ def event(value, declared, op="c"):
         ("DOUBLE", None, {}, "Infinity", float("inf")),
         ("BIGINT", decimal_type(20, 0), {}, "BNI=", 1234),
         ("STRING", VARIABLE, {}, {"scale": 1, "value": "Dw=="}, "1.5"),
+        ("STRING", None, {}, {"scale": 1, "value": "Dw=="}, "1.5"),
         ("DATE", None, {}, -1, date(1969, 12, 31)),
         ("DATE", temporal("int32", "Date"), {}, 17702, MOMENT.date()),
         ("DATE", temporal("string", "IsoDate"), {}, "2018-06-20Z", MOMENT.date()),
