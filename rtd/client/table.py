@@ -382,7 +382,7 @@ class Table:
 
 def _moment(as_of: object) -> int | str | None:
     if isinstance(as_of, datetime):
-        return as_of.isoformat()
+        return (as_of if as_of.tzinfo else as_of.astimezone()).isoformat()
     if isinstance(as_of, Integral) and not isinstance(as_of, bool):
         return int(as_of)
     if as_of is None or isinstance(as_of, str):

@@ -3,6 +3,7 @@
 import asyncio
 import signal
 import threading
+import time
 from datetime import UTC, date, datetime, timedelta
 
 import anyio
@@ -46,6 +47,17 @@ async def test_a_replace_takes_the_place_of_the_rows_of_its_condition(filled):
     result = await filled.replace([{"id": 9, "status": "open"}], "status = 'open'")
     assert (result.rows, result.duplicate) == (1, False)
     assert await ids(filled) == await ids(filled, committed=True) == [3, 4, 9]
+
+
+async def test_a_datetime_without_a_zone_is_in_local_time(filled, monkeypatch):
+    await filled.commit()
+    try:
+        with monkeypatch.context() as patch:
+            patch.setenv("TZ", "WEST+8")
+            time.tzset()
+            assert await filled.count(as_of=datetime.now() + timedelta(minutes=1)) == 5
+    finally:
+        time.tzset()
 
 
 async def test_a_tag_is_read_and_restored_and_the_restore_undone(filled):

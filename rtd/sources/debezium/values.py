@@ -50,7 +50,7 @@ class ColumnDecoder:
 
     def decode(self, values: Values, kind: DataType, declared: Declared | None) -> pa.Array:
         """The values as `kind`, or a BadValueError. Parsed JSON may mix several forms, and each is decoded apart."""
-        if not kind.is_nested and not _is_encoded(kind, declared):
+        if not kind.is_nested and not _is_encoded(kind, declared) and not _has_variable_decimal(values, declared):
             return self._cast(values, kind)
         if not isinstance(values, list):
             rows = np.flatnonzero(values.is_valid())
@@ -75,7 +75,7 @@ class ColumnDecoder:
         form = type(values[0])
         if kind.is_nested:
             return self._decode_containers(values, kind, declared)
-        if form is dict and (kind.root == "DECIMAL" or _are_variable_decimals(values, declared)):
+        if form is dict and (kind.root == "DECIMAL" or _has_variable_decimal(values, declared)):
             scales = cast_objects([value.get("scale") for value in values], DataType("INT"), Spelling())
             texts = cast_objects([value.get("value") for value in values], DataType("STRING"), Spelling())
             return self._decode_variable(scales, texts, kind)
@@ -291,8 +291,9 @@ def _placeholder_forms(text: str) -> tuple[list[str], list[list[Any]]]:
     return [text, encoded, hstore], [[text], [encoded], np.frombuffer(data, np.int8).tolist(), [str(named)]]
 
 
-def _are_variable_decimals(objects: list[dict[str, Any]], declared: Declared | None) -> bool:
-    """Without a schema, only its members tell such a decimal from an object that a column of text would take as JSON."""
+def _has_variable_decimal(values: Values, declared: Declared | None) -> bool:
+    """Without a schema, only its members tell such a decimal from an object, which a text column takes as JSON."""
     if declared:
         return declared.name == VARIABLE_DECIMAL
+    objects = [value for value in values if type(value) is dict] if isinstance(values, list) else []
     return any(members.keys() == {"scale", "value"} for members in objects)
