@@ -107,9 +107,13 @@ class VersionSet:
             if kept and snapshot is None:
                 raise self._expired(kept[-1])
             snapshot = await self._beyond_listing(snapshot)
-            # Schemas are listed second, so that they include every one that the snapshot's files use.
-            listed = await files.storage.numbers("schema")
-            await files.load_schemas(listed)
+            while True:
+                # Schemas are listed second, so that they include every one that the snapshot's files use.
+                listed = await files.storage.numbers("schema")
+                await files.load_schemas(listed)
+                if not (successor := await self._successor_if_rebucketed(snapshot)):
+                    break
+                snapshot = successor
             is_unwritten = await self._load_next_schema(snapshot, listed)
             schema = files.schema
             with files.storage.naming(schema_path(schema.id)):  # The options are parsed at their first use.
@@ -123,6 +127,14 @@ class VersionSet:
                 await files.metadata.check_options(self._version)
             self._schema = schema
             self._is_schema_unwritten = is_unwritten
+
+    async def _successor_if_rebucketed(self, snapshot: Snapshot | None) -> Snapshot | None:
+        """A change of buckets may have landed since this snapshot was read, and its schema fits only its own files."""
+        files = self.files
+        then = files.schemas.get(snapshot.schema_id if snapshot else 0, files.schema)
+        if then.raw_options.get("bucket") == files.schema.raw_options.get("bucket"):
+            return None
+        return await files.metadata.snapshot(snapshot.id + 1 if snapshot else 1)
 
     async def _load_next_schema(self, snapshot: Snapshot | None, listed: Sequence[int]) -> bool:
         """Take in a schema that came with this snapshot and has no file yet. Returns whether there is one."""

@@ -4,8 +4,20 @@ import anyio
 import pytest
 
 from rtd.errors import ConflictError, InvalidInputError, UnavailableError
+from rtd.tasks import task_group
 from tests.simulation.faults import Fault
-from tests.simulation.scenes import EXPIRE_HARD, FOLDER, appending, batch, keyed, keys, numbered, rows, until
+from tests.simulation.scenes import (
+    EXPIRE_HARD,
+    FOLDER,
+    appending,
+    batch,
+    keyed,
+    keys,
+    lake_table,
+    numbered,
+    rows,
+    until,
+)
 from tests.simulation.world import simulated
 
 MORE_BUCKETS = [{"set": {"option": "bucket", "value": "3"}}]
@@ -124,6 +136,19 @@ async def test_new_buckets_whose_schema_has_no_file_yet_are_read_and_written_ali
     assert f"{FOLDER}/schema/schema-1" in world.store.files
     assert await rows(reader) == await rows(table) == [(key, "x" if key < 5 else "y") for key in range(15)]
     assert await table.check() == []
+
+
+@simulated
+async def test_a_refresh_during_a_change_of_buckets_gets_files_and_a_schema_that_agree(world):
+    table = await filled(world.machine())
+    onlooker = await lake_table(world)
+    pause = world.inject(Fault.PAUSE, "^lake store list .*/schema$")
+    async with task_group() as tasks:
+        tasks.start_soon(onlooker.refresh)
+        await until(lambda: pause.hits)
+        await table.alter(MORE_BUCKETS)
+    assert onlooker.schema.options.buckets == 3
+    assert onlooker.write_obstacle() is None
 
 
 @simulated
