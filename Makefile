@@ -48,6 +48,7 @@ test-mirror: $(VENV)/.dev-installed
 # Long runs, which print their figures. See docs/testing.md.
 soak: $(VENV)/.dev-installed
 	$(BIN)/python -m tests.simulation --count 10000 --sweep
+	$(BIN)/python -m tests.simulation --jobs --count 3000 --sweep
 
 soak-kills: $(VENV)/.dev-installed
 	$(BIN)/pytest -sv -ra tests/soak/kills.py $(PYTEST_ARGS)

@@ -117,11 +117,17 @@ async def evolve_for(table: Table, rows: pa.Table | pa.RecordBatch, check: Check
     changes, fitted = await plan(schema)
     if changes:
         async with running.evolving:
-            while changes and (latest := (await running.serving()).schema).id != schema.id:
-                schema = latest
-                changes, fitted = await plan(schema)
-            if changes:
-                await table.alter(changes)
+            while changes:
+                if (latest := (await running.serving()).schema).id != schema.id:
+                    schema = latest
+                    changes, fitted = await plan(schema)
+                    continue
+                try:
+                    await table.alter(changes)
+                    break
+                except InvalidInputError:  # The alter of a caller who has left may have come first.
+                    if table.schema.id == schema.id:
+                        raise
     return fitted
 
 

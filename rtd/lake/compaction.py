@@ -13,6 +13,7 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
+import anyio
 import numpy as np
 
 from rtd.format.buckets import BucketId
@@ -97,6 +98,8 @@ class Compaction:
 
     async def catch_up(self, version: Version) -> None:
         """Take in a later version. Only this process's own commits of rows may have led to it."""
+        # A swap ends the session, but this task may get the files lock before it learns of that.
+        await anyio.lowlevel.checkpoint_if_cancelled()
         if version is not self._base:
             self._base = version
             await self._for_each(lambda bucket: self._parts[bucket].catch_up(version.bucket(bucket)))

@@ -4,6 +4,7 @@ import anyio
 import pytest
 
 from rtd.errors import ConflictError, InvalidInputError, UnavailableError
+from rtd.lake.compaction import Compaction
 from rtd.tasks import task_group
 from tests.simulation.faults import Fault
 from tests.simulation.scenes import (
@@ -160,3 +161,31 @@ async def test_a_drop_ends_the_jobs_of_its_table_and_leaves_none_of_their_files(
     await machine.process.engine.drop_table("t")
     assert (await table.jobs.get(job["id"]))["state"] == "cancelled"
     assert not [path for path in world.store.files if path.startswith(f"{FOLDER}/")]
+
+
+@simulated
+async def test_a_compaction_never_catches_up_with_a_swap(world, monkeypatch):
+    rewrite = Compaction.rewrite
+    is_waiting = anyio.Event()
+
+    async def until_the_swap_has_landed(work):
+        await rewrite(work)
+        if work.buckets and not is_waiting.is_set():
+            is_waiting.set()
+            await until(lambda: b"OVERWRITE" in b"".join(snapshots(world)))
+            await anyio.sleep(0.1)
+
+    monkeypatch.setattr(Compaction, "rewrite", until_the_swap_has_landed)
+    table = await filled(world.machine(), appending, {"deletion-vectors.enabled": "true"})
+    await table.write(numbered(10, 20))
+    await table.commit()
+    async with task_group() as tasks:
+        tasks.start_soon(table.compact)
+        await is_waiting.wait()
+        world.inject(Fault.PAUSE, "store write .*LATEST")
+        await table.jobs.delete_where("k < 5")
+    assert await keys(table) == [*range(5, 20)]
+
+
+def snapshots(world):
+    return [data for path, data in world.store.files.items() if "/snapshot-" in path]
