@@ -21,13 +21,12 @@ from rtd.engine.commands import Sequences, WriteResult
 from rtd.engine.ledger import duplicate_of
 from rtd.engine.table import Table
 from rtd.errors import InvalidInputError, TooLargeError
-from rtd.format.kinds import KIND_COLUMN, KIND_SPELLINGS
 from rtd.format.schema import TableSchema
-from rtd.format.words import flags
 from rtd.realtime.admission import admit
 from rtd.rows.batches import Changes, size_of
 from rtd.rows.merging import merge_engine
 from rtd.staging.removal import Condition
+from rtd.staging.replacement import check_new_rows
 from rtd.units import format_size
 
 Check = Callable[[Changes, TableSchema], None]
@@ -67,7 +66,7 @@ async def replace_evolving(
     sequences = Sequences.of(producer, sequence)
     latest = await table.progress(sequences.producer) if sequences else None
     if sequences is None or latest is None or sequences.last > latest:
-        rows = await evolve_for(table, rows, lambda new, schema: _check_new_rows(new, Condition(where or "", schema)))
+        rows = await evolve_for(table, rows, lambda new, schema: check_new_rows(new, Condition(where or "", schema)))
     return await table.jobs.replace(rows, where, producer=producer, sequence=sequence)
 
 
@@ -78,31 +77,21 @@ async def stage_evolving(
     *,
     producer: str | None = None,
     sequence: int | None = None,
+    first_sequence: int | None = None,
 ) -> dict[str, Any]:
     """`TableJobs.stage` after `evolve_for`. The columns change at once, and stay even if the replace is cancelled."""
-    Sequences.of(producer, sequence)
-    if staged := table.jobs._open_replaces.get(job_id):
-        condition = staged._condition
+    Sequences.of(producer, sequence, first_sequence)
+    if condition := table.jobs.condition_of(job_id):
 
         def check(new: Changes, schema: TableSchema) -> None:
             for name in sorted(condition.predicate.columns):
                 if schema.by_name.get(name) != table.schema.by_name.get(name):
                     raise InvalidInputError(f"the rows would widen the condition's column {name!r}; alter it first")
             condition.check_columns(schema)
-            _check_new_rows(new, condition)
+            check_new_rows(new, condition)
 
         rows = await evolve_for(table, rows, check)
-    return await table.jobs.stage(job_id, rows, producer=producer, sequence=sequence)
-
-
-def _check_new_rows(new: Changes, condition: Condition) -> None:
-    if new.kinds is not None and (is_retraction := new.kinds & 1).any():
-        row = int(is_retraction.argmax())
-        kind = KIND_SPELLINGS[new.kinds[row]]
-        raise InvalidInputError(f"row {row + 1}, column {KIND_COLUMN!r}: a replace takes only new rows, not {kind}")
-    meets = flags(condition.predicate.mask(new.rows))
-    if not meets.all():
-        raise InvalidInputError(f"row {meets.argmin() + 1} does not meet the condition {condition.text}")
+    return await table.jobs.stage(job_id, rows, producer=producer, sequence=sequence, first_sequence=first_sequence)
 
 
 async def evolve_for(table: Table, rows: pa.Table | pa.RecordBatch, check: Check | None = None) -> pa.RecordBatch:

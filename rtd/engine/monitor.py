@@ -37,7 +37,6 @@ class Component(Enum):
     ORPHAN_REMOVAL = auto()
     RETENTION = auto()
     TAGGING = auto()
-    JOB = auto()
     ALTER = auto()
     CLIENT = auto()
 

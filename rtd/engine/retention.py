@@ -6,14 +6,10 @@ count as use of the table, which can therefore still close. Ages go by `Runtime.
 
 import math
 from collections.abc import Mapping
-from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 
-from rtd.engine.jobs import Job
-from rtd.engine.swapping import owned, staging_area, swap_in
 from rtd.engine.table import Table
-from rtd.engine.table_jobs import Document
 from rtd.format.ages import earliest_of, earliest_within, older_than, partition_time_ms
 from rtd.format.buckets import BucketId, bucket_folder, partition_folders, partition_texts
 from rtd.format.retention import PartitionRetention, RowRetention, partition_retention, row_retention
@@ -21,10 +17,6 @@ from rtd.format.schema import TableSchema
 from rtd.lake.file_reader import FileReader
 from rtd.lake.files import TableFiles
 from rtd.lake.version import Version
-from rtd.staging.area import StagingArea
-from rtd.staging.change import Plan, Progress, Swap
-from rtd.staging.deleting import Delete
-from rtd.staging.removal import Condition
 from rtd.tasks import loop_time, map_concurrently
 
 _ENTRY_BYTES = 2048
@@ -189,8 +181,8 @@ async def expire_rows(table: Table) -> Outlook:
         earliest_s = await _earliest_by_rows(table, retention, cutoff_s)
     else:
         pause_s = min(pause_s, _ROW_LOOK_INTERVAL_S)
-    if earliest_s < cutoff_s:
-        await remove_rows(table, schema, older_than(retention.column, cutoff_s))
+    if earliest_s < cutoff_s and versions.schema == schema:
+        await table.jobs.expire_rows(older_than(retention.column, cutoff_s))
     return Outlook(1000 * (earliest_s + retention.lifetime_s + 1), pause_s, uncommitted_s_max=retention.lifetime_s)
 
 
@@ -198,33 +190,6 @@ def _row_expiry_interval_s(retention: RowRetention, schema_age_s: float) -> floa
     """A removal is costly, so removals are far apart. But whoever has just set the options wants to see them act."""
     interval_s = min(retention.lifetime_s / _ROW_EXPIRIES_PER_LIFETIME, schema_age_s)
     return min(max(interval_s, _ROW_EXPIRY_INTERVAL_S_MIN), _ROW_EXPIRY_INTERVAL_S_MAX)
-
-
-async def remove_rows(table: Table, schema: TableSchema, where: str) -> Document:
-    """Remove the rows that are too old by this schema's options, which are those that meet the condition."""
-    jobs = table.running.jobs
-    condition = Condition(where, schema)
-
-    async def work(job: Job) -> None:
-        async with jobs.turn(job), staging_area(table, job) as area:
-            await owned(table)
-            with closing(_RowExpiry(area, condition, job.progress, schema)) as change:
-                await swap_in(table, job, area, change)
-
-    return await jobs.start("expiry", work).outcome()
-
-
-class _RowExpiry(Delete):
-    """A delete by compaction, as in Java. It removes nothing if the options have changed by the time of its swap."""
-
-    def __init__(self, area: StagingArea, condition: Condition, progress: Progress, schema: TableSchema) -> None:
-        super().__init__(area, condition, progress, "COMPACT")
-        self._retention = row_retention(schema)
-
-    async def plan(self, version: Version, schema: TableSchema) -> Plan:
-        if row_retention(schema) != self._retention:
-            return Swap({}, 0, "COMPACT")
-        return await super().plan(version, schema)
 
 
 def _earliest_by_statistics(files: TableFiles, version: Version, schema: TableSchema, retention: RowRetention) -> float:

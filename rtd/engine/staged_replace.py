@@ -37,10 +37,12 @@ class StagedReplace:
     """Any task may `ask`. The job's task carries the requests out in order, and takes the table's turn for each."""
 
     def __init__(self, table: "Table", condition: Condition, abandon_after_s: float) -> None:
+        self.condition = condition
         self._table = table
-        self._condition = condition
         self._abandon_after_s = abandon_after_s
         self._requests: deque[ReplaceRequest] = deque()
+        self._current: ReplaceRequest | None = None
+        """The first of the requests, once it has the table's turn."""
         self._arrived = Signal()
         self._staged_sequences: dict[str, int] = {}
         self._refusal: ConflictError | None = None
@@ -59,16 +61,26 @@ class StagedReplace:
         try:
             return await request.reply.wait()
         finally:
-            request.reply.succeed(False)  # If the caller has left, this withdraws a request that has not begun.
+            # If the caller has left, its rows are no longer in any budget, so a request that has not begun must go.
+            request.reply.succeed(False)
+            if request in self._requests and request is not self._current:
+                self._requests.remove(request)
+
+    def last_sequence(self, producer: str) -> int | None:
+        return self._staged_sequences.get(producer)
 
     async def run(self, job: Job) -> None:
         async with staging_area(self._table, job) as area:
-            replacement = Replacement(area, self._condition, job.progress)
+            replacement = Replacement(area, self.condition, job.progress)
             try:
                 while job.result is None:
-                    request = await self._next_request(job)
-                    await self._answer(request, job, area, replacement)
-                    self._requests.popleft()
+                    await self._wait_for_request(job)
+                    async with self._table.running.jobs.turn(job):
+                        if self._requests:
+                            self._current = self._requests[0]
+                            await self._answer(self._current, job, area, replacement)
+                            self._current = None
+                            self._requests.popleft()
             finally:
                 self._refusal = ConflictError(f"job {job.id} has ended, and takes no more rows")
                 for request in self._requests:
@@ -78,27 +90,23 @@ class StagedReplace:
                         request.reply.fail(self._refusal)
                 self._requests.clear()
 
-    async def _next_request(self, job: Job) -> ReplaceRequest:
+    async def _wait_for_request(self, job: Job) -> None:
         job.state = "staging"
         deadline = anyio.current_time() + self._abandon_after_s
         while not self._requests:
             if not await self._arrived.wait_until(deadline):
                 job.cancel(ConflictError(f"the replace was abandoned: nothing came for {self._abandon_after_s} s"))
                 await anyio.lowlevel.checkpoint()
-        return self._requests[0]
 
     async def _answer(self, request: ReplaceRequest, job: Job, area: StagingArea, replacement: Replacement) -> None:
         """A bad part fails alone, and an outage fails only the request that meets it. Anything else ends the job."""
-        if request.reply.is_given:
-            return
         job.error = None
         try:
-            async with self._table.running.jobs.turn(job):
-                if request.data is None:
-                    await self._finish(request, job, area, replacement)
-                else:
-                    job.state = "staging"
-                    await self._add(request, request.data, replacement)
+            if request.data is None:
+                await self._finish(request, job, area, replacement)
+            else:
+                job.state = "staging"
+                await self._add(request, request.data, replacement)
         except (InvalidInputError, UnavailableError, OverloadedError) as error:
             request.reply.fail(error)
             if request.data is None:
@@ -106,7 +114,7 @@ class StagedReplace:
 
     async def _add(self, request: ReplaceRequest, data: pa.Table | pa.RecordBatch, replacement: Replacement) -> None:
         sequences = request.sequences
-        if sequences and sequences.last <= self._staged_sequences.get(sequences.producer, -1):
+        if sequences and sequences.first <= self._staged_sequences.get(sequences.producer, -1):
             request.reply.succeed(False)
             return
         if replacement.is_sealed:

@@ -18,7 +18,7 @@ from rtd.lake.time_travel import version_as_of
 from rtd.staging.area import StagingArea
 from rtd.staging.change import StagedChange
 from rtd.staging.copying import Rebucketing
-from rtd.staging.deleting import ChoosePartitions, Delete, DropPartitions
+from rtd.staging.deleting import ChoosePartitions, Delete, DropPartitions, RowExpiry
 from rtd.staging.removal import Condition
 from rtd.staging.replacement import Replacement
 from rtd.staging.restoring import Restore
@@ -140,11 +140,12 @@ class TableJobs:
         return await self._start("expiry", make).outcome()
 
     async def expire_rows(self, where: str) -> Document:
-        """Remove the rows that meet a condition, by a compaction as Java does."""
+        """Remove the rows that meet a condition, unless the table's options for that change before the swap."""
+        schema = self._versions.schema
         condition = await self._condition(where)
 
         async def make(area: StagingArea, job: Job) -> StagedChange:
-            return Delete(area, condition, job.progress, "COMPACT")
+            return RowExpiry(area, condition, job.progress, schema)
 
         return await self._start("expiry", make).outcome()
 
@@ -200,16 +201,35 @@ class TableJobs:
         return job.document()
 
     async def stage(
-        self, job_id: str, data: pa.Table | pa.RecordBatch, *, producer: str | None = None, sequence: int | None = None
+        self,
+        job_id: str,
+        data: pa.Table | pa.RecordBatch,
+        *,
+        producer: str | None = None,
+        sequence: int | None = None,
+        first_sequence: int | None = None,
     ) -> Document:
-        """Add rows to a replace, all or none. Sequences count within the job, and need not follow the table's."""
-        sequences = Sequences.of(producer, sequence)
+        """Add rows to a replace, all or none. Sequences count within the job, and need not follow the table's.
+
+        A part with a `first_sequence` is a duplicate unless all of its sequences are new. The reply then says how far
+        its producer has come, so that a retry which cuts its rows elsewhere can go on from there.
+        """
+        sequences = Sequences.of(producer, sequence, first_sequence)
         self._table.check_size(data)
         job = self._jobs.find(job_id)
-        if job_id not in self._open_replaces:
+        staged = self._open_replaces.get(job_id)
+        if staged is None:
             raise _takes_no_rows(job)
-        is_new = await self._open_replaces[job_id].ask(ReplaceRequest(data, sequences))
-        return {"rows": data.num_rows, "duplicate": not is_new}
+        is_new = await staged.ask(ReplaceRequest(data, sequences))
+        reply: Document = {"rows": data.num_rows, "duplicate": not is_new}
+        if sequences and first_sequence is not None:
+            reply["sequence"] = staged.last_sequence(sequences.producer)
+        return reply
+
+    def condition_of(self, job_id: str) -> Condition | None:
+        """The condition of a replace that is being staged."""
+        staged = self._open_replaces.get(job_id)
+        return staged.condition if staged else None
 
     async def finish_replace(self, job_id: str, rows: int | None = None, *, wait: bool = True) -> Document:
         """Swap the staged rows in, unless they are not `rows` many. After an outage it may be called again."""
@@ -225,6 +245,7 @@ class TableJobs:
         if job.kind != "replace":
             raise _takes_no_rows(job)
         if staged := self._open_replaces.get(job_id):
+            job.error = None  # That of an earlier call to finish must not pass for this one's.
             await staged.ask(ReplaceRequest(None, expected_rows=rows), wait=wait)
         return await job.outcome(wait=wait)
 

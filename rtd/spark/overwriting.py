@@ -1,7 +1,7 @@
 """A job that overwrites a table, as one staged replace.
 
 1. The driver begins the replace before any task runs.
-2. Each task stages its rows, and reports how many it has.
+2. Each task stages its rows, under the rules for retries that `writing` gives, and reports how many it has.
 3. When Spark commits the job, the driver finishes the replace, and gives the sum of those counts. The daemon swaps only
    if it has just as many, so rows that another attempt at a task has left can never reach the table.
 """
@@ -56,17 +56,18 @@ class _StagingWriter(TaskWriter):
     job: str = field(kw_only=True)
 
     async def _resume_from(self, daemon: DaemonClient) -> Mark:
+        """The reply to its first part tells an attempt how far the others have come."""
         return self._start
 
     async def _write(self, daemon: DaemonClient, rows: pa.Table, start: Mark, end: Mark) -> Mark | None:
-        """A part is named for its rows, so the same rows are staged once, and any others make the count wrong."""
-        query: Query = {"producer": f"{self.name}/{start.sequence}/{end.sequence}", "sequence": 0}
+        query: Query = {"producer": self.name, "first_sequence": start.sequence + 1, "sequence": end.sequence}
+        path = self.address.path(f"/replaces/{self.job}/rows")
         try:
-            await daemon.call("POST", self.address.path(f"/replaces/{self.job}/rows"), query, rows, is_slow=True)
+            reply = await daemon.call("POST", path, query, rows, is_slow=True)
         except TooLargeError:  # The limit also applies once the rows have been widened to the table's types.
             if not (half := rows.num_rows // 2):
                 raise
             middle = start.after(rows[:half])
             landed = await self._write(daemon, rows[:half], start, middle)
             return landed or await self._write(daemon, rows[half:], middle, end)
-        return None
+        return Mark.of(reply["sequence"]) if reply["duplicate"] else None

@@ -1,4 +1,4 @@
-"""The changes that only take rows away: a delete by condition, and dropping partitions."""
+"""The changes that only take rows away: a delete by condition, the expiry of rows, and dropping partitions."""
 
 from collections.abc import Callable, Collection
 from functools import partial
@@ -10,6 +10,7 @@ from pyroaring import BitMap
 
 from rtd.format.data_files import SYSTEM_FIELDS
 from rtd.format.kinds import RowKind
+from rtd.format.retention import row_retention
 from rtd.format.schema import TableSchema
 from rtd.lake.bucket_reader import live
 from rtd.lake.dead_rows import to_positions
@@ -127,3 +128,16 @@ class Delete(StagedChange):
     def _matching_rows(self, name: str, positions: BitMap) -> pa.RecordBatch:
         held, rows = self._keys[name]
         return rows if held == positions else rows.take(to_positions(held).searchsorted(to_positions(positions)))
+
+
+class RowExpiry(Delete):
+    """A delete by compaction, as in Java. It removes nothing if the options have changed by the time of its swap."""
+
+    def __init__(self, area: StagingArea, condition: Condition, progress: Progress, schema: TableSchema) -> None:
+        super().__init__(area, condition, progress, "COMPACT")
+        self._retention = row_retention(schema)
+
+    async def plan(self, version: Version, schema: TableSchema) -> Plan:
+        if row_retention(schema) != self._retention:
+            return Swap({}, 0, "COMPACT")
+        return await super().plan(version, schema)

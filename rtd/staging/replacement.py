@@ -69,13 +69,7 @@ class Replacement(StagedChange):
 
     def _checked(self, data: pa.Table | pa.RecordBatch, schema: TableSchema) -> Changes:
         changes = admit(data, merge_engine(schema))
-        if changes.kinds is not None and (is_retraction := changes.kinds & 1).any():
-            row = int(is_retraction.argmax())
-            kind = KIND_SPELLINGS[changes.kinds[row]]
-            raise InvalidInputError(f"row {row + 1}, column {KIND_COLUMN!r}: a replace takes only new rows, not {kind}")
-        meets = flags(self._condition.predicate.mask(changes.rows))
-        if not meets.all():
-            raise InvalidInputError(f"row {meets.argmin() + 1} does not meet the condition {self._condition.text}")
+        check_new_rows(changes, self._condition)
         return changes
 
     def _check_layout(self, schema: TableSchema) -> None:
@@ -126,6 +120,17 @@ class Replacement(StagedChange):
             if positions := self._displaced[file.name] | matches.get(file.name, BitMap()):
                 gone[file.name] = positions
         return await part.without(table, files, gone)
+
+
+def check_new_rows(new: Changes, condition: Condition) -> None:
+    """Raise unless a replace under this condition may take these rows."""
+    if new.kinds is not None and (is_retraction := new.kinds & 1).any():
+        row = int(is_retraction.argmax())
+        kind = KIND_SPELLINGS[new.kinds[row]]
+        raise InvalidInputError(f"row {row + 1}, column {KIND_COLUMN!r}: a replace takes only new rows, not {kind}")
+    meets = flags(condition.predicate.mask(new.rows))
+    if not meets.all():
+        raise InvalidInputError(f"row {meets.argmin() + 1} does not meet the condition {condition.text}")
 
 
 async def _shared_keys(old: FileReader, new: list[FileReader]) -> BitMap:

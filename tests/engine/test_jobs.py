@@ -3,7 +3,7 @@
 import anyio
 import pytest
 
-from rtd.engine.jobs import JOBS_MAX
+from rtd.engine.jobs import JOBS_MAX, Job
 from rtd.errors import ConflictError, InvalidInputError, NotFoundError, OverloadedError
 from rtd.staging.copying import Copier
 from rtd.tasks import task_group
@@ -228,6 +228,27 @@ async def test_a_long_job_shows_its_progress_and_can_be_cancelled_while_writes_g
         assert (await table.jobs.cancel(job["id"]))["state"] == "cancelled"
     assert data_files(world) == files
     assert table.schema.options.buckets == 1
+
+
+@simulated
+async def test_a_part_whose_caller_leaves_before_its_turn_is_not_staged(world):
+    table = await filled(world)
+    job = (await table.jobs.begin_replace())["id"]
+    async with table.running.jobs.turn(Job("other", "delete", 0)):
+        with anyio.move_on_after(1):
+            await table.jobs.stage(job, batch((1, "withdrawn")))
+    await table.jobs.stage(job, batch((2, "new")))
+    await table.jobs.finish_replace(job)
+    assert await rows(table) == [(2, "new")]
+
+
+@simulated
+async def test_a_second_call_to_finish_does_not_show_the_error_of_the_first(world):
+    table = await filled(world)
+    job = (await table.jobs.begin_replace())["id"]
+    with pytest.raises(InvalidInputError):
+        await table.jobs.finish_replace(job, 1)
+    assert (await table.jobs.finish_replace(job, 0, wait=False))["error"] is None
 
 
 @simulated

@@ -11,7 +11,7 @@ import rtd
 from rtd.spark.daemon import TableAddress
 from rtd.spark.overwriting import Overwrite
 from tests.spark.samples import new_table
-from tests.spark.test_writing import batches
+from tests.spark.test_writing import batches, overtaken
 
 TWENTY_ROWS = 160
 
@@ -53,6 +53,13 @@ def test_a_retry_with_other_rows_fails_the_job(table, overwrite, retried):
     with pytest.raises(rtd.RtdError, match="rows"):
         overwrite.finish(task.send(batches(retried)))
     assert ids(table) == [-1]
+
+
+def test_a_dying_attempts_short_part_is_neither_doubled_nor_taken_for_a_whole_one(table, overwrite):
+    task = overwrite.task(0, TWENTY_ROWS)
+    task.send(batches(range(27)))
+    overwrite.finish(task.send(overtaken(task, range(53), range(95))))
+    assert ids(table) == list(range(95))
 
 
 def test_a_job_without_rows_empties_the_table(table, overwrite):

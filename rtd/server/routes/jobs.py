@@ -19,7 +19,7 @@ from rtd.server.routes.schemas import Job
 from rtd.server.routing import AsOf, Condition, Count, Parameters, RouteList, Switch
 
 route = RouteList()
-Staged = create_model("Staged", rows=int, duplicate=bool)
+Staged = create_model("Staged", rows=int, duplicate=bool, sequence=(int | None, None))
 _KINDS_OF_WRITERS = ("delete", "replace")
 
 
@@ -42,6 +42,9 @@ class ReplaceBeginning(Parameters):
 
 @with_read_options(decoding.QUERY_NAMES)
 class PartQuery(SequenceQuery):
+    first_sequence: Count | None = Field(
+        None, description="Skip the part unless every sequence from this one on is new, and give the last one staged."
+    )
     evolve: Switch = Field(False, description="Add columns and widen types as the rows need. It takes the admin scope.")
 
 
@@ -99,7 +102,7 @@ async def stage(request: Request, query: PartQuery) -> Response:
     job_id = request.names["job"]
     await table.jobs.get(job_id)  # No body is waited for if there is no such job.
     add = partial(stage_evolving, table) if query.evolve else table.jobs.stage
-    take = partial(add, job_id, producer=query.producer, sequence=query.sequence)
+    take = partial(add, job_id, producer=query.producer, sequence=query.sequence, first_sequence=query.first_sequence)
     return json_reply(await take_new_rows(request, table, take, evolve=query.evolve))
 
 
