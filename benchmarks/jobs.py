@@ -81,12 +81,14 @@ async def delete_rows(run: Run, *, is_keyed: bool) -> Figures:
 
 @asynccontextmanager
 async def _on_a_copy(folder: Path) -> AsyncIterator[rtd.Table]:
-    """The daemon owns the table and has imported the filter's parser, but has read no data file."""
+    """The daemon owns the table, and has read none of its data files. It has run both calls on a small other table."""
     shutil.copytree(folder / "loaded/warehouse", folder / "copy/warehouse", copy_function=os.link)
     async with serve(folder / "copy") as served:
         table = served.db.table(TABLE)
         await table.takeover()
-        await table.read(FILTER, limit=0)
+        other = await served.load(Model(), BATCH_ROWS, "other")
+        await other.read(FILTER)
+        await other.delete_where(FILTER)
         await served.settle()
         yield table
     shutil.rmtree(folder / "copy")
