@@ -52,8 +52,10 @@ def split_pairs(pairs: list[str] | None, form: str) -> dict[str, str]:
     found: dict[str, str] = {}
     for pair in pairs or ():
         key, equals, value = pair.partition("=")
-        if not key or not equals:
+        if not equals:
             raise InvalidInputError(f"{pair!r} has no '='; write it like {form}")
+        if not key:
+            raise InvalidInputError(f"{pair!r} has no name before its '='; write it like {form}")
         if key in found:
             raise InvalidInputError(f"{key!r} is given twice")
         found[key] = value

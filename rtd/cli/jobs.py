@@ -3,7 +3,7 @@
 import shlex
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Option
+from typer import Argument, Option
 
 from rtd.cli.connection import AS_OF_HELP, TableName, Url, open_database
 from rtd.cli.output import FormatOption, Output
@@ -39,7 +39,8 @@ def delete(
 
 def restore(
     table: TableName,
-    as_of: Annotated[str, Option(metavar="WHEN", help=AS_OF_HELP)],
+    when: Annotated[str | None, Argument(metavar="[WHEN]", help=AS_OF_HELP, show_default=False)] = None,
+    as_of: Annotated[str | None, Option(metavar="WHEN", help="The same, as other commands spell it.")] = None,
     yes: Yes = False,
     url: Url = None,
 ) -> None:
@@ -49,6 +50,11 @@ def restore(
     """
     from rtd.cli.watching import run_job
 
+    if when is not None and as_of is not None:
+        raise InvalidInputError("give the moment to restore only once, either after the table or with --as-of")
+    as_of = when or as_of
+    if not as_of:
+        raise InvalidInputError("say what to restore with --as-of: a snapshot's id, a tag or a time")
     with open_database(url) as db:
         handle = db.table(table)
         if will_ask(yes=yes):

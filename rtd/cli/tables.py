@@ -3,14 +3,17 @@
 import json
 import re
 import sys
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
 from rtd.cli.connection import AS_OF_HELP, TableName, Url, open_database, split_names, split_pairs
 from rtd.cli.output import FormatOption, Output
 from rtd.cli.terminal import Yes, confirm, counted, remark, say, will_ask
-from rtd.errors import CorruptionError, InvalidInputError
+from rtd.errors import CorruptionError, InvalidInputError, NotFoundError
+
+if TYPE_CHECKING:
+    from rtd.client.blocking import BlockingTable
 
 _DEPTH_CHANGES = {"(": 1, "<": 1, ")": -1, ">": -1}
 
@@ -128,10 +131,10 @@ def snapshots(table: TableName, format: FormatOption = None, url: Url = None) ->
     output = Output(format)
     with open_database(url) as db:
         found = db.table(table).snapshots()
-        tags = db.table(table).tags()
+        tags = _tags_if_any(db.table(table))
     for snapshot in found:
         names = [tag["name"] for tag in tags if tag["snapshot_id"] == snapshot["id"]]
-        snapshot |= {"time": snapshot["time_ms"], "tags": ",".join(names)}
+        snapshot |= {"time": snapshot["time_ms"], "tags": ",".join(names) or None}
     columns = {
         "id": "int64",
         "kind": "string",
@@ -144,6 +147,17 @@ def snapshots(table: TableName, format: FormatOption = None, url: Url = None) ->
         "tags": "string",
     }
     output.write_dicts(found, columns)
+
+
+def _tags_if_any(table: "BlockingTable") -> list[dict[str, Any]]:
+    """The snapshots are worth listing without their tags, above all when something is damaged."""
+    try:
+        return table.tags()
+    except NotFoundError:  # An older daemon does not have the route.
+        return []
+    except CorruptionError as error:
+        remark(f"rtd: the tags are left out: {error}")
+        return []
 
 
 def check(table: TableName, url: Url = None) -> None:

@@ -15,6 +15,8 @@ import pyarrow as pa
 import pytest
 
 from rtd.cli import main
+from rtd.client.blocking import BlockingTable
+from rtd.errors import CorruptionError
 from tests.cli.test_commands import Ran, on_terminal
 from tests.codecs.samples import MEDIA_TYPES, encoded
 from tests.support.daemon import RTD, clean_environment, eventually
@@ -169,6 +171,9 @@ def test_empty_input_deletes_if_that_is_meant(table, run):
         (["delete", "t"], "--where"),
         (["write", "t", "--where", "id = 1"], "need --replace"),
         (["restore", "t", "--as-of", "nope"], "nope"),
+        (["restore", "t"], "say what to restore"),
+        (["restore", "t", "1", "--as-of", "2"], "only once"),
+        (["alter", "t", "--set", "=4"], "no name"),
         (["alter", "t", "--set", "bucket"], "bucket=8"),
         (["alter", "t", "--set", "bucket=2", "--reset", "bucket"], "both"),
         (["alter", "t", "--set", "bucket=many"], "many"),
@@ -196,11 +201,23 @@ def test_a_tag_is_made_read_listed_and_deleted(table, run):
     assert json.loads(run("tag", "t", "--format", "jsonl").text)["name"] == "v2"
 
 
+def test_snapshots_are_listed_where_tags_cannot_be(table, run, proxy, monkeypatch):
+    def damaged(*_):
+        raise CorruptionError("tag-v1 is damaged")
+
+    table.tag("v1")
+    proxy.inject(answer(404), path="/tags")
+    assert "APPEND" in run("snapshots", "t", url=proxy.endpoint).text
+    monkeypatch.setattr(BlockingTable, "tags", damaged)
+    ran = run("snapshots", "t")
+    assert (ran.status, b"APPEND" in ran.data, "tag-v1 is damaged" in ran.errors) == (0, True, True)
+
+
 def test_a_restore_says_how_to_undo_it_with_the_rows_that_were_not_committed(table, run):
     table.tag("v1")
     assert "undo" not in run("restore", "t", "--as-of", "v1").text
     table.write([{"id": 9}])
-    undo = run("restore", "t", "--as-of", "v1").text.rpartition(": rtd ")[2]
+    undo = run("restore", "t", "v1").text.rpartition(": rtd ")[2]
     assert ids(table) == [0, 1, 2, 3, 4]
     assert run(*shlex.split(undo)).text
     assert ids(table) == [0, 1, 2, 3, 4, 9]
