@@ -100,6 +100,7 @@ async def _handle(route: Route, request: Request, is_websocket: bool) -> Respons
     except UnicodeDecodeError as error:
         raise InvalidInputError(f"{quote(error.object)!r} in the URL is not percent-encoded UTF-8") from None
     request.parameters = _by_documented_name(pairs, route.query)
+    route.check_not_of_body(request.parameters)
     query = route.query.parse(request.parameters)
     if route.is_websocket != is_websocket:
         raise InvalidInputError(f"{request.path} {'is not' if is_websocket else 'must be opened as'} a WebSocket")

@@ -197,6 +197,8 @@ async def read_document(request: Request) -> dict[str, Any]:
 
 
 def _parse_document(data: bytes) -> dict[str, Any]:
+    if not data:
+        raise InvalidInputError("the body is empty, which is not valid JSON; this route needs a JSON object")
     try:
         document = json.loads(data, object_pairs_hook=_without_repeats)
         # JSON can spell half of a surrogate pair, which no file or Arrow array can hold.

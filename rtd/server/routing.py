@@ -40,7 +40,7 @@ def _spelled_as(pattern: str, wanted: str) -> WrapValidator:
 Count = Annotated[int, Field(ge=0, lt=2**63), _spelled_as("[0-9]{1,19}", "a whole number from 0 to 2^63 - 1")]
 Switch = Annotated[bool, _spelled_as("true|false|1|0", "true or false")]
 # A script whose variable is unset must not replace every row.
-Condition = Annotated[str, _spelled_as(r"(?s)\s*\S.*", "a SQL condition, which for every row is true")]
+Condition = Annotated[str, _spelled_as(r"(?s)\s*\S.*", "a SQL condition (true stands for every row)")]
 AsOf = Annotated[int | str, _spelled_as("(?s).+", "a snapshot's id, a tag or a time")]
 
 
@@ -75,7 +75,7 @@ class Parameters(BaseModel):
 
 @dataclass(frozen=True, eq=False)
 class Route:
-    """One method of one path. The fields from `takes` on only describe it, for /openapi.json."""
+    """One method of one path. The fields from `takes` on only describe it, for /openapi.json and in errors."""
 
     method: str
     path: str
@@ -94,6 +94,14 @@ class Route:
     def name(self) -> str:
         """The label of the route's metrics, and its `operationId`. Users rely on both."""
         return self.handler.__name__
+
+    def check_not_of_body(self, query: Mapping[str, object]) -> None:
+        """Refuse a query's parameter that belongs in the JSON body, by saying where it goes."""
+        body = self.takes.get(JSON)
+        if query and isinstance(body, type) and issubclass(body, BaseModel):
+            for name in query:
+                if name in body.model_fields:
+                    raise InvalidInputError(f"the parameter {name} belongs in the JSON body, and not in the URL")
 
 
 class RouteList:

@@ -85,11 +85,15 @@ def test_a_change_of_buckets_is_a_job_and_another_alter_is_none(server, http, fi
 @pytest.mark.parametrize(
     ("route", "request_", "message"),
     [
+        ("delete", {}, "needs a JSON object"),
         ("delete", {"json": {}}, "where is needed"),
         ("delete", {"json": {"where": " "}}, "needs a condition"),
         ("delete", {"json": {"where": "nope = 1"}}, "nope"),
         ("delete", {"json": {"where": "true", "wiat": False}}, "no parameter 'wiat'"),
         ("delete", {"json": {"where": "true", "producer": "p"}}, "together"),
+        ("delete", {"where": "id = 1"}, "where belongs in the JSON body"),
+        ("replaces", {"where": "id = 1"}, "where belongs in the JSON body"),
+        ("purge", {"wait": "false"}, "wait belongs in the JSON body"),
         ("restore", {"json": {"as_of": True}}, "a snapshot's id, a tag or a time"),
         ("restore", {"json": {"as_of": None}}, "as_of is needed"),
         ("replaces", {"json": {"where": ""}}, "must be a SQL condition"),
