@@ -5,9 +5,10 @@ from typing import Any, Self, TypeAlias
 
 import pyarrow as pa
 
+from rtd.client.arguments import name_list, option_value
 from rtd.client.reading import LazyRows
 from rtd.client.session import Session
-from rtd.client.table import Table, name_list
+from rtd.client.table import Table
 from rtd.client.transport import Document, Transport
 from rtd.errors import InvalidInputError
 from rtd.format.types import type_from_arrow
@@ -54,7 +55,7 @@ class Database:
             "columns": _columns(schema),
             "primary_key": name_list(primary_key),
             "partition_by": name_list(partition_by),
-            "options": {key: _option(value) for key, value in (options or {}).items()},
+            "options": {key: option_value(value) for key, value in (options or {}).items()},
         }
         await self._session.retry(lambda transport: transport.create(name, definition))
         self._tables.pop(name, None)
@@ -106,7 +107,3 @@ def _arrow_type(polars_type: Any) -> pa.DataType:
     if polars_type == polars.Object:  # Arrow would get the objects' addresses.
         raise InvalidInputError("Polars's Object has no type in a table")
     return polars.Series(dtype=polars_type).to_arrow().type
-
-
-def _option(value: object) -> str:
-    return str(value).lower() if isinstance(value, bool) else str(value)

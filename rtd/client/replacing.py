@@ -1,6 +1,7 @@
 """A replace of any size: its rows are checked, joined into large parts, staged, and swapped in at the end."""
 
 import asyncio
+import inspect
 import logging
 import re
 import uuid
@@ -206,6 +207,9 @@ def _pieces(data: object) -> Iterator[object]:
         except pa.ArrowInvalid as error:
             raise InvalidInputError(f"this {type(data).__name__} is not a table: {error}") from None
         yield from reader
+    elif inspect.isgenerator(data) and inspect.getgeneratorstate(data) == inspect.GEN_CLOSED:
+        # A caller who tries again with the generator of a failed attempt must not empty the table.
+        raise InvalidInputError("this generator has been used up; make it anew, or pass [] to put no rows in")
     elif isinstance(data, Iterable):
         rest = iter(data)
         first = list(islice(rest, 1))

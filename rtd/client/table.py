@@ -3,12 +3,12 @@
 import asyncio
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import replace
-from datetime import datetime
-from numbers import Integral
+from datetime import timedelta
 from typing import Any, Literal, Self, TypeVar, Unpack
 
 import pyarrow as pa
 
+from rtd.client.arguments import AsOf, change_list, duration, moment, name_list, path_name, text
 from rtd.client.jobs import JobRun, cancel_call, once_only
 from rtd.client.joining import SmallCalls
 from rtd.client.reading import Follower, LazyRows
@@ -23,8 +23,6 @@ from rtd.units import format_size
 
 T = TypeVar("T")
 Ack = Literal["durable", "committed"]
-AsOf = int | str | datetime
-"""A snapshot's id, a tag's name, or a time. A time without a zone is in UTC."""
 
 _REPLACE_ATTEMPTS_MAX = 3
 
@@ -85,7 +83,7 @@ class Table:
 
         Returns how many there were, or None if whole partitions were dropped without counting their rows.
         """
-        arguments = {"where": _text("the condition", condition)} | once_only()
+        arguments = {"where": text("the condition", condition)} | once_only()
         rows: int | None = (await self._run_job("delete", "jobs.delete_where", "POST /delete", arguments))["rows"]
         return rows
 
@@ -112,7 +110,7 @@ class Table:
 
     def replacing(self, where: str | None = None) -> StagedReplace:
         """A `replace` in several writes, for use in `async with`. Leaving the block swaps, and an error cancels."""
-        if where is not None and not _text("the condition", where).strip():
+        if where is not None and not text("the condition", where).strip():
             raise InvalidInputError("the condition is blank; to replace every row, leave it out")
         return StagedReplace(self._session, self.name, self._schemas, where)
 
@@ -163,7 +161,7 @@ class Table:
         """The rows that match a SQL condition. `committed` leaves out memory, and `as_of` reads an earlier state."""
         names = None if columns is None else name_list(columns)
         arguments = {"where": where, "columns": names, "limit": limit, "snapshot": snapshot, "committed": committed}
-        scan = TableCall[Batches]("scan", "POST /scan", arguments | {"as_of": _moment(as_of)})
+        scan = TableCall[Batches]("scan", "POST /scan", arguments | {"as_of": moment(as_of)})
         return LazyRows(self._session, lambda transport: transport.stream(self.name, scan))
 
     async def read(
@@ -183,7 +181,7 @@ class Table:
 
     async def count(self, where: str | None = None, *, committed: bool = False, as_of: AsOf | None = None) -> int:
         """The number of rows that a `scan` would give."""
-        arguments = {"where": where, "committed": committed, "as_of": _moment(as_of)}
+        arguments = {"where": where, "committed": committed, "as_of": moment(as_of)}
         return await self._call(TableCall("count", "GET /count", arguments, reply_field="count"))
 
     def changes(self, start: int | None = None, *, initial: bool = False, follow: bool = True) -> Follower:
@@ -203,7 +201,7 @@ class Table:
 
         Never retried: twice is not harmless. A change of `bucket` is a job, which cancelling the call cancels.
         """
-        listed = [dict(change) for change in changes]
+        listed = change_list(changes)
         try:
             if any("set" in change or "reset" in change for change in listed):
                 await self._alter_options(listed)
@@ -214,7 +212,7 @@ class Table:
 
     async def restore(self, as_of: AsOf) -> int | None:
         """Bring back the rows of a snapshot, a tag or a time, exactly once. Returns the id of the new snapshot."""
-        arguments = {"as_of": _moment(as_of)} | once_only()
+        arguments = {"as_of": moment(as_of)} | once_only()
         job = await self._run_job("restore", "jobs.restore", "POST /restore", arguments)
         snapshot_id: int | None = job["snapshot_id"]
         return snapshot_id
@@ -229,20 +227,22 @@ class Table:
 
     async def cancel(self, job_id: str) -> dict[str, Any]:
         """Stop a job, and return it. Its `state` is `done` if that came too late."""
-        return await self._call(cancel_call(_name("a job's id", job_id)))
+        return await self._call(cancel_call(path_name("a job's id", job_id)))
 
-    async def tag(self, name: str, as_of: AsOf | None = None, *, retain: str | None = None) -> dict[str, Any]:
+    async def tag(
+        self, name: str, as_of: AsOf | None = None, *, retain: str | timedelta | None = None
+    ) -> dict[str, Any]:
         """Name every acknowledged row, or an earlier state, and keep it: for good, or for `retain`, as in `7d`."""
         arguments = {
-            "name": _name("a tag's name", name),
-            "as_of": _moment(as_of),
-            "retain": None if retain is None else _text("retain", retain),
+            "name": path_name("a tag's name", name),
+            "as_of": moment(as_of),
+            "retain": duration("retain", retain),
         }
         return await self._call(TableCall("tags.create", "PUT /tags/{name}", arguments))
 
     async def untag(self, name: str) -> bool:
         """Delete a tag. Returns whether there was one."""
-        call = TableCall[Document]("tags.delete", "DELETE /tags/{name}", {"name": _name("a tag's name", name)})
+        call = TableCall[Document]("tags.delete", "DELETE /tags/{name}", {"name": path_name("a tag's name", name)})
         return bool((await self._call(call))["deleted"])
 
     async def tags(self) -> list[dict[str, Any]]:
@@ -378,32 +378,3 @@ class Table:
                 ) from error
             written += part.num_rows
         return WriteResult(written, offset, False)
-
-
-def _moment(as_of: object) -> int | str | None:
-    if isinstance(as_of, datetime):
-        return (as_of if as_of.tzinfo else as_of.astimezone()).isoformat()
-    if isinstance(as_of, Integral) and not isinstance(as_of, bool):
-        return int(as_of)
-    if as_of is None or isinstance(as_of, str):
-        return as_of
-    raise InvalidInputError(f"as_of is a snapshot's id, a tag's name or a datetime, not a {type(as_of).__name__}")
-
-
-def _text(what: str, value: object) -> str:
-    if not isinstance(value, str):
-        raise InvalidInputError(f"{what} must be text, not a {type(value).__name__}")
-    return value
-
-
-def _name(what: str, value: object) -> str:
-    """A name for a path. The daemon checks names, but these would lead to another route, or to none."""
-    name = _text(what, value)
-    if not name.strip(".") or name.encode(errors="ignore").decode() != name:
-        raise InvalidInputError(f"{name!a} cannot be {what}")
-    return name
-
-
-def name_list(names: Sequence[str]) -> list[str]:
-    """A bare string is one name, and not a name for each of its letters."""
-    return [names] if isinstance(names, str) else list(names)

@@ -7,6 +7,8 @@ import time
 from datetime import UTC, date, datetime, timedelta
 
 import anyio
+import numpy as np
+import pandas as pd
 import pytest
 
 import rtd
@@ -55,13 +57,15 @@ async def test_a_datetime_without_a_zone_is_in_local_time(filled, monkeypatch):
         with monkeypatch.context() as patch:
             patch.setenv("TZ", "WEST+8")
             time.tzset()
-            assert await filled.count(as_of=datetime.now() + timedelta(minutes=1)) == 5
+            for now in (datetime.now(), pd.Timestamp.now()):
+                assert await filled.count(as_of=now + timedelta(minutes=1)) == 5
     finally:
         time.tzset()
 
 
 async def test_a_tag_is_read_and_restored_and_the_restore_undone(filled):
-    tag = await filled.tag("before")
+    tag = await filled.tag("before", retain=timedelta(days=7))
+    assert await filled.tag("before", retain="7d") == tag | {"created": False}
     await filled.delete_where("id > 0")
     deleted = (await filled.describe())["snapshot_id"]
     assert [each["name"] for each in await filled.tags()] == ["before"]
@@ -85,10 +89,12 @@ async def test_a_purge_names_the_tag_in_its_way(filled):
 
 
 async def test_an_alter_returns_once_the_buckets_have_changed(filled):
-    await filled.alter([{"set": {"option": "bucket", "value": "3"}}])
+    await filled.alter([{"set": {"option": "bucket", "value": np.int64(3)}}])
+    await filled.alter([{"set": {"option": "snapshot.time-retained", "value": timedelta(hours=2)}}])
     await filled.alter([{"set": {"option": "snapshot.num-retained.max", "value": "50"}}])
     options = (await filled.describe())["options"]
     assert (options["bucket"], options["snapshot.num-retained.max"]) == ("3", "50")
+    assert options["snapshot.time-retained"] == "7200000 ms"
     await filled.alter([{"reset": "snapshot.num-retained.max"}])
     assert "snapshot.num-retained.max" not in (await filled.describe())["options"]
     assert await filled.count() == 5
@@ -107,7 +113,12 @@ async def test_both_transports_refuse_bad_arguments_alike(filled):
         lambda: filled.tag(".."),
         lambda: filled.tag("a/b"),
         lambda: filled.tag("42"),
-        lambda: filled.tag("t", retain=timedelta(1)),
+        lambda: filled.tag("t", retain=7),
+        lambda: filled.tag("t", retain=timedelta(-1)),
+        lambda: filled.delete_where("status = '\ud800'"),
+        lambda: filled.count(as_of="\ud800"),
+        lambda: filled.count(as_of=pd.NaT),
+        lambda: filled.alter({"reset": "bucket"}),
         lambda: filled.alter([{"set": {"option": "merge-engine", "value": "first-row"}}]),
     ):
         with pytest.raises(rtd.InvalidInputError):

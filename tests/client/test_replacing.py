@@ -68,14 +68,17 @@ async def test_readers_see_the_old_rows_until_the_block_ends(filled):
         await staged.write(ROWS)
 
 
-async def test_an_error_of_the_source_cancels_the_replace(filled):
+async def test_an_error_of_the_source_cancels_the_replace_and_a_retry_with_it_empties_no_table(filled):
     def failing():
         yield pa.table({"id": [2]})
         raise OSError("the export broke off")
 
+    source = failing()
     with pytest.raises(OSError, match="broke off"):
-        await filled.replace(failing())
-    assert [job["state"] for job in await filled.jobs()] == ["cancelled"]
+        await filled.replace(source)
+    with pytest.raises(rtd.InvalidInputError, match="used up"):
+        await filled.replace(source)
+    assert [job["state"] for job in await filled.jobs()] == ["cancelled", "cancelled"]
     assert await ids(filled) == [1]
 
 
