@@ -48,7 +48,7 @@ _WRITES_PER_TURN = 256
 _OUTAGE_S = 5
 """A command that needs a commit gives up, and lets writes go on, once storage has failed for this long."""
 _PAUSE_S_MAX = 20
-"""Such a command never keeps writes waiting for longer than this, which is well within their own deadline."""
+"""Such a command keeps writes waiting for at most this long, and a job or a repair for longer if it has much to do."""
 _REPAIRED_ROWS_PER_S = 500_000
 _BUCKET_BYTES = 256
 """Comparing the files of a bucket is about as much work as so many bytes of rows."""

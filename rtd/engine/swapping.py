@@ -3,6 +3,7 @@
 1. The table is claimed and committed, and the change plans itself for that version. This is the long work.
 2. Writes have gone on meanwhile, so it commits and plans again, for as long as the rounds get shorter.
 3. A `Replace` has the dispatcher pause the writes, commit the rest, and carry out one last plan.
+4. That plan may turn out long, as when a large compaction has just landed. Then the writes go on, and so does step 2.
 
 So every write that is acknowledged before the pause comes before the change, and every other comes after it.
 """
@@ -11,6 +12,7 @@ import logging
 import math
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import anyio
@@ -20,8 +22,10 @@ from rtd.engine.jobs import Job
 from rtd.engine.ownership import Owned
 from rtd.engine.session import TableSession
 from rtd.errors import RtdError, UnavailableError
+from rtd.format.schema import TableSchema
+from rtd.lake.version import Version
 from rtd.staging.area import StagingArea
-from rtd.staging.change import StagedChange
+from rtd.staging.change import Plan, StagedChange
 
 if TYPE_CHECKING:
     from rtd.engine.table import Table
@@ -30,6 +34,9 @@ log = logging.getLogger(__name__)
 
 _ROUNDS_MAX = 12
 _SHORT_ROUND_S = 0.2
+_PAUSES_MAX = 4
+_LONG_ROUND_S = 2.0
+"""A last round as long as this shows that the job cannot gain on the writes, so giving up a pause would not help."""
 _CLEAN_UP_S_MAX = 30.0
 _SETTLE_S_MAX = 10.0
 
@@ -89,20 +96,51 @@ async def has_landed(table: "Table", job: Job) -> bool:
 
 async def swap_in(table: "Table", job: Job, area: StagingArea, change: StagedChange) -> None:
     """Make the change, and set the job's result. Other engines see it on return. The caller has the job's turn."""
-    round_s = await _catch_up(table, change)
-    command = Replace(change, area, job.sequences, spare_s=2 * round_s, may_be_resent=job.sequences.producer != job.id)
-    table.running.post(command)
-    # The dispatcher may be using the change and its files, so only its answer can end this wait.
+    command = await _pause_for(table, job, area, change)
+    if command.write is None:
+        job.result = command.result
+        return
     with anyio.CancelScope(shield=True):
-        await command.reply.wait()
-        if command.write is None:
-            job.result = command.result
-            return
         written = await command.write.reply.wait()
         job.result = JobResult(written.rows, written.offset, None)
     change.close()
     await table.commit_write(written)
     job.result = JobResult(written.rows, written.offset, table.running.versions.version.id)
+
+
+async def _pause_for(table: "Table", job: Job, area: StagingArea, change: StagedChange) -> Replace:
+    """Catch up, and have the change carried out. Until a snapshot is sent, a pause that fails is tried again."""
+    may_be_resent = job.sequences.producer != job.id
+    pauses = 0
+    while True:
+        round_s = await _catch_up(table, change)
+        pauses += 1
+        is_last = pauses == _PAUSES_MAX or round_s >= _LONG_ROUND_S or area.has_sent_snapshot
+        hurried = change if is_last else _Hurried(change, 3 * max(round_s, _SHORT_ROUND_S))
+        command = Replace(hurried, area, job.sequences, spare_s=2 * round_s, may_be_resent=may_be_resent)
+        table.running.post(command)
+        try:
+            # The dispatcher may be using the change and its files, so only its answer can end this wait.
+            with anyio.CancelScope(shield=True):
+                await command.reply.wait()
+            return command
+        except UnavailableError as error:
+            if is_last or area.has_sent_snapshot:
+                raise
+            log.info("table %s: the %s goes back to catching up: %s", table.name, job.kind, error)
+
+
+@dataclass
+class _Hurried(StagedChange):
+    """A change whose plan gives up after `limit_s`."""
+
+    change: StagedChange
+    limit_s: float
+
+    async def plan(self, version: Version, schema: TableSchema) -> Plan:
+        with anyio.move_on_after(self.limit_s):
+            return await self.change.plan(version, schema)
+        raise UnavailableError("too much was left to do while writes were paused")
 
 
 async def _catch_up(table: "Table", change: StagedChange) -> float:

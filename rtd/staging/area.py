@@ -18,6 +18,9 @@ from rtd.rows.batches import Changes
 from rtd.staging.change import Buckets
 from rtd.tasks import map_concurrently
 
+_PATIENT = CommitPolicy(retry=RetryPolicy(0.05, 5.0, give_up_s=60.0))
+"""A job may have hours of work behind it, so it outlasts a longer outage than a request does."""
+
 
 class StagingArea:
     """Writes the files of one job, and remembers their paths so that it can delete those that are never published.
@@ -31,7 +34,7 @@ class StagingArea:
         self.has_sent_snapshot = False
         """Whether a snapshot with the job's change was sent. From then on the job may have taken effect."""
         self._written: set[str] = set()
-        self._storage = versions.files.storage.recording(self._written)
+        self._storage = versions.files.storage.retrying(_PATIENT.retry).recording(self._written)
 
     def files(self, schema: TableSchema) -> TableFiles:
         """The table's files as they are under this schema. Whatever is written through them belongs to the area."""
@@ -45,7 +48,7 @@ class StagingArea:
         # No engine reads the changelog of an overwrite.
         draft = self._draft(buckets, replace(schema, raw_options={**schema.raw_options, "changelog-producer": "none"}))
         with closing(RealtimeContext(draft, partial(ArrowRealtimeStore, runtime=draft.files.runtime))) as context:
-            writer = RealtimeWriter(context)
+            writer = RealtimeWriter(context, policy=_PATIENT)
             for changes in parts:
                 writer.apply(changes, context.end)
             await writer.commit_with_progress(await writer.prepare_commit_with_progress())
@@ -54,7 +57,7 @@ class StagingArea:
     async def lift(self, buckets: Buckets, schema: TableSchema) -> Buckets:
         """The buckets without a level 0, if other engines would skip that."""
         draft = self._draft(buckets, schema)
-        (await compaction.lift(draft)).raise_damage()
+        (await compaction.lift(draft, _PATIENT)).raise_damage()
         return draft.version.buckets
 
     async def compact(self, buckets: Buckets, schema: TableSchema, among: Collection[BucketId]) -> Buckets:
@@ -62,7 +65,7 @@ class StagingArea:
         draft = self._draft(buckets, schema)
         candidates = set(among)
         while candidates:
-            step = compaction.next_step(draft, candidates)
+            step = compaction.next_step(draft, candidates, _PATIENT)
             outcome = await step.run()
             outcome.raise_damage()
             candidates -= step.buckets - outcome.changed
@@ -71,7 +74,7 @@ class StagingArea:
     async def compact_fully(self, buckets: Buckets, schema: TableSchema) -> Buckets:
         """The buckets with one run each, and with no dead row and no tombstone."""
         draft = self._draft(buckets, schema)
-        (await compaction.everything(draft).run()).raise_damage()
+        (await compaction.everything(draft, _PATIENT).run()).raise_damage()
         return draft.version.buckets
 
     def _draft(self, buckets: Buckets, schema: TableSchema) -> "_Draft":
@@ -105,6 +108,7 @@ class StagingArea:
 
     async def close(self) -> None:
         """Delete all files that were not published. After an error, the rest are left to the sweep for orphans."""
+        self._storage = self._storage.retrying(RETRY_BRIEFLY)
         try:
             await self.keep_only()
         finally:

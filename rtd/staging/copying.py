@@ -56,14 +56,18 @@ class Copier:
         return staged
 
     async def _write_piece(self, staged: Buckets, rows: Rows) -> Buckets | None:
-        """Write as many of the rows as fit in memory. Returns `None` if there are no more."""
+        """Write as many of the rows as fit in memory. Returns `None` if there are no more.
+
+        No memory stays reserved between two pieces, or two jobs could each wait for what the other holds.
+        """
         share = self._table.budget.stagings
         with await share.reserve(share.limit // 2, self._table.storage.stall) as reservation:
             parts = []
             size = 0
-            while size < reservation.size and (batch := await anext(rows, None)) is not None:
-                parts.append(self._as_changes(batch))
-                size += size_of(batch)
+            with share.take(file_bytes_max(self._table)):  # This is for the merge that gives the rows.
+                while size < reservation.size and (batch := await anext(rows, None)) is not None:
+                    parts.append(self._as_changes(batch))
+                    size += size_of(batch)
             return await self._area.write(staged, self._schema, parts) if parts else None
 
     def _as_changes(self, stored: pa.RecordBatch) -> Changes:
@@ -94,11 +98,9 @@ class Copier:
             merged = reader.engine.merge(versions)
             return merged if schema.options.keeps_tombstones and not schema.has_lifts else live(merged)
 
-        size = min(8 * sum(file.size for file in files.files), file_bytes_max(self._table))
-        with self._table.budget.stagings.take(size):
-            async with aclosing(reader.key_ranges(reader.files)) as ranges:
-                async for versions in ranges:
-                    yield await self._table.runtime.compute(partial(merge, versions), versions.nbytes, bulk=True)
+        async with aclosing(reader.key_ranges(reader.files)) as ranges:
+            async for versions in ranges:
+                yield await self._table.runtime.compute(partial(merge, versions), versions.nbytes, bulk=True)
 
     async def _changes_in(self, entries: Iterable[ManifestEntry]) -> Rows:
         for entry in entries:
@@ -140,7 +142,7 @@ class Rebucketing(StagedChange):
             staged = await copier.copy(version, schema)
         else:
             staged = self._staged
-            for entries in flushes:
+            for entries in filter(None, flushes):
                 staged = await copier.replay(staged, entries)
             self._untidy |= {bucket for bucket, files in staged.items() if files is not self._staged.get(bucket)}
         self._staged = staged
@@ -163,7 +165,7 @@ class Rebucketing(StagedChange):
         """The files that were flushed after the staged snapshot, or `None` if a replay would not give the same rows."""
         if self._schema is None:
             return None
-        metadata = self._area.versions.files.metadata
+        metadata = self._area.files(schema).metadata
         # There each lift forgets its tombstones, so the commits must be lifted one by one again.
         keeps_commits_apart = schema.has_lifts and schema.options.keeps_tombstones
         flushes: list[list[ManifestEntry]] = [[]]

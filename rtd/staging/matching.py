@@ -49,12 +49,15 @@ class Matches:
         """The matches whose key has an older version too, which counts for all of them."""
         self._tested_base: set[str] = set()
         self._tested_overlay: set[str] = set()
+        self._oldest: set[str] = set()
+        """The tested files of the highest level. Only a compaction that takes those can drop versions of a key."""
 
     def untested(self, reader: BucketReader) -> tuple[list[FileReader], list[FileReader]]:
         """The files of the base and of the overlay that `update` has to read."""
         base = [file for file in reader.base if file.name not in self._tested_base]
-        # The overlay may hide rows of a new file in the base.
-        overlay = [file for file in reader.overlay if base or file.name not in self._tested_overlay]
+        # The overlay may hide rows of a new file in the base, and the version that counted for a key may be gone.
+        tests_all = base or not self._oldest <= {file.name for file in reader.files}
+        overlay = [file for file in reader.overlay if tests_all or file.name not in self._tested_overlay]
         return base, overlay
 
     async def update(self, table: TableFiles, reader: BucketReader) -> None:
@@ -73,6 +76,7 @@ class Matches:
         self._progress.done += sum(file.file.rows for file in overlay)
         self._tested_base = {file.name for file in reader.base}
         self._tested_overlay = {file.name for file in reader.overlay}
+        self._oldest = {file.name for file in reader.files if file.level == reader.files[-1].level}
         for name in self._found.keys() - self._tested_base - self._tested_overlay:
             del self._found[name]
             self._repeats.pop(name, None)

@@ -20,7 +20,7 @@ from rtd.lake.dead_rows import to_bitmap
 from rtd.lake.file_reader import FileReader
 from rtd.lake.files import TableFiles
 from rtd.lake.key_search import all_keys, find_keys
-from rtd.lake.version import NO_FILES, Bucket, Version
+from rtd.lake.version import Bucket, Version
 from rtd.realtime.admission import admit
 from rtd.rows.batches import Changes, size_of
 from rtd.rows.merging import merge_engine
@@ -49,6 +49,8 @@ class Replacement(StagedChange):
         """The buckets that get new rows beside old ones."""
         self._displaced: dict[str, BitMap] = {}
         """For each old file of those buckets, the rows that have a new row's key."""
+        self._joined: dict[BucketId, tuple[Bucket, Bucket]] = {}
+        """For each bucket that gets new rows, the old files that they last joined, and the result."""
 
     async def add(self, data: pa.Table | pa.RecordBatch, schema: TableSchema) -> None:
         """Stage rows. After an error, none of them is staged."""
@@ -89,11 +91,15 @@ class Replacement(StagedChange):
         buckets = dict(await self._removal.remaining(schema, but_for=set(shared)))
         left = await map_concurrently(lambda at: self._without_new_keys(table, at, version.bucket(at)), shared)
         buckets |= zip(shared, left, strict=True)
-        for bucket, new in self._staged.items():
-            buckets[bucket] = _joined(buckets.get(bucket, version.bucket(bucket)), new, schema)
-        # A lift drops a bucket that ends up without files, but the swap must name them to empty them.
-        lifted = await self._area.lift(buckets, schema)
-        return Swap({bucket: lifted.get(bucket, NO_FILES) for bucket in buckets}, self.rows)
+        old = {bucket: buckets.get(bucket, version.bucket(bucket)) for bucket in self._staged}
+        return Swap(buckets | await self._with_new_rows(old, schema), self.rows)
+
+    async def _with_new_rows(self, old: Buckets, schema: TableSchema) -> dict[BucketId, Bucket]:
+        """Making room for the new files may rewrite them, so that is done again only where the old ones differ."""
+        changed = [at for at, files in old.items() if at not in self._joined or self._joined[at][0] is not files]
+        lifted = await self._area.lift({at: _joined(old[at], self._staged[at], schema) for at in changed}, schema)
+        self._joined |= {at: (old[at], lifted[at]) for at in changed}
+        return {at: self._joined[at][1] for at in old}
 
     async def _seal(self, schema: TableSchema) -> None:
         staged = await self._area.compact_fully(self._staged, schema)
@@ -150,12 +156,12 @@ async def _shared_keys(old: FileReader, new: list[FileReader]) -> BitMap:
 
 
 def _joined(old: Bucket, new: Bucket, schema: TableSchema) -> Bucket:
-    """One bucket of the old files and the new ones, which come after them."""
+    """One bucket of the old files and the new ones. In an append table the new ones come last."""
     if not old.files:
         return new
     if schema.key_names:
-        # If no level is free below the old runs, this is level 0, and a lift makes room.
-        level = min((file.level for file in old.files if file.level), default=schema.options.top_level + 1) - 1
+        # The runs share no key, so any free level will do. If there is none, this is level 0, and a lift makes room.
+        level = max(set(range(1, schema.options.top_level + 1)) - {file.level for file in old.files}, default=0)
         files = [replace(file, level=level) for file in new.files]
     else:
         shift = old.next_sequence
