@@ -17,6 +17,20 @@ def server(tmp_path):
         yield running
 
 
+@pytest.fixture(scope="module")
+def module_server(tmp_path_factory):
+    with running_server(tmp_path_factory.mktemp("daemon"), memory="32MiB") as running:
+        yield running
+
+
+@pytest.fixture
+def reused_server(module_server):
+    """A server without tables. A module whose tests leave it running makes this its `server`, which is quicker."""
+    yield module_server
+    for name in module_server.http.get("/v1/tables").ok()["tables"]:
+        module_server.http.request("DELETE", f"/v1/tables/{name}").ok()
+
+
 @pytest.fixture(params=["daemon", "in process"])
 def database(request, tmp_path):
     """Not yet opened."""

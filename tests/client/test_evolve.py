@@ -20,6 +20,11 @@ COLUMNS = {
 
 
 @pytest.fixture
+def server(reused_server):
+    return reused_server
+
+
+@pytest.fixture
 async def table(db):
     return await db.create_table("t", COLUMNS, primary_key=["id"])
 

@@ -30,6 +30,11 @@ async def ids(table, **arguments):
 
 
 @pytest.fixture
+def server(reused_server):
+    return reused_server
+
+
+@pytest.fixture
 async def filled(orders):
     await orders.write([{"id": n, "status": "open" if n < 3 else "paid", "amount": n} for n in range(5)])
     return orders
@@ -246,7 +251,15 @@ def test_ctrl_c_in_a_blocking_call_cancels_its_job(server):
         assert job_states() == ["running", "cancelled"]
 
 
-def test_after_a_restart_a_replace_starts_over_only_if_its_data_can_be_read_again(tmp_path):
+async def test_a_lost_replace_does_not_start_over_with_an_iterator(link, events):
+    await events.write([{"n": 1}])
+    link.inject(answer(404), path="/replaces/.*/rows")
+    with pytest.raises(rtd.NotFoundError, match="the replace was lost, and changed no row"):
+        await events.replace(iter([{"n": 2}]))
+    assert (await events.read())["n"].to_pylist() == [1]
+
+
+def test_after_a_restart_a_replace_starts_over_with_data_that_can_be_read_again(tmp_path):
     class Restarting(dict):
         """A row whose first reading restarts the daemon, after the replace has begun."""
 
@@ -264,10 +277,6 @@ def test_after_a_restart_a_replace_starts_over_only_if_its_data_can_be_read_agai
     with Daemon(tmp_path, memory="64MiB") as daemon, rtd.blocking(rtd.connect(daemon.url)) as db:
         table = db.create_table("t", {"n": "BIGINT"})
         table.write([{"n": 1}])
-        with pytest.raises(rtd.NotFoundError, match="the replace was lost, and changed no row"):
-            table.replace(iter([Restarting(n=2)]))
-        assert table.read()["n"].to_pylist() == [1]
-
         row = Restarting(n=3)
         assert table.replace(row).rows == 1
         assert row.is_read

@@ -33,6 +33,11 @@ async def ids(table):
 
 
 @pytest.fixture
+def server(reused_server):
+    return reused_server
+
+
+@pytest.fixture
 async def filled(orders):
     await orders.write([{"id": 1}])
     return orders
@@ -133,6 +138,12 @@ async def test_small_batches_are_joined_into_parts_that_fit_a_request_and_land_o
     link.inject(drop_reply, path="/replaces/.*/rows", skip=1)
     assert (await events.replace(rows.to_reader(rows.num_rows // 100))).rows == rows.num_rows == await events.count()
     assert link.count("POST", "/replaces/.*/rows") == 3 + 1
+
+
+async def test_one_frame_may_be_larger_than_a_request_and_its_rows_uneven(filled):
+    limit = (await filled.describe())["request_bytes_max"]
+    frame = pd.DataFrame({"id": range(1000), "status": ["x" * (limit // 10)] * 12 + [""] * 988})
+    assert (await filled.replace(frame)).rows == await filled.count() == 1000
 
 
 async def test_rows_that_trickle_in_are_sent_before_the_daemon_gives_up(events, monkeypatch):
