@@ -1,6 +1,7 @@
 """A table's long jobs: their tasks, their turns, their progress and their ends."""
 
 import logging
+import math
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from typing import Any, Literal
@@ -12,12 +13,13 @@ from rtd.engine.commands import JobResult, Sequences
 from rtd.errors import ConflictError, NotFoundError, OverloadedError, RtdError
 from rtd.runtime import Runtime
 from rtd.staging.change import Progress
-from rtd.tasks import drop_tracebacks
+from rtd.tasks import Signal, drop_tracebacks
 
 log = logging.getLogger(__name__)
 
 JOBS_MAX = 32
 _ENDED_JOBS_KEPT = 100
+_THROTTLED_S_MAX = 5.0
 
 State = Literal["staging", "waiting", "running", "done", "failed", "cancelled"]
 
@@ -85,6 +87,31 @@ class Job:
         }
 
 
+class Throttle:
+    """Slows a table's large writes, so that a job can gain on them. Only the job that has the turn sets the rate."""
+
+    def __init__(self) -> None:
+        self._rows_per_s = math.inf
+        self._free_at = 0.0
+        self._released = Signal()
+
+    def limit(self, rows_per_s: float) -> None:
+        self._rows_per_s = rows_per_s
+
+    def release(self) -> None:
+        self._rows_per_s = math.inf
+        self._free_at = 0.0
+        self._released.notify()
+
+    async def admit(self, rows: int) -> None:
+        """Wait until the earlier writes have had their time, but never so long that a caller would give up."""
+        if self._rows_per_s < math.inf:
+            now = anyio.current_time()
+            start = min(max(now, self._free_at), now + _THROTTLED_S_MAX)
+            self._free_at = start + rows / self._rows_per_s
+            await self._released.wait_until(start)
+
+
 class JobList:
     """The jobs of one table that are under way, and the last few that have ended. It lasts through restarts.
 
@@ -93,6 +120,7 @@ class JobList:
     """
 
     def __init__(self, table: str, runtime: Runtime, tasks: TaskGroup) -> None:
+        self.throttle = Throttle()
         self._table = table
         self._runtime = runtime
         self._tasks = tasks

@@ -1,7 +1,8 @@
 """Driving a staged change until it takes effect, while writes go on.
 
 1. The table is claimed and committed, and the change plans itself for that version. This is the long work.
-2. Writes have gone on meanwhile, so it commits and plans again, for as long as the rounds get shorter.
+2. Writes have gone on meanwhile, so it commits and plans again, for as long as the rounds get shorter. Large writes
+   are held to half of the speed at which the last round worked, so that each round leaves less than the one before.
 3. A `Replace` has the dispatcher pause the writes, commit the rest, and carry out one last plan.
 4. That plan may turn out long, as when a large compaction has just landed. Then the writes go on, and so does step 2.
 
@@ -32,7 +33,9 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_ROUNDS_MAX = 12
+_ROUNDS_MAX = 20
+_ROWS_PER_S_MIN = 10_000
+"""Writes are never throttled below this. A round that handles fewer is slow for other reasons than its rows."""
 _SHORT_ROUND_S = 0.2
 _PAUSES_MAX = 4
 _LONG_ROUND_S = 2.0
@@ -96,7 +99,10 @@ async def has_landed(table: "Table", job: Job) -> bool:
 
 async def swap_in(table: "Table", job: Job, area: StagingArea, change: StagedChange) -> None:
     """Make the change, and set the job's result. Other engines see it on return. The caller has the job's turn."""
-    command = await _pause_for(table, job, area, change)
+    try:
+        command = await _pause_for(table, job, area, change)
+    finally:
+        table.running.jobs.throttle.release()
     if command.write is None:
         job.result = command.result
         return
@@ -147,14 +153,22 @@ async def _catch_up(table: "Table", change: StagedChange) -> float:
     """Plan until little is left for the pause, or until that stops shrinking. Returns the last round's seconds."""
     versions = table.running.versions
     round_s = math.inf
+    planned_up_to = None
     for _ in range(_ROUNDS_MAX):
         earlier_s = round_s
         began = anyio.current_time()
         await change.tidy()
         await table.commit_despite_damage()
-        with versions.pinned(versions.version.id):
-            await change.plan(versions.version, versions.schema)
+        version = versions.version
+        with versions.pinned(version.id):
+            await change.plan(version, versions.schema)
         round_s = anyio.current_time() - began
-        if round_s <= _SHORT_ROUND_S or round_s >= earlier_s:
+        if round_s <= _SHORT_ROUND_S:
             break
+        rows = version.rows if planned_up_to is None else version.offsets.end - planned_up_to
+        planned_up_to = version.offsets.end
+        rows_per_s = rows / round_s / 2
+        if round_s >= earlier_s and rows_per_s <= _ROWS_PER_S_MIN:
+            break
+        table.running.jobs.throttle.limit(max(rows_per_s, _ROWS_PER_S_MIN))
     return round_s

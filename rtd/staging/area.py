@@ -115,6 +115,11 @@ class StagingArea:
             self.versions.stagings.discard(self)
 
 
+def differing(later: Buckets, earlier: Buckets) -> set[BucketId]:
+    """The buckets that have been changed or added between the two."""
+    return {bucket for bucket, files in later.items() if files is not earlier.get(bucket)}
+
+
 class _Draft(VersionSet):
     """Versions that exist only in memory, so that the writer and the compactions can work on staged files."""
 

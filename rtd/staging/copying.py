@@ -21,7 +21,7 @@ from rtd.lake.file_reader import FileReader, stored_fields
 from rtd.lake.file_writer import file_bytes_max
 from rtd.lake.version import NO_FILES, Bucket, Version
 from rtd.rows.batches import Changes, size_of
-from rtd.staging.area import StagingArea
+from rtd.staging.area import StagingArea, differing
 from rtd.staging.change import Buckets, Progress, StagedChange, Swap
 
 Rows = AsyncGenerator[pa.RecordBatch, None]
@@ -43,8 +43,7 @@ class Copier:
         staged: Buckets = {}
         async with aclosing(self._rows_of(version, merged_by)) as rows:
             while (written := await self._write_piece(staged, rows)) is not None:
-                touched = [bucket for bucket, files in written.items() if files is not staged.get(bucket)]
-                staged = await self._area.compact(written, self._schema, touched)
+                staged = written
                 await self._area.keep_only(staged)
         return staged
 
@@ -61,14 +60,21 @@ class Copier:
         No memory stays reserved between two pieces, or two jobs could each wait for what the other holds.
         """
         share = self._table.budget.stagings
-        with await share.reserve(share.limit // 2, self._table.storage.stall) as reservation:
+        size_max = share.limit // 2
+        with await share.reserve(size_max, self._table.storage.stall):
             parts = []
             size = 0
             with share.take(file_bytes_max(self._table)):  # This is for the merge that gives the rows.
-                while size < reservation.size and (batch := await anext(rows, None)) is not None:
+                while size < size_max and (batch := await anext(rows, None)) is not None:
                     parts.append(self._as_changes(batch))
                     size += size_of(batch)
-            return await self._area.write(staged, self._schema, parts) if parts else None
+            if not parts:
+                return None
+            written = await self._area.write(staged, self._schema, parts)
+            parts.clear()
+        if size < size_max:  # This is the last piece, for which writes may be waiting.
+            return written
+        return await self._area.compact(written, self._schema, differing(written, staged))
 
     def _as_changes(self, stored: pa.RecordBatch) -> Changes:
         if not self._schema.key_names:
@@ -144,7 +150,7 @@ class Rebucketing(StagedChange):
             staged = self._staged
             for entries in filter(None, flushes):
                 staged = await copier.replay(staged, entries)
-            self._untidy |= {bucket for bucket, files in staged.items() if files is not self._staged.get(bucket)}
+            self._untidy |= differing(staged, self._staged)
         self._staged = staged
         self._schema = layout
         self._snapshot_id = version.id

@@ -24,7 +24,7 @@ from rtd.lake.version import Bucket, Version
 from rtd.realtime.admission import admit
 from rtd.rows.batches import Changes, size_of
 from rtd.rows.merging import merge_engine
-from rtd.staging.area import StagingArea
+from rtd.staging.area import StagingArea, differing
 from rtd.staging.change import Buckets, Progress, StagedChange, Swap
 from rtd.staging.removal import BucketRemoval, Condition, Removal, count_of
 from rtd.tasks import map_concurrently
@@ -60,8 +60,7 @@ class Replacement(StagedChange):
         # The rows are in memory already. This only makes them wait their turn for the copies that a flush makes.
         with await table.budget.stagings.reserve(size_of(changes.rows), table.storage.stall):
             staged = await self._area.write(self._staged, schema, [changes])
-        touched = [bucket for bucket, files in staged.items() if files is not self._staged.get(bucket)]
-        staged = await self._area.compact(staged, schema, touched)
+        staged = await self._area.compact(staged, schema, differing(staged, self._staged))
         await self._area.keep_only(self._staged, staged)
         self._staged = staged
         self._bucket_count = schema.options.buckets

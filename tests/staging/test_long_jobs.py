@@ -5,6 +5,7 @@ import pytest
 
 from rtd.engine import swapping
 from rtd.lake.compaction import BucketCompaction
+from rtd.staging.copying import Rebucketing
 from rtd.staging.matching import Matches
 from rtd.tasks import task_group
 from rtd.units import MIB
@@ -83,6 +84,37 @@ async def test_writes_do_not_wait_for_the_work_that_a_late_compaction_brings(wor
         with anyio.fail_after(3):
             await table.write(batch((200, "x")))
     assert await keys(table) == [*range(10, 150), 200]
+
+
+@simulated
+async def test_a_job_gains_on_a_writer_that_is_faster_than_it(world, monkeypatch):
+    table = await keyed(await world.machine().start())
+    data = numbered(0, 10_000)
+    await committed(table, data)
+    plan = Rebucketing.plan
+    offsets = [-50_000]
+    waits = []
+
+    async def slowly(change, version, schema):
+        await anyio.sleep((version.offsets.end - offsets[-1]) / 50_000)
+        offsets.append(version.offsets.end)
+        return await plan(change, version, schema)
+
+    async def keep_writing():
+        while True:
+            began = anyio.current_time()
+            await table.write(data)
+            waits.append(anyio.current_time() - began)
+            await anyio.sleep(0.1)
+
+    monkeypatch.setattr(Rebucketing, "plan", slowly)
+    async with task_group() as tasks:
+        tasks.start_soon(keep_writing)
+        await table.alter(MORE_BUCKETS)
+        await anyio.sleep(1)
+        tasks.cancel_scope.cancel()
+    assert max(waits) < 2
+    assert await table.count() == 10_000
 
 
 @pytest.mark.parametrize("levels", ["2", "3"])
