@@ -108,7 +108,7 @@ class StagingArea:
 
     async def close(self) -> None:
         """Delete all files that were not published. After an error, the rest are left to the sweep for orphans."""
-        self._storage = self._storage.retrying(RETRY_BRIEFLY)
+        self._storage.retry = RETRY_BRIEFLY  # No work is at stake any more, and a caller may be waiting.
         try:
             await self.keep_only()
         finally:
