@@ -203,6 +203,7 @@ class Dispatcher:
             edit.properties = {**edit.properties, LOSS_PROPERTY: None}
         with command.area.publishing(swap.buckets):
             await self._commit_at_an_offset(edit, end, session)
+        versions.forget_dropped_damage()
         command.result = JobResult(swap.rows, end, versions.version.id)
         return Restart(reload=False)
 

@@ -88,11 +88,12 @@ class Job:
 
 
 class Throttle:
-    """Slows a table's large writes, so that a job can gain on them. Only the job that has the turn sets the rate."""
+    """Slows a table's writes, so that a job can gain on them. Only the job that has the turn sets the rate."""
 
     def __init__(self) -> None:
         self._rows_per_s = math.inf
-        self._free_at = 0.0
+        self._free_at: dict[bool, float] = {}
+        """When the next large write may go, and the next small one, which should not wait behind the large."""
         self._released = Signal()
 
     def limit(self, rows_per_s: float) -> None:
@@ -100,16 +101,17 @@ class Throttle:
 
     def release(self) -> None:
         self._rows_per_s = math.inf
-        self._free_at = 0.0
+        self._free_at = {}
         self._released.notify()
 
-    async def admit(self, rows: int) -> None:
+    async def admit(self, rows: int, *, is_large: bool) -> None:
         """Wait until the earlier writes have had their time, but never so long that a caller would give up."""
         if self._rows_per_s < math.inf:
             now = anyio.current_time()
-            start = min(max(now, self._free_at), now + _THROTTLED_S_MAX)
-            self._free_at = start + rows / self._rows_per_s
-            await self._released.wait_until(start)
+            start = min(max(now, self._free_at.get(is_large, now)), now + _THROTTLED_S_MAX)
+            self._free_at[is_large] = start + rows / self._rows_per_s
+            if start > now:
+                await self._released.wait_until(start)
 
 
 class JobList:

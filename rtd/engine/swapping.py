@@ -1,7 +1,7 @@
 """Driving a staged change until it takes effect, while writes go on.
 
 1. The table is claimed and committed, and the change plans itself for that version. This is the long work.
-2. Writes have gone on meanwhile, so it commits and plans again, for as long as the rounds get shorter. Large writes
+2. Writes have gone on meanwhile, so it commits and plans again, for as long as the rounds get shorter. The writes
    are held to half of the speed at which the last round worked, so that each round leaves less than the one before.
 3. A `Replace` has the dispatcher pause the writes, commit the rest, and carry out one last plan.
 4. That plan may turn out long, as when a large compaction has just landed. Then the writes go on, and so does step 2.
@@ -34,6 +34,8 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _ROUNDS_MAX = 20
+_SETBACKS_MAX = 3
+"""Many writers together can outrun the throttle. After so many long rounds that grew, more would only make it worse."""
 _ROWS_PER_S_MIN = 10_000
 """Writes are never throttled below this. A round that handles fewer is slow for other reasons than its rows."""
 _SHORT_ROUND_S = 0.2
@@ -154,6 +156,7 @@ async def _catch_up(table: "Table", change: StagedChange) -> float:
     versions = table.running.versions
     round_s = math.inf
     planned_up_to = None
+    setbacks = 0
     for _ in range(_ROUNDS_MAX):
         earlier_s = round_s
         began = anyio.current_time()
@@ -168,7 +171,8 @@ async def _catch_up(table: "Table", change: StagedChange) -> float:
         rows = version.rows if planned_up_to is None else version.offsets.end - planned_up_to
         planned_up_to = version.offsets.end
         rows_per_s = rows / round_s / 2
-        if round_s >= earlier_s and rows_per_s <= _ROWS_PER_S_MIN:
+        setbacks += round_s >= max(earlier_s, _LONG_ROUND_S)
+        if setbacks == _SETBACKS_MAX or (round_s >= earlier_s and rows_per_s <= _ROWS_PER_S_MIN):
             break
         table.running.jobs.throttle.limit(max(rows_per_s, _ROWS_PER_S_MIN))
     return round_s

@@ -174,8 +174,7 @@ class Table:
         running = self.running
         budget = self._shared.budget
         size = self.check_size(rows)
-        if size > _SMALL_WRITE_BYTES:
-            await running.jobs.throttle.admit(rows.num_rows)
+        await running.jobs.throttle.admit(rows.num_rows, is_large=size > _SMALL_WRITE_BYTES)
         await self._shared.logs.space.wait_for_room(size)
         size += overhead_of(rows)
         buffers = budget.buffers

@@ -321,6 +321,13 @@ class VersionSet:
         await self.files.load_schemas(range(snapshot.schema_id + 1))
         return await self.files.metadata.version(snapshot, self._version)
 
+    def forget_dropped_damage(self) -> None:
+        """Take out the notes on damaged files that are no longer live."""
+        for notes in (self.failed_lifts, self.failed_compactions):
+            for bucket, error in list(notes.items()):
+                if not self._version.bucket(bucket).has(error.file_name):
+                    del notes[bucket]
+
     def write_obstacle(self) -> str | None:
         """Why rtd cannot write this table, if it cannot."""
         obstacle = write_obstacle(self._schema)

@@ -3,14 +3,14 @@
 import anyio
 import pytest
 
-from rtd.engine import swapping
+from rtd.engine import reporting, swapping
 from rtd.lake.compaction import BucketCompaction
 from rtd.staging.copying import Rebucketing
 from rtd.staging.matching import Matches
 from rtd.tasks import task_group
 from rtd.units import MIB
 from tests.simulation.faults import Fault
-from tests.simulation.scenes import batch, keyed, keys, numbered, rows, until
+from tests.simulation.scenes import FOLDER, batch, keyed, keys, numbered, rows, until
 from tests.simulation.world import simulated
 
 MORE_BUCKETS = [{"set": {"option": "bucket", "value": "3"}}]
@@ -86,10 +86,11 @@ async def test_writes_do_not_wait_for_the_work_that_a_late_compaction_brings(wor
     assert await keys(table) == [*range(10, 150), 200]
 
 
+@pytest.mark.parametrize("size", [2000, 10_000])
 @simulated
-async def test_a_job_gains_on_a_writer_that_is_faster_than_it(world, monkeypatch):
+async def test_a_job_gains_on_a_writer_that_is_faster_than_it(world, monkeypatch, size):
     table = await keyed(await world.machine().start())
-    data = numbered(0, 10_000)
+    data = numbered(0, size)
     await committed(table, data)
     plan = Rebucketing.plan
     offsets = [-50_000]
@@ -105,7 +106,7 @@ async def test_a_job_gains_on_a_writer_that_is_faster_than_it(world, monkeypatch
             began = anyio.current_time()
             await table.write(data)
             waits.append(anyio.current_time() - began)
-            await anyio.sleep(0.1)
+            await anyio.sleep(size / 100_000)
 
     monkeypatch.setattr(Rebucketing, "plan", slowly)
     async with task_group() as tasks:
@@ -114,7 +115,21 @@ async def test_a_job_gains_on_a_writer_that_is_faster_than_it(world, monkeypatch
         await anyio.sleep(1)
         tasks.cancel_scope.cancel()
     assert max(waits) < 2
-    assert await table.count() == 10_000
+    assert await table.count() == size
+
+
+@simulated
+async def test_a_job_that_drops_a_damaged_file_lets_the_table_close_again(world):
+    machine = world.machine()
+    await committed(await keyed(await machine.start()), numbered(0, 10))
+    for path in [path for path in world.store.files if path.startswith(f"{FOLDER}/bucket-0/data-")]:
+        del world.store.files[path]
+    table = await (await machine.restart()).table("t")
+    await table.write(batch((1, "new")))
+    await table.commit_despite_damage()
+    assert "is missing" in reporting.problem(table.running)
+    await table.jobs.replace(batch((2, "new")))
+    await until(lambda: table.running.is_closed, timeout_s=7200, step_s=60)
 
 
 @pytest.mark.parametrize("levels", ["2", "3"])
