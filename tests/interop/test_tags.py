@@ -36,15 +36,16 @@ def utc(monkeypatch):
 
 
 @pytest.fixture
-async def tagged(tmp_path, utc):
+async def tagged(tmp_path, utc, monkeypatch):
     """The folder of a table with deletion vectors, in which only the tags keep the rows `TAGGED`."""
+    monkeypatch.setattr("rtd.engine.scheduler._CHORES", ())  # The brief tag is left for Java to remove.
     async with running(tmp_path) as engine:
         table = await keyed(engine, ONE_SNAPSHOT)
         await table.commit_write(await table.write(batch((1, "old"), (2, "b"))))
         await table.write(batch((1, "new")))
         made = await Tags(table).create("plain")
         await Tags(table).create("retained", retain="1d")
-        await Tags(table).create("brief", retain="1ms")
+        await Tags(table).create("brief", retain="1s")
         await table.truncate()
         await expire(table.running.versions)
     assert not (table_folder(tmp_path) / f"snapshot/snapshot-{made['snapshot_id']}").exists()
@@ -75,6 +76,8 @@ async def test_pypaimon_reads_our_tags(tagged, oracles):
 
 @pytest.mark.interop
 async def test_java_reads_our_tags_and_expires_them_on_time(tagged, oracles, tmp_path):
+    expires_s = (tagged / "tag/tag-brief").stat().st_mtime + 1.1
+    await anyio.sleep(max(0, expires_s - time.time()))
     oracles.write(tagged, [{"k": 3, "v": "c"}])
     assert sorted(path.name for path in (tagged / "tag").iterdir()) == [f"tag-{name}" for name in NAMES]
     output = tmp_path / "rows.jsonl"
