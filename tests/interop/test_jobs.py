@@ -255,7 +255,7 @@ async def test_every_job_on_a_table_of_ours(oracles, others_if_wanted, tmp_path,
         await history.every_job()
         if others_if_wanted:
             await history.java_takes_a_turn()
-            await history.delete("v < 50", lambda row: row["v"] < 50)
+            await history.delete("k < 12", lambda row: row["k"] < 12)
         assert await history.table.check() == []
 
 
