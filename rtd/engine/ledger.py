@@ -80,7 +80,7 @@ class Ledger:
         self.positions.update(record.positions)
 
     def _remember(self, name: str, last: LastWrite) -> None:
-        producers = self._invented if _INVENTED.fullmatch(name) else self._named
+        producers = self._invented if is_invented(name) else self._named
         producers.pop(name, None)
         producers[name] = last
         if len(producers) > PRODUCERS_MAX:
@@ -99,6 +99,11 @@ class Ledger:
         positions = self.positions | dict([position] if position else [])
         stored = {_PRODUCERS: self._named, CLIENTS_PROPERTY: self._invented, _POSITIONS: positions}
         return {key: json.dumps(entries, separators=(",", ":")) for key, entries in stored.items()}
+
+
+def is_invented(producer: str) -> bool:
+    """Whether the name has the form that clients invent, which is also that of a job's id."""
+    return bool(_INVENTED.fullmatch(producer))
 
 
 def duplicate_of(sequences: Sequences, latest: LastWrite | None, set_aside_count: int) -> WriteResult | None:

@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from rtd.engine.commands import JobResult, Sequences
 from rtd.engine.jobs import Job
+from rtd.engine.ledger import is_invented
 from rtd.engine.ownership import Inherited, check_free, check_writable
 from rtd.engine.purge import purge
 from rtd.engine.staged_replace import ReplaceRequest, StagedReplace
@@ -238,7 +239,7 @@ class TableJobs:
         except NotFoundError:
             # After a restart of the daemon only the table can tell whether the swap had been made.
             job = Job(job_id, "replace", 0)
-            if not await has_landed(self._table, job):
+            if not is_invented(job_id) or not await has_landed(self._table, job):
                 raise
             job.state = "done"
             return job.document()

@@ -145,8 +145,10 @@ async def test_a_staged_replace_shows_nothing_until_it_ends_and_takes_each_part_
     table = await (await machine.restart()).table("t")
     assert (await table.jobs.finish_replace(job, 1))["duplicate"]
     assert await rows(table) == [(0, "during"), (1, "x"), (5, "after"), (7, "new")]
-    with pytest.raises(NotFoundError):
-        await table.jobs.finish_replace("0" * 32)
+    await table.write(batch((6, "named")), producer="loader", sequence=0)
+    for unknown in ("0" * 32, "loader"):
+        with pytest.raises(NotFoundError):
+            await table.jobs.finish_replace(unknown)
 
 
 @simulated
