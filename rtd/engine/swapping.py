@@ -13,7 +13,7 @@ import logging
 import math
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import anyio
@@ -94,8 +94,10 @@ async def has_landed(table: "Table", job: Job) -> bool:
     """Whether this is a retry of a job that has taken effect. If so, that one's result becomes the job's."""
     session = await owned(table)
     job.result = session.ledger.earlier_job(job.sequences, table.running.versions.version.id)
-    if job.result:
+    if job.result:  # The tombstones of a delete may be only in the log so far, and no snapshot has them yet.
+        job.result = replace(job.result, snapshot_id=None)
         await table.commit_despite_damage()
+        job.result = replace(job.result, snapshot_id=table.running.versions.version.id)
     return job.result is not None
 
 

@@ -125,6 +125,16 @@ async def test_a_retried_delete_spares_later_rows_even_after_a_restart(world, ma
 
 
 @simulated
+async def test_a_retried_delete_names_a_snapshot_that_has_it(world):
+    table = await filled(world)
+    # This is what a delete leaves whose reply was lost before its commit.
+    await table.write(batch((1, None)).select(["k"]), delete=True, producer="cleaner", sequence=1)
+    again = await table.jobs.delete_where("k = 1", producer="cleaner", sequence=1)
+    assert again["duplicate"]
+    assert 1 not in await keys(table, as_of=again["snapshot_id"])
+
+
+@simulated
 async def test_a_staged_replace_shows_nothing_until_it_ends_and_takes_each_part_once(world):
     machine = world.machine()
     table = await keyed(await machine.start())
