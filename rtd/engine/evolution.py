@@ -20,14 +20,13 @@ from rtd.codecs.decoding.parts import Part
 from rtd.engine.commands import Sequences, WriteResult
 from rtd.engine.ledger import duplicate_of
 from rtd.engine.table import Table
-from rtd.errors import InvalidInputError, TooLargeError
+from rtd.errors import InvalidInputError
 from rtd.format.schema import TableSchema
 from rtd.realtime.admission import admit
-from rtd.rows.batches import Changes, size_of
+from rtd.rows.batches import Changes
 from rtd.rows.merging import merge_engine
 from rtd.staging.removal import Condition
 from rtd.staging.replacement import check_new_rows
-from rtd.units import format_size
 
 Check = Callable[[Changes, TableSchema], None]
 """Raises unless the rows will be taken once the table has this schema. It runs in a thread."""
@@ -99,7 +98,7 @@ async def evolve_for(table: Table, rows: pa.Table | pa.RecordBatch, check: Check
     running = table.running
 
     async def plan(schema: TableSchema) -> tuple[list[dict[str, Any]], pa.RecordBatch]:
-        work = partial(_plan, rows, schema, running.shared.budget.request_bytes_max, check)
+        work = partial(_plan, rows, schema, table.check_size, check)
         return await running.shared.runtime.compute(work, rows.get_total_buffer_size())
 
     schema = (await running.serving()).schema
@@ -121,7 +120,10 @@ async def evolve_for(table: Table, rows: pa.Table | pa.RecordBatch, check: Check
 
 
 def _plan(
-    rows: pa.Table | pa.RecordBatch, schema: TableSchema, bytes_max: int, check: Check | None
+    rows: pa.Table | pa.RecordBatch,
+    schema: TableSchema,
+    check_size: Callable[[pa.RecordBatch], int],
+    check: Check | None,
 ) -> tuple[list[dict[str, Any]], pa.RecordBatch]:
     """The changes, and the rows without the columns that are too empty to be added."""
     batch = validated(rows, row_number)
@@ -138,9 +140,7 @@ def _plan(
     batch = batch.select(list(positions.values()))
     if evolved is not schema:
         admitted = admit(batch, merge_engine(evolved))
-        if (size := size_of(admitted.rows)) > bytes_max:
-            limit = format_size(bytes_max)
-            raise TooLargeError(f"the rows take {format_size(size)}, and the limit for one request is {limit}")
+        check_size(admitted.rows)
         if check:
             check(admitted, evolved)
     return evolution.changes(), batch

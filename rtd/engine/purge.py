@@ -27,7 +27,7 @@ from rtd.lake import erasure
 from rtd.lake.file_reader import DamagedFileError
 from rtd.lake.leftovers import Rewrite
 from rtd.lake.metadata import snapshot_path
-from rtd.lake.version import Edit, Version
+from rtd.lake.version import no_change
 from rtd.staging.change import Progress
 
 _READERS_WAIT_S = 15.0
@@ -80,7 +80,7 @@ class _Purge:
     async def _check(self, upkeep: Upkeep) -> None:
         await self._check_obstacles(await self._versions.files.storage.walk(), math.inf)
         if self._versions.oldest_pin:  # A new snapshot tells the readers that last from those that come and go.
-            await self._wait_for_readers(await upkeep.commit(_no_change))
+            await self._wait_for_readers(await upkeep.commit(no_change))
 
     async def _empty_log(self) -> None:
         """A write that is on its way to the disk keeps its segment in the log, so this may take a further commit."""
@@ -112,7 +112,7 @@ class _Purge:
             paths = await versions.files.storage.walk()
         if snapshot_path(latest) not in paths:
             raise UnavailableError(f"storage's listing lags behind: it lacks snapshot {latest} of {versions.name}")
-        await upkeep.commit(_no_change)
+        await upkeep.commit(no_change)
         async with upkeep.deleting():
             await self._check_obstacles(paths, start)
             await self._wait_for_readers(start)
@@ -161,7 +161,3 @@ class _Purge:
             await command.reply.wait()
         finally:
             command.reply.succeed(None)  # If the job was cancelled, this withdraws a command that has not begun.
-
-
-def _no_change(_: Version) -> Edit:
-    return Edit("COMPACT")

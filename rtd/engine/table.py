@@ -231,9 +231,7 @@ class Table:
 
     async def alter(self, changes: object, *, wait: bool = True) -> dict[str, Any] | None:
         """Apply all of the changes or none. A change of buckets is a job, whose document is returned."""
-        session = await self.running.serving()
-        check_writable(self._versions)
-        check_free(session.ownership, self.name)
+        session = await self.changeable()
         schema = altered(session.schema, changes, 0)  # Changes that will be refused should not bring about a commit.
         if wants_retention(schema) or has_tagging(schema):  # The scheduler acts only on tables that we have claimed.
             await self.perform(Claim())
@@ -255,6 +253,13 @@ class Table:
                 "this storage cannot create a file only if it is absent, so it cannot fence an owner"
             )
         return await self.perform(Takeover())
+
+    async def changeable(self) -> TableSession:
+        """The table's session. It raises if rtd cannot write the table, or if another daemon owns it."""
+        session = await self.running.serving()
+        check_writable(self._versions)
+        check_free(session.ownership, self.name)
+        return session
 
     async def commit_despite_damage(self) -> None:
         """Commit, but raise no error for the rows that a damaged file keeps from other engines."""

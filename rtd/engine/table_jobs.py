@@ -10,7 +10,7 @@ import pyarrow as pa
 from rtd.engine.commands import JobResult, Sequences
 from rtd.engine.jobs import Job
 from rtd.engine.ledger import is_invented
-from rtd.engine.ownership import Inherited, check_free, check_writable
+from rtd.engine.ownership import Inherited
 from rtd.engine.purge import purge
 from rtd.engine.staged_replace import ReplaceRequest, StagedReplace
 from rtd.engine.swapping import has_landed, owned, staging_area, swap_in
@@ -92,7 +92,7 @@ class TableJobs:
     ) -> Document:
         """Bring back the rows of a snapshot, a tag or a time, as a new snapshot."""
         sequences = Sequences.of(producer, sequence)
-        await self._check_changeable()
+        await self._table.changeable()
         if not await self._may_be_retry(sequences):
             async with version_as_of(self._versions, as_of):
                 pass  # A wrong `as_of` is refused here, before a job exists.
@@ -110,7 +110,7 @@ class TableJobs:
 
     async def purge(self, *, wait: bool = True) -> Document:
         """Erase the deleted rows from every file of the warehouse and of the state directory."""
-        await self._check_changeable()
+        await self._table.changeable()
 
         async def work(job: Job) -> None:
             async with self._jobs.turn(job):
@@ -172,15 +172,10 @@ class TableJobs:
         return is_under_way or is_recorded or isinstance(session.ownership, Inherited)
 
     async def _condition(self, where: str | None) -> Condition:
-        await self._check_changeable()
+        await self._table.changeable()
         if not isinstance(where, str | None):
             raise InvalidInputError(f"the condition must be SQL text, unlike {str(where)[:100]}")
         return await self._versions.files.runtime.compute(partial(Condition, where or "", self._versions.schema))
-
-    async def _check_changeable(self) -> None:
-        session = await self._table.running.serving()
-        check_writable(self._versions)
-        check_free(session.ownership, self._table.name)
 
     # A replace of any size, in several calls.
 

@@ -7,7 +7,6 @@ keep the owner's expiry from a snapshot while it is being tagged.
 import logging
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
@@ -27,10 +26,9 @@ from rtd.format.tagging import (
     parse_retention,
 )
 from rtd.lake.compaction import needs_lift
-from rtd.lake.storage import RETRY_FOREVER
 from rtd.lake.tags import Tag, check_new_name, create_tag, delete_tag, list_tags, read_tag
 from rtd.lake.time_travel import hides_rows, lifted, version_as_of
-from rtd.lake.version import Edit
+from rtd.lake.version import no_change
 from rtd.lake.version_set import StaleError
 from rtd.tasks import Reply
 
@@ -209,10 +207,8 @@ async def _add_empty_snapshot(table: "Table", session: TableSession) -> None:
 async def _commit_nothing(session: TableSession, reply: Reply[int | None]) -> None:
     """This runs among the session's tasks, so that it cannot outlive the lock, and a lost race restarts the table."""
     versions = session.context.versions
-    policy = replace(session.policy, final_retry=RETRY_FOREVER)
     try:
-        async with session.writable_stages().committer.files_lock:
-            reply.succeed((await versions.commit(versions.version, Edit("COMPACT"), policy)).id)
+        reply.succeed(await session.writable_stages().upkeep.commit(no_change))
     except (StaleError, NotFoundError, anyio.get_cancelled_exc_class()):
         reply.fail(UnavailableError(f"table {versions.name} was restarted before it could be tagged; try again"))
         raise

@@ -13,7 +13,7 @@ from rtd.units import MIB, parse_duration, parse_option_duration, parse_size
 T = TypeVar("T")
 
 IDENTITY = "rtd.table-id"
-_IGNORE_DELETE = (
+IGNORE_DELETE_OPTIONS = (
     "ignore-delete",
     "first-row.ignore-delete",
     "deduplicate.ignore-delete",
@@ -59,7 +59,7 @@ class TableOptions:
 
         engines = one_of("deduplicate", "partial-update", "aggregation", "first-row")
         self.merge_engine = get("merge-engine", engines, "deduplicate")
-        ignoring = [get(key, boolean, None) for key in _IGNORE_DELETE]
+        ignoring = [get(key, boolean, None) for key in IGNORE_DELETE_OPTIONS]
         self.ignore_delete = next((value for value in ignoring if value is not None), False)
         self.remove_on_delete = get(f"{self.merge_engine}.remove-record-on-delete", boolean, False)
         self.sequence_fields: tuple[str, ...] = get("sequence.field", _trimmed_names, ())

@@ -347,10 +347,10 @@ class BucketCompaction:
             return False
         if pick.purges and (self._reader.dead.count(file.name) or has_dropped_columns(self._table, file.file)):
             return False
-        return self._reader.engine.newest_wins or not _overlapping(file, above)
+        return self._reader.engine.newest_wins or not overlapping(file, above)
 
     async def _move(self, file: FileReader, pick: Pick, above: Sequence[FileReader]) -> None:
-        if file.level == 0 and (older := _overlapping(file, above)):
+        if file.level == 0 and (older := overlapping(file, above)):
             await self._reader.mark_dead(await all_keys(file), older)
         if file.level != pick.level:
             self._moved.append((file.file, pick.level))
@@ -389,6 +389,7 @@ def _sections(files: Iterable[FileReader]) -> list[list[FileReader]]:
     return sections
 
 
-def _overlapping(file: FileReader, others: Iterable[FileReader]) -> list[FileReader]:
+def overlapping(file: FileReader, others: Iterable[FileReader]) -> list[FileReader]:
+    """Those of the others whose range of keys meets this file's."""
     low, high = file.key_range
     return [other for other in others if other.key_range[0] <= high and low <= other.key_range[1]]

@@ -181,6 +181,11 @@ class Version:
         return _Summary.of(self.buckets)
 
 
+def no_change(_: Version) -> Edit:
+    """The edit of an empty snapshot. It is a compaction, which streaming readers skip."""
+    return Edit("COMPACT")
+
+
 def replacing(base: Version, buckets: Mapping[BucketId, Bucket]) -> Edit:
     """The OVERWRITE that gives these buckets these files, and leaves all other buckets as they are."""
     edit = Edit("OVERWRITE")

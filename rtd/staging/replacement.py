@@ -16,6 +16,7 @@ from rtd.format.buckets import BucketId
 from rtd.format.kinds import KIND_COLUMN, KIND_SPELLINGS
 from rtd.format.schema import TableSchema
 from rtd.format.words import flags
+from rtd.lake.compaction import overlapping
 from rtd.lake.dead_rows import to_bitmap
 from rtd.lake.file_reader import FileReader
 from rtd.lake.files import TableFiles
@@ -140,15 +141,13 @@ def check_new_rows(new: Changes, condition: Condition) -> None:
 
 async def _shared_keys(old: FileReader, new: list[FileReader]) -> BitMap:
     """The positions in the old file of the keys that the new files have too."""
-    low, high = old.key_range
-    overlapping = [file for file in new if file.key_range[0] <= high and low <= file.key_range[1]]
     shared = BitMap()
-    if overlapping:
+    if candidates := overlapping(old, new):
         table = old.table
         size = min(4 * old.file.size, table.budget.left_to_commits)
         with await table.budget.upkeep.reserve(size, table.storage.stall):
             keys = await all_keys(old)
-            for file in overlapping:
+            for file in candidates:
                 positions, _ = await find_keys(file, keys, bulk=True)
                 shared |= to_bitmap(positions)
     return shared

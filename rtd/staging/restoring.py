@@ -9,6 +9,7 @@ from dataclasses import replace
 from rtd.errors import ConflictError
 from rtd.format.buckets import BucketId
 from rtd.format.manifests import DataFile
+from rtd.format.options import IGNORE_DELETE_OPTIONS
 from rtd.format.schema import TableSchema
 from rtd.lake.dead_rows import DeadRows
 from rtd.lake.file_reader import FileReader
@@ -21,13 +22,7 @@ from rtd.staging.copying import Copier
 from rtd.staging.removal import count_of
 from rtd.tasks import map_concurrently
 
-_MERGING_OPTIONS = (
-    "deletion-vectors.enabled",
-    "ignore-delete",
-    "deduplicate.ignore-delete",
-    "partial-update.ignore-delete",
-    "first-row.ignore-delete",
-)
+_MERGING_OPTIONS = ("deletion-vectors.enabled", *IGNORE_DELETE_OPTIONS)
 
 
 class Restore(StagedChange):
