@@ -118,6 +118,6 @@ def _has_leftovers(table: TableFiles, bucket: BucketId, files: Bucket) -> bool:
 
 def _file_has_leftovers(table: TableFiles, files: Bucket, file: DataFile) -> bool:
     schema = table.schema
-    has_dead_rows = schema.options.deletion_vectors and file.name in files.dead_rows
+    has_dead_rows = file.name in files.dead_rows  # A vector counts even if the option has since been switched off.
     may_have_tombstones = bool(schema.key_names) and file.retractions != 0
     return has_dead_rows or may_have_tombstones or has_dropped_columns(table, file)

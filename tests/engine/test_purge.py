@@ -154,6 +154,22 @@ async def test_orphans_and_what_other_engines_and_crashes_leave_are_erased(tmp_p
         assert (folder / "p=day/_SUCCESS").exists()
 
 
+@pytest.mark.parametrize("key", [(), ("p", "k")])
+async def test_rows_under_vectors_that_another_engine_has_switched_off_are_erased(tmp_path, key):
+    async with running(tmp_path) as engine:
+        table = await filled(engine, VECTORS, row(v=SECRET), key=key)
+        await table.jobs.delete_where("k = 'b'")
+    schemas = table_folder(tmp_path) / "schema"
+    schema = json.loads((schemas / "schema-0").read_text())
+    (schemas / "schema-1").write_text(json.dumps(schema | {"id": 1, "options": schema["options"] | NO_VECTORS}))
+    async with running(tmp_path) as engine:
+        table = await engine.table("t")
+        assert traces(SECRET, files_below(tmp_path))
+        await purged(table)
+        assert traces(SECRET, files_below(tmp_path)) == []
+        assert await table.count() == 6
+
+
 async def test_an_emptied_partition_folder_that_storage_cannot_remove_is_named(tmp_path):
     async with running(tmp_path, f"local://{tmp_path}/lake") as engine:
         table = await filled(engine, {}, row(p=SECRET))
