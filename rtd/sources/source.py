@@ -4,7 +4,7 @@ import logging
 import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from enum import StrEnum
 from typing import Any, Generic, TypeVar
 
@@ -68,6 +68,10 @@ class SourceStatus:
     """A few words on long work, such as an initial copy."""
     restarts: int = 0
     last_error: str | None = None
+    stale: dict[str, str] = field(default_factory=dict)
+    """The tables that may differ from the upstream although the source runs, each with the cause and what to do."""
+    warnings: list[str] = field(default_factory=list)
+    """What an operator should know, though it makes no table differ."""
 
 
 S = TypeVar("S", bound=SourceSettings)
