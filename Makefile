@@ -41,9 +41,10 @@ test-kafka: $(VENV)/.dev-installed
 test-spark: $(VENV)/.spark-installed
 	$(BIN)/pytest -ra tests/spark/cluster.py tests/spark/test_source.py $(PYTEST_ARGS)
 
-# Slow: mirrors pgbench's tables while rtd is killed 20 times and PostgreSQL once.
+# Slow: kills rtd and PostgreSQL under a mirror, and repeats the mirror's quick tests on PostgreSQL 18.
 test-mirror: $(VENV)/.dev-installed
 	$(BIN)/pytest -ra tests/sources/postgres/kills.py $(PYTEST_ARGS)
+	RTD_POSTGRES_VERSION=18 $(BIN)/pytest -ra --timeout 300 tests/sources/postgres $(PYTEST_ARGS)
 
 # Long runs, which print their figures. See docs/testing.md.
 soak: $(VENV)/.dev-installed
