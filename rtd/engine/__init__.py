@@ -31,6 +31,7 @@ The rest can be read in any order:
 - `upkeep` compacts, expires snapshots and removes orphans. `pacer` spreads the jobs of many tables over time.
 - `lookups` batches small lookups, and `feed` serves the followers of a table's changes.
 - `tags` makes and removes tags. `evolution` alters a table to fit the rows that are about to be written.
+- `standing` is what a source asks of a table, to learn whether anyone else has changed it.
 - `monitor` collects a table's counters and problems, and `reporting` presents them.
 
 An *offset* counts the rows that have been written to a table. The *watermark* is the offset at which the acknowledged
@@ -41,6 +42,7 @@ from rtd.engine.commands import OffsetMovedError, WriteResult
 from rtd.engine.engine import Engine, open_engine
 from rtd.engine.reporting import KnownTable, TableStatistics
 from rtd.engine.settings import EngineSettings
+from rtd.engine.standing import Standing
 from rtd.engine.table import Table
 
 __all__ = [
@@ -48,6 +50,7 @@ __all__ = [
     "EngineSettings",
     "KnownTable",
     "OffsetMovedError",
+    "Standing",
     "Table",
     "TableStatistics",
     "WriteResult",

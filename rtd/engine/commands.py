@@ -1,13 +1,14 @@
 """The commands that a table's task carries out, and the mailbox in which they wait for it."""
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
 import pyarrow as pa
 
 from rtd.budget import Reservation
+from rtd.engine.standing import Standing
 from rtd.errors import ConflictError, InvalidInputError, OverloadedError, RtdError
 from rtd.format.buckets import BucketId
 from rtd.format.schema import TableSchema
@@ -24,6 +25,10 @@ class OffsetMovedError(ConflictError):
     """Other rows were written after the offset that a write was made for. Nothing of it was kept."""
 
 
+def offset_moved(end: int, expected: int | None) -> OffsetMovedError:
+    return OffsetMovedError(f"the table's rows end at {end}, and no longer at {expected}")
+
+
 class SchemaChangedError(ConflictError):
     """The table was altered after a write had been checked. Nothing of it was kept; check it again."""
 
@@ -34,7 +39,7 @@ class WriteResult:
 
     rows: int
     offset: int
-    """The offset at which the write's rows end."""
+    """The offset at which the write's rows end. A position without rows takes one offset, as if it were a row."""
     duplicate: bool = False
     """Whether the write was a retry of one that had been kept already."""
     set_aside_count: int = field(default=0, repr=False)
@@ -171,16 +176,21 @@ class Alter(Operation):
     changes: object
 
 
+Positions = Callable[[Standing], Mapping[str, str]]
+"""Gives the sources' positions that go with a change, from the offset that the table will have after it."""
+
+
 @dataclass(eq=False)
 class Replace(Operation):
     """Make a staged change at one offset, with all earlier writes committed and all later ones waiting."""
 
     change: StagedChange
     area: StagingArea
-    sequences: Sequences | None = None
-    """Every job has these. Only a truncate has none."""
-    position: tuple[str, str] | None = None
-    """A source's name and how far it has read, if the source has emptied the table."""
+    sequences: Sequences
+    """By these a command that a restart has interrupted takes effect only once."""
+    positions: Positions | None = None
+    """Only a source's fresh start has these: a truncate or a reload. It takes an offset even if no row changes."""
+    if_offset: int | None = None
     spare_s: float = 0
     """How much longer than usual writes may be kept waiting, since the change's last plan may take that long."""
     may_be_resent: bool = False

@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
+from dataclasses import replace
 from functools import partial
 
 import anyio
@@ -24,6 +25,7 @@ from rtd.engine.commands import (
     Takeover,
     UpkeepRequest,
     Write,
+    offset_moved,
 )
 from rtd.engine.ledger import LOSS_PROPERTY
 from rtd.engine.lifecycle import Closed, Restart, Stopped
@@ -172,8 +174,10 @@ class Dispatcher:
         restart = None
         async with self._everything_committed(session, _PAUSE_S_MAX + command.spare_s):
             # The last session may have ended after the snapshot had been sent, and before the command was answered.
-            command.result = command.sequences and session.ledger.earlier_job(command.sequences, versions.version.id)
+            command.result = session.ledger.earlier_job(command.sequences, versions.version.id)
             if command.result is None:
+                if command.if_offset not in (None, session.watermark):
+                    raise offset_moved(session.watermark, command.if_offset)
                 with versions.pinned(versions.version.id):
                     plan = await command.change.plan(versions.version, session.schema)
                 if isinstance(plan, Swap):
@@ -189,17 +193,19 @@ class Dispatcher:
         runtime = self._shared.runtime
         work = partial(replacing, versions.version, swap.buckets)
         edit = await runtime.compute(work, _BUCKET_BYTES * len(swap.buckets))
-        is_truncate = command.sequences is None
-        is_empty = not (edit.entries or edit.indexes or swap.schema or is_truncate)
+        is_fresh_start = command.positions is not None
+        is_empty = not (edit.entries or edit.indexes or swap.schema or is_fresh_start)
         if is_empty and not command.may_be_resent:
             command.result = JobResult(swap.rows, session.watermark, versions.version.id)
             return None
-        end = session.watermark + (not is_empty and swap.schema is None)
+        end = session.watermark + (is_fresh_start or (not is_empty and swap.schema is None))
         ledger = session.ledger.with_job(command.sequences, swap.rows, end, runtime.steady_ms())
         edit.kind = "COMPACT" if is_empty else swap.kind
         edit.schema = swap.schema
-        edit.properties = ledger.properties(runtime.steady_ms(), command.position)
-        if is_truncate:
+        if command.positions:
+            ledger.positions.update(command.positions(replace(session.standing(), offset=end)))
+        edit.properties = ledger.properties(runtime.steady_ms())
+        if is_fresh_start:
             edit.properties = {**edit.properties, LOSS_PROPERTY: None}
         with command.area.publishing(swap.buckets):
             await self._commit_at_an_offset(edit, end, session)

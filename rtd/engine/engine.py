@@ -138,6 +138,8 @@ class Engine:
         self.runtime = shared.runtime
         self.budget = shared.budget
         self.state_id = shared.logs.id
+        self.notes = catalog.notes
+        """Small files in the warehouse that belong to no table."""
         self.is_listed = False
         """Whether `list_tables` has succeeded in this run. Until then `known_tables` lacks those that nobody used."""
         self.left_uncommitted: list[str] = []

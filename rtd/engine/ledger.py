@@ -45,7 +45,7 @@ class Ledger:
             for key in (CLIENTS_PROPERTY, _PRODUCERS):
                 for name, last in json.loads(properties.get(key, "{}")).items():
                     self._remember(name, LastWrite(*last))
-            self.positions: dict[str, str] = dict(json.loads(properties.get(_POSITIONS, "{}")))
+            self.positions = stored_positions(properties)
         except (ValueError, TypeError, AttributeError) as error:
             raise CorruptionError(f"the snapshot's {_PRODUCERS} or {_POSITIONS} is damaged: {error!r}") from error
 
@@ -65,13 +65,11 @@ class Ledger:
         is_counted = sequences.last == last.sequence and last.rows != _UNCOUNTED
         return JobResult(last.rows if is_counted else None, last.end, snapshot_id, duplicate=True)
 
-    def with_job(self, sequences: Sequences | None, rows: int | None, end: int, now_ms: int) -> "Ledger":
+    def with_job(self, sequences: Sequences, rows: int | None, end: int, now_ms: int) -> "Ledger":
         """A copy that has a job's sequence too, for the snapshot that makes the job's change."""
         ledger = Ledger(self.properties(now_ms))
-        if sequences:
-            ledger._remember(
-                sequences.producer, LastWrite(sequences.last, _UNCOUNTED if rows is None else rows, end, now_ms)
-            )
+        last = LastWrite(sequences.last, _UNCOUNTED if rows is None else rows, end, now_ms)
+        ledger._remember(sequences.producer, last)
         return ledger
 
     def note(self, record: LogRecord) -> None:
@@ -86,7 +84,10 @@ class Ledger:
         if len(producers) > PRODUCERS_MAX:
             del producers[next(iter(producers))]
 
-    def properties(self, now_ms: int, position: tuple[str, str] | None = None) -> dict[str, str]:
+    def properties(
+        self,
+        now_ms: int,
+    ) -> dict[str, str]:
         """Forget the producers that have been idle for too long, and give the rest for a commit to record."""
         lasting = set(list(self._invented)[-_LASTING_CLIENTS_MAX:])
         self._named = _recent(self._named, now_ms, PRODUCER_IDLE_S)
@@ -96,9 +97,13 @@ class Ledger:
             for name, last in _recent(self._invented, now_ms, PRODUCER_IDLE_S).items()
             if name in lasting or name in recent
         }
-        positions = self.positions | dict([position] if position else [])
-        stored = {_PRODUCERS: self._named, CLIENTS_PROPERTY: self._invented, _POSITIONS: positions}
+        stored = {_PRODUCERS: self._named, CLIENTS_PROPERTY: self._invented, _POSITIONS: self.positions}
         return {key: json.dumps(entries, separators=(",", ":")) for key, entries in stored.items()}
+
+
+def stored_positions(properties: Mapping[str, str]) -> dict[str, str]:
+    """Each source's position, as a snapshot with these properties has it."""
+    return dict(json.loads(properties.get(_POSITIONS, "{}")))
 
 
 def is_invented(producer: str) -> bool:

@@ -16,7 +16,7 @@ from collections.abc import Callable, Sequence
 import anyio
 import pyarrow as pa
 
-from rtd.engine.commands import OffsetMovedError, Unchecked, Write, WriteResult
+from rtd.engine.commands import Unchecked, Write, WriteResult, offset_moved
 from rtd.engine.ledger import Ledger, duplicate_of
 from rtd.engine.monitor import Component, Monitor
 from rtd.engine.settings import Shared
@@ -191,16 +191,23 @@ class _WriteGroup:
 
     def fill_from(self, waiting: deque[Write]) -> None:
         """Take writes out of the queue, as many as fit and at least one, and work out the result of each."""
-        while waiting and (not self.size or self.size + waiting[0].reservation.size <= _GROUP_BYTES_MAX):
+        while waiting and self._has_room_for(waiting[0]):
             write = waiting.popleft()
             if write.reply.is_given:  # Its caller's time ran out.
                 write.reservation.release()
             elif duplicate := self._duplicate(write):
                 self.results.append((write, duplicate))
             elif write.if_offset not in (None, self._end):
-                write.fail(OffsetMovedError(f"the table's rows end at {self._end}, and no longer at {write.if_offset}"))
+                write.fail(offset_moved(self._end, write.if_offset))
             else:
                 self.results.append((write, self._accept(write)))
+
+    def _has_room_for(self, write: Write) -> bool:
+        """A write without rows gets a record of its own, so that it takes one offset whoever else is writing."""
+        if not self.slices:
+            return True
+        _, first_row, end_row = self.slices[0]
+        return end_row > first_row and write.rows > 0 and self.size + write.reservation.size <= _GROUP_BYTES_MAX
 
     def _duplicate(self, write: Write) -> WriteResult | None:
         """The result of a write that repeats an earlier one."""
@@ -218,7 +225,7 @@ class _WriteGroup:
         if self.slices and self.slices[-1][0] is changes and self.slices[-1][2] == first_row:
             first_row = self.slices.pop()[1]
         self.slices.append((changes, first_row, write.first_row + write.rows))
-        self._end += write.rows
+        self._end += write.rows or 1
         self.size += write.reservation.size
         if sequences := write.sequences:
             self._producers[sequences.producer] = LastWrite(sequences.last, write.rows, self._end, self._now_ms)

@@ -16,14 +16,16 @@ from anyio.abc import TaskGroup
 
 from rtd.engine.commands import Command
 from rtd.engine.committer import Committer
-from rtd.engine.ledger import LOSS_PROPERTY, Ledger
+from rtd.engine.ledger import LOSS_PROPERTY, Ledger, stored_positions
 from rtd.engine.monitor import Monitor
-from rtd.engine.ownership import Owned, Ownership, check_version, check_writable
+from rtd.engine.ownership import Foreign, Owned, Ownership, check_version, check_writable
 from rtd.engine.pipeline import Pipeline, overhead_of
 from rtd.engine.settings import Shared
+from rtd.engine.standing import Standing
 from rtd.engine.upkeep import Schedule, Upkeep
 from rtd.engine.watcher import Watcher
 from rtd.lake.storage import RETRY_FOREVER
+from rtd.lake.version import OUTSIDE_PROPERTY
 from rtd.lake.version_set import CommitPolicy, VersionSet
 from rtd.realtime import ArrowRealtimeStore, RealtimeContext, RealtimeWriter, TableView
 from rtd.rows.batches import size_of
@@ -109,6 +111,17 @@ class TableSession:
         if self._monitor.problems() or has_damage or LOSS_PROPERTY in versions.version.properties:
             return False  # Closing the table would hide the problem from the operator.
         return stages is None or (stages.pipeline.is_idle and stages.committer.is_idle and stages.upkeep.is_idle)
+
+    def standing(self) -> Standing:
+        properties = self._versions.version.properties
+        ownership = self.ownership
+        return Standing(
+            offset=self.watermark,
+            positions=dict(self.ledger.positions),
+            committed_positions=stored_positions(properties),
+            foreign_owner=(ownership.owner or "an unknown place") if isinstance(ownership, Foreign) else None,
+            outside_snapshot=int(properties.get(OUTSIDE_PROPERTY, 0)),
+        )
 
     def is_stuck(self) -> bool:
         """Whether the table cannot commit just now, so that its memory will not soon be free."""

@@ -27,13 +27,14 @@ from rtd.engine.commands import (
     WriteResult,
 )
 from rtd.engine.feed import ChangeFeed, open_feed
-from rtd.engine.lifecycle import Failed
+from rtd.engine.lifecycle import Dropped, Failed, refusal
 from rtd.engine.lookups import LookupBatcher
 from rtd.engine.monitor import BRIEFLY_S, Component
 from rtd.engine.ownership import Owned, check_free, check_writable
 from rtd.engine.pipeline import overhead_of
 from rtd.engine.running import RunningTable
 from rtd.engine.session import TableSession
+from rtd.engine.standing import Standing
 from rtd.engine.table_jobs import TableJobs
 from rtd.engine.tags import Tags
 from rtd.errors import (
@@ -106,6 +107,7 @@ class Table:
 
         A `producer` numbers its writes by a rising `sequence`, so that a retry is recognised and kept only once.
         `position` is a source's name and how far it has read. It is stored with the rows, which may then be none.
+        Such a write takes one offset all the same.
         With `first_sequence` the request stands for a range of sequences, and is a duplicate unless all are new.
         With `if_offset` it raises `OffsetMovedError` unless the table's rows still end there.
         Data that is `borrowed` may change after the return, so it is copied.
@@ -204,6 +206,18 @@ class Table:
         """The position that came with this source's last durable write."""
         return (await self.running.serving()).ledger.positions.get(source)
 
+    async def standing(self) -> Standing:
+        """Where the table stands. This opens a closed table, and has storage polled as any read does."""
+        return (await self.running.serving()).standing()
+
+    def standing_if_open(self) -> Standing | None:
+        """Where the table stands by memory alone, or `None` while it has no session. This does not count as use."""
+        lifecycle = self.running.lifecycle
+        if isinstance(lifecycle, Dropped):
+            raise refusal(lifecycle, self.name)
+        session = self.running.session
+        return session.standing() if session else None
+
     # Commands.
 
     async def commit(self, offset: int | None = None) -> int | None:
@@ -241,10 +255,16 @@ class Table:
         await self.perform(Alter(changes))
         return None
 
-    async def truncate(self, position: tuple[str, str] | None = None) -> None:
-        """Remove every row, in a snapshot of its own. This is for sources, so it does not wait for the table's jobs."""
+    async def truncate(self, position: tuple[str, str] | None = None, if_offset: int | None = None) -> None:
+        """Remove every row, in a snapshot of its own that takes one offset. `write` explains the arguments.
+
+        This is for sources, so it does not wait for the table's jobs.
+        """
+        positions = dict([position] if position else [])
+        sequences = Sequences.of_job(self._shared.runtime.uuid())
+        change = DropPartitions(self._versions)
         await self._commit_ahead()
-        await self.perform(Replace(DropPartitions(self._versions), StagingArea(self._versions), position=position))
+        await self.perform(Replace(change, StagingArea(self._versions), sequences, lambda _: positions, if_offset))
 
     async def takeover(self) -> int | None:
         """Claim the table whoever owns it. What that owner has not committed stays in its log."""

@@ -10,6 +10,7 @@ from rtd.format.definition import TableDefinition
 from rtd.format.snapshot import Snapshot
 from rtd.lake.files import TableFiles
 from rtd.lake.metadata import DROP_MARKER, schema_path, snapshot_path
+from rtd.lake.notes import NOTES_FOLDER, Notes
 from rtd.lake.storage import Storage
 from rtd.lake.version_set import VersionSet
 from rtd.runtime import Runtime
@@ -59,6 +60,7 @@ class Catalog:
     """The tables below one backend's root, each in `<database>.db/<name>`. It remembers nothing between calls."""
 
     def __init__(self, backend: Backend, runtime: Runtime, budget: Budget) -> None:
+        self.notes = Notes(Storage(backend, NOTES_FOLDER, runtime.random))
         self._backend = backend
         self._runtime = runtime
         self._budget = budget

@@ -23,7 +23,7 @@ from rtd.format.snapshot import OFFSETS_PROPERTY, DurableOffsets, Snapshot, deco
 from rtd.lake.file_cache import FileCache, Kind
 from rtd.lake.option_changes import files_obstacle, has_kept_vectors
 from rtd.lake.storage import MissingFileError, Storage
-from rtd.lake.version import FLOOR_PROPERTY, TENURE_PROPERTY, Version, apply
+from rtd.lake.version import COMMIT_USER_PREFIX, FLOOR_PROPERTY, OUTSIDE_PROPERTY, TENURE_PROPERTY, Version, apply
 from rtd.runtime import Runtime
 from rtd.tasks import map_concurrently
 
@@ -57,6 +57,17 @@ def has_our_properties(snapshot: Snapshot) -> bool:
     return OFFSETS_PROPERTY in snapshot.properties or FLOOR_PROPERTY in snapshot.properties
 
 
+def _outside_change(snapshot: Snapshot | None) -> dict[str, str]:
+    """The property that names this snapshot, if another engine appended or overwrote rows in it."""
+    if (
+        snapshot
+        and snapshot.kind in ("APPEND", "OVERWRITE")
+        and not snapshot.commit_user.startswith(COMMIT_USER_PREFIX)
+    ):
+        return {OUTSIDE_PROPERTY: str(snapshot.id)}
+    return {}
+
+
 def decode_schema(number: int, data: bytes) -> TableSchema:
     schema = TableSchema.decode(data)
     if schema.id != number:
@@ -69,9 +80,10 @@ def _decode_snapshot(number: int, data: bytes) -> Snapshot:
     if snapshot.id != number:
         raise CorruptionError(f"it calls itself snapshot {snapshot.id}")
     check_spelling(snapshot.properties, (OFFSETS_PROPERTY, FLOOR_PROPERTY, TENURE_PROPERTY))
-    floor = snapshot.properties.get(FLOOR_PROPERTY, "0")
-    if not (floor.isascii() and floor.isdigit()):
-        raise CorruptionError(f"its {FLOOR_PROPERTY} is {floor!r}")
+    for key in (FLOOR_PROPERTY, OUTSIDE_PROPERTY):
+        text = snapshot.properties.get(key, "0")
+        if not (text.isascii() and text.isdigit()):
+            raise CorruptionError(f"its {key} is {text!r}")
     return snapshot
 
 
@@ -155,21 +167,26 @@ class Metadata:
         """A snapshot's checked version, with rtd's properties and offsets.
 
         Other engines' snapshots lack those, so they are sought backwards, but no further than the `earlier` version.
+        The latest change of rows that is met on the way joins the properties, and so outlasts its own snapshot.
         """
         version = await self.files(snapshot)
         await self._check(snapshot, version)
         holder: Snapshot | None = snapshot
+        outside = _outside_change(snapshot)
         while holder and not has_our_properties(holder):
             if earlier and earlier.snapshot == holder:
-                return dataclasses.replace(version, properties=earlier.properties, offsets=earlier.offsets)
+                return dataclasses.replace(
+                    version, properties={**earlier.properties, **outside}, offsets=earlier.offsets
+                )
             holder = await self.snapshot(holder.id - 1)
+            outside = outside or _outside_change(holder)
         if holder is None:
-            return version
+            return dataclasses.replace(version, properties=outside)
         ours = {key: text for key, text in holder.properties.items() if key.startswith(("rtd.", "realtime."))}
         path = offsets_path(ours)
         buckets, more = await self.read(path, decode_offsets) if path else ({}, {})
         offsets = DurableOffsets(buckets, int(ours.get(FLOOR_PROPERTY, 0)))
-        return dataclasses.replace(version, properties=ours | more, offsets=offsets)
+        return dataclasses.replace(version, properties=ours | more | outside, offsets=offsets)
 
     async def check_options(self, version: Version) -> None:
         """Raise if the newest schema's options would have the version's files read wrongly."""

@@ -18,8 +18,12 @@ FLOOR_PROPERTY = "rtd.offset"
 TENURE_PROPERTY = "rtd.tenure"
 """This names the run of the daemon that owns the table."""
 OWNER_NAME_PROPERTY = "rtd.owner-name"
+OUTSIDE_PROPERTY = "rtd.outside-snapshot"
+"""The latest snapshot in which another engine appended or overwrote rows. It is absent if none is known."""
 SCHEMA_PROPERTY = "rtd.next-schema"
 """The text of a schema that took effect with this snapshot. Its own file is written only afterwards."""
+
+COMMIT_USER_PREFIX = "rtd-"
 
 Run = tuple[DataFile, ...]
 """Files whose key ranges do not overlap."""

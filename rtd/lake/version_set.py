@@ -20,7 +20,7 @@ from rtd.lake.file_reader import DamagedFileError
 from rtd.lake.files import TableFiles
 from rtd.lake.metadata import DROP_MARKER, decode_schema, schema_path, snapshot_path
 from rtd.lake.storage import RETRY_BRIEFLY, MissingFileError
-from rtd.lake.version import OWNER_NAME_PROPERTY, SCHEMA_PROPERTY, TENURE_PROPERTY, Edit, Version
+from rtd.lake.version import COMMIT_USER_PREFIX, OWNER_NAME_PROPERTY, SCHEMA_PROPERTY, TENURE_PROPERTY, Edit, Version
 from rtd.tasks import map_concurrently
 
 log = logging.getLogger(__name__)
@@ -64,7 +64,7 @@ class VersionSet:
         self._is_schema_unwritten = False
         """Whether the schema came with the latest snapshot, and may have no file of its own yet."""
         self._version = Version()
-        self.commit_user = f"rtd-{files.runtime.uuid()}"
+        self.commit_user = COMMIT_USER_PREFIX + files.runtime.uuid()
         self._changing = anyio.Lock(fast_acquire=True)
         self._pins: Counter[int] = Counter()
         self.expired_below = 0

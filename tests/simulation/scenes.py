@@ -94,6 +94,7 @@ async def add(table, *pairs, delete=False):
 async def foreign_table(world):
     """The table as Spark commits to it: with no regard for an owner, and with none of rtd's properties."""
     table = await lake_table(world, user="spark")
+    table.commit_user = "spark"
     table._version = replace(table.version, properties={}, offsets=DurableOffsets())
     return table
 
