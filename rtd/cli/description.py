@@ -104,4 +104,5 @@ def _source_facts(source: dict[str, Any]) -> list[tuple[str, object]]:
         ("  lag", None if source["lag_s"] is None else f"{source['lag_s']:.3f} s"),
         ("  position", source["position"]),
         ("  last error", source["last_error"]),
+        *(("  warning", warning) for warning in source.get("warnings", ())),
     ]

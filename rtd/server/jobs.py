@@ -1,14 +1,11 @@
-"""What the routes of jobs share: how clients see a job, and the tables whose rows they may not change."""
+"""How clients see a job, a table's description and its problems."""
 
 from typing import Any
 
 from starlette.responses import Response
 
-from rtd.engine import Table
-from rtd.errors import ConflictError
 from rtd.server.replies import json_reply, shortened
 from rtd.server.request import Request, Service
-from rtd.sources.kinds import source_class
 
 
 def job_reply(request: Request, job: dict[str, Any], *, wait: bool = True) -> Response:
@@ -23,17 +20,21 @@ def shown_job(service: Service, job: dict[str, Any]) -> dict[str, Any]:
 
 
 def shown_description(service: Service, description: dict[str, Any]) -> dict[str, Any]:
-    """A table's description as clients may see it."""
-    problem = description["problem"]
-    jobs = [shown_job(service, job) for job in description["jobs"]]
-    return description | {"problem": problem and service.redact(problem), "jobs": jobs}
+    """A table's description as clients may see it. The engine knows nothing of sources, so their part is added."""
+    name = description["name"]
+    problem = _joined(service, description["problem"], service.sources.problems(name).get(name))
+    shown = description | {"problem": problem or None, "jobs": [shown_job(service, job) for job in description["jobs"]]}
+    if sources := service.sources.describe(name):
+        shown["sources"] = sources
+    return shown
 
 
-def check_not_mirrored(request: Request, table: Table) -> None:
-    """A mirror sends only what changes at its source, so it would never mend a copy whose rows a job had changed."""
-    for source in request.service.sources.describe(table.name):
-        if source_class(source["type"]).is_sole_writer:
-            raise ConflictError(
-                f"table {table.name} is kept equal to {source['upstream']} by the mirror {source['name']}; "
-                "change the rows there, or remove the mirror first"
-            )
+def shown_problems(service: Service) -> dict[str, str]:
+    """The problem of each table that has one, be it the table's own or its source's."""
+    own = service.engine.problems()
+    stale = service.sources.problems()
+    return {name: _joined(service, own.get(name), stale.get(name)) for name in own | stale}
+
+
+def _joined(service: Service, own: str | None, stale: str | None) -> str:
+    return "; ".join(filter(None, (own and service.redact(own), stale)))

@@ -1,7 +1,7 @@
 """Prometheus metrics. Requests are counted here. The rest is read from the engine and the sources at each scrape."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -63,6 +63,7 @@ class Metrics:
         # The labelled metrics are kept, because finding them costs more than the counting does.
         self._labelled: dict[tuple[str, int], tuple[Counter, Histogram]] = {}
         self._registry.register(_EngineCollector(engine))
+        self._registry.register(_ProblemCollector(engine, sources))
         self._registry.register(_SourceCollector(sources))
         ProcessCollector(registry=self._registry)
 
@@ -101,12 +102,6 @@ class _EngineCollector(Collector):
             states.add_metric([table.name, table.state], 1)
         yield states
 
-        problems = self._engine.problems()
-        failing = GaugeMetricFamily("rtd_table_problem", "1 if failing or stalled; /readyz says why.", labels=["table"])
-        for name in sorted({table.name for table in tables} | problems.keys()):
-            failing.add_metric([name], name in problems)
-        yield failing
-
     def _memory(self) -> Iterator[Metric]:
         budget = self._engine.budget
         used = GaugeMetricFamily("rtd_memory_used_bytes", "Memory reserved from the budget.", labels=["share"])
@@ -125,6 +120,30 @@ class _EngineCollector(Collector):
             stalls,
             CounterMetricFamily("rtd_log_stalls", "Times that a write waited at wal_limit.", self._engine.log_stalls),
         )
+
+
+class _ProblemCollector(Collector):
+    """A source's tables have these metrics even while they are closed, since they can go stale then too."""
+
+    def __init__(self, engine: Engine, sources: Sources) -> None:
+        self._engine = engine
+        self._sources = sources
+
+    def collect(self) -> Iterator[Metric]:
+        stale = self._sources.problems().keys()
+        fed = {table for source in self._sources.describe() for table in source["tables"]} | stale
+        yield _flags("rtd_table_stale", "1 if it may differ from its source; /readyz says why.", fed, stale)
+
+        troubled = self._engine.problems().keys() | stale
+        tables = {table.name for table in self._engine.statistics()} | fed | troubled
+        yield _flags("rtd_table_problem", "1 if failing, stalled or stale; /readyz says why.", tables, troubled)
+
+
+def _flags(name: str, description: str, tables: Set[str], raised: Set[str]) -> Metric:
+    family = GaugeMetricFamily(name, description, labels=["table"])
+    for table in sorted(tables):
+        family.add_metric([table], table in raised)
+    return family
 
 
 class _SourceCollector(Collector):

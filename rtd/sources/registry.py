@@ -58,6 +58,8 @@ class Sources:
         self._declared = set(declared)
         self._added = added
         self._running: dict[str, Source[Any]] = {}
+        self._mirrors: dict[str, Source[Any]] = {}
+        """Those of `_running` that are the sole writers of their tables."""
         self._changing = anyio.Lock()
         stored = {name: parse_source(name, document) for name, document in added.items() if name not in declared}
         for name, settings in {**declared, **stored}.items():
@@ -65,13 +67,34 @@ class Sources:
 
     def describe(self, table: str | None = None) -> list[dict[str, Any]]:
         """Describe every source, or those that write one table."""
-        names = [name for name, running in self._running.items() if table is None or table in running.tables]
-        return [self.describe_one(name) for name in sorted(names)]
+        names = [name for name, running in self._running.items() if table is None or running.writes(table)]
+        return [self.describe_one(name, table) for name in sorted(names)]
 
-    def describe_one(self, name: str) -> dict[str, Any]:
-        description = self._find(name).describe()
+    def describe_one(self, name: str, table: str | None = None) -> dict[str, Any]:
+        """Describe a source. With a `table`, the troubles of its other tables are left out."""
+        description = self._find(name).describe(table)
         error = description["last_error"]
-        return description | {"last_error": error and self._redact(error), "declared": name in self._declared}
+        return description | {
+            "last_error": error and self._redact(error),
+            "stale": {stale: self._redact(cause) for stale, cause in description["stale"].items()},
+            "warnings": [self._redact(warning) for warning in description["warnings"]],
+            "declared": name in self._declared,
+        }
+
+    def problems(self, table: str | None = None) -> dict[str, str]:
+        """The problems that `Source.problems` gives, for all sources together."""
+        found: dict[str, str] = {}
+        for source in self._running.values():
+            for name, problem in source.problems(table).items():
+                found[name] = f"{found[name]}; {problem}" if name in found else problem
+        return {name: self._redact(problem) for name, problem in found.items()}
+
+    def mirror_of(self, table: str) -> Source[Any] | None:
+        """The source that alone may write this table. Every write asks, so this makes one lookup for each mirror."""
+        for mirror in self._mirrors.values():
+            if mirror.writes(table):
+                return mirror
+        return None
 
     async def add(self, name: str, document: object) -> None:
         """Check the source, store it and start it. One that is there takes the new settings, if its upstream stays."""
@@ -88,7 +111,7 @@ class Sources:
             if present and (left_out := sorted(set(present.tables) - set(wanted.tables))):
                 raise ConflictError(f"source {name} also writes {left_out[0]}; name it too, or choose another name")
             async with _asking_upstream(wanted):
-                await wanted.check()
+                await wanted.check(present)
             with anyio.CancelScope(shield=True):
                 await self._store(self._added | {name: document})
                 if present:
@@ -121,6 +144,7 @@ class Sources:
                     log.warning("source %s is removed, but not what it keeps upstream: %s", name, failure)
                 await self._store({other: document for other, document in self._added.items() if other != name})
                 del self._running[name]
+                self._mirrors.pop(name, None)
             return failure
 
     def _find(self, name: str) -> Source[Any]:
@@ -139,6 +163,8 @@ class Sources:
 
     def _start(self, source: Source[Any]) -> None:
         self._running[source.name] = source
+        if source.is_sole_writer:
+            self._mirrors[source.name] = source
         self._tasks.start_soon(source.supervise)
 
     async def _store(self, added: dict[str, Any]) -> None:

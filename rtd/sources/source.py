@@ -1,11 +1,13 @@
 """What every source has: its settings, its status, and the loop that keeps it running."""
 
 import logging
+import re
 import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from enum import StrEnum
+from functools import cached_property
 from typing import Any, Generic, TypeVar
 
 import anyio
@@ -13,7 +15,7 @@ from pydantic import BaseModel, ConfigDict
 
 from rtd.backoff import Backoff, RetryPolicy
 from rtd.engine import Engine
-from rtd.errors import OverloadedError, RtdError, UnavailableError
+from rtd.errors import InvalidInputError, OverloadedError, RtdError, UnavailableError
 
 log = logging.getLogger(__name__)
 
@@ -22,6 +24,7 @@ _RESTARTS = RetryPolicy(first_delay_s=0.25, delay_max_s=15.0)
 _HEALTHY_S = 30.0
 # Hiding a shorter secret everywhere would garble ordinary words, so it is hidden only where it is quoted.
 _SECRET_LENGTH_MIN = 4
+_TABLE_NAME = re.compile(r"\w[\w-]*\.\w[\w-]*")
 
 
 class SourceSettings(BaseModel):
@@ -36,9 +39,17 @@ class SourceSettings(BaseModel):
         return ()
 
     def redact(self, text: str) -> str:
-        for secret in sorted(self.secrets(), key=len, reverse=True):
+        for secret in self._secrets_longest_first:
             text = text.replace(secret if len(secret) >= _SECRET_LENGTH_MIN else f'"{secret}"', "***")
         return text
+
+    @cached_property
+    def _secrets_longest_first(self) -> list[str]:
+        return sorted(self.secrets(), key=len, reverse=True)
+
+    def target_of(self, upstream_name: str) -> str | None:
+        """The rtd table to which these settings send a table of the upstream, if they send it anywhere."""
+        return None
 
 
 class SourceState(StrEnum):
@@ -86,7 +97,7 @@ class Source(ABC, Generic[S]):
 
     settings_type: type[S]
     is_sole_writer = False
-    """Whether no other source may write its tables."""
+    """Whether nothing else may write its tables, be it another source or a client."""
 
     def __init__(self, name: str, settings: S, engine: Engine) -> None:
         self.name = name
@@ -114,15 +125,74 @@ class Source(ABC, Generic[S]):
         position. Any other error stops the source, and its message should tell the operator what to do.
         """
 
-    async def check(self) -> None:
-        """Raise if the source could not run. This is called before one is added over HTTP, and changes nothing."""
+    async def check(self, present: "Source[Any] | None") -> None:
+        """Raise if the source could not run. This is called before one is added over HTTP, and changes nothing.
+
+        `present` is the source that this one is to replace, which is still running.
+        """
 
     async def release(self) -> None:
         """Remove what the source keeps upstream. This is called on its removal, after `run` has ended."""
 
-    def describe(self) -> dict[str, Any]:
+    async def recopy(self, table: str) -> None:
+        """Begin a new copy of one of its tables. The status says so by the time that this returns."""
+        raise InvalidInputError(f"source {self.name} is no mirror, so it cannot copy {table} again")
+
+    async def verify(self, table: str) -> dict[str, Any]:
+        """Compare one of its tables with the upstream, and say what differs."""
+        raise InvalidInputError(f"source {self.name} is no mirror, so it has nothing to compare {table} with")
+
+    def writes(self, table: str) -> bool:
+        """Whether this is one of its tables. A sole writer is asked at every write, so it must answer at once."""
+        return table in self.tables
+
+    def find_table(self, spelling: str) -> str | None:
+        """Its table that has this name in rtd, or else in the upstream."""
+        for table in (spelling, f"default.{spelling}", self.settings.target_of(spelling)):
+            if table and (self.writes(table) or table in self.status.stale):
+                return table
+        return None
+
+    def describe(self, table: str | None = None) -> dict[str, Any]:
+        """The status, without secrets. With a `table`, what concerns only its other tables is left out."""
+        status = self.status
+        redact = self.settings.redact
         identity = {"name": self.name, "type": self.settings.type, "upstream": self.upstream, "tables": self.tables}
-        return identity | asdict(self.status)
+        stale = {name: redact(cause) for name, cause in status.stale.items() if table in (None, name)}
+        warnings = [redact(text) for text in status.warnings if table is None or self._concerns(text, table)]
+        return identity | vars(status) | {"stale": stale, "warnings": warnings}
+
+    def _concerns(self, warning: str, table: str) -> bool:
+        """A warning concerns the tables that it names. If it names none, it concerns them all."""
+        named = {self.find_table(name) for name in _TABLE_NAME.findall(warning)} - {None}
+        return not named or table in named
+
+    def problems(self, table: str | None = None) -> dict[str, str]:
+        """Each of its tables that may differ from the upstream, or only `table`, with the cause and what to do.
+
+        A source that is held up before it knows any table is itself listed, as `source NAME`.
+        """
+        causes = {name: cause for name, cause in self.status.stale.items() if table in (None, name)}
+        if holdup := self._holdup():
+            if table is None and not self.tables:
+                return {f"source {self.name}": self.settings.redact(f"its tables may differ or be missing: {holdup}")}
+            for name in self.tables if table is None else filter(self.writes, [table]):
+                causes[name] = f"{holdup}; also, {causes[name]}" if name in causes else holdup
+        claim = f"the table may differ from {self.upstream}" if causes else ""
+        return {name: f"{claim}: {self.settings.redact(cause)}" for name, cause in causes.items()}
+
+    def _holdup(self) -> str | None:
+        """Why none of its tables can be trusted at present, and what to do."""
+        error = self.status.last_error
+        match self.status.state:
+            case SourceState.STARTING:
+                return f"source {self.name} is starting, and will catch up by itself"
+            case SourceState.RETRYING:
+                return f"source {self.name} is retrying, and will catch up once this fault has passed: {error}"
+            case SourceState.STOPPED:
+                cause = f", for this cause: {error}" if error else ""
+                return f"source {self.name} has stopped until you run `rtd mirror --restart {self.name}`{cause}"
+        return None
 
     async def supervise(self) -> None:
         """Run until a lasting fault or `stop`. This raises nothing, so that a source cannot take the daemon down."""

@@ -420,7 +420,8 @@ def test_a_stopped_source_can_be_read_on_a_phone(browser, tmp_path):
             daemon.http.put("/v1/tables/events", json=ORDERS).ok()
             browser.get(daemon.url)
             eventually(lambda: texts(browser, "#sources .state") == ["stopped"])
-            assert texts(browser, "#health") == ["1 source needs attention"]
+            assert texts(browser, "#health") == ["1 table, 1 source need attention"]
+            assert texts(browser, "#tables .state") == ["stale"]
             assert texts(browser, "#troubles b") == ["Source events is stopped"]
             assert cut_off(browser) == []
 

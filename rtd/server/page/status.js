@@ -13,6 +13,7 @@ const STORAGE_TIMEOUT_MS = 120000;
 const LISTING_FRESH_MS = 30000;
 const HISTORY_LENGTH = 60;
 const TROUBLES_SHOWN_MAX = 3;
+const NAMES_SHOWN_MAX = 5;
 // A list of at most this many tables starts with the details of one. In a longer list they would be in the way.
 const SHORT_LIST_MAX = 5;
 // Counting reads the table's keys, so a larger table is counted only on request.
@@ -169,15 +170,29 @@ function addressOf(name) {
 // The daemon as a whole
 
 // Each table that the daemon knows of, by name, with its figures if it is open and its problem if it has one.
+// A problem whose name has no dot is that of a source without tables, which is shown among the sources.
 function tablesOf(status) {
   const open = new Map(status.tables.map((table) => [table.name, table]));
   const known = new Map(status.known_tables.map((table) => [table.name, table]));
-  const names = new Set([...known.keys(), ...Object.keys(status.problems)]);
+  const names = new Set([...known.keys(), ...Object.keys(status.problems).filter((name) => name.includes("."))]);
+  const stale = new Set(status.sources.flatMap(staleTables));
   return [...names].sort().map((name) => ({
     name,
     figures: open.get(name),
-    problem: status.problems[name] ?? known.get(name).unreadable,
+    problem: problemOf(status.problems[name], known.get(name)?.unreadable),
+    // Such a table can be read as ever, so it must not pass for one that cannot be opened.
+    isStale: stale.has(name) && !known.get(name)?.unreadable,
   }));
+}
+
+function problemOf(problem, unreadable) {
+  if (!problem || !unreadable) return problem ?? unreadable;
+  return problem.includes(unreadable) ? problem : `${unreadable}; ${problem}`;
+}
+
+function staleTables(source) {
+  const isUnderWay = ["copying", "following"].includes(source.state);
+  return [...Object.keys(source.stale), ...(isUnderWay ? [] : source.tables)];
 }
 
 function isHeldUp(source) {
@@ -202,9 +217,10 @@ function showTroubles(tables, sources) {
   const trouble = (key, heading, text) => element("p", { class: "problem", "data-key": key }, heading, text);
   const troubles = [
     ...(listing.failure ? [trouble("listing", element("b", {}, "Cannot list the warehouse"), listing.failure)] : []),
-    ...failing.map(({ name, problem }) => trouble(name, element("a", { href: addressOf(name) }, name), problem)),
+    // The sources come first, since one of them can be the cause of hundreds of the tables' problems.
     ...heldUp.map(({ name, state, last_error }) =>
       trouble(`source ${name}`, element("b", {}, `Source ${name} is ${state}`), last_error)),
+    ...failing.map(({ name, problem }) => trouble(name, element("a", { href: addressOf(name) }, name), problem)),
   ];
   const more = troubles.length - TROUBLES_SHOWN_MAX;
   $("troubles-card").hidden = troubles.length === 0;
@@ -279,7 +295,8 @@ function showMemory({ budget, cache, shares }) {
 
 // The lists of tables and sources
 
-function tableStateCell({ figures, problem }) {
+function tableStateCell({ figures, problem, isStale }) {
+  if (isStale && figures?.state !== "failed") return stateCell("stale", "bad");
   if (!figures) return problem ? stateCell("cannot open", "bad") : stateCell("not open", "");
   if (problem) return stateCell(figures.state === "failed" ? "failed" : "needs attention", "bad");
   return stateCell(figures.state, figures.state === "running" ? "good" : "");
@@ -335,12 +352,19 @@ function sourceLag(seconds) {
   return seconds < 1 ? `${Math.round(1000 * seconds)} ms` : duration(seconds);
 }
 
+function someOf(names) {
+  const more = names.length - NAMES_SHOWN_MAX;
+  return names.slice(0, NAMES_SHOWN_MAX).join(", ") + (more > 0 ? ` and ${count(more)} more` : "");
+}
+
 function sourceRow(source) {
-  const route = element("p", { class: "quiet" }, `${source.upstream} into ${source.tables.join(", ")}`);
-  const tone = source.state === "following" ? "good" : "";
+  const route = element("p", { class: "quiet" }, `${source.upstream} into ${someOf(source.tables) || "no table yet"}`);
+  const stale = Object.keys(source.stale);
+  const tone = source.state === "following" && stale.length === 0 ? "good" : "";
+  const staleNote = stale.length > 0 && element("p", { class: "quiet" }, `Stale: ${someOf(stale)}`);
   const figures = [sourceLag(source.lag_s), count(source.rows), source.progress ?? source.position ?? "–"];
   const cells = [
-    element("td", { class: "name" }, source.name, route),
+    element("td", { class: "name" }, source.name, route, staleNote),
     stateCell(source.state, isHeldUp(source) ? "bad" : tone),
     ...figureCells("sources", figures),
   ];
@@ -354,7 +378,15 @@ function showSources(sources) {
     const text = `Last error of ${source.name}: ${source.last_error}`;
     return element("p", { class: isHeldUp(source) ? "problem" : "note" }, text);
   });
-  fill($("source-errors"), errors);
+  fill($("source-errors"), [...errors, ...sources.flatMap(sourceWarnings)]);
+}
+
+function sourceWarnings({ name, warnings }) {
+  const more = warnings.length - TROUBLES_SHOWN_MAX;
+  const shown = warnings.slice(0, TROUBLES_SHOWN_MAX).map((text) =>
+    element("p", { class: "warning" }, `${name}: ${text}`));
+  const rest = `And ${count(more)} more of ${name}, in the details of the tables that they concern.`;
+  return more > 0 ? [...shown, element("p", { class: "note" }, rest)] : shown;
 }
 
 // The chosen table's details, which lie right under its row
@@ -378,7 +410,8 @@ function detailRow(table) {
 }
 
 function warnings(table) {
-  const items = table.warnings.map((text) => element("p", { class: "warning" }, text));
+  const ofSources = (table.sources ?? []).flatMap((source) => source.warnings);
+  const items = [...table.warnings, ...ofSources].map((text) => element("p", { class: "warning" }, text));
   return items.length > 0 && element("div", { id: "warnings" }, ...items);
 }
 
@@ -416,7 +449,7 @@ function lookAgain() {
 
 function notOpen(table) {
   if (choice.isOpening || table.figures) return element("p", { id: "not-open", class: "quiet" }, "Opening…");
-  const isFailing = table.problem || choice.openFailure;
+  const isFailing = (table.problem && !table.isStale) || choice.openFailure;
   const button = element("button", { id: "open", class: "link" }, isFailing ? "Try again" : "Open it");
   const cause = isFailing ? "Nothing is known of its rows. " : "This table is not open, since nobody is using it. ";
   return element("p", { id: "not-open", class: "quiet" }, cause, button);

@@ -11,7 +11,8 @@ from rtd.engine.table_jobs import ABANDON_AFTER_S
 from rtd.errors import InvalidInputError
 from rtd.server.access import Scope
 from rtd.server.bodies import read_parameters
-from rtd.server.jobs import check_not_mirrored, job_reply, shown_job
+from rtd.server.jobs import job_reply, shown_job
+from rtd.server.mirrored import check_not_mirrored
 from rtd.server.replies import json_reply
 from rtd.server.request import Request
 from rtd.server.routes.rows import ROWS_IN, SequenceQuery, take_new_rows, with_read_options
@@ -100,6 +101,7 @@ async def stage(request: Request, query: PartQuery) -> Response:
     """Add a part to a replace, all of its rows or none."""
     table = await request.table()
     job_id = request.names["job"]
+    check_not_mirrored(request, table)
     await table.jobs.get(job_id)  # No body is waited for if there is no such job.
     add = partial(stage_evolving, table) if query.evolve else table.jobs.stage
     take = partial(add, job_id, producer=query.producer, sequence=query.sequence, first_sequence=query.first_sequence)

@@ -18,7 +18,8 @@ from rtd.errors import InvalidInputError
 from rtd.rows.batches import empty
 from rtd.server.access import Scope
 from rtd.server.bodies import Body, check_media_type, read_document, read_parameters
-from rtd.server.jobs import check_not_mirrored, job_reply
+from rtd.server.jobs import job_reply
+from rtd.server.mirrored import check_not_mirrored
 from rtd.server.replies import json_reply
 from rtd.server.request import Request
 from rtd.server.routing import AsOf, Condition, Count, Parameters, RouteList, Switch
@@ -119,6 +120,8 @@ async def write(request: Request, query: WriteQuery) -> Response:
     if query.where is not None and query.op != "replace":
         raise InvalidInputError("the parameter where needs op=replace; to delete by a condition, post it to /delete")
     table = await request.table()
+    # Each kind of write asks again once it has its body, since a mirror may have taken the table meanwhile.
+    check_not_mirrored(request, table)
     if query.op == "replace":
         return job_reply(request, await _replace(request, query, table))
     if request.media_type == DEBEZIUM:
@@ -140,6 +143,7 @@ async def _write_rows(request: Request, query: WriteQuery, table: Table) -> Writ
     form = _form_of_body(request)
     async with Body(request) as body:
         rows = await body.rows(table.schema, *form)
+        check_not_mirrored(request, table)
         await wait_for_debezium_retry(request.service.engine, table)
         return await table.write(
             rows,
@@ -159,6 +163,7 @@ async def _write_evolving(request: Request, query: WriteQuery, table: Table) -> 
         write_evolving, table, producer=query.producer, sequence=query.sequence, first_sequence=query.first_sequence
     )
     async with Body(request) as body:
+        check_not_mirrored(request, table)
         await wait_for_debezium_retry(request.service.engine, table)
         return await _take_evolved(body, form, table, write)
 
@@ -178,7 +183,6 @@ async def _take_evolved(body: Body, form: Form, table: Table, take: Callable[[pa
 async def _replace(request: Request, query: WriteQuery, table: Table) -> dict[str, Any]:
     if misplaced := (_FOR_EVENTS_ONLY | {"first_sequence"}).intersection(request.parameters):
         raise InvalidInputError(f"the parameter {min(misplaced)} does not apply to op=replace")
-    check_not_mirrored(request, table)
     replace = partial(replace_evolving, table) if query.evolve else table.jobs.replace
     take = partial(replace, where=query.where, producer=query.producer, sequence=query.sequence)
     return await take_new_rows(request, table, take, evolve=query.evolve)
@@ -192,6 +196,7 @@ async def take_new_rows(
         request.service.access.check(request.headers, Scope.ADMIN)
     form = _form_of_body(request)
     async with Body(request) as body:
+        check_not_mirrored(request, table)
         is_empty_array = _EMPTY_ARRAY.fullmatch(body.data) is not None
 
         async def take_unless_blank(rows: pa.Table | pa.RecordBatch) -> T:
@@ -213,6 +218,7 @@ async def _write_events(request: Request, query: WriteQuery, table: Table) -> Wr
     encoding = request.headers.get("content-encoding")
     options = debezium.EventOptions.from_query(request.parameters)
     async with Body(request) as body:
+        check_not_mirrored(request, table)
         events = await body.decode(
             lambda data, limit: debezium.decode_body(data, table.schema, options, limit_bytes=limit, encoding=encoding)
         )

@@ -93,6 +93,8 @@ class SourceDescription(Schema):
     progress: str | None
     restarts: int
     last_error: str | None
+    stale: dict[str, str] = Field(description="The tables that may differ although the source runs, and why.")
+    warnings: list[str]
 
 
 class MemoryFigures(Schema):

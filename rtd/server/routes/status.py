@@ -12,7 +12,7 @@ from rtd.codecs.media import JSON
 from rtd.engine import KnownTable, TableStatistics
 from rtd.errors import UnavailableError
 from rtd.server.access import Scope
-from rtd.server.jobs import shown_description
+from rtd.server.jobs import shown_description, shown_problems
 from rtd.server.metrics import SHARES
 from rtd.server.openapi import describe_routes
 from rtd.server.replies import error_reply, json_reply
@@ -66,7 +66,7 @@ async def health(request: Request) -> Response:
 async def readiness(request: Request) -> Response:
     """Answer 503 until recovery is done. A caller who may read also learns which tables have problems."""
     may_read = request.service.access.scope_of(request.headers) >= Scope.READ
-    details = {"problems": _problems(request)} if may_read else {}
+    details = {"problems": shown_problems(request.service)} if may_read else {}
     if request.service.engine.is_recovered:
         return json_reply({"ready": True, **details})
     recovering = UnavailableError("recovery is under way")
@@ -85,7 +85,7 @@ async def status(request: Request, query: StatusQuery) -> Response:
     engine = request.service.engine
     # This is the only wait. It comes first, so that all other figures are of one moment.
     description = None if query.table is None else await _description(request, query.table)
-    problems = _problems(request)
+    problems = shown_problems(request.service)
     shares = {name: getattr(engine.budget, name) for name in SHARES}
     return json_reply(
         {
@@ -129,10 +129,6 @@ async def page_script(request: Request) -> Response:
 async def page_style(request: Request) -> Response:
     """Send the status page's styles."""
     return Response(_PAGE_FILES["status.css"], headers=_PAGE_HEADERS, media_type="text/css")
-
-
-def _problems(request: Request) -> dict[str, str]:
-    return {name: request.service.redact(problem) for name, problem in request.service.engine.problems().items()}
 
 
 def _known_tables(request: Request) -> list[dict[str, Any]]:

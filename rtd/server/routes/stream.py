@@ -22,6 +22,7 @@ from rtd.rows.batches import concat, size_of
 from rtd.server.access import Scope
 from rtd.server.bodies import Body
 from rtd.server.listener import STOP_GRACE_S
+from rtd.server.mirrored import check_not_mirrored
 from rtd.server.replies import BROKEN, HangUp, shortened
 from rtd.server.request import Request
 from rtd.server.routing import RouteList
@@ -80,6 +81,8 @@ async def _answer(request: Request, message: bytes | None) -> bytes:
         name = "lookup" if asked.op in ("lookup", "get") else "write"
         service.access.check(request.headers, Scope.READ if name == "lookup" else Scope.WRITE)
         table = await request.table()
+        if name == "write":
+            check_not_mirrored(request, table)
         if asked.op == "get":
             reply = await _get(table, asked.key)
         else:

@@ -10,6 +10,7 @@ from rtd.format.definition import TableDefinition
 from rtd.server.access import Scope
 from rtd.server.bodies import read_document
 from rtd.server.jobs import shown_description, shown_job
+from rtd.server.mirrored import check_alter_keeps_mirror
 from rtd.server.replies import json_reply
 from rtd.server.request import Request
 from rtd.server.routes.schemas import Alteration, Definition, Description, Job, SnapshotSummary
@@ -59,6 +60,7 @@ async def alter(request: Request) -> Response:
     if len(document) != 1 or not isinstance(changes, list) or not all(isinstance(change, dict) for change in changes):
         raise InvalidInputError('the body must be like {"changes": [{"add": {"name": "note", "type": "STRING"}}]}')
     table = await request.table()
+    check_alter_keeps_mirror(request, table, changes)
     job = await table.alter(changes, wait=False)
     if job and wait:
         with request.service.refusing_at_stop():
@@ -133,7 +135,4 @@ async def producer_horizon(request: Request) -> Response:
 
 async def _description(request: Request) -> dict[str, Any]:
     table = await request.table()
-    description = await table.describe()
-    if sources := request.service.sources.describe(description["name"]):
-        description["sources"] = sources
-    return shown_description(request.service, description)
+    return shown_description(request.service, await table.describe())

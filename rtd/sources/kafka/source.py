@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
+from typing import Any
 
 import anyio
 from anyio.to_thread import run_sync
@@ -28,7 +29,7 @@ class KafkaSource(Source[KafkaSettings]):
     def upstream(self) -> str:
         return f"kafka://{self.settings.servers}"
 
-    async def check(self) -> None:
+    async def check(self, present: Source[Any] | None) -> None:
         async with self._consumer() as consumer:
             for topic in self.settings.topics:
                 await run_sync(consumer.partitions, topic)

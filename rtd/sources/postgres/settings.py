@@ -97,12 +97,21 @@ class PostgresSettings(SourceSettings):
         """Whether a table that is not named is mirrored because of its schema."""
         return table.schema in self.schemas and table not in self.targets and str(table) not in self.without
 
+    def target_of(self, upstream_name: str) -> str | None:
+        try:
+            table = parse_name(upstream_name)
+        except ValueError:
+            return None
+        return str(table) if self.takes_in(table) else self.targets.get(table)
+
     def excluded_from(self, table: TableName) -> list[str]:
         return [column.removeprefix(f"{table}.") for column in self.exclude if column.startswith(f"{table}.")]
 
     def types_of(self, table: TableName) -> dict[str, DataType]:
         prefix = f"{table}."
-        return {key.removeprefix(prefix): parse_type(kind) for key, kind in self.types.items() if key.startswith(prefix)}
+        return {
+            key.removeprefix(prefix): parse_type(kind) for key, kind in self.types.items() if key.startswith(prefix)
+        }
 
     @property
     def parameters(self) -> dict[str, str]:

@@ -7,6 +7,7 @@
 """
 
 import logging
+from typing import Any
 
 from rtd.errors import ConflictError
 from rtd.sources.postgres.catalog import describe, fields_of
@@ -33,7 +34,7 @@ class PostgresSource(Source[PostgresSettings]):
     def upstream(self) -> str:
         return self.settings.address
 
-    async def check(self) -> None:
+    async def check(self, present: Source[Any] | None) -> None:
         async with connect(self.settings) as catalog:
             slot = self._slot(catalog)
             tables = await self._load_tables(catalog, slot)

@@ -247,7 +247,7 @@ async def test_security_settings_reach_the_driver_and_no_secret_comes_back(
             ({"sasl.oauthbearer.method": "hunter2"}, "***"),
         ):
             with pytest.raises(InvalidInputError) as refusal:
-                await KafkaSource("k", settings_for(cluster, properties=wrong), engine).check()
+                await KafkaSource("k", settings_for(cluster, properties=wrong), engine).check(None)
             assert named in str(refusal.value)
             said += str(refusal.value)
     assert "hunter2" not in said + caplog.text + "".join(capfd.readouterr()) + repr(
