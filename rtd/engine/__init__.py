@@ -23,6 +23,7 @@ These change a whole table, through `rtd.staging`:
 
 - `table_jobs`: what callers can ask for. `jobs` has each job's task and progress.
 - `swapping`: how a job catches up with the writes, and takes effect. `staged_replace` takes rows in many requests.
+- `reload`: a source's new copy of a table, with other columns or another key.
 - `purge`: erasing deleted rows. `retention`: expiring old partitions and rows.
 - `scheduler`: runs retention and automatic tags when time makes them due.
 
@@ -40,6 +41,7 @@ rows end. A *lift* is the compaction that moves a commit's files out of level 0,
 
 from rtd.engine.commands import OffsetMovedError, WriteResult
 from rtd.engine.engine import Engine, open_engine
+from rtd.engine.reload import Reload
 from rtd.engine.reporting import KnownTable, TableStatistics
 from rtd.engine.settings import EngineSettings
 from rtd.engine.standing import Standing
@@ -50,6 +52,7 @@ __all__ = [
     "EngineSettings",
     "KnownTable",
     "OffsetMovedError",
+    "Reload",
     "Standing",
     "Table",
     "TableStatistics",

@@ -11,6 +11,7 @@ from rtd.engine.running import RunningTable
 from rtd.errors import ConflictError, InvalidInputError
 from rtd.format.kinds import KIND_SPELLINGS, RowKind
 from rtd.format.schema import TableSchema
+from rtd.lake.breaks import find_break
 from rtd.realtime import ScanPlan
 from rtd.rows.batches import empty
 from rtd.wal import LogCursor, change_schema
@@ -84,6 +85,11 @@ async def _batches(
         batch = None
         if cursor.offset < watermark:
             batch = await cursor.read(min(watermark, end or watermark), schema)
+            if batch is not None and (found := find_break(running.versions.files.schemas, cursor.schema_id, schema.id)):
+                raise ConflictError(
+                    f"the changes of {running.name} at this offset do not fit its columns, because {found.reason} "
+                    "since; follow again with the current rows first"
+                )
         elif not await running.monitor.changed.wait_until(heartbeat_at):
             batch = empty(feed_schema)
         if batch is not None:

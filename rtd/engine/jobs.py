@@ -47,6 +47,11 @@ class Job:
         self._cancellation = self._cancellation or reason
         self._scope.cancel()
 
+    @property
+    def is_cancelled(self) -> bool:
+        """Whether it has been asked to stop."""
+        return self._cancellation is not None
+
     async def run(self, work: Callable[["Job"], Awaitable[None]]) -> None:
         try:
             with self._scope:

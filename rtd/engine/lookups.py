@@ -72,7 +72,7 @@ class LookupBatcher:
             await asyncio.sleep(0)
             self._stop_gathering(group)
             if len(group) > 1:
-                await self._answer(group)
+                await self._answer(group, schema)
         finally:
             self._stop_gathering(group)
             for member in group:
@@ -83,7 +83,7 @@ class LookupBatcher:
         if self._group is group:
             self._group = None
 
-    async def _answer(self, group: list[_Lookup]) -> None:
+    async def _answer(self, group: list[_Lookup], schema: TableSchema) -> None:
         names = group[0].keys.schema.names
         if any(call.keys.schema.types != group[0].keys.schema.types for call in group):
             return  # The table was altered in between.
@@ -101,6 +101,8 @@ class LookupBatcher:
         except RtdError:  # Whoever needs what has failed will meet the error again, alone.
             return
         rows = concat(found)
+        if rows.schema != schema.arrow:  # A reload may have brought another key, by which the rows were found.
+            return
         row_of = {key: row for row, key in enumerate(_keys_of(rows, names))}
         wanted = iter(_keys_of(keys, names))
         for call in group:

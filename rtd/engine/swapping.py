@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING
 
 import anyio
 
-from rtd.engine.commands import Claim, JobResult, Replace
+from rtd.engine.commands import Claim, JobResult, Positions, Replace
 from rtd.engine.jobs import Job
 from rtd.engine.ownership import Owned
 from rtd.engine.session import TableSession
@@ -101,10 +101,12 @@ async def has_landed(table: "Table", job: Job) -> bool:
     return job.result is not None
 
 
-async def swap_in(table: "Table", job: Job, area: StagingArea, change: StagedChange) -> None:
+async def swap_in(
+    table: "Table", job: Job, area: StagingArea, change: StagedChange, positions: Positions | None = None
+) -> None:
     """Make the change, and set the job's result. Other engines see it on return. The caller has the job's turn."""
     try:
-        command = await _pause_for(table, job, area, change)
+        command = await _pause_for(table, job, area, change, positions)
     finally:
         table.running.jobs.throttle.release()
     if command.write is None:
@@ -118,7 +120,9 @@ async def swap_in(table: "Table", job: Job, area: StagingArea, change: StagedCha
     job.result = JobResult(written.rows, written.offset, table.running.versions.version.id)
 
 
-async def _pause_for(table: "Table", job: Job, area: StagingArea, change: StagedChange) -> Replace:
+async def _pause_for(
+    table: "Table", job: Job, area: StagingArea, change: StagedChange, positions: Positions | None
+) -> Replace:
     """Catch up, and have the change carried out. Until a snapshot is sent, a pause that fails is tried again."""
     may_be_resent = job.sequences.producer != job.id
     pauses = 0
@@ -127,7 +131,7 @@ async def _pause_for(table: "Table", job: Job, area: StagingArea, change: Staged
         pauses += 1
         is_last = pauses == _PAUSES_MAX or round_s >= _LONG_ROUND_S or area.has_sent_snapshot
         hurried = change if is_last else _Hurried(change, 3 * max(round_s, _SHORT_ROUND_S))
-        command = Replace(hurried, area, job.sequences, spare_s=2 * round_s, may_be_resent=may_be_resent)
+        command = Replace(hurried, area, job.sequences, positions, spare_s=2 * round_s, may_be_resent=may_be_resent)
         table.running.post(command)
         try:
             # The dispatcher may be using the change and its files, so only its answer can end this wait.

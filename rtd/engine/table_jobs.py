@@ -1,7 +1,7 @@
 """The jobs that change a whole table, as callers ask for them. `swapping` says how each takes effect."""
 
-from collections.abc import Awaitable, Callable
-from contextlib import AsyncExitStack, closing
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, closing
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -12,9 +12,11 @@ from rtd.engine.jobs import Job
 from rtd.engine.ledger import is_invented
 from rtd.engine.ownership import Inherited
 from rtd.engine.purge import purge
+from rtd.engine.reload import Reload, reloading
 from rtd.engine.staged_replace import ReplaceRequest, StagedReplace
 from rtd.engine.swapping import has_landed, owned, staging_area, swap_in
 from rtd.errors import ConflictError, InvalidInputError, NotFoundError
+from rtd.format.types import Field
 from rtd.lake.time_travel import version_as_of
 from rtd.staging.area import StagingArea
 from rtd.staging.change import StagedChange
@@ -115,7 +117,7 @@ class TableJobs:
         async def work(job: Job) -> None:
             async with self._jobs.turn(job):
                 if self._versions.stagings:
-                    staging = ", ".join(self._open_replaces)
+                    staging = ", ".join(other.id for other in self._jobs.active if other.kind in ("replace", "copy"))
                     raise ConflictError(f"a replace is being staged, as job {staging}; finish it or cancel it first")
                 await owned(self._table)
                 await purge(self._table.running, job.progress)
@@ -244,6 +246,16 @@ class TableJobs:
             job.error = None  # That of an earlier call to finish must not pass for this one's.
             await staged.ask(ReplaceRequest(None, expected_rows=rows), wait=wait)
         return await job.outcome(wait=wait)
+
+    # A source's new copy of the table.
+
+    def reloading(self, fields: Sequence[Field], primary_key: Sequence[str]) -> AbstractAsyncContextManager[Reload]:
+        """A job that replaces every row, and gives the table these columns and this key at the same moment.
+
+        It takes one offset. Leaving the block without `Reload.finish` changes nothing. Columns that do not suit the
+        table's partitioning are refused at the start of the block.
+        """
+        return reloading(self._table, fields, primary_key)
 
     # Watching and stopping.
 

@@ -20,7 +20,7 @@ from rtd.format.types import BINARIES, INTEGERS, TEXTS, TIMESTAMPS, DataType, Fi
 _INTEGER_DIGITS = dict(zip(INTEGERS, (3, 5, 10, 19), strict=True))
 _LEVELS = "num-levels"
 # Java refuses a table whose index names a column that it lacks, and Flink one whose watermark does.
-_COLUMN_LISTS = re.compile(r"file-index\.[^.]+\.columns|schema\.watermark\.[0-9]+\.rowtime")
+COLUMN_LISTS = re.compile(r"file-index\.[^.]+\.columns|schema\.watermark\.[0-9]+\.rowtime")
 
 
 def altered(schema: TableSchema, changes: object, now_ms: int) -> TableSchema:
@@ -141,7 +141,7 @@ def _changeable(schema: TableSchema, name: str, verb: str, keeps_options: bool =
         )
     for key, value in schema.raw_options.items():
         # An index on one entry of a map names it as `column[key]`.
-        if _COLUMN_LISTS.fullmatch(key) and name in (item.partition("[")[0].strip() for item in value.split(",")):
+        if COLUMN_LISTS.fullmatch(key) and name in (item.partition("[")[0].strip() for item in value.split(",")):
             raise InvalidInputError(f"column {name!r} is named by {key}, so it cannot be {verb} until that is reset")
     return column
 

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 PARTITION_LIFETIME = "partition.expiration-time"
 ROW_LIFETIME = "record-level.expire-time"
 TIME_FIELD = "record-level.time-field"
+TIME_FIELD_TYPES = ("INT", "BIGINT", *TIMESTAMPS)
 _CHECK_INTERVAL = "partition.expiration-check-interval"
 _STRATEGY = "partition.expiration-strategy"
 _MAX_NUM = "partition.expiration-max-num"
@@ -106,7 +107,7 @@ def row_retention(schema: "TableSchema") -> RowRetention | None:
     """`None` if rows do not expire. Raises `InvalidInputError` if an option is wrong."""
     lifetime_s = read_option(schema.raw_options, ROW_LIFETIME, lifetime, None)
     column = read_option(schema.raw_options, TIME_FIELD, schema.field, None)
-    if column and column.type.root not in ("INT", "BIGINT", *TIMESTAMPS):
+    if column and column.type.root not in TIME_FIELD_TYPES:
         raise InvalidInputError(
             f"option {TIME_FIELD}: column {column.name!r} must be an INT, a BIGINT or a timestamp, not {column.type}"
         )

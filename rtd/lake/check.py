@@ -34,7 +34,7 @@ _PROBLEMS_MAX = 1000
 
 async def check_table(versions: VersionSet) -> list[str]:
     """Read all of the table from storage, past the cache, and return a sentence for each problem."""
-    table = versions.files
+    table = versions.files.under(versions.schema)  # A reload may bring another key while this reads the old files.
     version = versions.version
     is_hashed = version.hashes_keys(table.schema)
     with versions.pinned(version.id):

@@ -6,6 +6,7 @@ and a file of offsets. Nothing names any of these until the snapshot exists, so 
 """
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 
 from rtd.format.buckets import BucketId
@@ -13,6 +14,9 @@ from rtd.format.deletion_vectors import encode_index_manifest
 from rtd.format.manifests import Manifest, ManifestEntry, cancel_out, encode_manifest, encode_manifest_list
 from rtd.format.schema import TableSchema
 from rtd.format.snapshot import CLIENTS_PROPERTY, OFFSETS_PROPERTY, Snapshot, encode_offsets
+from rtd.format.stats import Bounds, Stats
+from rtd.format.types import DataType
+from rtd.lake.breaks import has_other_key
 from rtd.lake.files import TableFiles
 from rtd.lake.version import FLOOR_PROPERTY, Bucket, Edit, Version, apply
 from rtd.tasks import map_concurrently
@@ -31,16 +35,25 @@ async def write_metadata(table: TableFiles, schema: TableSchema, base: Version, 
     # Applying an entry is counted as an eighth of the work of encoding it.
     buckets = await table.runtime.compute(applying, _ENTRY_BYTES // 8 * len(edit.entries), bulk=True)
 
-    new = _NewFiles(table, schema)
-    kept = await (new.live_manifests(base) if edit.rewrites_manifests else new.merged_manifests(base.manifests))
-    delta = await new.manifests(edit.entries)
+    named_schema = edit.own_schema or schema
+    new = _NewFiles(table, named_schema)
+    entries = edit.entries
+    if edit.schema and has_other_key(schema, edit.schema):  # Such an edit deletes every file that was live.
+        blanking = partial(_without_old_keys, entries, max(len(schema.key_names), len(edit.schema.key_names)))
+        entries = await table.runtime.compute(blanking, _ENTRY_BYTES // 8 * len(entries), bulk=True)
+        kept = await new.manifests([entry._replace(adds=True) for entry in entries if not entry.adds])
+    elif edit.rewrites_manifests:
+        kept = await new.live_manifests(base)
+    else:
+        kept = await new.merged_manifests(base.manifests)
+    delta = await new.manifests(entries)
     changelog = await new.manifests(edit.changelog)
     properties = new.properties(base, edit)
     # Another engine's statistics may quote rows that are gone, as the old manifests do.
-    keeps_statistics = previous and previous.schema_id == schema.id and not edit.rewrites_manifests
+    keeps_statistics = previous and previous.schema_id == named_schema.id and not edit.rewrites_manifests
     snapshot = Snapshot(
         id=base.id + 1,
-        schema_id=schema.id,
+        schema_id=named_schema.id,
         base_list=new.manifest_list(kept),
         delta_list=new.manifest_list(delta),
         changelog_list=new.manifest_list(changelog) if changelog else None,
@@ -61,6 +74,17 @@ async def write_metadata(table: TableFiles, schema: TableSchema, base: Version, 
     successor = Version(snapshot, (*kept, *delta), buckets, properties, edit.offsets or base.offsets)
     successor.inherit_summary(base, edit)
     return successor
+
+
+def _without_old_keys(entries: Sequence[ManifestEntry], width: int) -> list[ManifestEntry]:
+    """The entries with `width` nulls in the place of each deleted file's keys.
+
+    pypaimon decodes the keys of every entry by the table's newest key, even those of a file that a later entry deletes.
+    Nulls can be decoded as any type. The entries themselves must stay, since each engine's expiry goes by them.
+    """
+    stats = Stats.of([Bounds(None, None, None, 0)] * width, [DataType("INT")] * width)
+    blank = partial(replace, min_key=stats.lows, max_key=stats.highs, key_stats=stats)
+    return [entry if entry.adds else entry._replace(file=blank(entry.file)) for entry in entries]
 
 
 def _commit_identifier(previous: Snapshot | None, edit: Edit, user: str) -> int:
@@ -84,7 +108,7 @@ class _NewFiles:
         self._schema = schema
         self.contents: dict[str, bytes] = {}
 
-    async def manifests(self, entries: Sequence[ManifestEntry]) -> list[Manifest]:
+    async def manifests(self, entries: Sequence[ManifestEntry]) -> Sequence[Manifest]:
         """One manifest of these entries, or none if there are no entries."""
         if not entries:
             return []

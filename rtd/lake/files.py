@@ -70,6 +70,11 @@ class TableFiles:
         """The same files, with another policy for storage's faults."""
         return self if policy is self.storage.retry else replace(self, storage=self.storage.retrying(policy))
 
+    def under(self, schema: TableSchema) -> Self:
+        """The same files with this schema as their newest, whatever the table's becomes."""
+        earlier = {number: other for number, other in self.schemas.items() if number < schema.id}
+        return replace(self, schemas={**earlier, schema.id: schema})
+
     async def load_schemas(self, ids: Iterable[int]) -> None:
         unknown = [number for number in ids if number not in self.schemas]
         for schema in await map_concurrently(self.metadata.schema, unknown):

@@ -20,8 +20,9 @@ from rtd.format.json_files import check_spelling
 from rtd.format.manifests import Manifest, ManifestEntry, decode_manifest, decode_manifest_list
 from rtd.format.schema import TableSchema
 from rtd.format.snapshot import OFFSETS_PROPERTY, DurableOffsets, Snapshot, decode_offsets
+from rtd.lake.breaks import until_break
 from rtd.lake.file_cache import FileCache, Kind
-from rtd.lake.option_changes import files_obstacle, has_kept_vectors
+from rtd.lake.option_changes import Schemas, files_obstacle, has_kept_vectors
 from rtd.lake.storage import MissingFileError, Storage
 from rtd.lake.version import COMMIT_USER_PREFIX, FLOOR_PROPERTY, OUTSIDE_PROPERTY, TENURE_PROPERTY, Version, apply
 from rtd.runtime import Runtime
@@ -163,14 +164,18 @@ class Metadata:
         except ConflictError as error:
             raise CorruptionError(f"{self._place(snapshot)}: {error}") from error
 
-    async def version(self, snapshot: Snapshot, earlier: Version | None = None) -> Version:
+    async def version(self, snapshot: Snapshot, earlier: Version | None = None, *, is_past: bool = False) -> Version:
         """A snapshot's checked version, with rtd's properties and offsets.
 
         Other engines' snapshots lack those, so they are sought backwards, but no further than the `earlier` version.
         The latest change of rows that is met on the way joins the properties, and so outlasts its own snapshot.
+
+        A snapshot that `is_past` need not suit the schemas that a later reload has brought.
         """
         version = await self.files(snapshot)
-        await self._check(snapshot, version)
+        await self._check(
+            snapshot, version, until_break(self._schemas, snapshot.schema_id) if is_past else self._schemas
+        )
         holder: Snapshot | None = snapshot
         outside = _outside_change(snapshot)
         while holder and not has_our_properties(holder):
@@ -190,15 +195,18 @@ class Metadata:
 
     async def check_options(self, version: Version) -> None:
         """Raise if the newest schema's options would have the version's files read wrongly."""
-        if len(self._schemas) == 1:
+        await self._check_options(version, self._schemas)
+
+    async def _check_options(self, version: Version, schemas: Schemas) -> None:
+        if len(schemas) == 1:
             return
-        check = partial(files_obstacle, dict(self._schemas), version.buckets)
+        check = partial(files_obstacle, dict(schemas), version.buckets)
         if obstacle := await self._runtime.compute(check, _ENTRY_BYTES * len(version.buckets)):
             raise UnsupportedError(f"rtd cannot read {self._storage.url}: {obstacle}")
 
-    async def _check(self, snapshot: Snapshot, version: Version) -> None:
-        await self.check_options(version)
-        has_vectors = has_kept_vectors(self._schemas)
+    async def _check(self, snapshot: Snapshot, version: Version, schemas: Schemas) -> None:
+        await self._check_options(version, schemas)
+        has_vectors = has_kept_vectors(schemas)
         fault: str | None = None
         if has_vectors:
             size = _ENTRY_BYTES * len(version.buckets)

@@ -175,4 +175,4 @@ async def _tagged_version(versions: VersionSet, tag: Tag) -> Version:
     if again is None or again.snapshot != tag.snapshot:
         raise NotFoundError(f"tag {tag.name!r} of {versions.name} has just been deleted")
     await files.load_schemas(range(tag.snapshot.schema_id + 1))
-    return await files.metadata.version(tag.snapshot, versions.version)
+    return await files.metadata.version(tag.snapshot, versions.version, is_past=True)

@@ -23,6 +23,9 @@ OUTSIDE_PROPERTY = "rtd.outside-snapshot"
 SCHEMA_PROPERTY = "rtd.next-schema"
 """The text of a schema that took effect with this snapshot. Its own file is written only afterwards."""
 
+OWN_SCHEMA_PROPERTY = "rtd.schema"
+"""As `SCHEMA_PROPERTY`, in a snapshot whose files were written under the new schema, and which therefore names it."""
+
 COMMIT_USER_PREFIX = "rtd-"
 
 Run = tuple[DataFile, ...]
@@ -95,6 +98,12 @@ class Edit:
     """Whether the earlier manifests are merged into one that names only live files."""
     schema: TableSchema | None = None
     """The next schema, if it must take effect together with these files."""
+
+    @property
+    def own_schema(self) -> TableSchema | None:
+        """The next schema, if the new files were written under it. No engine can read them under the one before."""
+        schema = self.schema
+        return schema if schema and any(entry.file.schema_id == schema.id for entry in self.entries) else None
 
     @property
     def delta_rows(self) -> int:

@@ -10,7 +10,7 @@ from functools import partial
 import anyio
 
 from rtd.backoff import RetryPolicy
-from rtd.errors import ConflictError, NotFoundError, UnavailableError, UnsupportedError
+from rtd.errors import ConflictError, CorruptionError, NotFoundError, UnavailableError, UnsupportedError
 from rtd.format.buckets import BucketId
 from rtd.format.schema import TableSchema
 from rtd.format.snapshot import Snapshot
@@ -20,7 +20,15 @@ from rtd.lake.file_reader import DamagedFileError
 from rtd.lake.files import TableFiles
 from rtd.lake.metadata import DROP_MARKER, decode_schema, schema_path, snapshot_path
 from rtd.lake.storage import RETRY_BRIEFLY, MissingFileError
-from rtd.lake.version import COMMIT_USER_PREFIX, OWNER_NAME_PROPERTY, SCHEMA_PROPERTY, TENURE_PROPERTY, Edit, Version
+from rtd.lake.version import (
+    COMMIT_USER_PREFIX,
+    OWN_SCHEMA_PROPERTY,
+    OWNER_NAME_PROPERTY,
+    SCHEMA_PROPERTY,
+    TENURE_PROPERTY,
+    Edit,
+    Version,
+)
 from rtd.tasks import map_concurrently
 
 log = logging.getLogger(__name__)
@@ -111,7 +119,7 @@ class VersionSet:
                 # Schemas are listed second, so that they include every one that the snapshot's files use.
                 listed = await files.storage.numbers("schema")
                 await files.load_schemas(listed)
-                if not (successor := await self._successor_if_rebucketed(snapshot)):
+                if not (successor := await self._successor_if_altered(snapshot)):
                     break
                 snapshot = successor
             is_unwritten = await self._load_next_schema(snapshot, listed)
@@ -128,11 +136,10 @@ class VersionSet:
             self._schema = schema
             self._is_schema_unwritten = is_unwritten
 
-    async def _successor_if_rebucketed(self, snapshot: Snapshot | None) -> Snapshot | None:
-        """A change of buckets may have landed since this snapshot was read, and its schema fits only its own files."""
+    async def _successor_if_altered(self, snapshot: Snapshot | None) -> Snapshot | None:
+        """A swap may have landed since this snapshot was read, and brought a schema that fits only its own files."""
         files = self.files
-        then = files.schemas.get(snapshot.schema_id if snapshot else 0, files.schema)
-        if then.raw_options.get("bucket") == files.schema.raw_options.get("bucket"):
+        if (snapshot.schema_id if snapshot else 0) >= files.schema.id:
             return None
         return await files.metadata.snapshot(snapshot.id + 1 if snapshot else 1)
 
@@ -143,12 +150,29 @@ class VersionSet:
             stored = await files.metadata.schema(self._schema.id)
             if stored != self._schema:  # Another engine has altered the table, and has taken the number.
                 files.schemas[stored.id] = stored
+        if snapshot and OWN_SCHEMA_PROPERTY in snapshot.properties:
+            return self._load_own_schema(snapshot, listed)
         if snapshot is None or SCHEMA_PROPERTY not in snapshot.properties or snapshot.schema_id + 1 in listed:
             return self._is_schema_unwritten and self._schema.id not in listed
         with files.storage.naming(snapshot_path(snapshot.id)):
             schema = decode_schema(snapshot.schema_id + 1, snapshot.properties[SCHEMA_PROPERTY].encode())
         files.schemas.setdefault(schema.id, schema)
         return True
+
+    def _load_own_schema(self, snapshot: Snapshot, listed: Sequence[int]) -> bool:
+        """Take in the schema that this snapshot's files were written under. Returns whether it lacks its file."""
+        files = self.files
+        with files.storage.naming(snapshot_path(snapshot.id)):
+            schema = TableSchema.decode(snapshot.properties[OWN_SCHEMA_PROPERTY].encode())
+        if files.schemas.get(schema.id) != schema:
+            if schema.id in listed:
+                raise CorruptionError(
+                    f"{files.storage.url}/{schema_path(schema.id)} is not the schema that snapshot {snapshot.id} was "
+                    "written under, since another engine's alter has taken its number; remove that file, and rtd "
+                    "writes the right one"
+                )
+            files.schemas[schema.id] = schema
+        return schema.id not in listed
 
     async def _beyond_listing(self, listed: Snapshot | None) -> Snapshot | None:
         """The latest snapshot. Going by a listing that lags behind would take the table back in time."""
@@ -199,8 +223,10 @@ class VersionSet:
             if TENURE_PROPERTY not in edit.properties:  # An edit that changes the owner passes the fence.
                 self._check_fence(policy)
             await self._write_unwritten_schema(files)
-            next_schema = edit.schema.encode().decode() if edit.schema else None
-            edit = replace(edit, properties={**edit.properties, SCHEMA_PROPERTY: next_schema})
+            carried: dict[str, str | None] = dict.fromkeys((SCHEMA_PROPERTY, OWN_SCHEMA_PROPERTY))
+            if edit.schema:
+                carried[OWN_SCHEMA_PROPERTY if edit.own_schema else SCHEMA_PROPERTY] = edit.schema.encode().decode()
+            edit = replace(edit, properties={**edit.properties, **carried})
             async with self._unless_expired(base.id):
                 successor = await write_metadata(files, self._schema, base, edit, self.commit_user)
             if not await self.is_current(policy.retry):
@@ -319,7 +345,7 @@ class VersionSet:
         if snapshot is None:
             raise NotFoundError(f"table {self.name} has no snapshot {snapshot_id}; it has expired or is yet to come")
         await self.files.load_schemas(range(snapshot.schema_id + 1))
-        return await self.files.metadata.version(snapshot, self._version)
+        return await self.files.metadata.version(snapshot, self._version, is_past=True)
 
     def forget_dropped_damage(self) -> None:
         """Take out the notes on damaged files that are no longer live."""

@@ -8,10 +8,11 @@ from functools import partial
 from os import PathLike
 
 from rtd.budget import Reservation
-from rtd.errors import UnavailableError
+from rtd.errors import ConflictError, UnavailableError
 from rtd.format.buckets import BucketId
 from rtd.format.manifests import ManifestEntry
 from rtd.format.snapshot import DurableOffsets, PartitionBucket, name_bucket
+from rtd.lake.breaks import has_other_key
 from rtd.lake.version_set import VersionSet
 from rtd.realtime.intake import Intake, OffsetRows, SortedRows
 from rtd.realtime.layout import RealtimeSchemaLayout
@@ -164,6 +165,12 @@ class RealtimeContext:
                 f"the real-time context of {self.files.name} has ended, because of {self._failure!r}; "
                 "make a new context and writer, and replay from the durable offsets"
             ) from self._failure
+
+    def check_key(self) -> None:
+        """Raise `ConflictError` if a reload has changed the table's key, so that the rows here no longer fit it."""
+        latest = self.versions.schema
+        if latest is not self.schema and has_other_key(self.schema, latest):
+            raise ConflictError(f"the primary key of {self.files.name} has changed; make a new context and writer")
 
     @contextmanager
     def poison_on_error(self) -> Iterator[None]:

@@ -117,6 +117,8 @@ class TableView:
         try:
             if refresh:
                 await versions.refresh()
+            if context:
+                context.check_key()
             pinned_id = versions.version.id if snapshot_id is None else snapshot_id
             versions.pin(pinned_id)
             version = versions.version if snapshot_id is None else await versions.version_at(snapshot_id)

@@ -251,6 +251,7 @@ class RealtimeWriter:
         self._check_floor(progress, up_to or 0)
         versions = self._versions
         for attempts_left in reversed(range(_COMMIT_ATTEMPTS)):
+            self._context.check_key()
             try:
                 if edit := edit_for(versions.version, progress, up_to or 0, self._context.layout.is_keyed):
                     edit.properties = properties or {}

@@ -8,6 +8,7 @@ Read the modules in this order:
 - `removal`: a table's files without those rows.
 - `deleting`: deletes by condition, truncates and the expiry of partitions.
 - `replacement`: new rows in the place of old ones.
+- `reloading`: new rows under a new schema, in the place of all.
 - `copying`: a table's rows in another number of buckets.
 - `restoring`: the rows of an earlier snapshot.
 """

@@ -39,19 +39,19 @@ class StagingArea:
     def files(self, schema: TableSchema) -> TableFiles:
         """The table's files as they are under this schema. Whatever is written through them belongs to the area."""
         self.versions.stagings.add(self)
-        table = self.versions.files
-        earlier = {number: other for number, other in table.schemas.items() if number < schema.id}
-        return replace(table, storage=self._storage, schemas={**earlier, schema.id: schema})
+        return replace(self.versions.files.under(schema), storage=self._storage)
 
-    async def write(self, buckets: Buckets, schema: TableSchema, parts: Sequence[Changes]) -> Buckets:
-        """The buckets after these checked rows have been flushed and lifted, just as a commit would do it."""
+    async def write(
+        self, buckets: Buckets, schema: TableSchema, parts: Sequence[Changes], *, lift: bool = True
+    ) -> Buckets:
+        """The buckets after these checked rows have been flushed, and with `lift` lifted, as by a commit."""
         # No engine reads the changelog of an overwrite.
         draft = self._draft(buckets, replace(schema, raw_options={**schema.raw_options, "changelog-producer": "none"}))
         with closing(RealtimeContext(draft, partial(ArrowRealtimeStore, runtime=draft.files.runtime))) as context:
             writer = RealtimeWriter(context, policy=_PATIENT)
             for changes in parts:
                 writer.apply(changes, context.end)
-            await writer.commit_with_progress(await writer.prepare_commit_with_progress())
+            await writer.commit_with_progress(await writer.prepare_commit_with_progress(), lift=lift)
         return draft.version.buckets
 
     async def lift(self, buckets: Buckets, schema: TableSchema) -> Buckets:

@@ -30,7 +30,7 @@ class Swap:
     """The count that the caller is told, if it is known."""
     kind: Literal["OVERWRITE", "COMPACT"] = "OVERWRITE"
     schema: TableSchema | None = None
-    """The schema that takes effect with these files. Such a swap lays the same rows out anew, and changes none."""
+    """The schema that takes effect with these files. Unless it is a reload, such a swap changes no row."""
 
 
 Plan = Swap | Changes

@@ -16,6 +16,7 @@ from rtd.format.buckets import BucketId
 from rtd.format.kinds import KIND_COLUMN, KIND_SPELLINGS
 from rtd.format.schema import TableSchema
 from rtd.format.words import flags
+from rtd.lake.breaks import find_break
 from rtd.lake.compaction import overlapping
 from rtd.lake.dead_rows import to_bitmap
 from rtd.lake.file_reader import FileReader
@@ -42,8 +43,8 @@ class Replacement(StagedChange):
         self._progress = progress
         self._removal = Removal(area, condition, progress)
         self._staged: Buckets = {}
-        self._bucket_count: int | None = None
-        """The table's number of buckets when the first rows were staged."""
+        self._schema: TableSchema | None = None
+        """The table's schema when rows were last staged."""
         self.is_sealed = False
         """Whether it has been planned, after which no row may be added."""
         self._displacing: dict[BucketId, BucketRemoval] = {}
@@ -64,7 +65,7 @@ class Replacement(StagedChange):
         staged = await self._area.compact(staged, schema, differing(staged, self._staged))
         await self._area.keep_only(self._staged, staged)
         self._staged = staged
-        self._bucket_count = schema.options.buckets
+        self._schema = schema
         self.rows += changes.rows.num_rows
         self._progress.total += changes.rows.num_rows
         self._progress.done += changes.rows.num_rows
@@ -76,8 +77,12 @@ class Replacement(StagedChange):
 
     def _check_layout(self, schema: TableSchema) -> None:
         self._condition.check_columns(schema)
-        if self._bucket_count not in (None, schema.options.buckets):
+        if self._schema is None:
+            return
+        if self._schema.options.buckets != schema.options.buckets:
             raise ConflictError("the table's number of buckets has changed since the replace began; begin it again")
+        if found := find_break(self._area.versions.files.schemas, self._schema.id, schema.id):
+            raise ConflictError(f"{found.reason} since the replace began; begin it again")
 
     async def plan(self, version: Version, schema: TableSchema) -> Swap:
         self._check_layout(schema)
@@ -130,13 +135,17 @@ class Replacement(StagedChange):
 
 def check_new_rows(new: Changes, condition: Condition) -> None:
     """Raise unless a replace under this condition may take these rows."""
+    refuse_retractions(new)
+    meets = flags(condition.predicate.mask(new.rows))
+    if not meets.all():
+        raise InvalidInputError(f"row {meets.argmin() + 1} does not meet the condition {condition.text}")
+
+
+def refuse_retractions(new: Changes) -> None:
     if new.kinds is not None and (is_retraction := new.kinds & 1).any():
         row = int(is_retraction.argmax())
         kind = KIND_SPELLINGS[new.kinds[row]]
         raise InvalidInputError(f"row {row + 1}, column {KIND_COLUMN!r}: a replace takes only new rows, not {kind}")
-    meets = flags(condition.predicate.mask(new.rows))
-    if not meets.all():
-        raise InvalidInputError(f"row {meets.argmin() + 1} does not meet the condition {condition.text}")
 
 
 async def _shared_keys(old: FileReader, new: list[FileReader]) -> BitMap:

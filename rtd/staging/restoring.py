@@ -11,6 +11,7 @@ from rtd.format.buckets import BucketId
 from rtd.format.manifests import DataFile
 from rtd.format.options import IGNORE_DELETE_OPTIONS
 from rtd.format.schema import TableSchema
+from rtd.lake.breaks import find_break
 from rtd.lake.dead_rows import DeadRows
 from rtd.lake.file_reader import FileReader
 from rtd.lake.files import TableFiles
@@ -41,6 +42,12 @@ class Restore(StagedChange):
         """For each bucket, the files for which its deletion vectors were last written, and the result."""
 
     async def plan(self, version: Version, schema: TableSchema) -> Swap:
+        versions = self._area.versions
+        if found := find_break(versions.files.schemas, schema_at(versions, self._earlier).id, schema.id):
+            raise ConflictError(
+                f"snapshot {self._earlier.id} of {versions.name} cannot be restored, because {found.reason} since; "
+                "its rows can still be read with as_of"
+            )
         if self._wanted is None:
             self._wanted = await self._lay_out(schema)
             self._bucket_count = schema.options.buckets

@@ -67,6 +67,8 @@ class LogCursor:
     ) -> None:
         self.offset = offset
         """The offset of the next change to read."""
+        self.schema_id = 0
+        """The schema that the changes which were last read had been written under."""
         self._table = table
         self._segments = segments
         self._disk = disk
@@ -141,6 +143,7 @@ class LogCursor:
             )
         rows = await self._runtime.compute(partial(as_changes, records, written, schema))
         self.offset = records[-1].end
+        self.schema_id = written.id
         return rows.slice(start - records[0].offset)
 
     def locate(self) -> Segment:
