@@ -6,7 +6,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no
 # Modules are compiled as they are first used. Tests start hundreds of processes, which must not each do that again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: soak soak-kills soak-growth bench bench-memory bench-mirror test test-compatibility test-floors test-install test-mirror test-interop test-page test-kafka test-spark lint format demo
+.PHONY: soak soak-mirror soak-kills soak-growth bench bench-memory bench-mirror test test-compatibility test-floors test-install test-mirror test-interop test-page test-kafka test-spark lint format demo
 
 test: $(VENV)/.dev-installed
 	$(BIN)/pytest -n 2 --dist loadgroup -ra -m "not (browser or compatibility or interop)" --timeout 300 $(PYTEST_ARGS)
@@ -41,15 +41,19 @@ test-kafka: $(VENV)/.dev-installed
 test-spark: $(VENV)/.spark-installed
 	$(BIN)/pytest -ra tests/spark/cluster.py tests/spark/test_source.py $(PYTEST_ARGS)
 
-# Slow: kills rtd and PostgreSQL under a mirror, and repeats the mirror's quick tests on PostgreSQL 18.
+# Slow: kills rtd and PostgreSQL under a mirror, plays histories of migrations, and repeats the quick tests on PostgreSQL 18.
 test-mirror: $(VENV)/.dev-installed
-	$(BIN)/pytest -ra tests/sources/postgres/kills.py $(PYTEST_ARGS)
+	$(BIN)/pytest -ra tests/sources/postgres/kills.py tests/sources/postgres/migrations.py $(PYTEST_ARGS)
 	RTD_POSTGRES_VERSION=18 $(BIN)/pytest -ra --timeout 300 tests/sources/postgres $(PYTEST_ARGS)
 
 # Long runs, which print their figures. See docs/testing.md.
 soak: $(VENV)/.dev-installed
 	$(BIN)/python -m tests.simulation --count 10000 --sweep
 	$(BIN)/python -m tests.simulation --jobs --count 3000 --sweep
+
+soak-mirror: $(VENV)/.dev-installed
+	$(BIN)/python -m tests.sources.postgres.histories --count 1000 --jobs 2
+	$(BIN)/python -m tests.sources.postgres.histories --count 1000 --jobs 2 --seed 1000 --version 18
 
 soak-kills: $(VENV)/.dev-installed
 	$(BIN)/pytest -sv -ra tests/soak/kills.py $(PYTEST_ARGS)
