@@ -1,31 +1,54 @@
-"""The command that adds, lists, restarts and removes mirrors."""
+"""The command that adds, changes, lists, verifies and removes mirrors. `sources` does its talking and showing."""
 
 import os
 import re
-import time
+from enum import StrEnum
 from typing import Annotated, Any
-from urllib.parse import quote
 
 from typer import Argument, Option
 
-from rtd.cli.connection import Url
-from rtd.cli.output import Format, FormatOption
-from rtd.cli.terminal import Yes, confirm, printable, remark
-from rtd.errors import ConflictError, InvalidInputError
+from rtd.cli.connection import Url, split_pairs
+from rtd.cli.output import FormatOption
+from rtd.cli.sources import SourceCalls, list_sources, report, verify_tables
+from rtd.cli.terminal import Yes, confirm, remark, say
+from rtd.errors import InvalidInputError
 
-_POLL_S = 0.1
-_REMARK_INTERVAL_S = 2.0
+_HOW_TO_ADD = "write it like rtd mirror postgresql://user@host/database --table public.orders, or with --schema public"
+_ONE_ACTION = "give a database with --table or --schema, or one of --restart, --remove, --recopy and --verify"
+
+
+class Confirmation(StrEnum):
+    LOGGED = "logged"
+    COMMITTED = "committed"
+
+
+def _repeatable(flag: str, metavar: str, help: str) -> Any:
+    return Option(flag, metavar=metavar, help=f"{help} Repeatable.")
 
 
 def mirror(
     database: Annotated[
         str | None, Argument(metavar="[DATABASE]", help="postgresql://user@host/database. Reads PGPASSWORD.")
     ] = None,
-    table: Annotated[
-        list[str] | None, Option(metavar="SCHEMA.TABLE[=NAME]", help="A table to mirror. Repeatable.")
+    table: Annotated[list[str] | None, _repeatable("--table", "SCHEMA.TABLE[=NAME]", "A table to mirror.")] = None,
+    schema: Annotated[list[str] | None, _repeatable("--schema", "SCHEMA", "Mirror its tables, later ones too.")] = None,
+    without: Annotated[list[str] | None, _repeatable("--without", "TABLE", "Take a table out. Its rows stay.")] = None,
+    exclude: Annotated[list[str] | None, _repeatable("--exclude", "COLUMN", "Leave out schema.table.column.")] = None,
+    include: Annotated[list[str] | None, _repeatable("--include", "COLUMN", "Undo an --exclude.")] = None,
+    type_: Annotated[
+        list[str] | None, _repeatable("--type", "COLUMN=TYPE", "Choose a column's type, or undo that with =default.")
     ] = None,
-    name: Annotated[str | None, Option("--name", metavar="NAME", help="[default: after the first table]")] = None,
+    confirm_: Annotated[
+        Confirmation | None, Option("--confirm", help="When PostgreSQL may discard a change. [default: logged]")
+    ] = None,
+    name: Annotated[
+        str | None, Option("--name", metavar="NAME", help="[default: after the first table or schema]")
+    ] = None,
     wait: Annotated[bool, Option(help="Show progress until the copy is done.")] = True,
+    recopy: Annotated[str | None, Option(metavar="TABLE", help="Copy a table again, behind its old rows.")] = None,
+    verify: Annotated[
+        str | None, Option(metavar="NAME", help="Compare a mirror, or one table, with PostgreSQL. Takes --table.")
+    ] = None,
     restart: Annotated[str | None, Option(metavar="NAME", help="Start a source again.")] = None,
     remove: Annotated[str | None, Option(metavar="NAME", help="Remove a source and drop its slot.")] = None,
     force: Annotated[bool, Option("--force", help="Remove it even if the slot cannot be dropped.")] = False,
@@ -37,28 +60,72 @@ def mirror(
 
     The daemon does the work, and carries on after a restart. With no arguments, this lists its sources.
 
-    Until a mirror is removed, its slot holds the log that rtd has not read yet, and PostgreSQL refuses updates and
-    deletes on any of its tables whose primary key gets dropped.
+    For a mirror that exists, the flags add to its settings, and --name is enough to find it. Until a mirror is
+    removed, its slot holds the log that rtd has not read yet.
     """
-    if sum(map(bool, (database or table or name, restart, remove or force))) > 1 or (force and not remove):
-        raise InvalidInputError("give a database with --table, or --restart NAME, or --remove NAME")
-    if remove:
-        confirm(f"Remove {remove}? Its tables stay, but cannot catch up later.", yes=yes)
-        _remove(url, remove, force)
-    elif restart:
-        _call(url, "POST", f"{_path(restart)}/restart")
-        _report(url, restart, wait)
-    elif database and table:
-        name = name or _name_after(table[0])
-        settings = {"type": "postgres", "url": database, "tables": table}
-        if os.environ.get("PGPASSWORD") and not re.search(r"://[^/@]*:[^/@]+@|[?&]password=", database):
-            settings["password"] = os.environ["PGPASSWORD"]
-        _call(url, "PUT", _path(name), body=settings)
-        _report(url, name, wait)
-    elif database or table or name:
-        raise InvalidInputError("write it like rtd mirror postgresql://user@host/database --table public.orders")
+    types = split_pairs(type_, "public.orders.total=STRING")
+    given = {
+        "url": database,
+        "password": _password_for(database),
+        "tables": table if recopy is None and verify is None else None,
+        "schemas": schema,
+        "without": without,
+        "exclude": exclude,
+        "include": include,
+        "types": {column: None if kind.lower() == "default" else kind for column, kind in types.items()},
+        "confirm": confirm_,
+    }
+    changes = {key: value for key, value in given.items() if value}
+    # An empty value, as from a script's unset variable, must not pass for a flag that was left out.
+    actions = [action for action in (restart, remove, recopy, verify) if action is not None]
+    is_named_twice = name is not None and (restart is not None or remove is not None or bool(actions and table))
+    if len(actions) + bool(changes) > 1 or is_named_twice or (force and remove is None):
+        raise InvalidInputError(_ONE_ACTION)
+    calls = SourceCalls(url)
+    if remove is not None:
+        confirm(f"Remove {remove}? Its tables stay, but no longer follow.", yes=yes)
+        _remove(calls, remove, force)
+    elif restart is not None:
+        calls.to_source("POST", restart, "restart")
+        report(calls, restart, wait=wait)
+    elif recopy is not None:
+        name, tables = (recopy, table) if table else (name or calls.source_of(recopy), [recopy])
+        for chosen in tables:
+            calls.to_source("POST", name, "tables", chosen, "recopy")
+        report(calls, name, wait=wait)
+    elif verify is not None:
+        is_source = bool(table) or (name is None and calls.exists(verify))
+        name, chosen_tables = (verify, table) if is_source else (name or calls.source_of(verify), [verify])
+        verify_tables(calls, name, chosen_tables)
+    elif without and len(changes) == 1:
+        _take_out(calls, name, without)
+    elif changes:
+        report(calls, _change(calls, name, changes), wait=wait)
+    elif name is not None:
+        report(calls, name, wait=wait)
     else:
-        _list(url, format)
+        list_sources(calls, format)
+
+
+def _password_for(database: str | None) -> str | None:
+    if database and not re.search(r"://[^/@]*:[^/@]+@|[?&]password=", database):
+        return os.environ.get("PGPASSWORD")
+    return None
+
+
+def _change(calls: SourceCalls, name: str | None, changes: dict[str, Any]) -> str:
+    """Add a mirror or add to one, and return its name. Only adding keeps a forgotten --exclude in force."""
+    first = [*changes.get("tables", ()), *changes.get("schemas", ())][:1]
+    can_be_new = "url" in changes and bool(first)
+    if name is None:
+        if not can_be_new:
+            raise InvalidInputError(f"{_HOW_TO_ADD}; to change a mirror, give its --name")
+        name = _name_after(first[0])
+    if can_be_new and not calls.exists(name):
+        calls.to_source("PUT", name, body={"type": "postgres", **changes})
+    else:
+        calls.to_source("PATCH", name, body=changes)
+    return name
 
 
 def _name_after(table: str) -> str:
@@ -67,70 +134,22 @@ def _name_after(table: str) -> str:
     return (name if name[:1].isalpha() else f"mirror_{name}")[:40]
 
 
-def _report(url: str | None, name: str, wait: bool) -> None:
-    """Say how a source is. With `wait`, show its progress first, until it follows or stops."""
-    said = None
-    said_at = 0.0
-    while (source := _call(url, "GET", _path(name)))["state"] not in ("following", "stopped") and wait:
-        news = source["progress"] or (source["last_error"] if source["state"] == "retrying" else None)
-        if news and news != said and time.monotonic() - said_at > _REMARK_INTERVAL_S:
-            remark(f"{source['state']}: {news}")
-            said = news
-            said_at = time.monotonic()
-        time.sleep(_POLL_S)
-    if source["state"] == "stopped":
-        raise ConflictError(f"{name} has stopped: {source['last_error']}")
-    print(printable(f"{name} is {source['state']}: {source['upstream']} into {', '.join(source['tables'])}"))
+def _take_out(calls: SourceCalls, name: str | None, tables: list[str]) -> None:
+    """This does not wait for the mirror to follow again, since PostgreSQL may be down."""
+    for table in tables:
+        owner = calls.source_of(table) if name is None else name
+        is_mirrored = any(source["name"] == owner for source in calls.listing(table))
+        calls.to_source("PATCH", owner, body={"without": [table]})
+        if is_mirrored:
+            say(f"{owner} no longer mirrors {table}, whose rows stay in rtd")
+        else:
+            say(f"{owner} has no table {table} at present, and will pass it by")
 
 
-def _remove(url: str | None, name: str, force: bool) -> None:
-    reply = _call(url, "DELETE", _path(name), query={"force": force})
+def _remove(calls: SourceCalls, name: str, force: bool) -> None:
+    reply = calls.to_source("DELETE", name, query={"force": force})
     if reply["failure"]:
         remark(f"its slot may be left, holding PostgreSQL's log: drop rtd_{name}_* there. {reply['failure']}")
     if reply["declared"]:
         remark(f"now take [sources.{name}] out of the configuration file")
-    print(printable(f"{name} is removed"))
-
-
-def _list(url: str | None, asked: Format | None) -> None:
-    import pyarrow as pa
-
-    from rtd.cli.output import Output
-
-    output = Output(asked)
-    sources = [
-        source | {"tables": ", ".join(source["tables"])} for source in _call(url, "GET", "/v1/sources")["sources"]
-    ]
-    names: tuple[str, ...] = ("name", "upstream", "tables", "state", "lag_s", "position", "progress")
-    # An error is a few sentences, which no column on a terminal has room for.
-    is_for_people = output.format is Format.TABLE
-    names += () if is_for_people else ("last_error",)
-    schema = pa.schema([(name, pa.float64() if name == "lag_s" else pa.string()) for name in names])
-    output.write_table(pa.Table.from_pylist(sources, schema))
-    for source in sources:
-        if is_for_people and source["last_error"]:
-            print("\n" + printable(f"Last error of {source['name']}: {source['last_error']}"))
-
-
-def _path(name: str) -> str:
-    if not name.strip("."):
-        raise InvalidInputError(f"{name!r} is not a source's name")
-    return f"/v1/sources/{quote(name, safe='')}"
-
-
-def _call(url: str | None, method: str, path: str, **request: Any) -> dict[str, Any]:
-    """One request to the daemon. The client's public calls do not cover sources."""
-    import asyncio
-
-    from rtd.client.connection import PATIENT
-    from rtd.client.http import connection_to
-
-    async def call() -> dict[str, Any]:
-        connection = connection_to(url, None, None)
-        await connection.open()
-        try:
-            return await connection.call(method, path, timeouts=PATIENT, **request)
-        finally:
-            await connection.close()
-
-    return asyncio.run(call())
+    say(f"{name} is removed")

@@ -2,8 +2,8 @@
 
 import json
 import logging
-from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
+from contextlib import asynccontextmanager, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -96,28 +96,65 @@ class Sources:
                 return mirror
         return None
 
-    async def add(self, name: str, document: object) -> None:
+    def with_table(self, spelling: str) -> list[dict[str, Any]]:
+        """Describe the sources that have a table of this name, in rtd or in their upstream."""
+        found = {name: source.find_table(spelling) for name, source in sorted(self._running.items())}
+        return [self.describe_one(name, table) for name, table in found.items() if table]
+
+    async def add(self, name: str, document: Mapping[str, Any]) -> None:
         """Check the source, store it and start it. One that is there takes the new settings, if its upstream stays."""
-        settings = await self._engine.runtime.block(partial(parse_source, name, document))
         async with self._changing:
             present = self._running.get(name)
             if present and name in self._declared:
                 raise ConflictError(f"source {name} is in the configuration file; change it there")
-            if present and present.settings == settings and present.status.state != SourceState.STOPPED:
-                return
-            wanted = self._build(name, settings)
-            if present and present.upstream != wanted.upstream:
-                raise ConflictError(f"source {name} reads {present.upstream}; remove it, or choose another name")
-            if present and (left_out := sorted(set(present.tables) - set(wanted.tables))):
-                raise ConflictError(f"source {name} also writes {left_out[0]}; name it too, or choose another name")
+            whole = present.settings.replaced_by(document) if present else dict(document)
+            await self._put(name, whole, asked=document)
+
+    async def amend(self, name: str, changes: Mapping[str, Any]) -> None:
+        """Add to a source's settings, store them and restart it. Only taking tables out needs no upstream."""
+        async with self._changing:
+            present = self._find(name)
+            document = present.settings.amended_by(changes)
+            if name not in self._declared:
+                await self._put(name, document, asked=changes, checks=changes.keys() != {"without"})
+            elif edits := _edits(present.settings, await self._parse(name, document)):
+                raise ConflictError(
+                    f"source {name} is in the configuration file; under [sources.{name}] there, {', '.join(edits)}, "
+                    "and restart the daemon"
+                )
+
+    async def _put(self, name: str, document: dict[str, Any], asked: Mapping[str, Any], checks: bool = True) -> None:
+        """Run the source with the settings in `document`, which come of the request `asked`."""
+        settings = await self._parse(name, document)
+        present = self._running.get(name)
+        if present and present.settings == settings and present.status.state != SourceState.STOPPED:
+            return
+        wanted = self._build(name, settings)
+        if present:
+            _check_succession(present, wanted, asked.get("without") or ())
+        if checks:
             async with _asking_upstream(wanted):
                 await wanted.check(present)
-            with anyio.CancelScope(shield=True):
-                await self._store(self._added | {name: document})
-                if present:
-                    await present.stop()
-                self._declared.discard(name)
-                self._start(wanted)
+        with anyio.CancelScope(shield=True):
+            await self._store(self._added | {name: document})
+            if present:
+                await present.stop()
+            self._declared.discard(name)
+            self._start(wanted)
+
+    async def _parse(self, name: str, document: dict[str, Any]) -> SourceSettings:
+        """This takes a thread, since the first source of a kind imports its driver."""
+        return await self._engine.runtime.block(partial(parse_source, name, document))
+
+    async def recopy(self, name: str, spelling: str) -> None:
+        source = self._find(name)
+        with _hiding_secrets(source):
+            await source.recopy(_table_of(source, spelling))
+
+    async def verify(self, name: str, spelling: str) -> dict[str, Any]:
+        source = self._find(name)
+        with _hiding_secrets(source):
+            return await source.verify(_table_of(source, spelling))
 
     async def restart(self, name: str) -> None:
         async with self._changing:
@@ -155,10 +192,9 @@ class Sources:
     def _build(self, name: str, settings: SourceSettings) -> Source[Any]:
         source = source_class(settings.type)(name, settings, self._engine)
         for other, running in self._running.items():
-            # Streams may share a table, but a mirror empties its tables and relies on what they hold.
-            shared = set(source.tables) & set(running.tables)
-            if shared and other != name and (source.is_sole_writer or running.is_sole_writer):
-                raise ConflictError(f"source {name} cannot write {min(shared)}, since source {other} does")
+            # Streams may share a table, but a mirror replaces its tables' rows and relies on what they hold.
+            if other != name and (source.is_sole_writer or running.is_sole_writer):
+                _check_apart(source, running)
         return source
 
     def _start(self, source: Source[Any]) -> None:
@@ -175,14 +211,83 @@ class Sources:
         self._added = added
 
 
+def _table_of(source: Source[Any], spelling: str) -> str:
+    if table := source.find_table(spelling):
+        return table
+    raise NotFoundError(f"source {source.name} has no table {spelling[:300]!r}")
+
+
+def _takes(source: Source[Any], table: str) -> bool:
+    """Whether a source writes an rtd table, or would if one of that name appeared upstream."""
+    return source.writes(table) or source.settings.target_of(table) == table
+
+
+def _check_apart(new: Source[Any], other: Source[Any]) -> None:
+    """Raise if the two share a table, or could come to."""
+    if shared := set(new.settings.databases).intersection(other.settings.databases):
+        raise ConflictError(
+            f"source {new.name} cannot mirror the schema {min(shared)}, since source {other.name} fills that database"
+        )
+    for table in sorted({*new.tables, *other.tables}):
+        if new.writes(table) and other.writes(table):
+            raise ConflictError(f"source {new.name} cannot write {table}, since source {other.name} does")
+        if _takes(new, table) and _takes(other, table):
+            writer, mirror = (new, other) if new.writes(table) else (other, new)
+            raise ConflictError(
+                f"{table} of source {writer.name} falls in a schema that source {mirror.name} mirrors; "
+                f"give the table another name, or give {mirror.name} `--without {table}`"
+            )
+
+
+def _check_succession(present: Source[Any], wanted: Source[Any], taken_out: Iterable[str]) -> None:
+    """Raise if new settings would abandon anything but the tables that were taken out by name."""
+    name = present.name
+    if present.upstream != wanted.upstream:
+        raise ConflictError(f"source {name} reads {present.upstream}; remove it, or choose another name")
+    if schemas := set(present.settings.databases).difference(wanted.settings.databases):
+        raise ConflictError(
+            f"source {name} also mirrors the schema {min(schemas)}; name it too, or choose another name"
+        )
+    for table in sorted(set(present.tables).difference(map(present.find_table, taken_out))):
+        if not _takes(wanted, table):
+            raise ConflictError(
+                f"source {name} also writes {table}; name it too, choose another name, "
+                f"or first take it out with `rtd mirror --without {table}`"
+            )
+
+
+def _edits(before: SourceSettings, after: SourceSettings) -> list[str]:
+    """How to turn the first settings into the second in a TOML file. No secret is repeated."""
+    quoted = partial(json.dumps, ensure_ascii=False)
+    edits = []
+    for key, field in type(before).model_fields.items():
+        old = getattr(before, key)
+        new = getattr(after, key)
+        if isinstance(new, tuple | dict):
+            edits += [f"take {quoted(item)} out of {key}" for item in old if item not in new]
+        if isinstance(new, tuple):
+            edits += [f"add {quoted(item)} to {key}" for item in new if item not in old]
+        elif isinstance(new, dict):
+            edits += [f"set {key}.{quoted(item)} = {quoted(new[item])}" for item in new if old.get(item) != new[item]]
+        elif old != new:
+            edits.append(f"set {key} = {quoted(new)}" if field.repr else f"change {key}")
+    return edits
+
+
 @asynccontextmanager
 async def _asking_upstream(source: Source[Any]) -> AsyncIterator[None]:
     """Give the block a deadline, and keep the source's secrets out of its errors."""
     try:
-        with anyio.fail_after(_UPSTREAM_TIMEOUT_S):
+        with _hiding_secrets(source), anyio.fail_after(_UPSTREAM_TIMEOUT_S):
             yield
     except TimeoutError:
         raise UnavailableError(f"{source.upstream} did not answer in {_UPSTREAM_TIMEOUT_S:g} s") from None
+
+
+@contextmanager
+def _hiding_secrets(source: Source[Any]) -> Iterator[None]:
+    try:
+        yield
     except RtdError as error:
         error.args = (source.settings.redact(str(error)),)
         raise

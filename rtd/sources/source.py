@@ -4,7 +4,7 @@ import logging
 import re
 import traceback
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import cached_property
@@ -50,6 +50,19 @@ class SourceSettings(BaseModel):
     def target_of(self, upstream_name: str) -> str | None:
         """The rtd table to which these settings send a table of the upstream, if they send it anywhere."""
         return None
+
+    @property
+    def databases(self) -> Collection[str]:
+        """The rtd databases in which the source makes tables that these settings do not name."""
+        return ()
+
+    def replaced_by(self, document: Mapping[str, Any]) -> dict[str, Any]:
+        """The document of the next settings, given one that may leave out keys which stay as they are."""
+        return dict(document)
+
+    def amended_by(self, changes: Mapping[str, Any]) -> dict[str, Any]:
+        """The document of the next settings, given what is to be added to these."""
+        raise InvalidInputError(f"a {self.type} source is no mirror; change it in the configuration file")
 
 
 class SourceState(StrEnum):

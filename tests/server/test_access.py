@@ -20,15 +20,15 @@ NEEDS = {
     "plan_scan hold_lease release_lease read_memory producer_horizon list_sources describe_source",
     "write": "write commit delete_where begin_replace stage finish_replace cancel_job",
     "admin": "create alter drop compact repair takeover add_source restart_source remove_source "
-    "restore purge create_tag delete_tag",
+    "amend_source recopy_table verify_table restore purge create_tag delete_tag",
 }
 # What a caller who is let in gets for a request with no body, in which every name is "x".
 ANSWERS = {
     200: "list_tables list_sources health readiness metrics status openapi page page_script page_style",
     400: "scan_by_post stream sql create alter plan_scan hold_lease release_lease read_memory add_source "
-    "delete_where restore",
+    "amend_source delete_where restore",
     404: "write lookup scan count changes describe drop commit compact takeover check repair snapshots progress "
-    "producer_horizon describe_source restart_source remove_source "
+    "producer_horizon describe_source restart_source remove_source recopy_table verify_table "
     "purge begin_replace stage finish_replace list_jobs describe_job cancel_job list_tags create_tag delete_tag",
 }
 

@@ -78,6 +78,35 @@ class Tag(Schema):
     expires_ms: int | None
 
 
+class Mirror(Schema):
+    """A mirror's settings. For a mirror that exists, a key that is left out keeps its value."""
+
+    type: Literal["postgres"]
+    url: str = Field("", description="A libpq URL. A new mirror needs it, and tables or schemas.")
+    password: str | None = Field(None, description="It is not kept when the URL changes.")
+    tables: list[str] = Field([], examples=[["public.orders", "billing.invoices=shop.invoices"]])
+    schemas: list[str] = Field([], description="Schemas whose tables are all mirrored, even those that are made later.")
+    without: list[str] = Field([], description="Tables of those schemas that are not mirrored.")
+    exclude: list[str] = Field([], description="Columns that are left out, as `schema.table.column`.")
+    types: dict[str, str] = Field({}, examples=[{"public.orders.total": "DECIMAL(12, 2)"}])
+    confirm: Literal["logged", "committed"] = Field(
+        "logged", description="Whether PostgreSQL may discard a change once it is in rtd's log, or only in a snapshot."
+    )
+
+
+class Verification(Schema):
+    table: str
+    upstream: str = Field(description="The table's name in PostgreSQL.")
+    position: str = Field(description="The LSN at which both were read.")
+    equal: bool
+    rows: int
+    upstream_rows: int
+    columns: list[str] = Field(description="Columns that are known to differ. If rows are missing, there may be more.")
+    missing: list[dict[str, str]] = Field(description="Some keys that only PostgreSQL has, with their values as text.")
+    extra: list[dict[str, str]] = Field(description="Some keys that only rtd has.")
+    changed: list[dict[str, str]] = Field(description="Some keys whose rows differ.")
+
+
 class SourceDescription(Schema):
     name: str
     type: str

@@ -1,4 +1,4 @@
-"""Routes that list, add, restart and remove sources."""
+"""Routes that list, add, change, restart and remove sources, and copy or verify a mirror's table."""
 
 from typing import Literal
 
@@ -7,15 +7,30 @@ from starlette.responses import Response
 
 from rtd.errors import InvalidInputError
 from rtd.server.access import Scope
-from rtd.server.bodies import read_document
+from rtd.server.bodies import read_document, read_parameters
 from rtd.server.replies import json_reply
 from rtd.server.request import Request
-from rtd.server.routes.schemas import SourceDescription
+from rtd.server.routes.schemas import Mirror, SourceDescription, Verification
 from rtd.server.routing import Parameters, RouteList, Switch
 
 route = RouteList()
-Mirror = create_model("Mirror", type=Literal["postgres"], url=str, tables=list[str], password=(str | None, None))
 Removed = create_model("Removed", removed=str, declared=bool, failure=str | None)
+
+
+class ListQuery(Parameters):
+    table: str | None = Field(None, description="List only the sources of the table with this name, here or upstream.")
+
+
+class Amendment(Parameters):
+    url: str | None = Field(None, description="Another URL of the same database and user. It drops `password`.")
+    password: str | None = None
+    tables: list[str] = Field([], description="More tables.")
+    schemas: list[str] = Field([], description="More schemas.")
+    without: list[str] = Field([], description="Tables to take out, by their names in rtd or in PostgreSQL.")
+    exclude: list[str] = Field([], description="More columns to leave out.")
+    include: list[str] = Field([], description="Columns to leave out no longer.")
+    types: dict[str, str | None] = Field({}, description="Types for columns. A null restores a column's usual type.")
+    confirm: Literal["logged", "committed"] | None = None
 
 
 class RemoveQuery(Parameters):
@@ -23,9 +38,10 @@ class RemoveQuery(Parameters):
 
 
 @route("GET", "/v1/sources", Scope.READ, gives=create_model("Sources", sources=list[SourceDescription]))
-async def list_sources(request: Request) -> Response:
+async def list_sources(request: Request, query: ListQuery) -> Response:
     """List the sources."""
-    return json_reply({"sources": request.service.sources.describe()})
+    sources = request.service.sources
+    return json_reply({"sources": sources.describe() if query.table is None else sources.with_table(query.table)})
 
 
 @route("GET", "/v1/sources/{source}", Scope.READ, gives=SourceDescription)
@@ -36,13 +52,36 @@ async def describe_source(request: Request) -> Response:
 
 @route("PUT", "/v1/sources/{source}", Scope.ADMIN, takes=Mirror, gives=SourceDescription)
 async def add_source(request: Request) -> Response:
-    """Mirror PostgreSQL tables, or give a mirror more tables or a new password. Repeating this is harmless."""
+    """Mirror PostgreSQL tables, or replace the given keys of a mirror's settings. Repeating this is harmless."""
     document = await read_document(request)
     # librdkafka's settings can load a library or run a command, which is more than any token should allow.
     if document.get("type") != "postgres":
         raise InvalidInputError('"type" must be "postgres"; any other source belongs in the configuration file')
     await request.service.sources.add(request.names["source"], document)
     return await describe_source(request)
+
+
+@route("PATCH", "/v1/sources/{source}", Scope.ADMIN, takes=Amendment, gives=SourceDescription)
+async def amend_source(request: Request) -> Response:
+    """Add to a mirror's settings, or take tables out of it. Repeating this is harmless."""
+    changes = await read_parameters(request, Amendment)
+    await request.service.sources.amend(request.names["source"], changes.model_dump(exclude_defaults=True))
+    return await describe_source(request)
+
+
+@route("POST", "/v1/sources/{source}/tables/{table}/recopy", Scope.ADMIN, gives=SourceDescription)
+async def recopy_table(request: Request) -> Response:
+    """Begin a new copy of a mirror's table, behind its old rows."""
+    await request.service.sources.recopy(request.names["source"], request.names["table"])
+    return await describe_source(request)
+
+
+@route("POST", "/v1/sources/{source}/tables/{table}/verify", Scope.ADMIN, gives=Verification)
+async def verify_table(request: Request) -> Response:
+    """Compare a mirror's table with PostgreSQL's, by checksums at one position."""
+    with request.service.until_stop():
+        found = await request.service.sources.verify(request.names["source"], request.names["table"])
+    return json_reply(found)
 
 
 @route("POST", "/v1/sources/{source}/restart", Scope.ADMIN, gives=SourceDescription)

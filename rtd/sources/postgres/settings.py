@@ -1,15 +1,16 @@
 """The keys of a source with `type = "postgres"`."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Mapping
 from functools import cached_property
-from typing import Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 from urllib.parse import quote
 
 from psycopg import ProgrammingError
 from psycopg.conninfo import conninfo_to_dict
 from pydantic import Field, field_validator, model_validator
 
+from rtd.errors import ConflictError, InvalidInputError, NotFoundError
 from rtd.format.types import DataType, parse_type
 from rtd.lake.catalog import full_name
 from rtd.sources.source import SourceSettings
@@ -31,7 +32,7 @@ class PostgresSettings(SourceSettings):
     tables: tuple[str, ...] = ()
     schemas: tuple[str, ...] = ()
     without: tuple[str, ...] = ()
-    """Tables of those schemas that are not mirrored."""
+    """Tables that are not mirrored, even if their schema is. They may keep their entries in `exclude` and `types`."""
     exclude: tuple[str, ...] = ()
     """Columns that are left out, as `schema.table.column`."""
     types: dict[str, str] = Field(default_factory=dict)
@@ -59,17 +60,17 @@ class PostgresSettings(SourceSettings):
         for schema in schemas:
             if not schema or "\0" in schema:
                 raise ValueError(f"{schema!r} is not a schema's name")
-        return schemas
+        return tuple(dict.fromkeys(schemas))
 
     @field_validator("without")
     @classmethod
     def _check_without(cls, tables: tuple[str, ...]) -> tuple[str, ...]:
-        return tuple(str(parse_name(table)) for table in tables)
+        return tuple(dict.fromkeys(str(parse_name(table)) for table in tables))
 
     @field_validator("exclude")
     @classmethod
     def _check_exclude(cls, columns: tuple[str, ...]) -> tuple[str, ...]:
-        return tuple(map(_full_column, columns))
+        return tuple(dict.fromkeys(map(_full_column, columns)))
 
     @field_validator("types")
     @classmethod
@@ -82,9 +83,12 @@ class PostgresSettings(SourceSettings):
     def _check_choice(self) -> Self:
         if not self.tables and not self.schemas:
             raise ValueError('tables: name at least one, such as "public.orders", or give schemas')
+        if both := set(map(str, self.targets)).intersection(self.without):
+            raise ValueError(f"without: {min(both)} is in tables too; take it out of one of them")
+        owners = tuple(f"{owner}." for owner in (*self.targets, *self.schemas, *self.without))
         for key, columns in (("exclude", self.exclude), ("types", self.types)):
             for column in columns:
-                if not column.startswith(tuple(f"{owner}." for owner in (*self.targets, *self.schemas))):
+                if not column.startswith(owners):
                     raise ValueError(f"{key}: {column} is in no table of this mirror")
         return self
 
@@ -104,6 +108,10 @@ class PostgresSettings(SourceSettings):
             return None
         return str(table) if self.takes_in(table) else self.targets.get(table)
 
+    @property
+    def databases(self) -> Collection[str]:
+        return self.schemas
+
     def excluded_from(self, table: TableName) -> list[str]:
         return [column.removeprefix(f"{table}.") for column in self.exclude if column.startswith(f"{table}.")]
 
@@ -112,6 +120,46 @@ class PostgresSettings(SourceSettings):
         return {
             key.removeprefix(prefix): parse_type(kind) for key, kind in self.types.items() if key.startswith(prefix)
         }
+
+    def replaced_by(self, document: Mapping[str, Any]) -> dict[str, Any]:
+        """A null gives a key its default. A table that is named again leaves `without`."""
+        kept = self.model_dump(mode="json", exclude_defaults=True)
+        if document.get("url", self.url) != self.url:
+            kept.pop("password", None)  # It would override a password in the new URL.
+        if self.without and isinstance(tables := document.get("tables"), list):
+            named = {_upstream_part(str(spelling)) for spelling in tables}
+            kept["without"] = [table for table in self.without if table not in named]
+        return {key: value for key, value in (kept | dict(document)).items() if value is not None}
+
+    def amended_by(self, changes: Mapping[str, Any]) -> dict[str, Any]:
+        """The lists and `types` grow. Only `without`, `include` and a null in `types` take anything away."""
+        try:
+            known = self.targets.items()
+            named = [spelling for spelling in changes.get("tables", ()) if _parse_table(spelling) not in known]
+            grown = {
+                "tables": [*self.tables, *named],
+                "schemas": list(dict.fromkeys([*self.schemas, *changes.get("schemas", ())])),
+                "exclude": self._exclude_after(changes.get("exclude", ()), changes.get("include", ())),
+                "types": self._types_after(changes.get("types", {})),
+            }
+            others = {key: changes[key] for key in ("url", "password", "confirm") if key in changes}
+            document = self.replaced_by(others | grown)
+            for spelling in changes.get("without", ()):
+                _take_out(document, spelling)
+        except ValueError as error:
+            raise InvalidInputError(str(error)) from None
+        return {key: value for key, value in document.items() if value}
+
+    def _exclude_after(self, added: Iterable[str], removed: Iterable[str]) -> list[str]:
+        excluded = set(map(_full_column, added))
+        included = set(map(_full_column, removed))
+        if both := excluded & included:
+            raise ValueError(f"{min(both)} is given to both exclude and include")
+        return [column for column in (*self.exclude, *sorted(excluded - set(self.exclude))) if column not in included]
+
+    def _types_after(self, changes: Mapping[str, str | None]) -> dict[str, str]:
+        types = self.types | {_full_column(column): spelling for column, spelling in changes.items()}
+        return {column: spelling for column, spelling in types.items() if spelling is not None}
 
     @property
     def parameters(self) -> dict[str, str]:
@@ -169,3 +217,27 @@ def _parse_table(spelling: str) -> tuple[TableName, str]:
         return name, full_name(target or str(name))
     except ValueError as error:
         raise ValueError(f"{error}. To mirror it under another name, write {source + '=database.name'!r}") from None
+
+
+def _upstream_part(spelling: str) -> str:
+    """The `schema.table` of an entry of `tables`, which need not be valid."""
+    source = spelling.rpartition("=")[0] or spelling
+    return source if "." in source else f"public.{source}"
+
+
+def _take_out(document: dict[str, Any], spelling: str) -> None:
+    """Have a document of settings no longer mirror the table that has this name in rtd, or else in PostgreSQL."""
+    entries = {entry: _parse_table(entry) for entry in document["tables"]}
+    by_target = {target: table for table, target in entries.values()}
+    table = by_target.get(spelling) or by_target.get(f"default.{spelling}") or parse_name(spelling)
+    without = document.setdefault("without", [])
+    is_in_schema = table.schema in document["schemas"]
+    if table not in by_target.values() and not is_in_schema and str(table) not in without:
+        raise NotFoundError(f"{spelling} is no table of this mirror")
+    document["tables"] = [entry for entry, (named, _) in entries.items() if named != table]
+    if not document["tables"] and not document["schemas"]:
+        raise ConflictError(f"{spelling} is the mirror's last table; remove the mirror with `rtd mirror --remove`")
+    # The entries of its columns are kept, so that naming the table again lets no excluded column through.
+    has_entries = any(column.startswith(f"{table}.") for column in (*document["exclude"], *document["types"]))
+    if (is_in_schema or has_entries) and str(table) not in without:
+        without.append(str(table))
