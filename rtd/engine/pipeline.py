@@ -65,6 +65,8 @@ class Pipeline:
         self._monitor = monitor
         self._on_progress = on_progress
         self._waiting: deque[Write] = deque()
+        self._rowless: deque[int] = deque()
+        """The offsets that positions without rows have taken, at least since the last commit."""
         self._is_syncing = False
         self._arrived = Signal()
         self._drained = Signal()
@@ -144,10 +146,18 @@ class Pipeline:
         # A context that has ended serves no reader, and its successor replays the record before it serves any.
         if not self._context.has_ended:
             self._writer.apply(record.changes, record.offset)
+        if not record.changes.rows.num_rows:
+            while self._rowless and self._rowless[0] < self._context.durable_offsets.end:
+                self._rowless.popleft()
+            self._rowless.append(record.offset)
         self.watermark = record.end
         self.ledger.note(record)
         self._on_progress()
         self._monitor.changed.notify()
+
+    def rows_from(self, committed: int) -> int:
+        """How many rows have been acknowledged from the offset of the latest commit on."""
+        return max(0, self.watermark - committed) - sum(offset >= committed for offset in self._rowless)
 
     @property
     def is_idle(self) -> bool:

@@ -150,7 +150,7 @@ def _live_rows(running: RunningTable) -> int | None:
     schema = running.versions.schema
     version = running.versions.version
     # Memory holds its rows for a moment after their commit, so its figures would count them twice.
-    uncommitted = max(0, session.watermark - version.offsets.end)
+    uncommitted = session.stages.pipeline.rows_from(version.offsets.end) if session.stages else 0
     if uncommitted and schema.key_names:
         return None  # Each of them may add, replace or delete a row.
     total = uncommitted

@@ -20,8 +20,6 @@ from rtd.format.types import TEXTS, DataType, Field
 _SEQUENCE_OPTIONS = ("sequence.field", "sequence.field.sort-order")
 _KEY_OPTIONS = (
     "bucket",
-    "deletion-vectors.enabled",
-    "deletion-vectors.merge-on-read",
     "num-sorted-run.compaction-trigger",
     "num-levels",
     "merge-engine",
@@ -31,7 +29,11 @@ _KEY_OPTIONS = (
     "aggregation.remove-record-on-delete",
     *IGNORE_DELETE_OPTIONS,
 )
-"""These need a primary key, or have defaults that depend on whether there is one."""
+"""These need a primary key, or have defaults that depend on whether there is one.
+
+Deletion vectors stay on when the key goes. Other engines read earlier snapshots by the newest options, and without that
+one they would bring deleted rows back.
+"""
 _MERGING_SUFFIXES = (".aggregate-function", ".ignore-retract", ".list-agg-delimiter")
 _GROUP_SUFFIX = ".sequence-group"
 

@@ -153,7 +153,7 @@ async def test_a_reload_that_is_not_finished_leaves_nothing(world, ending):
                 await anyio.sleep_forever()
             elif ending == "job cancelled":
                 await table.jobs.cancel((await table.jobs.list())[0]["id"])
-                with pytest.raises(ConflictError, match="copy of default.t was cancelled"):
+                with pytest.raises(ConflictError, match=r"copy of default\.t was cancelled"):
                     await job.add(numbered(0, 1))
             elif ending == "stop":
                 await machine.stop()
@@ -289,9 +289,9 @@ async def test_a_library_writer_cannot_add_rows_under_the_old_key(world):
     progress = await writer.prepare_commit_with_progress()
     await reload(await (await machine.start()).table("t"), COLUMNS, [], OLD)
     await machine.stop()
-    with pytest.raises(ConflictError, match="primary key of default.t has changed"):
+    with pytest.raises(ConflictError, match=r"primary key of default\.t has changed"):
         await scan(context)
-    with pytest.raises(ConflictError, match="primary key of default.t has changed"):
+    with pytest.raises(ConflictError, match=r"primary key of default\.t has changed"):
         await writer.commit_with_progress(progress)
     assert await lake_rows(world) == OLD
 
@@ -439,7 +439,7 @@ async def test_another_engines_alter_in_the_place_of_the_missing_schema_is_repor
     path = f"{FOLDER}/schema/schema-1"
     world.store.create(path, altered(old, [{"drop": "v"}], 0).encode())
     engine = await machine.start()
-    with pytest.raises(CorruptionError, match="schema-1 is not the schema that snapshot .* remove that file"):
+    with pytest.raises(CorruptionError, match=r"schema-1 is not the schema that snapshot .* remove that file"):
         await engine.table("t")
     del world.store.files[path]
     await until(lambda: path in world.store.files)

@@ -11,6 +11,7 @@ from rtd.tasks import map_concurrently
 from tests.simulation.faults import Fault
 from tests.simulation.scenes import (
     EXPIRE_HARD,
+    appending,
     batch,
     foreign_commit,
     foreign_table,
@@ -68,6 +69,16 @@ async def test_a_position_without_rows_takes_one_offset_even_among_other_writes(
     results = await map_concurrently(lambda rows: table.write(rows, position=("db", "1")), parts)
     assert sorted(result.offset for result in results) == [2, 3, 4, 5, 6]
     assert (await table.standing()).offset == 6
+
+
+@simulated
+async def test_a_position_without_rows_is_not_counted_as_a_row(world):
+    table = await appending(await world.machine().start())
+    for count in (1, 2):
+        await table.write(NOTHING, position=("db", "1"))
+        await table.write(batch((1, "a")))
+        assert (await table.describe())["live_rows"] == count
+        await table.commit()
 
 
 @simulated

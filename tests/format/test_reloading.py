@@ -66,10 +66,12 @@ def test_columns_move_with_their_ids_and_descriptions_and_the_key_becomes_not_nu
         {"record-level.expire-time": "1 d", "record-level.time-field": "a"},
     ],
 )
-def test_a_table_that_loses_or_gains_its_key_gets_the_options_of_a_new_one(options):
+def test_a_table_that_loses_or_gains_its_key_gets_the_options_of_a_new_one_but_keeps_its_vectors(options):
     kept = {"snapshot.time-retained": "1 d"}
-    keyless = reloaded(table(options=options | kept), fields(COLUMNS), [], 1)
-    assert keyless.raw_options == table(key=(), options=kept).raw_options
+    before = table(options=options | kept)
+    keyless = reloaded(before, fields(COLUMNS), [], 1)
+    vectors = {"deletion-vectors.enabled": "true"} if before.options.deletion_vectors else {}
+    assert keyless.raw_options == table(key=(), options=kept | vectors).raw_options
     assert options_after(keyless, COLUMNS, ["a"]) == table(key=["a"], options=kept).raw_options
 
 

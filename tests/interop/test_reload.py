@@ -3,6 +3,7 @@
 import pytest
 
 from tests.interop.test_jobs import others, others_if_wanted  # noqa: F401
+from tests.support.oracles import SLOW_READERS
 from tests.support.reloading import as_batch, reload
 from tests.support.rust_reader import read_table
 from tests.support.tables import create, read, running, table_folder
@@ -39,7 +40,9 @@ async def test_other_engines_read_each_new_copy_and_java_goes_on_writing(
     async with running(tmp_path) as engine:
         table = await create(engine, WIDE, [*partition_by, "k"], partition_by)
         for step, (columns, key, row_of) in enumerate(STEPS):
+            earlier = await table.commit(), oracles.lines(await read(table))
             await reload(table, columns, key and [*partition_by, *key], [row_of(n) for n in range(20)])
+            assert not step or oracles.lines(read_table(folder, snapshot=earlier[0])) == earlier[1], step
             agree(as_batch(table.schema, map(row_of, range(20))), step)
             for name in key:
                 value = as_batch(table.schema, [row_of(3)])[name][0].as_py()
@@ -55,3 +58,18 @@ async def test_other_engines_read_each_new_copy_and_java_goes_on_writing(
             table = await engine.table("t")
             assert (await table.count(), await table.count("k = 0"), await table.check()) == (25, 2, [])
             assert others_if_wanted.read("java", folder) == oracles.lines(await read(table))
+
+
+@pytest.mark.parametrize("readers", SLOW_READERS)
+async def test_deleted_rows_stay_deleted_in_a_snapshot_from_before_the_key_was_lost(oracles, tmp_path, readers):
+    rows = [STEPS[0][2](n) for n in range(20)]
+    async with running(tmp_path) as engine:
+        table = await create(engine, WIDE, ["k"])
+        await table.commit_write(await table.write(as_batch(table.schema, rows)))
+        await table.write(as_batch(table.schema, rows[:3]), delete=True)
+        before = await table.commit()
+        await reload(table, WIDE, [], rows[:1])
+    expected = oracles.lines(as_batch(table.schema, rows[3:]))
+    assert oracles.lines(read_table(table_folder(tmp_path), snapshot=before)) == expected
+    for reader in readers:
+        assert oracles.read(reader, table_folder(tmp_path), snapshot=before) == expected, reader
