@@ -7,10 +7,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from confluent_kafka import Consumer as Driver
-from confluent_kafka import KafkaError, KafkaException, TopicPartition
+from confluent_kafka import KafkaError, KafkaException, Message, TopicPartition
 
 from rtd.errors import InvalidInputError, UnavailableError
-from rtd.sources.kafka.positions import Extent, TopicRecord
+from rtd.sources.kafka.positions import Extent, Headers, TopicRecord
 from rtd.sources.kafka.settings import KafkaSettings
 from rtd.units import KIB
 
@@ -19,6 +19,7 @@ _POLL_S = 0.1
 _PROBE_S = 30.0
 _STEP_RECORDS = 256
 _BATCH_RECORDS_MAX = 16_384
+_SCHEMA_HEADERS = ("__key_schema_id", "__value_schema_id", "apicurio.")
 
 
 @dataclass
@@ -28,6 +29,8 @@ class Fetched:
     records: list[TopicRecord] = field(default_factory=list)
     ends: dict[int, int] = field(default_factory=dict)
     """The end offset of each partition that was read to its end."""
+    lasts: dict[int, TopicRecord] = field(default_factory=dict)
+    """The last of each partition's records."""
 
 
 class Consumer:
@@ -43,10 +46,8 @@ class Consumer:
         self._was_reached = False
         self._is_cut_off = False
         properties = {
-            "client.id": f"rtd-{name}",
             "group.id": f"rtd-{name}",
-            **settings.properties,
-            "bootstrap.servers": settings.servers,
+            **settings.driver_properties(name),
             "enable.auto.commit": False,
             "enable.partition.eof": True,
             "auto.offset.reset": "error",
@@ -57,7 +58,6 @@ class Consumer:
             "message.max.bytes": batch_bytes,
             "fetch.queue.backoff.ms": 10,
             "fetch.wait.max.ms": 100,
-            "log_level": 0,  # Whatever the driver would log as a fault also reaches `_note`.
             "error_cb": self._note,
         }
         try:
@@ -125,6 +125,7 @@ class Consumer:
         fetched: dict[str, Fetched] = defaultdict(Fetched)
         count = 0
         size = 0
+        needs_headers = bool(self._settings.registry)
         with self._translated():
             messages = self._driver.consume(1, _POLL_S)
             while messages:
@@ -133,8 +134,12 @@ class Consumer:
                     partition = message.partition() or 0
                     offset = message.offset() or 0
                     if (error := message.error()) is None:
-                        record = TopicRecord(partition, offset, message.timestamp()[1], message.key(), message.value())
-                        fetched[topic].records.append(record)
+                        headers = _schema_headers(message) if needs_headers else ()
+                        time_ms = message.timestamp()[1]
+                        record = TopicRecord(partition, offset, time_ms, message.key(), message.value(), headers)
+                        batch = fetched[topic]
+                        batch.records.append(record)
+                        batch.lasts[partition] = record
                         size += len(record.key or b"") + len(record.value or b"")
                     elif error.code() == KafkaError._PARTITION_EOF:
                         fetched[topic].ends[partition] = offset
@@ -166,3 +171,11 @@ class Consumer:
     def _unavailable(self, problem: str) -> UnavailableError:
         cause = f" ({self._cause})" if self._cause else ""
         return UnavailableError(self._settings.redact(f"Kafka at {self._settings.servers}: {problem}{cause}"))
+
+
+def _schema_headers(message: Message) -> Headers:
+    """The headers that may name a record's schemas. The others are not kept, since no budget counts them."""
+    if not (headers := message.headers()):
+        return ()
+    named = dict(headers).items()
+    return tuple((name, data) for name, data in named if name.startswith(_SCHEMA_HEADERS) and isinstance(data, bytes))

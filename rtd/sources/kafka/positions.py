@@ -8,6 +8,8 @@ import msgspec
 
 from rtd.errors import ConflictError, UnsupportedError
 
+Headers = tuple[tuple[str, bytes], ...]
+
 
 class TopicRecord(NamedTuple):
     partition: int
@@ -16,6 +18,8 @@ class TopicRecord(NamedTuple):
     """This is negative if the record has no time."""
     key: bytes | None
     value: bytes | None
+    headers: Headers = ()
+    """Only those that may name the record's schemas."""
 
     @property
     def checksum(self) -> int:
@@ -40,11 +44,25 @@ class Extent(NamedTuple):
     end: int
 
 
-class TopicPosition(msgspec.Struct, frozen=True, tag_field="version", tag=1):
-    """How far each partition has been read. It is stored as JSON with each write."""
+class TopicPosition(msgspec.Struct, frozen=True, omit_defaults=True, tag_field="version", tag=1):
+    """How far each partition has been read. It is stored as JSON with each write.
+
+    The first release neither wrote nor minds the fields that have defaults.
+    """
 
     epoch: int
     marks: dict[int, Mark] = msgspec.field(name="partitions")
+    topic_id: str = ""
+    """The ids of the cluster and the topic, as `cluster/topic`, if the brokers have told them."""
+    caught_up_ms: int = 0
+    """A time before which compaction cannot have begun to remove a delete that the table is yet to get."""
+    doubt: str = ""
+    """Why the table may have missed deletes. It stays until the table is dropped or the epoch is raised."""
+
+    @property
+    def offsets(self) -> dict[int, int]:
+        """The next offset to read in each partition."""
+        return {number: mark.next for number, mark in sorted(self.marks.items())}
 
     @classmethod
     def parse(cls, text: str) -> Self:
@@ -72,45 +90,64 @@ class TopicPosition(msgspec.Struct, frozen=True, tag_field="version", tag=1):
         return {number: last for number, last in lasts.items() if extents[number].start <= last < extents[number].end}
 
 
-def resume(
-    topic: str, stored: TopicPosition | None, epoch: int, extents: Mapping[int, Extent], found: Iterable[TopicRecord]
-) -> tuple[TopicPosition, str | None]:
-    """Where to go on, and the break in the topic that a raised epoch has accepted, if any.
+class TopicState(NamedTuple):
+    """A topic as the brokers had it at one time."""
 
-    `found` has each partition's first record at or after its `checkable` offset.
-    """
+    name: str
+    id: str
+    """As `TopicPosition.topic_id`."""
+    time_ms: int
+    extents: Mapping[int, Extent]
+    found: Iterable[TopicRecord]
+    """Each partition's first record at or after its `checkable` offset."""
+
+
+def resume(topic: TopicState, stored: TopicPosition | None, epoch: int) -> tuple[TopicPosition, str | None]:
+    """Where to go on, and the break or the doubt that a raised epoch has accepted, if any."""
+    extents = topic.extents
     starts = {number: Mark(extent.start) for number, extent in extents.items()}
     if stored is None:
-        return TopicPosition(epoch, starts), None
+        return TopicPosition(epoch, starts, topic.id, topic.time_ms), None
     if epoch < stored.epoch:
-        raise ConflictError(f"topic {topic} has been read with epoch = {stored.epoch}; the epoch cannot go back")
+        raise ConflictError(f"topic {topic.name} has been read with epoch = {stored.epoch}; the epoch cannot go back")
     marks = {number: stored.marks.get(number, Mark(0)) for number in extents}
     lost = {number: starts[number] for number, mark in marks.items() if mark.next < extents[number].start}
     problem = None
     remedy = ""
-    if sign := _sign_of_restart(stored, extents, found):
-        problem = f"has restarted or been cut back: {sign}"
+    if sign := _sign_of_restart(stored, topic):
+        problem = f"topic {topic.name} has restarted or been cut back: {sign}"
         remedy = "read all of it from its start"
         marks = starts
     elif lost:
         gaps = ", ".join(f"partition {n} offsets {marks[n].next} to {mark.next - 1}" for n, mark in lost.items())
-        problem = f"has lost records that were never read: {gaps}"
+        problem = f"topic {topic.name} has lost records that were never read: {gaps}"
         remedy = "go on without them"
         marks = marks | lost
     if problem and epoch == stored.epoch:
-        raise ConflictError(f"topic {topic} {problem}. To {remedy}, set epoch = {epoch + 1}")
-    return TopicPosition(epoch, marks), problem
+        raise ConflictError(f"{problem}. To {remedy}, set epoch = {epoch + 1}")
+    topic_id = topic.id or ("" if sign else stored.topic_id)
+    if epoch > stored.epoch and (problem or stored.doubt):
+        return TopicPosition(epoch, marks, topic_id, topic.time_ms), problem or stored.doubt
+    # The first read is yet to begin if there was no record. A position of the first release is taken on trust once.
+    has_time = stored.caught_up_ms and any(mark.last >= 0 for mark in marks.values())
+    return TopicPosition(epoch, marks, topic_id, stored.caught_up_ms if has_time else topic.time_ms, stored.doubt), None
 
 
-def _sign_of_restart(stored: TopicPosition, extents: Mapping[int, Extent], found: Iterable[TopicRecord]) -> str | None:
+def _sign_of_restart(stored: TopicPosition, topic: TopicState) -> str | None:
+    extents = topic.extents
     for number, mark in stored.marks.items():
         if number not in extents:
             return f"partition {number} is gone"
         if mark.next > extents[number].end:
             return f"partition {number} ends at offset {extents[number].end}, but was read up to {mark.next}"
-    for record in found:
+    for record in topic.found:
         mark = stored.marks[record.partition]
         # A later record only means that compaction has removed ours.
         if record.offset < mark.next and (record.offset, record.checksum) != (mark.last, mark.checksum):
             return f"partition {record.partition} has another record at offset {record.offset} than the one read"
+    # A copy of the topic on another cluster has another id, but may well have the same offsets.
+    old_cluster, _, old_id = stored.topic_id.partition("/")
+    cluster, _, new_id = topic.id.partition("/")
+    if cluster == old_cluster and old_id and new_id and new_id != old_id:
+        return f"its id is {new_id}, but was {old_id}"
     return None

@@ -3,25 +3,28 @@
 import logging
 import re
 from collections.abc import Iterator, Mapping, Set
-from functools import partial, reduce
+from dataclasses import replace
+from functools import partial
 
 import pyarrow as pa
-import pyarrow.compute as pc
 from anyio.to_thread import run_sync
 
-from rtd.codecs import media
 from rtd.codecs.casting import conform
-from rtd.codecs.casting.faults import show
-from rtd.codecs.decoding import ReadOptions, decode
 from rtd.engine import Engine, Table
 from rtd.errors import InvalidInputError, NotFoundError, UnavailableError
 from rtd.format.definition import TableDefinition
 from rtd.format.schema import TableSchema
 from rtd.format.types import Field, parse_type
-from rtd.sources.debezium import Decoder, EventRows, Records, TruncateError, declared_table
+from rtd.sources.debezium import Decoder, EventRows, TruncateError
 from rtd.sources.debezium.writing import write_events
+from rtd.sources.kafka.admin import Admin
+from rtd.sources.kafka.avro import AvroReader, with_frame
+from rtd.sources.kafka.compaction import CompactionWatch, IdleNote, Sample
 from rtd.sources.kafka.consumer import Consumer, Fetched
-from rtd.sources.kafka.positions import TopicPosition, TopicRecord, resume
+from rtd.sources.kafka.decoding import RecordDecoder
+from rtd.sources.kafka.evolution import fit_table
+from rtd.sources.kafka.positions import TopicPosition, TopicRecord, TopicState, resume
+from rtd.sources.kafka.registry import SchemaRegistry
 from rtd.sources.kafka.settings import KafkaSettings
 
 log = logging.getLogger(__name__)
@@ -47,10 +50,14 @@ _TIME_MS_MAX = 253_402_300_799_999
 
 
 class TopicWriter:
-    """Writes one topic for as long as one consumer lasts. Only the source's task calls it, and `resume` comes first."""
+    """Writes one topic for as long as one consumer lasts.
+
+    Only the source's task calls it, beginning with `load` and then `resume`.
+    """
 
     position: TopicPosition
-    """How far the topic has been dealt with. This is always durable, if the table exists."""
+    """How far the topic has been dealt with. Its offsets are always durable, if the table exists."""
+    watch: CompactionWatch
 
     def __init__(self, engine: Engine, source: str, settings: KafkaSettings, topic: str) -> None:
         self._engine = engine
@@ -60,33 +67,69 @@ class TopicWriter:
         self._table_name = settings.topics[topic]
         self._position_name = f"{source}/{topic}"
         self._table: Table | None = None
+        self._stored: TopicPosition | None = None
+        self._decoder = RecordDecoder(settings, topic, engine.budget.request_bytes_max)
 
-    async def resume(self, consumer: Consumer) -> None:
+    @property
+    def takes_deletes(self) -> bool:
+        """Whether the table has a primary key, or may get one when it is created."""
+        return self._table is None or bool(self._table.schema.primary_keys)
+
+    async def load(self) -> TopicPosition | None:
+        """Open the table, and return its stored position if it has one. This needs no broker."""
+        try:
+            self._table = await self._engine.table(self._table_name)
+        except NotFoundError:
+            if self._settings.format != "debezium":
+                problem = f"there is no table {self._table_name} for topic {self._topic}; create it"
+                raise UnavailableError(problem) from None
+            return None
+        text = await self._table.position(self._position_name)
+        self._stored = None if text is None else TopicPosition.parse(text)
+        return self._stored
+
+    async def resume(self, consumer: Consumer, admin: Admin, note: IdleNote) -> None:
         """Find where to go on, and raise if the topic does not continue where it was left."""
         topic = self._topic
-        stored = await self._load_position()
+        runtime = self._engine.runtime
+        stored = self._stored and await note.applied(topic, self._stored)
         extents = await run_sync(consumer.extents, topic)
         if stored and not extents:
             raise UnavailableError(f"topic {topic} has been read before, but is not at {self._settings.servers} now")
+        ids = await run_sync(admin.topic_ids, [topic])
         checkable = stored.checkable(extents) if stored else {}
         found = await run_sync(consumer.first_records, topic, checkable) if checkable else []
-        self.position, accepted = resume(topic, stored, self._settings.epoch, extents, found)
+        state = TopicState(topic, ids.get(topic, ""), runtime.now_ms(), extents, found)
+        self.position, accepted = resume(state, stored, self._settings.epoch)
+        self.watch = CompactionWatch(runtime, admin, topic, found)
         # Storing the position now lets a later loss be noticed, and shows that the table takes writes at all.
         if self._table and self.position.marks:
             await self._store_position(self._table, self.position)
         if accepted:
-            epoch = self.position.epoch
-            log.warning("source %s goes on with epoch %d, though topic %s %s", self._source, epoch, topic, accepted)
+            log.warning("source %s goes on with epoch %d, though %s", self._source, self.position.epoch, accepted)
 
-    async def write(self, fetched: Fetched) -> int:
+    def add_sample(self, sample: Sample) -> None:
+        """Learn where the topic ended at some time. This writes nothing, so an idle table stays idle."""
+        self.watch.add(sample)
+        self.position = self.watch.advanced(self.position)
+
+    async def write(self, fetched: Fetched, registry: SchemaRegistry | None) -> int:
         """Returns the number of changes written."""
+        runtime = self._engine.runtime
+        is_plain = self._settings.format != "debezium"
+        avro = await AvroReader.fetch(registry, runtime, fetched.records, is_plain=is_plain) if registry else None
+        self._decoder = replace(self._decoder, avro=avro)
         self._table = self._table or await self._create_table(fetched.records)
         if self._table is None:  # No event has had a row yet, so there is nothing for these to delete.
             self.position = self.position.after(fetched.records).reaching(fetched.ends)
             return 0
+        # A doubt is in the position before the gap is passed, so whichever write passes the gap also stores it.
+        self.position = await self.watch.checked(self.position, fetched)
         if self._settings.format == "debezium":
             # If the table cannot take events at all, that is no record's fault and must not make dead letters.
             Decoder(self._table.schema, self._settings.event_options)
+        for schema in avro.value_schemas if avro and self._settings.evolve else ():
+            await fit_table(self._table, schema, runtime, is_plain=is_plain)
         count = await self._write_or_halve(self._table, fetched.records, None) if fetched.records else 0
         position = self.position.reaching(fetched.ends)
         if position != self.position:
@@ -128,7 +171,7 @@ class TopicWriter:
             await self._store_position(table, position)
             return 0
         stored = self._position_name, position.to_text()
-        rows = await self._engine.runtime.compute(partial(self._decode, table.schema, records))
+        rows = await self._engine.runtime.compute(partial(self._decoder.decode, table.schema, records))
         with self._engine.budget.requests.take(rows.get_total_buffer_size()):
             if isinstance(rows, EventRows):
                 result = await write_events(self._engine, table, rows, position=stored)
@@ -137,19 +180,10 @@ class TopicWriter:
         self.position = position
         return result.rows
 
-    def _decode(self, schema: TableSchema, records: list[TopicRecord]) -> EventRows | pa.Table:
-        """Records share a batch by chance, so no value may settle how another's date or decimal mark is read."""
-        settings = self._settings
-        limit_bytes = self._engine.budget.request_bytes_max
-        if settings.format == "json":
-            return decode_plain(records, schema, settings.read_options, limit_bytes)
-        decoder = Decoder(schema, settings.event_options, date_order=settings.date_order, settles=False)
-        return decoder.decode([self._events(records)], limit_bytes)
-
     def _undecodable(self, schema: TableSchema, records: list[TopicRecord]) -> Iterator[tuple[TopicRecord, str]]:
         """The records that can be refused without a write, each with its reason."""
         try:
-            rows = self._decode(schema, records)
+            rows = self._decoder.decode(schema, records)
             if not isinstance(rows, EventRows):
                 conform(rows, schema)
             return
@@ -177,28 +211,18 @@ class TopicWriter:
     def _letter(self, record: TopicRecord, reason: str) -> tuple[object, ...]:
         time_ms = record.time_ms if 0 <= record.time_ms <= _TIME_MS_MAX else None
         key = self._source, self._topic, self._settings.epoch, record.partition, record.offset
-        return *key, time_ms, record.key, record.value, reason.encode(errors="backslashreplace").decode()
+        parts = with_frame("key", record.key, record.headers), with_frame("value", record.value, record.headers)
+        return *key, time_ms, *parts, reason.encode(errors="backslashreplace").decode()
 
     async def _truncate(self, table: Table, record: TopicRecord) -> None:
         if len(self.position.marks) > 1 or list(self._settings.topics.values()).count(self._table_name) > 1:
             raise TruncateError(
-                f"{self._place(record)}: a truncate (op t) has no order among several partitions or topics; "
+                f"{self._decoder.place(record)}: a truncate (op t) has no order among several partitions or topics; "
                 "set ignore_truncates to keep the rows, or read a new snapshot into a new table"
             )
         position = self.position.after([record])
         await table.truncate((self._position_name, position.to_text()))
         self.position = position
-
-    async def _load_position(self) -> TopicPosition | None:
-        try:
-            self._table = await self._engine.table(self._table_name)
-        except NotFoundError:
-            if self._settings.format == "json":
-                problem = f"there is no table {self._table_name} for topic {self._topic}; create it"
-                raise UnavailableError(problem) from None
-            return None
-        text = await self._table.position(self._position_name)
-        return None if text is None else TopicPosition.parse(text)
 
     async def _store_position(self, table: Table, position: TopicPosition) -> None:
         nothing = pa.RecordBatch.from_pylist([], table.schema.arrow)
@@ -208,48 +232,16 @@ class TopicWriter:
     async def _create_table(self, records: list[TopicRecord]) -> Table | None:
         """Create the table that the events describe, if any of them has a row."""
         try:
-            declared = await self._engine.runtime.compute(lambda: declared_table(self._events(records), {}))
-            if declared is None:
+            definition = await self._engine.runtime.compute(partial(self._decoder.definition, records))
+            if definition is None:
                 return None
-            fields, key = declared
-            if key is None:
-                raise InvalidInputError("the records' keys are not JSON, so they do not name the primary key")
-            await self._engine.create_table(self._table_name, TableDefinition(fields, key))
+            await self._engine.create_table(self._table_name, definition)
         except InvalidInputError as error:
             raise UnavailableError(f"waiting for table {self._table_name}, which rtd cannot create: {error}") from None
         return await self._engine.table(self._table_name)
 
-    def _events(self, records: list[TopicRecord]) -> Records:
-        values = [b"null" if record.value is None else record.value for record in records]
-        return Records(values, lambda index: self._place(records[index]), [record.key for record in records])
-
     def _explain(self, record: TopicRecord, error: InvalidInputError) -> str:
         """The error's text, with the record's place instead of a line or a row of its batch."""
-        place = self._place(record)
+        place = self._decoder.place(record)
         problem = re.sub(r"^(line|row) \d+[:,]? ", "", str(error))
         return problem if problem.startswith(place) else f"{place}: {problem}"
-
-    def _place(self, record: TopicRecord) -> str:
-        return f"topic {self._topic}, partition {record.partition}, offset {record.offset}"
-
-
-def decode_plain(records: list[TopicRecord], schema: TableSchema, options: ReadOptions, limit_bytes: int) -> pa.Table:
-    """One row for each record of plain JSON. A tombstone deletes the row that its key names."""
-    lines = list(map(_line_of, records))
-    rows = decode(b"\n".join(lines), media.NDJSON, schema, limit_bytes=limit_bytes, options=options)
-    if rows.num_rows != len(records):
-        raise InvalidInputError("a record must hold one JSON object, and this holds more")
-    # A record that names none of the table's columns is refused alone, but among others it looks like a row of nulls.
-    is_blank = reduce(pc.and_, (column.is_null() for column in rows.columns))
-    for line in dict.fromkeys(lines[at] for at in pc.indices_nonzero(is_blank).to_pylist()):
-        decode(line, media.NDJSON, schema, limit_bytes=limit_bytes, options=options)
-    return rows
-
-
-def _line_of(record: TopicRecord) -> bytes:
-    # With braces at both ends, no object can run on from one record into the next.
-    text = ((record.key if record.value is None else record.value) or b"").strip()
-    if not text.startswith(b"{") or not text.endswith(b"}"):
-        what = "a tombstone's key" if record.value is None else "a record"
-        raise InvalidInputError(f"{what} must be a JSON object, but this is {show(text)}")
-    return b'{"_kind":"-D",' + text[1:] if record.value is None else text

@@ -8,8 +8,8 @@ import pytest
 
 from rtd.errors import InvalidInputError
 from rtd.format.definition import TableDefinition
+from rtd.sources.kafka.decoding import decode_plain
 from rtd.sources.kafka.positions import TopicRecord
-from rtd.sources.kafka.writing import decode_plain
 from rtd.sources.kinds import parse_source
 from tests.support.tables import definition
 

@@ -1,6 +1,5 @@
 import logging
 import re
-from contextlib import asynccontextmanager
 from datetime import date
 
 import anyio
@@ -12,56 +11,13 @@ from rtd.sources.kafka import consumer, source
 from rtd.sources.kafka.source import KafkaSource
 from rtd.sources.kafka.writing import TopicWriter
 from rtd.sources.kinds import parse_source
+from tests.sources.kafka.following import following, rows_of, run_until, settings_for, until, why_it_stops
 from tests.support.debezium import UNAVAILABLE, decimal_type, envelope, wrapped
 from tests.support.kafka import Cluster
 from tests.support.prerequisites import ROOT
-from tests.support.tables import create, read, running, tuples
+from tests.support.tables import create, running
 
 COLUMNS = {"id": "INT", "note": "STRING"}
-
-
-@pytest.fixture
-def cluster():
-    with Cluster() as mock:
-        yield mock
-
-
-def settings_for(cluster, **more):
-    return parse_source(
-        "k", {"type": "kafka", "servers": cluster.servers, "topics": {"in": "t"}, "format": "json"} | more
-    )
-
-
-@asynccontextmanager
-async def following(engine, cluster, **settings):
-    kafka = KafkaSource("k", settings_for(cluster, **settings), engine)
-    async with anyio.create_task_group() as tasks:
-        tasks.start_soon(kafka.supervise)
-        yield kafka.status
-        await kafka.stop()
-
-
-async def until(status, **wanted):
-    for _ in range(3000):
-        if all(getattr(status, name) == value for name, value in wanted.items()):
-            return status
-        assert status.state != "stopped", status.last_error
-        await anyio.sleep(0.01)
-    pytest.fail(f"{status} never had {wanted}")
-
-
-async def run_until(engine, cluster, position, **settings):
-    async with following(engine, cluster, **settings) as status:
-        await until(status, position=position)
-
-
-async def why_it_stops(engine, cluster, **settings):
-    async with following(engine, cluster, **settings) as status:
-        return (await until(status, state="stopped")).last_error
-
-
-async def rows_of(engine, name="t", **arguments):
-    return tuples(await read(await engine.table(name), **arguments))
 
 
 async def test_each_record_is_appended_once_across_restarts(tmp_path, cluster):
@@ -174,6 +130,28 @@ async def test_a_restarted_topic_is_reported_until_the_epoch_is_raised(tmp_path,
             assert "cannot go back" in await why_it_stops(engine, other)
 
 
+@pytest.mark.parametrize("is_running", [False, True])
+async def test_a_topic_made_anew_is_told_by_its_id_when_its_offsets_fit(tmp_path, cluster, monkeypatch, is_running):
+    monkeypatch.setattr(source, "DISCOVERY_INTERVAL_S", 0.05)
+    cluster.create("in")
+    async with running(tmp_path) as engine:
+        await create(engine, COLUMNS)
+        async with following(engine, cluster) as status:
+            await until(status, position="in[0:0]")
+            if is_running:
+                cluster.delete("in")
+                cluster.create("in")
+                await until(status, state="stopped")
+        if not is_running:
+            cluster.delete("in")
+            cluster.create("in")
+        cluster.send("in", {"id": 1})
+        assert re.search(r"has restarted .*: its id is \S+, but was", await why_it_stops(engine, cluster))
+        await run_until(engine, cluster, "in[0:1]", epoch=1)
+        await run_until(engine, cluster, "in[0:1]", epoch=1)
+        assert await rows_of(engine) == [(1, None)]
+
+
 async def test_records_that_expired_unread_are_reported_until_the_epoch_is_raised(tmp_path, cluster):
     cluster.create("in", 2)
     cluster.send("in", {"id": -1}, partition=1)
@@ -279,4 +257,8 @@ def test_a_wrong_setting_is_refused_by_name(settings, message):
 
 def test_the_example_configuration_loads():
     sources = load_config(ROOT / "configs/kafka.toml", {}).sources
-    assert {name: source.format for name, source in sources.items()} == {"shop": "debezium", "web": "json"}
+    assert {name: source.format for name, source in sources.items()} == {
+        "shop": "debezium",
+        "web": "json",
+        "meters": "avro",
+    }
