@@ -21,6 +21,7 @@ from uuid import UUID
 import fastavro
 import msgspec
 import numpy as np
+from fastavro.schema import SchemaParseException
 
 from rtd.codecs.casting.faults import show
 from rtd.errors import InvalidInputError, UnsupportedError
@@ -91,7 +92,7 @@ class AvroSchema:
             self._avro = fastavro.parse_schema(root.avro)
         except InvalidInputError:
             raise
-        except (LookupError, TypeError, ValueError, AttributeError, RecursionError) as error:
+        except (LookupError, TypeError, ValueError, AttributeError, RecursionError, SchemaParseException) as error:
             raise InvalidInputError(f"it is not a valid Avro schema ({type(error).__name__}: {error})") from None
         self.connect = root.connect
         """The same schema, as Kafka Connect's `JsonConverter` would write it."""
@@ -138,7 +139,7 @@ class _Translator:
         kind = schema["type"]
         if kind in ("record", "enum", "fixed"):
             schema = self._define(schema, namespace)
-        if self._is_plain and schema.get("connect.name", schema.get("name", "")).startswith("io.debezium."):
+        if _name(schema.get("connect.name", schema.get("name", ""))).startswith("io.debezium.") and self._is_plain:
             raise UnsupportedError('it is of Debezium\'s events, which need format = "debezium"')
         if kind == "record":
             return self._record(schema, depth)
@@ -155,7 +156,7 @@ class _Translator:
 
     def _define(self, schema: Document, namespace: str) -> Document:
         """Remember a named type, and return it under its full name."""
-        name = schema["name"]
+        name = _name(schema["name"])
         namespace = schema.get("namespace", namespace)
         full_name = f"{namespace}.{name}" if namespace and "." not in name else name
         self._named[full_name] = schema | {"name": full_name}
@@ -168,7 +169,7 @@ class _Translator:
 
     def _record(self, schema: Document, depth: int) -> _Type:
         namespace, _, label = schema["name"].rpartition(".")
-        members = {field["name"]: self._member(field, namespace, depth + 1) for field in schema["fields"]}
+        members = {_name(field["name"]): self._member(field, namespace, depth + 1) for field in schema["fields"]}
         if len(members) < len(schema["fields"]):
             raise InvalidInputError(f"its record {show(label)} has two fields of one name")
         if self._is_plain and "__deleted" in members:
@@ -258,6 +259,12 @@ class _Translator:
         if abs(scale) > _SCALE_MAX:
             raise UnsupportedError(f"it has a scale of {scale}, which is beyond any DECIMAL")
         return replace(unscaled, connect=connect, rewrite=partial(_as_number, scale) if self._is_plain else None)
+
+
+def _name(name: object) -> str:
+    if not isinstance(name, str):
+        raise InvalidInputError(f"it has {show(name)} where a name should be")
+    return name
 
 
 def _branches(union: list[Any]) -> list[Any]:

@@ -298,6 +298,8 @@ async def test_each_record_that_cannot_be_read_is_refused_for_its_own_cause(tmp_
         of({"type": "object"}, schemaType="JSON"): "its type is JSON",
         of(ROW, ruleSet={"domainRules": [rule]}): "must apply the rule hide (ENCRYPT)",
         of("{"): "not a valid Avro schema",
+        of(record("Row", id={"type": "enum", "name": "E", "symbols": ["a", "a"]})): "not a valid Avro schema",
+        of(record("Row", id={"type": "int", "connect.name": 1})): "where a name should be",
         of(record("Row", id="Other")): "uses the type 'Other'",
         of(record("Row", id="int", next=["null", "Row"])): "contains itself",
         of(doubling): "more than 50000 types",
