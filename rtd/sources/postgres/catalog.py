@@ -1,185 +1,313 @@
-"""What PostgreSQL's catalog says of a table. No query here takes a lock on the table."""
+"""A look at PostgreSQL's catalog. It is one query, so all of it is of one moment, and it locks no table."""
 
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import NamedTuple
 
-from psycopg import sql
+import msgspec
 
-from rtd.errors import InvalidInputError, NotFoundError, UnsupportedError
-from rtd.format.types import DataType, Field
 from rtd.sources.postgres.connection import Connection, query
 from rtd.sources.postgres.settings import TableName
 
-TEXT = DataType("STRING")
-_NUMERIC = 1700
-# Built-in types have fixed OIDs. A type that is not here is kept as PostgreSQL's text, which loses nothing.
-_TYPES = {
-    16: DataType("BOOLEAN"),
-    17: DataType("BYTES"),
-    20: DataType("BIGINT"),
-    21: DataType("SMALLINT"),
-    23: DataType("INT"),
-    26: DataType("BIGINT"),
-    700: DataType("FLOAT"),
-    701: DataType("DOUBLE"),
-    1082: DataType("DATE"),
-    1114: DataType("TIMESTAMP", precision=6),
-    1184: DataType("TIMESTAMP_LTZ", precision=6),
-}
+_XIDS = 2**32
 
-# It is one query, so that all of the answer is of one moment. The functions alone see later changes: for a table that
-# has just been dropped they give null. Generated columns are left out, since pgoutput does not send them.
-_TABLE = """
-    WITH RECURSIVE root AS (
-        SELECT c.* FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
-        WHERE nspname = %s AND relname = %s
-    ), tree AS (
-        SELECT oid, relkind FROM root
-        UNION ALL
-        SELECT c.oid, c.relkind FROM tree JOIN pg_inherits ON inhparent = tree.oid JOIN pg_class c ON c.oid = inhrelid
-        WHERE tree.relkind = 'p'
+# A row's xmin changes whenever the row does. So it shows a change even after a later one has undone it.
+# Columns that only some versions have are read through to_jsonb.
+_LOOK = """
+    WITH RECURSIVE tree AS (
+        SELECT c.oid FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
+        WHERE relkind IN ('r', 'p', 'v', 'm', 'f') AND (
+            c.oid = ANY(%(oids)s::oid[]) OR (nspname = ANY(%(schemas)s::text[]) AND relkind IN ('r', 'p'))
+            OR (nspname, relname) IN (SELECT * FROM unnest(%(in_schemas)s::name[], %(names)s::name[]))
+        )
+        UNION
+        SELECT inhrelid FROM tree JOIN pg_inherits ON inhparent = tree.oid
+    ), relations AS (
+        SELECT c.oid, columns.types, json_build_array(
+            c.oid::int8, nspname, relname, relkind, relpersistence, relispartition, relreplident, relfilenode::int8,
+            relnatts, coalesce(stamp, 0), coalesce(attributes, '[]'), coalesce(is_born_inside, false),
+            ARRAY(
+                SELECT json_build_array(inhparent::int8, xmin::text::int8) FROM pg_inherits
+                WHERE inhrelid = c.oid ORDER BY inhseqno
+            ),
+            ARRAY(
+                SELECT json_build_array(
+                    coalesce((SELECT oid FROM pg_constraint WHERE conrelid = c.oid AND contype = 'p' AND indisprimary),
+                        indexrelid)::int8,
+                    (indkey::int2[])[0:indnkeyatts - 1], indisprimary, indisreplident, indimmediate)
+                FROM pg_index WHERE indrelid = c.oid AND indisvalid AND (indisprimary OR indisreplident)
+                ORDER BY indisprimary
+            )
+        ) AS document,
+        json_build_array(c.oid::int8, pg_stat_get_tuples_updated(c.oid) + pg_stat_get_tuples_deleted(c.oid),
+            greatest(reltuples, pg_stat_get_live_tuples(c.oid))::int8) AS activity
+        FROM tree JOIN pg_class c USING (oid) JOIN pg_namespace n ON n.oid = relnamespace
+        CROSS JOIN LATERAL (
+            SELECT sum(a.xmin::text::int8) AS stamp, array_agg(DISTINCT a.atttypid) AS types,
+                json_agg(json_build_array(a.attnum, a.attname, a.atttypid::int8, a.atttypmod, a.attndims,
+                    a.attgenerated <> '', a.atthasmissing) ORDER BY a.attnum) FILTER (WHERE NOT a.attisdropped)
+                    AS attributes,
+                bool_or(a.attinhcount > 0 AND a.xmin = system.xmin AND a.cmin = system.cmin AND a.xmax = 0)
+                    AS is_born_inside
+            FROM pg_attribute system, pg_attribute a
+            WHERE system.attrelid = c.oid AND system.attnum = -1 AND a.attrelid = c.oid AND a.attnum > 0
+        ) columns
+    ), types AS (
+        SELECT DISTINCT unnest(types) AS oid FROM relations
+        UNION
+        SELECT inner_type FROM types JOIN pg_type t USING (oid) CROSS JOIN LATERAL (
+            VALUES (typbasetype), (typelem)
+            UNION ALL SELECT atttypid FROM pg_attribute WHERE attrelid = typrelid AND attnum > 0
+            UNION ALL SELECT rngsubtype FROM pg_range r WHERE typtype IN ('r', 'm')
+                AND t.oid::text IN (rngtypid::text, to_jsonb(r) ->> 'rngmultitypid')
+        ) inner_types(inner_type)
+    ), publications AS (
+        SELECT p.*, p.xmin::text::int8 AS stamp, to_jsonb(p) ->> 'pubgencols' AS generated FROM pg_publication p
+        WHERE pubname = ANY(%(publications)s::text[])
     )
-    SELECT root.oid, relkind, relreplident, parts.*, index.indimmediate,
-        (has_table_privilege(root.oid, 'SELECT') AND has_schema_privilege(relnamespace, 'USAGE')) IS NOT FALSE
-            AS is_readable,
-        ARRAY(SELECT relid::oid FROM pg_partition_ancestors(root.oid) WHERE relid <> root.oid) AS ancestors,
-        row_security_active(root.oid) AS is_filtered,
-        ARRAY(
-            SELECT attname::text FROM unnest(index.indkey) WITH ORDINALITY AS part(number, place)
-            JOIN pg_attribute ON attrelid = root.oid AND attnum = number
-            WHERE place <= index.indnkeyatts ORDER BY place
-        ) AS key,
-        ARRAY(
-            SELECT json_build_array(attname, atttypid::bigint, atttypmod, attndims,
-                atthasdef OR atthasmissing OR attnotnull OR typdefaultbin IS NOT NULL)
-            FROM pg_attribute JOIN pg_type t ON t.oid = atttypid
-            WHERE attrelid = root.oid AND attnum > 0 AND NOT attisdropped AND attgenerated = '' ORDER BY attnum
-        ) AS columns,
-        ARRAY(
-            SELECT pubname::text FROM pg_publication p JOIN pg_publication_rel ON prpubid = p.oid
-            WHERE prrelid = root.oid
-        ) AS publications
-    FROM root
-    LEFT JOIN pg_index index ON indrelid = root.oid
-        AND CASE relreplident WHEN 'i' THEN indisreplident ELSE indisprimary END
-    CROSS JOIN (
-        SELECT coalesce(bool_and(c.relkind = 'r' AND relpersistence = 'p'), true) AS is_logged,
-            coalesce(string_agg(DISTINCT relreplident::text, ''), '') AS identities,
-            coalesce(sum(greatest(reltuples, 0)), 0)::bigint AS rows,
-            coalesce(sum(pg_stat_get_tuples_updated(c.oid) + pg_stat_get_tuples_deleted(c.oid)), 0)::bigint AS edits,
-            coalesce(sum(relfilenode::bigint), 0)::bigint AS files,
-            coalesce(bool_or(relfilenode <> pg_relation_filenode(c.oid)), false) AS is_rewritten
-        FROM tree JOIN pg_class c USING (oid) WHERE c.relkind <> 'p'
-    ) parts
-"""
-_TYPE = """
-    SELECT typbasetype, typtypmod,
-        CASE WHEN typoutput = 'array_out'::regproc AND typdelim = ',' THEN typelem END AS item
-    FROM pg_type WHERE oid = %s
+    SELECT json_build_object(
+        'relations', ARRAY(SELECT document FROM relations ORDER BY oid),
+        'types', ARRAY(
+            SELECT json_build_array(t.oid::int8, typtype, typbasetype::int8, typtypmod,
+                CASE WHEN typoutput = 'array_out'::regproc THEN typelem::int8 ELSE 0 END, typdelim,
+                ARRAY(
+                    SELECT atttypid::int8 FROM (
+                        SELECT attnum, atttypid FROM pg_attribute WHERE attrelid = typrelid AND attnum > 0
+                        UNION ALL SELECT 0, rngsubtype FROM pg_range r WHERE typtype IN ('r', 'm')
+                            AND t.oid::text IN (rngtypid::text, to_jsonb(r) ->> 'rngmultitypid')
+                    ) members ORDER BY attnum
+                ),
+                (SELECT coalesce(json_object_agg(enumlabel, e.xmin::text::int8 ORDER BY e.oid), '{}') FROM pg_enum e
+                    WHERE enumtypid = t.oid))
+            FROM types JOIN pg_type t USING (oid) ORDER BY t.oid
+        ),
+        'publications', ARRAY(
+            SELECT json_build_array(pubname, stamp, pubinsert AND pubtruncate, pubupdate, pubdelete, pubviaroot,
+                coalesce(generated, 'n') <> 'n',
+                ARRAY(
+                    SELECT json_build_array(prrelid::int8, nspname, relname, r.oid::int8,
+                        coalesce(to_jsonb(r) ->> 'prqual', to_jsonb(r) ->> 'prattrs') IS NOT NULL)
+                    FROM pg_publication_rel r JOIN pg_class c ON c.oid = prrelid
+                    JOIN pg_namespace n ON n.oid = relnamespace WHERE prpubid = p.oid ORDER BY prrelid
+                ))
+            FROM publications p ORDER BY pubname
+        ),
+        'version', current_setting('server_version_num')::int / 10000,
+        'money', (-1234567.891)::money::text,
+        'money_settings', ARRAY(
+            SELECT concat(setrole, setting) FROM pg_db_role_setting, unnest(setconfig) setting
+            WHERE setting LIKE 'lc_monetary=%%' AND setrole IN (0, to_regrole(quote_ident(session_user)))
+                AND setdatabase IN (0, (SELECT oid FROM pg_database WHERE datname = current_database()))
+            ORDER BY 1
+        ),
+        'counting_since', CASE WHEN current_setting('track_counts')::bool THEN concat(
+            pg_stat_get_bgwriter_stat_reset_time(),
+            (SELECT pg_stat_get_db_stat_reset_time(oid) FROM pg_database WHERE datname = current_database())
+        ) END
+    )::text AS catalog,
+    to_json(ARRAY(SELECT activity FROM relations))::text AS activity,
+    pg_current_snapshot()::text AS snapshot,
+    (pg_current_wal_insert_lsn() - '0/0')::int8 AS lsn,
+    (pg_current_wal_flush_lsn() - '0/0')::int8 AS flushed
 """
 
 
-class UpstreamColumn(NamedTuple):
+class Attribute(NamedTuple):
+    """A column. Its number is never used again, and so stays its own through a rename."""
+
+    number: int
     name: str
     type_oid: int
     modifier: int
-    dimensions: int = 0
+    dimensions: int
     """The dimensions that an array was declared with, which PostgreSQL does not enforce."""
-    has_default: bool = False
+    is_generated: bool
+    has_missing_value: bool
+    """Whether rows that are older than the column have a default in it."""
 
 
-@dataclass(frozen=True)
-class UpstreamTable:
-    name: TableName
+class Key(NamedTuple):
     oid: int
-    is_partitioned: bool
-    columns: tuple[UpstreamColumn, ...]
-    key: tuple[str, ...]
-    has_identity: bool
-    """Without a replica identity, publishing updates and deletes would make them fail in PostgreSQL itself."""
-    rows: int
-    """An estimate of the number of rows."""
-    edits: int
-    """How many rows were updated or deleted, according to the statistics."""
-    files: int
-    """A number that changes whenever the table is rewritten."""
-    is_rewritten: bool
-    """Whether the table was rewritten after this transaction's snapshot, in which it may then look empty."""
-    ancestors: tuple[int, ...]
-    """The tables that it is a partition of."""
-    publications: tuple[str, ...]
+    columns: tuple[int, ...]
+    is_primary: bool
+    is_identity: bool
+    is_immediate: bool
+
+
+class CatalogTable(NamedTuple):
+    """A row of `pg_class`."""
+
+    oid: int
+    schema: str
+    table: str
+    kind: str
+    persistence: str
+    is_partition: bool
+    identity: str
+    file: int
+    """This changes whenever the table is rewritten or truncated. A table that is only partitioned has 0."""
+    highest_column: int
+    stamp: int
+    """This changes whenever anything about a column does."""
+    attributes: tuple[Attribute, ...]
+    is_born_inside: bool
+    """Whether it was created as a partition or a child. Attaching a table changes the row of each of its columns."""
+    parents: tuple[tuple[int, int], ...]
+    """Each parent's OID, with a number that is new each time that the table is attached to it."""
+    keys: tuple[Key, ...]
 
     @property
-    def sql(self) -> sql.Composed:
-        """The table's name in a statement. It takes in partitions, and leaves out tables that inherit from it."""
-        return sql.SQL("{}" if self.is_partitioned else "ONLY {}").format(sql.Identifier(*self.name))
+    def name(self) -> TableName:
+        return TableName(self.schema, self.table)
+
+    @property
+    def is_partitioned(self) -> bool:
+        return self.kind == "p"
 
 
-async def describe(connection: Connection, name: TableName) -> UpstreamTable:
-    """Describe a table as it is now. If it cannot be mirrored, raise an error that gives the fix."""
-    found = await query(connection, _TABLE, name)
-    if not found:
-        raise NotFoundError(f"PostgreSQL has no table {name}; spell it as the catalog does, with no quotes")
-    table = found[0]
-    columns = tuple(UpstreamColumn(*column) for column in table.columns)
-    _check(table, name, columns, connection.info.user)
-    return UpstreamTable(
-        name=name,
-        oid=table.oid,
-        is_partitioned=table.relkind == "p",
-        columns=columns,
-        key=tuple(table.key),
-        # REPLICA IDENTITY FULL does not count for a partitioned table, since a later partition would lack it.
-        has_identity=bool(table.key) or (table.relreplident == "f" and table.relkind != "p"),
-        rows=table.rows,
-        edits=table.edits,
-        files=table.files,
-        is_rewritten=table.is_rewritten,
-        ancestors=tuple(table.ancestors),
-        publications=tuple(table.publications),
-    )
+class CatalogType(NamedTuple):
+    oid: int
+    kind: str
+    base: int
+    modifier: int
+    """These two are those of a domain."""
+    item: int
+    delimiter: str
+    members: tuple[int, ...]
+    """The types of a composite's attributes, with 0 for dropped ones, or the type of a range's bounds."""
+    labels: dict[str, int]
+    """An enum's labels, each with the transaction that last changed it."""
 
 
-def _check(table: Any, name: TableName, columns: tuple[UpstreamColumn, ...], user: str) -> None:
-    quoted, schema, role = (sql.Identifier(*parts).as_string() for parts in (name, [name.schema], [user]))
-    if table.relkind not in "rp" or not table.is_logged:
-        raise UnsupportedError(f"{name} is a view, or is unlogged or foreign, so PostgreSQL does not log its changes")
-    if not table.is_readable:
-        raise InvalidInputError(
-            f"{user} may not read {name}; run GRANT USAGE ON SCHEMA {schema} TO {role}; "
-            f"GRANT SELECT ON {quoted} TO {role}"
-        )
-    if table.is_filtered:
-        raise InvalidInputError(f"row security hides rows of {name} from {user}; run ALTER ROLE {role} BYPASSRLS")
-    if not table.key:
-        return
-    if not table.indimmediate:
-        raise UnsupportedError(f"the key of {name} is DEFERRABLE, so two rows may share it; make it NOT DEFERRABLE")
-    if not set(table.key) <= {column.name for column in columns}:
-        raise UnsupportedError(f"the key of {name} has a generated column, which PostgreSQL does not replicate")
-    if not set(table.identities + table.relreplident) <= set("df" if table.relkind == "p" else "dfi"):
-        raise InvalidInputError(
-            f"{name} does not log its key; run ALTER TABLE {quoted} REPLICA IDENTITY DEFAULT, on any partitions too"
-        )
+class Member(NamedTuple):
+    oid: int
+    schema: str
+    table: str
+    link: int
+    """This is new each time that the table is added to the publication."""
+    is_filtered: bool
 
 
-async def fields_of(connection: Connection, columns: Iterable[UpstreamColumn]) -> list[Field]:
-    return [
-        Field(-1, name, TEXT if dimensions > 1 else await _type_of(connection, oid, modifier))
-        for name, oid, modifier, dimensions, _ in columns
-    ]
+class Publication(NamedTuple):
+    name: str
+    stamp: int
+    has_appends: bool
+    has_updates: bool
+    has_deletes: bool
+    is_via_root: bool
+    has_generated: bool
+    members: tuple[Member, ...]
 
 
-async def _type_of(connection: Connection, oid: int, modifier: int) -> DataType:
-    if oid == _NUMERIC:
-        precision, scale = divmod(modifier - 4, 2**16)
-        return DataType("DECIMAL", precision=precision, scale=scale) if scale <= precision <= 38 else TEXT
-    if oid in _TYPES:
-        return _TYPES[oid]
-    for kind in await query(connection, _TYPE, [oid]):
-        if kind.typbasetype:
-            return await _type_of(connection, kind.typbasetype, kind.typtypmod)
-        if kind.item:
-            return DataType("ARRAY", children=(Field(-1, "element", await _type_of(connection, kind.item, modifier)),))
-    return TEXT
+class Catalog(msgspec.Struct, frozen=True, eq=False, dict=True):
+    """The definitions that matter to one mirror."""
+
+    relations: tuple[CatalogTable, ...]
+    types: tuple[CatalogType, ...]
+    publications: tuple[Publication, ...]
+    version: int
+    money: str
+    """An amount as this session prints it."""
+    money_settings: tuple[str, ...]
+    """What would make a new session print it otherwise."""
+    counting_since: str | None
+    """This changes whenever the statistics are reset or lost. It is `None` if none are kept."""
+
+    @cached_property
+    def by_oid(self) -> dict[int, CatalogTable]:
+        return {table.oid: table for table in self.relations}
+
+    @cached_property
+    def by_name(self) -> dict[TableName, CatalogTable]:
+        return {table.name: table for table in self.relations}
+
+    @cached_property
+    def type_by_oid(self) -> dict[int, CatalogType]:
+        return {kind.oid: kind for kind in self.types}
+
+    @cached_property
+    def memberships(self) -> dict[int, list[tuple[Publication, Member]]]:
+        found = defaultdict(list)
+        for publication in self.publications:
+            for member in publication.members:
+                found[member.oid].append((publication, member))
+        return dict(found)
+
+    @cached_property
+    def _children(self) -> dict[int, list[CatalogTable]]:
+        found = defaultdict(list)
+        for table in self.relations:
+            for parent, _ in table.parents:
+                found[parent].append(table)
+        return dict(found)
+
+    def tree(self, root: CatalogTable) -> list[CatalogTable]:
+        """A table, and after it all that `select *` takes in: its partitions, or the tables that inherit from it."""
+        return list({table.oid: table for table in self._walk(root)}.values())
+
+    def _walk(self, table: CatalogTable) -> Iterator[CatalogTable]:
+        yield table
+        for child in self._children.get(table.oid, ()):
+            yield from self._walk(child)
+
+
+class Interest(NamedTuple):
+    """What a look takes in, besides the partitions and children of these tables."""
+
+    publications: Collection[str]
+    names: Collection[TableName] = ()
+    oids: Collection[int] = ()
+    schemas: Collection[str] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Look:
+    catalog: Catalog
+    """It is the same object as in the earlier look, unless a definition has changed."""
+    text: str
+    edits: dict[int, int]
+    """How many rows of each table were updated or deleted, according to the statistics."""
+    rows: dict[int, int]
+    """An estimate of each table's rows."""
+    snapshot: str
+    lsn: int
+    """Every migration that the look shows was committed before this LSN."""
+    flushed: int
+
+    def sees(self, xid: int) -> bool:
+        """Whether the look shows the work of a committed transaction, whose id has 32 bits as in the stream."""
+        _, limit, running = self.snapshot.split(":")
+        is_older = 0 < (int(limit) - xid) % _XIDS < _XIDS // 2
+        return is_older and all(int(other) % _XIDS != xid for other in running.split(",") if other)
+
+
+class Answer(NamedTuple):
+    """A look as the server sends it."""
+
+    catalog: str
+    activity: str
+    snapshot: str
+    lsn: int
+    flushed: int
+
+    def parse(self, earlier: Look | None = None) -> Look:
+        is_same = earlier and earlier.text == self.catalog
+        catalog = earlier.catalog if earlier and is_same else msgspec.json.decode(self.catalog, type=Catalog)
+        activity = msgspec.json.decode(self.activity, type=list[tuple[int, int, int]])
+        edits = {oid: count for oid, count, _ in activity}
+        rows = {oid: count for oid, _, count in activity}
+        return Look(catalog, self.catalog, edits, rows, self.snapshot, self.lsn, self.flushed)
+
+
+async def ask(connection: Connection, interest: Interest) -> Answer:
+    parameters = {
+        "publications": list(interest.publications),
+        "in_schemas": [name.schema for name in interest.names],
+        "names": [name.table for name in interest.names],
+        "oids": list(interest.oids),
+        "schemas": list(interest.schemas),
+    }
+    (row,) = await query(connection, _LOOK, parameters)
+    return Answer(*row)

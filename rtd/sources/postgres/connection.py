@@ -25,20 +25,24 @@ _DEFAULTS = {
     "keepalives_interval": "10",
     "keepalives_count": "3",
 }
-# Values arrive as text, so their spelling must not depend on the server's or the role's settings.
+# Values arrive as text, so their spelling must not depend on the server's or the role's settings. But lc_monetary is
+# left alone, since only it tells whether an amount of money counts cents or yen. With JIT, a look at the catalog
+# would spend a second on being compiled.
 _SESSION = """
     SET DateStyle = ISO; SET TimeZone = UTC; SET IntervalStyle = iso_8601; SET extra_float_digits = 3;
-    SET bytea_output = hex; SET lc_monetary = 'C'; SET search_path = ''; SET row_security = off;
+    SET bytea_output = hex; SET search_path = ''; SET row_security = off; SET jit = off;
     SELECT set_config(name, '0', false) FROM pg_settings WHERE name IN ('statement_timeout', 'lock_timeout',
         'transaction_timeout', 'idle_session_timeout', 'idle_in_transaction_session_timeout')
 """
 # The SQLSTATEs of passing faults start with these: connections, rollbacks, resources, a slot or lock in use, shutdowns.
-_PASSING = ("08", "40", "53000", "53100", "53200", "53300", "55006", "55P03", "57")
+_PASSING = ("08", "40", "53000", "53100", "53200", "53300", "53400", "55006", "55P03", "57")
 # libpq gives no SQLSTATE for a failure to connect, so lasting ones are known by their text. Each has its fix.
 _REFUSALS = {
     r"password authentication failed|no password supplied": "correct the user or the password",
     r"pg_hba\.conf": "allow this user, database and host in pg_hba.conf",
-    r"start walsender|start WAL sender": "as a superuser, run ALTER ROLE ... REPLICATION for this user",
+    r"start walsender|start WAL sender": (
+        "as a superuser, run ALTER ROLE ... REPLICATION for this user; on Amazon RDS, GRANT rds_replication to it"
+    ),
     r'(database|role) ".*" does not exist': "correct the URL",
 }
 _WAIT_MAX_S = 1.0
@@ -64,14 +68,14 @@ async def connect(settings: PostgresSettings, *, replication: bool = False) -> A
         finally:
             await connection.close()
     except psycopg.Error as error:
-        raise _translate(error) from None
+        raise translate(error) from None
 
 
 async def query(connection: Connection, text: Any, parameters: Any = None) -> list[Any]:
     return await (await connection.execute(text, parameters)).fetchall()
 
 
-def _translate(error: psycopg.Error) -> RtdError:
+def translate(error: psycopg.Error) -> RtdError:
     parts = (error.diag.message_primary or str(error), error.diag.message_detail, error.diag.message_hint)
     message = "PostgreSQL: " + "; ".join(" ".join(part.split()) for part in parts if part)
     if error.sqlstate:

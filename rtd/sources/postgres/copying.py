@@ -1,112 +1,146 @@
-"""The initial copy: tables as of one snapshot, whose LSN says which of the slot's changes they hold already."""
+"""Copying tables behind their old rows, while the other tables go on following."""
 
-from collections.abc import Sequence
-from functools import partial
+import logging
+import shlex
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
 
 import anyio
-from anyio.abc import ObjectSendStream
-from psycopg import sql
+import pyarrow as pa
 
-from rtd.engine import Engine
-from rtd.errors import InvalidInputError, UnavailableError
-from rtd.sources.postgres.catalog import UpstreamTable, describe, fields_of
-from rtd.sources.postgres.connection import Connection, CopyStream, query
-from rtd.sources.postgres.pgoutput import ChangeId
-from rtd.sources.postgres.slot import parse_lsn
-from rtd.sources.postgres.table import MirroredTable, MirrorPosition
-from rtd.sources.postgres.values import read_csv
-from rtd.sources.source import SourceState, SourceStatus
-from rtd.tasks import task_group
-from rtd.units import MIB
+from rtd.engine import Standing, Table
+from rtd.errors import InvalidInputError, RtdError
+from rtd.format.definition import TableDefinition
+from rtd.format.types import Field
+from rtd.sources.postgres.catalog import Look
+from rtd.sources.postgres.columns import bound
+from rtd.sources.postgres.context import MirrorContext
+from rtd.sources.postgres.definition import Definition
+from rtd.sources.postgres.following import CatchUp
+from rtd.sources.postgres.loading import find
+from rtd.sources.postgres.position import ChangeId, Position
+from rtd.sources.postgres.replica import Replica
+from rtd.sources.postgres.snapshot import MigratedMeanwhileError, Snapshot, take_snapshot
+from rtd.sources.postgres.table import MirroredTable, Phase
+from rtd.sources.postgres.upstream import UpstreamTable
+from rtd.sources.postgres.values import UnfitValueError
 
-# One byte of CSV, the comma after a null, can become a decimal's sixteen.
-_GROWTH_MAX = 32
-_CHUNK_BYTES_MAX = 4 * MIB
-# One chunk is being received, while another is text, values and a log record.
-_CHUNKS_IN_MEMORY = 6
+log = logging.getLogger(__name__)
+
+# No table is begun on a snapshot that is older than this, since those before it wait to follow the stream.
+_SNAPSHOT_S = 3.0
 
 
+@dataclass
 class Copier:
-    """Copies tables in one transaction of a replication connection, which nothing else may use."""
+    """Makes copies on one snapshot after another. One task calls it."""
 
-    def __init__(self, engine: Engine, status: SourceStatus, connection: Connection, slot: str) -> None:
-        self._engine = engine
-        self._status = status
-        self._connection = connection
-        self._slot = slot
-        self._chunk_bytes = min(engine.budget.request_bytes_max // _GROWTH_MAX, _CHUNK_BYTES_MAX)
+    context: MirrorContext
+    horizon: Callable[[], int]
+    """Gives the LSN that a new copy should reach before it joins the mirror's stream."""
 
-    async def copy(self, tables: Sequence[MirroredTable], *, creates_slot: bool) -> None:
-        """Only a new slot gives a snapshot with an LSN. If the mirror's slot is there already, a temporary one does."""
-        self._status.state = SourceState.COPYING
-        self._status.progress = "waiting for PostgreSQL's open transactions to end"
-        name = self._slot if creates_slot else f"rtd_copy_{self._connection.info.backend_pid}"
-        lifetime = sql.SQL("" if creates_slot else "TEMPORARY")
-        create = sql.SQL("CREATE_REPLICATION_SLOT {} {} LOGICAL pgoutput USE_SNAPSHOT")
-        await self._connection.execute("BEGIN READ ONLY ISOLATION LEVEL REPEATABLE READ")
-        (slot,) = await query(self._connection, create.format(sql.Identifier(name), lifetime))
-        for number, table in enumerate(tables, 1):
-            label = f"{table.upstream.name} (table {number} of {len(tables)})"
-            with await self._engine.budget.requests.reserve(_CHUNKS_IN_MEMORY * self._chunk_bytes):
-                await self._copy_table(table, parse_lsn(slot.consistent_point), label)
-        self._status.progress = None
+    async def copy(self, tables: Sequence[MirroredTable]) -> None:
+        """Copy at least the first of these tables. An error is the trouble of the table whose turn it is."""
+        for table in tables:
+            table.begin_copy()
+            table.progress = "waiting for PostgreSQL's open transactions to end"
+        began = anyio.current_time()
+        try:
+            # The statistics lag. Read before the snapshot, they can count an edit that the copy has, but not miss one.
+            before = (await self.context.watch.fresh()).look
+            async with take_snapshot(self.context) as snapshot:
+                deadline = anyio.current_time() + _SNAPSHOT_S
+                for table in tables:
+                    table.progress = None
+                for table in tables:
+                    began = anyio.current_time()
+                    if began < deadline or table is tables[0]:
+                        table.end_copy(await self._copy_table(table, snapshot, before), anyio.current_time() - began)
+                    else:
+                        table.end_copy(None)
+                await self._catch_up([table for table in tables if table.phase is Phase.ASIDE], snapshot)
+        except RtdError as error:
+            unfinished = [table for table in tables if table.phase is Phase.COPYING]
+            if not unfinished:
+                log.warning("source %s: new copies could not catch up: %s", self.context.source, error)
+            for table in unfinished:
+                table.end_copy(error if table is unfinished[0] else None, anyio.current_time() - began)
+        finally:
+            for table in tables:
+                table.rejoin()
 
-    async def _copy_table(self, table: MirroredTable, lsn: int, label: str) -> None:
-        upstream = await describe(self._connection, table.upstream.name)
-        if upstream.oid != table.upstream.oid:
-            raise UnavailableError(f"{upstream.name} was replaced as its copy began")
-        await table.define(await fields_of(self._connection, upstream.columns))
-        await table.write(None, MirrorPosition(self._slot, upstream.oid, upstream.files, upstream.edits))
-        if await table.table.count():  # An interrupted copy's snapshot is gone, and so its rows must go too.
-            await table.truncate(table.position)
-        await self._copy_rows(table, upstream, label)
-        if (await describe(self._connection, upstream.name)).is_rewritten:
-            raise UnavailableError(f"{upstream.name} was rewritten as its copy began")
-        await table.write(None, table.position.at(ChangeId(lsn, 0)))
+    async def _copy_table(self, table: MirroredTable, snapshot: Snapshot, before: Look) -> Replica:
+        context = self.context
+        async with snapshot.holding(table.upstream_name, table.oid) as upstream:
+            upstream.check()
+            if not context.publications.carry(upstream):
+                raise MigratedMeanwhileError(f"{upstream.name} was not yet published as its copy began")
+            target, fields = await self._prepare(table, upstream)
+            async with target.jobs.reloading(fields, upstream.key_names) as reload:
+                definition = bound(Definition.of(upstream, before.edits), reload.schema, upstream)
+                estimate = sum(before.rows.get(part.oid, 0) for part in upstream.parts if part.file)
+                await self._copy_rows(table, snapshot, upstream, fields, reload.add, estimate)
+                copy = context.engine.runtime.uuid()
+                positions: list[Position] = []
 
-    async def _copy_rows(self, table: MirroredTable, upstream: UpstreamTable, label: str) -> None:
-        """One task receives the next chunk, while this one parses and writes the last."""
-        fields = [table.table.schema.field(column.name) for column in upstream.columns]
-        names = sql.SQL(", ").join(sql.Identifier(field.name) for field in fields)
-        # With every value in quotes, no text can be taken for a null or a byte order mark.
-        command = sql.SQL("COPY (SELECT {} FROM {}) TO STDOUT (FORMAT csv, FORCE_QUOTE *)").format(names, upstream.sql)
+                def position_at(standing: Standing) -> dict[str, str]:
+                    position = Position(
+                        slot=context.slot.name,
+                        offset=standing.offset,
+                        outside_snapshot=standing.outside_snapshot,
+                        copy=copy,
+                        definition=definition.to_text(),
+                        last=ChangeId.before(snapshot.lsn),
+                        server_start_us=context.server.start_us,
+                    )
+                    positions.append(position)
+                    return {context.source: position.to_text()}
+
+                await reload.finish(position_at)
+        return Replica(context, target, positions[-1], snapshot.lsn, snapshot.lsn)
+
+    async def _prepare(self, table: MirroredTable, upstream: UpstreamTable) -> tuple[Table, list[Field]]:
+        """The rtd table, which is created if need be, and the columns of its new copy."""
+        context = self.context
+        stored = await find(context.engine, context.source, table.name)
+        if stored:
+            await stored.check(str(table.upstream_name), context.source, may_differ=table.is_recopy_asked)
+            return stored.table, upstream.fields(stored.chosen_types(upstream))
+        fields = upstream.fields({})
+        await context.engine.create_table(table.name, TableDefinition(tuple(fields), upstream.key_names))
+        target = await context.engine.table(table.name)
+        # Without a position, its types would be taken for a user's choice if this copy failed.
+        position = context.source, Position(context.slot.name, offset=1).to_text()
+        await target.write(target.schema.arrow.empty_table(), position=position, if_offset=0)
+        return target, fields
+
+    async def _copy_rows(
+        self,
+        table: MirroredTable,
+        snapshot: Snapshot,
+        upstream: UpstreamTable,
+        fields: Sequence[Field],
+        add: Callable[[pa.RecordBatch], Awaitable[None]],
+        estimate: int,
+    ) -> None:
         copied = 0
-        sender, chunks = anyio.create_memory_object_stream[bytes]()
-        async with sender, chunks, task_group() as tasks:
-            tasks.start_soon(self._receive, command, sender)
-            async for chunk in chunks:
-                try:
-                    rows = await self._engine.runtime.compute(partial(read_csv, chunk, fields), bulk=True)
-                    await table.write(rows, table.position)
-                except InvalidInputError as error:
-                    raise table.broken(str(error)) from None
-                copied += rows.num_rows
-                self._status.rows += rows.num_rows
-                estimate = f" of about {upstream.rows:,}" if upstream.rows > copied else ""
-                self._status.progress = f"{label}: {copied:,}{estimate} rows"
+        table.progress = "0 rows"
+        try:
+            async with snapshot.rows(upstream, fields) as batches:
+                async for batch in batches:
+                    await add(batch)
+                    copied += batch.num_rows
+                    self.context.status.rows += batch.num_rows
+                    table.progress = f"{copied:,}" + f" of about {estimate:,}" * (estimate > copied) + " rows"
+                    self.context.changed.notify()
+        except UnfitValueError as error:
+            setting = shlex.quote(f"{table.upstream_name}.{error.column}=STRING")
+            raise InvalidInputError(
+                f"{error}; correct the value, or keep the column as text: "
+                f"`rtd mirror --name {self.context.source} --type {setting}`"
+            ) from None
 
-    async def _receive(self, command: sql.Composed, chunks: ObjectSendStream[bytes]) -> None:
-        stream = CopyStream(self._connection)
-        async with chunks:
-            await stream.start(command)
-            while stream.is_open:
-                # Growing one bytearray instead would cost the whole copy a third more CPU time.
-                pieces: list[bytes] = []
-                while not await self._engine.runtime.compute(partial(self._fill, pieces, stream), bulk=True):
-                    await stream.wait_readable()
-                if pieces:
-                    chunk = b"".join(pieces)
-                    pieces.clear()
-                    await chunks.send(chunk)
-            await stream.finish()
-
-    def _fill(self, pieces: list[bytes], stream: CopyStream) -> bool:
-        """Add the rows that have arrived to a chunk's pieces. Returns whether the chunk is full, or is the last."""
-        size = sum(map(len, pieces))
-        while stream.is_open and size < self._chunk_bytes:
-            piece = b"".join(stream.receive())
-            if not piece:
-                return not stream.is_open
-            pieces.append(piece)
-            size += len(piece)
-        return True
+    async def _catch_up(self, tables: Sequence[MirroredTable], snapshot: Snapshot) -> None:
+        if tables and (goal := self.horizon()) > snapshot.lsn:
+            await snapshot.connection.execute("COMMIT")
+            await CatchUp(self.context, snapshot.slot, tables, goal).run(snapshot.connection)

@@ -1,110 +1,130 @@
-"""A mirror's life.
+"""A mirror as the daemon sees it: how it is checked, started and removed."""
 
-1. Check the server and the tables, and read each table's position.
-2. Put the tables in the publications.
-3. Copy those that have no whole copy. If that is all of them, the slot starts afresh.
-4. Follow the slot, skipping for each table what it has already.
-"""
-
-import logging
+from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import Any
 
-from rtd.errors import ConflictError
-from rtd.sources.postgres.catalog import describe, fields_of
+from rtd.engine import Engine
+from rtd.errors import NotFoundError, UnavailableError
+from rtd.sources.postgres.admission import check_new_mirror
+from rtd.sources.postgres.checkpoints import find_slot, local_slot_name, note_name, read_checkpoint
 from rtd.sources.postgres.connection import Connection, connect
-from rtd.sources.postgres.copying import Copier
-from rtd.sources.postgres.following import SlotFollower
-from rtd.sources.postgres.settings import PostgresSettings
-from rtd.sources.postgres.slot import Slot, check_server
-from rtd.sources.postgres.table import CopyNeededError, MirroredTable
-from rtd.sources.source import Source
-
-log = logging.getLogger(__name__)
+from rtd.sources.postgres.context import MirrorContext
+from rtd.sources.postgres.loading import survey
+from rtd.sources.postgres.mirror import Mirror
+from rtd.sources.postgres.moment import Moment, moment_of
+from rtd.sources.postgres.position import Checkpoint
+from rtd.sources.postgres.publications import Publications
+from rtd.sources.postgres.selection import Selection
+from rtd.sources.postgres.settings import PostgresSettings, TableName
+from rtd.sources.postgres.slot import Slot, identify
+from rtd.sources.postgres.table import MirroredTable
+from rtd.sources.postgres.watching import CatalogWatch
+from rtd.sources.source import Source, SourceState
 
 
 class PostgresSource(Source[PostgresSettings]):
     settings_type = PostgresSettings
     is_sole_writer = True
 
+    def __init__(self, name: str, settings: PostgresSettings, engine: Engine) -> None:
+        super().__init__(name, settings, engine)
+        self._tables = dict.fromkeys(settings.targets.values())
+        """The names of its tables, in order. A running mirror adds those that it finds in the schemas."""
+        self._mirror: Mirror | None = None
+
     @property
     def tables(self) -> list[str]:
-        return list(self.settings.targets.values())
+        return list(self._tables)
+
+    def writes(self, table: str) -> bool:
+        return table in self._tables
 
     @property
     def upstream(self) -> str:
         return self.settings.address
 
-    async def check(self, present: Source[Any] | None) -> None:
-        async with connect(self.settings) as catalog:
-            slot = self._slot(catalog)
-            tables = await self._load_tables(catalog, slot)
-            async with connect(self.settings, replication=True):
-                await slot.publish([table.upstream for table in tables], rehearse=True)
-
     async def run(self) -> None:
-        while True:
+        slot_name = await self._find_slot()
+        async with self._admin() as admin, connect(self.settings) as watching:
             try:
-                async with connect(self.settings) as catalog:
-                    await self._copy_and_follow(catalog)
-            except CopyNeededError as reason:
-                log.warning("source %s copies a table again: %s", self.name, reason)
+                self._mirror, needs_slot = await self._open(Slot(slot_name, admin), admin, watching)
+                await self._mirror.run(needs_slot=needs_slot)
+            finally:
+                self._mirror = None
+                self.status.stale = {}
+
+    async def _open(self, slot: Slot, admin: Connection, watching: Connection) -> tuple[Mirror, bool]:
+        """A mirror whose publications exist, and whether its slot must be made anew."""
+        async with connect(self.settings, replication=True) as replication:
+            server = await identify(replication)
+            checkpoint = await read_checkpoint(self.engine, slot.name, server, replication)
+            await slot.enable_failover(replication)
+        confirmed = await slot.confirmed()
+        # Only a slot from before checkpoints has none. It was confirmed as far as its state directory's log went.
+        is_on_trust = checkpoint is None and slot.name == local_slot_name(self.engine, self.name)
+        checkpoint = checkpoint or Checkpoint(server.system, server.timeline)
+        needs_slot = confirmed is None or not (checkpoint.tables or is_on_trust)
+        publications = Publications(slot.name)
+        selection = Selection(self.settings, checkpoint.withheld)
+        watch = CatalogWatch(self.engine.runtime, watching, admin, lambda: mirror.interest())
+        context = MirrorContext(
+            self.engine, self.name, self.settings, self.status, server, admin, slot, publications, selection, watch
+        )
+        mirror: Mirror = Mirror(context, checkpoint.up_to(confirmed), self._tables)
+        await watch.look()
+        if is_on_trust and not needs_slot:
+            mirror.take_on_trust()
+        if await mirror.publish():
+            await watch.look()
+        publications.check_exist(watch.latest.look.catalog)
+        return mirror, needs_slot
+
+    async def _find_slot(self) -> str:
+        """This asks only storage, so the tables are known to be the mirror's even while PostgreSQL is down."""
+        names = set(self.settings.targets.values())
+        if self.settings.schemas:
+            listed = await self.engine.list_tables()
+            names |= {name for name in listed if self.settings.takes_in(TableName(*name.split(".")))}
+        found, failures = await survey(self.engine, self.name, names)
+        self._tables |= dict.fromkeys(stored.table.name for stored in found)
+        return await find_slot(self.engine, self.name, self.settings, found, failures)
+
+    @asynccontextmanager
+    async def _admin(self) -> AsyncIterator[Connection]:
+        async with connect(self.settings) as connection:
+            # The locks that a mirror takes hold up no write, but would hold up migrations while they wait. This is
+            # long enough for autovacuum to give way.
+            await connection.execute("SET lock_timeout = '2s'")
+            yield connection
+
+    async def check(self, present: Source[Any] | None) -> None:
+        slot_name = await self._find_slot()
+        async with self._admin() as admin:
+            await check_new_mirror(self, present, admin, Publications(slot_name))
 
     async def release(self) -> None:
-        async with connect(self.settings) as catalog:
-            slot = self._slot(catalog)
-            await slot.drop()
-            await slot.unpublish()
+        slot_name = await self._find_slot()
+        async with self._admin() as admin:
+            await Slot(slot_name, admin).drop()
+            await Publications(slot_name).drop(admin)
+        await self.engine.notes.delete(note_name(slot_name))
 
-    async def _copy_and_follow(self, catalog: Connection) -> None:
-        slot = self._slot(catalog)
-        tables = await self._load_tables(catalog, slot)
-        await slot.publish([table.upstream for table in tables])
-        lacking = [table for table in tables if not table.is_copied]
-        starts_afresh = len(lacking) == len(tables)
-        if starts_afresh:
-            await slot.drop()
-        if lacking:
-            async with connect(self.settings, replication=True) as connection:
-                await Copier(self.engine, self.status, connection, slot.name).copy(lacking, creates_slot=starts_afresh)
-        async with connect(self.settings, replication=True) as connection:
-            await SlotFollower(self.engine, self.status, catalog, slot, tables).follow(connection)
+    async def recopy(self, table: str) -> None:
+        mirror, mirrored = self._running(table)
+        await mirrored.recopy()
+        mirror.report()
 
-    async def _load_tables(self, catalog: Connection, slot: Slot) -> list[MirroredTable]:
-        """Read the tables' positions, and raise unless every table can be mirrored from there."""
-        await check_server(catalog)
-        tables = []
-        for upstream_name, name in self.settings.targets.items():
-            table = MirroredTable(self.engine, self.name, name, await describe(catalog, upstream_name), slot)
-            await table.load()
-            tables.append(table)
-        await self._check_slot(slot, [table for table in tables if table.is_copied])
-        for table in tables:
-            table.check_upstream(table.upstream)
-            if not table.is_copied:
-                table.check_definition(await fields_of(catalog, table.upstream.columns))
-        return tables
+    def moment(self, table: str) -> AbstractAsyncContextManager[Moment]:
+        mirror, mirrored = self._running(table)
+        return moment_of(mirror.context, mirrored)
 
-    async def _check_slot(self, slot: Slot, copied: list[MirroredTable]) -> None:
-        """Raise unless the slot still holds every change that the copied tables lack."""
-        others = {table.position.slot for table in copied} - {slot.name}
-        if others:
-            problem = (
-                f"the tables were mirrored from another state directory, whose log may hold changes that they lack. "
-                f"In PostgreSQL, drop the slot {min(others)} and the publications named after it"
-            )
-        elif copied and not await slot.is_usable():
-            problem = (
-                f"the replication slot {slot.name} is lost, and the changes in it: it was dropped, "
-                "the server was replaced, or it fell further behind than max_slot_wal_keep_size"
-            )
-        else:
-            return
-        drops = ", ".join(f"`rtd drop {table.name}`" for table in copied)
-        raise ConflictError(
-            f"{problem}. To have the tables copied again, run {drops}; "
-            f"then `rtd mirror --restart {self.name}`, or add the mirror if it was removed"
-        )
-
-    def _slot(self, catalog: Connection) -> Slot:
-        """The slot is confirmed as far as this state directory's log goes, so its name ties it to that directory."""
-        return Slot(f"rtd_{self.name}_{self.engine.state_id[:8]}", catalog)
+    def _running(self, table: str) -> tuple[Mirror, MirroredTable]:
+        if self._mirror is None and self.status.state is SourceState.STARTING:
+            raise UnavailableError(f"source {self.name} is starting; try again shortly")
+        if self._mirror is None:
+            raise UnavailableError(f"source {self.name} is {self.status.state}: {self.status.last_error}")
+        for mirrored in self._mirror.tables:
+            if mirrored.name == table:
+                return self._mirror, mirrored
+        raise NotFoundError(f"source {self.name} does not mirror {table}")

@@ -1,230 +1,345 @@
-"""The rtd table that mirrors one of PostgreSQL's: its columns, its position, and the writes that move both."""
+"""One table's life in a mirror. Whatever goes wrong with it ends here, and so is no other table's trouble.
+
+unread ──► joining ◄──► following ──► unread, after a fault of rtd's own table
+   │          ▲             │
+   ▼          │             ▼
+waiting ─► copying ─► aside      waiting, if the stream cannot keep it equal
+"""
 
 import logging
-from collections.abc import Sequence
-from dataclasses import replace
-from functools import partial
-from itertools import groupby, pairwise
+from bisect import bisect_left
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from enum import Enum, auto
 from operator import attrgetter
-from typing import Self
 
-import msgspec
-import pyarrow as pa
+import anyio
 
 from rtd.backoff import Backoff, RetryPolicy
-from rtd.engine import Engine, Table
-from rtd.errors import (
-    ConflictError,
-    CorruptionError,
-    InvalidInputError,
-    NotFoundError,
-    OverloadedError,
-    TooLargeError,
-    UnavailableError,
-)
-from rtd.format.definition import TableDefinition, column_json
-from rtd.format.types import Field
-from rtd.sources.postgres.catalog import TEXT, UpstreamTable, describe, fields_of
-from rtd.sources.postgres.connection import Connection
-from rtd.sources.postgres.pgoutput import Change, ChangeId, Relation, read_rows
-from rtd.sources.postgres.slot import Slot, format_lsn
-from rtd.sources.unchanged import fill_unchanged
+from rtd.errors import NotFoundError, OverloadedError, RtdError, UnavailableError
+from rtd.sources.postgres.catalog import Catalog
+from rtd.sources.postgres.context import MirrorContext
+from rtd.sources.postgres.definition import CopyNeededError, UnkeyedEditError
+from rtd.sources.postgres.loading import ForeignTableError, UnfitTableError, find, resume
+from rtd.sources.postgres.pgoutput import Round
+from rtd.sources.postgres.position import ON_TRUST, Entry, Position, parse_position
+from rtd.sources.postgres.replica import Replica, UnknownLabelError
+from rtd.sources.postgres.settings import TableName
+from rtd.sources.postgres.snapshot import MigratedMeanwhileError
+from rtd.sources.postgres.upstream import UpstreamTable
+from rtd.sources.postgres.watching import Sighting
+from rtd.tasks import drop_tracebacks
 
 log = logging.getLogger(__name__)
 
-# A write never gives up for lack of room, since that would lose the snapshot of a copy, which may be hours old.
-_AWAIT_ROOM = RetryPolicy(first_delay_s=0.25, delay_max_s=1.0)
+_RETRIES = RetryPolicy(first_delay_s=0.25, delay_max_s=10.0)
+# After this long without a setback, the next one begins with a short delay again.
+_HEALTHY_S = 60.0
+# A table that is copied again and again leaves the server alone for this many times as long as each attempt takes.
+_REST_PER_COPY = 5
 
 
-class CopyNeededError(Exception):
-    """A table's position now says that it must be copied again."""
-
-
-class MirrorPosition(msgspec.Struct, frozen=True, tag_field="version", tag=1):
-    """How far a table has come. It is stored as JSON with each write. `files` and `edits` are as of the copy."""
-
-    slot: str
-    oid: int
-    files: int
-    edits: int
-    next: ChangeId | None = None
-    """The first change that the table lacks. There is none until its copy is whole."""
-
-    def to_text(self) -> str:
-        return msgspec.json.encode(self).decode()
-
-    @classmethod
-    def parse(cls, text: str) -> Self:
-        try:
-            return msgspec.json.decode(text, type=cls)
-        except msgspec.DecodeError as error:
-            raise CorruptionError(
-                f"{text[:200]!r} is not the position of a PostgreSQL source, or a newer rtd wrote it: {error}"
-            ) from None
-
-    def at(self, change: ChangeId | None) -> Self:
-        return msgspec.structs.replace(self, next=change)
-
-    def after(self, change: Change) -> Self:
-        return self.at(ChangeId(change.id.lsn, change.id.number + 1))
+class Phase(Enum):
+    UNREAD = auto()
+    """Its position must be read. It keeps its entry in the checkpoint, and so keeps the slot back."""
+    WAITING = auto()
+    """It needs a copy. Its old rows stay readable, and it does not keep the slot back."""
+    COPYING = auto()
+    ASIDE = auto()
+    """It has a whole copy, and a copier or a check keeps it off the mirror's stream."""
+    JOINING = auto()
+    """It waits for the mirror's stream to start again from where its rows end."""
+    FOLLOWING = auto()
 
 
 class MirroredTable:
-    """One table of a mirror, for as long as one connection to PostgreSQL lasts.
+    """Any task may call it. Those that use the replica take turns under a lock, and so does whoever takes it away.
 
-    `load` comes first. Then one task at a time changes it: the copy's, and after that the follower's.
+    While it is `COPYING` only the copier moves it on.
     """
 
-    table: Table
-    """This is set by `load`, or by `define` if there was no such table."""
-
-    def __init__(self, engine: Engine, source: str, name: str, upstream: UpstreamTable, slot: Slot) -> None:
+    def __init__(
+        self, context: MirrorContext, name: str, upstream_name: TableName, oid: int | None, entry: Entry | None
+    ) -> None:
         self.name = name
-        self.upstream = upstream
-        self.position = MirrorPosition(slot.name, upstream.oid, upstream.files, upstream.edits)
-        """The stored position, once `load` has found one. Until then it says that the table is not copied."""
-        self._engine = engine
-        self._source = source
-        self._slot = slot
-        self._producer = f"source:{source}"
-        self._sequence = 0
-        self._exists = False
-        self._relation: Relation | None = None
+        self.upstream_name = upstream_name
+        self.oid = oid
+        self.upstream: UpstreamTable | None = None
+        """PostgreSQL's table as of the latest catalog, if it is there."""
+        self.obstacle: str | None = None
+        """What in that catalog keeps it from being copied."""
+        self.phase = Phase.UNREAD
+        self.replica: Replica | None = None
+        self.reason: str | None = None
+        """Why it needs a copy."""
+        self.failure: RtdError | None = None
+        """Why the last attempt to read, write or copy it failed."""
+        self.progress: str | None = None
+        self.is_recopy_asked = False
+        self.was_upgraded = False
+        self.until: int | None = None
+        """An LSN at which it is to step aside."""
+        self._context = context
+        self._lock = anyio.Lock(fast_acquire=True)
+        self._entry = entry
+        self._committed: Position | None = None
+        """A position that is known to be in a snapshot."""
+        self._reader: object = None
+        self._catalog: Catalog | None = None
+        self._reviewed = 0
+        """The number of the latest look that the definition is as new as."""
+        self._backoff = Backoff(_RETRIES, context.engine.runtime.random)
+        self._due = 0.0
+        self._copy_s = 0.0
 
     @property
-    def is_copied(self) -> bool:
-        return self.position.next is not None
+    def is_due(self) -> bool:
+        return anyio.current_time() >= self._due
+
+    def see(self, catalog: Catalog) -> None:
+        """Find PostgreSQL's table in the latest catalog."""
+        if catalog is self._catalog:
+            return
+        self._catalog = catalog
+        earlier = self.upstream
+        self.upstream = None
+        self.obstacle = None
+        try:
+            self.upstream = self._context.selection.resolve(catalog, self.upstream_name, self.oid)
+            self.oid = self.upstream.root.oid
+            self.upstream.check()
+        except RtdError as error:
+            self.obstacle = str(error)
+        if self.phase is Phase.WAITING and self.upstream and (not earlier or earlier.parts != self.upstream.parts):
+            self._due = 0.0  # The migration may have mended it.
+
+    # Reading the position.
+
+    def take_on_trust(self) -> None:
+        self._entry = ON_TRUST
 
     async def load(self) -> None:
-        """Read the position, if there is such a table."""
-        try:
-            self.table = await self._engine.table(self.name)
-            self._sequence = await self.table.progress(self._producer) or 0
-        except NotFoundError:
+        context = self._context
+        async with self._lock:
+            if self.phase is not Phase.UNREAD:
+                return
+            with self._setbacks():
+                stored = await find(context.engine, context.source, self.name)
+                if stored:
+                    await stored.check(str(self.upstream_name), context.source, may_differ=self.is_recopy_asked)
+                sighting = context.watch.latest
+                self.see(sighting.look.catalog)
+                self.replica = await resume(context, stored, self._entry, self.upstream, sighting.look)
+                self.was_upgraded |= self._entry == ON_TRUST
+                self._reviewed = sighting.number - 1
+                self.failure = None
+                self._enter(Phase.JOINING)
+
+    def entry(self) -> Entry | None:
+        """What the checkpoint may say of the table now."""
+        if self.replica is None:
+            return self._entry
+        position = self.replica.position
+        reach = self.replica.reach
+        if self._context.settings.confirm == "committed" and (committed := self._committed_position()) is not position:
+            if committed is None:
+                return self._entry
+            earlier = self._entry
+            is_kept = earlier and earlier.copy == committed.copy and earlier.last <= committed.last
+            reach = min(reach, max(committed.last.reach, earlier.reach if earlier and is_kept else 0))
+            position = committed
+        assert position.copy is not None
+        self._entry = Entry(position.copy, position.last, reach)
+        return self._entry
+
+    def _committed_position(self) -> Position | None:
+        """The position in the table's latest snapshot, if that is known. It is the replica's own if they are equal."""
+        assert self.replica
+        position = self.replica.position
+        if self._committed != position:
+            with suppress(NotFoundError):  # The next review finds that the table has been dropped.
+                standing = self.replica.table.standing_if_open()
+                text = standing and standing.committed_positions.get(self._context.source)
+                stored = parse_position(text) if text else None
+                if isinstance(stored, Position) and stored.copy == position.copy:
+                    self._committed = stored
+        return position if self._committed == position else self._committed
+
+    # Following a stream.
+
+    def join(self, reader: object, confirmed: int) -> None:
+        """Take changes from this reader, whose slot is at `confirmed`."""
+        if self.replica and self.phase in (Phase.JOINING, Phase.ASIDE):
+            with self._setbacks():
+                self.replica.resume(confirmed)
+                self._reader = reader
+                self._enter(Phase.FOLLOWING)
+
+    def leave(self, reader: object) -> None:
+        if self._follows(reader):
+            self._enter(Phase.JOINING)
+
+    def _follows(self, reader: object) -> bool:
+        return self.phase is Phase.FOLLOWING and self._reader is reader
+
+    def needs_review(self, sighting: Sighting) -> bool:
+        return self.replica is not None and sighting.number > self._reviewed
+
+    async def review(self) -> None:
+        """Follow the migrations that the latest look shows."""
+        async with self._lock:
+            with self._setbacks():
+                await self._review()
+
+    async def _review(self) -> None:
+        sighting = self._context.watch.latest
+        if self.replica and self.needs_review(sighting):
+            self.see(sighting.look.catalog)
+            if self.upstream is None:
+                raise CopyNeededError(self.obstacle)
+            await self.replica.review(self.upstream, sighting.look)
+            self._reviewed = sighting.number
+
+    def try_to_pass(self, reader: object, stretch: Round) -> bool:
+        """Go past a round that has nothing for the table. Returns `False` if it must be applied instead."""
+        if not self._follows(reader) or self.replica is None:
+            return True
+        if self._lock.locked() or self.replica.has_changes_in(stretch.changes):
+            return False
+        with self._setbacks():
+            self._pass_to(self.replica, stretch.end)
+        return True
+
+    async def apply(self, reader: object, stretch: Round) -> None:
+        async with self._lock:
+            replica = self.replica
+            if not self._follows(reader) or replica is None:
+                return
+            with self._setbacks():
+                changes = replica.pick(stretch.changes)
+                if self.until is not None:
+                    del changes[bisect_left(changes, self.until, key=attrgetter("lsn")) :]
+                try:
+                    await replica.apply(changes, stretch.end)
+                except UnknownLabelError:
+                    await self._context.watch.fresh()
+                    await self._review()
+                    await replica.apply(changes, stretch.end)
+                self._pass_to(replica, stretch.end)
+
+    def _pass_to(self, replica: Replica, end: int) -> None:
+        replica.pass_to(end if self.until is None else min(end, self.until))
+        if self.until is not None and end >= self.until:
+            self._enter(Phase.ASIDE)
+
+    async def step_aside(self) -> bool:
+        """Leave the mirror's stream, if the table is on it."""
+        async with self._lock:
+            is_on_it = self.phase in (Phase.JOINING, Phase.FOLLOWING)
+            if is_on_it:
+                self._enter(Phase.ASIDE)
+            return is_on_it
+
+    def rejoin(self, until: int | None = None) -> None:
+        self.until = until
+        if self.phase is Phase.ASIDE:
+            self._enter(Phase.JOINING)
+
+    # Being copied.
+
+    async def recopy(self) -> None:
+        async with self._lock:
+            self._entry = None
+            self._due = 0.0
+            self.is_recopy_asked = True
+            self.failure = None
+            if self.replica:
+                self._give_up_replica(CopyNeededError("a new copy was asked for"))
+            self._context.changed.notify()
+
+    def begin_copy(self) -> None:
+        self._enter(Phase.COPYING)
+
+    def end_copy(self, outcome: Replica | RtdError | None, seconds: float = 0.0) -> None:
+        """Take the new copy, or the error that prevented it. With neither, the table's turn did not come."""
+        self.progress = None
+        self._copy_s = seconds
+        if isinstance(outcome, Replica):
+            self.replica = outcome
+            self._committed = outcome.position
+            self._reviewed = self._context.watch.begun
+            self.is_recopy_asked = False
+            self.was_upgraded = False
+            self.reason = None
+            self.failure = None
+            self._enter(Phase.ASIDE)
             return
-        self._exists = True
-        if stored := await self.table.position(self._source):
-            self.position = MirrorPosition.parse(stored)
-        elif await self.table.count():
-            raise ConflictError(
-                f"table {self.name} has rows that are not this mirror's; drop it, or choose another name, "
-                f"as in {self.upstream.name}=database.name"
-            )
-        options = self.table.schema.options
-        if options.merge_engine != "deduplicate" or options.sequence_fields or options.ignore_delete:
-            raise self.broken("it has merge-engine, sequence.field or ignore-delete set, so it would not be a mirror")
+        if outcome:
+            is_passing = isinstance(outcome, UnavailableError | OverloadedError)
+            self._note_failure(outcome, 0.0 if is_passing else _REST_PER_COPY * seconds)
+        self._enter(Phase.WAITING)
 
-    def broken(self, problem: str, advice: str = "To have it copied again, run") -> ConflictError:
-        """The error that stops the mirror because of this table."""
-        return ConflictError(
-            f"table {self.name} cannot follow {self.upstream.name}: {problem}. "
-            f"{advice} `rtd drop {self.name}`; then `rtd mirror --restart {self._source}`"
-        )
+    # Setbacks.
 
-    def check_upstream(self, upstream: UpstreamTable) -> None:
-        """Raise if the slot's changes could not keep this table equal to that one."""
-        key = self.table.schema.primary_keys if self._exists else upstream.key
-        if set(key) != set(upstream.key):
-            raise self.broken(f"its key is ({', '.join(key)}), and PostgreSQL's is ({', '.join(upstream.key)})")
-        if self.is_copied and self.position.oid != upstream.oid:
-            raise self.broken("another table has taken that name in PostgreSQL")
-        if self.is_copied and not self._slot.publishes(upstream):
-            raise self.broken("it left its publication or changed its replica identity, so changes may be missing")
-
-    def check_definition(self, fields: Sequence[Field]) -> None:
-        """Raise unless `define` would succeed."""
-        if self._exists:
-            self._new_columns(fields)
-            return
+    @contextmanager
+    def _setbacks(self) -> Iterator[None]:
         try:
-            TableDefinition(tuple(fields), self.upstream.key).to_schema("", 0)
-        except InvalidInputError as error:
-            raise type(error)(f"{self.upstream.name} cannot be mirrored: {error}") from None
+            yield
+        except CopyNeededError as reason:
+            self._give_up_replica(reason)
+        except RtdError as error:
+            self.entry()
+            self.replica = None
+            if isinstance(error, UnfitTableError):
+                self._entry = None
+            self._note_failure(error)
+            self._enter(Phase.UNREAD)
 
-    async def define(self, fields: Sequence[Field]) -> None:
-        """Create the table, or add the columns that it lacks."""
-        self.check_definition(fields)
-        if not self._exists:
-            await self._engine.create_table(self.name, TableDefinition(tuple(fields), self.upstream.key))
-            self.table = await self._engine.table(self.name)
-            self._exists = True
-        elif added := self._new_columns(fields):
-            await self.table.alter([{"add": column_json(field)} for field in added])
+    def _give_up_replica(self, reason: CopyNeededError) -> None:
+        log.info("source %s will copy %s: %s", self._context.source, self.name, reason)
+        self.replica = None
+        self._entry = None
+        self.failure = None
+        self.reason = str(reason)
+        self._due = 0.0 if self.phase is Phase.UNREAD else self._due
+        if isinstance(reason, UnkeyedEditError):
+            self._put_off(_REST_PER_COPY * self._copy_s)
+        self._enter(Phase.WAITING)
 
-    def _new_columns(self, fields: Sequence[Field]) -> list[Field]:
-        """The fields that the table lacks. Any other difference raises, since a rename looks like a drop and an add."""
-        ours = self.table.schema.by_name
-        theirs = {field.name: field.type for field in fields}
-        for name, field in ours.items():
-            if name not in theirs or replace(field.type, nullable=True) not in (theirs[name], TEXT):
-                raise self.broken(
-                    f"its column {name!r} is {theirs.get(name, 'gone')} in PostgreSQL",
-                    f"Make the same change with `rtd alter {self.name}`, or have it copied again with",
-                )
-        return [field for field in fields if field.name not in ours]
+    def _note_failure(self, error: RtdError, rest_s: float = 0.0) -> None:
+        if str(error) != str(self.failure):
+            cause = self._context.settings.redact(str(error))
+            log.warning("source %s cannot mirror %s for now: %s", self._context.source, self.name, cause)
+        drop_tracebacks(error)
+        self.failure = error
+        self._put_off(rest_s)
 
-    async def apply(self, changes: Sequence[Change], catalog: Connection) -> None:
-        """Write changes from the slot, each batch with the position that follows it."""
-        for relation, group in groupby(changes, attrgetter("relation")):
-            run = list(group)
-            if relation is None:
-                await self.truncate(self.position.after(run[-1]))
-                continue
-            if relation != self._relation:
-                await self._adopt(relation, catalog)
-            await self._write_changes(run, [self.table.schema.field(column.name) for column in relation])
+    def _put_off(self, rest_s: float) -> None:
+        now = anyio.current_time()
+        if now - self._due > _HEALTHY_S and self._due:
+            self._backoff.reset()
+        self._due = now + rest_s + (self._backoff.next_delay_s() or 0.0)
 
-    async def _adopt(self, relation: Relation, catalog: Connection) -> None:
-        """Give the table the columns that the next changes have."""
-        fields = await fields_of(catalog, relation)
-        if added := self._new_columns(fields):
-            # The log says nothing of the values that old rows get from a new column's default.
-            upstream = await describe(catalog, self.upstream.name)
-            plain = {column.name for column in upstream.columns if not column.has_default and column.dimensions < 2}
-            if upstream.files != self.position.files or any(field.name not in plain for field in added):
-                await self.write(None, self.position.at(None))
-                raise CopyNeededError(f"{upstream.name} has a new column, which its old rows may have values in")
-            await self.define(fields)
-        self._relation = relation
+    def _enter(self, phase: Phase) -> None:
+        self.phase = phase
+        self._context.changed.notify()
 
-    async def _write_changes(self, changes: Sequence[Change], fields: Sequence[Field]) -> None:
-        """A batch that fails is halved, so that everything before the transaction at fault is applied.
+    @property
+    def is_failing(self) -> bool:
+        """Whether it has a failure that the next attempt is not expected to mend."""
+        return self.failure is not None and not isinstance(self.failure, MigratedMeanwhileError)
 
-        The cuts are between transactions. One transaction is cut only if it is too large for a write.
-        """
-        reading = partial(read_rows, [change.message for change in changes], fields, self.table.schema.primary_keys)
+    async def is_dropped(self) -> bool:
+        """Whether the rtd table is known not to exist. This asks storage only now and then."""
+        if not self.is_due:
+            return False
+        self._put_off(0.0)
         try:
-            rows = await fill_unchanged(self._engine, self.table, *await self._engine.runtime.compute(reading))
-            await self.write(rows, self.position.after(changes[-1]))
-            return
-        except InvalidInputError as error:
-            cuts = [at for at, (one, other) in enumerate(pairwise(changes), 1) if one.id.lsn != other.id.lsn]
-            if not cuts and not (isinstance(error, TooLargeError) and len(changes) > 1):
-                raise self.broken(f"{error} (transaction {format_lsn(changes[0].id.lsn)})") from None
-        rows = None  # The halves need its memory.
-        cut = cuts[len(cuts) // 2] if cuts else len(changes) // 2
-        await self._write_changes(changes[:cut], fields)
-        await self._write_changes(changes[cut:], fields)
+            return await find(self._context.engine, self._context.source, self.name) is None
+        except RtdError as error:
+            self._note_failure(error)
+            return False
 
-    async def write(self, rows: pa.RecordBatch | None, position: MirrorPosition) -> None:
-        """Store the rows, if there are any, and the position in one atomic write."""
-        rows = self.table.schema.arrow.empty_table() if rows is None else rows
-        stored = (self._source, position.to_text())
-        # A write that an earlier run gave up on may land after `load`. It has this sequence too, so only one counts.
-        sequence = self._sequence + 1
-        backoff = Backoff(_AWAIT_ROOM, self._engine.runtime.random)
-        while True:
-            try:
-                result = await self.table.write(rows, producer=self._producer, sequence=sequence, position=stored)
-                break
-            except OverloadedError as error:
-                log.warning("source %s is waiting: %s", self._source, error)
-                await backoff.pause()
-        if result.duplicate:
-            raise UnavailableError(f"an earlier write to {self.name} has landed since its position was read")
-        self._sequence = sequence
-        self.position = position
-
-    async def truncate(self, position: MirrorPosition) -> None:
-        await self.table.truncate((self._source, position.to_text()))
-        self.position = position
+    @property
+    def is_foreign(self) -> bool:
+        return isinstance(self.failure, ForeignTableError)

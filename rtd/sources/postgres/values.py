@@ -20,6 +20,14 @@ from rtd.format.words import contiguous
 _ELEMENT = r'(?s)("(?:[^"\\]|\\.)*"|[^,"]+),?'
 
 
+class UnfitValueError(InvalidInputError):
+    """A value has no equal in its column's rtd type."""
+
+    def __init__(self, column: str, problem: str) -> None:
+        super().__init__(f"column {show(column)}: {problem}")
+        self.column = column
+
+
 def read_csv(chunk: bytes, fields: Sequence[Field]) -> pa.RecordBatch:
     """Read whole rows of a COPY in which every value but null is quoted."""
     names = [field.name for field in fields]
@@ -44,9 +52,7 @@ def convert(texts: pa.Array, field: Field) -> pa.Array:
     try:
         return _convert(texts, field.type)
     except BadValueError as fault:
-        raise InvalidInputError(
-            f"column {show(field.name)}: {fault.problem}; a table that you create with a STRING there takes any value"
-        ) from None
+        raise UnfitValueError(field.name, fault.problem) from None
 
 
 def _convert(texts: pa.Array, kind: DataType) -> pa.Array:

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from rtd.sources.postgres import following
+from rtd.sources.postgres import checkpoints, watching
 from tests.support.daemon import eventually, running_server
 from tests.support.postgres import Postgres, assert_mirrored, catch_up
 
@@ -75,6 +75,7 @@ def database(postgres):
 @pytest.fixture
 def mirror(postgres, database, tmp_path, monkeypatch):
     """With 64 MiB, so that transactions are whole up to 2 MiB, and with a frequent look at the catalog."""
-    monkeypatch.setattr(following, "_WATCH_INTERVAL_S", 0.2)
+    monkeypatch.setattr(watching, "pause_after", lambda _: 0.05)
+    monkeypatch.setattr(checkpoints, "_INTERVAL_S", 0.2)
     with postgres.connect(database) as connection, running_server(tmp_path, memory="64MiB") as server:
         yield Mirror(postgres.url(database), connection, server.http)

@@ -82,7 +82,6 @@ def test_truncates_and_partitions(mirror):
         CREATE TABLE log (n int); CREATE TABLE heir () INHERITS (log);
         INSERT INTO t VALUES (1, 1), (11, 1); INSERT INTO log VALUES (NULL), (1), (NULL); INSERT INTO heir VALUES (7)
     """)
-    assert "public.low is a partition of public.t" in mirror.put("t", "low").error(400)
     mirror.start("t", "log")
     assert mirrored(mirror.http, "public.log")["n"].to_pylist() == [None, 1, None]
     mirror.sql("UPDATE t SET id = 12 WHERE id = 1; UPDATE heir SET n = 8")

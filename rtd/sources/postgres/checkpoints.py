@@ -1,0 +1,130 @@
+"""Finding a mirror's slot, and recording how far its tables have come before the slot is told."""
+
+import hashlib
+import logging
+from collections.abc import Sequence
+
+import anyio
+from msgspec.structs import replace
+
+from rtd.engine import Engine
+from rtd.errors import RtdError, UnavailableError
+from rtd.sources.postgres.connection import Connection
+from rtd.sources.postgres.context import MirrorContext
+from rtd.sources.postgres.loading import Stored
+from rtd.sources.postgres.position import Checkpoint
+from rtd.sources.postgres.selection import ColumnId
+from rtd.sources.postgres.settings import PostgresSettings
+from rtd.sources.postgres.slot import Server, shared_history_end
+from rtd.sources.postgres.table import MirroredTable
+
+log = logging.getLogger(__name__)
+
+_INTERVAL_S = 5.0
+
+
+def note_name(slot: str) -> str:
+    return f"mirrors/{slot}.json"
+
+
+def local_slot_name(engine: Engine, source: str) -> str:
+    return f"rtd_{source}_{engine.state_id[:8]}"
+
+
+async def find_slot(
+    engine: Engine, source: str, settings: PostgresSettings, found: Sequence[Stored], failures: Sequence[RtdError]
+) -> str:
+    """The slot that the positions of the `found` tables name, or else the name for a new one.
+
+    Raises `UnavailableError` if the tables are another daemon's, since the slot and the publications then are too.
+    """
+    if found and all(stored.standing.foreign_owner for stored in found):
+        raise UnavailableError(
+            f"its tables are owned by the daemon at {found[0].standing.foreign_owner}; "
+            f"if that one is gone, take over each of them, as with `rtd takeover {found[0].table.name}`"
+        )
+    name = local_slot_name(engine, source)
+    if settings.confirm == "committed":
+        # A host without a lasting disk must find the slot even if no table was copied before it was lost.
+        name = f"rtd_{source}_{hashlib.sha256(engine.settings.warehouse.encode()).hexdigest()[:8]}"
+    if found and found[0].position:
+        return found[0].position.slot
+    outages = [failure for failure in failures if isinstance(failure, UnavailableError)]
+    if outages and await engine.notes.read(note_name(name)) is None:
+        raise outages[0]  # That table may name another slot.
+    return name
+
+
+async def read_checkpoint(engine: Engine, slot: str, server: Server, replication: Connection) -> Checkpoint | None:
+    """The stored checkpoint, without what this server's history does not bear out."""
+    data = await engine.notes.read(note_name(slot))
+    if data is None:
+        return None
+    checkpoint = Checkpoint.decode(data, note_name(slot))
+    if checkpoint.system != server.system:
+        log.warning("slot %s was on another PostgreSQL server or database, so its tables are copied again", slot)
+        return Checkpoint(server.system, server.timeline, oids=[(name, 0) for name, _ in checkpoint.oids])
+    if checkpoint.timeline == server.timeline:
+        return checkpoint
+    end = await shared_history_end(replication, server, checkpoint.timeline)
+    shared = {name: entry for name, entry in checkpoint.tables.items() if entry.last.lsn < end}
+    return replace(checkpoint, timeline=server.timeline, tables=shared).up_to(end)
+
+
+class Checkpointer:
+    """Writes the checkpoint every few seconds, and at once when a table gains or loses its copy.
+
+    One task calls it. Other tasks only read it.
+    """
+
+    def __init__(self, context: MirrorContext, tables: Sequence[MirroredTable]) -> None:
+        self.confirmable = 0
+        """The checkpoint is stored that allows the slot to be confirmed up to here."""
+        self.promised = 0
+        """The same, counting a checkpoint that is being written."""
+        self.fault: str | None = None
+        self._context = context
+        self._tables = tables
+        self._stored: Checkpoint | None = None
+
+    def has(self, table: MirroredTable) -> bool:
+        """Whether the stored checkpoint knows of the table's copy."""
+        entry = self._stored and self._stored.tables.get(table.name)
+        return bool(entry and table.replica and entry.copy == table.replica.position.copy)
+
+    async def run(self) -> None:
+        due = 0.0
+        while True:
+            if anyio.current_time() < due and (self.fault or not self._is_outdated()):
+                await self._context.changed.wait_until(due)
+                continue
+            due = anyio.current_time() + _INTERVAL_S
+            try:
+                await self.store()
+                self.fault = None
+            except RtdError as error:
+                self.fault = f"the slot keeps PostgreSQL's log, since the checkpoint cannot be written: {error}"
+                log.warning("source %s: %s", self._context.source, self.fault)
+            self._context.changed.notify()
+
+    def _is_outdated(self) -> bool:
+        stored = self._stored
+        if stored is None or stored.withheld != self._withheld():
+            return True
+        copies = {table.name: entry.copy for table in self._tables if (entry := table.entry())}
+        return copies != {name: entry.copy for name, entry in stored.tables.items()}
+
+    def _withheld(self) -> dict[str, list[ColumnId]]:
+        return {entry: sorted(columns) for entry, columns in self._context.selection.withheld.items()}
+
+    async def store(self) -> None:
+        context = self._context
+        entries = {table.name: entry for table in self._tables if (entry := table.entry())}
+        oids = [(table.upstream_name, table.oid or 0) for table in self._tables]
+        checkpoint = Checkpoint(context.server.system, context.server.timeline, entries, oids, self._withheld())
+        confirmable = min((entry.reach for entry in entries.values()), default=context.watch.stream_end)
+        self.promised = max(self.promised, confirmable)
+        if checkpoint != self._stored or self.fault:  # A write that failed may have landed.
+            await context.engine.notes.write(note_name(context.slot.name), checkpoint.encode())
+            self._stored = checkpoint
+        self.confirmable = confirmable
