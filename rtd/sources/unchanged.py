@@ -43,12 +43,14 @@ async def fill_unchanged(
     rows: pa.RecordBatch,
     unchanged: Mapping[str, Mask],
     old_keys: pa.RecordBatch | None = None,
+    optional: Mapping[str, Mask] | None = None,
 ) -> pa.RecordBatch:
     """`rows`, with each cell marked in `unchanged` taken from that row's previous version, here or else in the table.
 
     `rows` are changes in order, with `_kind`, and hold null in the marked cells. Marks on
     deletes are ignored. `old_keys` has for every row the key that it had before, if any key changed; the old key's
     delete may come before or after the new row. The result is stale once anything else has written these keys.
+    The marked cells that are also in `optional` stay null if there is no previous version.
 
     Raises `NoEarlierRowError`, or `TooLargeError` if the result would not fit in one write: then pass fewer rows.
     """
@@ -57,11 +59,12 @@ async def fill_unchanged(
         return rows
     bytes_max = engine.budget.request_bytes_max
     history = await engine.runtime.compute(partial(_History, table.schema, rows, unchanged, old_keys), rows.nbytes)
-    stored = await _look_up(table, history.wanted, list(history.marks), bytes_max)
-    return await engine.runtime.compute(partial(history.fill, stored, bytes_max))
+    stored = await look_up(table, history.wanted, list(history.marks), bytes_max)
+    return await engine.runtime.compute(partial(history.fill, stored, optional or {}, bytes_max))
 
 
-async def _look_up(table: Table, keys: pa.RecordBatch, columns: list[str], bytes_max: int) -> pa.Table:
+async def look_up(table: Table, keys: pa.RecordBatch, columns: list[str], bytes_max: int) -> pa.Table:
+    """The keys and these columns of the rows that have the keys, or `TooLargeError`."""
     names = [*keys.schema.names, *columns]
     parts = [table.schema.arrow.empty_table().select(names)]
     start = 0
@@ -85,31 +88,33 @@ class _History:
     ) -> None:
         self._schema = schema
         self._rows = rows
-        is_delete = flags(pc.equal(rows.column(KIND_COLUMN), KIND_SPELLINGS[RowKind.DELETE]))
+        is_delete = are_deletes(rows)
         self.marks = {name: marks & ~is_delete for name, marks in unchanged.items() if (marks & ~is_delete).any()}
         for name in self.marks:
             if not schema.primary_keys or name in schema.primary_keys:
                 raise InvalidInputError(f"column {name!r} is left out as unchanged, and no key tells from which row")
         keys = conform_keys(rows.select(schema.primary_keys), schema)
         self._origins = keys if old_keys is None else conform_keys(old_keys, schema)
-        own, origin = _codes(keys, self._origins)
-        self._previous = _latest_before(own, origin, ~is_delete)
+        own, origin = key_codes(keys, self._origins)
+        self._previous = latest_before(own, origin, ~is_delete)
         # A key change deletes the old key itself, so only a row that keeps its key is cut off by a delete.
-        self._previous[(_latest_before(own, origin, is_delete) > self._previous) & (own == origin)] = _DELETED
+        self._previous[(latest_before(own, origin, is_delete) > self._previous) & (own == origin)] = _DELETED
         needy = np.flatnonzero(np.logical_or.reduce(list(self.marks.values())) & (self._previous == _IN_TABLE))
         self.wanted = self._origins.take(needy[np.unique(origin[needy], return_index=True)[1]])
 
-    def fill(self, stored: pa.Table, bytes_max: int) -> pa.RecordBatch:
+    def fill(self, stored: pa.Table, optional: Mapping[str, Mask], bytes_max: int) -> pa.RecordBatch:
         rows = self._rows
         count = rows.num_rows
         found = as_batch(stored)
         # The stored rows are numbered after the batch's, so that one index can name a row of either.
-        origin, present = _codes(self._origins, found)
+        origin, present = key_codes(self._origins, found)
         place = np.full(count + len(present), _IN_TABLE)
         place[present] = count + np.arange(len(present))
         previous = np.where(self._previous == _IN_TABLE, place[origin], self._previous)
         size = rows.nbytes
         for name, marks in self.marks.items():
+            if name in optional:
+                marks = marks & ~(optional[name] & (previous < 0))
             if (orphans := marks & (previous < 0)).any():
                 row = int(orphans.argmax())
                 raise NoEarlierRowError(row, name, self._origins.slice(row, 1).to_pylist()[0])
@@ -124,15 +129,19 @@ class _History:
         return rows
 
 
-def _codes(keys: pa.RecordBatch, others: pa.RecordBatch) -> tuple[Indices, Indices]:
+def are_deletes(rows: pa.RecordBatch) -> Mask:
+    return flags(pc.equal(rows.column(KIND_COLUMN), KIND_SPELLINGS[RowKind.DELETE]))
+
+
+def key_codes(keys: pa.RecordBatch, others: pa.RecordBatch) -> tuple[Indices, Indices]:
     """A small number for each row of both batches. Two rows have the same number if they have the same key."""
     ranks = rank([pa.concat_arrays([keys.column(name), others.column(name)]) for name in keys.schema.names])
     codes = np.unique(ranks.codes, return_inverse=True)[1]
     return codes[: keys.num_rows], codes[keys.num_rows :]
 
 
-def _latest_before(own: Indices, wanted: Indices, eligible: Mask) -> Indices:
-    """For each row, the last eligible row before it whose own code is the one wanted."""
+def latest_before(own: Indices, wanted: Indices, eligible: Mask) -> Indices:
+    """For each row, the last eligible row before it whose own code is the one wanted, or else a negative number."""
     count = len(own)
     rows = np.arange(count)
     events = np.append(-1, np.sort((own * count + rows)[eligible]))

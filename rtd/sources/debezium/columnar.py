@@ -13,13 +13,26 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.json
+from numpy.typing import NDArray
 
 from rtd.codecs.casting.names import fold
 from rtd.codecs.casting.objects import JSON_DECODER, JsonNumber
 from rtd.codecs.casting.spelling import all_match
 from rtd.codecs.decoding.arrow_json import has_infinity
 from rtd.format.types import FLOATS, INTEGERS, NESTING_MAX, DataType
-from rtd.sources.debezium.events import DELETE, NO_LSN, OPS, ROW, TOMBSTONE, Event, Images, Records, Run, parse_event
+from rtd.sources.debezium.events import (
+    DELETE,
+    FLATTENED_LSNS,
+    NO_LSN,
+    OPS,
+    ROW,
+    TOMBSTONE,
+    Event,
+    Images,
+    Records,
+    Run,
+    parse_event,
+)
 from rtd.sources.debezium.schemas import Declared, declarations
 
 _SAMPLES = 4
@@ -39,7 +52,7 @@ def parse_columnar(records: Records, types: Mapping[str, DataType]) -> Run | Non
         # The first sample that is no tombstone shows the form that all of the events must have.
         index = next((index for index, event in samples.items() if event.value is not None), picks[0])
         model = samples[index]
-        _require(model.value is not None)
+        _require(model.value is not None and not any(event.is_rewritten for event in samples.values()))
         layout = _layout(model, samples.values(), types)
         lines = _lines(records, model.is_bare, any(event.key is not None for event in samples.values()))
         columns = _read_json(_without_schemas(b"\n".join(lines), lines[index], model), layout, len(records))
@@ -102,24 +115,30 @@ def _run(values: pa.Array, keys: pa.Array, model: Event) -> Run:
     # An envelope must have a known op. A flattened row may also have none.
     _require(known.null_count == (given.null_count if model.is_flattened else values.null_count))
     ops = np.where(exists, np.array([*OPS, ROW])[known.fill_null(len(OPS)).to_numpy()], TOMBSTONE)
-    lsns = np.full(len(values), NO_LSN)
     if model.is_flattened:
         deleted = members.get("__deleted", absent).cast(pa.string()).fill_null("false")
         _require(all_match(deleted, "^(true|false)$"))
         ops[np.asarray(pc.equal(deleted, "true"))] = DELETE
         before = Images(members, ops == DELETE, declared_before)
         after = Images(members, exists & (ops != DELETE), declared_after)
+        lsns = reduce(np.maximum, (_lsns(members.get(name, absent)) for name in FLATTENED_LSNS))
     else:
         before = _images(members["before"], declared_before)
         after = _images(members["after"], declared_after)
         # Without any of these members, an object is no envelope.
         has_source = np.asarray(members.get("source", absent).is_valid())
         _require(bool((before.present | after.present | has_source | ~exists).all()))
-        lsn = _members(members.get("source", absent)).get("lsn", absent)
-        if lsn.type == pa.int64():
-            lsns = np.maximum(lsn.fill_null(NO_LSN).to_numpy(), NO_LSN)
+        source = _members(members.get("source", absent))
+        _require(not pc.equal(source.get("connector", absent).cast(pa.string()), "mongodb").true_count)
+        lsns = _lsns(source.get("lsn", absent))
     _require(_all_have_values(before) and _all_have_values(after))
     return Run(ops, before, after, _images(keys, declared_key), lsns, model.is_flattened)
+
+
+def _lsns(numbers: pa.Array) -> NDArray[np.int64]:
+    if numbers.type != pa.int64():
+        return np.full(len(numbers), NO_LSN)
+    return np.asarray(np.maximum(numbers.fill_null(NO_LSN).to_numpy(), NO_LSN))
 
 
 def _all_have_values(images: Images) -> bool:

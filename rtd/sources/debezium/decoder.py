@@ -1,7 +1,7 @@
-"""What a stream of events means for a table: its rows, and its definition if the table is yet to be made."""
+"""Turns a stream of events into a table's changes, a chunk at a time."""
 
 from bisect import bisect_right
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 
@@ -9,31 +9,17 @@ import numpy as np
 import pyarrow as pa
 
 from rtd.codecs.casting.faults import Place, show
-from rtd.codecs.casting.names import match_names
 from rtd.codecs.casting.spelling import Spelling
 from rtd.codecs.casting.tables import target_of
 from rtd.codecs.decoding.bodies import unpacked
 from rtd.codecs.decoding.sizes import Allowance
 from rtd.codecs.decoding.streams import BLOCK_BYTES
-from rtd.codecs.remedies import placed
 from rtd.errors import InvalidInputError, UnsupportedError
 from rtd.format.schema import TableSchema
-from rtd.format.types import DataType, Field
 from rtd.sources.debezium.columnar import parse_columnar
-from rtd.sources.debezium.events import (
-    DELETE,
-    MESSAGE,
-    TOMBSTONE,
-    TRUNCATE,
-    Records,
-    Run,
-    parse_event,
-    parse_runs,
-    read_records,
-)
+from rtd.sources.debezium.events import DELETE, MESSAGE, TOMBSTONE, TRUNCATE, Records, Run, parse_runs, read_records
 from rtd.sources.debezium.options import EventOptions
 from rtd.sources.debezium.rows import EventRows, RunReader
-from rtd.sources.debezium.schemas import column_type, declarations
 
 _CHUNK_CELLS_MAX = 1 << 18
 _CHUNK_EVENTS_MAX = 4096
@@ -119,34 +105,3 @@ def decode_body(
     text = unpacked(body, encoding, limit_bytes)
     blocks = (text[start : start + BLOCK_BYTES] for start in range(0, len(text), BLOCK_BYTES))
     return Decoder(schema, options).decode(read_records(blocks), limit_bytes)
-
-
-def declared_table(
-    records: Records, chosen: Mapping[str, DataType]
-) -> tuple[tuple[Field, ...], tuple[str, ...] | None] | None:
-    """The columns and the key of the first event that has a row, if any has. `chosen` types win over the schema's.
-
-    The key is None if the event came without one, and empty if it said that the source has none.
-    """
-    for index in range(len(records)):
-        event = parse_event(records, index, ())
-        if event.after is None and event.before is None:
-            continue
-        try:
-            _, _, row = declarations(None, event.value_schema, event.is_flattened)
-            if row is None:
-                raise InvalidInputError(
-                    "the event has no schema, so the types of its columns cannot be known; "
-                    "create the table first, or send the schema (schemas.enable=true)"
-                )
-            names = [name for name in row.members if name != "__deleted"]
-            given = list(chosen.values())
-            types = {name: given[at] for name, at in match_names(list(chosen), names).items()}
-            fields = tuple(Field(-1, name, types.get(name) or column_type(row.members[name], name)) for name in names)
-        except InvalidInputError as error:
-            raise placed(error, records.place(index)) from None
-        if event.key is not None:
-            return fields, tuple(event.key)
-        has_null_key = records.keys[index] is None if records.keys else not event.is_bare and "key" in event.document
-        return fields, () if has_null_key else None
-    return None

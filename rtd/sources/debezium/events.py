@@ -1,6 +1,7 @@
 """Events as they arrive, and the plain reader, which takes every form of them and says what is wrong with any other."""
 
 import codecs
+import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import compress, count, groupby
@@ -34,9 +35,20 @@ OPS = ("c", "r", UPDATE, DELETE, TRUNCATE, MESSAGE)
 # These two are rtd's own: a flattened row that does not say whether it is new, and a null value.
 ROW = "*"
 TOMBSTONE = "0"
+UPSERTS = ("c", "r", UPDATE, ROW)
 NO_LSN = -1
 
+ADDED_PREFIX = "__"
+"""How the names of the fields that flattening adds begin."""
+FLATTENED_LSNS = ("__lsn", "__source_lsn")
+DOCUMENT_ID = "_id"
+
+_LSN = re.compile("[0-9]{1,19}")
 _RECORD_MEMBERS = {"key", "value", "headers", "topic", "partition", "offset", "timestamp"}
+_HEARTBEAT_MEMBERS = {"ts_ms"}
+_TRANSACTION_MEMBERS = {"status", "id", "event_count", "data_collections"}
+_SCHEMA_CHANGE_MEMBERS = {"source", "databaseName", "ddl"}
+_CLOUD_EVENT_MEMBERS = {"specversion", "datacontenttype", "type", "data"}
 
 
 @dataclass(frozen=True)
@@ -72,6 +84,8 @@ class Event:
     before: Image = None
     after: Image = None
     lsn: int = NO_LSN
+    is_rewritten: bool = False
+    """Whether `value` is not what the text held, as with a CloudEvent or a heartbeat."""
 
 
 @dataclass(frozen=True)
@@ -181,8 +195,7 @@ def parse_event(records: Records, index: int, columns: Collection[str]) -> Event
             document = {"key": _parse_key(records.keys[index]) if records.keys else None, "value": document}
         event = Event(document, is_bare, *_unwrapped(document.get("key")), *_unwrapped(document["value"]))
         if event.value is not None:
-            read = _read_envelope if _is_envelope(event.value, columns) else _read_flattened
-            read(event, event.value)
+            _read_value(event, event.value, columns)
         return event
     except InvalidInputError as error:
         raise placed(error, records.place(index)) from None
@@ -232,20 +245,65 @@ def _unwrapped(document: Any) -> tuple[Image, Any]:
     return document, schema
 
 
+def _read_value(event: Event, value: dict[str, Any], columns: Collection[str]) -> None:
+    def has_form(members: set[str]) -> bool:
+        """A table that has all of these as columns is one whose rows look so."""
+        return value.keys() >= members and not all(name in columns for name in members)
+
+    if _is_envelope(value, columns):
+        _read_envelope(event, value)
+    elif has_form(_CLOUD_EVENT_MEMBERS):
+        _read_cloud_event(event, value)
+    elif has_form(_TRANSACTION_MEMBERS) or (len(value) == 1 and has_form(_HEARTBEAT_MEMBERS)):
+        event.op = MESSAGE
+        event.key = event.value = None
+        event.is_rewritten = True
+    elif has_form(_SCHEMA_CHANGE_MEMBERS):
+        raise UnsupportedError(
+            "this is a schema change, which rtd does not apply; "
+            "leave out its topic, or set include.schema.changes=false"
+        )
+    else:
+        _read_flattened(event, value)
+
+
 def _is_envelope(value: dict[str, Any], columns: Collection[str]) -> bool:
+    """A flattened row may have an `op` and a `source` too, of its own or from `add.fields` without a prefix."""
+    if "op" not in value or DOCUMENT_ID in value or "__deleted" in value:
+        return False
     parts = [value[name] for name in ("before", "after", "source") if name in value]
-    return "op" in value and bool(parts) and ("op" not in columns or any(isinstance(part, dict) for part in parts))
+    if any(isinstance(part, dict) for part in parts):
+        return True
+    return bool(parts) and "op" not in columns and value.get("source") is None
 
 
 def _read_envelope(event: Event, value: dict[str, Any]) -> None:
     event.op = _checked_op(value["op"])
     event.before = value.get("before")
     event.after = value.get("after")
-    if not isinstance(event.before, dict | None) or not isinstance(event.after, dict | None):
+    source = value["source"] if isinstance(value.get("source"), dict) else {}
+    has_objects = isinstance(event.before, dict | None) and isinstance(event.after, dict | None)
+    if not has_objects or "updateDescription" in value or source.get("connector") == "mongodb":
         raise UnsupportedError("before and after must be objects; MongoDB's events need ExtractNewDocumentState first")
-    lsn = value["source"].get("lsn") if isinstance(value.get("source"), dict) else None
-    if type(lsn) is int and 0 <= lsn < 2**63:
-        event.lsn = lsn
+    event.lsn = _as_lsn(source.get("lsn"))
+
+
+def _read_cloud_event(event: Event, value: dict[str, Any]) -> None:
+    """Its `data` has the images, and its extension attributes have the rest of the envelope."""
+    if isinstance(value["data"], str):
+        raise UnsupportedError("the CloudEvent's data is not JSON; set the converter's data.serializer.type=json")
+    if "iodebeziumop" not in value:
+        raise UnsupportedError("the CloudEvent has no op; set the converter's extension.attributes.enable=true")
+    images, event.value_schema = _unwrapped(value["data"])
+    lsn = str(value.get("iodebeziumlsn"))
+    source = {"connector": value.get("iodebeziumconnector"), "lsn": int(lsn) if _LSN.fullmatch(lsn) else None}
+    event.value = {**(images or {}), "op": value["iodebeziumop"], "source": source}
+    event.is_rewritten = True
+    _read_envelope(event, event.value)
+
+
+def _as_lsn(number: Any) -> int:
+    return number if type(number) is int and 0 <= number < 2**63 else NO_LSN
 
 
 def _read_flattened(event: Event, value: dict[str, Any]) -> None:
@@ -257,6 +315,7 @@ def _read_flattened(event: Event, value: dict[str, Any]) -> None:
     event.is_flattened = True
     event.before = value if op == DELETE else None
     event.after = None if op == DELETE else value
+    event.lsn = max(_as_lsn(value.get(name)) for name in FLATTENED_LSNS)
 
 
 def _checked_op(op: Any) -> str:

@@ -1,5 +1,6 @@
 """What a user can say about events. Each field is a query parameter, a flag of `rtd write` and a key of a source."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from functools import cached_property
@@ -12,6 +13,7 @@ from rtd.errors import InvalidInputError
 
 _UNITS = ("ms", "us", "ns")
 _CHOICES = {"decimal_mode": ("precise", "string"), "binary_mode": ("base64", "base64-url-safe", "hex")}
+_HEX = "hex:"
 _SWITCHES = ("ignore-unknown", "ignore-truncates")
 
 
@@ -36,11 +38,20 @@ class EventOptions:
             raise InvalidInputError(f"time-unit takes ms, us or ns, as in us,born=ms, but got {show(self.time_unit)}")
         if not self.placeholder:
             raise InvalidInputError("placeholder cannot be empty")
+        if self.placeholder.startswith(_HEX) and not re.fullmatch("([0-9a-fA-F]{2})+", self.placeholder[len(_HEX) :]):
+            raise InvalidInputError(
+                f"placeholder needs pairs of hex digits after hex:, but is {show(self.placeholder)}"
+            )
         ReadOptions(time_zone=self.time_zone)  # This checks the zone's name.
 
     @cached_property
     def units(self) -> dict[str, str]:
         return units_by_column(self.time_unit)
+
+    @property
+    def placeholder_bytes(self) -> bytes:
+        text = self.placeholder
+        return bytes.fromhex(text.removeprefix(_HEX)) if text.startswith(_HEX) else text.encode()
 
     @classmethod
     def from_query(cls, query: Mapping[str, str]) -> Self:

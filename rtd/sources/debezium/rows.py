@@ -1,5 +1,6 @@
 """From events to the upserts and deletes that they stand for."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
@@ -17,25 +18,49 @@ from rtd.errors import InvalidInputError
 from rtd.format.kinds import KIND_COLUMN, KIND_SPELLINGS, RowKind
 from rtd.format.schema import TableSchema
 from rtd.rows.order import Indices, Mask
-from rtd.sources.debezium.events import DELETE, NO_LSN, ROW, TOMBSTONE, UPDATE, Images, Run
+from rtd.sources.debezium.documents import KEY_ID, as_document_key, differing
+from rtd.sources.debezium.events import (
+    ADDED_PREFIX,
+    DELETE,
+    DOCUMENT_ID,
+    NO_LSN,
+    ROW,
+    TOMBSTONE,
+    UPDATE,
+    UPSERTS,
+    Images,
+    Run,
+)
+from rtd.sources.debezium.fillers import suspect_cells
 from rtd.sources.debezium.options import EventOptions
+from rtd.sources.debezium.placeholders import lacks_placeholder, without_placeholders
 from rtd.sources.debezium.schemas import member
-from rtd.sources.debezium.values import ColumnDecoder, without_placeholders
+from rtd.sources.debezium.values import ColumnDecoder
 
 
 @dataclass(frozen=True)
 class EventRows:
-    """Decoded events, which can be written once their placeholders are filled in."""
+    """Decoded events, which can be written once the cells that are marked here have been filled in or checked."""
 
     rows: pa.RecordBatch
     """The table's columns, and then `_kind`."""
     unchanged: Mapping[str, Mask]
-    """The cells that held a placeholder, and now hold null."""
+    """The cells that held a placeholder or were dropped from their event, and now hold null."""
     events: Indices
     """The number of the event that each row came from."""
     lsns: NDArray[np.int64]
     place: Place
     """Names an event by its number."""
+    dropped: Mapping[str, Mask] = dataclasses.field(default_factory=dict)
+    """The unchanged cells that their event left out. They stay null if there is no earlier row."""
+    suspects: Mapping[str, Mask] = dataclasses.field(default_factory=dict)
+    """The cells of deletes that may hold a filler in place of the row's value."""
+    blanks: Mapping[str, Mask] = dataclasses.field(default_factory=dict)
+    """The null arrays of updates that may stand for a large one that did not change."""
+
+    @property
+    def need_earlier_rows(self) -> bool:
+        return bool(self.unchanged or self.suspects or self.blanks)
 
     def place_of_row(self, row: int) -> str:
         return self.place(int(self.events[row]))
@@ -53,17 +78,25 @@ class EventRows:
             return parts[0]
         events = np.concatenate([part.events for part in parts])
         order = np.argsort(events, kind="stable")
-        unchanged = {
-            name: np.concatenate([part.unchanged.get(name, np.zeros(len(part.events), np.bool_)) for part in parts])
-            for name in dict.fromkeys(name for part in parts for name in part.unchanged)
-        }
+
+        def marks_in_order(cells: Sequence[Mapping[str, Mask]]) -> dict[str, Mask]:
+            def padded(name: str) -> list[Mask]:
+                pairs = zip(cells, parts, strict=True)
+                return [marks.get(name, np.zeros(len(part.events), np.bool_)) for marks, part in pairs]
+
+            names = dict.fromkeys(name for marks in cells for name in marks)
+            return {name: np.concatenate(padded(name))[order] for name in names}
+
         rows = pa.concat_batches([part.rows for part in parts])
         return cls(
             rows if (events[order] == events).all() else rows.take(order),
-            {name: marks[order] for name, marks in unchanged.items()},
+            marks_in_order([part.unchanged for part in parts]),
             events[order],
             np.concatenate([part.lsns for part in parts])[order],
             place,
+            marks_in_order([part.dropped for part in parts]),
+            marks_in_order([part.suspects for part in parts]),
+            marks_in_order([part.blanks for part in parts]),
         )
 
     def old_keys(self, key: Sequence[str]) -> pa.RecordBatch | None:
@@ -104,19 +137,27 @@ class RunReader:
         self._place = place
         self._before = self._named(run.before)
         self._after = self._named(run.after)
-        self._key = self._named(run.key, ignore_unknown=True)
+        has_envelopes = not run.is_flattened and (run.before.present | run.after.present).any()
+        key = run.key if has_envelopes else as_document_key(run.key, schema.primary_keys)
+        self._key = self._named(key, is_key=True)
         # Keys and values have separate converters, and often only the values' converter sends schemas.
-        if run.key.declared is None:
+        if key.declared is None:
             self._key = replace(self._key, declared=self._after.declared)
 
     def read(self) -> EventRows:
         ops = self._run.ops
         key = self._schema.primary_keys
-        is_upsert = np.isin(ops, ("c", "r", UPDATE, ROW))
+        is_upsert = np.isin(ops, UPSERTS)
         is_delete = np.isin(ops, (DELETE, TOMBSTONE))
         self._refuse(is_upsert & ~self._after.present, "the event has no row in after")
         if not key:
             self._refuse(is_delete | (ops == UPDATE), "a table without a primary key takes no updates or deletes")
+            self._refuse(
+                ops == ROW,
+                "a flattened row may be an update, which a table without a primary key cannot apply; "
+                "set the transform's add.fields=op",
+            )
+        self._check_document_ids()
         has_before = self._has_all(self._before, key)
         has_key = self._has_all(self._key, key)
         may_have_moved = np.isin(ops, (UPDATE, ROW)) & ~has_before & ~has_key
@@ -131,13 +172,65 @@ class RunReader:
         )
         upserts = self._rows(self._after, is_upsert, list(self._schema.by_name), RowKind.INSERT)
         deleted = (is_delete & has_before) | self._key_changes((ops == UPDATE) & has_before, upserts)
+        if self._schema.options.ignore_delete:
+            self._refuse(
+                is_delete | deleted,
+                "the table's ignore-delete would leave the old row behind; "
+                "use a table without that option, or have the connector skip deletes (skipped.operations)",
+            )
         needed = [*key, *self._schema.options.sequence_fields]
         parts = [
-            self._rows(self._before, deleted, needed, RowKind.DELETE),
+            self._with_suspects(self._rows(self._before, deleted, needed, RowKind.DELETE)),
             self._rows(self._key, is_delete & ~has_before, needed, RowKind.DELETE),
-            upserts,
+            self._with_blanks(self._with_dropped(upserts)),
         ]
         return EventRows.joined([part for part in parts if part], self._schema, self._place)
+
+    def _check_document_ids(self) -> None:
+        """A document's deletes name it by its `_id`, so they would miss a row that has another key."""
+        run = self._run
+        if run.is_flattened and DOCUMENT_ID in run.after.columns and run.key.columns.keys() == {KEY_ID}:
+            for name in self._key.columns.keys() & self._after.columns.keys() & set(self._schema.primary_keys):
+                self._refuse(
+                    differing(self._key.columns[name], self._after.columns[name]),
+                    f"the event's key is not the row's {name}; documents need {DOCUMENT_ID} as their primary key",
+                )
+
+    def _with_suspects(self, deletes: EventRows | None) -> EventRows | None:
+        if deletes is None:
+            return None
+        events = deletes.events - self._start
+        is_update = self._run.ops[events] == UPDATE
+        return replace(deletes, suspects=suspect_cells(self._before, self._key, events, is_update, self._schema))
+
+    def _with_dropped(self, upserts: EventRows | None) -> EventRows | None:
+        """Mark the columns that the transform's `drop.fields` has taken out of updates, since they did not change."""
+        if upserts is None or not (names := self._dropped_names()):
+            return upserts
+        may_be_update = np.isin(self._run.ops[upserts.events - self._start], (UPDATE, ROW))
+        dropped = dict.fromkeys(names, may_be_update) if may_be_update.any() else {}
+        return replace(upserts, unchanged={**upserts.unchanged, **dropped}, dropped=dropped)
+
+    def _with_blanks(self, upserts: EventRows | None) -> EventRows | None:
+        """Only an update without a `before` can lack a value, since Debezium would otherwise take it from there."""
+        if upserts is None or self._run.is_flattened:
+            return upserts
+        is_blind = ((self._run.ops == UPDATE) & ~self._before.present)[upserts.events - self._start]
+        blanks = {}
+        for name in self._after.columns:
+            if lacks_placeholder(self._schema.by_name[name].type, member(self._after.declared, name)):
+                is_null = np.asarray(upserts.rows[name].is_null()) & ~np.asarray(upserts.unchanged.get(name, False))
+                blanks[name] = is_blind & is_null
+        return replace(upserts, blanks={name: marks for name, marks in blanks.items() if marks.any()})
+
+    def _dropped_names(self) -> list[str]:
+        """Only a relational row's schema tells. A document simply lacks the fields that it has no value for."""
+        declared = self._after.declared
+        key = self._schema.primary_keys
+        if not (key and self._run.is_flattened and declared and declared.is_table_row):
+            return []
+        present = {*key, *declared.members, *self._after.columns}
+        return [name for name in self._schema.by_name if name not in present and not name.startswith(ADDED_PREFIX)]
 
     def _key_changes(self, updates: Mask, upserts: EventRows | None) -> Mask:
         """Which of the updates change the key."""
@@ -161,7 +254,7 @@ class RunReader:
             marks = np.zeros(len(events), np.bool_)
             try:
                 if name in names and name in images.columns:
-                    values, marks = without_placeholders(images.take(name, events), self._options.placeholder)
+                    values, marks = without_placeholders(images.take(name, events), self._options)
                     decoder = ColumnDecoder(self._options, self._spelling, name)
                     column = decoder.decode(values, field.type, member(images.declared, name))
                 if name in names and column.null_count:
@@ -182,7 +275,7 @@ class RunReader:
             problem = "null or missing, but it is part of the primary key"
         elif kind is RowKind.DELETE:
             problem = "a delete needs it, since sequence.field orders rows by it (set tombstones.on.delete=false)"
-        elif schema.by_name[name].type.nullable:
+        elif schema.by_name[name].type.nullable or name in self._dropped_names():
             return
         else:
             problem = "null or missing, but it is NOT NULL"
@@ -190,20 +283,26 @@ class RunReader:
         if is_null.any():
             raise BadValueError(int(is_null.argmax()), problem)
 
-    def _named(self, images: Images, *, ignore_unknown: bool = False) -> Images:
+    def _named(self, images: Images, *, is_key: bool = False) -> Images:
         """The images under the table's names. The `__` fields that flattening adds count only if they are columns."""
         known = self._schema.by_name
         is_flattened = self._run.is_flattened
-        names = [name for name in images.columns if name in known or not (is_flattened and name.startswith("__"))]
+        names = [
+            name for name in images.columns if name in known or not (is_flattened and name.startswith(ADDED_PREFIX))
+        ]
         try:
-            positions = match_names(names, known, ignore_unknown=ignore_unknown or self._options.ignore_unknown)
+            positions = match_names(names, known, ignore_unknown=is_key or self._options.ignore_unknown)
         except NameMatchError as error:
             # Blame the first event that has a value there, or else the first that has such an image.
             event = (images.has(error.name) + 2 * images.present).argmax()
             hint = " (add it to the table, or set ignore-unknown)" if isinstance(error, UnknownNameError) else ""
             raise InvalidInputError(f"{self._at(event)}: {error}{hint}") from None
-        if not positions and not ignore_unknown:
-            self._refuse(images.present, f"none of the table's columns is among {show(list(images.columns))}")
+        if not positions and not is_key:
+            # A document's delete may hold nothing but `__deleted`, and leave the rest to its key.
+            is_keyed_delete = (self._run.ops == DELETE) & self._run.key.present & is_flattened
+            self._refuse(
+                images.present & ~is_keyed_delete, f"none of the table's columns is among {show(list(images.columns))}"
+            )
         given = {name: names[at] for name, at in positions.items()}
         declared = images.declared
         if declared is not None:

@@ -1,12 +1,12 @@
-"""Kafka Connect's schemas, which say what an event's numbers and strings stand for, and so a column's type."""
+"""Kafka Connect's schemas, which say what an event's numbers and strings stand for."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from rtd.codecs.casting.faults import show
-from rtd.errors import InvalidInputError, UnsupportedError
-from rtd.format.types import NESTING_MAX, DataType, Field, parse_type
+from rtd.errors import InvalidInputError
+from rtd.format.types import NESTING_MAX
 
 DECIMAL = "org.apache.kafka.connect.data.Decimal"
 VARIABLE_DECIMAL = "io.debezium.data.VariableScaleDecimal"
@@ -29,28 +29,10 @@ WALL_CLOCK_TEXTS = {
     "io.debezium.time.IsoTimestamp": "TIMESTAMP",
 }
 """The names of the texts that end in a Z, although their values have no zone."""
+STRUCTURED = "io.debezium.time.Structured"
+"""How the names of the objects of `time.precision.mode=structured` begin."""
 
 _INNER = {"array": ("items",), "map": ("keys", "values")}
-_PLAIN = {
-    "boolean": "BOOLEAN",
-    "string": "STRING",
-    "bytes": "BYTES",
-    "int8": "TINYINT",
-    "int16": "SMALLINT",
-    "int32": "INT",
-    "int64": "BIGINT",
-    "float": "FLOAT",
-    "float32": "FLOAT",
-    "double": "DOUBLE",
-    "float64": "DOUBLE",
-}
-# Milliseconds get six digits too, so that the column outlasts a change of the source's precision.
-_TEMPORAL = {"DATE": "DATE", "TIME": "TIME(3)", "TIMESTAMP": "TIMESTAMP(6)"}
-_CONTAINERS = {"array": ("ARRAY", ("element",)), "map": ("MAP", ("key", "value"))}
-
-
-class NoTypeError(UnsupportedError):
-    """The events do not say enough to choose a column's type, so the user must."""
 
 
 @dataclass(frozen=True)
@@ -63,6 +45,21 @@ class Declared:
     """A struct's fields, an array's `items`, or a map's `keys` and `values`."""
     scale: int = 0
     precision: int | None = None
+    default: Any = None
+
+    @property
+    def is_table_row(self) -> bool:
+        """Whether this is a relational connector's row, which has every column unless a transform has dropped some."""
+        return self.name.endswith(".Value")
+
+    @property
+    def is_array_as_document(self) -> bool:
+        return self.type == "struct" and are_positions(self.members)
+
+
+def are_positions(names: Iterable[str]) -> bool:
+    """Whether these are the members `_0`, `_1` and so on, which MongoDB's `array.encoding=document` gives an array."""
+    return all(name == f"_{position}" for position, name in enumerate(names))
 
 
 def member(declared: Declared | None, name: str) -> Declared | None:
@@ -92,27 +89,4 @@ def _parse_schema(document: Any, depth: int = 0) -> Declared:
     except (LookupError, TypeError, ValueError, AttributeError):
         raise InvalidInputError(f"{show(document)} is not a Kafka Connect schema") from None
     members = {part: _parse_schema(schema, depth + 1) for part, schema in inner.items()}
-    return Declared(kind, name, members, scale, precision)
-
-
-def column_type(declared: Declared, column: str) -> DataType:
-    """The type that holds the declared values. `column` is only for messages."""
-    name = declared.name
-    if name in TICKS or name in WALL_CLOCK_TEXTS:
-        return parse_type(_TEMPORAL[TICKS[name][0] if name in TICKS else WALL_CLOCK_TEXTS[name]])
-    if name == "io.debezium.time.ZonedTimestamp":
-        return DataType("TIMESTAMP_LTZ", precision=6)
-    precision = declared.precision or 38
-    if name == DECIMAL and 0 <= declared.scale <= precision <= 38:
-        return DataType("DECIMAL", precision=precision, scale=declared.scale)
-    if name in (DECIMAL, VARIABLE_DECIMAL):
-        raise NoTypeError(
-            f"column {show(column)} is a decimal that no one DECIMAL is sure to hold; create the table first"
-        )
-    inner = [column_type(part, column) for part in declared.members.values()]
-    if declared.type in _PLAIN:
-        return parse_type(_PLAIN[declared.type])
-    root, names = _CONTAINERS.get(declared.type, ("ROW", tuple(declared.members)))
-    if not inner or name.startswith("io.debezium.time."):
-        raise UnsupportedError(f"column {show(column)} is {show(name or declared.type)}, which is not supported")
-    return DataType(root, children=tuple(Field(-1, part, kind) for part, kind in zip(names, inner, strict=True)))
+    return Declared(kind, name, members, scale, precision, document.get("default"))

@@ -1,13 +1,10 @@
 """One column's values, from Debezium's encodings to the table's type."""
 
-import base64
 import binascii
-import hashlib
-import json
-import uuid
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from functools import lru_cache, partial
+from decimal import MAX_PREC, Context, Decimal
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,17 +13,27 @@ import pyarrow.compute as pc
 
 from rtd.codecs.casting.arrays import cast_array
 from rtd.codecs.casting.dates import TEMPORALS
-from rtd.codecs.casting.faults import BadValueError, bad_value, cast_or_refuse, refuse_where, show
+from rtd.codecs.casting.faults import BadValueError, bad_value, refuse_where, show
 from rtd.codecs.casting.names import NameMatchError, match_names
 from rtd.codecs.casting.nesting import build_lists, build_maps, build_rows
 from rtd.codecs.casting.numbers import NUMBERS
 from rtd.codecs.casting.objects import cast_objects, first_with, names_of
 from rtd.codecs.casting.spelling import Spelling
-from rtd.format.types import BINARIES, TEXTS, TICKS_PER_SECOND, DataType
-from rtd.rows.order import Indices, Mask
+from rtd.format.types import BINARIES, FLOATS, TEXTS, DataType
+from rtd.rows.order import Indices
 from rtd.sources.debezium.events import Values
 from rtd.sources.debezium.options import EventOptions
-from rtd.sources.debezium.schemas import DECIMAL, TICKS, VARIABLE_DECIMAL, WALL_CLOCK_TEXTS, Declared, member
+from rtd.sources.debezium.schemas import (
+    DECIMAL,
+    STRUCTURED,
+    TICKS,
+    VARIABLE_DECIMAL,
+    WALL_CLOCK_TEXTS,
+    Declared,
+    are_positions,
+    member,
+)
+from rtd.sources.debezium.times import moment_texts, moments, needs_unit, structured_texts
 
 _Piece = tuple[Indices, Callable[[], pa.Array]]
 """Some of a column's rows, and how to decode them."""
@@ -34,10 +41,16 @@ _Piece = tuple[Indices, Callable[[], pa.Array]]
 _BASE64 = r"^([A-Za-z0-9+/]{4})*([A-Za-z0-9+/]{2}==|[A-Za-z0-9+/]{3}=)?$"
 _HEX = r"^([0-9a-f]{2})*$"
 _DIGITS = r"^-?([0-9]+(\.[0-9]+)?|Infinity)$"
+_ENCODED_NAMES = {*TICKS, DECIMAL, VARIABLE_DECIMAL}
 _WITH_SCHEMA = "or send the schema (schemas.enable=true)"
 # These describe Arrow's widest decimal.
 _DECIMAL_BYTES = 32
 _DECIMAL_DIGITS_MAX = 76
+# A decimal that is spelled out has at most this many bytes and this scale, which bounds the work and the text.
+_SPELLED_MAX = 2048
+_EXACT = Context(prec=MAX_PREC)
+# `decimal.handling.mode=string` has its own words for these.
+_NOT_FINITE = {"NAN": "NaN", "POSITIVE_INFINITY": "Infinity", "NEGATIVE_INFINITY": "-Infinity"}
 
 
 @dataclass(frozen=True)
@@ -79,8 +92,8 @@ class ColumnDecoder:
             scales = cast_objects([value.get("scale") for value in values], DataType("INT"), Spelling())
             texts = cast_objects([value.get("value") for value in values], DataType("STRING"), Spelling())
             return self._decode_variable(scales, texts, kind)
-        if form is dict and kind.root in TEMPORALS:
-            raise BadValueError(0, f"{show(values[0])} is from time.precision.mode=structured, which is not supported")
+        if form is dict and (kind.root in TEMPORALS or _is_structured(declared)):
+            return self._decode_array(structured_texts(values), kind, declared)
         if form is str or (form is int and _counts_time(kind, declared)):
             plain = cast_objects(values, DataType("STRING" if form is str else "BIGINT"), Spelling())
             return self._decode_array(plain, kind, declared)
@@ -95,22 +108,26 @@ class ColumnDecoder:
         if pa.types.is_struct(values.type) and sorted(values.type.names) == ["scale", "value"]:
             return self._decode_variable(values.field("scale"), values.field("value"), kind)
         if pa.types.is_integer(values.type) and _counts_time(kind, declared):
-            return self._cast_decoded(self._moments(values, kind, declared), kind)
+            return self._cast(self._moments(values, kind, declared), kind)
         if not pa.types.is_string(values.type) or kind.is_nested:
             return self._cast(values, kind)
         if kind.root in BINARIES:
             return self._cast(self._bytes(values, declared), kind)
         if declared and name == DECIMAL:
-            return self._cast_decoded(_unscaled_decimals(values, declared.scale), kind)
+            return self._cast(_decimals(values, declared.scale, kind), kind)
+        if declared and declared.type == "bytes" and kind.root not in TEXTS:
+            raise bad_value(values, 0, "is base64 of bytes, so its column must be BYTES")
+        if kind.root == "DECIMAL" and pc.max(pc.binary_length(values)).as_py() > _DECIMAL_DIGITS_MAX:
+            # Debezium misreads PostgreSQL's negative scales, and spells such a number with about 2,000 zeros.
+            values = pc.replace_substring_regex(values, r"\.0+$", "")
+        if kind.root in FLOATS:
+            words = pc.index_in(values, pa.array(list(_NOT_FINITE)))
+            values = pc.coalesce(pa.array(list(_NOT_FINITE.values())).take(words), values)
         if kind.root in NUMBERS and not declared:
             return self._decode_number_texts(values, kind)
         if kind.root in ("DATE", "TIME") or name in WALL_CLOCK_TEXTS:
             values = pc.replace_substring_regex(values, "Z$", "")
         return self._cast(values, kind)
-
-    def _cast_decoded(self, values: pa.Array, kind: DataType) -> pa.Array:
-        """A column of text gets a decoded number or time as it would be printed."""
-        return self._cast(values.cast(pa.string()) if kind.root in TEXTS else values, kind)
 
     def _decode_variable(self, scales: pa.Array, texts: pa.Array, kind: DataType) -> pa.Array:
         """Decode decimals that each bring their own scale."""
@@ -120,7 +137,7 @@ class ColumnDecoder:
 
         def piece(scale: int) -> _Piece:
             rows = np.flatnonzero(scales.to_numpy() == scale)
-            return rows, lambda: self._cast_decoded(_unscaled_decimals(texts.take(rows), scale), kind)
+            return rows, lambda: self._cast(_decimals(texts.take(rows), scale, kind), kind)
 
         return _assembled(map(piece, scales.unique().to_pylist()), len(texts), kind)
 
@@ -154,33 +171,35 @@ class ColumnDecoder:
         """A schema says `bytes` only for base64. For any other mode it says `string`."""
         mode = "base64" if declared and declared.type == "bytes" else self.options.binary_mode
         if mode is None:
-            problem = "may be hex or base64; set binary-mode to the connector's binary.handling.mode: base64 or hex"
-            refuse_where(texts, pc.and_(pc.match_substring_regex(texts, _HEX), pc.not_equal(texts, "")), problem)
-        if mode == "hex":
-            refuse_where(texts, pc.invert(pc.match_substring_regex(texts, _HEX, ignore_case=True)), "is not hex")
-            return pa.array(map(bytes.fromhex, texts.to_pylist()), pa.binary())
-        if mode == "base64-url-safe":
-            texts = pc.replace_substring(pc.replace_substring(texts, "-", "+"), "_", "/")
-        return pa.array(_from_base64(texts), pa.binary())
+            return self._evident_bytes(texts)
+        return _from_encoding(texts, mode)
+
+    def _evident_bytes(self, texts: pa.Array) -> pa.Array:
+        """Hex with an odd number of bytes is never base64, and the two kinds of base64 agree where they overlap."""
+        is_hex = pc.and_(pc.match_substring_regex(texts, _HEX), pc.not_equal(texts, ""))
+        problem = "may be hex or base64; set binary-mode to the connector's binary.handling.mode: base64 or hex"
+        refuse_where(texts, pc.and_(is_hex, pc.match_substring_regex(texts, _BASE64)), problem)
+        chosen = np.asarray(is_hex)
+        pieces: list[_Piece] = [
+            (np.flatnonzero(chosen), lambda: _from_encoding(texts.filter(chosen), "hex")),
+            (np.flatnonzero(~chosen), lambda: _from_encoding(texts.filter(~chosen), "base64-url-safe")),
+        ]
+        return _assembled(pieces, len(texts), DataType("BYTES"))
 
     def _moments(self, ticks: pa.Array, kind: DataType, declared: Declared | None) -> pa.Array:
-        """Dates, times or timestamps from counts. A unit that the schema gives wins over the user's."""
-        root = kind.root
-        unit = self.options.units.get(self.column) or self.options.units.get("")
+        """Dates, times or timestamps from counts, or their texts. A unit that the schema gives wins over the user's."""
+        root = "TIMESTAMP" if kind.root == "TIMESTAMP_LTZ" else kind.root
+        unit = "days" if root == "DATE" else self.options.units.get(self.column) or self.options.units.get("")
         if declared and declared.name in TICKS:
             root, unit = TICKS[declared.name]
-        if root == "DATE":
-            return cast_or_refuse(ticks, pa.int32(), "is outside the years 1 to 9999").view(pa.date32())
+        elif declared and declared.name.startswith("io.debezium.time."):
+            raise bad_value(ticks, 0, f"is an {show(declared.name)}, so its column must be one of numbers")
         if not unit:
             advice = "set time-unit to ms, us or ns" + ("" if declared else f", {_WITH_SCHEMA}")
-            raise bad_value(ticks, 0, f"may count milliseconds, microseconds or nanoseconds; {advice}")
-        if root != "TIME":
-            if unit == "ns":
-                refuse_where(ticks, pc.is_in(ticks, pa.array([2**63 - 1, -(2**63)])), "stands for infinity")
-            return ticks.view(pa.timestamp(unit))
-        day = 86400 * TICKS_PER_SECOND[unit]
-        refuse_where(ticks, pc.or_(pc.less(ticks, 0), pc.greater_equal(ticks, day)), "is not a time of day")
-        return ticks.cast(pa.int32()).view(pa.time32(unit)) if unit == "ms" else ticks.view(pa.time64(unit))
+            problem = f"may count milliseconds, microseconds or nanoseconds; {advice}"
+            refuse_where(ticks, needs_unit(ticks, root), problem)
+            unit = "ns"
+        return moment_texts(ticks, root, unit) if kind.root in TEXTS else moments(ticks, root, unit)
 
     def _decode_containers(self, values: list[Any], kind: DataType, declared: Declared | None) -> pa.Array:
         form = type(values[0])
@@ -194,6 +213,8 @@ class ColumnDecoder:
             given = {name: names[at] for name, at in found.items()}
             members = {name: ([row.get(at) for row in values], member(declared, at)) for name, at in given.items()}
             return build_rows(members, is_null, kind, self._inner)
+        if kind.root == "ARRAY" and form is dict and all(map(are_positions, values)):
+            return self._decode_containers([list(value.values()) for value in values], kind, _as_array(declared))
         if kind.root == "ARRAY" and form is list:
             elements = [element for value in values for element in value], member(declared, "items")
             return build_lists(np.array(list(map(len, values))), is_null, elements, kind, self._inner)
@@ -212,8 +233,18 @@ class ColumnDecoder:
 def _is_encoded(kind: DataType, declared: Declared | None) -> bool:
     """Whether values for a column of this type may need more than a cast."""
     if kind.root in TEXTS:
-        return declared is not None and (declared.name in TICKS or declared.name in (DECIMAL, VARIABLE_DECIMAL))
+        return _is_structured(declared) or (declared is not None and declared.name in _ENCODED_NAMES)
     return kind.root != "BOOLEAN"
+
+
+def _is_structured(declared: Declared | None) -> bool:
+    return declared is not None and declared.name.startswith(STRUCTURED)
+
+
+def _as_array(declared: Declared | None) -> Declared | None:
+    """The schema of an array that came as a document. It says something only if all elements are alike."""
+    items = list(declared.members.values()) if declared else []
+    return Declared("array", "", {"items": items[0]}) if items and items.count(items[0]) == len(items) else None
 
 
 def _counts_time(kind: DataType, declared: Declared | None) -> bool:
@@ -241,54 +272,46 @@ def _assembled(pieces: Iterable[_Piece], count: int, kind: DataType) -> pa.Array
     return pa.concat_arrays(arrays).take(picks)
 
 
+def _from_encoding(texts: pa.Array, mode: str) -> pa.Array:
+    if mode == "hex":
+        refuse_where(texts, pc.invert(pc.match_substring_regex(texts, _HEX, ignore_case=True)), "is not hex")
+        return pa.array(map(bytes.fromhex, texts.to_pylist()), pa.binary())
+    if mode == "base64-url-safe":
+        texts = pc.replace_substring(pc.replace_substring(texts, "-", "+"), "_", "/")
+    return pa.array(_from_base64(texts), pa.binary())
+
+
 def _from_base64(texts: pa.Array) -> list[bytes]:
     """Arrow has no base64. Decoding the whole column at once with NumPy is no faster than this."""
     refuse_where(texts, pc.invert(pc.match_substring_regex(texts, _BASE64)), "is not base64")
     return list(map(binascii.a2b_base64, texts.to_pylist()))
 
 
+def _decimals(texts: pa.Array, scale: int, kind: DataType) -> pa.Array:
+    """Unscaled numbers in a form to cast to `kind`. That is their digits, unless Arrow's decimals are sure to do."""
+    if kind.root not in TEXTS and abs(scale) <= _DECIMAL_DIGITS_MAX:
+        is_short = pc.max(pc.binary_length(texts)).as_py() < _DECIMAL_BYTES * 4 // 3
+        if is_short or kind.root not in FLOATS:
+            return _unscaled_decimals(texts, scale)
+    if abs(scale) > _SPELLED_MAX:
+        raise BadValueError(0, f"a scale of {scale} is beyond the limit of {_SPELLED_MAX}")
+    digits = []
+    for index, data in enumerate(_from_base64(texts)):
+        if not 0 < len(data) <= _SPELLED_MAX:
+            raise bad_value(texts, index, "is empty, or has too many digits")
+        number = Decimal(int.from_bytes(data, "big", signed=True)).scaleb(-scale, _EXACT)
+        digits.append(format(number if kind.root in TEXTS else number.normalize(_EXACT), "f"))
+    return pa.array(digits, pa.string())
+
+
 def _unscaled_decimals(texts: pa.Array, scale: int) -> pa.Array:
     """Decode a column without nulls, of base64 of big-endian two's complement, as Java's BigInteger gives it."""
-    if abs(scale) > _DECIMAL_DIGITS_MAX:
-        raise BadValueError(0, f"a scale of {scale} is beyond any DECIMAL")
     words = []
     for index, data in enumerate(_from_base64(texts)):
         if not 0 < len(data) < _DECIMAL_BYTES:
             raise bad_value(texts, index, "is empty, or has too many digits for a DECIMAL")
         words.append(int.from_bytes(data, "big", signed=True).to_bytes(_DECIMAL_BYTES, "little", signed=True))
     return pa.array(words, pa.binary(_DECIMAL_BYTES)).view(pa.decimal256(_DECIMAL_DIGITS_MAX, scale))
-
-
-def without_placeholders(values: Values, placeholder: str) -> tuple[Values, Mask]:
-    """The values with null for each placeholder, and where those were.
-
-    Debezium sends one for a large value that an update left alone, and that PostgreSQL therefore did not log.
-    """
-    texts, lists = _placeholder_forms(placeholder)
-    if isinstance(values, list):
-        forms = (*texts, *lists, {placeholder: placeholder})
-        marks = [value in forms for value in values]
-        return [None if mark else value for mark, value in zip(marks, values, strict=True)], np.array(marks, np.bool_)
-    found = np.zeros(len(values), np.bool_)
-    if pa.types.is_string(values.type):
-        found = np.asarray(pc.is_in(values, pa.array(texts)))
-    elif pa.types.is_list(values.type) and not pa.types.is_nested(values.type.value_type):
-        joined = pc.binary_join(values.cast(pa.list_(pa.string())), ",")
-        lengths = pc.list_value_length(values)
-        for form in lists:
-            same = pc.and_(pc.equal(joined, ",".join(map(str, form))), pc.equal(lengths, len(form)))
-            found |= np.asarray(same.fill_null(False))
-    return values.take(pa.array(np.arange(len(values)), mask=found)) if found.any() else values, found
-
-
-@lru_cache(maxsize=16)
-def _placeholder_forms(text: str) -> tuple[list[str], list[list[Any]]]:
-    """The placeholder as text, bytea and hstore, and then as arrays of text, bytea, integers and UUIDs."""
-    data = text.encode()
-    encoded = base64.b64encode(data).decode()
-    hstore = json.dumps({text: text}, separators=(",", ":"), ensure_ascii=False)
-    named = uuid.UUID(bytes=hashlib.md5(data, usedforsecurity=False).digest(), version=3)
-    return [text, encoded, hstore], [[text], [encoded], np.frombuffer(data, np.int8).tolist(), [str(named)]]
 
 
 def _has_variable_decimal(values: Values, declared: Declared | None) -> bool:

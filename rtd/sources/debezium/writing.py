@@ -8,11 +8,16 @@ from functools import partial
 from weakref import WeakValueDictionary
 
 import anyio
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from rtd.backoff import Backoff, RetryPolicy
+from rtd.codecs.casting.faults import show
 from rtd.engine import Engine, OffsetMovedError, Table, WriteResult
 from rtd.errors import InvalidInputError, OverloadedError
 from rtd.sources.debezium import EventRows
+from rtd.sources.debezium.misses import refuse_missed_deletes
 from rtd.sources.unchanged import NoEarlierRowError, fill_unchanged
 
 # A lock lasts as long as a write holds it or waits for it.
@@ -21,6 +26,8 @@ _locks: WeakValueDictionary[tuple[int, str], asyncio.Lock] = WeakValueDictionary
 _overtaken: dict[tuple[int, str], asyncio.Event] = {}
 # A table answers a write without rows only if that has a position. A duplicate's position is never stored.
 _RECEIPT_ONLY = ("debezium-retry", "")
+# PostgreSQL moves a row's largest values out of it until the rest fits in 2 kB, which hardly reaches a shorter array.
+_LARGE_ARRAY_LENGTH_MIN = 32
 
 
 async def write_events(
@@ -35,11 +42,11 @@ async def write_events(
     """Write the events atomically. Such writes to a table take turns, so that none makes another's fill stale."""
     async with _locked(engine, table):
         try:
-            if not events.unchanged:
+            if not events.need_earlier_rows:
                 return await table.write(events.rows, producer=producer, sequence=sequence, position=position)
             return await _fill_and_write(engine, table, events, producer, sequence, position)
         except NoEarlierRowError as error:
-            advice = "send the row's snapshot first, or give the source table REPLICA IDENTITY FULL"
+            advice = "send the row's snapshot first, or use PostgreSQL's REPLICA IDENTITY FULL or Oracle's lob.enabled"
             raise InvalidInputError(f"{events.place_of_row(error.row)}: {error}; {advice}") from None
         except InvalidInputError as error:
             placed = re.sub(r"^row (\d+)", lambda row: events.place_of_row(int(row[1]) - 1), str(error))
@@ -85,7 +92,11 @@ async def _fill_and_write(
         while True:
             async with table.view() as view:
                 offset = view.offset
-            rows = await fill_unchanged(engine, table, events.rows, events.unchanged, old_keys)
+            rows = await fill_unchanged(engine, table, events.rows, events.unchanged, old_keys, events.dropped)
+            if events.suspects:
+                await refuse_missed_deletes(engine, table, events, rows)
+            if events.blanks:
+                await _refuse_lost_arrays(engine, table, events, rows)
             filled_bytes = max(0, rows.get_total_buffer_size() - events.get_total_buffer_size())
             try:
                 with engine.budget.requests.take(filled_bytes):
@@ -94,8 +105,21 @@ async def _fill_and_write(
                 _overtaken.setdefault((id(engine), table.name), asyncio.Event())
                 if not await backoff.pause():
                     raise OverloadedError(
-                        f"other writes to {table.name} kept landing while placeholders were being filled; try again"
+                        f"other writes to {table.name} kept landing while earlier rows were being read; try again"
                     ) from None
     finally:
         if (done := _overtaken.pop((id(engine), table.name), None)) is not None:
             done.set()
+
+
+async def _refuse_lost_arrays(engine: Engine, table: Table, events: EventRows, rows: pa.RecordBatch) -> None:
+    """A null that follows a large array has two readings, and the likelier one is that the array did not change."""
+    earlier = await fill_unchanged(engine, table, rows, events.blanks, None, events.blanks)
+    for name, marks in events.blanks.items():
+        lengths = np.asarray(pc.list_value_length(earlier[name]).fill_null(0))
+        if (lost := marks & (lengths >= _LARGE_ARRAY_LENGTH_MIN)).any():
+            raise InvalidInputError(
+                f"{events.place_of_row(int(lost.argmax()))}, column {show(name)}: null would replace a large array, "
+                "but Debezium also sends null if such an array did not change; "
+                "give the source table REPLICA IDENTITY FULL"
+            )

@@ -23,6 +23,7 @@ NOTE = {"note": "STRING"}
 FIELDS = {"id": "int32", "note": "string"}
 A, B = {"id": 1, "note": "a"}, {"id": 2, "note": "b"}
 PUT_A, PUT_B, DELETE_A = (1, "a", "+I"), (2, "b", "+I"), (1, None, "-D")
+CLOUD_EVENT = {"specversion": "1.0", "type": "change", "datacontenttype": "application/json"}
 
 
 def changes(events):
@@ -69,6 +70,9 @@ def test_events_become_changes(decode, events, expected):
         (envelope("x", A), "the op 'x' is none of"),
         (envelope("c"), "has no row in after"),
         (envelope("c", json.dumps(A)), "MongoDB"),
+        (keyed({"id": 1}, envelope("d") | {"updateDescription": None}), "MongoDB"),
+        (CLOUD_EVENT | {"data": {"after": A}}, "extension.attributes.enable"),
+        (CLOUD_EVENT | {"iodebeziumop": "c", "data": "AAAAAAE="}, "data.serializer.type"),
         (envelope("c", {"note": "a"}), "column 'id': null or missing"),
         (envelope("c", A | {"new": 1}), "there is no column 'new'.*ignore-unknown"),
         (A | {"__deleted": "maybe"}, "neither true nor false"),
@@ -124,7 +128,9 @@ def test_tables_that_cannot_follow_a_source_refuse(decode):
         decode(ordered["columns"], keyed({"id": 1}, None), table_options=ordered["table_options"])
 
 
-@pytest.mark.parametrize("options", [{"decimal_mode": "exact"}, {"time_unit": "s"}, {"time_unit": "nope=ms"}])
+@pytest.mark.parametrize(
+    "options", [{"decimal_mode": "exact"}, {"time_unit": "s"}, {"time_unit": "nope=ms"}, {"placeholder": "hex:0"}]
+)
 def test_a_wrong_setting_is_refused_by_name(decode, options):
     with pytest.raises(InvalidInputError, match=next(iter(options)).replace("_", "-")):
         decode(NOTE, A, **options)
@@ -217,6 +223,33 @@ def test_a_schema_describes_a_table():
     assert described(keyed({"id": 9}, None), keyed({"id": 1}, value)) == (types, ("id",))
     assert described(keyed(None, value)) == (types, ())
     assert described(value) == (types, None)
+
+
+@pytest.mark.parametrize(
+    ("declared", "connector", "value", "expected"),
+    [
+        (typed("int32", "io.debezium.time.Time"), "postgresql", None, "STRING"),
+        (typed("int64", "io.debezium.time.MicroTime"), "mysql", None, "STRING"),
+        (typed("int64", "io.debezium.time.NanoTimestamp"), "sqlserver", None, "STRING"),
+        (typed("string", "io.debezium.time.ZonedTimestamp"), "sqlserver", None, "STRING"),
+        (typed("string", "io.debezium.time.IsoTimestamp"), "oracle", None, "STRING"),
+        (typed("string", "io.debezium.time.IsoTimestamp"), None, "2018-06-20T15:13:16.9451041Z", "STRING"),
+        (typed("string", "io.debezium.time.IsoTimestamp"), "mysql", None, "TIMESTAMP(6)"),
+        (struct({"year": "int32"}, "io.debezium.time.StructuredDate"), "mysql", None, "DATE"),
+        (struct({"years": "int32"}, "io.debezium.time.StructuredDuration"), "mysql", None, "STRING"),
+        (decimal_type(20, -2), "oracle", None, "DECIMAL(22, 0)"),
+        (decimal_type(2, 5), "oracle", None, "DECIMAL(5, 5)"),
+    ],
+)
+def test_a_new_column_holds_whatever_its_schema_can_carry(declared, connector, value, expected):
+    event = envelope("c", {"v": value}, fields={"v": declared})
+    event["payload"]["source"]["connector"] = connector
+    assert described(event)[0] == [expected]
+
+
+def test_added_fields_without_a_prefix_do_not_make_a_row_an_envelope():
+    row = {"id": 1, "op": "c", "source": "shop"}
+    assert described(wrapped(row, {"id": "int32", "op": "string", "source": "string"}))[0] == ["INT", *["STRING"] * 2]
 
 
 def test_a_type_that_events_do_not_tell_is_asked_for():

@@ -16,6 +16,13 @@ CASES = 400
 MONEY, INSTANT = "DECIMAL(10, 2)", "TIMESTAMP(6) WITH LOCAL TIME ZONE"
 VARIABLE = struct({"scale": "int32", "value": "bytes"}, "io.debezium.data.VariableScaleDecimal")
 MOMENT = datetime(2018, 6, 20, 15, 13, 16, 945000)
+DAY = {"year": 2018, "month": 6, "day": 20}
+CLOCK = {"hour": 15, "minute": 13, "second": 16, "nanos": 945000000}
+DURATION = {"years": 0, "months": 1, "days": 2, "hours": -3, "minutes": 0, "seconds": 0, "nanos": -500000000}
+
+
+def structured(name):
+    return struct({}, f"io.debezium.time.Structured{name}")
 
 
 def temporal(kind, name):
@@ -68,6 +75,25 @@ def event(value, declared, op="c"):
         (INSTANT, None, {}, "2018-06-20T17:13:16.945+02:00", MOMENT.replace(tzinfo=UTC)),
         (INSTANT, None, {"time_unit": "ms", "time_zone": "UTC"}, 1529507596945, MOMENT.replace(tzinfo=UTC)),
         ("STRING", None, {}, "2018-06-20T15:13:16Z", "2018-06-20T15:13:16Z"),
+        ("STRING", temporal("int64", "MicroTime"), {}, 30 * 3600 * 10**6, "30:00:00.000000"),
+        ("STRING", temporal("int64", "NanoTime"), {}, 54796945104100, "15:13:16.945104100"),
+        ("STRING", temporal("int32", "Time"), {}, -1, "-00:00:00.001"),
+        ("STRING", temporal("int64", "NanoTimestamp"), {}, 1529507596945104100, "2018-06-20 15:13:16.945104100"),
+        ("STRING", temporal("int64", "MicroTimestamp"), {}, -9223372036832400000, "-infinity"),
+        ("TIMESTAMP(6)", None, {}, 0, datetime(1970, 1, 1)),
+        ("TIMESTAMP(6)", None, {}, 1529507596945000000, MOMENT),
+        ("TIME(3)", None, {}, 54796945000000, MOMENT.time()),
+        ("DATE", None, {}, DAY | {"specialValue": None}, MOMENT.date()),
+        ("TIME(3)", structured("Time"), {}, CLOCK | {"precision": 3}, MOMENT.time()),
+        ("TIMESTAMP(6)", structured("Timestamp"), {}, DAY | CLOCK, MOMENT),
+        (INSTANT, None, {}, DAY | CLOCK | {"hour": 13, "offsetSeconds": -7200}, MOMENT.replace(tzinfo=UTC)),
+        ("STRING", structured("ZonedTime"), {}, CLOCK | {"offsetSeconds": 19800}, "15:13:16.945+05:30"),
+        ("STRING", structured("Date"), {}, {"year": None, "specialValue": "NEGATIVE_INFINITY"}, "-infinity"),
+        ("STRING", structured("Duration"), {}, DURATION, "P0Y1M2DT-3H0M-0.5S"),
+        ("DOUBLE", VARIABLE, {}, {"scale": 0, "value": unscaled("1e80", 0)}, 1e80),
+        ("DOUBLE", "string", {}, "NEGATIVE_INFINITY", float("-inf")),
+        ("BYTES", None, {}, "00ff12", b"\0\xff\x12"),
+        ("BYTES", None, {}, "-_8=", b"\xfb\xff"),
         ("BYTES", None, {}, "AP8=", b"\0\xff"),
         ("BYTES", None, {}, "", b""),
         ("BYTES", "bytes", {}, "beef", b"m\xe7\x9f"),
@@ -109,6 +135,14 @@ def test_a_value_is_decoded(decode, kind, declared, options, value, expected):
         ("TIMESTAMP(6)", None, {"year": 2018}, "structured"),
         (INSTANT, temporal("int64", "MicroTimestamp"), 0, "time_zone="),
         ("DATE", None, 1529507596945, "outside the years"),
+        ("TIMESTAMP(6)", None, 9223372036825200000, "set time-unit"),
+        ("TIMESTAMP(6)", temporal("int64", "NanoTimestamp"), 1529507596945104100, "more than the 6 digits"),
+        ("STRING", temporal("int64", "MicroTimestamp"), 2**62, "outside the years"),
+        ("STRING", temporal("int64", "MicroTime"), -(2**63), "too long for a time"),
+        ("STRING", VARIABLE, {"scale": 3000, "value": "Dw=="}, "scale of 3000"),
+        ("DATE", temporal("int32", "Year"), 2018, "one of numbers"),
+        ("DATE", None, DAY | {"month": 0}, "not a date"),
+        ("BIGINT", typed("bytes", "io.debezium.data.Bits"), "1234", "must be BYTES"),
         ("DATE", None, 1.5, "not a date"),
         ("BYTES", None, "beef", "set binary-mode"),
         ("INT", None, 2**31, "out of range"),
@@ -150,6 +184,23 @@ def test_a_placeholder_is_marked_and_differs_from_null(decode, kind, real, place
 def test_the_placeholder_can_be_another(decode):
     events = decode({"v": "STRING"}, event("?", None, "u"), event(UNAVAILABLE, None, "u"), placeholder="?")
     assert events.rows["v"].to_pylist() == [None, UNAVAILABLE]
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "placeholder"),
+    [
+        ("BYTES", {"binary_mode": "hex"}, UNAVAILABLE.encode().hex()),
+        ("STRING", {}, UNAVAILABLE.encode().hex()),
+        ("BYTES", {"placeholder": "hex:fbff", "binary_mode": "hex"}, "fbff"),
+        ("BYTES", {"placeholder": "hex:fbff", "binary_mode": "base64-url-safe"}, "-_8="),
+        ("STRING", {"placeholder": "hex:3f3f"}, "??"),
+        ("STRING", {"placeholder": "hex:3f3f"}, "hex:3f3f"),
+        ("STRING", {"placeholder": "hex:1F"}, '{"\\u001F":"\\u001F"}'),
+    ],
+)
+def test_a_placeholder_is_known_in_each_connectors_spelling(decode, kind, options, placeholder):
+    events = decode({"v": kind}, event("3f3f", "bytes", "u"), event(placeholder, None, "u"), **options)
+    assert events.unchanged["v"].tolist() == [False, True]
 
 
 def decoded(kind, values, **options):
