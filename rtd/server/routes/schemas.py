@@ -58,7 +58,7 @@ class JobError(Schema):
 
 class Job(Schema):
     id: str
-    kind: Literal["delete", "replace", "restore", "purge", "rebucket", "expiry"]
+    kind: Literal["delete", "replace", "restore", "purge", "rebucket", "expiry", "copy"]
     state: Literal["staging", "waiting", "running", "done", "failed", "cancelled"]
     started_ms: int
     done: int = Field(description="How much of `total` is done.")

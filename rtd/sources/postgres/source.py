@@ -19,6 +19,7 @@ from rtd.sources.postgres.selection import Selection
 from rtd.sources.postgres.settings import PostgresSettings, TableName
 from rtd.sources.postgres.slot import Slot, identify
 from rtd.sources.postgres.table import MirroredTable
+from rtd.sources.postgres.verifying import verify
 from rtd.sources.postgres.watching import CatalogWatch
 from rtd.sources.source import Source, SourceState
 
@@ -114,6 +115,10 @@ class PostgresSource(Source[PostgresSettings]):
         mirror, mirrored = self._running(table)
         await mirrored.recopy()
         mirror.report()
+
+    async def verify(self, table: str) -> dict[str, Any]:
+        async with self.moment(table) as moment:
+            return await verify(moment, self.engine.runtime)
 
     def moment(self, table: str) -> AbstractAsyncContextManager[Moment]:
         mirror, mirrored = self._running(table)
