@@ -36,7 +36,7 @@ def mirror(
     exclude: Annotated[list[str] | None, _repeatable("--exclude", "COLUMN", "Leave out schema.table.column.")] = None,
     include: Annotated[list[str] | None, _repeatable("--include", "COLUMN", "Undo an --exclude.")] = None,
     type_: Annotated[
-        list[str] | None, _repeatable("--type", "COLUMN=TYPE", "Choose a column's type, or undo that with =default.")
+        list[str] | None, _repeatable("--type", "COLUMN=TYPE", "Choose a column's type. =none forgets the choice.")
     ] = None,
     confirm_: Annotated[
         Confirmation | None, Option("--confirm", help="When PostgreSQL may discard a change. [default: logged]")
@@ -72,7 +72,7 @@ def mirror(
         "without": without,
         "exclude": exclude,
         "include": include,
-        "types": {column: None if kind.lower() == "default" else kind for column, kind in types.items()},
+        "types": {column: None if kind.lower() == "none" else kind for column, kind in types.items()},
         "confirm": confirm_,
     }
     changes = {key: value for key, value in given.items() if value}
@@ -90,6 +90,7 @@ def mirror(
         report(calls, restart, wait=wait)
     elif recopy is not None:
         name, tables = (recopy, table) if table else (name or calls.source_of(recopy), [recopy])
+        calls.started(name)
         for chosen in tables:
             calls.to_source("POST", name, "tables", chosen, "recopy")
         report(calls, name, wait=wait)
@@ -136,14 +137,16 @@ def _name_after(table: str) -> str:
 
 def _take_out(calls: SourceCalls, name: str | None, tables: list[str]) -> None:
     """This does not wait for the mirror to follow again, since PostgreSQL may be down."""
-    for table in tables:
-        owner = calls.source_of(table) if name is None else name
-        is_mirrored = any(source["name"] == owner for source in calls.listing(table))
-        calls.to_source("PATCH", owner, body={"without": [table]})
-        if is_mirrored:
-            say(f"{owner} no longer mirrors {table}, whose rows stay in rtd")
-        else:
-            say(f"{owner} has no table {table} at present, and will pass it by")
+    owners = {table: calls.source_of(table) if name is None else name for table in tables}
+    mirrored = {table for table in tables if owners[table] in (source["name"] for source in calls.listing(table))}
+    for owner in dict.fromkeys(owners.values()):
+        own = [table for table in owners if owners[table] == owner]
+        calls.to_source("PATCH", owner, body={"without": own})
+        for table in own:
+            if table in mirrored:
+                say(f"{owner} no longer mirrors {table}, whose rows stay in rtd")
+            else:
+                say(f"{owner} has no table {table} at present, and will pass it by")
 
 
 def _remove(calls: SourceCalls, name: str, force: bool) -> None:

@@ -50,6 +50,12 @@ class SourceCalls:
             raise NotFoundError(f"no source has a table {table!r}; {hint}")
         return str(names[0])
 
+    def started(self, name: str) -> Document:
+        """A source's description once it has found its tables, or has met a fault."""
+        while (source := self.to_source("GET", name))["state"] == "starting":
+            time.sleep(_POLL_S)
+        return source
+
     def to_source(self, method: str, *parts: str, **request: Any) -> Document:
         """A request to the path that has these parts after /v1/sources."""
         for part in parts:
@@ -137,7 +143,7 @@ def verify_tables(calls: SourceCalls, name: str, tables: Sequence[str] | None) -
     """Compare these tables, or all of the mirror's, one after another. One that cannot be compared stops no other."""
     from rtd.client.transport import UnreachableError
 
-    source = calls.to_source("GET", name)
+    source = calls.started(name)
     tables = tables or sorted({*source["tables"], *source.get("stale", ())})
     if not tables:
         raise ConflictError(f"{name} is {source['state']}, and has no table to verify")

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from rtd.engine import Table
-from rtd.errors import ConflictError
+from rtd.errors import ConflictError, UnavailableError
 from rtd.format.options import IGNORE_DELETE_OPTIONS
 from rtd.format.retention import RETENTION_OPTIONS
 from rtd.server.request import Request
@@ -20,6 +20,11 @@ _ROW_OPTION_ENDINGS = ("aggregate-function", ".sequence-group", ".remove-record-
 
 def check_not_mirrored(request: Request, table: Table, remedy: str = "change the rows there") -> None:
     if mirror := request.service.sources.mirror_of(table.name):
+        if not mirror.writes(table.name):
+            raise UnavailableError(
+                f"the mirror {mirror.name} is starting, and has yet to see whether {table.name} is one of its tables; "
+                "try again shortly"
+            )
         raise ConflictError(
             f"table {table.name} is kept equal to {mirror.upstream} by the mirror {mirror.name}; "
             f"{remedy}, or first take the table out with `rtd mirror --without {table.name}`"

@@ -67,7 +67,7 @@ class Sources:
 
     def describe(self, table: str | None = None) -> list[dict[str, Any]]:
         """Describe every source, or those that write one table."""
-        names = [name for name, running in self._running.items() if table is None or running.writes(table)]
+        names = [name for name, running in self._running.items() if table is None or running.may_write(table)]
         return [self.describe_one(name, table) for name in sorted(names)]
 
     def describe_one(self, name: str, table: str | None = None) -> dict[str, Any]:
@@ -92,7 +92,7 @@ class Sources:
     def mirror_of(self, table: str) -> Source[Any] | None:
         """The source that alone may write this table. Every write asks, so this makes one lookup for each mirror."""
         for mirror in self._mirrors.values():
-            if mirror.writes(table):
+            if mirror.may_write(table):
                 return mirror
         return None
 
@@ -217,11 +217,6 @@ def _table_of(source: Source[Any], spelling: str) -> str:
     raise NotFoundError(f"source {source.name} has no table {spelling[:300]!r}")
 
 
-def _takes(source: Source[Any], table: str) -> bool:
-    """Whether a source writes an rtd table, or would if one of that name appeared upstream."""
-    return source.writes(table) or source.settings.target_of(table) == table
-
-
 def _check_apart(new: Source[Any], other: Source[Any]) -> None:
     """Raise if the two share a table, or could come to."""
     if shared := set(new.settings.databases).intersection(other.settings.databases):
@@ -231,7 +226,7 @@ def _check_apart(new: Source[Any], other: Source[Any]) -> None:
     for table in sorted({*new.tables, *other.tables}):
         if new.writes(table) and other.writes(table):
             raise ConflictError(f"source {new.name} cannot write {table}, since source {other.name} does")
-        if _takes(new, table) and _takes(other, table):
+        if new.takes(table) and other.takes(table):
             writer, mirror = (new, other) if new.writes(table) else (other, new)
             raise ConflictError(
                 f"{table} of source {writer.name} falls in a schema that source {mirror.name} mirrors; "
@@ -249,7 +244,7 @@ def _check_succession(present: Source[Any], wanted: Source[Any], taken_out: Iter
             f"source {name} also mirrors the schema {min(schemas)}; name it too, or choose another name"
         )
     for table in sorted(set(present.tables).difference(map(present.find_table, taken_out))):
-        if not _takes(wanted, table):
+        if not wanted.takes(table):
             raise ConflictError(
                 f"source {name} also writes {table}; name it too, choose another name, "
                 f"or first take it out with `rtd mirror --without {table}`"

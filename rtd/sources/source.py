@@ -159,12 +159,21 @@ class Source(ABC, Generic[S]):
         """Whether this is one of its tables. A sole writer is asked at every write, so it must answer at once."""
         return table in self.tables
 
+    def takes(self, table: str) -> bool:
+        """Whether it writes this table, or would if one of that name appeared upstream."""
+        return self.writes(table) or self.settings.target_of(table) == table
+
+    def may_write(self, table: str) -> bool:
+        """Whether this is one of its tables, or may turn out to be, since a source finds its tables as it starts."""
+        return self.takes(table) if self.status.state is SourceState.STARTING else self.writes(table)
+
     def find_table(self, spelling: str) -> str | None:
         """Its table that has this name in rtd, or else in the upstream."""
-        for table in (spelling, f"default.{spelling}", self.settings.target_of(spelling)):
-            if table and (self.writes(table) or table in self.status.stale):
+        for table in (spelling, f"default.{spelling}"):
+            if self.writes(table) or table in self.status.stale:
                 return table
-        return None
+        target = self.settings.target_of(spelling)
+        return target if target and self.may_write(target) else None
 
     def describe(self, table: str | None = None) -> dict[str, Any]:
         """The status, without secrets. With a `table`, what concerns only its other tables is left out."""
@@ -183,16 +192,19 @@ class Source(ABC, Generic[S]):
     def problems(self, table: str | None = None) -> dict[str, str]:
         """Each of its tables that may differ from the upstream, or only `table`, with the cause and what to do.
 
-        A source that is held up before it knows any table is itself listed, as `source NAME`.
+        A source that is held up before it has found its tables is itself listed, as `source NAME`.
         """
+        holdup = self._holdup()
         causes = {name: cause for name, cause in self.status.stale.items() if table in (None, name)}
-        if holdup := self._holdup():
-            if table is None and not self.tables:
-                return {f"source {self.name}": self.settings.redact(f"its tables may differ or be missing: {holdup}")}
-            for name in self.tables if table is None else filter(self.writes, [table]):
+        if holdup:
+            for name in self.tables if table is None else filter(self.may_write, [table]):
                 causes[name] = f"{holdup}; also, {causes[name]}" if name in causes else holdup
         claim = f"the table may differ from {self.upstream}" if causes else ""
-        return {name: f"{claim}: {self.settings.redact(cause)}" for name, cause in causes.items()}
+        found = {name: f"{claim}: {self.settings.redact(cause)}" for name, cause in causes.items()}
+        is_searching = self.status.state is SourceState.STARTING and self.settings.databases
+        if holdup and table is None and (is_searching or not self.tables):
+            found[f"source {self.name}"] = f"its tables may differ or be missing: {self.settings.redact(holdup)}"
+        return found
 
     def _holdup(self) -> str | None:
         """Why none of its tables can be trusted at present, and what to do."""

@@ -29,7 +29,7 @@ class Amendment(Parameters):
     without: list[str] = Field([], description="Tables to take out, by their names in rtd or in PostgreSQL.")
     exclude: list[str] = Field([], description="More columns to leave out.")
     include: list[str] = Field([], description="Columns to leave out no longer.")
-    types: dict[str, str | None] = Field({}, description="Types for columns. A null restores a column's usual type.")
+    types: dict[str, str | None] = Field({}, description="Types for columns. A null takes a column's entry out.")
     confirm: Literal["logged", "committed"] | None = None
 
 

@@ -3,7 +3,7 @@
 from collections.abc import AsyncIterable, Callable
 from contextlib import AbstractAsyncContextManager
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import pyarrow as pa
 
@@ -11,12 +11,10 @@ from rtd.codecs.encoding.values import as_text
 from rtd.rows.batches import size_of
 from rtd.runtime import Runtime
 from rtd.sources.postgres.checksums import Checksums, Differences, Layout, Sample
+from rtd.sources.postgres.moment import Moment
 from rtd.sources.postgres.slot import format_lsn
 from rtd.tasks import task_group
 from rtd.units import MIB
-
-if TYPE_CHECKING:
-    from rtd.sources.postgres.moment import Moment
 
 Summary = TypeVar("Summary", Checksums, Sample)
 Reader = Callable[[], AbstractAsyncContextManager[AsyncIterable[pa.RecordBatch]]]
@@ -27,7 +25,7 @@ _SAMPLE_ROWS_MAX = 4096
 _SAMPLE_HASHES_MAX = 128 * 1024
 
 
-async def verify(moment: "Moment", runtime: Runtime) -> dict[str, Any]:
+async def verify(moment: Moment, runtime: Runtime) -> dict[str, Any]:
     """The reply of the route. Equal tables are read once, and keyed ones that differ at least twice."""
     schema = moment.view.schema
     layout = Layout(schema.arrow.names, schema.primary_keys)
@@ -38,7 +36,7 @@ async def verify(moment: "Moment", runtime: Runtime) -> dict[str, Any]:
         found = await _find_keys(moment, runtime, ours, theirs) if layout.key and not is_equal else None
     return {
         "table": moment.table,
-        "upstream": str(moment.upstream),
+        "upstream": moment.upstream,
         "position": format_lsn(moment.lsn),
         "equal": is_equal,
         "rows": ours.rows,
@@ -50,7 +48,7 @@ async def verify(moment: "Moment", runtime: Runtime) -> dict[str, Any]:
     }
 
 
-async def _find_keys(moment: "Moment", runtime: Runtime, ours: Checksums, theirs: Checksums) -> Differences | None:
+async def _find_keys(moment: Moment, runtime: Runtime, ours: Checksums, theirs: Checksums) -> Differences | None:
     """There is no answer only if one key occurs more often than a sample has room for."""
     layout = ours.layout
     rows_max = min(_SAMPLE_ROWS_MAX, _SAMPLE_HASHES_MAX // len(layout.columns))
@@ -64,7 +62,7 @@ async def _find_keys(moment: "Moment", runtime: Runtime, ours: Checksums, theirs
     return await runtime.compute(partial(here.compare, upstream))
 
 
-async def _read_both(moment: "Moment", runtime: Runtime, new: Callable[[], Summary]) -> tuple[Summary, Summary]:
+async def _read_both(moment: Moment, runtime: Runtime, new: Callable[[], Summary]) -> tuple[Summary, Summary]:
     """Read rtd's rows and PostgreSQL's side by side, each into a summary of its own."""
 
     async def read(reader: Reader, summary: Summary) -> None:
