@@ -20,6 +20,7 @@ from rtd.format.types import parse_type
 from rtd.lake.storage import Storage
 from tests.compatibility.running import kafka_source
 from tests.server.samples import ORDERS, ROWS, TOKENS, turn_taken, write_arrow
+from tests.server.steering import stand_in_for_postgres, start
 from tests.support.daemon import RTD, Daemon, clean_environment, eventually, running_server
 from tests.support.http import Http
 from tests.support.kafka import Cluster
@@ -424,6 +425,26 @@ def test_a_stopped_source_can_be_read_on_a_phone(browser, tmp_path):
             assert texts(browser, "#tables .state") == ["stale"]
             assert texts(browser, "#troubles b") == ["Source events is stopped"]
             assert cut_off(browser) == []
+
+
+def test_stale_tables_and_warnings_show_though_the_source_follows(browser, tmp_path, monkeypatch):
+    stand_in_for_postgres(monkeypatch)
+    resize(browser, PHONE)
+    with running_server(tmp_path) as server:
+        status = start(server.http, *(f"db.t{number}" for number in range(200))).status
+        status.stale = {"db.t7": "it was <b>dropped</b>"}
+        status.warnings = [f"db.t{number}.n is text" for number in range(200)]
+        browser.get(server.url)
+        eventually(lambda: texts(browser, "#health") == ["1 table needs attention"])
+        assert texts(browser, "#tables .state") == ["stale"]
+        assert texts(browser, "#troubles p")[0].endswith("may differ from steered://there: it was <b>dropped</b>")
+        route, stale = texts(browser, "#sources .quiet")
+        assert (route.endswith("db.t4 and 195 more"), stale) == (True, "Stale: db.t7")
+        assert texts(browser, "#source-errors p")[2:] == [
+            "m: db.t2.n is text",
+            "And 197 more of m; `rtd mirror --name m` shows all.",
+        ]
+        assert cut_off(browser) == []
 
 
 # Many tables and small screens.

@@ -2,62 +2,27 @@
 
 import json
 
-import anyio
 import pytest
 
 import rtd
 from rtd.codecs.media import DEBEZIUM
 from rtd.errors import ConflictError, UnavailableError
-from rtd.sources import kinds
-from rtd.sources.source import Source, SourceSettings, SourceState
+from rtd.sources.source import SourceState
 from tests.server.samples import metric
+from tests.server.steering import stand_in_for_postgres, start
 from tests.support.daemon import eventually, running_server
 
 COLUMNS = [{"name": "id", "type": "BIGINT"}, {"name": "n", "type": "INT"}]
 A = "/v1/tables/db.a"
 
 
-class Settings(SourceSettings):
-    tables: list[str]
-
-    def secrets(self):
-        return ["hunter2"]
-
-
-class Steered(Source):
-    settings_type = Settings
-    is_sole_writer = True
-    upstream = "steered://there"
-    fault = None
-    latest = None
-
-    @property
-    def tables(self):
-        return self.settings.tables
-
-    async def run(self):
-        self.failing = anyio.Event()
-        Steered.latest = self
-        if not self.fault:
-            await self.failing.wait()
-        raise self.fault
-
-
 @pytest.fixture
 def server(tmp_path, monkeypatch):
-    monkeypatch.setitem(kinds._KINDS, "postgres", (__name__, "Steered"))
+    stand_in_for_postgres(monkeypatch)
     with running_server(tmp_path) as running:
         for name in ("a", "b", "free"):
             running.http.put(f"/v1/tables/db.{name}", json={"columns": COLUMNS, "primary_key": ["id"]}).ok()
         yield running
-
-
-def start(http, *tables, state=SourceState.FOLLOWING):
-    Steered.latest = None
-    http.put("/v1/sources/m", json={"type": "postgres", "tables": tables}).ok()
-    source = eventually(lambda: Steered.latest)
-    source.status.state = state
-    return source
 
 
 def problem_everywhere(http, table):

@@ -385,7 +385,7 @@ function sourceWarnings({ name, warnings }) {
   const more = warnings.length - TROUBLES_SHOWN_MAX;
   const shown = warnings.slice(0, TROUBLES_SHOWN_MAX).map((text) =>
     element("p", { class: "warning" }, `${name}: ${text}`));
-  const rest = `And ${count(more)} more of ${name}, in the details of the tables that they concern.`;
+  const rest = `And ${count(more)} more of ${name}; \`rtd mirror --name ${name}\` shows all.`;
   return more > 0 ? [...shown, element("p", { class: "note" }, rest)] : shown;
 }
 
