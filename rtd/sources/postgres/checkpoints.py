@@ -34,7 +34,7 @@ def local_slot_name(engine: Engine, source: str) -> str:
 async def find_slot(
     engine: Engine, source: str, settings: PostgresSettings, found: Sequence[Stored], failures: Sequence[RtdError]
 ) -> str:
-    """The slot that the positions of the `found` tables name, or else the name for a new one.
+    """The slot that has a checkpoint, or that the `found` tables name, or else the name for a new one.
 
     Raises `UnavailableError` if the tables are another daemon's, since the slot and the publications then are too.
     """
@@ -43,16 +43,20 @@ async def find_slot(
             f"its tables are owned by the daemon at {found[0].standing.foreign_owner}; "
             f"if that one is gone, take over each of them, as with `rtd takeover {found[0].table.name}`"
         )
-    name = local_slot_name(engine, source)
+    new = local_slot_name(engine, source)
     if settings.confirm == "committed":
         # A host without a lasting disk must find the slot even if no table was copied before it was lost.
-        name = f"rtd_{source}_{hashlib.sha256(engine.settings.warehouse.encode()).hexdigest()[:8]}"
-    if found and found[0].position:
-        return found[0].position.slot
+        place = f"{engine.settings.warehouse} {settings.address}"
+        new = f"rtd_{source}_{hashlib.sha256(place.encode()).hexdigest()[:8]}"
+    # A table may still name the slot of an earlier mirror, whose checkpoint was removed with it.
+    named = [stored.position.slot for stored in found if stored.position]
+    for name in dict.fromkeys([*named, new, local_slot_name(engine, source)]):
+        if await engine.notes.read(note_name(name)) is not None:
+            return name
     outages = [failure for failure in failures if isinstance(failure, UnavailableError)]
-    if outages and await engine.notes.read(note_name(name)) is None:
+    if outages and not named:
         raise outages[0]  # That table may name another slot.
-    return name
+    return named[0] if named else new
 
 
 async def read_checkpoint(engine: Engine, slot: str, server: Server, replication: Connection) -> Checkpoint | None:
@@ -72,7 +76,7 @@ async def read_checkpoint(engine: Engine, slot: str, server: Server, replication
 
 
 class Checkpointer:
-    """Writes the checkpoint every few seconds, and at once when a table gains or loses its copy.
+    """Writes the checkpoint every few seconds, and at once when a table gains or loses its copy, or catches up.
 
     One task calls it. Other tasks only read it.
     """
@@ -86,11 +90,16 @@ class Checkpointer:
         self._context = context
         self._tables = tables
         self._stored: Checkpoint | None = None
+        self._allowed = 0
+        """The highest that `confirmable` has been. The slot may be there."""
 
-    def has(self, table: MirroredTable) -> bool:
-        """Whether the stored checkpoint knows of the table's copy."""
-        entry = self._stored and self._stored.tables.get(table.name)
-        return bool(entry and table.replica and entry.copy == table.replica.position.copy)
+    def lacks(self, table: MirroredTable) -> bool:
+        """Whether the table could go on now, but by the stored checkpoint would need a copy."""
+        entry = table.entry()
+        stored = self._stored.tables.get(table.name) if self._stored else None
+        if entry is None or stored is None:
+            return entry is not None
+        return stored.copy != entry.copy or stored.reach < self._allowed <= entry.reach
 
     async def run(self) -> None:
         due = 0.0
@@ -111,8 +120,14 @@ class Checkpointer:
         stored = self._stored
         if stored is None or stored.withheld != self._withheld():
             return True
-        copies = {table.name: entry.copy for table in self._tables if (entry := table.entry())}
-        return copies != {name: entry.copy for name, entry in stored.tables.items()}
+        vouched = {table.name for table in self._tables if table.entry()}
+        return vouched != stored.tables.keys() or any(map(self.lacks, self._tables)) or self._can_pass_a_copy()
+
+    def _can_pass_a_copy(self) -> bool:
+        """Until the slot has passed a new copy, a restart of the server cannot be told from a restore."""
+        reach = min((entry.reach for table in self._tables if (entry := table.entry())), default=0)
+        positions = [table.replica.position for table in self._tables if table.replica]
+        return any(new.server_start_us and self._allowed < new.last.reach <= reach for new in positions)
 
     def _withheld(self) -> dict[str, list[ColumnId]]:
         return {entry: sorted(columns) for entry, columns in self._context.selection.withheld.items()}
@@ -128,3 +143,4 @@ class Checkpointer:
             await context.engine.notes.write(note_name(context.slot.name), checkpoint.encode())
             self._stored = checkpoint
         self.confirmable = confirmable
+        self._allowed = max(self._allowed, confirmable)

@@ -1,11 +1,12 @@
 """Connections to PostgreSQL, the COPY data that they carry, and what their failures mean."""
 
+import asyncio
 import re
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from itertools import repeat, takewhile
 from operator import itemgetter
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
 import anyio
 import psycopg
@@ -46,6 +47,20 @@ _REFUSALS = {
     r'(database|role) ".*" does not exist': "correct the URL",
 }
 _WAIT_MAX_S = 1.0
+_CANCEL_S_MAX = 2.0
+
+
+class _Cursor(psycopg.AsyncClientCursor[Any]):
+    async def execute(self, *arguments: Any, **options: Any) -> Self:
+        """When psycopg is cancelled, it has the server cancel the query. But anyio would interrupt that too, and the
+        query would go on. So it runs in a task of its own, which is cancelled just once."""
+        task = asyncio.create_task(super().execute(*arguments, **options))
+        try:
+            return await asyncio.shield(task)
+        finally:
+            while task.cancel():
+                with anyio.CancelScope(shield=True):
+                    await asyncio.wait([task], timeout=_CANCEL_S_MAX)
 
 
 @asynccontextmanager
@@ -58,7 +73,7 @@ async def connect(settings: PostgresSettings, *, replication: bool = False) -> A
         connection = await psycopg.AsyncConnection.connect(
             autocommit=True,
             prepare_threshold=None,
-            cursor_factory=psycopg.AsyncClientCursor,
+            cursor_factory=_Cursor,
             row_factory=namedtuple_row,
             **parameters,
         )

@@ -4,12 +4,14 @@ import logging
 import shlex
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import anyio
 import pyarrow as pa
+from msgspec.structs import replace
 
-from rtd.engine import Standing, Table
-from rtd.errors import InvalidInputError, RtdError
+from rtd.engine import Reload, Standing, Table
+from rtd.errors import InvalidInputError, OverloadedError, RtdError
 from rtd.format.definition import TableDefinition
 from rtd.format.types import Field
 from rtd.sources.postgres.catalog import Look
@@ -21,6 +23,7 @@ from rtd.sources.postgres.loading import find
 from rtd.sources.postgres.position import ChangeId, Position
 from rtd.sources.postgres.replica import Replica
 from rtd.sources.postgres.snapshot import MigratedMeanwhileError, Snapshot, take_snapshot
+from rtd.sources.postgres.stalls import unless_stalled
 from rtd.sources.postgres.table import MirroredTable, Phase
 from rtd.sources.postgres.upstream import UpstreamTable
 from rtd.sources.postgres.values import UnfitValueError
@@ -29,6 +32,9 @@ log = logging.getLogger(__name__)
 
 # No table is begun on a snapshot that is older than this, since those before it wait to follow the stream.
 _SNAPSHOT_S = 3.0
+# A copy whose storage fails for this long is given up, since it holds a lock in PostgreSQL, and others wait for it.
+_STALL_S_MAX = 60.0
+_OVERLOAD_PAUSE_S = 0.25
 
 
 @dataclass
@@ -49,6 +55,7 @@ class Copier:
             # The statistics lag. Read before the snapshot, they can count an edit that the copy has, but not miss one.
             before = (await self.context.watch.fresh()).look
             async with take_snapshot(self.context) as snapshot:
+                await self.context.watch.fresh()  # A new copy must never be compared with a look that is older.
                 deadline = anyio.current_time() + _SNAPSHOT_S
                 for table in tables:
                     table.progress = None
@@ -59,7 +66,8 @@ class Copier:
                     else:
                         table.end_copy(None)
                 await self._catch_up([table for table in tables if table.phase is Phase.ASIDE], snapshot)
-        except RtdError as error:
+        except Exception as caught:
+            error = self._as_failure(caught)
             unfinished = [table for table in tables if table.phase is Phase.COPYING]
             if not unfinished:
                 log.warning("source %s: new copies could not catch up: %s", self.context.source, error)
@@ -67,7 +75,13 @@ class Copier:
                 table.end_copy(error if table is unfinished[0] else None, anyio.current_time() - began)
         finally:
             for table in tables:
-                table.rejoin()
+                table.leave_copier()
+
+    def _as_failure(self, error: Exception) -> RtdError:
+        if isinstance(error, RtdError):
+            return error
+        log.error("source %s has met an unexpected error in a copy", self.context.source, exc_info=error)
+        return RtdError(f"an unexpected {error!r}")
 
     async def _copy_table(self, table: MirroredTable, snapshot: Snapshot, before: Look) -> Replica:
         context = self.context
@@ -76,28 +90,41 @@ class Copier:
             if not context.publications.carry(upstream):
                 raise MigratedMeanwhileError(f"{upstream.name} was not yet published as its copy began")
             target, fields = await self._prepare(table, upstream)
-            async with target.jobs.reloading(fields, upstream.key_names) as reload:
-                definition = bound(Definition.of(upstream, before.edits), reload.schema, upstream)
-                estimate = sum(before.rows.get(part.oid, 0) for part in upstream.parts if part.file)
-                await self._copy_rows(table, snapshot, upstream, fields, reload.add, estimate)
-                copy = context.engine.runtime.uuid()
-                positions: list[Position] = []
+            with unless_stalled(target, _STALL_S_MAX):
+                async with target.jobs.reloading(fields, upstream.key_names) as reload:
+                    definition = bound(Definition.of(upstream, before.edits), reload.schema, upstream)
+                    estimate = sum(before.rows.get(part.oid, 0) for part in upstream.parts if part.file)
+                    await self._copy_rows(table, snapshot, upstream, fields, partial(self._add, reload), estimate)
+                    position = await self._finish(reload, definition, snapshot.lsn)
+        return Replica(context, target, position, snapshot.lsn, snapshot.lsn)
 
-                def position_at(standing: Standing) -> dict[str, str]:
-                    position = Position(
-                        slot=context.slot.name,
-                        offset=standing.offset,
-                        outside_snapshot=standing.outside_snapshot,
-                        copy=copy,
-                        definition=definition.to_text(),
-                        last=ChangeId.before(snapshot.lsn),
-                        server_start_us=context.server.start_us,
-                    )
-                    positions.append(position)
-                    return {context.source: position.to_text()}
+    async def _add(self, reload: Reload, batch: pa.RecordBatch) -> None:
+        """Wait for memory for as long as it takes, since giving up would lose a copy that may be hours old."""
+        while True:
+            try:
+                return await reload.add(batch)
+            except OverloadedError as error:
+                log.warning("source %s is waiting: %s", self.context.source, error)
+            await anyio.sleep(_OVERLOAD_PAUSE_S)
 
-                await reload.finish(position_at)
-        return Replica(context, target, positions[-1], snapshot.lsn, snapshot.lsn)
+    async def _finish(self, reload: Reload, definition: Definition, lsn: int) -> Position:
+        context = self.context
+        position = Position(
+            slot=context.slot.name,
+            offset=0,
+            copy=context.engine.runtime.uuid(),
+            definition=definition.to_text(),
+            last=ChangeId.before(lsn),
+            server_start_us=context.server.start_us,
+        )
+
+        def position_at(standing: Standing) -> dict[str, str]:
+            nonlocal position
+            position = replace(position, offset=standing.offset, outside_snapshot=standing.outside_snapshot)
+            return {context.source: position.to_text()}
+
+        await reload.finish(position_at)
+        return position
 
     async def _prepare(self, table: MirroredTable, upstream: UpstreamTable) -> tuple[Table, list[Field]]:
         """The rtd table, which is created if need be, and the columns of its new copy."""
@@ -143,4 +170,7 @@ class Copier:
     async def _catch_up(self, tables: Sequence[MirroredTable], snapshot: Snapshot) -> None:
         if tables and (goal := self.horizon()) > snapshot.lsn:
             await snapshot.connection.execute("COMMIT")
-            await CatchUp(self.context, snapshot.slot, tables, goal).run(snapshot.connection)
+            reader = CatchUp(self.context, snapshot.slot, tables, goal)
+            for table in tables:
+                table.expect(reader)
+            await reader.run(snapshot.connection)

@@ -13,7 +13,7 @@ from rtd.sources.postgres.columns import bound, by_number, chosen_types
 from rtd.sources.postgres.context import MirrorContext
 from rtd.sources.postgres.definition import CopyNeededError, Definition
 from rtd.sources.postgres.position import ON_TRUST, UPGRADED, ChangeId, Entry, FirstPosition, Position, parse_position
-from rtd.sources.postgres.replica import Replica
+from rtd.sources.postgres.replica import RESTORED, Replica
 from rtd.sources.postgres.types import TEXT
 from rtd.sources.postgres.upstream import UpstreamTable
 from rtd.tasks import map_concurrently
@@ -141,6 +141,9 @@ async def resume(
     trusted = entry.reach_of(position) if entry and isinstance(position, Position) else None
     if entry is None or trusted is None or not isinstance(position, Position):
         raise CopyNeededError("the slot cannot be shown to have the changes that it lacks")
+    # The look may be older than the table's last change, so only a new one can show that the log is too short.
+    if position.last.lsn >= look.lsn and position.last.lsn >= (await context.watch.fresh()).look.lsn:
+        raise CopyNeededError(RESTORED)
     return Replica(context, stored.table, position, min(trusted, entry.reach), trusted)
 
 
@@ -174,5 +177,6 @@ async def _upgrade(
     stored_position = context.source, position.to_text()
     await stored.table.write(schema.arrow.empty_table(), position=stored_position, if_offset=stored.standing.offset)
     await stored.table.commit()
-    log.warning("table %s goes on from an earlier rtd; check it with `rtd mirror --verify`", stored.table.name)
+    name = stored.table.name
+    log.warning("table %s goes on from an earlier rtd; check it with `rtd mirror --verify %s`", name, name)
     return position

@@ -2,6 +2,7 @@
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from itertools import chain, groupby, pairwise
 from operator import attrgetter, itemgetter
@@ -10,8 +11,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from msgspec.structs import replace
 
-from rtd.engine import OffsetMovedError, Table
-from rtd.errors import InvalidInputError, TooLargeError
+from rtd.engine import OffsetMovedError, Standing, Table
+from rtd.errors import InvalidInputError, NotFoundError, TooLargeError
 from rtd.format.types import Field
 from rtd.rows.order import Mask
 from rtd.sources.postgres.catalog import Look
@@ -26,13 +27,13 @@ from rtd.sources.postgres.definition import (
     unproven_parts,
 )
 from rtd.sources.postgres.pgoutput import Change, Places, Relation, read_rows
-from rtd.sources.postgres.position import ChangeId, Position
+from rtd.sources.postgres.position import ChangeId, Entry, Position, parse_position
 from rtd.sources.postgres.slot import format_lsn
 from rtd.sources.postgres.upstream import UpstreamTable
 from rtd.sources.unchanged import fill_unchanged
 
 _LSN = attrgetter("lsn")
-_RESTORED = "PostgreSQL lacks a transaction that the table has, so it has been restored or has failed over"
+RESTORED = "PostgreSQL lacks a transaction that the table has, so it has been restored or has failed over"
 
 
 class UnknownLabelError(CopyNeededError):
@@ -54,6 +55,8 @@ class Replica:
         self._trusted = trusted
         """A slot that has gone beyond both this and `reach` has discarded changes which the table may lack."""
         self._context = context
+        self._committed: Position | None = None
+        """The latest position that is known to be in a snapshot."""
         self._is_unproven = False
         """Whether the stream has yet to show that the table's last transaction is in the server's history."""
         self._skipped = 0
@@ -87,16 +90,41 @@ class Replica:
     def pass_to(self, end: int) -> None:
         """Note that the table has all of its changes from before this LSN."""
         if self._is_unproven and end > self.position.last.lsn:
-            raise CopyNeededError(_RESTORED)
+            raise CopyNeededError(RESTORED)
         self.reach = max(self.reach, end)
+
+    def entry(self, earlier: Entry | None) -> Entry | None:
+        """What the checkpoint may say of the table now, given what it may have said before."""
+        if self._awaits_commit:
+            with suppress(NotFoundError):  # The next review finds that the table has been dropped.
+                self.note_commit(self.table.standing_if_open())
+        position = self._committed if self._awaits_commit else self.position
+        if position is None:
+            return earlier
+        assert position.copy is not None
+        if not self._awaits_commit:
+            return Entry(position.copy, position.last, self.reach)
+        # The changes that are not committed all came after the earlier entry, if that was of a committed position.
+        vouched = earlier.reach_of(position) if earlier else None
+        return Entry(position.copy, position.last, min(self.reach, vouched or position.last.reach))
+
+    @property
+    def _awaits_commit(self) -> bool:
+        return self._context.settings.confirm == "committed" and self._committed != self.position
+
+    def note_commit(self, standing: Standing | None) -> None:
+        text = standing.committed_positions.get(self._context.source) if standing else None
+        stored = parse_position(text) if text else None
+        if isinstance(stored, Position) and stored.copy == self.position.copy:
+            self._committed = stored
 
     # Following migrations.
 
     async def review(self, upstream: UpstreamTable, look: Look) -> None:
         """Compare the table with a look that is later than its definition, and alter it to fit."""
-        if self.position.last.lsn >= look.lsn and self.reach <= self.position.last.lsn:
-            raise CopyNeededError(_RESTORED)
         standing = self.table.standing_if_open()
+        if standing is None and self._awaits_commit:  # It was committed and closed between two checkpoints.
+            self.note_commit(await self.table.standing())
         position = self.position
         if standing and (standing.offset, standing.outside_snapshot) != (position.offset, position.outside_snapshot):
             raise OffsetMovedError(f"the rows of {self.table.name} have changed")
@@ -146,7 +174,7 @@ class Replica:
         last = position.last
         if self._is_unproven and (at := bisect_left(merged, last.lsn, key=_LSN)) < len(merged):
             if (merged[at].lsn, merged[at].commit_us) != (last.lsn, position.commit_us):
-                raise CopyNeededError(_RESTORED)
+                raise CopyNeededError(RESTORED)
             self._is_unproven = False
         lacking = merged[bisect_right(merged, last, key=itemgetter(0, 1)) :]
         if position.skip:

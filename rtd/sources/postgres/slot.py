@@ -1,11 +1,12 @@
 """The server that a mirror reads, and the replication slot that it keeps there."""
 
+import zlib
 from typing import NamedTuple
 
 from psycopg import errors, sql
 
 from rtd.backoff import Backoff, RetryPolicy
-from rtd.errors import InvalidInputError, UnavailableError, UnsupportedError
+from rtd.errors import ConflictError, InvalidInputError, UnavailableError, UnsupportedError
 from rtd.sources.postgres.connection import Connection, query
 
 AWAIT_RELEASE = RetryPolicy(first_delay_s=0.02, delay_max_s=0.2, give_up_s=5.0)
@@ -23,6 +24,17 @@ _SLOT = """
     FROM pg_replication_slots s
     WHERE slot_name = %s AND database = current_database() AND wal_status IS DISTINCT FROM 'lost'
         AND to_jsonb(s) ->> 'invalidation_reason' IS NULL
+"""
+# The first key of rtd's advisory locks spells its name.
+_LOCK_CLASS = int.from_bytes(b"rtd")
+# The server would keep a vanished host's session, and with it the lock, for hours.
+_KEEPALIVES = """
+    SET tcp_keepalives_idle = 20; SET tcp_keepalives_interval = 10; SET tcp_keepalives_count = 3;
+    SET tcp_user_timeout = '50s'
+"""
+_HOLDER = """
+    SELECT pid FROM pg_locks WHERE locktype = 'advisory' AND (classid, objid, objsubid) = (%s::oid, %s::oid, 2)
+        AND database = (SELECT oid FROM pg_database WHERE datname = current_database())
 """
 
 
@@ -86,6 +98,21 @@ class Slot:
         self.name = name
         self._connection = connection
 
+    async def claim(self, connection: Connection) -> None:
+        """Keep other daemons from the slot, its publications and its checkpoint, for as long as the connection lasts.
+
+        Owning the tables is not enough, since a daemon owns none until it has written to it.
+        """
+        keys = [_LOCK_CLASS, zlib.crc32(self.name.encode()) >> 1]
+        await connection.execute(_KEEPALIVES)
+        backoff = Backoff(AWAIT_RELEASE)
+        while not (await query(connection, "SELECT pg_try_advisory_lock(%s, %s) AS is_ours", keys))[0].is_ours:
+            if not await backoff.pause() and (holders := await query(connection, _HOLDER, keys)):
+                raise UnavailableError(
+                    f"another daemon is running this mirror, with the slot {self.name}; stop that one, or if it "
+                    f"hangs, run SELECT pg_terminate_backend({holders[0].pid}) in PostgreSQL"
+                )
+
     async def confirmed(self) -> int | None:
         """The stream has the transactions that were committed from this LSN on. A slot that is of no use has none."""
         found = await query(self._connection, _SLOT, [self.name])
@@ -96,7 +123,13 @@ class Slot:
         can_fail_over = replication.info.server_version >= _FAILOVER_FROM * 10_000
         options = sql.SQL("(SNAPSHOT 'nothing', FAILOVER)" if can_fail_over else "NOEXPORT_SNAPSHOT")
         command = sql.SQL("CREATE_REPLICATION_SLOT {} LOGICAL pgoutput {}")
-        await replication.execute(command.format(sql.Identifier(self.name), options))
+        try:
+            await replication.execute(command.format(sql.Identifier(self.name), options))
+        except errors.DuplicateObject:
+            raise ConflictError(
+                f"the tables were mirrored from another database of this server, which still has the slot {self.name}; "
+                f"if no daemon needs it, run SELECT pg_drop_replication_slot('{self.name}') in that database"
+            ) from None
 
     async def enable_failover(self, replication: Connection) -> None:
         """Have standbys keep a copy of a slot that was made without that, if the server can."""
@@ -105,7 +138,7 @@ class Slot:
 
     async def drop(self) -> None:
         """Drop the slot. The server may not have noticed yet that its reader is gone, so that reader is ended."""
-        ours = "FROM pg_replication_slots WHERE slot_name = %s"
+        ours = "FROM pg_replication_slots WHERE slot_name = %s AND database = current_database()"
         backoff = Backoff(AWAIT_RELEASE)
         while True:
             try:

@@ -1,8 +1,11 @@
 """A mirror as the daemon sees it: how it is checked, started and removed."""
 
+import re
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import Any
+
+import anyio
 
 from rtd.engine import Engine
 from rtd.errors import NotFoundError, UnavailableError
@@ -10,11 +13,13 @@ from rtd.sources.postgres.admission import check_new_mirror
 from rtd.sources.postgres.checkpoints import find_slot, local_slot_name, note_name, read_checkpoint
 from rtd.sources.postgres.connection import Connection, connect
 from rtd.sources.postgres.context import MirrorContext
+from rtd.sources.postgres.guard import keep_guard
 from rtd.sources.postgres.loading import survey
 from rtd.sources.postgres.mirror import Mirror
 from rtd.sources.postgres.moment import Moment, moment_of
 from rtd.sources.postgres.position import Checkpoint
 from rtd.sources.postgres.publications import Publications
+from rtd.sources.postgres.roster import Roster
 from rtd.sources.postgres.selection import Selection
 from rtd.sources.postgres.settings import PostgresSettings, TableName
 from rtd.sources.postgres.slot import Slot, identify
@@ -22,9 +27,12 @@ from rtd.sources.postgres.table import MirroredTable
 from rtd.sources.postgres.verifying import verify
 from rtd.sources.postgres.watching import CatalogWatch
 from rtd.sources.source import Source, SourceState
+from rtd.tasks import task_group
 
 
 class PostgresSource(Source[PostgresSettings]):
+    """Only `run` sets `_mirror`. While there is none, the guard watches the publications in its place."""
+
     settings_type = PostgresSettings
     is_sole_writer = True
 
@@ -33,6 +41,8 @@ class PostgresSource(Source[PostgresSettings]):
         self._tables = dict.fromkeys(settings.targets.values())
         """The names of its tables, in order. A running mirror adds those that it finds in the schemas."""
         self._mirror: Mirror | None = None
+        self._slot_name: str | None = None
+        self._guarding = anyio.CancelScope()
 
     @property
     def tables(self) -> list[str]:
@@ -44,6 +54,26 @@ class PostgresSource(Source[PostgresSettings]):
     @property
     def upstream(self) -> str:
         return self.settings.address
+
+    async def supervise(self) -> None:
+        """The guard goes on after a lasting fault has stopped the mirror."""
+        async with task_group() as tasks:
+            tasks.start_soon(self._guard)
+            await super().supervise()
+
+    async def _guard(self) -> None:
+        with self._guarding:
+            await keep_guard(self.settings, self.engine.runtime, self._unwatched_publications)
+
+    def _unwatched_publications(self) -> str | None:
+        """Only storage knows how the slot's name ends, and storage may be what is down."""
+        if self._mirror:
+            return None
+        return f"^{self._slot_name}$" if self._slot_name else f"^rtd_{re.escape(self.name)}_[0-9a-f]{{8}}$"
+
+    async def stop(self) -> None:
+        self._guarding.cancel()
+        await super().stop()
 
     async def run(self) -> None:
         slot_name = await self._find_slot()
@@ -57,6 +87,10 @@ class PostgresSource(Source[PostgresSettings]):
 
     async def _open(self, slot: Slot, admin: Connection, watching: Connection) -> tuple[Mirror, bool]:
         """A mirror whose publications exist, and whether its slot must be made anew."""
+        await slot.claim(watching)
+        # It may be of a history that a restore has undone.
+        self.status.position = None
+        self.status.position_number = None
         async with connect(self.settings, replication=True) as replication:
             server = await identify(replication)
             checkpoint = await read_checkpoint(self.engine, slot.name, server, replication)
@@ -68,17 +102,13 @@ class PostgresSource(Source[PostgresSettings]):
         needs_slot = confirmed is None or not (checkpoint.tables or is_on_trust)
         publications = Publications(slot.name)
         selection = Selection(self.settings, checkpoint.withheld)
-        watch = CatalogWatch(self.engine.runtime, watching, admin, lambda: mirror.interest())
+        watch = CatalogWatch(self.engine.runtime, watching, admin, lambda: roster.interest())
         context = MirrorContext(
             self.engine, self.name, self.settings, self.status, server, admin, slot, publications, selection, watch
         )
-        mirror: Mirror = Mirror(context, checkpoint.up_to(confirmed), self._tables)
-        await watch.look()
-        if is_on_trust and not needs_slot:
-            mirror.take_on_trust()
-        if await mirror.publish():
-            await watch.look()
-        publications.check_exist(watch.latest.look.catalog)
+        roster: Roster = Roster(context, checkpoint.up_to(confirmed), self._tables)
+        mirror = Mirror(context, roster)
+        await mirror.open(is_on_trust=is_on_trust and not needs_slot)
         return mirror, needs_slot
 
     async def _find_slot(self) -> str:
@@ -89,7 +119,8 @@ class PostgresSource(Source[PostgresSettings]):
             names |= {name for name in listed if self.settings.takes_in(TableName(*name.split(".")))}
         found, failures = await survey(self.engine, self.name, names)
         self._tables |= dict.fromkeys(stored.table.name for stored in found)
-        return await find_slot(self.engine, self.name, self.settings, found, failures)
+        self._slot_name = await find_slot(self.engine, self.name, self.settings, found, failures)
+        return self._slot_name
 
     @asynccontextmanager
     async def _admin(self) -> AsyncIterator[Connection]:
@@ -107,18 +138,25 @@ class PostgresSource(Source[PostgresSettings]):
     async def release(self) -> None:
         slot_name = await self._find_slot()
         async with self._admin() as admin:
-            await Slot(slot_name, admin).drop()
+            slot = Slot(slot_name, admin)
+            await slot.claim(admin)
+            await slot.drop()
             await Publications(slot_name).drop(admin)
-        await self.engine.notes.delete(note_name(slot_name))
+            await self.engine.notes.delete(note_name(slot_name))
 
     async def recopy(self, table: str) -> None:
         mirror, mirrored = self._running(table)
         await mirrored.recopy()
-        mirror.report()
+        mirror.reporter.report()
 
     async def verify(self, table: str) -> dict[str, Any]:
+        mirror, mirrored = self._running(table)
         async with self.moment(table) as moment:
-            return await verify(moment, self.engine.runtime)
+            result = await verify(moment, self.engine.runtime)
+        if result["equal"]:
+            mirrored.was_upgraded = False
+            mirror.reporter.report()
+        return result
 
     def moment(self, table: str) -> AbstractAsyncContextManager[Moment]:
         mirror, mirrored = self._running(table)

@@ -9,23 +9,26 @@ waiting ─► copying ─► aside      waiting, if the stream cannot keep it e
 import logging
 from bisect import bisect_left
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from enum import Enum, auto
 from operator import attrgetter
 
 import anyio
+import psycopg
 
 from rtd.backoff import Backoff, RetryPolicy
-from rtd.errors import NotFoundError, OverloadedError, RtdError, UnavailableError
+from rtd.errors import OverloadedError, RtdError, UnavailableError
 from rtd.sources.postgres.catalog import Catalog
+from rtd.sources.postgres.connection import translate
 from rtd.sources.postgres.context import MirrorContext
 from rtd.sources.postgres.definition import CopyNeededError, UnkeyedEditError
 from rtd.sources.postgres.loading import ForeignTableError, UnfitTableError, find, resume
 from rtd.sources.postgres.pgoutput import Round
-from rtd.sources.postgres.position import ON_TRUST, Entry, Position, parse_position
+from rtd.sources.postgres.position import ON_TRUST, Entry
 from rtd.sources.postgres.replica import Replica, UnknownLabelError
 from rtd.sources.postgres.settings import TableName
 from rtd.sources.postgres.snapshot import MigratedMeanwhileError
+from rtd.sources.postgres.stalls import check_storage, unless_stalled
 from rtd.sources.postgres.upstream import UpstreamTable
 from rtd.sources.postgres.watching import Sighting
 from rtd.tasks import drop_tracebacks
@@ -37,6 +40,8 @@ _RETRIES = RetryPolicy(first_delay_s=0.25, delay_max_s=10.0)
 _HEALTHY_S = 60.0
 # A table that is copied again and again leaves the server alone for this many times as long as each attempt takes.
 _REST_PER_COPY = 5
+# The other tables wait this long for one whose storage fails.
+_STALL_S_MAX = 1.0
 
 
 class Phase(Enum):
@@ -55,7 +60,7 @@ class Phase(Enum):
 class MirroredTable:
     """Any task may call it. Those that use the replica take turns under a lock, and so does whoever takes it away.
 
-    While it is `COPYING` only the copier moves it on.
+    While it is `COPYING` only the copier moves it on. A reader of a slot moves it only if it is expected or followed.
     """
 
     def __init__(
@@ -75,6 +80,10 @@ class MirroredTable:
         self.failure: RtdError | None = None
         """Why the last attempt to read, write or copy it failed."""
         self.progress: str | None = None
+        self.is_with_copier = False
+        """Whether a copier has it, which lasts until the new copy has caught up."""
+        self.is_resting = False
+        """Whether its next copy is put off only to spare the server."""
         self.is_recopy_asked = False
         self.was_upgraded = False
         self.until: int | None = None
@@ -82,15 +91,17 @@ class MirroredTable:
         self._context = context
         self._lock = anyio.Lock(fast_acquire=True)
         self._entry = entry
-        self._committed: Position | None = None
-        """A position that is known to be in a snapshot."""
         self._reader: object = None
         self._catalog: Catalog | None = None
         self._reviewed = 0
         """The number of the latest look that the definition is as new as."""
         self._backoff = Backoff(_RETRIES, context.engine.runtime.random)
         self._due = 0.0
+        self._put_off_until = 0.0
+        """The same as of the last setback, even if the wait has since been cut short."""
         self._copy_s = 0.0
+        self._is_untried = False
+        """Whether it has a new copy that has yet to join the mirror's stream."""
 
     @property
     def is_due(self) -> bool:
@@ -127,53 +138,35 @@ class MirroredTable:
                 stored = await find(context.engine, context.source, self.name)
                 if stored:
                     await stored.check(str(self.upstream_name), context.source, may_differ=self.is_recopy_asked)
-                sighting = context.watch.latest
-                self.see(sighting.look.catalog)
-                self.replica = await resume(context, stored, self._entry, self.upstream, sighting.look)
+                    if self.failure:
+                        check_storage(stored.table)
+                look = context.watch.latest.look
+                self.see(look.catalog)
+                self.replica = await resume(context, stored, self._entry, self.upstream, look)
                 self.was_upgraded |= self._entry == ON_TRUST
-                self._reviewed = sighting.number - 1
+                self._reviewed = 0
                 self.failure = None
                 self._enter(Phase.JOINING)
 
     def entry(self) -> Entry | None:
         """What the checkpoint may say of the table now."""
-        if self.replica is None:
-            return self._entry
-        position = self.replica.position
-        reach = self.replica.reach
-        if self._context.settings.confirm == "committed" and (committed := self._committed_position()) is not position:
-            if committed is None:
-                return self._entry
-            earlier = self._entry
-            is_kept = earlier and earlier.copy == committed.copy and earlier.last <= committed.last
-            reach = min(reach, max(committed.last.reach, earlier.reach if earlier and is_kept else 0))
-            position = committed
-        assert position.copy is not None
-        self._entry = Entry(position.copy, position.last, reach)
+        if self.replica:
+            self._entry = self.replica.entry(self._entry)
         return self._entry
-
-    def _committed_position(self) -> Position | None:
-        """The position in the table's latest snapshot, if that is known. It is the replica's own if they are equal."""
-        assert self.replica
-        position = self.replica.position
-        if self._committed != position:
-            with suppress(NotFoundError):  # The next review finds that the table has been dropped.
-                standing = self.replica.table.standing_if_open()
-                text = standing and standing.committed_positions.get(self._context.source)
-                stored = parse_position(text) if text else None
-                if isinstance(stored, Position) and stored.copy == position.copy:
-                    self._committed = stored
-        return position if self._committed == position else self._committed
 
     # Following a stream.
 
+    def expect(self, reader: object) -> None:
+        """Note that this reader is starting a stream for the table as it is. Any change of phase undoes that."""
+        self._reader = reader
+
     def join(self, reader: object, confirmed: int) -> None:
-        """Take changes from this reader, whose slot is at `confirmed`."""
-        if self.replica and self.phase in (Phase.JOINING, Phase.ASIDE):
+        """Take changes from this reader, whose slot is at `confirmed`, if it is still expected."""
+        if self.replica and self._reader is reader:
             with self._setbacks():
                 self.replica.resume(confirmed)
-                self._reader = reader
-                self._enter(Phase.FOLLOWING)
+                self._is_untried &= self.is_with_copier
+                self._enter(Phase.FOLLOWING, reader)
 
     def leave(self, reader: object) -> None:
         if self._follows(reader):
@@ -197,7 +190,8 @@ class MirroredTable:
             self.see(sighting.look.catalog)
             if self.upstream is None:
                 raise CopyNeededError(self.obstacle)
-            await self.replica.review(self.upstream, sighting.look)
+            with unless_stalled(self.replica.table, _STALL_S_MAX):
+                await self.replica.review(self.upstream, sighting.look)
             self._reviewed = sighting.number
 
     def try_to_pass(self, reader: object, stretch: Round) -> bool:
@@ -215,7 +209,7 @@ class MirroredTable:
             replica = self.replica
             if not self._follows(reader) or replica is None:
                 return
-            with self._setbacks():
+            with self._setbacks(), unless_stalled(replica.table, _STALL_S_MAX):
                 changes = replica.pick(stretch.changes)
                 if self.until is not None:
                     del changes[bisect_left(changes, self.until, key=attrgetter("lsn")) :]
@@ -235,7 +229,7 @@ class MirroredTable:
     async def step_aside(self) -> bool:
         """Leave the mirror's stream, if the table is on it."""
         async with self._lock:
-            is_on_it = self.phase in (Phase.JOINING, Phase.FOLLOWING)
+            is_on_it = self.phase in (Phase.JOINING, Phase.FOLLOWING) and not self.is_with_copier
             if is_on_it:
                 self._enter(Phase.ASIDE)
             return is_on_it
@@ -250,14 +244,15 @@ class MirroredTable:
     async def recopy(self) -> None:
         async with self._lock:
             self._entry = None
-            self._due = 0.0
             self.is_recopy_asked = True
             self.failure = None
             if self.replica:
                 self._give_up_replica(CopyNeededError("a new copy was asked for"))
+            self._due = 0.0
             self._context.changed.notify()
 
     def begin_copy(self) -> None:
+        self.is_with_copier = True
         self._enter(Phase.COPYING)
 
     def end_copy(self, outcome: Replica | RtdError | None, seconds: float = 0.0) -> None:
@@ -266,8 +261,8 @@ class MirroredTable:
         self._copy_s = seconds
         if isinstance(outcome, Replica):
             self.replica = outcome
-            self._committed = outcome.position
-            self._reviewed = self._context.watch.begun
+            self._reviewed = 0
+            self._is_untried = True
             self.is_recopy_asked = False
             self.was_upgraded = False
             self.reason = None
@@ -279,6 +274,11 @@ class MirroredTable:
             self._note_failure(outcome, 0.0 if is_passing else _REST_PER_COPY * seconds)
         self._enter(Phase.WAITING)
 
+    def leave_copier(self) -> None:
+        self.is_with_copier = False
+        self.rejoin()
+        self._context.changed.notify()
+
     # Setbacks.
 
     @contextmanager
@@ -288,12 +288,19 @@ class MirroredTable:
         except CopyNeededError as reason:
             self._give_up_replica(reason)
         except RtdError as error:
-            self.entry()
-            self.replica = None
-            if isinstance(error, UnfitTableError):
-                self._entry = None
-            self._note_failure(error)
-            self._enter(Phase.UNREAD)
+            self._read_again_after(error)
+        except psycopg.Error as error:
+            self._read_again_after(translate(error))
+        except Exception as error:
+            log.exception("source %s has met an unexpected error in %s", self._context.source, self.name)
+            self._is_untried = True
+            self._give_up_replica(CopyNeededError(f"there was an unexpected {error!r}"))
+
+    def _read_again_after(self, error: RtdError) -> None:
+        self._entry = None if isinstance(error, UnfitTableError) else self.entry()
+        self.replica = None
+        self._note_failure(error)
+        self._enter(Phase.UNREAD)
 
     def _give_up_replica(self, reason: CopyNeededError) -> None:
         log.info("source %s will copy %s: %s", self._context.source, self.name, reason)
@@ -301,9 +308,12 @@ class MirroredTable:
         self._entry = None
         self.failure = None
         self.reason = str(reason)
-        self._due = 0.0 if self.phase is Phase.UNREAD else self._due
-        if isinstance(reason, UnkeyedEditError):
+        self._due = 0.0
+        self.is_resting = isinstance(reason, UnkeyedEditError)
+        if self.is_resting:
             self._put_off(_REST_PER_COPY * self._copy_s)
+        elif self._is_untried:  # Whatever has spoilt this copy may spoil the next.
+            self._put_off(0.0)
         self._enter(Phase.WAITING)
 
     def _note_failure(self, error: RtdError, rest_s: float = 0.0) -> None:
@@ -312,16 +322,19 @@ class MirroredTable:
             log.warning("source %s cannot mirror %s for now: %s", self._context.source, self.name, cause)
         drop_tracebacks(error)
         self.failure = error
+        self.is_resting = False
         self._put_off(rest_s)
 
     def _put_off(self, rest_s: float) -> None:
         now = anyio.current_time()
-        if now - self._due > _HEALTHY_S and self._due:
+        if now - self._put_off_until > _HEALTHY_S:
             self._backoff.reset()
         self._due = now + rest_s + (self._backoff.next_delay_s() or 0.0)
+        self._put_off_until = self._due
 
-    def _enter(self, phase: Phase) -> None:
+    def _enter(self, phase: Phase, reader: object = None) -> None:
         self.phase = phase
+        self._reader = reader
         self._context.changed.notify()
 
     @property
