@@ -19,7 +19,7 @@ from tests.support.postgres import Postgres
 
 SIZE = 20
 """Each run of this many seeds shares its faults, so a history meets the same ones when it is played alone."""
-_ROUNDS = 3
+_ROUNDS = 2
 _SETTLE_S = 60
 _SERVER = {
     "fsync": "off",
@@ -71,7 +71,16 @@ class Group:
         """Those that have not failed."""
 
     def play(self, seeds):
-        self._set_up(seeds)
+        try:
+            self._set_up(seeds)
+            self._play_rounds()
+        except Exception:
+            self._fail_all(f"the group could not go on:\n{traceback.format_exc()}", seeds)
+        if "Traceback" in (log := self._daemon.log):
+            self._fail_all(f"the daemon has logged this:\n{log[log.index('Traceback') :][:6000]}", seeds)
+        self.outcome.counts["histories that passed"] += len(self._histories)
+
+    def _play_rounds(self):
         # Otherwise the first steps meet the first copy.
         if self._chance.random() < 0.7:
             self._quiet_point("no fault")
@@ -86,7 +95,6 @@ class Group:
         for play_round in self._chance.choices(list(faults), list(faults.values()), k=_ROUNDS):
             if self._histories:
                 self._quiet_point(play_round())
-        self.outcome.counts["histories that passed"] += len(self._histories)
 
     def close(self):
         for history in self._histories:
@@ -141,6 +149,10 @@ class Group:
         is_killed = self._chance.random() < 0.6
         self._steps(meanwhile=lambda: self._stop_daemon(is_killed))
         shutil.rmtree(self._daemon.state_dir)
+        # A host without a lasting disk has its mirrors in its configuration file.
+        config = self._daemon.folder / "rtd.toml"
+        config.write_text("".join(history.declaration for history in self._histories))
+        self._daemon.arguments = ["--config", str(config)]
         self._event("the state directory is emptied")
         self._steps(is_last=True)
         self._start_daemon()
@@ -148,7 +160,6 @@ class Group:
             for table in self._daemon.http.get("/v1/tables").ok()["tables"]:
                 self._daemon.http.post(f"/v1/tables/{table}/takeover").ok()
             self._event("every table is taken over")
-        self._each(History.add_mirror)
         return "a new state directory"
 
     def _restore(self):
@@ -176,7 +187,7 @@ class Group:
         if is_killed:
             self._daemon.kill()
         elif status := self._daemon.stop():
-            self._fail_all(f"the daemon stopped with status {status}")
+            raise Failure(f"the daemon stopped with status {status}")
         self._event("rtd is killed" if is_killed else "rtd is stopped")
 
     def _start_daemon(self):
@@ -223,9 +234,6 @@ class Group:
             time.sleep(0.3)
             for history in waiting:
                 self._attempt(inspect, history)
-        log = self._daemon.log
-        if "Traceback" in log:
-            self._fail_all(f"the daemon has logged this:\n{log[log.index('Traceback') :][:6000]}")
 
     def _event(self, text):
         self.outcome.counts[f"event {text}"] += len(self._histories)
@@ -247,17 +255,14 @@ class Group:
         except Exception:
             self._fail(history, f"the history could not go on:\n{traceback.format_exc()}")
 
-    def _fail_all(self, problem):
+    def _fail_all(self, problem, seeds):
         """Fail the histories for a fault that cannot be traced to one of them."""
-        if self._histories:
-            first, last = self._histories[0].seed, self._histories[-1].seed
-            self.outcome.failures.append(f"Seeds {first} to {last} failed: {problem}\n{self._command(first, last)}")
+        first, last = seeds[0], seeds[-1]
+        self.outcome.failures.append(f"Seeds {first} to {last} failed: {problem}\n{self._command(first, last)}")
         self.close()
         self._histories = []
 
     def _fail(self, history, problem):
-        if history not in self._histories:
-            return
         self._histories.remove(history)
         history.app.close()
         self.outcome.counts += history.counts

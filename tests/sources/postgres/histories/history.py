@@ -1,5 +1,6 @@
 """One history: a database, its mirror, and what must hold of them at a quiet point."""
 
+import json
 import random
 import time
 
@@ -58,6 +59,12 @@ class History:
         reply = self._http.put(f"/v1/sources/{self.name}", json=self._settings)
         if reply.status != 200:
             raise Failure(f"the mirror is refused with {reply.status}: {reply.body.decode()}")
+
+    @property
+    def declaration(self):
+        """The mirror as a part of a configuration file."""
+        lines = [f"{key} = {json.dumps(value)}\n" for key, value in self._settings.items()]
+        return f"[sources.{self.name}]\n{''.join(lines)}"
 
     def play(self, *, is_watched, is_last):
         """Run a few steps. `is_last` says that a quiet point comes next."""
