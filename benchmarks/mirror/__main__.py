@@ -94,7 +94,7 @@ def main() -> int:
 def _row(line: Line, figures: Figures) -> str:
     text = f"{line.measure:<52}{shown(figures, line.figure):<20}"
     if line.base:
-        text += f"{line.value(figures):.2f} × {line.against} ({shown(figures, line.base)})  "
+        text += f"{line.value(figures):.2f} times {line.against} ({shown(figures, line.base)})  "
     if line.target:
         text += f"target {line.target[0]} {line.target[1]:.3g}: {line.verdict(figures)}"
     return text.rstrip()

@@ -5,7 +5,7 @@ import re
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,12 +16,12 @@ from pyarrow import csv
 
 from benchmarks.profiling import profiled
 from benchmarks.run import Figures
-from tests.support.daemon import Daemon, eventually
+from tests.support.daemon import Daemon
 from tests.support.postgres import Postgres, find_programs, mirrored
 
 SOURCE = "/v1/sources/bench"
 PATIENCE_S = 600
-_POLL_S = 0.03
+_POLL_S = 0.05
 
 
 @dataclass(frozen=True)
@@ -96,21 +96,27 @@ class Rig:
             raise RuntimeError(source["last_error"])
         return source["state"] == "following" and not source["stale"] and (source["position_number"] or 0) >= lsn
 
-    def wait_until_served(self) -> None:
-        """Wait until a daemon that is starting answers for the source."""
-
-        def is_served() -> bool:
-            time.sleep(_POLL_S)
-            try:
-                return bool(self.daemon.http.get(SOURCE).status == 200)
-            except ConnectionError:
-                return False
-
-        eventually(is_served)
-
     def wait_for(self, lsn: int) -> None:
+        self._wait_until(lambda: self.has_reached(lsn))
+
+    def wait_for_rows(self, count: int) -> None:
+        """Wait until the source has written this many changes, which it says at once. The daemon may be starting.
+
+        Its position would come later, since that waits for the next look at the catalog.
+        """
+
+        def has_written() -> bool:
+            try:
+                reply = self.daemon.http.get(SOURCE)
+            except ConnectionRefusedError:
+                return False
+            return bool(reply.status == 200 and reply.json["rows"] >= count)
+
+        self._wait_until(has_written)
+
+    def _wait_until(self, condition: Callable[[], bool]) -> None:
         deadline = time.monotonic() + PATIENCE_S
-        while not self.has_reached(lsn):
+        while not condition():
             if time.monotonic() > deadline:
                 raise TimeoutError(f"the mirror is still behind: {self.daemon.http.get(SOURCE).ok()}")
             time.sleep(_POLL_S)

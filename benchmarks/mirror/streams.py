@@ -87,15 +87,13 @@ def backlog(options: Options) -> Figures:
 
 
 def _drain(rig: Rig, name: str) -> Figures:
-    """The clock starts with the daemon's process, and stops when the source says that it has every change."""
+    """The clock starts with the daemon's process, and stops when every change is durable and readable."""
     if status := rig.daemon.stop():
         raise RuntimeError(f"rtd serve stopped with status {status}")
     rows, made_per_s = rig.pgbench(rig.options.seconds)
-    end = rig.log_end()
     rig.daemon.start(wait=False)
     with rig.measuring(name) as cost:
-        rig.wait_until_served()
-        rig.wait_for(end)
+        rig.wait_for_rows(rows)
     _check_pgbench(rig)
     return of_system(name, cost.of_rows(rows) | {"pgbench_rows_per_s": made_per_s})
 
@@ -109,7 +107,8 @@ def large_transaction(options: Options) -> Figures:
         note = f"repeat(md5(n::text), {_NOTE_BYTES // 32})"
         rig.sql(f"INSERT INTO events SELECT n, {note} FROM generate_series(0, {rows - 1}) n")
         with rig.measuring("transaction") as cost:
-            rig.wait_for(rig.log_end())
+            rig.wait_for_rows(rows)
+        rig.wait_for(rig.log_end())
         asyncio.run(_check_each_once(rig, "public.events", rows))
         peak_mib = peak_mib_of(rig.daemon.process.pid)
         if peak_mib is None:

@@ -2,9 +2,9 @@
 
 import asyncio
 import re
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager
-from itertools import repeat, takewhile
+from itertools import chain, repeat, takewhile
 from operator import itemgetter
 from typing import Any, Self, TypeAlias
 
@@ -48,6 +48,7 @@ _REFUSALS = {
 }
 _WAIT_MAX_S = 1.0
 _CANCEL_S_MAX = 2.0
+_SENDING = (pq.ExecStatus.COPY_OUT, pq.ExecStatus.COPY_BOTH)
 
 
 class _Cursor(psycopg.AsyncClientCursor[Any]):
@@ -113,6 +114,8 @@ class CopyStream:
     def __init__(self, connection: Connection) -> None:
         self._libpq = connection.pgconn
         self.is_open = False
+        self.row_count: int | None = None
+        """How many rows the server says that it has sent, once the command has succeeded."""
 
     async def start(self, command: sql.Composed) -> None:
         self._libpq.send_query(command.as_string().encode())
@@ -120,15 +123,20 @@ class CopyStream:
         await self._next_result()
         self.is_open = True
 
-    def receive(self) -> list[memoryview]:
-        """The whole messages that have arrived: at most a socket buffer's worth, or else one."""
+    def receive(self, take: Callable[[Iterator[memoryview]], object]) -> bool:
+        """Have `take` read all whole messages that have arrived, and return whether there were any.
+
+        They are at most a socket buffer's worth, or else one.
+        """
         self._libpq.consume_input()
         # A copy has a message for each row. Iterators keep that loop out of the interpreter.
         replies = map(self._libpq.get_copy_data, repeat(1))
-        messages = list(takewhile(len, map(itemgetter(1), replies)))
+        messages = takewhile(len, map(itemgetter(1), replies))
+        if (first := next(messages, None)) is not None:
+            take(chain([first], messages))
         result = None if self._libpq.is_busy() else self._result()
-        self.is_open = result is not None and result.status in (pq.ExecStatus.COPY_OUT, pq.ExecStatus.COPY_BOTH)
-        return messages
+        self.is_open = result is not None and result.status in _SENDING
+        return first is not None
 
     async def wait_readable(self) -> None:
         """This returns after a while in any case, since TLS may hold bytes that the socket no longer shows."""
@@ -142,8 +150,11 @@ class CopyStream:
 
     async def finish(self) -> None:
         """Once the stream is no longer open, raise its error if it had one."""
-        while await self._next_result() is not None:
-            pass
+        while (result := await self._next_result()) is not None:
+            # The server has ended its half of a replication stream, and the command lasts until this half ends too.
+            if result.status == pq.ExecStatus.COPY_IN:
+                self._libpq.put_copy_end()
+                await self._flush()
 
     async def _flush(self) -> None:
         while self._libpq.flush():
@@ -161,4 +172,6 @@ class CopyStream:
             error = errors.error_from_result(result)
             # An error that the server did not send is libpq's own, about the connection.
             raise error if error.sqlstate else errors.OperationalError(str(error))
+        if result is not None and result.status == pq.ExecStatus.COMMAND_OK:
+            self.row_count = result.command_tuples
         return result

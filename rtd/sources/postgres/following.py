@@ -18,6 +18,8 @@ from rtd.tasks import map_concurrently, task_group
 # A write costs about the same for one row as for hundreds, so a busy stream is taken no more often than this.
 _ROUND_S = 0.05
 _FEEDBACK_S = 1.0
+# This ends a round whose messages take no memory, such as the empty transactions of PostgreSQL 14.
+_READS_PER_ROUND_MAX = 2000
 # Changes are held as messages, as text and as values at once.
 _COPIES_IN_MEMORY = 3
 
@@ -117,13 +119,11 @@ class Follower(ABC):
 
     def _receive(self, stream: CopyStream) -> bool:
         """Parse one round's messages, and return whether they were all that has arrived."""
-        received = 0
-        while stream.is_open and max(received, self._parser.size) < self._round_bytes_max:
-            frames = stream.receive()
-            if not frames:
+        for _ in range(_READS_PER_ROUND_MAX):
+            if not stream.is_open or self._parser.size >= self._round_bytes_max:
+                break
+            if not stream.receive(self._parser.feed):
                 return True
-            self._parser.feed(frames)
-            received += sum(map(len, frames))
         return False
 
     async def _apply(self, stretch: Round) -> bool:

@@ -131,8 +131,10 @@ class StreamParser:
             try:
                 if frame[0] == ord("w"):
                     self._read_message(bytes(frame[_FRAME_HEADER_BYTES:]))
-                else:
+                elif frame[0] == ord("k"):
                     self._read_keepalive(frame)
+                else:
+                    raise UnsupportedError(f"PostgreSQL sent a frame of the unknown kind {bytes(frame[:1])!r}")
             except (struct.error, LookupError) as error:
                 raise CorruptionError(f"PostgreSQL sent a malformed replication message: {error!r}") from None
         if self.size - self._ready_bytes >= self._transaction_bytes_max:
@@ -229,11 +231,16 @@ def read_rows(
     cells, ends = tuples.walk(np.arange(len(heads)), heads + _FIRST_TUPLE_AT)
     # An update begins with the old tuple if its key changed or is stored apart, or under REPLICA IDENTITY FULL.
     paired = np.flatnonzero((actions == _UPDATE) & (data[heads + _FIRST_TUPLE_AT] != ord("N")))
+    new = None
+    if len(paired):
+        new, ends[paired] = tuples.walk(paired, ends[paired])
+    # Arrow is given the offsets unchecked, so they must lie within their messages.
+    if (ends != heads + lengths).any():
+        raise CorruptionError("PostgreSQL sent a row that does not fit its table's columns")
     kinds = np.select([actions == _UPDATE, actions == _DELETE], [RowKind.UPDATE_AFTER, RowKind.DELETE], RowKind.INSERT)
     names = [column.name for column in fields]
     origins = None
-    if len(paired):
-        new, _ = tuples.walk(paired, ends[paired])
+    if new is not None:
         cells, kinds, origins = _unpair(data, cells, new, kinds, paired, [names.index(name) for name in key])
     columns = [convert(_texts(data, cells[:, at]), column) for at, column in enumerate(fields)]
     rows = pa.record_batch([*columns, _KINDS.take(kinds)], names=[*names, KIND_COLUMN])
@@ -273,8 +280,7 @@ class _Tuples:
                     cells[:, place, alike] = tags, starts, at
             ends[alike] = at
         is_known = (cells[_TAG] == _TEXT) | (cells[_TAG] == _UNCHANGED) | (cells[_TAG] == _NULL)
-        # Arrow is given the offsets unchecked, so they must end before the padding.
-        if ends.max() > len(self._data) - 4 or not is_known.all():
+        if not is_known.all():
             raise CorruptionError("PostgreSQL sent a malformed row")
         return cells, ends
 

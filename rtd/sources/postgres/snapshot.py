@@ -1,5 +1,6 @@
 """PostgreSQL's rows as of one LSN, which says which of a slot's changes they hold already."""
 
+import io
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import aclosing, asynccontextmanager
 from functools import partial
@@ -9,7 +10,7 @@ import pyarrow as pa
 from anyio.abc import ObjectReceiveStream, ObjectSendStream
 from psycopg import errors, sql
 
-from rtd.errors import InvalidInputError, NotFoundError, UnavailableError
+from rtd.errors import CorruptionError, InvalidInputError, NotFoundError, UnavailableError
 from rtd.format.types import Field
 from rtd.sources.postgres.catalog import Interest, ask
 from rtd.sources.postgres.connection import Connection, CopyStream, query
@@ -24,9 +25,12 @@ from rtd.units import MIB
 
 # One byte of CSV, the comma after a null, can become a decimal's sixteen.
 _GROWTH_MAX = 32
-_CHUNK_BYTES_MAX = 4 * MIB
+_CHUNK_BYTES_MAX = 3 * MIB
+_CHUNKS_QUEUED = 1
 # One chunk is being received, while another is text and values.
-_CHUNKS_IN_MEMORY = 6
+_CHUNKS_IN_MEMORY = 6 + _CHUNKS_QUEUED
+# The server sends 8 KiB at a time, and each hand-off to a thread costs as much as reading five times that.
+_GATHER_S = 0.001
 _RIGHTS = """
     SELECT has_schema_privilege(relnamespace, 'USAGE')
             AND true = ALL(SELECT has_column_privilege(c.oid, number, 'SELECT') FROM unnest(%s::int2[]) number)
@@ -102,43 +106,43 @@ class Snapshot:
         """
         # With every value in quotes, no text can be taken for a null or a byte order mark.
         command = sql.SQL("COPY ({}) TO STDOUT (FORMAT csv, FORCE_QUOTE *)").format(_select(table))
+        stream = CopyStream(self.connection)
         with await self._engine.budget.requests.reserve(_CHUNKS_IN_MEMORY * self._chunk_bytes):
-            sender, chunks = anyio.create_memory_object_stream[bytes]()
-            async with sender, chunks, task_group() as tasks, aclosing(self._parse(chunks, fields)) as batches:
-                tasks.start_soon(self._receive, command, sender)
+            sender, chunks = anyio.create_memory_object_stream[bytes](_CHUNKS_QUEUED)
+            batches = self._parse(stream, chunks, fields)
+            async with sender, chunks, task_group() as tasks, aclosing(batches):
+                tasks.start_soon(self._receive, stream, command, sender)
                 yield batches
 
     async def _parse(
-        self, chunks: ObjectReceiveStream[bytes], fields: Sequence[Field]
+        self, stream: CopyStream, chunks: ObjectReceiveStream[bytes], fields: Sequence[Field]
     ) -> AsyncGenerator[pa.RecordBatch, None]:
+        count = 0
         async for chunk in chunks:
-            yield await self._engine.runtime.compute(partial(read_csv, chunk, fields), bulk=True)
+            batch = await self._engine.runtime.compute(partial(read_csv, chunk, fields), len(chunk), bulk=True)
+            count += batch.num_rows
+            yield batch
+        if count != stream.row_count:
+            raise CorruptionError(f"PostgreSQL's copy had {count} rows, and the server counts {stream.row_count}")
 
-    async def _receive(self, command: sql.Composed, chunks: ObjectSendStream[bytes]) -> None:
+    async def _receive(self, stream: CopyStream, command: sql.Composed, chunks: ObjectSendStream[bytes]) -> None:
         """After an error the chunks are left open, so that nobody takes a part of the table for all of it."""
-        stream = CopyStream(self.connection)
         await stream.start(command)
         while stream.is_open:
-            # Growing one bytearray instead would cost the whole copy a third more CPU time.
-            pieces: list[bytes] = []
-            while not await self._engine.runtime.compute(partial(self._fill, pieces, stream), bulk=True):
+            chunk = io.BytesIO()
+            while not await self._engine.runtime.compute(partial(self._fill, chunk, stream), bulk=True):
+                await anyio.sleep(_GATHER_S)
                 await stream.wait_readable()
-            if pieces:
-                chunk = b"".join(pieces)
-                pieces.clear()
-                await chunks.send(chunk)
+            if chunk.tell():
+                await chunks.send(chunk.getvalue())
         await stream.finish()
         await chunks.aclose()
 
-    def _fill(self, pieces: list[bytes], stream: CopyStream) -> bool:
-        """Add the rows that have arrived to a chunk's pieces. Returns whether the chunk is full, or is the last."""
-        size = sum(map(len, pieces))
-        while stream.is_open and size < self._chunk_bytes:
-            piece = b"".join(stream.receive())
-            if not piece:
+    def _fill(self, chunk: io.BytesIO, stream: CopyStream) -> bool:
+        """Add the rows that have arrived to a chunk. Returns whether the chunk is full, or is the last."""
+        while stream.is_open and chunk.tell() < self._chunk_bytes:
+            if not stream.receive(chunk.writelines):
                 return not stream.is_open
-            pieces.append(piece)
-            size += len(piece)
         return True
 
 

@@ -52,6 +52,13 @@ def test_any_text_is_converted_or_refused(texts):
             assert (values.type, len(values)) == (field.type.arrow, len(texts))
 
 
+@given(st.lists(st.none() | TEXTS | st.sampled_from(["\ufeff", "\r", "\r\n", "\\."]), min_size=1, max_size=4))
+def test_any_texts_of_a_copy_come_back(texts):
+    lines = ["" if text is None else '"' + text.replace('"', '""') + '"' for text in texts]
+    chunk = "".join(f"{line}\n" for line in lines).encode()
+    assert read_csv(chunk, [field_of("STRING")])["v"].to_pylist() == texts
+
+
 @pytest.mark.parametrize("kind", ["STRING", "ARRAY<BYTES>"])
 @given(TEXTS.map(str.encode) | st.binary(max_size=8))
 def test_any_chunk_of_a_copy_is_read_or_refused(kind, chunk):
