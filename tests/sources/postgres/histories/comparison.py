@@ -27,8 +27,11 @@ class Rows(NamedTuple):
     rows: Counter
 
 
-def select_all(connection, table, left_out):
-    """Read a table without its generated columns, and without those that are named in `left_out`."""
+def select_all(connection, table, left_out, key=()):
+    """Read a table without its generated columns, and without those that are named in `left_out`.
+
+    `key` has the rtd table's key, in which a floating-point number or an array is promised as text.
+    """
     cursor = connection.execute(f"SELECT * FROM {table}")
     types = {column.name: column.type for column in table.stored if column.name not in left_out}
     if not types:
@@ -36,7 +39,7 @@ def select_all(connection, table, left_out):
     columns = {}
     for place, column in enumerate(cursor.description):
         if column.name in types:
-            load = _loader(connection, column, types[column.name])
+            load = _loader(connection, column, types[column.name], is_key=column.name in key)
             texts = (cursor.pgresult.get_value(row, place) for row in range(cursor.rowcount))
             columns[column.name] = [None if text is None else load(text) for text in texts]
     return _rows(columns)
@@ -59,10 +62,12 @@ def difference(ours, theirs):
     return "\n".join(lines)
 
 
-def _loader(connection, column, declared):
+def _loader(connection, column, declared, *, is_key):
     """The driver parses the types that rtd has too. Any other value is the text that PostgreSQL prints."""
     oid = column.type_code
-    if oid not in _LOADED and not (oid == _NUMERIC.oid and column.precision):
+    if is_key and (declared in ("real", "double precision") or declared.endswith("[]")):
+        oid = _TEXT.oid
+    elif oid not in _LOADED and not (oid == _NUMERIC.oid and column.precision):
         oid = _TEXT.array_oid if declared.endswith("[]") else _TEXT.oid
     loader = Transformer(connection).get_loader(oid, Format.TEXT)
 

@@ -21,6 +21,7 @@ SIZE = 20
 """Each run of this many seeds shares its faults, so a history meets the same ones when it is played alone."""
 _ROUNDS = 2
 _SETTLE_S = 60
+_CONFIRM_S = 12
 _SERVER = {
     "fsync": "off",
     "full_page_writes": "off",
@@ -164,6 +165,8 @@ class Group:
 
     def _restore(self):
         is_unseen, new_timeline = self._chance.random() < 0.5, self._chance.random() < 0.4
+        if self._chance.random() < 0.7:
+            self._let_slots_advance()
         backup = self._postgres.back_up()
         self._event("PostgreSQL's directory is copied")
         self._steps(is_watched=True)
@@ -182,6 +185,19 @@ class Group:
                 pass
             self._start_daemon()
         return "a restore"
+
+    def _let_slots_advance(self):
+        """A slot that is behind its tables in a backup makes the mirror copy them, which would hide a missed restore.
+
+        PostgreSQL saves a slot once it is confirmed past a checkpoint. One that waits for a commit is left behind.
+        """
+        behind = "SELECT FROM pg_replication_slots WHERE confirmed_flush_lsn - '0/0' < %s"
+        with self._postgres.connect() as connection:
+            connection.execute("CHECKPOINT")
+            end, deadline = self._mark(), time.monotonic() + _CONFIRM_S
+            while connection.execute(behind, [end]).rowcount and time.monotonic() < deadline:
+                time.sleep(0.3)
+        self._event("the slots are left to advance")
 
     def _stop_daemon(self, is_killed):
         if is_killed:

@@ -93,7 +93,7 @@ class History:
         for name, oid in self._equal.items():
             snapshots = self._http.get(f"/v1/tables/{name}/snapshots").ok()["snapshots"]
             copies = sum(snapshot["kind"] == "OVERWRITE" for snapshot in snapshots)
-            if self._http.get(f"/v1/tables/{name}").ok()["primary_key"]:
+            if self._key(name):
                 keyed.add(name)
             if name in self._keyed and self._mix:
                 self.counts["kept", self._mix, fault] += copies == self._copies[name]
@@ -139,12 +139,13 @@ class History:
     def _compare(self, name, source):
         """Return the OID of the table that an rtd table equals. It must, since it is not reported as stale."""
         ours = self._read(name)
+        key = self._key(name)
         problem = "no table that has had its name exists"
         for table in self._sources_of(name):
             # A table that has taken another name may keep the column hidden, which is the safe side.
             hides = f"{name}.{SECRET}" in self._settings.get("exclude", ()) or SECRET not in ours.names
             try:
-                problem = difference(ours, select_all(self.app.connection, table, [SECRET] * hides))
+                problem = difference(ours, select_all(self.app.connection, table, [SECRET] * hides, key))
             except UnfitError:
                 problem = f"rtd's types cannot hold {table}"
             if problem is None:
@@ -154,6 +155,9 @@ class History:
                 self.counts["rows that were equal"] += ours.rows.total()
                 return table.oid
         raise Failure(f"{name} differs and is not reported as stale: {problem}")
+
+    def _key(self, name):
+        return self._http.get(f"/v1/tables/{name}").ok()["primary_key"]
 
     def _read(self, name):
         reply = self._http.get(f"/v1/tables/{name}/rows", headers=_ARROW)
