@@ -2,6 +2,7 @@
 
 `decoder` drives the steps. `events`, or `columnar` when it can, parses the JSON into columns. `rows` works out the
 upserts and deletes that the events stand for, and has `values` decode each column as `schemas` declares it.
+`flattening`, `documents`, `fillers` and `placeholders` know what an event leaves out or makes up.
 `creation` derives a new table from them. Only `writing` and `misses` do I/O.
 """
 

@@ -6,6 +6,7 @@ could differ, it gives up and leaves the events to the plain reader.
 
 import re
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from functools import reduce
 from typing import Any
 
@@ -22,17 +23,18 @@ from rtd.codecs.decoding.arrow_json import has_infinity
 from rtd.format.types import FLOATS, INTEGERS, NESTING_MAX, DataType
 from rtd.sources.debezium.events import (
     DELETE,
-    FLATTENED_LSNS,
     NO_LSN,
     OPS,
     ROW,
     TOMBSTONE,
+    WHOLE_IMAGE_CONNECTORS,
     Event,
     Images,
     Records,
     Run,
     parse_event,
 )
+from rtd.sources.debezium.flattening import ADDED_PREFIX, DOCUMENT_ID, FLATTENED_LSNS, KEY_ID, is_relational
 from rtd.sources.debezium.schemas import Declared, declarations
 
 _SAMPLES = 4
@@ -53,6 +55,7 @@ def parse_columnar(records: Records, types: Mapping[str, DataType]) -> Run | Non
         index = next((index for index, event in samples.items() if event.value is not None), picks[0])
         model = samples[index]
         _require(model.value is not None and not any(event.is_rewritten for event in samples.values()))
+        _require(len({event.given is None for event in samples.values() if event.value is not None}) == 1)
         layout = _layout(model, samples.values(), types)
         lines = _lines(records, model.is_bare, any(event.key is not None for event in samples.values()))
         columns = _read_json(_without_schemas(b"\n".join(lines), lines[index], model), layout, len(records))
@@ -61,7 +64,13 @@ def parse_columnar(records: Records, types: Mapping[str, DataType]) -> Run | Non
         # Arrow reads a missing value as null, but only one that is spelled out is a tombstone.
         nulls = pa.array([lines[at] for at in np.flatnonzero(values.is_null()).tolist()], pa.binary())
         _require(all_match(nulls, r'"(value|payload)"\s*:\s*null'))
-        return _run(values, keys, model)
+        run = _run(values, keys, model)
+        if run.omits_unchanged:
+            _require(model.value_schema is None and is_relational(model.value or {}))
+            _require(_nulls_are_spelled(lines, columns, run.after))
+        if run.is_flattened and KEY_ID in run.key.columns:
+            _require(_documents_are_whole(lines, run.after))
+        return run
     except (_IrregularError, pa.ArrowException, ValueError, RecursionError):
         # A sample's own fault ends here too, since the plain reader may find an earlier one.
         return None
@@ -122,6 +131,7 @@ def _run(values: pa.Array, keys: pa.Array, model: Event) -> Run:
         before = Images(members, ops == DELETE, declared_before)
         after = Images(members, exists & (ops != DELETE), declared_after)
         lsns = reduce(np.maximum, (_lsns(members.get(name, absent)) for name in FLATTENED_LSNS))
+        connectors = members.get("__connector", members.get("__source_connector", absent)).cast(pa.string())
     else:
         before = _images(members["before"], declared_before)
         after = _images(members["after"], declared_after)
@@ -129,10 +139,41 @@ def _run(values: pa.Array, keys: pa.Array, model: Event) -> Run:
         has_source = np.asarray(members.get("source", absent).is_valid())
         _require(bool((before.present | after.present | has_source | ~exists).all()))
         source = _members(members.get("source", absent))
-        _require(not pc.equal(source.get("connector", absent).cast(pa.string()), "mongodb").true_count)
+        connectors = source.get("connector", absent).cast(pa.string())
+        _require(not pc.equal(connectors, "mongodb").true_count)
         lsns = _lsns(source.get("lsn", absent))
     _require(_all_have_values(before) and _all_have_values(after))
-    return Run(ops, before, after, _images(keys, declared_key), lsns, model.is_flattened)
+    is_whole = np.asarray(pc.is_in(connectors, pa.array(WHOLE_IMAGE_CONNECTORS)))
+    key = _images(keys, declared_key)
+    return Run(ops, before, after, key, lsns, model.is_flattened, is_whole, omits_unchanged=model.given is not None)
+
+
+def _nulls_are_spelled(lines: list[bytes], columns: Mapping[str, pa.Array], after: Images) -> bool:
+    """Arrow reads a missing field as null, so a row lacks none only if its text has as many nulls as Arrow has read."""
+    is_full = reduce(np.logical_and, map(after.has, after.columns))
+    rows = np.flatnonzero(after.present & ~is_full)
+    text = b"".join(map(lines.__getitem__, rows.tolist()))
+    spellings = b'":null', b'": null'
+    spelled = sum(map(text.count, spellings))
+    if b"\\" in text:  # JSON inside a string has a backslash before each quote.
+        spelled -= sum(text.count(b"\\" + spelling) for spelling in spellings)
+    return spelled == sum(_count_nulls(column.take(rows)) for column in columns.values())
+
+
+def _count_nulls(values: pa.Array) -> int:
+    """The nulls among the values, and among the members of those that are objects."""
+    members = _members(values).values()
+    return int(values.null_count + sum(_count_nulls(part) - values.null_count for part in members))
+
+
+def _documents_are_whole(lines: list[bytes], after: Images) -> bool:
+    """Only the order of its fields shows that a document is partial, and Arrow does not keep that."""
+    if not any(name.startswith(DOCUMENT_ID) for name in after.columns):
+        return True
+    documents = pa.array(lines, pa.binary()).filter(after.present)
+    others = {name: part for name, part in after.columns.items() if not name.startswith((DOCUMENT_ID, ADDED_PREFIX))}
+    starts_with_id = all_match(documents, rf'"(value|payload)"\s*:\s*\{{\s*"{DOCUMENT_ID}')
+    return starts_with_id and _all_have_values(replace(after, columns=others))
 
 
 def _lsns(numbers: pa.Array) -> NDArray[np.int64]:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from rtd.codecs.casting.faults import show
@@ -9,8 +10,8 @@ from rtd.codecs.casting.names import match_names
 from rtd.codecs.remedies import placed
 from rtd.errors import InvalidInputError, UnsupportedError
 from rtd.format.types import DataType, Field, parse_type
-from rtd.sources.debezium.documents import id_columns
-from rtd.sources.debezium.events import UPSERTS, Event, Records, parse_event
+from rtd.sources.debezium.events import UPSERTS, Event, Records, is_metadata, parse_event
+from rtd.sources.debezium.flattening import id_columns
 from rtd.sources.debezium.schemas import DECIMAL, STRUCTURED, TICKS, VARIABLE_DECIMAL, Declared, declarations
 
 _PLAIN = {
@@ -26,9 +27,9 @@ _PLAIN = {
     "double": "DOUBLE",
     "float64": "DOUBLE",
 }
-# TIME keeps milliseconds within one day, but sources have finer times, 24:00 and durations. Timestamps in milliseconds
-# get six digits too, so that the column outlasts a change of the source's precision.
-_COUNTED = {"DATE": "DATE", "TIME": "STRING", "TIMESTAMP": "TIMESTAMP(6)"}
+# Timestamps in milliseconds get six digits too, so that the column outlasts a change of the source's precision.
+_COUNTED = {"DATE": "DATE", "TIME": "TIME(3)", "TIMESTAMP": "TIMESTAMP(6)"}
+_DAY_MS = 86_400_000
 _DATES = ("io.debezium.time.IsoDate", f"{STRUCTURED}Date")
 # The schemas of these timestamps do not say how many digits they have.
 _SPELLED_TIMESTAMPS = {
@@ -57,23 +58,36 @@ def declared_table(
 
     The key is None if the event came without one, and empty if it said that the source has none.
     """
+    found = _first_with_row(records)
+    if found is None:
+        return None
+    index, event = found
+    try:
+        fields, key = _described(event, chosen, records)
+    except InvalidInputError as error:
+        raise placed(error, records.place(index)) from None
+    if event.key is not None:
+        return fields, key
+    has_null_key = records.keys[index] is None if records.keys else not event.is_bare and "key" in event.document
+    return fields, () if has_null_key else None
+
+
+def _first_with_row(records: Records) -> tuple[int, Event] | None:
+    """The records of transactions and schema changes count as rows only if there are no others, as on their topics."""
+    first_metadata = None
     for index in range(len(records)):
-        event = parse_event(records, index, ())
+        event = parse_event(records, index, ("event_count", "ddl"))
+        if event.is_flattened and is_metadata(event.value or {}):
+            first_metadata = first_metadata or (index, event)
         # A flattened delete may declare only a few of the columns.
-        if event.op not in UPSERTS and (event.before is None or event.is_flattened):
-            continue
-        try:
-            fields, key = _described(event, chosen)
-        except InvalidInputError as error:
-            raise placed(error, records.place(index)) from None
-        if event.key is not None:
-            return fields, key
-        has_null_key = records.keys[index] is None if records.keys else not event.is_bare and "key" in event.document
-        return fields, () if has_null_key else None
-    return None
+        elif event.op in UPSERTS or (event.before is not None and not event.is_flattened):
+            return index, event
+    return first_metadata
 
 
-def _described(event: Event, chosen: Mapping[str, DataType]) -> tuple[tuple[Field, ...], tuple[str, ...]]:
+def _described(
+    event: Event, chosen: Mapping[str, DataType], records: Records
+) -> tuple[tuple[Field, ...], tuple[str, ...]]:
     _, _, row = declarations(None, event.value_schema, event.is_flattened)
     if row is None:
         raise InvalidInputError(
@@ -89,16 +103,10 @@ def _described(event: Event, chosen: Mapping[str, DataType]) -> tuple[tuple[Fiel
         if name in ids and row.members[name].members:
             types.setdefault(name, _STRING)  # A key cannot be nested, so it holds the object's JSON.
         elif name not in types:
-            has_nanoseconds = _connector(event) in _CONNECTORS_WITH_NANOSECONDS or _shows_nanoseconds(sample.get(name))
-            types[name] = _Column(name, bool(ids), has_nanoseconds).type_for(row.members[name])
+            has_nanoseconds = event.connector in _CONNECTORS_WITH_NANOSECONDS or _shows_nanoseconds(sample.get(name))
+            column = _Column(name, bool(ids), has_nanoseconds, records)
+            types[name] = column.type_for(row.members[name])
     return tuple(Field(-1, name, types[name]) for name in names), ids or tuple(event.key or ())
-
-
-def _connector(event: Event) -> object:
-    value = event.value or {}
-    if event.is_flattened:
-        return value.get("__connector", value.get("__source_connector"))
-    return value["source"].get("connector") if isinstance(value.get("source"), dict) else None
 
 
 def _shows_nanoseconds(value: object) -> bool:
@@ -116,12 +124,15 @@ class _Column:
     """MongoDB declares each document by itself, so the next may have a larger number or a longer array."""
     has_nanoseconds: bool
     """Whether its timestamps may have over six digits. rtd writes no TIMESTAMP that holds those."""
+    records: Records
+    """The events that are at hand."""
 
     def type_for(self, declared: Declared) -> DataType:
         name = declared.name
         if name in TICKS:
             root, unit = TICKS[name]
-            return _STRING if unit == "ns" else parse_type(_COUNTED[root])
+            is_beyond_time = root == "TIME" and (unit != "ms" or self._leaves_the_day())
+            return _STRING if unit == "ns" or is_beyond_time else parse_type(_COUNTED[root])
         if name in _DATES:
             return DataType("DATE")
         if name in _SPELLED_TIMESTAMPS:
@@ -139,6 +150,15 @@ class _Column:
         root, names = _CONTAINERS.get(declared.type, ("ROW", tuple(declared.members)))
         inner = map(self.type_for, declared.members.values())
         return DataType(root, children=tuple(Field(-1, part, kind) for part, kind in zip(names, inner, strict=True)))
+
+    def _leaves_the_day(self) -> bool:
+        """Whether an event has milliseconds here that are no time of day, as PostgreSQL's 24:00 is not."""
+        for index in range(len(self.records)):
+            with suppress(InvalidInputError):  # A bad event is refused when it is decoded.
+                value = (parse_event(self.records, index, ()).after or {}).get(self.name)
+                if isinstance(value, int) and not 0 <= value < _DAY_MS:
+                    return True
+        return False
 
     def _decimal_for(self, declared: Declared) -> DataType:
         if declared.scale > _POSTGRES_SCALE_MAX:

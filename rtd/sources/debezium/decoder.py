@@ -17,7 +17,17 @@ from rtd.codecs.decoding.streams import BLOCK_BYTES
 from rtd.errors import InvalidInputError, UnsupportedError
 from rtd.format.schema import TableSchema
 from rtd.sources.debezium.columnar import parse_columnar
-from rtd.sources.debezium.events import DELETE, MESSAGE, TOMBSTONE, TRUNCATE, Records, Run, parse_runs, read_records
+from rtd.sources.debezium.events import (
+    DELETE,
+    MESSAGE,
+    ROW,
+    TOMBSTONE,
+    TRUNCATE,
+    Records,
+    Run,
+    parse_runs,
+    read_records,
+)
 from rtd.sources.debezium.options import EventOptions
 from rtd.sources.debezium.rows import EventRows, RunReader
 
@@ -31,7 +41,7 @@ class TruncateError(UnsupportedError):
 
 
 class Decoder:
-    """Decodes one stream of events for one table. It remembers the last event, so its calls must come in order.
+    """Decodes one stream of events for one table. It remembers earlier events, so its calls must come in order.
 
     `date_order` and `settles` are as in `Spelling`. They matter only for dates that are text, but not ISO 8601.
     """
@@ -48,6 +58,7 @@ class Decoder:
         self._schema = schema
         self._options = options
         self._last_op = ""
+        self._caveat = ""
 
     def decode(self, blocks: Iterable[Records], limit_bytes: int) -> EventRows:
         """The rows of all these events, which follow those of the last call."""
@@ -70,7 +81,7 @@ class Decoder:
                     allowance.spend(max(len(part.events) * row_bytes, part.get_total_buffer_size()))
                     parts.append(part)
             starts.append(starts[-1] + len(records))
-        return EventRows.joined(parts, self._schema, place)
+        return replace(EventRows.joined(parts, self._schema, place), caveat=self._caveat)
 
     def _decode_chunk(self, records: Records, start: int, place: Place) -> list[EventRows]:
         types = {field.name: field.type for field in self._schema.fields}
@@ -95,7 +106,18 @@ class Decoder:
         ops = np.where((run.ops == TOMBSTONE) & ~run.key.present & follows_delete, MESSAGE, run.ops)
         rows = RunReader(replace(run, ops=ops), self._schema, self._options, self._spelling, start, place).read()
         self._last_op = run.ops[-1]
+        self._caveat = self._caveat or self._caveat_of(run, start, place)
         return rows
+
+    def _caveat_of(self, run: Run, start: int, place: Place) -> str:
+        if TRUNCATE in run.ops:
+            return f"{place(start + int((run.ops == TRUNCATE).argmax()))} is a truncate, which was skipped as asked"
+        if not self._schema.primary_keys and ROW in run.ops:
+            return (
+                f"{place(start + int((run.ops == ROW).argmax()))} was appended, but may be an update, "
+                "which only the transform's add.fields=op would show"
+            )
+        return ""
 
 
 def decode_body(

@@ -8,21 +8,9 @@ import numpy as np
 import pyarrow.compute as pc
 
 from rtd.rows.order import Mask
-from rtd.sources.debezium.events import DOCUMENT_ID, Images, Values
+from rtd.sources.debezium.events import Images, Values
+from rtd.sources.debezium.flattening import DOCUMENT_ID, KEY_ID, id_part_name
 from rtd.sources.debezium.schemas import Declared
-
-KEY_ID = "id"
-"""What the event's key calls the document's `_id`."""
-
-
-def id_columns(key: dict[str, Any] | None, row: dict[str, Any]) -> tuple[str, ...]:
-    """The columns of a flattened row that hold its key's `id`, if they are a document's. Otherwise there are none."""
-    if key is None or key.keys() != {KEY_ID}:
-        return ()
-    if row.get(DOCUMENT_ID) == key[KEY_ID]:
-        return (DOCUMENT_ID,)
-    names = tuple(map(_flattened_name, key[KEY_ID])) if isinstance(key[KEY_ID], dict) else ()
-    return names if row.keys() >= set(names) else ()
 
 
 def as_document_key(key: Images, primary_key: Collection[str]) -> Images:
@@ -35,12 +23,12 @@ def as_document_key(key: Images, primary_key: Collection[str]) -> Images:
     declared = key.declared.members.get(KEY_ID) if key.declared else None
     if DOCUMENT_ID in primary_key:
         return replace(key, columns={DOCUMENT_ID: ids}, declared=declared and _struct({DOCUMENT_ID: declared}))
-    if not any(name.startswith(_flattened_name("")) for name in primary_key):
+    if not any(name.startswith(id_part_name("")) for name in primary_key):
         return key
     objects = [value if isinstance(value, dict) else {} for value in _as_list(ids)]
     parts = dict.fromkeys(part for value in objects for part in value)
-    columns = {_flattened_name(part): [value.get(part) for value in objects] for part in parts}
-    members = {_flattened_name(part): kind for part, kind in declared.members.items()} if declared else {}
+    columns = {id_part_name(part): [value.get(part) for value in objects] for part in parts}
+    members = {id_part_name(part): kind for part, kind in declared.members.items()} if declared else {}
     return replace(key, columns=columns, declared=declared and _struct(members))
 
 
@@ -52,11 +40,6 @@ def differing(first: Values, second: Values) -> Mask:
     if first.null_count == len(first):
         return np.zeros(len(first), np.bool_)
     return np.asarray(pc.not_equal(first, second).fill_null(False))
-
-
-def _flattened_name(part: str) -> str:
-    """The name that `flatten.struct` gives to a part of an `_id` that is an object."""
-    return f"{DOCUMENT_ID}_{part}"
 
 
 def _struct(members: dict[str, Declared]) -> Declared:

@@ -19,6 +19,14 @@ from rtd.codecs.decoding.streams import RECORD_CHARS_MAX
 from rtd.codecs.remedies import placed
 from rtd.errors import InvalidInputError, TooLargeError, UnsupportedError
 from rtd.rows.order import Indices, Mask
+from rtd.sources.debezium.flattening import (
+    DOCUMENT_ID,
+    FLATTENED_LSNS,
+    id_columns,
+    is_partial_document,
+    is_relational,
+    own_names,
+)
 from rtd.sources.debezium.schemas import Declared, declarations
 from rtd.units import format_size
 
@@ -37,13 +45,11 @@ ROW = "*"
 TOMBSTONE = "0"
 UPSERTS = ("c", "r", UPDATE, ROW)
 NO_LSN = -1
-
-ADDED_PREFIX = "__"
-"""How the names of the fields that flattening adds begin."""
-FLATTENED_LSNS = ("__lsn", "__source_lsn")
-DOCUMENT_ID = "_id"
+WHOLE_IMAGE_CONNECTORS = ("mysql", "mariadb", "sqlserver", "db2")
+"""The connectors whose databases log all of an old row, so that `before` has no fillers."""
 
 _LSN = re.compile("[0-9]{1,19}")
+_AVRO_HINT = "; it looks like a schema registry's format, so give the Kafka source a registry, or use JsonConverter"
 _RECORD_MEMBERS = {"key", "value", "headers", "topic", "partition", "offset", "timestamp"}
 _HEARTBEAT_MEMBERS = {"ts_ms"}
 _TRANSACTION_MEMBERS = {"status", "id", "event_count", "data_collections"}
@@ -84,6 +90,9 @@ class Event:
     before: Image = None
     after: Image = None
     lsn: int = NO_LSN
+    connector: Any = None
+    given: frozenset[str] | None = None
+    """The fields of a flattened row, if it shows that those which it lacks did not change."""
     is_rewritten: bool = False
     """Whether `value` is not what the text held, as with a CloudEvent or a heartbeat."""
 
@@ -120,6 +129,10 @@ class Run:
     lsns: NDArray[np.int64]
     """PostgreSQL's log position of each event, which the two halves of a key change share."""
     is_flattened: bool
+    is_whole: Mask
+    """The events that come from one of the `WHOLE_IMAGE_CONNECTORS`."""
+    omits_unchanged: bool
+    """Whether the rows all have the same fields, and show that those which they lack did not change."""
 
 
 def read_records(blocks: Iterator[bytes]) -> Iterator[Records]:
@@ -147,17 +160,20 @@ def _numbered(lines: list[bytes], first: int) -> Iterator[Records]:
 
 def parse_runs(records: Records, columns: Collection[str]) -> Iterator[Run]:
     start = 0
-    for form, group in groupby(_events(records, columns), attrgetter("key_schema", "value_schema", "is_flattened")):
+    form_of = attrgetter("key_schema", "value_schema", "is_flattened", "given")
+    for (key_schema, value_schema, is_flattened, given), group in groupby(_events(records, columns), form_of):
         events = list(group)
         try:
-            key, before, after = declarations(*form)
+            key, before, after = declarations(key_schema, value_schema, is_flattened)
             yield Run(
                 ops=np.array([event.op for event in events]),
                 before=_images([event.before for event in events], before),
                 after=_images([event.after for event in events], after),
                 key=_images([event.key for event in events], key),
                 lsns=np.array([event.lsn for event in events], np.int64),
-                is_flattened=events[0].is_flattened,
+                is_flattened=is_flattened,
+                is_whole=np.array([event.connector in WHOLE_IMAGE_CONNECTORS for event in events], np.bool_),
+                omits_unchanged=given is not None,
             )
         except InvalidInputError as error:
             raise placed(error, records.place(start)) from None
@@ -165,7 +181,7 @@ def parse_runs(records: Records, columns: Collection[str]) -> Iterator[Run]:
 
 
 def _events(records: Records, columns: Collection[str]) -> Iterator[Event]:
-    """An event without a key or a value takes that part's schema from the event before, so that it ends no run."""
+    """An event without a key, a value or a row takes that part's form from the event before, so that it ends no run."""
     previous = Event({}, is_bare=True)
     for index in range(len(records)):
         event = parse_event(records, index, columns)
@@ -174,6 +190,8 @@ def _events(records: Records, columns: Collection[str]) -> Iterator[Event]:
         if event.value is None:
             event.value_schema = previous.value_schema
             event.is_flattened = previous.is_flattened
+        if event.after is None:
+            event.given = previous.given
         yield event
         previous = event
 
@@ -207,7 +225,7 @@ def _parse_json(text: bytes) -> Any:
     except RecursionError:
         raise InvalidInputError("the JSON is nested too deeply") from None
     except ValueError as error:
-        hint = "; it looks like a schema registry's format, so use JsonConverter" if text[:1] == b"\0" else ""
+        hint = _AVRO_HINT if text[:1] == b"\0" else ""
         problem = str(error).split(";")[0].split(": line ")[0]
         raise InvalidInputError(f"{show(text)} is not one JSON value: {problem}{hint}") from None
 
@@ -246,25 +264,30 @@ def _unwrapped(document: Any) -> tuple[Image, Any]:
 
 
 def _read_value(event: Event, value: dict[str, Any], columns: Collection[str]) -> None:
-    def has_form(members: set[str]) -> bool:
-        """A table that has all of these as columns is one whose rows look so."""
-        return value.keys() >= members and not all(name in columns for name in members)
-
+    """A table with the column `specversion`, `event_count`, `ts_ms` or `ddl` keeps such records as its rows."""
+    names = value.keys()
+    is_transaction = names >= _TRANSACTION_MEMBERS and "event_count" not in columns
+    is_heartbeat = names == _HEARTBEAT_MEMBERS and "ts_ms" not in columns
     if _is_envelope(value, columns):
         _read_envelope(event, value)
-    elif has_form(_CLOUD_EVENT_MEMBERS):
+    elif names >= _CLOUD_EVENT_MEMBERS and "specversion" not in columns:
         _read_cloud_event(event, value)
-    elif has_form(_TRANSACTION_MEMBERS) or (len(value) == 1 and has_form(_HEARTBEAT_MEMBERS)):
+    elif is_transaction or is_heartbeat:
         event.op = MESSAGE
         event.key = event.value = None
         event.is_rewritten = True
-    elif has_form(_SCHEMA_CHANGE_MEMBERS):
+    elif names >= _SCHEMA_CHANGE_MEMBERS and "ddl" not in columns:
         raise UnsupportedError(
             "this is a schema change, which rtd does not apply; "
             "leave out its topic, or set include.schema.changes=false"
         )
     else:
         _read_flattened(event, value)
+
+
+def is_metadata(value: dict[str, Any]) -> bool:
+    """Whether this is the record of a transaction or of a schema change, which come on topics of their own."""
+    return value.keys() >= _TRANSACTION_MEMBERS or value.keys() >= _SCHEMA_CHANGE_MEMBERS
 
 
 def _is_envelope(value: dict[str, Any], columns: Collection[str]) -> bool:
@@ -283,7 +306,8 @@ def _read_envelope(event: Event, value: dict[str, Any]) -> None:
     event.after = value.get("after")
     source = value["source"] if isinstance(value.get("source"), dict) else {}
     has_objects = isinstance(event.before, dict | None) and isinstance(event.after, dict | None)
-    if not has_objects or "updateDescription" in value or source.get("connector") == "mongodb":
+    event.connector = source.get("connector")
+    if not has_objects or "updateDescription" in value or event.connector == "mongodb":
         raise UnsupportedError("before and after must be objects; MongoDB's events need ExtractNewDocumentState first")
     event.lsn = _as_lsn(source.get("lsn"))
 
@@ -316,6 +340,14 @@ def _read_flattened(event: Event, value: dict[str, Any]) -> None:
     event.before = value if op == DELETE else None
     event.after = None if op == DELETE else value
     event.lsn = max(_as_lsn(value.get(name)) for name in FLATTENED_LSNS)
+    event.connector = value.get("__connector", value.get("__source_connector"))
+    if op == UPDATE and own_names(value) == id_columns(event.key, value) != ():
+        raise InvalidInputError(
+            f"the update has nothing but {DOCUMENT_ID}, so it does not say which fields it has removed; "
+            "set capture.mode=change_streams_update_full"
+        )
+    if (event.value_schema is None and is_relational(value)) or is_partial_document(event.key, value):
+        event.given = frozenset(value)
 
 
 def _checked_op(op: Any) -> str:

@@ -14,7 +14,8 @@ import pyarrow.compute as pc
 
 from rtd.format.schema import TableSchema
 from rtd.rows.order import Indices, Mask
-from rtd.sources.debezium.events import ADDED_PREFIX, Images
+from rtd.sources.debezium.events import Images
+from rtd.sources.debezium.flattening import ADDED_PREFIX
 from rtd.sources.debezium.schemas import member
 
 # The zeros of numbers, texts, UUIDs and times of day, and then those of bytes, booleans, JSON, dates and timestamps.
@@ -22,9 +23,12 @@ _ZERO = r"^([-0:.]*Z?|AA==|false|\{\}|1970-01-01(Z|T00:00:00.*)?)$"
 
 
 def suspect_cells(
-    before: Images, key: Images, events: Indices, is_update: Mask, schema: TableSchema
+    before: Images, unmatched: Images, key: Images, events: Indices, is_update: Mask, schema: TableSchema
 ) -> dict[str, Mask]:
-    """The cells that may be fillers, in the deletes that these events' `before` images stand for."""
+    """The cells that may be fillers, in the deletes that these events' `before` images stand for.
+
+    `unmatched` has the same images as they came, with the columns that the table lacks.
+    """
     suspects = {}
     for name in dict.fromkeys([*schema.primary_keys, *schema.options.sequence_fields]):
         if name not in before.columns or name.startswith(ADDED_PREFIX):
@@ -32,11 +36,15 @@ def suspect_cells(
         is_in_key = key.has(name)[events] if name in key.columns else np.zeros(len(events), np.bool_)
         if is_in_key.all():
             continue
-        if name in schema.partition_keys or name not in schema.primary_keys:
-            is_suspect = _look_filled(before, name, events) | _hides_its_default(before, name)
-        else:
+        is_suspect = _look_filled(before, name, events)
+        if name in schema.partition_keys:
+            is_suspect = is_suspect | _hides_its_default(before, name)
+        elif name in schema.primary_keys:
             # Where the event has no key, the table's is taken to be the source's.
-            is_suspect = _look_filled(before, name, events) & key.present[events]
+            is_suspect = is_suspect & key.present[events]
+        elif _hides_its_default(before, name):
+            # A late delete is meant to lose, so it takes a second sign that the image was filled.
+            is_suspect = is_suspect | _have_blanks(unmatched, events)
         suspects[name] = is_suspect & ~is_in_key
     # An update nearly always has a whole image or none, so one real value is enough to trust it.
     if suspects and is_update.any():
@@ -77,6 +85,15 @@ def _have_real_values(images: Images, events: Indices, without: Collection[str])
     for name in images.columns:
         if name not in without and not name.startswith(ADDED_PREFIX) and not found.all():
             found |= images.has(name)[events] & ~_look_filled(images, name, events)
+    return found
+
+
+def _have_blanks(images: Images, events: Indices) -> Mask:
+    """Which images have a null or a zero, as a filled one does unless all of its columns have other defaults."""
+    found = np.zeros(len(events), np.bool_)
+    for name in images.columns:
+        if not name.startswith(ADDED_PREFIX) and not found.all():
+            found |= ~images.has(name)[events] | _look_filled(images, name, events)
     return found
 
 

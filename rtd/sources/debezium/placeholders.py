@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rtd.format.types import DataType
+from rtd.format.types import BINARIES, DataType
 from rtd.rows.order import Mask
 from rtd.sources.debezium.events import Values
 from rtd.sources.debezium.options import EventOptions
@@ -26,8 +26,12 @@ _ELEMENT_TYPES = ("string", "bytes", "int32", "int64")
 _ELEMENT_NAMES = ("", "io.debezium.data.Json", "io.debezium.data.Uuid", "io.debezium.time.Date")
 
 
-def lacks_placeholder(kind: DataType, declared: Declared | None) -> bool:
-    """Whether the column is an array that Debezium has no placeholder for, so that it sends null in place of one."""
+def lacks_placeholder(kind: DataType, declared: Declared | None, options: EventOptions) -> bool:
+    """Whether Debezium has no placeholder for the column's type, so that it sends null in place of one."""
+    if kind.root in BINARIES:
+        # Bytes lack one if they are sent as base64 text. Without a schema, the default mode looks just like `base64`.
+        is_text = declared.type == "string" if declared else options.binary_mode == "base64-url-safe"
+        return is_text and options.binary_mode in ("base64", "base64-url-safe")
     if kind.root != "ARRAY":
         return False
     if items := member(declared, "items"):

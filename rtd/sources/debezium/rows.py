@@ -18,11 +18,9 @@ from rtd.errors import InvalidInputError
 from rtd.format.kinds import KIND_COLUMN, KIND_SPELLINGS, RowKind
 from rtd.format.schema import TableSchema
 from rtd.rows.order import Indices, Mask
-from rtd.sources.debezium.documents import KEY_ID, as_document_key, differing
+from rtd.sources.debezium.documents import as_document_key, differing
 from rtd.sources.debezium.events import (
-    ADDED_PREFIX,
     DELETE,
-    DOCUMENT_ID,
     NO_LSN,
     ROW,
     TOMBSTONE,
@@ -32,6 +30,7 @@ from rtd.sources.debezium.events import (
     Run,
 )
 from rtd.sources.debezium.fillers import suspect_cells
+from rtd.sources.debezium.flattening import ADDED_PREFIX, DOCUMENT_ID, KEY_ID
 from rtd.sources.debezium.options import EventOptions
 from rtd.sources.debezium.placeholders import lacks_placeholder, without_placeholders
 from rtd.sources.debezium.schemas import member
@@ -56,7 +55,9 @@ class EventRows:
     suspects: Mapping[str, Mask] = dataclasses.field(default_factory=dict)
     """The cells of deletes that may hold a filler in place of the row's value."""
     blanks: Mapping[str, Mask] = dataclasses.field(default_factory=dict)
-    """The null arrays of updates that may stand for a large one that did not change."""
+    """The nulls that may stand for a large value that did not change, since its type has no placeholder."""
+    caveat: str = ""
+    """The first reason why the table may differ from its source once these rows are written, if there is any."""
 
     @property
     def need_earlier_rows(self) -> bool:
@@ -152,12 +153,8 @@ class RunReader:
         self._refuse(is_upsert & ~self._after.present, "the event has no row in after")
         if not key:
             self._refuse(is_delete | (ops == UPDATE), "a table without a primary key takes no updates or deletes")
-            self._refuse(
-                ops == ROW,
-                "a flattened row may be an update, which a table without a primary key cannot apply; "
-                "set the transform's add.fields=op",
-            )
         self._check_document_ids()
+        self._check_document_paths()
         has_before = self._has_all(self._before, key)
         has_key = self._has_all(self._key, key)
         may_have_moved = np.isin(ops, (UPDATE, ROW)) & ~has_before & ~has_key
@@ -172,17 +169,11 @@ class RunReader:
         )
         upserts = self._rows(self._after, is_upsert, list(self._schema.by_name), RowKind.INSERT)
         deleted = (is_delete & has_before) | self._key_changes((ops == UPDATE) & has_before, upserts)
-        if self._schema.options.ignore_delete:
-            self._refuse(
-                is_delete | deleted,
-                "the table's ignore-delete would leave the old row behind; "
-                "use a table without that option, or have the connector skip deletes (skipped.operations)",
-            )
         needed = [*key, *self._schema.options.sequence_fields]
         parts = [
             self._with_suspects(self._rows(self._before, deleted, needed, RowKind.DELETE)),
             self._rows(self._key, is_delete & ~has_before, needed, RowKind.DELETE),
-            self._with_blanks(self._with_dropped(upserts)),
+            self._with_dropped(self._with_blanks(upserts)),
         ]
         return EventRows.joined([part for part in parts if part], self._schema, self._place)
 
@@ -196,15 +187,31 @@ class RunReader:
                     f"the event's key is not the row's {name}; documents need {DOCUMENT_ID} as their primary key",
                 )
 
+    def _check_document_paths(self) -> None:
+        """A partial document names a nested field by its path, which `ignore-unknown` would take for another column."""
+        after = self._run.after
+        if not self._run.omits_unchanged or DOCUMENT_ID not in after.columns:
+            return
+        for name in after.columns:
+            if name not in self._schema.by_name and "." in name and name.partition(".")[0] in self._schema.by_name:
+                problem = (
+                    f"the update sets only {show(name)} of its column; set capture.mode=change_streams_update_full"
+                )
+                self._refuse(after.present, problem)
+
     def _with_suspects(self, deletes: EventRows | None) -> EventRows | None:
-        if deletes is None:
-            return None
+        if deletes is None or self._schema.options.ignore_delete:
+            return deletes
+        run = self._run
         events = deletes.events - self._start
-        is_update = self._run.ops[events] == UPDATE
-        return replace(deletes, suspects=suspect_cells(self._before, self._key, events, is_update, self._schema))
+        may_be_filled = ~run.is_whole[events]
+        if not may_be_filled.any():
+            return deletes
+        cells = suspect_cells(self._before, run.before, self._key, events, run.ops[events] == UPDATE, self._schema)
+        return replace(deletes, suspects={name: marks & may_be_filled for name, marks in cells.items()})
 
     def _with_dropped(self, upserts: EventRows | None) -> EventRows | None:
-        """Mark the columns that the transform's `drop.fields` has taken out of updates, since they did not change."""
+        """Mark the columns that flattened updates leave out because they did not change."""
         if upserts is None or not (names := self._dropped_names()):
             return upserts
         may_be_update = np.isin(self._run.ops[upserts.events - self._start], (UPDATE, ROW))
@@ -212,24 +219,31 @@ class RunReader:
         return replace(upserts, unchanged={**upserts.unchanged, **dropped}, dropped=dropped)
 
     def _with_blanks(self, upserts: EventRows | None) -> EventRows | None:
-        """Only an update without a `before` can lack a value, since Debezium would otherwise take it from there."""
-        if upserts is None or self._run.is_flattened:
+        """Debezium takes a large value from `before` if that is whole, so only an event without one can lack it.
+
+        An envelope shows that it has none. A flattened row or a change of key shows it only by a placeholder.
+        """
+        if upserts is None:
+            return None
+        is_blind = (self._run.ops == UPDATE) & ~self._before.present & (not self._run.is_flattened)
+        is_blind = reduce(np.logical_or, upserts.unchanged.values(), is_blind[upserts.events - self._start])
+        if not is_blind.any():
             return upserts
-        is_blind = ((self._run.ops == UPDATE) & ~self._before.present)[upserts.events - self._start]
         blanks = {}
         for name in self._after.columns:
-            if lacks_placeholder(self._schema.by_name[name].type, member(self._after.declared, name)):
+            if lacks_placeholder(self._schema.by_name[name].type, member(self._after.declared, name), self._options):
                 is_null = np.asarray(upserts.rows[name].is_null()) & ~np.asarray(upserts.unchanged.get(name, False))
                 blanks[name] = is_blind & is_null
         return replace(upserts, blanks={name: marks for name, marks in blanks.items() if marks.any()})
 
     def _dropped_names(self) -> list[str]:
-        """Only a relational row's schema tells. A document simply lacks the fields that it has no value for."""
+        """The columns that the rows lack, if that means no change. A whole document lacks those that have no value."""
         declared = self._after.declared
         key = self._schema.primary_keys
-        if not (key and self._run.is_flattened and declared and declared.is_table_row):
+        has_table_schema = declared is not None and declared.is_table_row
+        if not (key and self._run.is_flattened and (has_table_schema or self._run.omits_unchanged)):
             return []
-        present = {*key, *declared.members, *self._after.columns}
+        present = {*key, *(declared.members if declared else ()), *self._after.columns}
         return [name for name in self._schema.by_name if name not in present and not name.startswith(ADDED_PREFIX)]
 
     def _key_changes(self, updates: Mask, upserts: EventRows | None) -> Mask:

@@ -26,8 +26,9 @@ _locks: WeakValueDictionary[tuple[int, str], asyncio.Lock] = WeakValueDictionary
 _overtaken: dict[tuple[int, str], asyncio.Event] = {}
 # A table answers a write without rows only if that has a position. A duplicate's position is never stored.
 _RECEIPT_ONLY = ("debezium-retry", "")
-# PostgreSQL moves a row's largest values out of it until the rest fits in 2 kB, which hardly reaches a shorter array.
+# PostgreSQL moves a row's largest values out of it until the rest fits in 2 kB, which hardly reaches shorter ones.
 _LARGE_ARRAY_LENGTH_MIN = 32
+_LARGE_BYTES_MIN = 256
 
 
 async def write_events(
@@ -96,7 +97,7 @@ async def _fill_and_write(
             if events.suspects:
                 await refuse_missed_deletes(engine, table, events, rows)
             if events.blanks:
-                await _refuse_lost_arrays(engine, table, events, rows)
+                await _refuse_lost_values(engine, table, events, rows, old_keys)
             filled_bytes = max(0, rows.get_total_buffer_size() - events.get_total_buffer_size())
             try:
                 with engine.budget.requests.take(filled_bytes):
@@ -112,14 +113,19 @@ async def _fill_and_write(
             done.set()
 
 
-async def _refuse_lost_arrays(engine: Engine, table: Table, events: EventRows, rows: pa.RecordBatch) -> None:
-    """A null that follows a large array has two readings, and the likelier one is that the array did not change."""
-    earlier = await fill_unchanged(engine, table, rows, events.blanks, None, events.blanks)
+async def _refuse_lost_values(
+    engine: Engine, table: Table, events: EventRows, rows: pa.RecordBatch, old_keys: pa.RecordBatch | None
+) -> None:
+    """A null that follows a large value has two readings, and the likelier one is that the value did not change."""
+    earlier = await fill_unchanged(engine, table, rows, events.blanks, old_keys, events.blanks)
     for name, marks in events.blanks.items():
-        lengths = np.asarray(pc.list_value_length(earlier[name]).fill_null(0))
-        if (lost := marks & (lengths >= _LARGE_ARRAY_LENGTH_MIN)).any():
+        if pa.types.is_list(earlier[name].type):
+            is_large = pc.greater_equal(pc.list_value_length(earlier[name]), _LARGE_ARRAY_LENGTH_MIN)
+        else:
+            is_large = pc.greater_equal(pc.binary_length(earlier[name]), _LARGE_BYTES_MIN)
+        if (lost := marks & np.asarray(is_large.fill_null(False))).any():
             raise InvalidInputError(
-                f"{events.place_of_row(int(lost.argmax()))}, column {show(name)}: null would replace a large array, "
-                "but Debezium also sends null if such an array did not change; "
+                f"{events.place_of_row(int(lost.argmax()))}, column {show(name)}: null would replace a large value, "
+                "but Debezium also sends null if such a value did not change; "
                 "give the source table REPLICA IDENTITY FULL"
             )

@@ -46,7 +46,7 @@ class AvroReader:
     ) -> Self:
         """This raises `UnavailableError` while the registry fails, so that no record is taken for a bad one."""
         schemas: dict[tuple[Part, bytes], AvroSchema | InvalidInputError] = {}
-        for part, frame in await runtime.compute(lambda: dict.fromkeys(_frames(records))):
+        for part, frame in await runtime.compute(lambda: dict.fromkeys(_frames(records, is_plain))):
             try:
                 schemas[part, frame] = await run_sync(registry.schema, _id_of(frame))
             except InvalidInputError as error:
@@ -88,13 +88,14 @@ def with_frame(part: Part, data: bytes | None, headers: Headers) -> bytes | None
     return data if data is None else (dict(headers).get(f"__{part}_schema_id") or b"") + data
 
 
-def _frames(records: Iterable[TopicRecord]) -> Iterator[tuple[Part, bytes]]:
+def _frames(records: Iterable[TopicRecord], is_plain: bool) -> Iterator[tuple[Part, bytes]]:
     for record in records:
         # A record with a bad header is refused when it is read.
         with suppress(InvalidInputError):
             if record.value is not None and (frame := _frame_of("value", record.value, record.headers)[0]):
                 yield "value", frame
-            if record.key is not None and (frame := _frame_of("key", record.key, record.headers)[0]):
+            is_key_read = record.value is None or not is_plain
+            if is_key_read and record.key is not None and (frame := _frame_of("key", record.key, record.headers)[0]):
                 yield "key", frame
 
 

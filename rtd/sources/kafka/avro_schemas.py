@@ -46,12 +46,11 @@ _CONNECT_TYPES = {
     "enum": "string",
     "fixed": "bytes",
 }
-TIME_OF_DAY = "io.debezium.time.Time"
 _INSTANT = "io.debezium.time.ZonedTimestamp"
 # Avro's logical types of time, each with the name that stands for the same in a Kafka Connect schema.
 _TIMES = {
     ("int", "date"): "io.debezium.time.Date",
-    ("int", "time-millis"): TIME_OF_DAY,
+    ("int", "time-millis"): "io.debezium.time.Time",
     ("long", "time-micros"): "io.debezium.time.MicroTime",
     ("long", "local-timestamp-millis"): "io.debezium.time.Timestamp",
     ("long", "local-timestamp-micros"): "io.debezium.time.MicroTimestamp",

@@ -18,10 +18,10 @@ from rtd.errors import InvalidInputError
 from rtd.format.alteration import altered, widens
 from rtd.format.kinds import KIND_COLUMN
 from rtd.format.schema import TableSchema
-from rtd.format.types import DataType, parse_type
+from rtd.format.types import DataType
 from rtd.runtime import Runtime
 from rtd.sources.debezium import Records, declared_table
-from rtd.sources.kafka.avro_schemas import TIME_OF_DAY, AvroSchema, Document
+from rtd.sources.kafka.avro_schemas import AvroSchema, Document
 
 log = logging.getLogger(__name__)
 
@@ -87,14 +87,12 @@ def _columns(avro: AvroSchema, is_plain: bool) -> dict[str, DataType]:
         fields = [field for name, field in members.items() if not name.startswith("__")]
     origin = members.get("source", {}).get("name", "")
     connector = origin.removeprefix("io.debezium.connector.").partition(".")[0]
-    types = {field["field"]: _column_type(field, connector, is_plain) for field in fields}
+    types = {field["field"]: _column_type(field, connector) for field in fields}
     return {name: kind for name, kind in types.items() if kind}
 
 
-def _column_type(field: Document, connector: str, is_plain: bool) -> DataType | None:
+def _column_type(field: Document, connector: str) -> DataType | None:
     """The type that the field would get in a table that rtd creates, or None if the user has to choose one."""
-    if is_plain and field.get("name") == TIME_OF_DAY:  # Unlike a database's time, Avro's is always within one day.
-        return parse_type("TIME(3)")
     schema = {"type": "struct", "fields": [{"field": "after", "type": "struct", "fields": [field]}]}
     payload = {"op": "c", "after": {field["field"]: None}, "source": {"connector": connector}}
     event = msgspec.json.encode({"schema": schema, "payload": payload})

@@ -58,6 +58,8 @@ class TopicPosition(msgspec.Struct, frozen=True, omit_defaults=True, tag_field="
     """A time before which compaction cannot have begun to remove a delete that the table is yet to get."""
     doubt: str = ""
     """Why the table may have missed deletes. It stays until the table is dropped or the epoch is raised."""
+    caveat: str = ""
+    """The first record that was applied as asked, but may have left the table different. It stays as a doubt does."""
 
     @property
     def offsets(self) -> dict[int, int]:
@@ -130,7 +132,9 @@ def resume(topic: TopicState, stored: TopicPosition | None, epoch: int) -> tuple
         return TopicPosition(epoch, marks, topic_id, topic.time_ms), problem or stored.doubt
     # The first read is yet to begin if there was no record. A position of the first release is taken on trust once.
     has_time = stored.caught_up_ms and any(mark.last >= 0 for mark in marks.values())
-    return TopicPosition(epoch, marks, topic_id, stored.caught_up_ms if has_time else topic.time_ms, stored.doubt), None
+    caught_up_ms = stored.caught_up_ms if has_time else topic.time_ms
+    caveat = stored.caveat if epoch == stored.epoch else ""
+    return TopicPosition(epoch, marks, topic_id, caught_up_ms, stored.doubt, caveat), None
 
 
 def _sign_of_restart(stored: TopicPosition, topic: TopicState) -> str | None:

@@ -14,10 +14,11 @@ from rtd.errors import UnavailableError
 from rtd.sources.kafka.admin import Admin
 from rtd.sources.kafka.compaction import IdleNote, Sample
 from rtd.sources.kafka.consumer import Consumer, Fetched
+from rtd.sources.kafka.dead_letters import DEAD_LETTERS
 from rtd.sources.kafka.positions import TopicPosition
 from rtd.sources.kafka.registry import SchemaRegistry
 from rtd.sources.kafka.settings import KafkaSettings
-from rtd.sources.kafka.writing import DEAD_LETTERS, TopicWriter
+from rtd.sources.kafka.writing import TopicWriter
 from rtd.sources.source import Source, SourceState
 from rtd.units import KIB, MIB
 
@@ -40,6 +41,11 @@ class _Clients(NamedTuple):
     registry: SchemaRegistry | None
 
 
+class _Report(NamedTuple):
+    stale: str = ""
+    warning: str = ""
+
+
 class KafkaSource(Source[KafkaSettings]):
     """One task runs it, and makes one call of a client at a time."""
 
@@ -48,8 +54,9 @@ class KafkaSource(Source[KafkaSettings]):
     def __init__(self, name: str, settings: KafkaSettings, engine: Engine) -> None:
         super().__init__(name, settings, engine)
         self._note = IdleNote(engine, name)
-        self._doubts: dict[str, str] = {}
-        """What is reported of each topic whose table may have missed deletes."""
+        self._reports: dict[str, _Report] = {}
+        """What is said of each topic's table."""
+        self._setting_warnings: list[str] = []
 
     @property
     def tables(self) -> list[str]:
@@ -75,11 +82,11 @@ class KafkaSource(Source[KafkaSettings]):
                 topic: TopicWriter(self.engine, self.name, self.settings, topic) for topic in self.settings.topics
             }
             for topic, writer in writers.items():
-                self._report_doubt(topic, await writer.load())
+                self._report(topic, writer, await writer.load())
             async with self._connected() as clients:
                 for topic, writer in writers.items():
                     await writer.resume(clients.consumer, clients.admin, self._note)
-                    self._report_doubt(topic, writer.position)
+                    self._report(topic, writer, writer.position)
                 await self._follow(clients, writers)
 
     @asynccontextmanager
@@ -113,10 +120,14 @@ class KafkaSource(Source[KafkaSettings]):
                     try:
                         self.status.rows += await writers[topic].write(batch, clients.registry)
                     finally:
-                        self._report_doubt(topic, writers[topic].position)
+                        self._report(topic, writers[topic], writers[topic].position)
                         self._report_position(_offsets(writers))
                 self.status.backlog = consumer.backlog(_offsets(writers))
                 self._report_lag(fetched)
+            for topic, writer in writers.items():
+                if writer.letters:
+                    await writer.letters.refresh()
+                    self._report(topic, writer, writer.position)
             if await _has_changed(clients, writers):
                 return
             if not 0 <= now_ms() - sampled_ms < _sample_interval_ms(writers):
@@ -149,20 +160,42 @@ class KafkaSource(Source[KafkaSettings]):
                     f"the settings of topic {topic} cannot be read ({retention}), so rtd assumes that it may be "
                     f"compacted with delete.retention.ms={assumed_ms}; allow DescribeConfigs on the topic"
                 )
-        self.status.warnings = warnings
+        self._setting_warnings = warnings
+        self._show_reports()
 
-    def _report_doubt(self, topic: str, position: TopicPosition | None) -> None:
-        report = ""
+    def _report(self, topic: str, writer: TopicWriter, position: TopicPosition | None) -> None:
+        """Say in the status and the log why the topic's table may differ from it."""
+        table = self.settings.topics[topic]
+        causes = [writer.letters.report] if writer.letters else []
+        warning = ""
         if position and position.doubt:
-            report = (
+            causes.append(
                 f"{position.doubt}. To read the topic again, drop the table and restart the source; "
                 f"to keep the table as it is, set epoch = {position.epoch + 1}"
             )
-        if report != self._doubts.get(topic, ""):
-            self._doubts[topic] = report
-            self.status.stale = {self.settings.topics[name]: text for name, text in self._doubts.items() if text}
-            if report:
-                log.warning("source %s: table %s is stale: %s", self.name, self.settings.topics[topic], report)
+        if position and position.caveat:
+            warning = (
+                f"{table} may have rows that its source lacks: {position.caveat}. "
+                f"To dismiss this, set epoch = {position.epoch + 1}"
+            )
+        report = _Report("; also, ".join(filter(None, causes)), warning)
+        earlier = self._reports.get(topic, _Report())
+        if report.stale not in ("", earlier.stale):
+            log.warning("source %s: table %s is stale: %s", self.name, table, report.stale)
+        if report.warning not in ("", earlier.warning):
+            log.warning("source %s: %s", self.name, report.warning)
+        if report != earlier:
+            self._reports[topic] = report
+            self._show_reports()
+
+    def _show_reports(self) -> None:
+        causes: dict[str, list[str]] = {}
+        for topic, report in self._reports.items():
+            if report.stale:
+                causes.setdefault(self.settings.topics[topic], []).append(report.stale)
+        self.status.stale = {table: "; also, ".join(texts) for table, texts in causes.items()}
+        warnings = [report.warning for report in self._reports.values() if report.warning]
+        self.status.warnings = self._setting_warnings + warnings
 
     def _report_position(self, offsets: Mapping[str, Mapping[int, int]]) -> None:
         """The position reads like `orders[0:12 1:7] customers[0:3]`."""

@@ -2,25 +2,25 @@
 
 import logging
 import re
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Iterator, Set
 from dataclasses import replace
 from functools import partial
 
+import msgspec
 import pyarrow as pa
 from anyio.to_thread import run_sync
 
 from rtd.codecs.casting import conform
 from rtd.engine import Engine, Table
 from rtd.errors import InvalidInputError, NotFoundError, UnavailableError
-from rtd.format.definition import TableDefinition
 from rtd.format.schema import TableSchema
-from rtd.format.types import Field, parse_type
 from rtd.sources.debezium import Decoder, EventRows, TruncateError
 from rtd.sources.debezium.writing import write_events
 from rtd.sources.kafka.admin import Admin
-from rtd.sources.kafka.avro import AvroReader, with_frame
+from rtd.sources.kafka.avro import AvroReader
 from rtd.sources.kafka.compaction import CompactionWatch, IdleNote, Sample
 from rtd.sources.kafka.consumer import Consumer, Fetched
+from rtd.sources.kafka.dead_letters import DeadLetters
 from rtd.sources.kafka.decoding import RecordDecoder
 from rtd.sources.kafka.evolution import fit_table
 from rtd.sources.kafka.positions import TopicPosition, TopicRecord, TopicState, resume
@@ -28,25 +28,6 @@ from rtd.sources.kafka.registry import SchemaRegistry
 from rtd.sources.kafka.settings import KafkaSettings
 
 log = logging.getLogger(__name__)
-
-# Letters are written before the position that passes them. After a crash between the two, the key keeps each once.
-_LETTER_KEY = {
-    "source": "STRING",
-    "topic": "STRING",
-    "epoch": "INT",
-    "kafka_partition": "INT",
-    "kafka_offset": "BIGINT",
-}
-_LETTER_VALUES = {
-    "record_time": "TIMESTAMP(3) WITH LOCAL TIME ZONE",
-    "record_key": "BYTES",
-    "record_value": "BYTES",
-    "error": "STRING",
-}
-_LETTER_FIELDS = tuple(Field(-1, name, parse_type(kind)) for name, kind in (_LETTER_KEY | _LETTER_VALUES).items())
-DEAD_LETTERS = TableDefinition(_LETTER_FIELDS, tuple(_LETTER_KEY), (), {"bucket": "1"})
-# A producer may have sent any time, and a table takes none after the year 9999.
-_TIME_MS_MAX = 253_402_300_799_999
 
 
 class TopicWriter:
@@ -69,14 +50,21 @@ class TopicWriter:
         self._table: Table | None = None
         self._stored: TopicPosition | None = None
         self._decoder = RecordDecoder(settings, topic, engine.budget.request_bytes_max)
+        self.letters: DeadLetters | None = None
+        if settings.dead_letter:
+            self.letters = DeadLetters(engine, settings.dead_letter, source, topic, settings.epoch)
 
     @property
     def takes_deletes(self) -> bool:
-        """Whether the table has a primary key, or may get one when it is created."""
-        return self._table is None or bool(self._table.schema.primary_keys)
+        """Whether a delete would remove a row from the table, or may do so once it is created."""
+        if self._table is None:
+            return True
+        return bool(self._table.schema.primary_keys) and not self._table.schema.options.ignore_delete
 
     async def load(self) -> TopicPosition | None:
         """Open the table, and return its stored position if it has one. This needs no broker."""
+        if self.letters:
+            await self.letters.refresh()
         try:
             self._table = await self._engine.table(self._table_name)
         except NotFoundError:
@@ -146,9 +134,9 @@ class TopicWriter:
             return await self._write_whole(table, records, dead or frozenset())
         except InvalidInputError as refusal:
             error = refusal
-        if self._settings.dead_letter and dead is None:
+        if self.letters and dead is None:
             refused = await self._engine.runtime.compute(lambda: dict(self._undecodable(table.schema, records)))
-            await self._write_dead_letters(refused)
+            await self.letters.write(refused)
             return await self._write_or_halve(table, records, refused.keys())
         if half := len(records) // 2:
             count = await self._write_or_halve(table, records[:half], dead)
@@ -156,8 +144,8 @@ class TopicWriter:
         [record] = records
         if isinstance(error, TruncateError):
             await self._truncate(table, record)
-        elif self._settings.dead_letter:
-            await self._write_dead_letters({record: self._explain(record, error)})
+        elif self.letters:
+            await self.letters.write({record: self._explain(record, error)})
             await self._store_position(table, self.position.after(records))
         else:
             raise type(error)(f"{self._explain(record, error)}. To pass such records, set dead_letter")
@@ -170,8 +158,10 @@ class TopicWriter:
         if not records:
             await self._store_position(table, position)
             return 0
-        stored = self._position_name, position.to_text()
         rows = await self._engine.runtime.compute(partial(self._decoder.decode, table.schema, records))
+        if isinstance(rows, EventRows):
+            position = msgspec.structs.replace(position, caveat=position.caveat or rows.caveat)
+        stored = self._position_name, position.to_text()
         with self._engine.budget.requests.take(rows.get_total_buffer_size()):
             if isinstance(rows, EventRows):
                 result = await write_events(self._engine, table, rows, position=stored)
@@ -194,25 +184,6 @@ class TopicWriter:
             yield from self._undecodable(schema, records[half:])
         elif not isinstance(error, TruncateError):
             yield records[0], self._explain(records[0], error)
-
-    async def _write_dead_letters(self, refused: Mapping[TopicRecord, str]) -> None:
-        def letters() -> pa.RecordBatch:
-            rows = (self._letter(record, reason) for record, reason in refused.items())
-            return pa.record_batch(list(zip(*rows, strict=True)), pa.schema([field.arrow for field in _LETTER_FIELDS]))
-
-        if refused and self._settings.dead_letter:
-            table = await self._engine.table(self._settings.dead_letter)
-            await table.write(await self._engine.runtime.compute(letters))
-            first = next(iter(refused.values()))
-            log.warning(
-                "source %s put %d records in %s, the first from %s", self._source, len(refused), table.name, first
-            )
-
-    def _letter(self, record: TopicRecord, reason: str) -> tuple[object, ...]:
-        time_ms = record.time_ms if 0 <= record.time_ms <= _TIME_MS_MAX else None
-        key = self._source, self._topic, self._settings.epoch, record.partition, record.offset
-        parts = with_frame("key", record.key, record.headers), with_frame("value", record.value, record.headers)
-        return *key, time_ms, *parts, reason.encode(errors="backslashreplace").decode()
 
     async def _truncate(self, table: Table, record: TopicRecord) -> None:
         if len(self.position.marks) > 1 or list(self._settings.topics.values()).count(self._table_name) > 1:

@@ -60,13 +60,19 @@ async def test_a_filler_in_any_other_key_column_is_noticed(engine, send):
             await send(table, delete)
 
 
-async def test_a_late_delete_loses_if_its_order_is_known_to_be_real(engine, send):
+async def test_a_late_delete_loses_unless_its_image_shows_signs_of_fillers(engine, send):
     table = await create(engine, COLUMNS, *ORDERED)
+    await send(table, envelope("c", ROW))
     late = ROW | {"version": 3}
-    assert await send(table, envelope("c", ROW), envelope("d", None, late, fields=FIELDS)) == [(1, "eu", 5)]
-    for fields in (None, FIELDS | {"version": typed("int32", default=3)}):
+    for delete in forms_of_delete(late) + forms_of_delete(late | {"region": ""}, FIELDS)[:2]:
+        assert await send(table, delete) == [(1, "eu", 5)]
+    assert await send(table, FILLED | {"__op": "d", "__connector": "mysql"}) == [(1, "eu", 5)]
+    assert await send(table, envelope("d", None, FILLED) | {"source": {"connector": "mysql"}}) == [(1, "eu", 5)]
+    filled = [late | {"region": ""}, late | {"region": None}, late | {"left_out": 0}]
+    defaulted = envelope("d", None, late, fields=FIELDS | {"version": typed("int32", default=3)})
+    for delete in (defaulted, *(envelope("d", None, before) for before in filled)):
         with pytest.raises(InvalidInputError, match=r"later by sequence\.field 'version'"):
-            await send(table, envelope("d", None, late, fields=fields))
+            await send(table, delete, ignore_unknown=True)
     logged = await create(engine, {"id": "INT", "__lsn": "BIGINT"}, ["id"], [], {"sequence.field": "__lsn"}, "logged")
     assert await send(logged, {"id": 1, "__lsn": 9}, {"id": 1, "__lsn": 7, "__deleted": "true"}) == [(1, 9)]
 
@@ -86,7 +92,7 @@ async def test_a_delete_is_refused_exactly_if_it_would_lose(engine, send):
                 winners[id] = version, op
             elif op == "d" and winners[id][1] == "c":
                 losers.append(line)
-        events = [{"id": id, "version": version, "__op": op} for id, version, op in changes]
+        events = [{"id": id, "region": None, "version": version, "__op": op} for id, version, op in changes]
         await send(table, *events[:3])
         if losers:
             refusals += 1
@@ -98,13 +104,11 @@ async def test_a_delete_is_refused_exactly_if_it_would_lose(engine, send):
     assert 5 < refusals < 35
 
 
-@pytest.mark.parametrize(
-    "event", [envelope("d", None, ROW), keyed({"id": 1}, None), envelope("u", ROW | {"id": 2}, ROW)]
-)
-def test_a_table_that_ignores_deletes_refuses_them(decode, event):
-    columns = {"region": "STRING", "version": "INT"}
-    with pytest.raises(InvalidInputError, match=r"^line 2: the table's ignore-delete"):
-        decode(columns, envelope("u", ROW, ROW), event, table_options={"ignore-delete": "true"})
+async def test_a_table_that_ignores_deletes_keeps_its_rows(engine, send):
+    table = await create(engine, COLUMNS, *PARTITIONED, {"ignore-delete": "true"})
+    deletes = [envelope("d", None, ROW), envelope("d", None, FILLED), keyed({"id": 1, "region": "eu"}, None)]
+    moved = envelope("u", ROW | {"id": 2}, ROW)
+    assert await send(table, envelope("c", ROW), *deletes, moved) == [(1, "eu", 5), (2, "eu", 5)]
 
 
 @pytest.mark.parametrize("merge_engine", ["first-row", "partial-update", "aggregation"])
@@ -113,10 +117,55 @@ def test_a_table_that_merges_rows_refuses_events(decode, merge_engine):
         decode({"n": "INT"}, envelope("c", {"id": 1}), table_options={"merge-engine": merge_engine})
 
 
-def test_a_flattened_row_is_appended_only_if_it_says_that_it_is_new(decode):
-    assert decode({}, {"id": 1, "__op": "c"}, {"id": 1, "__op": "r"}, key=()).rows.num_rows == 2
-    with pytest.raises(InvalidInputError, match=r"may be an update.*add\.fields=op"):
-        decode({}, {"id": 1}, key=())
+def test_a_flattened_row_is_appended_unless_it_says_that_it_is_an_update(decode):
+    assert decode({}, {"id": 1, "__op": "c"}, {"id": 1, "__op": "r"}, key=()).caveat == ""
+    guessed = decode({}, {"id": 1, "__op": "c"}, {"id": 1}, key=())
+    assert guessed.rows.num_rows == 2
+    assert guessed.caveat.startswith("line 2 was appended, but may be an update")
+    with pytest.raises(InvalidInputError, match="takes no updates"):
+        decode({}, {"id": 1, "__op": "u"}, key=())
+
+
+@pytest.mark.parametrize(
+    ("columns", "record"),
+    [
+        ({"ddl": "STRING"}, {"source": {}, "databaseName": "shop", "ddl": "DROP TABLE t"}),
+        ({"event_count": "INT"}, {"status": "END", "id": 7, "event_count": 2, "data_collections": []}),
+        ({"specversion": "STRING"}, {"specversion": "1.0", "datacontenttype": "", "type": "paid", "data": {}}),
+    ],
+)
+def test_a_table_for_records_of_another_kind_keeps_them(decode, columns, record):
+    [name] = columns
+    assert decode(columns, record, key=(), ignore_unknown=True).rows[name].to_pylist() == [record[name]]
+
+
+@pytest.mark.parametrize("added", [{"__deleted": "false"}, {"__table": "orders"}, {"__lsn": 7}, {}])
+@pytest.mark.parametrize("odd", range(8))
+async def test_a_field_that_a_relational_row_lacks_is_kept_and_a_null_is_not(engine, send, added, odd):
+    table = await create(engine, COLUMNS, ["id"])
+    await send(table, *(envelope("c", ROW | {"id": id}) for id in range(8)))
+    events = [{"id": id, "region": '{"a":null}', "version": None} | added for id in range(8)]
+    del events[odd]["version"]
+    versions = [version for *_, version in await send(table, *events)]
+    assert versions == [5 if id == odd and added else None for id in range(8)]
+
+
+@pytest.mark.parametrize("odd", [0, 1])
+@pytest.mark.parametrize("id_of", [lambda n: n, lambda n: {"a": n}], ids=["plain", "flatten.struct"])
+async def test_a_partial_document_keeps_the_other_fields_and_a_whole_one_does_not(engine, send, id_of, odd):
+    name = "_id" if id_of(0) == 0 else "_id_a"
+    table = await create(engine, {name: "INT", "city": "STRING", "age": "INT"}, [name])
+    await send(table, *({name: n, "city": "x", "age": 1} for n in range(8)))
+    events = [keyed({"id": id_of(n)}, {"age": 2, name: n} if n == odd else {name: n, "age": 2}) for n in range(8)]
+    assert await send(table, *events) == [(n, "x" if n == odd else None, 2) for n in range(8)]
+
+
+@pytest.mark.parametrize("update", [{"_id": 1}, {"home.city": "x", "_id": 1}])
+def test_a_partial_document_that_cannot_be_applied_is_refused(decode, update):
+    events = [keyed({"id": 1}, {"_id": 1, "age": 2, "__op": "u"})] * 8
+    events[1] = keyed({"id": 1}, update | {"__op": "u"})
+    with pytest.raises(InvalidInputError, match=r"^line 2: .*capture\.mode"):
+        decode({"_id": "INT", "age": "INT", "home": "STRING"}, *events, key=["_id"], ignore_unknown=True)
 
 
 async def test_a_column_that_a_relational_schema_lacks_is_kept_by_an_update(engine, send):

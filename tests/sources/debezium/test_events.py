@@ -228,7 +228,8 @@ def test_a_schema_describes_a_table():
 @pytest.mark.parametrize(
     ("declared", "connector", "value", "expected"),
     [
-        (typed("int32", "io.debezium.time.Time"), "postgresql", None, "STRING"),
+        (typed("int32", "io.debezium.time.Time"), "postgresql", None, "TIME(3)"),
+        (typed("int32", "io.debezium.time.Time"), "postgresql", 86_400_000, "STRING"),
         (typed("int64", "io.debezium.time.MicroTime"), "mysql", None, "STRING"),
         (typed("int64", "io.debezium.time.NanoTimestamp"), "sqlserver", None, "STRING"),
         (typed("string", "io.debezium.time.ZonedTimestamp"), "sqlserver", None, "STRING"),

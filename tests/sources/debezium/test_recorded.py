@@ -1,7 +1,8 @@
 """Events that Debezium 3.6.3's embedded engine wrote, reading PostgreSQL 15, MySQL 9.6 and MongoDB 8.3.
 
-Each file of the archive is named `connector.form@table.jsonl`, and `postgres.sql` has the statements behind those of
+Each file in `recorded` is named `connector.form@table.jsonl`, and `postgres.sql` has the statements behind those of
 PostgreSQL. A form has schemas unless its name says `plain`, or it is `flat-fields`, `flat-noprefix` or `flat-id`.
+A long value that occurs more than once is written as `"@12"`, which stands for that line of `repeated.jsonl`.
 
 | Connector | Settings besides the defaults |
 |---|---|
@@ -12,8 +13,9 @@ PostgreSQL. A form has schemas unless its name says `plain`, or it is `flat-fiel
 | my | Unsigned BIGINT `precise` |
 """
 
-import tarfile
-from datetime import UTC, date, datetime
+import json
+import re
+from datetime import UTC, date, datetime, time
 from decimal import Decimal
 from functools import cache
 from pathlib import Path
@@ -23,7 +25,7 @@ import pytest
 from rtd.errors import InvalidInputError
 from rtd.format.definition import TableDefinition
 from rtd.format.types import parse_type
-from rtd.sources.debezium import declared_table, read_records
+from rtd.sources.debezium import Records, declared_table
 from tests.support.tables import create, read
 
 # The columnar reader leaves the irregular forms to the plain one, so this covers both.
@@ -37,17 +39,18 @@ MOMENT = datetime(2018, 6, 20, 15, 13, 16, 945104)
 
 
 @cache
-def archive():
-    with tarfile.open(Path(__file__).with_name("recorded.tar.xz")) as files:
-        return {file.name: files.extractfile(file).read() for file in files}
-
-
 def recorded(name):
-    return archive()[f"{name}.jsonl"].splitlines()
+    lines = (Path(__file__).with_name("recorded") / f"{name}.jsonl").read_bytes().splitlines()
+    repeated = lines if name == "repeated" else recorded("repeated")
+
+    def expand(text):
+        return re.sub(rb'"@(\d+)"', lambda found: expand(repeated[int(found[1]) - 1]), text)
+
+    return tuple(map(expand, lines))
 
 
 async def created(engine, name, **chosen):
-    [records] = read_records(iter([archive()[f"{name}.jsonl"]]))
+    records = Records(recorded(name), str)
     fields, key = declared_table(records, {column: parse_type(kind) for column, kind in chosen.items()})
     await engine.create_table("t", TableDefinition(fields, key))
     return await engine.table("t")
@@ -97,7 +100,7 @@ async def test_a_delete_under_another_index_as_identity_is_refused(engine, send,
 
 
 @pytest.mark.parametrize(("form", "line"), [("schema", 3), ("flat-fields", 3), ("flat-tombstone", 4)])
-async def test_a_table_without_a_key_refuses_updates(engine, send, form, line):
+async def test_a_table_without_a_key_refuses_updates_and_deletes(engine, send, form, line):
     table = await create(engine, {"a": "INT", "b": "STRING"})
     with pytest.raises(InvalidInputError, match=f"^line {line}: .*without a primary key"):
         await send(table, *recorded(f"pg.{form}@keyless"))
@@ -110,6 +113,15 @@ async def test_records_that_change_no_row_are_passed_by(engine, send):
         assert await send(table, *recorded(name), ignore_unknown=True) == []
     with pytest.raises(InvalidInputError, match=r"^line 1: this is a schema change.*include\.schema\.changes"):
         await send(table, *recorded("my.plain@ddl"), ignore_unknown=True)
+
+
+@pytest.mark.parametrize(("name", "column"), [("my.schema@ddl", "ddl"), ("pg.schema@transaction", "status")])
+async def test_a_topic_of_other_records_creates_a_table_that_keeps_them(engine, send, name, column):
+    table = await created(engine, name)
+    await send(table, *recorded(name))
+    assert json.loads(recorded(name)[-1])["value"]["payload"][column] in (await read(table))[column].to_pylist()
+    mixed = Records(recorded(name) + recorded("pg.schema@orders"), str)
+    assert [field.name for field in declared_table(mixed, {})[0]] == list(ORDERS)
 
 
 @pytest.mark.parametrize("form", ["schema", "ce"])
@@ -128,7 +140,7 @@ KINDS = {
     "bits": b"\1\2",
     "dt": MOMENT.date(),
     "t": "15:13:16.945104",
-    "t3": "15:13:16.945",
+    "t3": time(15, 13, 16, 945000),
     "tz": "13:13:16.945104Z",
     "ts": MOMENT,
     "tstz": MOMENT.replace(hour=13, tzinfo=UTC),
@@ -225,6 +237,23 @@ async def test_a_large_array_without_a_placeholder_is_not_lost(engine, send, for
         await send(table, update, ignore_unknown=True)
     short = {"id": 1, "fa": [1.0]}
     assert await send(table, short, update, update, ignore_unknown=True) == [(1, None)]
+
+
+@pytest.mark.parametrize(
+    ("name", "column", "kind", "changes"),
+    [
+        ("pg_iso.schema@toast", "by", "BYTES", slice(1, 2)),
+        ("pg.flat-fields@toast", "fa", "ARRAY<DOUBLE>", slice(1, 2)),
+        ("pg.schema@toast", "fa", "ARRAY<DOUBLE>", slice(2, None)),
+    ],
+    ids=["bytes as text", "a flattened row", "a change of key"],
+)
+async def test_other_large_values_without_a_placeholder_are_not_lost(engine, send, name, column, kind, changes):
+    table = await create(engine, {"id": "INT", "t": "STRING", column: kind}, ["id"])
+    options = {"ignore_unknown": True, "binary_mode": "base64"}
+    await send(table, recorded(name)[0], **options)
+    with pytest.raises(InvalidInputError, match=f"column '{column}': null would replace a large value"):
+        await send(table, *recorded(name)[changes], **options)
 
 
 @pytest.mark.parametrize("form", [*DELETE_MODES, "flat-fields", "flat-plain", "flat-id", "flat-document"])

@@ -8,14 +8,14 @@ import pytest
 from rtd.errors import InvalidInputError, UnavailableError
 from rtd.server.config import load_config
 from rtd.sources.kafka import consumer, source
+from rtd.sources.kafka.dead_letters import DeadLetters
 from rtd.sources.kafka.source import KafkaSource
-from rtd.sources.kafka.writing import TopicWriter
 from rtd.sources.kinds import parse_source
 from tests.sources.kafka.following import following, rows_of, run_until, settings_for, until, why_it_stops
 from tests.support.debezium import UNAVAILABLE, decimal_type, envelope, wrapped
 from tests.support.kafka import Cluster
 from tests.support.prerequisites import ROOT
-from tests.support.tables import create, running
+from tests.support.tables import create, read, running
 
 COLUMNS = {"id": "INT", "note": "STRING"}
 
@@ -69,19 +69,67 @@ async def test_a_bad_record_stops_the_source_and_then_becomes_one_dead_letter(tm
         assert (await why_it_stops(engine, cluster)).startswith("topic in, partition 0, offset 2: column 'id': 'x'")
         assert await rows_of(engine) == [(1, None), (2, None)]
 
-        write, faults = TopicWriter._write_dead_letters, [UnavailableError("cut off between the two tables")]
+        write, faults = DeadLetters.write, [UnavailableError("cut off between the two tables")]
 
         async def write_and_fail_once(*arguments):
             await write(*arguments)
             if faults:
                 raise faults.pop()
 
-        monkeypatch.setattr(TopicWriter, "_write_dead_letters", write_and_fail_once)
+        monkeypatch.setattr(DeadLetters, "write", write_and_fail_once)
         await run_until(engine, cluster, "in[0:11]", dead_letter="dead")
         assert not faults
         assert await rows_of(engine) == [(1, None), (3, None)]
         letters = await rows_of(engine, "dead", columns=["kafka_offset", "record_value"])
         assert sorted(letters) == [*enumerate(bad, 2), (10, None)]
+
+
+async def test_a_table_is_stale_while_its_topic_has_dead_letters(tmp_path, cluster, monkeypatch):
+    monkeypatch.setattr(source, "DISCOVERY_INTERVAL_S", 0.01)
+    stale = {
+        "default.t": "records of topic in were not applied, and are in default.dead. Once you have dealt with them, "
+        "run `rtd delete default.dead --where \"source = 'k' AND topic = 'in'\"`"
+    }
+    settings = {"dead_letter": "dead", "topics": {"in": "t", "sound": "other"}}
+    cluster.create("in")
+    cluster.create("sound")
+    async with running(tmp_path) as engine:
+        await create(engine, COLUMNS, ["id"])
+        await create(engine, COLUMNS, ["id"], name="other")
+        async with following(engine, cluster, **settings) as status:
+            assert (await until(status, state="following")).stale == {}
+            cluster.send("in", {"id": "x"})
+            await until(status, stale=stale)
+        async with following(engine, cluster, **settings) as status:
+            assert (await until(status, state="following")).stale == stale
+            letters = await engine.table("dead")
+            await letters.write((await read(letters)).select(letters.schema.primary_keys), delete=True)
+            await until(status, stale={})
+            await engine.drop_table("dead")
+            cluster.send("in", {"id": "y"})
+            await until(status, stale=stale)
+            await engine.drop_table("dead")
+            await until(status, stale={})
+
+
+@pytest.mark.parametrize(
+    ("key", "event", "cause"),
+    [
+        (["id"], envelope("t"), "is a truncate, which was skipped"),
+        ([], {"id": 1}, "was appended, but may be an update"),
+    ],
+)
+async def test_a_record_that_may_leave_rows_behind_is_a_warning_until_dismissed(tmp_path, cluster, key, event, cause):
+    settings = {"format": "debezium", "ignore_truncates": True}
+    cluster.create("in")
+    cluster.send("in", envelope("c", {"id": 1}), event, envelope("c", {"id": 2}))
+    async with running(tmp_path) as engine:
+        await create(engine, COLUMNS, key)
+        start = f"default.t may have rows that its source lacks: topic in, partition 0, offset 1 {cause}"
+        for epoch in (0, 0, 1, 1):
+            async with following(engine, cluster, epoch=epoch, **settings) as status:
+                await until(status, position="in[0:3]", backlog=0, stale={})
+                assert any(warning.startswith(start) for warning in status.warnings) == (epoch == 0)
 
 
 @pytest.mark.parametrize("format", ["json", "debezium"])
