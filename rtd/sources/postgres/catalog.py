@@ -14,7 +14,8 @@ from rtd.sources.postgres.settings import TableName
 _XIDS = 2**32
 
 # A row's xmin changes whenever the row does. So it shows a change even after a later one has undone it.
-# Columns that only some versions have are read through to_jsonb.
+# Columns that only some versions have are read through to_jsonb. Two kinds of children are not their parent's, since
+# `select *` leaves them out: temporary ones, and a partition from the moment that DETACH CONCURRENTLY begins.
 _LOOK = """
     WITH RECURSIVE tree AS (
         SELECT c.oid FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
@@ -29,8 +30,8 @@ _LOOK = """
             c.oid::int8, nspname, relname, relkind, relpersistence, relispartition, relreplident, relfilenode::int8,
             relnatts, coalesce(stamp, 0), coalesce(attributes, '[]'), coalesce(is_born_inside, false),
             ARRAY(
-                SELECT json_build_array(inhparent::int8, xmin::text::int8) FROM pg_inherits
-                WHERE inhrelid = c.oid ORDER BY inhseqno
+                SELECT json_build_array(inhparent::int8, xmin::text::int8) FROM pg_inherits i
+                WHERE inhrelid = c.oid AND to_jsonb(i) ->> 'inhdetachpending' IS DISTINCT FROM 'true' ORDER BY inhseqno
             ),
             ARRAY(
                 SELECT json_build_array(
@@ -54,6 +55,7 @@ _LOOK = """
             FROM pg_attribute system, pg_attribute a
             WHERE system.attrelid = c.oid AND system.attnum = -1 AND a.attrelid = c.oid AND a.attnum > 0
         ) columns
+        WHERE relpersistence <> 't'
     ), types AS (
         SELECT DISTINCT unnest(types) AS oid FROM relations
         UNION

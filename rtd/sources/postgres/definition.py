@@ -41,6 +41,9 @@ class Column(msgspec.Struct, frozen=True, array_like=True):
     field_id: int | None = None
     is_chosen: bool = False
     """Whether its rtd type is not the natural one, and so is to be kept."""
+    settled_labels: tuple[str, ...] | None = None
+    """The labels that it had when the definition was last settled, if it has gained some. For a new column whose type
+    can be altered this is empty, since nothing is known of that type's past."""
 
 
 class Cell(NamedTuple):
@@ -120,6 +123,21 @@ class Definition(msgspec.Struct, frozen=True, tag_field="version", tag=1):
         if any(part.edits not in (None, edits.get(part.oid)) for part in self.parts):
             raise UnkeyedEditError
 
+    def known_values(self, column: Column, lsn: int) -> Collection[str] | None:
+        """The only texts that are sure to mean now what they meant in a change at `lsn`. `None` stands for all."""
+        labels = column.spelling.labels
+        if column.settled_labels is None or lsn >= self.unsettled_until:
+            return labels
+        # Of two new labels, one may have taken over a name that the other had when the change was made.
+        is_unambiguous = labels is not None and len(labels) <= len(column.settled_labels) + 1
+        return labels if is_unambiguous else column.settled_labels
+
+    def settled(self) -> Self:
+        """The definition without what it keeps for reading changes from before `unsettled_until`."""
+        columns = tuple(replace(column, settled_labels=None) for column in self.columns)
+        parts = tuple(replace(part, settled=part.highest, gone=()) for part in self.parts)
+        return replace(self, columns=columns, parts=parts)
+
     def layout(self, part: Part, relation: Relation, lsn: int) -> Layout:
         """Work out which columns a relation of the stream has, as of a change that was committed at `lsn`.
 
@@ -179,6 +197,8 @@ def advance(old: Definition, upstream: UpstreamTable, lsn: int, reach: int, empt
     The catalog is from before `lsn`, and the table has all changes from before `reach`. `empty_at` is an LSN after
     which all `unproven_parts` were found empty, if they were.
     """
+    if reach >= old.unsettled_until:
+        old = old.settled()
     new = Definition.of(upstream, {})
     if new.oid != old.oid:
         raise CopyNeededError("another table has taken its name in PostgreSQL")
@@ -191,19 +211,21 @@ def advance(old: Definition, upstream: UpstreamTable, lsn: int, reach: int, empt
     added = {column.number for column in columns if column.field_id is None}
     unproven = set(unproven_parts(old, upstream))
     parts = []
-    has_moved = False
     for part, table in zip(new.parts, upstream.parts, strict=True):
-        before = earlier.get(part.oid)
-        has_moved |= before is None or (before.highest, before.cells) != (part.highest, part.cells)
-        if before is None:
-            parts.append(_adopt_part(part, table, empty_at if part.oid in unproven else 0))
-        elif reach >= old.unsettled_until:
-            parts.append(_advance_part(replace(before, settled=before.highest, gone=()), part, table, added))
+        if part.oid in earlier:
+            parts.append(_advance_part(earlier[part.oid], part, table, added))
         else:
-            parts.append(_advance_part(before, part, table, added))
+            parts.append(_adopt_part(part, table, empty_at if part.oid in unproven else 0))
     if new.counting_since != old.counting_since:
         raise CopyNeededError("PostgreSQL's statistics were reset, which alone would show its updates and deletes")
-    return replace(new, columns=columns, parts=tuple(parts), unsettled_until=lsn if has_moved else old.unsettled_until)
+    unsettled_until = old.unsettled_until if _shape(new) == _shape(old) else lsn
+    return replace(new, columns=columns, parts=tuple(parts), unsettled_until=unsettled_until)
+
+
+def _shape(definition: Definition) -> object:
+    """All that decides how a change is read."""
+    parts = [(part.oid, part.highest, part.cells) for part in definition.parts]
+    return parts, [column.spelling for column in definition.columns]
 
 
 def _advance_columns(old: Definition, new: Definition, upstream: UpstreamTable) -> tuple[Column, ...]:
@@ -214,11 +236,20 @@ def _advance_columns(old: Definition, new: Definition, upstream: UpstreamTable) 
             raise CopyNeededError(f"column {attribute.name!r} is now left out")
     columns = []
     for column in new.columns:
-        before = earlier.get(column.number)
-        if before and not before.spelling.is_kept_by(column.spelling):
-            raise CopyNeededError(f"the type of column {column.name!r} has changed")
-        columns.append(replace(before, name=column.name, spelling=column.spelling) if before else column)
+        if column.number in earlier:
+            columns.append(_advance_column(earlier[column.number], column))
+        else:
+            columns.append(replace(column, settled_labels=() if upstream.types[column.number].is_alterable else None))
     return tuple(columns)
+
+
+def _advance_column(old: Column, new: Column) -> Column:
+    if not old.spelling.is_kept_by(new.spelling):
+        raise CopyNeededError(f"the type of column {new.name!r} has changed")
+    settled_labels = old.settled_labels
+    if settled_labels is None and new.spelling != old.spelling:
+        settled_labels = tuple(old.spelling.labels or ())
+    return replace(old, name=new.name, spelling=new.spelling, settled_labels=settled_labels)
 
 
 def _advance_part(old: Part, new: Part, table: CatalogTable, added: Collection[int]) -> Part:
@@ -235,9 +266,9 @@ def _advance_part(old: Part, new: Part, table: CatalogTable, added: Collection[i
     for cell in new.cells:
         attribute = attributes[cell.number]
         is_old = cell.number <= old.highest
-        if (is_old and cell.number not in earlier) or (
-            cell.column in added and (is_old or attribute.has_missing_value)
-        ):
+        was_generated = is_old and cell.number not in earlier
+        # A child may have had the column before its parent got it.
+        if was_generated or (cell.column in added and (is_old or attribute.has_missing_value)):
             raise CopyNeededError(f"its old rows have values in the new column {attribute.name!r}")
         if cell.column and cell.column not in added and cell != earlier.get(cell.number):
             raise CopyNeededError(f"the type of column {attribute.name!r} has changed")

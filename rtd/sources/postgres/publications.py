@@ -2,9 +2,12 @@
 
 PostgreSQL refuses an update or a delete that would be published without a replica identity. So a table that lacks one
 is in a publication of its own, for inserts and truncates alone, and is moved there if it loses the one that it had.
+The application's writes come before the mirror's: if a lock keeps that move waiting while they fail, no table's updates
+and deletes are published until it has been made.
 """
 
 from collections.abc import Collection, Iterator
+from enum import IntEnum, auto
 from typing import NamedTuple
 
 import anyio
@@ -18,12 +21,29 @@ from rtd.sources.postgres.upstream import UpstreamTable
 
 # A statement that has failed is not repeated sooner, since each failure is a line in PostgreSQL's log.
 _RETRY_S = 3.0
+# CREATE INDEX CONCURRENTLY and VACUUM hold the lock that a change of the publication needs, and let writers in.
+_IS_LOCKED_FOR_US_ALONE = """
+    SELECT true FROM pg_locks
+    WHERE relation = %s AND database = (SELECT oid FROM pg_database WHERE datname = current_database())
+    HAVING bool_or(mode = 'ShareUpdateExclusiveLock')
+        AND NOT bool_or(mode IN ('ShareLock', 'ShareRowExclusiveLock', 'ExclusiveLock', 'AccessExclusiveLock'))
+"""
+
+
+class _Urgency(IntEnum):
+    """Statements are run in this order. Among equals, those that have failed come last."""
+
+    OPTIONS = auto()
+    RESCUE = auto()
+    """It takes out a table whose updates and deletes PostgreSQL refuses until then."""
+    ROUTINE = auto()
 
 
 class _Statement(NamedTuple):
     text: str
     oid: int | None
     """The table that it is for, unless it is for all."""
+    urgency: _Urgency
 
 
 class Publications:
@@ -33,6 +53,8 @@ class Publications:
         self._names = {True: slot, False: f"{slot}_appends"}
         self._failures: dict[_Statement, tuple[float, str]] = {}
         """The statements that are still needed and have failed, each with the time and the cause."""
+        self._is_suspended = False
+        """Whether the publication for updates and deletes has stopped publishing them."""
 
     @property
     def names(self) -> list[str]:
@@ -59,28 +81,51 @@ class Publications:
         # Publishing through the root hides which partition a change is of, and does no other harm.
         if table.root.is_partitioned or table.root.is_partition or not self.carry(table):
             oids.add(None)
-        return next((cause for statement, (_, cause) in self._failures.items() if statement.oid in oids), None)
+        for statement, (_, cause) in self._failures.items():
+            is_rescue = statement.urgency is _Urgency.RESCUE
+            if statement.oid in oids:
+                return "it has no replica identity, so PostgreSQL may refuse its updates: " * is_rescue + cause
+            if is_rescue and self._is_suspended and any(table.members.values()):
+                return f"no update is published until a table without a replica identity has been taken out: {cause}"
+        return None
 
     async def mend(self, connection: Connection, catalog: Catalog, tables: Collection[UpstreamTable]) -> bool:
-        """Make the publications hold these tables and no others. Returns whether anything was changed.
+        """Make the publications hold these tables and no others. Returns whether to look at the catalog again at once.
 
         Each statement stands alone, so that a table which is locked, or is not ours, keeps no other waiting for long.
         """
+        with_updates = {publication.name for publication in catalog.publications if publication.has_updates}
+        self._is_suspended = self._names[True] not in with_updates
         statements = list(self._statements(catalog, tables))
         self._failures = {needed: self._failures[needed] for needed in statements if needed in self._failures}
+        failed_at = {statement: at for statement, (at, _) in self._failures.items()}
         has_changed = False
-        for statement in statements:
-            if statement in self._failures and anyio.current_time() < self._failures[statement][0] + _RETRY_S:
+        for statement in sorted(statements, key=lambda statement: (statement.urgency, failed_at.get(statement, 0.0))):
+            if statement in failed_at and anyio.current_time() < failed_at[statement] + _RETRY_S:
                 continue
-            try:
-                await connection.execute(statement.text.encode())
-                self._failures.pop(statement, None)
-                has_changed = True
-            except psycopg.Error as error:
-                if connection.broken:
-                    raise
-                self._failures[statement] = anyio.current_time(), _explain(error, [statement])
+            error = await self._execute(connection, statement)
+            has_changed |= error is None
+            if not isinstance(error, errors.LockNotAvailable):
+                continue
+            if statement.urgency is not _Urgency.RESCUE:
+                return True  # A rescue may have become necessary during the wait.
+            if not self._is_suspended and await query(connection, _IS_LOCKED_FOR_US_ALONE, [statement.oid]):
+                # This takes no lock on any table.
+                self._is_suspended = not await self._execute(connection, _define(self._names[True], has_edits=False))
+                has_changed |= self._is_suspended
         return has_changed
+
+    async def _execute(self, connection: Connection, statement: _Statement) -> psycopg.Error | None:
+        """Returns the error of a statement that has failed, which `fault` then reports."""
+        try:
+            await connection.execute(statement.text.encode())
+        except psycopg.Error as error:
+            if connection.broken:
+                raise
+            self._failures[statement] = anyio.current_time(), _explain(error, [statement])
+            return error
+        self._failures.pop(statement, None)
+        return None
 
     async def rehearse(self, connection: Connection, catalog: Catalog, tables: Collection[UpstreamTable]) -> None:
         """Raise unless `mend` could publish these tables, and change nothing."""
@@ -107,18 +152,25 @@ class Publications:
             await connection.execute(sql.SQL("DROP PUBLICATION {}").format(sql.Identifier(name)))
 
     def _statements(self, catalog: Catalog, tables: Collection[UpstreamTable]) -> Iterator[_Statement]:
-        """Tables are taken out before any is put in, since the application's writes may be failing until then."""
         present = {publication.name: publication for publication in catalog.publications}
-        members = {member.oid: (member, has_edits) for table in tables for member, has_edits in table.members.items()}
-        additions = []
+        wanted = {member.oid: (member, has_edits) for table in tables for member, has_edits in table.members.items()}
         for has_edits, name in self._names.items():
-            yield from _define(name, present.get(name), has_edits)
-            lacking = {oid: member for oid, (member, wants_edits) in members.items() if wants_edits == has_edits}
-            for entry in present[name].members if name in present else ():
+            publication = present.get(name)
+            lacking = {oid: member for oid, (member, wants_edits) in wanted.items() if wants_edits == has_edits}
+            removals = []
+            for entry in publication.members if publication else ():
+                is_rescue = has_edits and entry.oid in wanted and entry.oid not in lacking
                 if entry.is_filtered or lacking.pop(entry.oid, None) is None:
-                    yield _alter(name, "DROP", entry.oid, entry.schema, entry.table)
-            additions += [_alter(name, "ADD", member.oid, *member.name) for member in lacking.values()]
-        yield from additions
+                    urgency = _Urgency.RESCUE if is_rescue else _Urgency.ROUTINE
+                    removals.append(_alter(name, "DROP", entry.oid, (entry.schema, entry.table), urgency))
+            # Updates are not published again while a table that would refuse them is still in.
+            must_wait = self._is_suspended and any(removal.urgency is _Urgency.RESCUE for removal in removals)
+            if publication is None:
+                yield _define(name, has_edits=has_edits, is_new=True)
+            elif (publication.is_via_root or not _has_all(publication, has_edits)) and not must_wait:
+                yield _define(name, has_edits=has_edits, had_generated=publication.has_generated)
+            yield from removals
+            yield from (_alter(name, "ADD", member.oid, member.name, _Urgency.ROUTINE) for member in lacking.values())
 
 
 def _has_all(publication: Publication, has_edits: bool) -> bool:
@@ -126,21 +178,18 @@ def _has_all(publication: Publication, has_edits: bool) -> bool:
     return has_actions and not publication.has_generated
 
 
-def _define(name: str, present: Publication | None, has_edits: bool) -> Iterator[_Statement]:
+def _define(name: str, *, has_edits: bool, is_new: bool = False, had_generated: bool = False) -> _Statement:
     """Both publications are made at the start, since a slot cannot read the log from before one of them."""
-    if present and _has_all(present, has_edits) and not present.is_via_root:
-        return
-    generated = ", publish_generated_columns = none" if present and present.has_generated else ""
-    command = "ALTER PUBLICATION {} SET" if present else "CREATE PUBLICATION {} WITH"
-    text = sql.SQL(command + " (publish = {}, publish_via_partition_root = false" + generated + ")")
-    yield _Statement(
-        text.format(sql.Identifier(name), "insert, truncate" + ", update, delete" * has_edits).as_string(), None
-    )
+    command = "CREATE PUBLICATION {} WITH" if is_new else "ALTER PUBLICATION {} SET"
+    options = "publish = {}, publish_via_partition_root = false" + ", publish_generated_columns = none" * had_generated
+    actions = "insert, truncate" + ", update, delete" * has_edits
+    text = sql.SQL(f"{command} ({options})").format(sql.Identifier(name), actions)
+    return _Statement(text.as_string(), None, _Urgency.OPTIONS)
 
 
-def _alter(publication: str, verb: str, oid: int, *table: str) -> _Statement:
+def _alter(publication: str, verb: str, oid: int, table: tuple[str, str], urgency: _Urgency) -> _Statement:
     text = sql.SQL("ALTER PUBLICATION {} " + verb + " TABLE ONLY {}")
-    return _Statement(text.format(sql.Identifier(publication), sql.Identifier(*table)).as_string(), oid)
+    return _Statement(text.format(sql.Identifier(publication), sql.Identifier(*table)).as_string(), oid, urgency)
 
 
 def _explain(error: psycopg.Error, statements: list[_Statement]) -> str:

@@ -233,9 +233,11 @@ class Replica:
                 raise UnkeyedEditError
         read = read_rows(changes, places, fields, schema.primary_keys)
         for column, values in zip(columns, read[0].columns, strict=False):
-            labels = column.spelling.labels
-            if labels and not pc.all(pc.is_in(values.drop_null(), pa.array(labels.keys())), min_count=0).as_py():
-                raise UnknownLabelError(f"a label of the type of column {column.name!r} has been renamed")
+            known = self.definition.known_values(column, changes[0].lsn)
+            if known is None or values.null_count == len(values):
+                continue
+            if not known or not pc.all(pc.is_in(values.drop_null(), pa.array(list(known)))).as_py():
+                raise UnknownLabelError(f"the type of column {column.name!r} may have been altered")
         return read
 
     def _layout(self, change: Change) -> Layout:

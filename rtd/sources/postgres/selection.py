@@ -1,6 +1,5 @@
 """Which of PostgreSQL's tables and columns a mirror's settings stand for."""
 
-from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 
 from rtd.errors import InvalidInputError, NotFoundError
@@ -17,7 +16,8 @@ class Selection:
     """Reads the settings against each catalog that it is shown. Only tasks on the event loop call it.
 
     A column that has once been excluded stays so, whatever it or its table is renamed to, and in any partition that is
-    detached. So `withheld` only grows, and the mirror keeps it in its checkpoint.
+    detached. So `withheld` only grows, and the mirror keeps it in its checkpoint. A table lacks the excluded columns of
+    its partitions and children too, since it has their rows.
     """
 
     def __init__(self, settings: PostgresSettings, withheld: Mapping[str, Collection[ColumnId]]) -> None:
@@ -25,7 +25,6 @@ class Selection:
         """The columns that each entry of `exclude` has stood for."""
         self._settings = settings
         self._catalog: Catalog | None = None
-        self._numbers: dict[int, set[int]] = {}
 
     def discover(self, catalog: Catalog) -> Iterator[tuple[TableName, str | None]]:
         """The tables of the mirrored schemas, each with the reason why it is passed by, if it is."""
@@ -42,8 +41,10 @@ class Selection:
         if root is None:
             raise NotFoundError(f"PostgreSQL has no table {name}; spell it as the catalog does, with no quotes")
         self._note(catalog)
-        named = self._settings.excluded_from(name)
-        withheld = self._numbers.get(root.oid, set()) | {at.number for at in root.attributes if at.name in named}
+        self._withhold(root, name)
+        hidden = {column for columns in self.withheld.values() for column in columns}
+        names = {at.name for part in catalog.tree(root) for at in part.attributes if (part.oid, at.number) in hidden}
+        withheld = {at.number for at in root.attributes if at.name in names}
         return UpstreamTable(catalog, root, name, withheld, self._settings)
 
     def check_exclusions(self, name: TableName, mirrored: Collection[TableName]) -> None:
@@ -59,15 +60,15 @@ class Selection:
             return
         self._catalog = catalog
         for table in catalog.relations if self._settings.exclude else ():
-            for name in self._settings.excluded_from(table.name):
-                for column in _named(table, name):
-                    self.withheld.setdefault(f"{table.name}.{name}", set()).add(column)
-        numbers = defaultdict(set)
+            self._withhold(table, table.name)
         for columns in self.withheld.values():
             columns |= {other for column in columns for other in _inherited(catalog, column)}
-            for oid, number in columns:
-                numbers[oid].add(number)
-        self._numbers = numbers
+
+    def _withhold(self, table: CatalogTable, name: TableName) -> None:
+        """Note the columns that are excluded from a table under this name."""
+        for column_name in self._settings.excluded_from(name):
+            for column in _named(table, column_name):
+                self.withheld.setdefault(f"{name}.{column_name}", set()).add(column)
 
 
 def _reason_to_pass(table: CatalogTable, taken: Collection[str]) -> str | None:

@@ -39,14 +39,12 @@ class Spelling(msgspec.Struct, frozen=True, array_like=True):
     """What decides the text of a column's values. A type can change that with no change to any table."""
 
     digest: str
-    labels: dict[str, int]
+    labels: dict[str, int] | None = None
     """The labels of a column that is an enum, which are not in the digest because more may be added."""
 
     def is_kept_by(self, later: "Spelling") -> bool:
         """Whether every value that was read under this spelling is still printed so."""
-        # Labels that appear in different transactions may have passed a name from one to the other.
-        additions = {xid for label, xid in later.labels.items() if label not in self.labels}
-        return self.digest == later.digest and self.labels.items() <= later.labels.items() and len(additions) <= 1
+        return self.digest == later.digest and (self.labels or {}).items() <= (later.labels or {}).items()
 
 
 def family(oid: int) -> int:
@@ -115,6 +113,12 @@ class ColumnType:
     def names_objects(self) -> bool:
         return not _REFERENCES.isdisjoint(self._inside(self._oid))
 
+    @property
+    def is_alterable(self) -> bool:
+        """Whether ALTER TYPE can change how its values are printed, as it can for an enum or a composite."""
+        kinds = self._catalog.type_by_oid
+        return any(kinds[oid].kind in "ec" for oid in self._inside(self._oid) if oid)
+
     def _inside(self, oid: int) -> list[int]:
         """A type and all that it is made of, in order."""
         kind = self._catalog.type_by_oid.get(oid)
@@ -127,7 +131,7 @@ class ColumnType:
             return Spelling(str(self._oid), self._kind.labels)
         inside = self._inside(self._oid)
         if inside == [self._oid] and self._oid != _MONEY:
-            return Spelling(str(family(self._oid)), {})
+            return Spelling(str(family(self._oid)))
         labels = [self._catalog.type_by_oid[oid].labels for oid in inside if oid]
         text = repr((inside, labels, _MONEY in inside and self._catalog.money))
-        return Spelling(hashlib.sha256(text.encode()).hexdigest()[:16], {})
+        return Spelling(hashlib.sha256(text.encode()).hexdigest()[:16])

@@ -1,5 +1,6 @@
 """One of PostgreSQL's tables as a mirror must treat it: its key, its columns, how it is published, and what bars it."""
 
+import shlex
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
@@ -40,6 +41,7 @@ class UpstreamTable:
         self.columns = [at for at in root.attributes if not at.is_generated and at.number not in withheld]
         self.types = {column.number: ColumnType(catalog, column) for column in self.columns}
         self._chosen = settings.types_of(root.name) | settings.types_of(name)
+        self._excluded = settings.excluded_from(name)
         self._quoted = sql.Identifier(*root.name).as_string()
 
     @cached_property
@@ -98,8 +100,11 @@ class UpstreamTable:
                 if column.is_generated and column.name in names:
                     raise UnsupportedError(
                         f"column {column.name!r} is generated in {part.name}, so PostgreSQL does not replicate it; "
-                        f"leave it out with --exclude {self.name}.{column.name}"
+                        f"{self._advice_to_exclude(column.name)}"
                     )
+
+    def _advice_to_exclude(self, column: str) -> str:
+        return f"leave it out with --exclude {shlex.quote(f'{self.name}.{column}')}"
 
     def check_followable(self) -> None:
         """Raise for a table that could be kept equal only by copying it after each update, although that is mended
@@ -129,10 +134,10 @@ class UpstreamTable:
     def fields(self, kept: Mapping[int, DataType]) -> list[Field]:
         """The rtd table's columns. `kept` has the types that were chosen for some before, by their numbers."""
         fields = [Field(-1, column.name, self._type_of(column, kept.get(column.number))) for column in self.columns]
-        try:
-            TableDefinition(tuple(fields), self.key_names).to_schema("", 0)
-        except InvalidInputError as error:
-            raise type(error)(f"{self.root.name} cannot be mirrored: {error}") from None
+        if error := _fault_of(fields, self.key_names):
+            culprits = [field.name for field in fields if _fault_of([field], ())]
+            advice = f"; rename it in PostgreSQL, or {self._advice_to_exclude(culprits[0])}" if culprits else ""
+            raise type(error)(f"{self.root.name} cannot be mirrored: {error}{advice}")
         return fields
 
     def _type_of(self, column: Attribute, kept: DataType | None) -> DataType:
@@ -165,14 +170,17 @@ class UpstreamTable:
         for column in self.root.attributes:
             label = f"{self.name}.{column.name}"
             kind = ColumnType(self.catalog, column)
-            if column.is_generated and column.number not in self.withheld:
+            if column.number in self.withheld:
+                if column.name not in self._excluded:
+                    yield f"{label} is left out, since it is excluded under another name or from a related table"
+            elif column.is_generated:
                 yield f"{label} is generated, so it is left out"
             elif column.name in as_text and column.number in self.key_columns and not kind.can_be_key:
                 yield f"{label} is in the key, where rtd takes no {kind.natural}, so it is kept as text"
             elif column.name in as_text and kind.is_number_as_text:
                 yield (
                     f"{label} is a numeric that no DECIMAL is sure to hold, so it is kept as text, which does not sort "
-                    f"as numbers do; choose a type, as with --type '{label}=DECIMAL(38,10)'"
+                    f"as numbers do; choose a type, as with --type {shlex.quote(f'{label}=DECIMAL(38,10)')}"
                 )
 
     def doubt(self) -> str | None:
@@ -183,9 +191,17 @@ class UpstreamTable:
             if self.types[column.number].names_objects:
                 return (
                     f"column {column.name!r} holds the names of other objects, and nothing shows when those are "
-                    f"renamed; leave it out with --exclude {self.name}.{column.name}"
+                    f"renamed; {self._advice_to_exclude(column.name)}"
                 )
         return None
+
+
+def _fault_of(fields: Collection[Field], key: tuple[str, ...]) -> InvalidInputError | None:
+    try:
+        TableDefinition(tuple(fields), key).to_schema("", 0)
+    except InvalidInputError as error:
+        return error
+    return None
 
 
 def _can_identify(table: CatalogTable, key: Key) -> bool:

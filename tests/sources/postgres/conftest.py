@@ -1,4 +1,5 @@
 import itertools
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -49,9 +50,28 @@ class Mirror:
     def catch_up(self):
         return catch_up(self.http, self.connection, "m")
 
+    def settle(self, *stale):
+        """Wait until every table but these has all that is committed now, and return the source's description."""
+
+        def is_settled():
+            source = self.catch_up()
+            return source["state"] == "following" and source["stale"].keys() <= set(stale) and source
+
+        return eventually(is_settled)
+
     def check(self, table, target=None):
-        self.catch_up()
+        """Assert that the table is equal as soon as it is not reported as stale, and return its rows."""
+        eventually(lambda: (target or table) not in self.catch_up()["stale"])
         return assert_mirrored(self.http, self.connection, table, target)
+
+    def trouble(self, table, words):
+        """Wait until the table is stale for a cause that has these words, and return the cause."""
+        return eventually(lambda: words in (cause := self.describe()["stale"].get(table, "")) and cause)
+
+    def copies(self, table):
+        """How many copies of the table this daemon has made."""
+        jobs = self.http.get(f"/v1/tables/{table}/jobs").ok()["jobs"]
+        return sum(job["kind"] == "copy" and job["offset"] is not None for job in jobs)
 
     def failure(self):
         eventually(lambda: self.describe()["state"] == "stopped")
@@ -62,20 +82,37 @@ class Mirror:
         return [name for (name,) in self.sql(ours)]
 
 
-@pytest.fixture
-def database(postgres):
+@contextmanager
+def new_database(postgres):
     name = f"test_{next(_numbers)}"
     with postgres.connect() as connection:
         connection.execute(f"CREATE DATABASE {name}")
         yield name
-        eventually(lambda: not connection.execute("SELECT 1 FROM pg_replication_slots WHERE active").fetchall())
+        in_use = "SELECT 1 FROM pg_replication_slots WHERE active AND database = %s"
+        eventually(lambda: not connection.execute(in_use, [name]).fetchall())
         connection.execute(f"DROP DATABASE {name} WITH (FORCE)")
 
 
+@contextmanager
+def open_mirror(postgres, database, folder):
+    """With 64 MiB, so that transactions are whole up to 2 MiB, and with a frequent look at the catalog.
+
+    Opening the same folder again is a restart of the daemon.
+    """
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(watching, "pause_after", lambda _: 0.05)
+        patch.setattr(checkpoints, "_INTERVAL_S", 0.2)
+        with postgres.connect(database) as connection, running_server(folder, memory="64MiB") as server:
+            yield Mirror(postgres.url(database), connection, server.http)
+
+
 @pytest.fixture
-def mirror(postgres, database, tmp_path, monkeypatch):
-    """With 64 MiB, so that transactions are whole up to 2 MiB, and with a frequent look at the catalog."""
-    monkeypatch.setattr(watching, "pause_after", lambda _: 0.05)
-    monkeypatch.setattr(checkpoints, "_INTERVAL_S", 0.2)
-    with postgres.connect(database) as connection, running_server(tmp_path, memory="64MiB") as server:
-        yield Mirror(postgres.url(database), connection, server.http)
+def database(postgres):
+    with new_database(postgres) as name:
+        yield name
+
+
+@pytest.fixture
+def mirror(postgres, database, tmp_path):
+    with open_mirror(postgres, database, tmp_path) as opened:
+        yield opened

@@ -83,12 +83,14 @@ def test_truncates_and_partitions(mirror):
         INSERT INTO t VALUES (1, 1), (11, 1); INSERT INTO log VALUES (NULL), (1), (NULL); INSERT INTO heir VALUES (7)
     """)
     mirror.start("t", "log")
-    assert mirrored(mirror.http, "public.log")["n"].to_pylist() == [None, 1, None]
-    mirror.sql("UPDATE t SET id = 12 WHERE id = 1; UPDATE heir SET n = 8")
-    mirror.catch_up()
+    assert mirror.check("public.log")["n"].to_pylist() == [1, 7, None, None]
+    mirror.sql("UPDATE t SET id = 12 WHERE id = 1; INSERT INTO heir VALUES (8)")
+    assert mirror.check("public.log").num_rows == 5
+    assert "public.t.twice is generated, so it is left out" in mirror.settle()["warnings"]
     assert mirrored(mirror.http, "public.t").sort_by("id").to_pydict() == {"id": [11, 12], "v": [1, 1]}
     mirror.sql("INSERT INTO log VALUES (2); TRUNCATE t, log; INSERT INTO log VALUES (3)")
     assert mirror.check("public.log").to_pydict() == {"n": [3]}
+    mirror.settle()
     assert mirrored(mirror.http, "public.t").num_rows == 0
 
 
@@ -108,25 +110,37 @@ def test_added_columns_arrive_with_the_values_of_old_rows(mirror):
     eventually(lambda: len(mirror.slots()) == 1)
 
 
-def test_a_renamed_column_stops_the_source_until_it_is_renamed_here_too(mirror):
+def test_a_renamed_column_keeps_its_values(mirror):
     mirror.sql("CREATE TABLE t (id int PRIMARY KEY, a text); INSERT INTO t VALUES (1, 'x'), (2, 'y')")
     mirror.start("t")
     mirror.sql("INSERT INTO t VALUES (3, 'z'); ALTER TABLE t RENAME a TO b; DELETE FROM t WHERE id = 1")
-    assert "column 'a' is gone in PostgreSQL. Make the same change with `rtd alter public.t`" in mirror.failure()
-    mirror.http.request("PATCH", "/v1/tables/public.t", json={"changes": [{"rename": {"from": "a", "to": "b"}}]}).ok()
-    mirror.restart()
     assert mirror.check("public.t")["b"].to_pylist() == ["y", "z"]
+    assert mirror.describe()["rows"] == 4  # Nothing was copied again.
 
 
 @pytest.mark.parametrize(
     ("identity", "edit"), [("DEFAULT", "UPDATE log SET n = 2"), ("FULL", "DELETE FROM log WHERE n = 1")]
 )
-def test_editing_a_table_with_no_key_works_in_postgres_and_stops_the_source(mirror, postgres, database, identity, edit):
+def test_editing_a_table_with_no_key_works_in_postgres_and_has_it_copied(mirror, postgres, database, identity, edit):
     mirror.sql(f"CREATE TABLE log (n int); ALTER TABLE log REPLICA IDENTITY {identity}; INSERT INTO log VALUES (1)")
-    mirror.start("log")
+    mirror.sql("CREATE TABLE other (id int PRIMARY KEY)")
+    (warning,) = mirror.start("log", "other")["warnings"]
+    assert warning == "public.log has no primary key, so it is copied again after each update or delete"
     with postgres.connect(database) as other:  # A session reports its statistics when it ends.
         assert other.execute(edit).rowcount == 1
-    assert "no key, so it is mirrored as an append table, but PostgreSQL updated or deleted" in mirror.failure()
+    eventually(lambda: mirror.copies("public.log") == 2)
+    mirror.check("public.log")
+    assert mirror.copies("public.other") == 1
+
+
+def test_a_reset_of_the_statistics_hides_no_edit(mirror, postgres, database):
+    mirror.sql("CREATE TABLE log (n int); INSERT INTO log VALUES (1)")
+    mirror.start("log")
+    with postgres.connect(database) as other:
+        # The count is 0 both before the update and after the reset.
+        other.execute("UPDATE log SET n = 2; SELECT pg_stat_reset_single_table_counters('log'::regclass)")
+        eventually(lambda: mirror.copies("public.log") > 1)
+        assert mirror.check("public.log")["n"].to_pylist() == [2]
 
 
 def test_the_slot_advances_while_the_tables_are_idle_and_nothing_is_committed(mirror):

@@ -1,11 +1,21 @@
 import math
+import re
+import shlex
+import shutil
+import subprocess
+import tempfile
 from datetime import UTC, date, datetime
 from decimal import Decimal
+from pathlib import Path
 
 import pytest
 
 from rtd.format.types import parse_type
-from tests.support.postgres import mirrored
+from tests.sources.postgres.commands import command_for
+from tests.sources.postgres.conftest import open_mirror
+from tests.support.daemon import eventually
+from tests.support.postgres import Postgres, mirrored
+from tests.support.prerequisites import require
 
 UUID = "a0eebc99-9c0b-4ef8-bb6d-6bb9bd380a11"
 AWKWARD = ["", "NULL", None, 'a"b', "c\\d", "{e,f}", " g ", "é\n\r\n😀", "\\", "\\."]
@@ -73,21 +83,100 @@ def test_values_are_the_same_by_copy_and_by_stream(mirror):
         assert repr(found) == repr(2 * padded(values.values())), kind
 
 
-@pytest.mark.parametrize(
-    ("kind", "value"),
-    [("numeric(5, 1)", "NaN"), ("timestamp", "infinity"), ("date", "0044-03-15 BC"), ("int[]", "[0:0]={1}")],
-)
-def test_a_value_with_no_equal_is_refused_by_name_and_can_be_kept_as_text(mirror, kind, value):
-    mirror.sql(f"CREATE TABLE t (id int PRIMARY KEY, odd {kind})")
-    mirror.start("t")
-    mirror.sql("INSERT INTO t VALUES (1, NULL)")
-    mirror.sql("INSERT INTO t VALUES (2, %s)", [value])
-    assert f"column 'odd': '{value}'" in mirror.failure()
-    assert mirrored(mirror.http, "public.t")["id"].to_pylist() == [1]
+def types_of(mirror, table):
+    columns = mirror.http.get(f"/v1/tables/{table}").ok()["columns"]
+    return {column["name"]: str(parse_type(column["type"])) for column in columns}
 
-    mirror.http.request("DELETE", "/v1/tables/public.t").ok()
-    columns = [{"name": "id", "type": "INT"}, {"name": "odd", "type": "STRING"}]
-    mirror.http.put("/v1/tables/public.t", json={"columns": columns, "primary_key": ["id"]}).ok()
-    mirror.restart()
-    mirror.catch_up()
-    assert mirrored(mirror.http, "public.t").sort_by("id")["odd"].to_pylist() == [None, value]
+
+def values_of(mirror, table, column):
+    return mirrored(mirror.http, table).sort_by("id")[column].to_pylist()
+
+
+def test_a_value_with_no_equal_is_refused_by_name_and_can_be_kept_as_text(mirror, monkeypatch, capsys):
+    rtd = command_for(mirror.http, monkeypatch, capsys)
+    odd = {"numeric(5, 1)": "NaN", "timestamp": "infinity", "date": "0044-03-15 BC", "int[]": "[0:0]={1}"}
+    tables = {f"public.t{at}": pair for at, pair in enumerate(odd.items())}
+    for table, (kind, _) in tables.items():
+        mirror.sql(f"CREATE TABLE {table} (id int PRIMARY KEY, odd {kind})")
+    mirror.sql("CREATE TABLE other (id int PRIMARY KEY)")
+    mirror.start("other", *tables)
+    for table, (_, value) in tables.items():
+        mirror.sql(f"INSERT INTO {table} VALUES (1, NULL)")
+        mirror.sql(f"INSERT INTO {table} VALUES (2, %s)", [value])
+    causes = {table: mirror.trouble(table, "keep the column as text") for table in tables}
+    mirror.sql("INSERT INTO other VALUES (1)")
+    assert mirror.check("public.other").num_rows == 1
+    assert mirror.http.get("/readyz").ok()["problems"].keys() == tables.keys()
+
+    for table, (_, value) in tables.items():
+        assert f"column 'odd': '{value}'" in causes[table]
+        assert values_of(mirror, table, "id") == [1]
+        rtd(*shlex.split(re.search("`rtd (.*?)`", causes[table])[1]), "--no-wait")
+    mirror.settle()
+    for table, (_, value) in tables.items():
+        assert values_of(mirror, table, "odd") == [None, value]
+    assert mirror.copies("public.other") == 1
+
+
+def test_a_numeric_with_no_precision_is_warned_of_until_its_type_is_chosen(mirror, monkeypatch, capsys):
+    rtd = command_for(mirror.http, monkeypatch, capsys)
+    mirror.sql("CREATE TABLE t (id int PRIMARY KEY, total numeric); INSERT INTO t VALUES (1, 91.5), (2, 780.5)")
+    (warning,) = mirror.start("t")["warnings"]
+    assert warning.startswith("public.t.total is a numeric that no DECIMAL is sure to hold")
+    assert values_of(mirror, "public.t", "total") == ["91.5", "780.5"]
+
+    rtd("mirror", "--name", "m", *shlex.split(warning.partition("as with ")[2])).ok()
+    assert mirror.settle()["warnings"] == []
+    assert max(values_of(mirror, "public.t", "total")) == Decimal("780.5")
+
+
+def test_a_chosen_type_lasts_through_a_rename_and_a_new_copy(mirror):
+    for table in ("chosen", "made"):
+        mirror.sql(f"CREATE TABLE {table} (id int PRIMARY KEY, total numeric); INSERT INTO {table} VALUES (1, 1.5)")
+    columns = [{"name": "id", "type": "INT"}, {"name": "total", "type": "DECIMAL(10,2)"}]
+    mirror.http.put("/v1/tables/public.made", json={"columns": columns, "primary_key": ["id"]}).ok()
+    assert "cannot be read as DATE" in mirror.put("chosen", types={"chosen.total": "DATE"}).error(400)
+    assert "no column public.chosen.totl" in mirror.put("chosen", types={"chosen.totl": "STRING"}).error(400)
+    assert mirror.start("chosen", "made", types={"chosen.total": "DECIMAL(10,2)"})["warnings"] == []
+    for table in ("public.chosen", "public.made"):
+        mirror.sql(f"ALTER TABLE {table} RENAME total TO sum; ALTER TABLE {table} ADD flag boolean DEFAULT true")
+        mirror.sql(f"INSERT INTO {table} VALUES (2, 2.25)")
+        assert mirror.check(table)["sum"].to_pylist() == [Decimal("1.5"), Decimal("2.25")]
+        assert types_of(mirror, table)["sum"] == "DECIMAL(10, 2)"
+
+    mirror.sql("INSERT INTO made VALUES (3, 0.001)")
+    mirror.trouble("public.made", "'0.001'")  # It is not rounded.
+
+
+def test_a_column_that_names_other_objects_is_followed_and_reported(mirror):
+    mirror.sql("CREATE TABLE t (id int PRIMARY KEY, target regclass); INSERT INTO t VALUES (1, 't')")
+    mirror.start("t")
+    mirror.trouble("public.t", "--exclude public.t.target")
+    assert values_of(mirror, "public.t", "target") == ["public.t"]
+
+
+@pytest.fixture
+def japanese(monkeypatch):
+    """A server that has the locale ja_JP. It may run as another user, who cannot read pytest's folders."""
+    require(shutil.which("localedef") and Path("/usr/share/i18n/locales/ja_JP").exists(), "needs Debian's locales")
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder).chmod(0o755)
+        subprocess.run(["localedef", "-i", "ja_JP", "-f", "UTF-8", f"{folder}/ja_JP.UTF-8"], check=True)
+        with monkeypatch.context() as patch:
+            patch.setenv("LOCPATH", folder)
+            server = Postgres(fsync="off")
+        with server:
+            yield server
+
+
+def test_money_is_in_the_currency_of_the_database_even_after_that_changes(japanese, tmp_path):
+    with japanese.connect() as connection:
+        connection.execute("ALTER DATABASE postgres SET lc_monetary = 'ja_JP.UTF-8'")
+    with open_mirror(japanese, "postgres", tmp_path) as mirror:
+        mirror.sql("CREATE TABLE t (id int PRIMARY KEY, price money); INSERT INTO t VALUES (1, 1000)")
+        mirror.start("t")
+        mirror.sql("INSERT INTO t VALUES (2, 2000)")
+        assert mirror.check("public.t")["price"].to_pylist() == ["\uffe51,000", "\uffe52,000"]
+
+        mirror.sql("ALTER DATABASE postgres RESET lc_monetary")
+        eventually(lambda: values_of(mirror, "public.t", "price") == ["$10.00", "$20.00"])
