@@ -100,7 +100,7 @@ def open_mirror(postgres, database, folder):
     Opening the same folder again is a restart of the daemon.
     """
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(watching, "pause_after", lambda _: 0.05)
+        patch.setattr(watching, "pause_after", lambda look_s: max(0.05, 5 * look_s))
         patch.setattr(checkpoints, "_INTERVAL_S", 0.2)
         with postgres.connect(database) as connection, running_server(folder, memory="64MiB") as server:
             yield Mirror(postgres.url(database), connection, server.http)

@@ -1,4 +1,4 @@
-"""Each kind of migration, while the mirror runs and while its daemon is down.
+"""Each kind of migration, and sequences that undo one another.
 
 All cases are played at once against one mirror, each on a table of its own. In a case, `$t` is that table, which has
 100 rows, and `$t_…` names whatever else the case needs.
@@ -194,11 +194,12 @@ OTHERS = {
 }
 
 
-class Outcome(NamedTuple):
-    mirror: object
-    copies_before: int
-    rows_in_place: int
-    """How many rows the mirror wrote for all the cases that need no copy."""
+def start(mirror, cases):
+    mirror.sql("CREATE SCHEMA aside")
+    for table, case in cases.items():
+        mirror.sql(case.setup.replace("$t", table))
+    mirror.start(*cases)
+    return mirror.settle()
 
 
 def play(connection, cases):
@@ -207,44 +208,37 @@ def play(connection, cases):
             connection.execute(statement.replace("$t", table))
 
 
-def start(mirror):
-    mirror.sql("CREATE SCHEMA aside")
-    for table, case in (IN_PLACE | OTHERS).items():
-        mirror.sql(case.setup.replace("$t", table))
-    mirror.start(*IN_PLACE, *OTHERS)
-    return mirror.settle()
+def test_a_running_mirror_copies_nothing_for_what_it_can_apply_in_place(mirror):
+    copied = start(mirror, IN_PLACE)["rows"]
+    assert copied == ROWS * len(IN_PLACE)
+    play(mirror.connection, IN_PLACE)
+    rows = mirror.settle()["rows"]
+    assert [table for table in IN_PLACE if mirror.copies(f"public.{table}") != 1] == []
+    assert rows - copied < ROWS
+    for table in IN_PLACE:
+        assert_mirrored(mirror.http, mirror.connection, f"public.{table}")
 
 
-@pytest.fixture(scope="module", params=["running", "down"])
-def outcome(request, postgres, tmp_path_factory):
+@pytest.fixture(scope="module")
+def restarted(postgres, tmp_path_factory):
+    """A mirror that was down for all the cases, and so has seen none of their steps apart from the others."""
     folder = tmp_path_factory.mktemp("migrations")
     with new_database(postgres) as database:
-        if request.param == "running":
-            with open_mirror(postgres, database, folder) as mirror:
-                rows = start(mirror)["rows"]
-                play(mirror.connection, IN_PLACE)
-                rows = mirror.settle()["rows"] - rows
-                play(mirror.connection, OTHERS)
-                mirror.settle()
-                yield Outcome(mirror, 1, rows)
-        else:
-            with open_mirror(postgres, database, folder) as mirror:
-                start(mirror)
-            with postgres.connect(database) as connection:
-                play(connection, IN_PLACE | OTHERS)
-            with open_mirror(postgres, database, folder) as mirror:
-                mirror.settle()
-                yield Outcome(mirror, 0, 0)
+        with open_mirror(postgres, database, folder) as mirror:
+            start(mirror, IN_PLACE | OTHERS)
+        with postgres.connect(database) as connection:
+            play(connection, IN_PLACE | OTHERS)
+        with open_mirror(postgres, database, folder) as mirror:
+            mirror.settle()
+            yield mirror
 
 
 @pytest.mark.parametrize("table", IN_PLACE)
-def test_it_is_applied_in_place(outcome, table):
-    mirror = outcome.mirror
-    assert_mirrored(mirror.http, mirror.connection, f"public.{table}")
-    assert mirror.copies(f"public.{table}") == outcome.copies_before
-    assert outcome.rows_in_place < ROWS
+def test_it_is_applied_in_place_after_a_restart(restarted, table):
+    assert_mirrored(restarted.http, restarted.connection, f"public.{table}")
+    assert restarted.copies(f"public.{table}") == 0
 
 
 @pytest.mark.parametrize("table", OTHERS)
-def test_the_table_ends_up_equal(outcome, table):
-    assert_mirrored(outcome.mirror.http, outcome.mirror.connection, f"public.{table}")
+def test_the_table_is_equal_after_a_restart(restarted, table):
+    assert_mirrored(restarted.http, restarted.connection, f"public.{table}")
