@@ -16,6 +16,7 @@ _XIDS = 2**32
 # A row's xmin changes whenever the row does. So it shows a change even after a later one has undone it.
 # Columns that only some versions have are read through to_jsonb. Two kinds of children are not their parent's, since
 # `select *` leaves them out: temporary ones, and a partition from the moment that DETACH CONCURRENTLY begins.
+# OFFSET 0 keeps the planner from working out the inner types of every type in the database.
 _LOOK = """
     WITH RECURSIVE tree AS (
         SELECT c.oid FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
@@ -59,12 +60,15 @@ _LOOK = """
     ), types AS (
         SELECT DISTINCT unnest(types) AS oid FROM relations
         UNION
-        SELECT inner_type FROM types JOIN pg_type t USING (oid) CROSS JOIN LATERAL (
-            VALUES (typbasetype), (typelem)
-            UNION ALL SELECT atttypid FROM pg_attribute WHERE attrelid = typrelid AND attnum > 0
-            UNION ALL SELECT rngsubtype FROM pg_range r WHERE typtype IN ('r', 'm')
-                AND t.oid::text IN (rngtypid::text, to_jsonb(r) ->> 'rngmultitypid')
-        ) inner_types(inner_type)
+        SELECT inner_type FROM types CROSS JOIN LATERAL (
+            SELECT inner_type FROM pg_type t CROSS JOIN LATERAL (
+                VALUES (typbasetype), (typelem)
+                UNION ALL SELECT atttypid FROM pg_attribute WHERE attrelid = typrelid AND attnum > 0
+                UNION ALL SELECT rngsubtype FROM pg_range r WHERE typtype IN ('r', 'm')
+                    AND t.oid::text IN (rngtypid::text, to_jsonb(r) ->> 'rngmultitypid')
+            ) inner_types(inner_type)
+            WHERE t.oid = types.oid OFFSET 0
+        ) of_one_type
     ), publications AS (
         SELECT p.*, p.xmin::text::int8 AS stamp, to_jsonb(p) ->> 'pubgencols' AS generated FROM pg_publication p
         WHERE pubname = ANY(%(publications)s::text[])
@@ -92,7 +96,9 @@ _LOOK = """
                     SELECT json_build_array(prrelid::int8, nspname, relname, r.oid::int8,
                         coalesce(to_jsonb(r) ->> 'prqual', to_jsonb(r) ->> 'prattrs') IS NOT NULL)
                     FROM pg_publication_rel r JOIN pg_class c ON c.oid = prrelid
-                    JOIN pg_namespace n ON n.oid = relnamespace WHERE prpubid = p.oid ORDER BY prrelid
+                    JOIN pg_namespace n ON n.oid = relnamespace WHERE prpubid = p.oid
+                        AND (%(has_all_members)s OR prrelid = ANY(ARRAY(SELECT oid FROM tree)))
+                    ORDER BY prrelid
                 ))
             FROM publications p ORDER BY pubname
         ),
@@ -262,6 +268,8 @@ class Interest(NamedTuple):
     names: Collection[TableName] = ()
     oids: Collection[int] = ()
     schemas: Collection[str] = ()
+    has_all_members: bool = True
+    """Whether the publications list their other tables too."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -310,6 +318,7 @@ async def ask(connection: Connection, interest: Interest) -> Answer:
         "names": [name.table for name in interest.names],
         "oids": list(interest.oids),
         "schemas": list(interest.schemas),
+        "has_all_members": interest.has_all_members,
     }
     (row,) = await query(connection, _LOOK, parameters)
     return Answer(*row)

@@ -94,7 +94,8 @@ class Snapshot:
         await self.connection.execute("ROLLBACK TO holding")
 
     async def _describe(self, connection: Connection, name: TableName, oid: int | None) -> UpstreamTable:
-        answer = await ask(connection, Interest(self._context.publications.names, [name], [oid or 0]))
+        interest = Interest(self._context.publications.names, [name], [oid or 0], has_all_members=False)
+        answer = await ask(connection, interest)
         look = await self._engine.runtime.compute(answer.parse, len(answer.catalog) // 8)
         return self._context.selection.resolve(look.catalog, name, oid)
 
