@@ -154,23 +154,25 @@ class Publications:
     def _statements(self, catalog: Catalog, tables: Collection[UpstreamTable]) -> Iterator[_Statement]:
         present = {publication.name: publication for publication in catalog.publications}
         wanted = {member.oid: (member, has_edits) for table in tables for member, has_edits in table.members.items()}
+        for_edits = present.get(self._names[True])
+        published = {entry.oid for entry in for_edits.members} if for_edits else set()
+        endangered = {oid for oid, (_, has_edits) in wanted.items() if oid in published and not has_edits}
         for has_edits, name in self._names.items():
             publication = present.get(name)
-            lacking = {oid: member for oid, (member, wants_edits) in wanted.items() if wants_edits == has_edits}
-            removals = []
-            for entry in publication.members if publication else ():
-                is_rescue = has_edits and entry.oid in wanted and entry.oid not in lacking
-                if entry.is_filtered or lacking.pop(entry.oid, None) is None:
-                    urgency = _Urgency.RESCUE if is_rescue else _Urgency.ROUTINE
-                    removals.append(_alter(name, "DROP", entry.oid, (entry.schema, entry.table), urgency))
             # Updates are not published again while a table that would refuse them is still in.
-            must_wait = self._is_suspended and any(removal.urgency is _Urgency.RESCUE for removal in removals)
+            must_wait = has_edits and endangered and self._is_suspended
             if publication is None:
                 yield _define(name, has_edits=has_edits, is_new=True)
             elif (publication.is_via_root or not _has_all(publication, has_edits)) and not must_wait:
                 yield _define(name, has_edits=has_edits, had_generated=publication.has_generated)
-            yield from removals
-            yield from (_alter(name, "ADD", member.oid, member.name, _Urgency.ROUTINE) for member in lacking.values())
+            lacking = {oid: member for oid, (member, wants_edits) in wanted.items() if wants_edits == has_edits}
+            for entry in publication.members if publication else ():
+                if entry.is_filtered or lacking.pop(entry.oid, None) is None:
+                    urgency = _Urgency.RESCUE if has_edits and entry.oid in endangered else _Urgency.ROUTINE
+                    yield _alter(name, "DROP", entry.oid, (entry.schema, entry.table), urgency)
+            for member in lacking.values():
+                if member.oid not in endangered:  # Otherwise it would wait for the same lock a second time.
+                    yield _alter(name, "ADD", member.oid, member.name, _Urgency.ROUTINE)
 
 
 def _has_all(publication: Publication, has_edits: bool) -> bool:
