@@ -59,8 +59,10 @@ async def find_slot(
     return named[0] if named else new
 
 
-async def read_checkpoint(engine: Engine, slot: str, server: Server, replication: Connection) -> Checkpoint | None:
-    """The stored checkpoint, without what this server's history does not bear out."""
+async def read_checkpoint(
+    engine: Engine, slot: str, confirmed: int | None, server: Server, replication: Connection
+) -> Checkpoint | None:
+    """The stored checkpoint, without what this server's history, and its slot at `confirmed`, do not bear out."""
     data = await engine.notes.read(note_name(slot))
     if data is None:
         return None
@@ -68,11 +70,13 @@ async def read_checkpoint(engine: Engine, slot: str, server: Server, replication
     if checkpoint.system != server.system:
         log.warning("slot %s was on another PostgreSQL server or database, so its tables are copied again", slot)
         return Checkpoint(server.system, server.timeline, oids=[(name, 0) for name, _ in checkpoint.oids])
-    if checkpoint.timeline == server.timeline:
-        return checkpoint
-    end = await shared_history_end(replication, server, checkpoint.timeline)
-    shared = {name: entry for name, entry in checkpoint.tables.items() if entry.last.lsn < end}
-    return replace(checkpoint, timeline=server.timeline, tables=shared).up_to(end)
+    if checkpoint.timeline != server.timeline:
+        end = await shared_history_end(replication, server, checkpoint.timeline)
+        shared = {name: entry for name, entry in checkpoint.tables.items() if entry.last.lsn < end}
+        # A backup's slot can be later than the point that was recovered to.
+        is_slot_shared = confirmed is not None and confirmed <= end
+        checkpoint = replace(checkpoint, timeline=server.timeline, tables=shared if is_slot_shared else {})
+    return checkpoint.up_to(confirmed)
 
 
 class Checkpointer:

@@ -4,14 +4,13 @@ import logging
 import shlex
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 
 import anyio
 import pyarrow as pa
 from msgspec.structs import replace
 
 from rtd.engine import Reload, Standing, Table
-from rtd.errors import InvalidInputError, OverloadedError, RtdError
+from rtd.errors import InvalidInputError, RtdError
 from rtd.format.definition import TableDefinition
 from rtd.format.types import Field
 from rtd.sources.postgres.catalog import Look
@@ -32,9 +31,6 @@ log = logging.getLogger(__name__)
 
 # No table is begun on a snapshot that is older than this, since those before it wait to follow the stream.
 _SNAPSHOT_S = 3.0
-# A copy whose storage fails for this long is given up, since it holds a lock in PostgreSQL, and others wait for it.
-_STALL_S_MAX = 60.0
-_OVERLOAD_PAUSE_S = 0.25
 
 
 @dataclass
@@ -44,6 +40,8 @@ class Copier:
     context: MirrorContext
     horizon: Callable[[], int]
     """Gives the LSN that a new copy should reach before it joins the mirror's stream."""
+    stall_s_max: float
+    """A copy whose storage fails for this long is given up, since it holds a lock in PostgreSQL, and others wait."""
 
     async def copy(self, tables: Sequence[MirroredTable]) -> None:
         """Copy at least the first of these tables. An error is the trouble of the table whose turn it is."""
@@ -90,22 +88,13 @@ class Copier:
             if not context.publications.carry(upstream):
                 raise MigratedMeanwhileError(f"{upstream.name} was not yet published as its copy began")
             target, fields = await self._prepare(table, upstream)
-            with unless_stalled(target, _STALL_S_MAX):
+            with unless_stalled(target, self.stall_s_max):
                 async with target.jobs.reloading(fields, upstream.key_names) as reload:
                     definition = bound(Definition.of(upstream, before.edits), reload.schema, upstream)
                     estimate = sum(before.rows.get(part.oid, 0) for part in upstream.parts if part.file)
-                    await self._copy_rows(table, snapshot, upstream, fields, partial(self._add, reload), estimate)
+                    await self._copy_rows(table, snapshot, upstream, fields, reload.add, estimate)
                     position = await self._finish(reload, definition, snapshot.lsn)
         return Replica(context, target, position, snapshot.lsn, snapshot.lsn)
-
-    async def _add(self, reload: Reload, batch: pa.RecordBatch) -> None:
-        """Wait for memory for as long as it takes, since giving up would lose a copy that may be hours old."""
-        while True:
-            try:
-                return await reload.add(batch)
-            except OverloadedError as error:
-                log.warning("source %s is waiting: %s", self.context.source, error)
-            await anyio.sleep(_OVERLOAD_PAUSE_S)
 
     async def _finish(self, reload: Reload, definition: Definition, lsn: int) -> Position:
         context = self.context
@@ -174,3 +163,7 @@ class Copier:
             for table in tables:
                 table.expect(reader)
             await reader.run(snapshot.connection)
+            if self.context.settings.confirm == "committed":  # The mirror's slot has discarded these changes already.
+                for target in [table.replica.table for table in tables if table.replica]:
+                    with unless_stalled(target, self.stall_s_max):
+                        await target.commit()

@@ -72,6 +72,8 @@ class Part(msgspec.Struct, frozen=True, array_like=True):
     settled: int = 0
     gone: tuple[Cell, ...] = ()
     """A change from before `Definition.unsettled_until` may lack the cells above `settled`, and may have these."""
+    filled: tuple[int, ...] = ()
+    """The columns in which older rows have a default. After a restore, a column may be added again with one."""
 
 
 class Layout(NamedTuple):
@@ -166,7 +168,9 @@ def _part(upstream: UpstreamTable, table: CatalogTable, edits: int) -> Part:
     has_edits = any(publication.has_updates and publication.has_deletes for publication, _ in memberships)
     highest = table.highest_column
     counted = None if has_edits else edits
-    return Part(table.oid, " ".join(links), table.file, table.stamp, highest, cells, counted, settled=highest)
+    filled = tuple(column.number for column in sent if column.has_missing_value)
+    link = " ".join(links)
+    return Part(table.oid, link, table.file, table.stamp, highest, cells, counted, settled=highest, filled=filled)
 
 
 def _readings(part: Part, count: int) -> Iterator[tuple[Cell, ...]]:
@@ -265,10 +269,11 @@ def _advance_part(old: Part, new: Part, table: CatalogTable, added: Collection[i
     attributes = {attribute.number: attribute for attribute in table.attributes}
     for cell in new.cells:
         attribute = attributes[cell.number]
+        is_filled = cell.column and attribute.has_missing_value and cell.number not in old.filled
         is_old = cell.number <= old.highest
         was_generated = is_old and cell.number not in earlier
         # A child may have had the column before its parent got it.
-        if was_generated or (cell.column in added and (is_old or attribute.has_missing_value)):
+        if was_generated or is_filled or (cell.column in added and is_old):
             raise CopyNeededError(f"its old rows have values in the new column {attribute.name!r}")
         if cell.column and cell.column not in added and cell != earlier.get(cell.number):
             raise CopyNeededError(f"the type of column {attribute.name!r} has changed")

@@ -39,8 +39,9 @@ async def keep_guard(settings: PostgresSettings, runtime: Runtime, unwatched: Ca
                 await _withdraw_unsafe_tables(settings, runtime, pattern)
         except UnavailableError as error:  # The source reports an outage itself.
             log.debug("the publications cannot be checked: %s", settings.redact(str(error)))
-        except RtdError as error:
-            log.warning("the publications at %s cannot be checked: %s", settings.address, settings.redact(str(error)))
+        except Exception as error:  # No source may take the daemon down.
+            cause = settings.redact(str(error) if isinstance(error, RtdError) else repr(error))
+            log.warning("the publications at %s cannot be checked: %s", settings.address, cause)
             pause_s = _PAUSE_AFTER_REFUSAL_S
 
 

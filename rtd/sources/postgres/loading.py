@@ -62,7 +62,7 @@ class Stored:
         if self.standing.foreign_owner:
             raise ForeignTableError(
                 f"table {name} is owned by the daemon at {self.standing.foreign_owner}; if that one is gone, run "
-                f"`rtd takeover {name}`. Until then the slot keeps PostgreSQL's log"
+                f"`rtd takeover {name}`"
             )
         if position is None and await self.table.count():
             raise UnfitTableError(
@@ -75,7 +75,10 @@ class Stored:
                 "drop it, and the mirror makes it anew"
             )
         if wants_retention(schema):
-            raise UnfitTableError(f"table {name} expires rows or partitions, so it would not be a mirror; reset that")
+            raise UnfitTableError(
+                f"table {name} expires rows or partitions, so it would not be a mirror; "
+                "reset those options with `rtd alter`, or drop it, and the mirror makes it anew"
+            )
         figures = self.standing.offset, self.standing.outside_snapshot
         if (
             isinstance(position, Position)

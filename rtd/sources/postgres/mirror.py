@@ -21,6 +21,9 @@ from rtd.tasks import map_concurrently, task_group
 
 # Tables with more rows have a copier of their own, so that a small table never waits for a large one.
 _LARGE_ROWS = 200_000
+# The copy of a large table is worth a longer wait for failing storage.
+_SMALL_STALL_S_MAX = 5.0
+_LARGE_STALL_S_MAX = 120.0
 _IDLE_S = 1.0
 # Tables that become ready together join the stream together, since it starts again each time.
 _STREAM_S_MIN = 0.1
@@ -114,7 +117,8 @@ class Mirror:
             await anyio.sleep_until(began + _STREAM_S_MIN)
 
     async def _copy_tables(self, *, takes_large: bool) -> None:
-        copier = Copier(self.context, lambda: max(self.checkpointer.promised, self._watch.stream_end))
+        stall_s_max = _LARGE_STALL_S_MAX if takes_large else _SMALL_STALL_S_MAX
+        copier = Copier(self.context, lambda: max(self.checkpointer.promised, self._watch.stream_end), stall_s_max)
         while True:
             ready = sorted(filter(self._can_copy, self.tables), key=self._rows_of)
             ready = [table for table in ready if (self._rows_of(table) > _LARGE_ROWS) == takes_large]

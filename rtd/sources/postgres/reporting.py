@@ -80,7 +80,8 @@ class Reporter:
             return fault or doubt or ("it is catching up with the other tables" if is_behind else None)
         way_out = f"To stop mirroring it, run `rtd mirror --without {table.name}`"
         if table.phase is Phase.UNREAD:
-            return f"{table.failure}. {way_out}" if table.failure else "its position has not been read yet"
+            meanwhile = " Meanwhile the slot keeps PostgreSQL's log." if table.entry() else ""
+            return f"{table.failure}.{meanwhile} {way_out}" if table.failure else "its position has not been read yet"
         if cause := table.obstacle or fault:
             return f"{cause}. {way_out}"
         if table.failure:

@@ -23,7 +23,7 @@ _SLOT = """
     SELECT (confirmed_flush_lsn - '0/0')::int8 AS confirmed, to_jsonb(s) ->> 'failover' AS failover
     FROM pg_replication_slots s
     WHERE slot_name = %s AND database = current_database() AND wal_status IS DISTINCT FROM 'lost'
-        AND to_jsonb(s) ->> 'invalidation_reason' IS NULL
+        AND to_jsonb(s) ->> 'invalidation_reason' IS NULL AND confirmed_flush_lsn <= pg_current_wal_insert_lsn()
 """
 # The first key of rtd's advisory locks spells its name.
 _LOCK_CLASS = int.from_bytes(b"rtd")

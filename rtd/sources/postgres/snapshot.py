@@ -51,6 +51,9 @@ async def take_snapshot(context: MirrorContext, wait_s: float | None = None) -> 
     async with context.replication() as connection:
         name = f"rtd_copy_{connection.info.backend_pid}"
         create = sql.SQL("CREATE_REPLICATION_SLOT {} TEMPORARY LOGICAL pgoutput USE_SNAPSHOT")
+        # PostgreSQL saves the mirror's slot when it is first confirmed up to the record that a new slot writes. Without
+        # this commit an idle slot would be there already, and a restart would take it back to before the copy.
+        await connection.execute("SELECT pg_current_xact_id()")
         await connection.execute("BEGIN READ ONLY ISOLATION LEVEL REPEATABLE READ")
         with anyio.move_on_after(wait_s) as waiting:
             (slot,) = await query(connection, create.format(sql.Identifier(name)))

@@ -93,9 +93,9 @@ class PostgresSource(Source[PostgresSettings]):
         self.status.position_number = None
         async with connect(self.settings, replication=True) as replication:
             server = await identify(replication)
-            checkpoint = await read_checkpoint(self.engine, slot.name, server, replication)
             await slot.enable_failover(replication)
-        confirmed = await slot.confirmed()
+            confirmed = await slot.confirmed()
+            checkpoint = await read_checkpoint(self.engine, slot.name, confirmed, server, replication)
         # Only a slot from before checkpoints has none. It was confirmed as far as its state directory's log went.
         is_on_trust = checkpoint is None and slot.name == local_slot_name(self.engine, self.name)
         checkpoint = checkpoint or Checkpoint(server.system, server.timeline)
@@ -106,7 +106,7 @@ class PostgresSource(Source[PostgresSettings]):
         context = MirrorContext(
             self.engine, self.name, self.settings, self.status, server, admin, slot, publications, selection, watch
         )
-        roster: Roster = Roster(context, checkpoint.up_to(confirmed), self._tables)
+        roster: Roster = Roster(context, checkpoint, self._tables)
         mirror = Mirror(context, roster)
         await mirror.open(is_on_trust=is_on_trust and not needs_slot)
         return mirror, needs_slot

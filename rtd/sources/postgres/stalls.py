@@ -26,6 +26,7 @@ def unless_stalled(table: Table, patience_s: float) -> Iterator[None]:
     loop = asyncio.get_running_loop()
     scope = anyio.CancelScope()
     cause: str | None = None
+    timer: asyncio.TimerHandle
 
     def check(stalled_s: float) -> None:
         nonlocal cause, timer

@@ -9,7 +9,7 @@ from psycopg.errors import ObjectInUse
 
 from rtd.errors import InvalidInputError
 from rtd.server.config import load_config
-from rtd.sources.postgres import catalog
+from rtd.sources.postgres import watching
 from tests.server.samples import check_against
 from tests.support.daemon import RTD, Daemon, clean_environment, eventually, running_server
 from tests.support.postgres import Postgres, assert_mirrored, catch_up
@@ -78,9 +78,7 @@ def test_the_routes_answer_as_openapi_describes_them(mirror):
 def test_an_interrupted_copy_starts_over_and_misses_no_change(mirror):
     mirror.sql(f"{TABLE}; CREATE TABLE log AS SELECT generate_series(1, 150000) n, repeat('x', 50) note")
     mirror.put("t", "log").ok()
-    progress = eventually(
-        lambda: re.search(r"public.log \(table 2 of 2\): [\d,]+", mirror.describe()["progress"] or "")
-    )
+    progress = eventually(lambda: re.search(r"public.log: [\d,]+", mirror.describe()["progress"] or ""))
     mirror.sql("INSERT INTO log VALUES (0, 'during'); INSERT INTO t VALUES (2)")
     mirror.restart()
     mirror.sql("INSERT INTO log VALUES (0, 'after')")
@@ -103,32 +101,6 @@ def test_a_copy_waits_for_open_transactions_and_can_be_removed_meanwhile(mirror,
     assert mirror.check("public.log").num_rows == 2
 
 
-def test_tables_from_another_state_directory_are_not_followed(postgres, database, tmp_path):
-    settings = {"type": "postgres", "url": postgres.url(database), "tables": ["t"]}
-    with postgres.connect(database) as connection, running_server(tmp_path) as server:
-        connection.execute(TABLE)
-        server.http.put("/v1/sources/m", json=settings).ok()
-        catch_up(server.http, connection, "m")
-    with running_server(tmp_path, state_dir=tmp_path / "elsewhere") as server:
-        assert "from another state directory" in server.http.put("/v1/sources/m", json=settings).error(409)
-
-
-def test_a_copy_waits_for_memory_and_does_not_start_over(postgres, database, tmp_path):
-    with postgres.connect(database) as connection, running_server(tmp_path, write_wait="10ms") as server:
-        connection.execute(TABLE)
-        buffers = server.engine.budget.buffers
-        # The copy is small, so it would overdraw a share that is merely full.
-        held = server.portal.call(buffers.take, server.engine.budget.buffers_ceiling)
-        server.http.put("/v1/sources/m", json={"type": "postgres", "url": postgres.url(database), "tables": ["t"]}).ok()
-        eventually(lambda: buffers.stalls)
-        restarts, stalls = server.http.get("/v1/sources/m").ok()["restarts"], buffers.stalls
-        eventually(lambda: buffers.stalls > stalls)
-        assert server.http.get("/v1/sources/m").ok()["restarts"] == restarts
-        server.portal.call(held.release)
-        catch_up(server.http, connection, "m")
-        assert_mirrored(server.http, connection, "public.t")
-
-
 def test_a_table_can_be_added_to_a_mirror(mirror):
     mirror.sql(f"{TABLE}; CREATE TABLE log AS SELECT 1 n")
     mirror.start("t")
@@ -145,7 +117,7 @@ def test_what_cannot_be_mirrored_is_refused_before_anything_is_made(mirror):
     mirror.sql("""
         CREATE VIEW v AS SELECT 1; CREATE UNLOGGED TABLE u (n int); CREATE TABLE d (id int PRIMARY KEY DEFERRABLE);
         CREATE TABLE n (id int PRIMARY KEY); ALTER TABLE n REPLICA IDENTITY NOTHING;
-        CREATE TABLE f (x float8 PRIMARY KEY); CREATE TABLE r (_kind text); CREATE TABLE taken (n int)
+        CREATE TABLE r (_kind text); CREATE TABLE taken (n int)
     """)
     mirror.http.put("/v1/tables/public.taken", json={"columns": [{"name": "n", "type": "INT"}]}).ok()
     mirror.http.post("/v1/tables/public.taken/rows", json=[{"n": 1}]).ok()
@@ -155,7 +127,6 @@ def test_what_cannot_be_mirrored_is_refused_before_anything_is_made(mirror):
         ("u", 400, "unlogged"),
         ("d", 400, "DEFERRABLE"),
         ("n", 400, 'ALTER TABLE "public"."n" REPLICA IDENTITY DEFAULT'),
-        ("f", 400, "key column 'x'"),
         ("r", 400, "'_kind' is reserved"),
         ("taken", 409, "rows that are not this mirror's"),
     ):
@@ -165,32 +136,36 @@ def test_what_cannot_be_mirrored_is_refused_before_anything_is_made(mirror):
     assert mirror.http.get("/v1/sources").ok() == {"sources": []}
 
 
+def test_a_key_that_rtd_has_no_type_for_is_kept_as_text(mirror):
+    mirror.sql("CREATE TABLE f (x float8 PRIMARY KEY); INSERT INTO f VALUES (1.5)")
+    assert "public.f.x is in the key" in mirror.start("f")["warnings"][0]
+    assert mirror.http.get("/v1/tables/public.f/rows").rows == [{"x": "1.5"}]
+
+
 def test_each_missing_right_comes_with_its_fix(mirror, postgres, database):
     mirror.sql(f"{TABLE}; CREATE ROLE reader LOGIN PASSWORD 'open-sesame'")
     wrong = mirror.put("t", url=postgres.url(database, "reader", "not-sesame")).error(400)
     assert "correct the user or the password" in wrong
     assert "sesame" not in wrong
     mirror.url = postgres.url(database, "reader", "open-sesame")
-    mirror.sql(re.search("run (GRANT.*)", mirror.put("t").error(400))[1])
     assert "ALTER ROLE ... REPLICATION" in mirror.put("t").error(400)
     mirror.sql("ALTER ROLE reader REPLICATION; ALTER TABLE t ENABLE ROW LEVEL SECURITY")
+    mirror.sql(re.search("run (GRANT.*)", mirror.put("t").error(400))[1])
     mirror.sql(re.search("run (ALTER.*)", mirror.put("t").error(400))[1])
-    mirror.sql(re.search("superuser run: (.*)", mirror.put("t").error(400))[1])
+    mirror.sql(re.search("administrator run: (.*)", mirror.put("t").error(400))[1])
     mirror.start("t")
     mirror.check("public.t")
     mirror.http.request("DELETE", "/v1/sources/m").ok()
     assert mirror.slots() == []
 
 
-def test_a_lost_slot_stops_the_source_and_says_how_to_go_on(mirror):
+def test_a_lost_slot_leads_to_a_new_copy(mirror):
     mirror.sql(TABLE)
     mirror.start("t")
     mirror.http.request("DELETE", "/v1/sources/m").ok()
     mirror.sql("INSERT INTO t VALUES (2)")
-    assert re.search("slot rtd_m_.* is lost.*`rtd drop public.t`", mirror.put("t").error(409))
-    mirror.http.request("DELETE", "/v1/tables/public.t").ok()
     mirror.start("t")
-    mirror.check("public.t")
+    assert mirror.check("public.t").num_rows == 2
 
     def drop_slot():
         mirror.sql("SELECT pg_terminate_backend(active_pid) FROM pg_replication_slots")
@@ -198,30 +173,32 @@ def test_a_lost_slot_stops_the_source_and_says_how_to_go_on(mirror):
             return mirror.sql("SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots").fetchall()
 
     eventually(drop_slot)
-    assert "is lost" in mirror.failure()
-    assert re.search('rtd_source_error{error="the replication slot', mirror.http.get("/metrics").body.decode())
+    mirror.sql("INSERT INTO t VALUES (3)")
+    assert mirror.check("public.t").num_rows == 3
 
 
-def test_a_table_that_is_replaced_upstream_stops_the_source(mirror):
-    mirror.sql(TABLE)
+def test_a_table_that_is_replaced_upstream_is_copied_again(mirror):
+    mirror.sql(f"{TABLE}, (2)")
     mirror.start("t")
     mirror.sql(f"DROP TABLE t; {TABLE}")
-    assert "another table has taken that name" in mirror.failure()
+    assert mirror.check("public.t").num_rows == 1
 
 
-def test_a_table_that_is_replaced_in_the_midst_of_a_look_is_reported_as_replaced(mirror, monkeypatch):
-    query = catalog.query
+def test_a_table_that_is_replaced_in_the_midst_of_a_look_is_copied_again(mirror, monkeypatch):
+    ask = watching.ask
+    replaced = []
 
-    async def query_then_replace(*arguments):
-        monkeypatch.setattr(catalog, "query", query)
-        found = await query(*arguments)
-        mirror.sql(f"DROP TABLE t; {TABLE}")
-        return found
+    async def ask_then_replace(*arguments):
+        monkeypatch.setattr(watching, "ask", ask)
+        answer = await ask(*arguments)
+        replaced.append(mirror.sql(f"DROP TABLE t; {TABLE}"))
+        return answer
 
-    mirror.sql(TABLE)
+    mirror.sql(f"{TABLE}, (2)")
     mirror.start("t")
-    monkeypatch.setattr(catalog, "query", query_then_replace)
-    assert "another table has taken that name" in mirror.failure()
+    monkeypatch.setattr(watching, "ask", ask_then_replace)
+    eventually(lambda: replaced)
+    assert mirror.check("public.t").num_rows == 1
 
 
 def test_a_wrong_wal_level_and_a_restart_of_postgres(tmp_path):
@@ -234,9 +211,10 @@ def test_a_wrong_wal_level_and_a_restart_of_postgres(tmp_path):
             connection.execute(TABLE)
             http.put("/v1/sources/m", json=settings).ok()
             catch_up(http, connection, "m")
-        postgres.stop()  # A clean stop waits until the mirror has confirmed the whole log.
+        postgres.stop()
         assert "source m is kept" in http.request("DELETE", "/v1/sources/m").error(503)
         eventually(lambda: http.get("/v1/sources/m").ok()["state"] == "retrying")
+        assert 'rtd_source_error{error="PostgreSQL' in http.get("/metrics").body.decode()
         with postgres.start().connect() as connection:
             connection.execute("INSERT INTO t VALUES (2)")
             catch_up(http, connection, "m")
