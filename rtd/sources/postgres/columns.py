@@ -18,6 +18,7 @@ def chosen_types(definition: Definition, schema: TableSchema, upstream: Upstream
     """The types that are to stay as they were chosen, by the columns' numbers in `upstream`."""
     types = {field.id: field.type for field in schema.fields}
     chosen = [column for column in definition.columns if column.is_chosen and column.field_id in types]
+    chosen = [column for column in chosen if not column.is_configured or column.name in upstream.chosen]
     if definition.oid == upstream.root.oid:
         return {column.number: types[column.field_id or 0] for column in chosen}
     return by_number({column.name: types[column.field_id or 0] for column in chosen}, upstream)
@@ -65,5 +66,8 @@ def bound(definition: Definition, schema: TableSchema, upstream: UpstreamTable) 
     for column in definition.columns:
         field = schema.field(column.name)
         is_chosen = replace(field.type, nullable=True) != upstream.types[column.number].natural
-        columns.append(msgspec.structs.replace(column, field_id=field.id, is_chosen=is_chosen))
+        is_configured = column.name in upstream.chosen
+        columns.append(
+            msgspec.structs.replace(column, field_id=field.id, is_chosen=is_chosen, is_configured=is_configured)
+        )
     return msgspec.structs.replace(definition, columns=tuple(columns))

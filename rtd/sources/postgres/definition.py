@@ -41,6 +41,8 @@ class Column(msgspec.Struct, frozen=True, array_like=True):
     field_id: int | None = None
     is_chosen: bool = False
     """Whether its rtd type is not the natural one, and so is to be kept."""
+    is_configured: bool = False
+    """Whether the settings choose its type under this name. If they no longer do, the choice has been withdrawn."""
     settled_labels: tuple[str, ...] | None = None
     """The labels that it had when the definition was last settled, if it has gained some. For a new column whose type
     can be altered this is empty, since nothing is known of that type's past."""

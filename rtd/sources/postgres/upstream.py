@@ -15,6 +15,8 @@ from rtd.sources.postgres.settings import PostgresSettings, TableName
 from rtd.sources.postgres.types import TEXT, ColumnType
 
 _GENERATED_IDENTITY_FAILS_FROM = 18
+# Before this version, a session that falls idle may keep its statistics to itself until its next transaction.
+_PROMPT_STATISTICS_FROM = 15
 
 
 class UpstreamTable:
@@ -40,7 +42,8 @@ class UpstreamTable:
         # pgoutput does not send generated columns.
         self.columns = [at for at in root.attributes if not at.is_generated and at.number not in withheld]
         self.types = {column.number: ColumnType(catalog, column) for column in self.columns}
-        self._chosen = settings.types_of(root.name) | settings.types_of(name)
+        self.chosen = settings.types_of(root.name) | settings.types_of(name)
+        """The types that the settings give to columns, by their names."""
         self._excluded = settings.excluded_from(name)
         self._quoted = sql.Identifier(*root.name).as_string()
 
@@ -143,7 +146,7 @@ class UpstreamTable:
     def _type_of(self, column: Attribute, kept: DataType | None) -> DataType:
         kind = self.types[column.number]
         is_key = column.number in self.key_columns
-        chosen = self._chosen.get(column.name)
+        chosen = self.chosen.get(column.name)
         if chosen and not kind.can_be(chosen, is_key=is_key):
             raise InvalidInputError(
                 f"column {column.name!r} of {self.root.name} cannot be read as {chosen}; "
@@ -166,7 +169,7 @@ class UpstreamTable:
                 f"or delete; run ALTER TABLE {self._quoted} REPLICA IDENTITY DEFAULT, on any partitions too"
             )
         as_text = {field.name for field in fields if any(kind.root == "STRING" for kind in field.type.walk())}
-        as_text -= self._chosen.keys()
+        as_text -= self.chosen.keys()
         for column in self.root.attributes:
             label = f"{self.name}.{column.name}"
             kind = ColumnType(self.catalog, column)
@@ -185,8 +188,13 @@ class UpstreamTable:
 
     def doubt(self) -> str | None:
         """Why the copy could come to differ with nothing to show it, if it could."""
-        if not all(self.members.values()) and self.catalog.counting_since is None:
-            return "it has no replica identity, and with track_counts off nothing shows its updates and deletes"
+        if not all(self.members.values()):
+            full = f", or run ALTER TABLE {self._quoted} REPLICA IDENTITY FULL" * (len(self.parts) == 1)
+            fix = f"give it a primary key and REPLICA IDENTITY DEFAULT{full}"
+            if self.catalog.counting_since is None:
+                return f"it has no replica identity, and with track_counts off nothing shows its updates; {fix}"
+            if self.catalog.version < _PROMPT_STATISTICS_FROM:
+                return f"it has no replica identity, and before version 15 its updates may show very late; {fix}"
         for column in self.columns:
             if self.types[column.number].names_objects:
                 return (

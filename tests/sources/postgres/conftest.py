@@ -27,6 +27,11 @@ def postgres():
         yield server
 
 
+def _behind(source):
+    """The stale tables, but for those that an old version of PostgreSQL keeps so for good."""
+    return {table for table, cause in source["stale"].items() if "before version 15" not in cause}
+
+
 class Mirror:
     """A source named `m`, with a database and a daemon of its own."""
 
@@ -50,18 +55,18 @@ class Mirror:
     def catch_up(self):
         return catch_up(self.http, self.connection, "m")
 
-    def settle(self, *stale):
-        """Wait until every table but these has all that is committed now, and return the source's description."""
+    def settle(self):
+        """Wait until every table has all that is committed now, and return the source's description."""
 
         def is_settled():
             source = self.catch_up()
-            return source["state"] == "following" and source["stale"].keys() <= set(stale) and source
+            return source["state"] == "following" and not _behind(source) and source
 
         return eventually(is_settled)
 
     def check(self, table, target=None):
         """Assert that the table is equal as soon as it is not reported as stale, and return its rows."""
-        eventually(lambda: (target or table) not in self.catch_up()["stale"])
+        eventually(lambda: (target or table) not in _behind(self.catch_up()))
         return assert_mirrored(self.http, self.connection, table, target)
 
     def trouble(self, table, words):

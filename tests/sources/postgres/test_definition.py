@@ -17,7 +17,7 @@ LOOK = 100
 SETTINGS = PostgresSettings(type="postgres", url="postgresql://127.0.0.1/db", tables=("t",))
 
 
-def upstream(*types, labels=("low",), **changes):
+def upstream(*types, labels=("low",), version=15, counting_since="", **changes):
     """A table with a key and then these columns, where `None` is one that has been dropped."""
     numbered = enumerate((INT, *types), 1)
     attributes = tuple(Attribute(number, f"c{number}", oid, -1, 0, False, False) for number, oid in numbered if oid)
@@ -28,7 +28,8 @@ def upstream(*types, labels=("low",), **changes):
     table = table._replace(**changes)
     kinds = [CatalogType(oid, "b", 0, -1, 0, ",", (), {}) for oid in (INT, TEXT, VARCHAR)]
     kinds.append(CatalogType(MOOD, "e", 0, -1, 0, ",", (), dict.fromkeys(labels, 1)))
-    return UpstreamTable(Catalog((table,), tuple(kinds), (), 15, "", (), ""), table, table.name, (), SETTINGS)
+    catalog = Catalog((table,), tuple(kinds), (), version, "", (), counting_since)
+    return UpstreamTable(catalog, table, table.name, (), SETTINGS)
 
 
 def stored(definition):
@@ -117,6 +118,14 @@ def test_labels_that_may_have_traded_names_are_trusted_only_after_the_look(steps
     column = definition.columns[1]
     assert set(definition.known_values(column, LOOK - 1)) == known
     assert set(definition.known_values(column, definition.unsettled_until)) == column.spelling.labels.keys()
+
+
+@pytest.mark.parametrize("server", [{"version": 14}, {"counting_since": None}])
+def test_a_table_without_an_identity_is_in_doubt_where_the_statistics_may_not_show_an_update(server):
+    assert 'ALTER TABLE "public"."t" REPLICA IDENTITY FULL' in upstream(keys=(), **server).doubt()
+    assert upstream(keys=(), identity="f", **server).doubt() is None
+    assert upstream(**server).doubt() is None
+    assert upstream(keys=()).doubt() is None
 
 
 def test_a_damaged_definition_is_refused():

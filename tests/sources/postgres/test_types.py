@@ -129,6 +129,10 @@ def test_a_numeric_with_no_precision_is_warned_of_until_its_type_is_chosen(mirro
     assert mirror.settle()["warnings"] == []
     assert max(values_of(mirror, "public.t", "total")) == Decimal("780.5")
 
+    rtd("mirror", "--name", "m", "--type", "public.t.total=none").ok()
+    assert mirror.settle()["warnings"] == [warning]
+    assert values_of(mirror, "public.t", "total") == ["91.5", "780.5"]
+
 
 def test_a_chosen_type_lasts_through_a_rename_and_a_new_copy(mirror):
     for table in ("chosen", "made"):
