@@ -1,6 +1,7 @@
 """Slow: `make test-mirror`. pgbench runs while rtd is killed 20 times and PostgreSQL crashes once."""
 
 import random
+import re
 import time
 
 from tests.support.daemon import Daemon, eventually
@@ -36,6 +37,7 @@ def test_every_table_equals_its_source_after_kills(tmp_path, oracles):
             kill_while_writing(KILLS // 2 - 1)
             eventually(lambda: source()["state"] == "following", 120)
             assert load.poll() is None, load.stdout.read()
+            log_once_following = daemon.log
             # A crash also takes the slot back to where it was last saved.
             postgres.stop("immediate")
         postgres.start()
@@ -49,7 +51,7 @@ def test_every_table_equals_its_source_after_kills(tmp_path, oracles):
         with postgres.connect() as connection:
             others = "SELECT 1 FROM pg_stat_activity WHERE application_name = 'pgbench'"
             eventually(lambda: not connection.execute(others).fetchall())
-            catch_up(http, connection, "bench", 300)
+            assert catch_up(http, connection, "bench", 300)["stale"] == {}
             for table in PGBENCH_TABLES:
                 expected = assert_mirrored(http, connection, table)
                 http.post(f"/v1/tables/{table}/commit").ok()
@@ -59,3 +61,5 @@ def test_every_table_equals_its_source_after_kills(tmp_path, oracles):
             assert expected.num_rows > 200_000 + 100 * KILLS
         assert http.get("/v1/tables/public.pgbench_history").ok()["primary_key"] == []
     assert "Traceback" not in daemon.log
+    # A crash of PostgreSQL loses its statistics, so only the table without a key needs a copy after that.
+    assert set(re.findall(r"will copy (\S+):", daemon.log[len(log_once_following) :])) <= {"public.pgbench_history"}

@@ -193,9 +193,9 @@ def test_a_synchronized_slot_survives_a_failover(server, request, loses_a_write)
         site.check()
 
         def synchronize():
-            site.sql("SELECT pg_log_standby_snapshot()")
+            # The standby takes a slot only once that needs no transaction older than the standby's latest.
+            site.sql("SELECT pg_log_standby_snapshot(), pg_logical_emit_message(false, 'test', '', flush => true)")
             site.wait_until_confirmed()
-            site.fill_log(0)
             standby.wait_for_replay(primary)
             with standby.connect() as connection:
                 connection.execute("SELECT pg_sync_replication_slots()")

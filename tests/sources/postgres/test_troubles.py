@@ -10,6 +10,7 @@ import pytest
 from rtd.engine import Reload
 from rtd.errors import UnavailableError
 from rtd.sources.postgres import copying, mirror, table
+from rtd.sources.postgres.following import Follower
 from rtd.sources.postgres.replica import Replica
 from rtd.sources.postgres.source import PostgresSource
 from tests.sources.postgres.sites import failing_storage, open_site
@@ -124,6 +125,32 @@ def test_a_copy_waits_for_memory_and_does_not_start_over(site):
     assert site.describe()["restarts"] == 0
     jobs = site.http.get("/v1/tables/public.idle/jobs").ok()["jobs"]
     assert [job["kind"] for job in jobs] == ["copy"]
+
+
+def test_a_table_does_not_join_a_stream_that_was_started_before_it_stepped_aside(site, monkeypatch):
+    site.mirror()
+    run = Follower.run
+    join = table.MirroredTable.join
+    phases = []
+
+    async def step_aside_first(self, connection):
+        for each in self._tables:
+            if each.name == "public.busy" and not phases:
+                await each.step_aside()
+        await run(self, connection)
+
+    def join_and_note(self, *arguments):
+        join(self, *arguments)
+        if self.name == "public.busy":
+            phases.append(self.phase)
+            self.rejoin()
+
+    monkeypatch.setattr(Follower, "run", step_aside_first)
+    monkeypatch.setattr(table.MirroredTable, "join", join_and_note)
+    site.http.post("/v1/sources/m/restart").ok()
+    site.sql("INSERT INTO busy VALUES (2, 'later')")
+    site.check()
+    assert phases[0] is table.Phase.ASIDE
 
 
 def test_a_table_that_is_dropped_in_rtd_is_copied_again(site):
