@@ -59,6 +59,13 @@ async def find_slot(
     return named[0] if named else new
 
 
+async def has_stray_slot(engine: Engine, source: str, found: Sequence[Stored]) -> bool:
+    """Whether this daemon has made a slot of its own, and another that started with it has then made the tables."""
+    name = local_slot_name(engine, source)
+    is_others = [stored.standing.foreign_owner and stored.position and stored.position.slot != name for stored in found]
+    return bool(found) and all(is_others) and await engine.notes.read(note_name(name)) is not None
+
+
 async def read_checkpoint(
     engine: Engine, slot: str, confirmed: int | None, server: Server, replication: Connection
 ) -> Checkpoint | None:

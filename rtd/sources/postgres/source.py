@@ -8,13 +8,13 @@ from typing import Any
 import anyio
 
 from rtd.engine import Engine
-from rtd.errors import NotFoundError, UnavailableError
+from rtd.errors import NotFoundError, RtdError, UnavailableError
 from rtd.sources.postgres.admission import check_new_mirror
-from rtd.sources.postgres.checkpoints import find_slot, local_slot_name, note_name, read_checkpoint
+from rtd.sources.postgres.checkpoints import find_slot, has_stray_slot, local_slot_name, note_name, read_checkpoint
 from rtd.sources.postgres.connection import Connection, connect
 from rtd.sources.postgres.context import MirrorContext
 from rtd.sources.postgres.guard import keep_guard
-from rtd.sources.postgres.loading import survey
+from rtd.sources.postgres.loading import Stored, survey
 from rtd.sources.postgres.mirror import Mirror
 from rtd.sources.postgres.moment import Moment, moment_of
 from rtd.sources.postgres.position import Checkpoint
@@ -76,7 +76,10 @@ class PostgresSource(Source[PostgresSettings]):
         await super().stop()
 
     async def run(self) -> None:
-        slot_name = await self._find_slot()
+        found, failures = await self._survey()
+        if not failures and await has_stray_slot(self.engine, self.name, found):
+            await self._drop(local_slot_name(self.engine, self.name))
+        slot_name = self._slot_name = await find_slot(self.engine, self.name, self.settings, found, failures)
         async with self._admin() as admin, connect(self.settings) as watching:
             try:
                 self._mirror, needs_slot = await self._open(Slot(slot_name, admin), admin, watching)
@@ -112,6 +115,9 @@ class PostgresSource(Source[PostgresSettings]):
         return mirror, needs_slot
 
     async def _find_slot(self) -> str:
+        return await find_slot(self.engine, self.name, self.settings, *await self._survey())
+
+    async def _survey(self) -> tuple[list[Stored], list[RtdError]]:
         """This asks only storage, so the tables are known to be the mirror's even while PostgreSQL is down."""
         names = set(self.settings.targets.values())
         if self.settings.schemas:
@@ -119,8 +125,7 @@ class PostgresSource(Source[PostgresSettings]):
             names |= {name for name in listed if self.settings.takes_in(TableName(*name.split(".")))}
         found, failures = await survey(self.engine, self.name, names)
         self._tables |= dict.fromkeys(stored.table.name for stored in found)
-        self._slot_name = await find_slot(self.engine, self.name, self.settings, found, failures)
-        return self._slot_name
+        return found, failures
 
     @asynccontextmanager
     async def _admin(self) -> AsyncIterator[Connection]:
@@ -136,7 +141,9 @@ class PostgresSource(Source[PostgresSettings]):
             await check_new_mirror(self, present, admin, Publications(slot_name))
 
     async def release(self) -> None:
-        slot_name = await self._find_slot()
+        await self._drop(await self._find_slot())
+
+    async def _drop(self, slot_name: str) -> None:
         async with self._admin() as admin:
             slot = Slot(slot_name, admin)
             await slot.claim(admin)

@@ -172,6 +172,27 @@ def test_a_second_daemon_harms_nothing(site, monkeypatch, owns_tables):
     assert (site.copies(), site.slots(), site.describe()["restarts"]) == (copies, slots, restarts)
 
 
+def test_of_two_daemons_that_start_together_the_later_gives_up_its_slot(site):
+    second = Site(site.postgres, site.database, site.folder)
+    second.start(state_dir=site.folder / "second")
+    try:
+        with site.postgres.connect(site.database) as other, other.transaction():
+            other.execute("INSERT INTO busy VALUES (2, 'open')")
+            second.put("idle").ok()
+            eventually(site.checkpoints)
+            second.stop()
+        site.put("idle").ok()
+        site.check()
+        assert len(site.checkpoints()) == 2
+        second.start(state_dir=site.folder / "second")
+        assert "owned by the daemon" in eventually(lambda: second.describe()["last_error"])
+    finally:
+        second.stop()
+    assert len(site.slots()) == len(site.checkpoints()) == 1
+    assert len(site.sql("TABLE pg_publication")) == 2
+    site.check()
+
+
 def test_a_table_of_an_earlier_mirror_does_not_lead_to_a_second_slot(site):
     site.mirror("busy")
     site.http.request("DELETE", "/v1/sources/m").ok()
