@@ -63,11 +63,11 @@ def test_a_mirrors_definition_keeps_its_text():
     def packed(text):
         return base64.b64encode(zlib.compress(text.encode())).decode()
 
-    column = Column(1, "id", Spelling("d", {"a": 2}), 3, True, ("a",))
+    column = Column(1, "id", Spelling("d", {"a": 2}), 3, True, False, ("a",))
     part = Part(4, "link", 5, 6, 7, (Cell(1, 23, 1),), 8, 9, 10, (Cell(2, 0, 0),), (1,))
     definition = Definition((column,), (1,), 11, (part,), "then", 12)
     text = (
-        '{"version":1,"columns":[[1,"id",["d",{"a":2}],3,true,["a"]]],"key":[1],"key_oid":11,'
+        '{"version":1,"columns":[[1,"id",["d",{"a":2}],3,true,false,["a"]]],"key":[1],"key_oid":11,'
         '"parts":[[4,"link",5,6,7,[[1,23,1]],8,9,10,[[2,0,0]],[1]]],"counting_since":"then","unsettled_until":12}'
     )
     assert zlib.decompress(base64.b64decode(definition.to_text())).decode() == text
