@@ -64,7 +64,10 @@ def problem(running: RunningTable) -> str | None:
     )
     problems = [*running.monitor.problems(), versions.files.storage.stall(), next(damage, None), versions.listing_fault]
     if LOSS_PROPERTY in versions.version.properties:
-        problems.append("a repair discarded rows that the source will not send again; drop the table and copy it anew")
+        problems.append(
+            "a repair discarded rows that the source will not send again; "
+            f"run `rtd mirror --recopy {running.name}`, or for Kafka drop the table and read the topic anew"
+        )
     return "; ".join(filter(None, problems)) or None
 
 

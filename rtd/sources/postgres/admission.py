@@ -1,5 +1,6 @@
 """The checks before a mirror is added or changed. They make nothing, here or in PostgreSQL."""
 
+from collections.abc import Collection
 from typing import Any
 
 from rtd.errors import InvalidInputError, NotFoundError
@@ -16,26 +17,35 @@ from rtd.sources.source import Source
 
 
 async def check_new_mirror(
-    source: Source[PostgresSettings], present: Source[Any] | None, admin: Connection, publications: Publications
+    source: Source[PostgresSettings],
+    present: Source[Any] | None,
+    mirrored: Collection[str],
+    admin: Connection,
+    publications: Publications,
 ) -> None:
     """Raise for whatever is asked for by name and cannot be done.
 
     What the `present` mirror has already is not checked again, and nor is a table that is only in a mirrored schema.
-    Their troubles are reported as the mirror runs, and must not bar the other tables.
+    Their troubles are reported as the mirror runs, and must not bar the other tables. The same goes for a mirror that
+    is added again on a new host, which is known by its publications and by the tables that it has `mirrored`.
     """
     settings = source.settings
     earlier: PostgresSettings | None = present.settings if present else None
     async with connect(settings, replication=True) as replication:
         await identify(replication)
-    await _check_schemas(admin, set(settings.schemas) - set(earlier.schemas if earlier else ()))
     answer = await ask(admin, Interest(publications.names, list(settings.targets), (), settings.schemas))
     catalog = (await source.engine.runtime.compute(answer.parse)).catalog
+    kept = set(present.tables) if present else set()
+    if not present and mirrored and publications.exist(catalog):
+        earlier = settings
+        kept = set(mirrored)
+    await _check_schemas(admin, set(settings.schemas) - set(earlier.schemas if earlier else ()))
     _check_types_name_columns(catalog, settings, earlier)
     selection = Selection(settings, dict.fromkeys(earlier.exclude if earlier else (), ()))
     names = [*settings.targets, *(name for name, reason in selection.discover(catalog) if not reason)]
     named_anew = []
     for name in names:
-        if name in settings.targets and not (present and present.writes(settings.targets[name])):
+        if name in settings.targets and settings.targets[name] not in kept:
             named_anew.append(selection.resolve(catalog, name))
             await _check_named_table(source, admin, named_anew[-1])
         elif name in catalog.by_name:

@@ -65,7 +65,7 @@ def bound(definition: Definition, schema: TableSchema, upstream: UpstreamTable) 
     columns = []
     for column in definition.columns:
         field = schema.field(column.name)
-        is_chosen = replace(field.type, nullable=True) != upstream.types[column.number].natural
+        is_chosen = replace(field.type, nullable=True) != upstream.default_type(column.number)
         is_configured = column.name in upstream.chosen
         columns.append(
             msgspec.structs.replace(column, field_id=field.id, is_chosen=is_chosen, is_configured=is_configured)

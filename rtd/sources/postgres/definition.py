@@ -123,6 +123,11 @@ class Definition(msgspec.Struct, frozen=True, tag_field="version", tag=1):
         except (ValueError, zlib.error, msgspec.DecodeError) as error:
             raise CorruptionError(f"a mirror's definition is damaged, or a newer rtd wrote it: {error}") from None
 
+    def stands_in(self, later: "Definition", lsn: int) -> bool:
+        """Whether nothing has touched the table since this definition, which skips no change from `lsn` on."""
+        marks, later_marks = ([(part.oid, part.file, part.stamp) for part in one.parts] for one in (self, later))
+        return marks == later_marks and all(part.since <= lsn for part in self.parts)
+
     def check_edits(self, edits: Mapping[int, int]) -> None:
         if any(part.edits not in (None, edits.get(part.oid)) for part in self.parts):
             raise UnkeyedEditError

@@ -32,7 +32,8 @@ class Moment:
 async def moment_of(context: MirrorContext, table: MirroredTable) -> AsyncIterator[Moment]:
     """The table steps aside, so that it cannot pass the snapshot's LSN, and then follows the stream to there."""
     if table.until is not None or not await table.step_aside():
-        raise ConflictError(f"table {table.name} is being copied or verified, or is stale; see `rtd describe`")
+        cause = context.status.stale.get(table.name, "it is catching up, or is being verified already")
+        raise ConflictError(f"table {table.name} cannot be verified now: {cause}")
     replica = table.replica
     async with AsyncExitStack() as stack:
         try:

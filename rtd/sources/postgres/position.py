@@ -62,6 +62,8 @@ class Position(msgspec.Struct, frozen=True, tag_field="version", tag=2, omit_def
     """When the last change was committed. A restored server may have another transaction at the same LSN."""
     server_start_us: int | None = None
     """Until a change follows the copy, when the server that gave the copy had started."""
+    migrated: tuple[int, int] | None = None
+    """If the definition has changed since the copy, an LSN after that change, and when the server had started."""
     skip: tuple[int, int] | None = None
     """An LSN, and how many of its own changes in that transaction the table has. Only an upgrade leaves this."""
 

@@ -59,6 +59,9 @@ class Replica:
         """The latest position that is known to be in a snapshot."""
         self._is_unproven = False
         """Whether the stream has yet to show that the table's last transaction is in the server's history."""
+        lsn, start_us = position.migrated or (0, 0)
+        self._is_migration_unproven = lsn > reach and start_us != context.server.start_us
+        """Whether a restore may have undone the last migration, and given its identifiers to another."""
         self._skipped = 0
         """How many of the changes that the position's `skip` stands for have come on this stream."""
         self._reviewed: tuple[object, int] | None = None
@@ -139,6 +142,9 @@ class Replica:
         unproven = unproven_parts(self.definition, upstream)
         empty_at = await self._context.watch.found_empty(unproven) if unproven else None
         definition = advance(self.definition, upstream, look.lsn, self.reach, empty_at)
+        if self._is_migration_unproven and not self.definition.stands_in(definition, self.reach):
+            raise CopyNeededError("PostgreSQL restarted between two migrations, so a restore may have undone the first")
+        self._is_migration_unproven = False
         try:
             upstream.check()
             fields = upstream.fields(chosen_types(self.definition, self.table.schema, upstream))
@@ -148,7 +154,8 @@ class Replica:
             raise CopyNeededError(str(error)) from None
         definition = bound(definition, self.table.schema, upstream)
         if definition != self.definition:
-            await self._write(None, replace(self.position, definition=definition.to_text()))
+            migrated = look.lsn, self._context.server.start_us
+            await self._write(None, replace(self.position, definition=definition.to_text(), migrated=migrated))
             self._define(definition)
 
     # Applying changes.

@@ -85,7 +85,9 @@ class PostgresSource(Source[PostgresSettings]):
                 self._mirror, needs_slot = await self._open(Slot(slot_name, admin), admin, watching)
                 await self._mirror.run(needs_slot=needs_slot)
             finally:
+                # From here on the state speaks for every table, so it changes before the connections are closed.
                 self._mirror = None
+                self.status.state = SourceState.RETRYING
                 self.status.stale = {}
 
     async def _open(self, slot: Slot, admin: Connection, watching: Connection) -> tuple[Mirror, bool]:
@@ -136,9 +138,10 @@ class PostgresSource(Source[PostgresSettings]):
             yield connection
 
     async def check(self, present: Source[Any] | None) -> None:
-        slot_name = await self._find_slot()
+        found, failures = await self._survey()
+        publications = Publications(await find_slot(self.engine, self.name, self.settings, found, failures))
         async with self._admin() as admin:
-            await check_new_mirror(self, present, admin, Publications(slot_name))
+            await check_new_mirror(self, present, {stored.table.name for stored in found}, admin, publications)
 
     async def release(self) -> None:
         await self._drop(await self._find_slot())

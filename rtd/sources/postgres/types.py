@@ -67,7 +67,7 @@ class ColumnType:
 
     @property
     def natural(self) -> DataType:
-        """The type that the column gets unless another is chosen."""
+        """The rtd type that is most like it."""
         if self._oid == _NUMERIC:
             precision, scale = divmod(self._modifier - 4, 2**16)
             return DataType("DECIMAL", precision=precision, scale=scale) if scale <= precision <= 38 else TEXT

@@ -148,13 +148,18 @@ class UpstreamTable:
         is_key = column.number in self.key_columns
         chosen = self.chosen.get(column.name)
         if chosen and not kind.can_be(chosen, is_key=is_key):
+            others = " or ".join(dict.fromkeys(map(str, (self.default_type(column.number), TEXT))))
             raise InvalidInputError(
-                f"column {column.name!r} of {self.root.name} cannot be read as {chosen}; "
-                f"choose {kind.natural} or STRING"
+                f"column {column.name!r} of {self.root.name} cannot be read as {chosen}; choose {others}"
             )
         if not chosen and kept and kind.can_be(kept, is_key=is_key):
             chosen = kept
-        return replace(chosen or (TEXT if is_key and not kind.can_be_key else kind.natural), nullable=True)
+        return replace(chosen or self.default_type(column.number), nullable=True)
+
+    def default_type(self, number: int) -> DataType:
+        """The type that a column gets unless another is chosen."""
+        kind = self.types[number]
+        return TEXT if number in self.key_columns and not kind.can_be_key else kind.natural
 
     def warnings(self, fields: Collection[Field]) -> Iterator[str]:
         """What a user would not expect of the copy that has these columns."""

@@ -218,3 +218,15 @@ def test_the_slot_of_another_database_is_left_alone(site, postgres, database):
     finally:
         other.stop()
     assert site.slots() == slots
+
+
+def test_a_mirror_is_added_again_on_a_new_host_although_a_table_and_a_column_are_gone(site):
+    site.put(exclude=["busy.note"], types={"idle.id": "BIGINT"}).ok()
+    eventually(lambda: site.describe()["state"] == "following")
+    copies = site.copies()
+    site.stop()
+    site.sql("DROP TABLE idle; ALTER TABLE busy DROP note")
+    site.start(state_dir=site.folder / "elsewhere")
+    site.put(exclude=["busy.note"], types={"idle.id": "BIGINT"}).ok()
+    site.check("public.idle")
+    assert not site.copied_since(copies)

@@ -114,6 +114,38 @@ def test_a_restore_undoes_a_migration_that_is_then_made_otherwise(site):
     site.check()
 
 
+def test_a_restore_gives_the_transaction_id_of_a_migration_to_a_rewrite(site):
+    site.mirror()
+    site.wait_until_confirmed()
+    backup = site.postgres.back_up()
+    (xid,) = site.sql("SELECT pg_current_xact_id()::text::int8 + 50")
+    spend = f"DO $$BEGIN WHILE pg_current_xact_id()::text::int8 < {xid} LOOP COMMIT; END LOOP; END$$"
+    site.sql(spend)
+    site.sql("ALTER TABLE idle ALTER note SET DEFAULT ''; ALTER TABLE idle ALTER note DROP DEFAULT")
+    site.check()
+    stamp = "SELECT xmin::text FROM pg_attribute WHERE attrelid = 'idle'::regclass AND attname = 'note'"
+    lost = site.sql(stamp)
+    site.stop()
+    site.postgres.restore(backup)
+    site.sql(spend)
+    site.sql("ALTER TABLE idle ALTER note TYPE text USING upper(note)")
+    assert site.sql(stamp) == lost
+    site.start()
+    site.check()
+
+
+def test_a_restart_of_postgres_right_after_a_migration_copies_nothing(site):
+    copies = site.mirror()
+    site.wait_until_confirmed()
+    site.sql("ALTER TABLE idle ADD extra int")
+    site.check()
+    site.postgres.stop("immediate")
+    site.postgres.start()
+    site.sql("INSERT INTO busy VALUES (2, 'later')")
+    site.check()
+    assert not site.copied_since(copies)
+
+
 def test_a_slot_that_fell_too_far_behind_is_made_anew(site):
     copies = site.mirror()
     site.stop()

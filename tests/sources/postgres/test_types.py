@@ -184,3 +184,10 @@ def test_money_is_in_the_currency_of_the_database_even_after_that_changes(japane
 
         mirror.sql("ALTER DATABASE postgres RESET lc_monetary")
         eventually(lambda: values_of(mirror, "public.t", "price") == ["$10.00", "$20.00"])
+
+
+def test_text_that_only_a_key_needed_gives_way_to_the_next_type(mirror):
+    mirror.sql("CREATE TABLE t (id float8 PRIMARY KEY); INSERT INTO t VALUES (1)")
+    mirror.start("t")
+    mirror.sql("ALTER TABLE t ALTER id TYPE int")
+    assert mirror.check("public.t").to_pydict() == {"id": [1]}
