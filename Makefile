@@ -9,7 +9,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: soak soak-mirror soak-kills soak-growth bench bench-memory bench-mirror test test-compatibility test-floors test-install test-mirror test-interop test-page test-kafka test-spark lint format demo
 
 test: $(VENV)/.dev-installed
-	$(BIN)/pytest -n 2 --dist loadgroup -ra -m "not (browser or compatibility or interop)" --timeout 300 $(PYTEST_ARGS)
+	$(BIN)/pytest -n 2 --dist loadgroup -ra -m "not (browser or compatibility or interop or mirror)" --timeout 300 $(PYTEST_ARGS)
 
 # Slow: watches the status page in Chromium.
 test-page: $(VENV)/.dev-installed
@@ -41,10 +41,11 @@ test-kafka: $(VENV)/.dev-installed
 test-spark: $(VENV)/.spark-installed
 	$(BIN)/pytest -ra tests/spark/cluster.py tests/spark/test_source.py $(PYTEST_ARGS)
 
-# Slow: kills rtd and PostgreSQL under a mirror, plays histories of migrations, and repeats the quick tests on PostgreSQL 18.
+# Slow: kills rtd and PostgreSQL under a mirror, plays histories of migrations, and runs all its tests on PostgreSQL 18 too.
 test-mirror: $(VENV)/.dev-installed
-	$(BIN)/pytest -ra tests/sources/postgres/kills.py tests/sources/postgres/migrations.py $(PYTEST_ARGS)
-	RTD_POSTGRES_VERSION=18 $(BIN)/pytest -ra --timeout 300 tests/sources/postgres $(PYTEST_ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile -ra tests/sources/postgres/kills.py tests/sources/postgres/migrations.py $(PYTEST_ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile -ra --timeout 300 -m mirror tests/sources/postgres $(PYTEST_ARGS)
+	RTD_POSTGRES_VERSION=18 $(BIN)/pytest -n 2 --dist loadfile -ra --timeout 300 tests/sources/postgres $(PYTEST_ARGS)
 
 # Long runs, which print their figures. See docs/testing.md.
 soak: $(VENV)/.dev-installed

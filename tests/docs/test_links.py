@@ -56,7 +56,7 @@ def test_the_readme_lists_every_page():
 
 
 def test_the_pages_that_the_source_names_exist():
-    sources = [ROOT / "Makefile", *ROOT.glob("systemd/*"), *ROOT.glob("rtd/**/*.py"), *ROOT.glob("benchmarks/*.py")]
+    sources = [ROOT / "Makefile", *ROOT.glob("systemd/*"), *ROOT.glob("rtd/**/*.py"), *ROOT.glob("benchmarks/**/*.py")]
     named = {name for source in sources for name in re.findall(r"docs/\w+\.md", source.read_text())}
     assert named
     assert [name for name in named if not (ROOT / name).exists()] == []

@@ -163,9 +163,9 @@ class Follower(ABC):
             now_s = self._context.engine.runtime.now_ms() / 1000
             received = self._parser.end
             await stream.send(feedback(received, self._confirmed, now_s))
-            if self._parser.wants_feedback and self._confirmed < received:
-                # A server that is shutting down waits until all is confirmed, unless its reader confirms nothing.
-                await stream.send(feedback(received, 0, now_s))
+            # The server goes by the last message in two things. It waits at a shutdown until all is confirmed, and it
+            # may take a reader for its synchronous standby. It does neither for a reader that confirms nothing.
+            await stream.send(feedback(received, 0, now_s))
             self._parser.wants_feedback = False
 
 

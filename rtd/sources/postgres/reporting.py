@@ -76,7 +76,7 @@ class Reporter:
         fault = self._context.publications.fault(upstream) if upstream else None
         if table.replica:
             is_behind = table.is_with_copier or table.replica.reach < (self._status.position_number or 0)
-            doubt = upstream.doubt() if upstream else None
+            doubt = upstream.doubt if upstream else None
             return fault or doubt or ("it is catching up with the other tables" if is_behind else None)
         way_out = f"To stop mirroring it, run `rtd mirror --without {table.name}`"
         if table.phase is Phase.UNREAD:

@@ -39,6 +39,7 @@ class UpstreamTable:
         self.parts = catalog.tree(root)
         """The table itself, and then its partitions or the tables that inherit from it."""
         self.withheld = withheld
+        self._warned: tuple[tuple[Field, ...], list[str]] | None = None
         # pgoutput does not send generated columns.
         self.columns = [at for at in root.attributes if not at.is_generated and at.number not in withheld]
         self.types = {column.number: ColumnType(catalog, column) for column in self.columns}
@@ -161,8 +162,13 @@ class UpstreamTable:
         kind = self.types[number]
         return TEXT if number in self.key_columns and not kind.can_be_key else kind.natural
 
-    def warnings(self, fields: Collection[Field]) -> Iterator[str]:
-        """What a user would not expect of the copy that has these columns."""
+    def warnings(self, fields: tuple[Field, ...]) -> list[str]:
+        """What a user would not expect of the copy that has these columns. Every report asks, so the answer is kept."""
+        if self._warned is None or self._warned[0] != fields:
+            self._warned = fields, list(self._find_warnings(fields))
+        return self._warned[1]
+
+    def _find_warnings(self, fields: Collection[Field]) -> Iterator[str]:
         if self.root.name != self.name:
             yield f"{self.name} has been renamed to {self.root.name} in PostgreSQL, and is followed under its old name"
         if not self.key:
@@ -191,6 +197,7 @@ class UpstreamTable:
                     f"as numbers do; choose a type, as with --type {shlex.quote(f'{label}=DECIMAL(38,10)')}"
                 )
 
+    @cached_property
     def doubt(self) -> str | None:
         """Why the copy could come to differ with nothing to show it, if it could."""
         if not all(self.members.values()):

@@ -14,7 +14,7 @@ from rtd.tasks import Signal
 
 _PAUSE_S_MIN = 0.5
 _PAUSE_S_MAX = 4.0
-_PAUSES_PER_LOOK = 100
+_PAUSES_PER_LOOK = 200
 _UNSEEN_PAUSE_S = 0.02
 # The LSN is read first. A transaction that was committed before it has then left no row in an empty file.
 _EMPTY = """
@@ -24,7 +24,7 @@ _EMPTY = """
 
 
 def pause_after(look_s: float) -> float:
-    """The watch takes a hundredth of the time, if that is often enough."""
+    """A look and the review after it cost about the same. They take a hundredth of the time, if that is enough."""
     return min(max(_PAUSES_PER_LOOK * look_s, _PAUSE_S_MIN), _PAUSE_S_MAX)
 
 

@@ -9,14 +9,17 @@ from tests.support.daemon import eventually, running_server
 from tests.support.postgres import Postgres, assert_mirrored, catch_up
 
 _numbers = itertools.count()
+_SLOW = ("command", "migrations", "positions", "publications", "restores", "streams", "tables", "troubles")
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """One worker, so one PostgreSQL."""
+    """One worker, so one PostgreSQL. The slow modules are left to `make test-mirror`."""
     for item in items:
         if item.path.parent == Path(__file__).parent:
             item.add_marker(pytest.mark.xdist_group("postgres"))
+            if item.path.stem.removeprefix("test_") in _SLOW:
+                item.add_marker(pytest.mark.mirror)
 
 
 @pytest.fixture(scope="session")

@@ -122,10 +122,10 @@ def test_labels_that_may_have_traded_names_are_trusted_only_after_the_look(steps
 
 @pytest.mark.parametrize("server", [{"version": 14}, {"counting_since": None}])
 def test_a_table_without_an_identity_is_in_doubt_where_the_statistics_may_not_show_an_update(server):
-    assert 'ALTER TABLE "public"."t" REPLICA IDENTITY FULL' in upstream(keys=(), **server).doubt()
-    assert upstream(keys=(), identity="f", **server).doubt() is None
-    assert upstream(**server).doubt() is None
-    assert upstream(keys=()).doubt() is None
+    assert 'ALTER TABLE "public"."t" REPLICA IDENTITY FULL' in upstream(keys=(), **server).doubt
+    assert upstream(keys=(), identity="f", **server).doubt is None
+    assert upstream(**server).doubt is None
+    assert upstream(keys=()).doubt is None
 
 
 def test_a_damaged_definition_is_refused():

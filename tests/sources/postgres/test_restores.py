@@ -249,3 +249,11 @@ def test_a_synchronized_slot_survives_a_failover(server, request, loses_a_write)
         site.start()
         site.check()
     assert site.copied_since(copies) == ({"public.busy"} if loses_a_write else set())
+
+
+def test_a_mirror_is_never_the_synchronous_standby_that_commits_wait_for(doomed):
+    doomed.postgres.stop()
+    doomed.postgres.start(synchronous_standby_names="*", synchronous_commit="local")
+    doomed.mirror()
+    doomed.wait_until_confirmed()
+    eventually(lambda: doomed.sql("SELECT sync_state FROM pg_stat_replication") == ["async"])
