@@ -25,6 +25,7 @@ _DEFAULTS = {
     "keepalives_idle": "20",
     "keepalives_interval": "10",
     "keepalives_count": "3",
+    "tcp_user_timeout": "50000",
 }
 # Values arrive as text, so their spelling must not depend on the server's or the role's settings. But lc_monetary is
 # left alone, since only it tells whether an amount of money counts cents or yen. With JIT, a look at the catalog

@@ -14,6 +14,8 @@ from rtd.sources.source import SourceState
 
 # Changes that come together are reported together.
 _GATHER_S = 0.02
+# A server or a stream that hangs raises no error. So tables are stale once nothing has shown them current for so long.
+_SILENCE_S_MAX = 60.0
 
 
 class Reporter:
@@ -26,10 +28,14 @@ class Reporter:
         self._status = context.status
         self._roster = roster
         self._checkpointer = checkpointer
+        self._current_at = anyio.current_time()
+        """The stream has brought all that was committed before this time."""
+        self._goal = 0, self._current_at
+        """Where the log ended at a later time."""
 
     async def run(self) -> None:
         while True:
-            await self._context.changed.wait()
+            await self._context.changed.wait_until(anyio.current_time() + _SILENCE_S_MAX / 10)
             await anyio.sleep(_GATHER_S)
             self.report()
 
@@ -52,9 +58,13 @@ class Reporter:
 
     def report_look(self, sighting: Sighting) -> None:
         """The position stands for migrations too, so it moves only once the tables have been compared with a look."""
+        stream_end = self._context.watch.stream_end
+        if stream_end >= self._goal[0]:
+            self._current_at = self._goal[1]
+            self._goal = sighting.look.flushed, anyio.current_time()
         self.report()
         status = self._status
-        if stream_end := self._context.watch.stream_end:
+        if stream_end:
             status.backlog = max(0, sighting.look.flushed - stream_end)
         tables = self._roster.tables
         reaches = [0 if table.needs_review(sighting) else table.replica.reach for table in tables if table.replica]
@@ -74,6 +84,11 @@ class Reporter:
         """Why the table may differ, unless it only lags as the whole mirror does."""
         upstream = table.upstream
         fault = self._context.publications.fault(upstream) if upstream else None
+        if table.replica and anyio.current_time() - self._current_at > _SILENCE_S_MAX:
+            return fault or (
+                f"the mirror has not caught up for over {_SILENCE_S_MAX:g} s; "
+                "unless its backlog is shrinking, see whether PostgreSQL answers, and what its WAL sender waits for"
+            )
         if table.replica:
             is_behind = table.is_with_copier or table.replica.reach < (self._status.position_number or 0)
             doubt = upstream.doubt if upstream else None

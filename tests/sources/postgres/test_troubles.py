@@ -1,7 +1,9 @@
 """One table's trouble is its own, and no trouble of the mirror's makes the application's writes fail."""
 
 import json
+import os
 import re
+import signal
 
 import anyio
 import psycopg
@@ -9,7 +11,7 @@ import pytest
 
 from rtd.engine import Reload
 from rtd.errors import UnavailableError
-from rtd.sources.postgres import copying, mirror, table
+from rtd.sources.postgres import copying, mirror, reporting, table
 from rtd.sources.postgres.following import Follower
 from rtd.sources.postgres.replica import Replica
 from rtd.sources.postgres.source import PostgresSource
@@ -231,3 +233,27 @@ def test_a_slot_that_waits_to_be_made_is_given_up_with_the_daemon(site, caplog):
         site.stop()
         eventually(lambda: not site.slots())
     assert not [record for record in caplog.records if record.name.startswith("psycopg")]
+
+
+@pytest.mark.parametrize(
+    "process",
+    [
+        "SELECT active_pid FROM pg_replication_slots WHERE database = current_database() AND NOT temporary",
+        "SELECT pid FROM pg_locks JOIN pg_database d ON d.oid = database "
+        "WHERE locktype = 'advisory' AND datname = current_database()",
+    ],
+    ids=["stream", "watch"],
+)
+def test_a_server_process_that_hangs_makes_the_tables_stale(site, monkeypatch, process):
+    monkeypatch.setattr(reporting, "_SILENCE_S_MAX", 3.0)
+    site.mirror()
+    site.wait_until_confirmed()
+    (pid,) = eventually(lambda: [pid for pid in site.sql(process) if pid])
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        site.sql("INSERT INTO busy VALUES (2, 'unseen')")
+        eventually(lambda: "has not caught up" in site.describe()["stale"].get("public.busy", ""))
+    finally:
+        os.kill(pid, signal.SIGCONT)
+    eventually(lambda: not site.describe()["stale"])
+    site.check()
