@@ -41,7 +41,8 @@ _LOOK = """
                     (indkey::int2[])[0:indnkeyatts - 1], indisprimary, indisreplident, indimmediate)
                 FROM pg_index WHERE indrelid = c.oid AND indisvalid AND (indisprimary OR indisreplident)
                 ORDER BY indisprimary
-            )
+            ),
+            relam IN (SELECT oid FROM pg_am WHERE amhandler = 'heap_tableam_handler'::regproc)
         ) AS document,
         json_build_array(c.oid::int8, pg_stat_get_tuples_updated(c.oid) + pg_stat_get_tuples_deleted(c.oid),
             greatest(reltuples, pg_stat_get_live_tuples(c.oid))::int8) AS activity
@@ -110,7 +111,11 @@ _LOOK = """
                 AND setdatabase IN (0, (SELECT oid FROM pg_database WHERE datname = current_database()))
             ORDER BY 1
         ),
-        'counting_since', CASE WHEN current_setting('track_counts')::bool THEN concat(
+        'counting_since', CASE WHEN current_setting('track_counts')::bool AND NOT EXISTS (
+            SELECT FROM pg_db_role_setting, unnest(setconfig) setting
+            WHERE setting ~* '^track_counts=(of|f|n|0)'
+                AND setdatabase IN (0, (SELECT oid FROM pg_database WHERE datname = current_database()))
+        ) THEN concat(
             pg_stat_get_bgwriter_stat_reset_time(),
             (SELECT pg_stat_get_db_stat_reset_time(oid) FROM pg_database WHERE datname = current_database())
         ) END
@@ -165,6 +170,8 @@ class CatalogTable(NamedTuple):
     parents: tuple[tuple[int, int], ...]
     """Each parent's OID, with a number that is new each time that the table is attached to it."""
     keys: tuple[Key, ...]
+    is_heap: bool = True
+    """Another access method may log no changes that can be decoded, or refuse all writes once it is published."""
 
     @property
     def name(self) -> TableName:
@@ -221,7 +228,7 @@ class Catalog(msgspec.Struct, frozen=True, eq=False, dict=True):
     money_settings: tuple[str, ...]
     """What would make a new session print it otherwise."""
     counting_since: str | None
-    """This changes whenever the statistics are reset or lost. It is `None` if none are kept."""
+    """This changes whenever the statistics are reset or lost. It is `None` if any role keeps none."""
 
     @cached_property
     def by_oid(self) -> dict[int, CatalogTable]:

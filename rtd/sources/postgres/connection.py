@@ -29,10 +29,11 @@ _DEFAULTS = {
 }
 # Values arrive as text, so their spelling must not depend on the server's or the role's settings. But lc_monetary is
 # left alone, since only it tells whether an amount of money counts cents or yen. With JIT, a look at the catalog
-# would spend a second on being compiled.
+# would spend a second on being compiled. A session that is read-only by default could not keep the publications safe.
 _SESSION = """
     SET DateStyle = ISO; SET TimeZone = UTC; SET IntervalStyle = iso_8601; SET extra_float_digits = 3;
     SET bytea_output = hex; SET search_path = ''; SET row_security = off; SET jit = off;
+    SET default_transaction_read_only = off;
     SELECT set_config(name, '0', false) FROM pg_settings WHERE name IN ('statement_timeout', 'lock_timeout',
         'transaction_timeout', 'idle_session_timeout', 'idle_in_transaction_session_timeout')
 """

@@ -83,6 +83,9 @@ class Follower(ABC):
         command = sql.SQL("START_REPLICATION SLOT {} LOGICAL {} (proto_version '1', publication_names {})").format(
             sql.Identifier(self._slot.name), sql.SQL(format_lsn(start)), ",".join(self._context.publications.names)
         )
+        # Such a database holds any bytes. If the server checked them, one table's value would end the stream for all.
+        if connection.info.parameter_status("server_encoding") == "SQL_ASCII":
+            await connection.execute("SET client_encoding = SQL_ASCII")
         backoff = Backoff(AWAIT_RELEASE)
         while True:
             stream = CopyStream(connection)

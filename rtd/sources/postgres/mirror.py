@@ -153,14 +153,17 @@ class _SlotFollower(Follower):
         super().__init__(mirror.context, mirror.context.slot, tables)
         self._mirror = mirror
         self._changed_at = anyio.current_time()
+        self._moved_at = self._changed_at
+        """When the stream last moved on, or was at the end of the server's log."""
         for table in tables:
             table.expect(self)
 
     async def run_or_give_up(self, connection: Connection) -> None:
         try:
             await self.run(connection)
-        except (errors.UndefinedObject, errors.UndefinedFile) as error:
-            # The slot is gone, or the log that it needs, or it cannot get past a time at which its publication was.
+        except (errors.UndefinedObject, errors.UndefinedFile, errors.DataError) as error:
+            # The slot is gone, or the log that it needs. Or it can never get past a time at which its publication was
+            # gone, or past a value that has no equal in UTF-8.
             await self._slot.drop()
             raise UnavailableError(f"{translate(error)}; the tables will be copied again") from None
         except errors.ObjectNotInPrerequisiteState as error:
@@ -174,10 +177,13 @@ class _SlotFollower(Follower):
 
     def note(self, stretch: Round, *, is_in_transaction: bool) -> None:
         context = self._context
-        context.watch.stream_end = max(context.watch.stream_end, stretch.end)
         now = anyio.current_time()
+        if stretch.end > context.watch.stream_end or stretch.end >= context.watch.latest.look.flushed:
+            self._moved_at = now
+        context.watch.stream_end = max(context.watch.stream_end, stretch.end)
         if stretch.commit_time_s is not None:
             context.status.lag_s = max(0.0, context.engine.runtime.now_ms() / 1000 - stretch.commit_time_s)
             self._changed_at = now
         elif now - self._changed_at >= _IDLE_S and not is_in_transaction:
-            context.status.lag_s = 0.0
+            # A silent stream need not be idle. The server holds it back for `synchronized_standby_slots`, for one.
+            context.status.lag_s = now - self._moved_at

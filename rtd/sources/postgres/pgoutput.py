@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from rtd.errors import CorruptionError, UnsupportedError
+from rtd.errors import CorruptionError, InvalidInputError, UnsupportedError
 from rtd.format.kinds import KIND_COLUMN, KIND_SPELLINGS, RowKind
 from rtd.format.types import Field
 from rtd.format.words import flags
@@ -324,4 +324,4 @@ def _texts(data: NDArray[np.uint8], column: NDArray[np.int64]) -> pa.Array:
     try:
         return texts.cast(pa.string())
     except pa.ArrowInvalid as error:
-        raise CorruptionError(f"PostgreSQL sent a value that is not text: {error}") from None
+        raise InvalidInputError(f"PostgreSQL sent a value that is not text: {error}") from None

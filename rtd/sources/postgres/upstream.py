@@ -87,14 +87,15 @@ class UpstreamTable:
 
     @property
     def is_logged(self) -> bool:
-        return all(part.is_partitioned or (part.kind == "r" and part.persistence == "p") for part in self.parts)
+        stored = [part for part in self.parts if not part.is_partitioned]
+        return all(part.kind == "r" and part.persistence == "p" and part.is_heap for part in stored)
 
     def check(self) -> None:
         """Raise an error that gives the fix, unless the table can be mirrored."""
         if not self.is_logged:
             raise UnsupportedError(
-                f"{self.root.name} is a view, or is unlogged or foreign in whole or in part, "
-                "so PostgreSQL does not log its changes"
+                f"{self.root.name} is a view, or in whole or in part is unlogged, foreign or of another access method "
+                "than heap, so PostgreSQL does not log its changes"
             )
         names = {column.name for column in self.columns}
         for name in set(self.key_names) - names:

@@ -9,7 +9,7 @@ from tests.support.daemon import eventually, running_server
 from tests.support.postgres import Postgres, assert_mirrored, catch_up
 
 _numbers = itertools.count()
-_SLOW = ("command", "migrations", "positions", "publications", "restores", "streams", "tables", "troubles")
+_SLOW = ("command", "migrations", "positions", "publications", "restores", "servers", "streams", "tables", "troubles")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -91,10 +91,10 @@ class Mirror:
 
 
 @contextmanager
-def new_database(postgres):
+def new_database(postgres, options=""):
     name = f"test_{next(_numbers)}"
     with postgres.connect() as connection:
-        connection.execute(f"CREATE DATABASE {name}")
+        connection.execute(f"CREATE DATABASE {name} {options}")
         yield name
         in_use = "SELECT 1 FROM pg_replication_slots WHERE active AND database = %s"
         eventually(lambda: not connection.execute(in_use, [name]).fetchall())

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rtd.errors import CorruptionError, RtdError, UnsupportedError
+from rtd.errors import CorruptionError, InvalidInputError, RtdError, UnsupportedError
 from rtd.format.types import Field, parse_type
 from rtd.sources.postgres.pgoutput import Change, Relation, StreamParser, feedback, read_rows
 
@@ -184,10 +184,15 @@ def test_a_row_with_another_number_of_values_than_its_relation_is_refused(values
         read(change(b"I", row(b"N", *values)), CHANGES[0])
 
 
-@pytest.mark.parametrize("cell", [b"t\x7f\xff\xff\xffx", b"t\xff\xff\xff\xffx", b"t\0\0\0\1\xff", b"b", b""])
+@pytest.mark.parametrize("cell", [b"t\x7f\xff\xff\xffx", b"t\xff\xff\xff\xffx", b"b", b""])
 def test_a_value_that_is_not_what_it_claims_is_refused(cell):
     with pytest.raises(CorruptionError, match="PostgreSQL sent"):
         read(change(b"I", row(b"N", 1, None))[:-1] + cell)
+
+
+def test_a_value_that_is_not_utf8_is_the_fault_of_its_row():
+    with pytest.raises(InvalidInputError, match="not text"):
+        read(change(b"I", row(b"N", 1, None))[:-1] + b"t\0\0\0\1\xff")
 
 
 TRUNCATE = data(b"T" + struct.pack(">IBI", 1, 0, OID))
