@@ -41,7 +41,7 @@ _GROUP_SUFFIX = ".sequence-group"
 def reloaded(schema: TableSchema, fields: Sequence[Field], primary_key: Sequence[str], now_ms: int) -> TableSchema:
     """The next schema, with these columns and this key. If it has both already, it is the same schema."""
     key = tuple(primary_key)
-    ids = itertools.count(schema.highest_field_id + 1)
+    ids = itertools.count(schema.highest_field_id + 2)  # `is_reload` goes by the id that is left out.
     columns = tuple(_numbered(column, schema, key, ids) for column in fields)
     if columns == schema.fields and key == schema.primary_keys:
         return schema
@@ -52,6 +52,11 @@ def reloaded(schema: TableSchema, fields: Sequence[Field], primary_key: Sequence
     result = replace(result, raw_options=_options_for(result, schema))
     check_schema(result, schema if key == schema.primary_keys else None)
     return result
+
+
+def is_reload(before: TableSchema, after: TableSchema) -> bool:
+    """Whether a reload led from one schema to the next. It leaves out the id that an alter's first new column gets."""
+    return after.highest_field_id > before.highest_field_id and before.highest_field_id + 1 not in after.by_id
 
 
 def _numbered(column: Field, schema: TableSchema, key: Collection[str], ids: Iterator[int]) -> Field:

@@ -9,6 +9,7 @@ import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from rtd.format.reloading import is_reload
 from rtd.format.schema import TableSchema
 from rtd.lake.option_changes import Schemas
 
@@ -46,6 +47,8 @@ def _key_ids(schema: TableSchema) -> list[int]:
 def _misfits(before: TableSchema, after: TableSchema) -> Iterator[str]:
     if has_other_key(before, after):
         yield "the primary key has changed"
+    if not is_reload(before, after):  # An alter that drops a column and adds its namesake means old rows to lack it.
+        return
     for column in after.fields:
         old = before.by_id.get(column.id)
         namesake = before.by_name.get(column.name)

@@ -364,6 +364,18 @@ async def test_a_snapshot_from_before_a_reload_is_restored_if_its_rows_fit(world
     assert await rows(table) == [(v, None, k) for k, v in OLD]
 
 
+@simulated
+async def test_an_alter_that_puts_a_new_column_in_a_namesakes_place_is_not_taken_for_a_reload(world):
+    table = await filled(world.machine())
+    before = await table.commit()
+    await table.alter([{"drop": "v"}, {"add": {"name": "v", "type": "INT"}}])
+    async with table.changes(0, follow=False) as feed:
+        assert sum([part.num_rows async for part in feed]) == 4
+    await table.truncate()
+    await table.jobs.restore(before)
+    assert await rows(table) == [(k, None) for k, _ in OLD]
+
+
 @pytest.mark.parametrize("removal", ["expiry", "purge", "tag"])
 @pytest.mark.parametrize("change", ["key's type", "no key"])
 @simulated

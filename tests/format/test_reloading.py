@@ -52,8 +52,8 @@ def test_columns_move_with_their_ids_and_descriptions_and_the_key_becomes_not_nu
     before = replace(before, fields=tuple(replace(it, description=it.name) for it in before.fields), comment="orders")
     after = reloaded(before, fields({"b": "INT", "c": "INT", "k": "INT"}), ["b"], 1)
     columns = [(it.id, it.name, str(it.type), it.description) for it in after.fields]
-    assert columns == [(2, "b", "INT NOT NULL", "b"), (3, "c", "INT", None), (0, "k", "INT", "k")]
-    assert (after.id, after.comment, after.highest_field_id) == (1, "orders", 3)
+    assert columns == [(2, "b", "INT NOT NULL", "b"), (4, "c", "INT", None), (0, "k", "INT", "k")]
+    assert (after.id, after.comment, after.highest_field_id) == (1, "orders", 4)
 
 
 @pytest.mark.parametrize(
