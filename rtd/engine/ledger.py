@@ -84,10 +84,7 @@ class Ledger:
         if len(producers) > PRODUCERS_MAX:
             del producers[next(iter(producers))]
 
-    def properties(
-        self,
-        now_ms: int,
-    ) -> dict[str, str]:
+    def properties(self, now_ms: int) -> dict[str, str]:
         """Forget the producers that have been idle for too long, and give the rest for a commit to record."""
         lasting = set(list(self._invented)[-_LASTING_CLIENTS_MAX:])
         self._named = _recent(self._named, now_ms, PRODUCER_IDLE_S)

@@ -261,7 +261,7 @@ class Table:
         This is for sources, so it does not wait for the table's jobs.
         """
         positions = dict([position] if position else [])
-        sequences = Sequences.of_job(self._shared.runtime.uuid())
+        sequences = Sequences.of_job(self._shared.runtime.uuid().replace("-", ""))
         change = DropPartitions(self._versions)
         await self._commit_ahead()
         await self.perform(Replace(change, StagingArea(self._versions), sequences, lambda _: positions, if_offset))

@@ -93,6 +93,16 @@ async def test_a_truncate_takes_one_offset_and_none_if_the_offset_has_moved(worl
 
 
 @simulated
+async def test_truncates_push_out_no_producer_that_somebody_has_named(world, monkeypatch):
+    monkeypatch.setattr("rtd.engine.ledger.PRODUCERS_MAX", 2)
+    table = await keyed(await world.machine().start())
+    await table.write(batch((1, "a")), producer="loader", sequence=7)
+    for _ in range(2):
+        await table.truncate()
+    assert await table.progress("loader") == 7
+
+
+@simulated
 async def test_a_truncate_that_a_restart_interrupts_after_its_snapshot_is_made_once(world):
     table = await keyed(await world.machine().start())
     await table.commit_write(await table.write(batch((1, "a"))))
