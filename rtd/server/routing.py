@@ -45,7 +45,10 @@ AsOf = Annotated[int | str, _spelled_as("(?s).+", "a snapshot's id, a tag or a t
 
 
 class Parameters(BaseModel):
-    """The parameters of a route, from its query or from a JSON body. An unknown one is refused."""
+    """The parameters of a route, from its query or from a JSON body. An unknown one is refused.
+
+    No error repeats the value of a field that has `repr=False`.
+    """
 
     model_config = ConfigDict(extra="forbid", defer_build=True)
 
@@ -63,7 +66,8 @@ class Parameters(BaseModel):
         if error["type"] == "missing":
             raise InvalidInputError(f"the parameter {name} is needed")
         demand = error["msg"].removeprefix("Value error, ").replace("Input should", "must")
-        raise InvalidInputError(f"the parameter {name} {demand}, not {error['input']!r}")
+        is_secret = any(key == name and not member.repr for key, member in cls.model_fields.items())
+        raise InvalidInputError(f"the parameter {name} {demand}" + ("" if is_secret else f", not {error['input']!r}"))
 
     @classmethod
     @cache

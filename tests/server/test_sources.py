@@ -94,6 +94,13 @@ def test_a_description_has_only_the_tables_own_troubles_and_no_secret(http):
     assert b"hunter2" not in http.get("/v1/status").body
 
 
+@pytest.mark.parametrize("changes", [{"password": 31415926}, {"url": ["postgresql:///shop?password=31415926"]}])
+def test_a_secret_of_the_wrong_type_is_not_repeated(http, changes):
+    message = http.request("PATCH", "/v1/sources/any", json=changes).error(400)
+    assert "must be a valid string" in message
+    assert "31415926" not in message
+
+
 def test_a_mirrors_table_takes_no_write_by_any_route(server, http):
     begun_earlier = http.post(f"{A}/replaces").ok()["id"]
     start(http, "db.a")

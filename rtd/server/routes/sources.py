@@ -22,8 +22,10 @@ class ListQuery(Parameters):
 
 
 class Amendment(Parameters):
-    url: str | None = Field(None, description="Another URL of the same database and user. It drops `password`.")
-    password: str | None = None
+    url: str | None = Field(
+        None, repr=False, description="Another URL of the same database and user. It drops `password`."
+    )
+    password: str | None = Field(None, repr=False)
     tables: list[str] = Field([], description="More tables.")
     schemas: list[str] = Field([], description="More schemas.")
     without: list[str] = Field([], description="Tables to take out, by their names in rtd or in PostgreSQL.")
