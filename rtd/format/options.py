@@ -13,6 +13,7 @@ from rtd.units import MIB, parse_duration, parse_option_duration, parse_size
 T = TypeVar("T")
 
 IDENTITY = "rtd.table-id"
+CREATING_MIRROR = "rtd.created-by-mirror"
 IGNORE_DELETE_OPTIONS = (
     "ignore-delete",
     "first-row.ignore-delete",
@@ -42,6 +43,7 @@ class TableOptions:
         for_writers = self._get_for_writers
 
         self.identity = get(IDENTITY, str, None)
+        self.creating_mirror = get(CREATING_MIRROR, str, None)
         self.buckets = get("bucket", integer(-2), -1)
         self.bucket_key: tuple[str, ...] = get("bucket-key", lambda text: _names(text) if text.strip() else (), ())
         self.bucket_function = get("bucket-function.type", str.lower, "default")

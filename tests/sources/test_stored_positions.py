@@ -47,9 +47,9 @@ def test_a_mirrors_first_position_is_still_read(position, text):
     [
         (Position("s", 1), '{"version":2,"slot":"s","offset":1}'),
         (
-            Position("s", 1, 2, "c", "d", ChangeId.before(4), 5, 6, (7, 8)),
+            Position("s", 1, 2, "c", "d", ChangeId.before(4), 5, 6, (9, 10), (7, 8)),
             '{"version":2,"slot":"s","offset":1,"outside_snapshot":2,"copy":"c","definition":"d",'
-            '"last":[3,9007199254740992],"commit_us":5,"server_start_us":6,"skip":[7,8]}',
+            '"last":[3,9007199254740992],"commit_us":5,"server_start_us":6,"migrated":[9,10],"skip":[7,8]}',
         ),
     ],
 )

@@ -74,7 +74,7 @@ async def _check_named_table(source: Source[PostgresSettings], admin: Connection
     upstream.fields({})
     if stored := await find(source.engine, source.name, source.settings.targets[upstream.name]):
         await stored.check(str(upstream.name), source.name, may_differ=True)
-        if stored.position is None:
+        if stored.is_made_by_user:
             stored.check_made_for(upstream)
 
 

@@ -1,6 +1,5 @@
 """Finding a mirror's slot, and recording how far its tables have come before the slot is told."""
 
-import hashlib
 import logging
 from collections.abc import Sequence
 
@@ -9,9 +8,9 @@ from msgspec.structs import replace
 
 from rtd.engine import Engine
 from rtd.errors import RtdError, UnavailableError
-from rtd.sources.postgres.connection import Connection
+from rtd.sources.postgres.connection import Connection, query
 from rtd.sources.postgres.context import MirrorContext
-from rtd.sources.postgres.loading import Stored
+from rtd.sources.postgres.loading import Stored, Survey
 from rtd.sources.postgres.position import Checkpoint
 from rtd.sources.postgres.selection import ColumnId
 from rtd.sources.postgres.settings import PostgresSettings
@@ -27,36 +26,53 @@ def note_name(slot: str) -> str:
     return f"mirrors/{slot}.json"
 
 
+def slot_pattern(source: str) -> str:
+    """A regular expression for the names that the source's slot can have."""
+    return f"^rtd_{source}_[0-9a-f]{{8}}$"
+
+
 def local_slot_name(engine: Engine, source: str) -> str:
     return f"rtd_{source}_{engine.state_id[:8]}"
 
 
-async def find_slot(
-    engine: Engine, source: str, settings: PostgresSettings, found: Sequence[Stored], failures: Sequence[RtdError]
-) -> str:
-    """The slot that has a checkpoint, or that the `found` tables name, or else the name for a new one.
-
-    Raises `UnavailableError` if the tables are another daemon's, since the slot and the publications then are too.
-    """
+def _check_not_foreign(found: Sequence[Stored]) -> None:
+    """Raise if the mirror's tables are another daemon's, since the slot and the publications then are too."""
     if found and all(stored.standing.foreign_owner for stored in found):
         raise UnavailableError(
             f"its tables are owned by the daemon at {found[0].standing.foreign_owner}; "
             f"if that one is gone, take over each of them, as with `rtd takeover {found[0].table.name}`"
         )
-    new = local_slot_name(engine, source)
-    if settings.confirm == "committed":
-        # A host without a lasting disk must find the slot even if no table was copied before it was lost.
-        place = f"{engine.settings.warehouse} {settings.address}"
-        new = f"rtd_{source}_{hashlib.sha256(place.encode()).hexdigest()[:8]}"
+
+
+async def find_slot(engine: Engine, source: str, settings: PostgresSettings, admin: Connection, survey: Survey) -> str:
+    """The slot that has a checkpoint, or that the tables name, or else the name for a new one."""
+    _check_not_foreign(survey.found)
+    local = local_slot_name(engine, source)
     # A table may still name the slot of an earlier mirror, whose checkpoint was removed with it.
-    named = [stored.position.slot for stored in found if stored.position]
-    for name in dict.fromkeys([*named, new, local_slot_name(engine, source)]):
+    named = [stored.position.slot for stored in survey.found if stored.position]
+    for name in dict.fromkeys([*named, local]):
         if await engine.notes.read(note_name(name)) is not None:
             return name
-    outages = [failure for failure in failures if isinstance(failure, UnavailableError)]
+    outages = [failure for failure in survey.failures if isinstance(failure, UnavailableError)]
     if outages and not named:
         raise outages[0]  # That table may name another slot.
-    return named[0] if named else new
+    return await _find_abandoned_slot(engine, source, settings, admin) or (named[0] if named else local)
+
+
+async def _find_abandoned_slot(
+    engine: Engine, source: str, settings: PostgresSettings, admin: Connection
+) -> str | None:
+    """The slot of this mirror, if a host made it and was lost before any table had a copy that names it.
+
+    Left alone, it would hold PostgreSQL's log for good, and nothing would keep its publications safe.
+    """
+    text = "SELECT pubname FROM pg_publication WHERE pubname ~ %s ORDER BY oid"
+    for (name,) in await query(admin, text, [slot_pattern(source)]):
+        if data := await engine.notes.read(note_name(name)):
+            tables = [table for table, _ in Checkpoint.decode(data, note_name(name)).oids]
+            if not tables or any(table in settings.targets or settings.takes_in(table) for table in tables):
+                return str(name)
+    return None
 
 
 async def has_stray_slot(engine: Engine, source: str, found: Sequence[Stored]) -> bool:

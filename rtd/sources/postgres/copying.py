@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from rtd.engine import Reload, Standing, Table
 from rtd.errors import InvalidInputError, RtdError
 from rtd.format.definition import TableDefinition
+from rtd.format.options import CREATING_MIRROR
 from rtd.format.types import Field
 from rtd.sources.postgres.catalog import Look
 from rtd.sources.postgres.columns import bound
@@ -123,12 +124,10 @@ class Copier:
             await stored.check(str(table.upstream_name), context.source, may_differ=table.is_recopy_asked)
             return stored.table, upstream.fields(stored.chosen_types(upstream))
         fields = upstream.fields({})
-        await context.engine.create_table(table.name, TableDefinition(tuple(fields), upstream.key_names))
-        target = await context.engine.table(table.name)
-        # Without a position, its types would be taken for a user's choice if this copy failed.
-        position = context.source, Position(context.slot.name, offset=1).to_text()
-        await target.write(target.schema.arrow.empty_table(), position=position, if_offset=0)
-        return target, fields
+        # Without this mark, its types would be taken for a user's choice if this copy failed.
+        definition = TableDefinition(tuple(fields), upstream.key_names, options={CREATING_MIRROR: context.source})
+        await context.engine.create_table(table.name, definition)
+        return await context.engine.table(table.name), fields
 
     async def _copy_rows(
         self,

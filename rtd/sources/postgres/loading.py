@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from rtd.engine import Engine, Standing, Table
 from rtd.errors import ConflictError, NotFoundError, RtdError
@@ -45,13 +46,16 @@ class Stored:
         schema = self.table.schema
         types = {column.name: column.type for column in schema.fields}
         match self.position:
-            case Position(definition=text) if text:
+            case Position(definition=text):
                 return chosen_types(Definition.parse(text), schema, upstream)
-            case Position():
-                return {}
             case FirstPosition():
                 return by_number({name: kind for name, kind in types.items() if kind.root == TEXT.root}, upstream)
-        return by_number(types, upstream)
+        return by_number(types, upstream) if self.is_made_by_user else {}
+
+    @property
+    def is_made_by_user(self) -> bool:
+        """Whether a user has created the table, and no copy has filled it yet."""
+        return self.position is None and not self.table.schema.options.creating_mirror
 
     async def check(self, upstream: str, source: str, *, may_differ: bool = False) -> None:
         """Raise unless the table is the mirror's to write. With `may_differ`, others may have changed its rows."""
@@ -118,8 +122,14 @@ async def find(engine: Engine, source: str, name: str) -> Stored | None:
     return Stored(table, standing, parse_position(text) if text else None)
 
 
-async def survey(engine: Engine, source: str, names: Iterable[str]) -> tuple[list[Stored], list[RtdError]]:
-    """Those of these tables that have a position of the source, and the errors of those that cannot be read."""
+class Survey(NamedTuple):
+    found: list[Stored]
+    """The tables that a mirror has created or written."""
+    failures: list[RtdError]
+    """The errors of the tables that cannot be read."""
+
+
+async def survey(engine: Engine, source: str, names: Iterable[str]) -> Survey:
     failures: list[RtdError] = []
 
     async def read(name: str) -> Stored | None:
@@ -129,7 +139,10 @@ async def survey(engine: Engine, source: str, names: Iterable[str]) -> tuple[lis
             failures.append(error)
             return None
 
-    return [stored for stored in await map_concurrently(read, sorted(names)) if stored and stored.position], failures
+    tables = filter(None, await map_concurrently(read, sorted(names)))
+    return Survey(
+        [one for one in tables if one.position or one.table.schema.options.creating_mirror == source], failures
+    )
 
 
 async def resume(
@@ -137,7 +150,7 @@ async def resume(
 ) -> Replica:
     """The replica that a table and its entry in the checkpoint vouch for. Raises `CopyNeededError` if there is none."""
     position = stored.position if stored else None
-    if stored is None or position is None or not position.is_copied:
+    if stored is None or position is None or (isinstance(position, FirstPosition) and not position.next):
         raise CopyNeededError("it has no copy yet")
     if isinstance(position, FirstPosition) and entry == ON_TRUST and upstream and position.slot == context.slot.name:
         position = await _upgrade(context, stored, position, upstream, look)

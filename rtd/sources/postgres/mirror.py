@@ -40,12 +40,18 @@ class Mirror:
         self._roster = roster
         self._watch = context.watch
 
-    async def open(self, *, is_on_trust: bool) -> None:
-        """Make sure of the publications, which must be older than the slot."""
+    async def open(self, *, needs_slot: bool, is_on_trust: bool) -> None:
+        """Make sure of the publications, which must be older than the slot.
+
+        Before anything is made in PostgreSQL, a checkpoint says so. For a new slot it vouches for no table, so none
+        can take that for the old one.
+        """
         await self._watch.look()
-        if is_on_trust:
-            self._roster.take_on_trust()
+        self._roster.refresh()
+        if is_on_trust and not needs_slot:
             # A later run could not tell the tables that are published now from those that had been all along.
+            self._roster.take_on_trust()
+        if is_on_trust or needs_slot:
             await self.checkpointer.store()
         if await self._publish():
             await self._watch.look()
@@ -63,8 +69,6 @@ class Mirror:
                 tasks.start_soon(partial(self._copy_tables, takes_large=takes_large))
 
     async def _make_slot(self) -> None:
-        """The checkpoint comes first. It vouches for no table, so none can take the new slot for the old one."""
-        await self.checkpointer.store()
         self.reporter.report()
         self.context.status.state = SourceState.COPYING
         self.context.status.progress = "waiting for PostgreSQL's open transactions to end"

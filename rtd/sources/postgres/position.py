@@ -44,18 +44,14 @@ class FirstPosition(msgspec.Struct, frozen=True, tag_field="version", tag=1):
     edits: int
     next: ChangeId | None = None
 
-    @property
-    def is_copied(self) -> bool:
-        return self.next is not None
-
 
 class Position(msgspec.Struct, frozen=True, tag_field="version", tag=2, omit_defaults=True):
     slot: str
     offset: int
     outside_snapshot: int = 0
     """These two are the table's own figures after the write. They differ once anything else has changed its rows."""
-    copy: str | None = None
-    """A new id for each copy. There is none until the first is whole."""
+    copy: str = UPGRADED
+    """A new id for each copy."""
     definition: str = ""
     last: ChangeId = ChangeId(0, 0)
     commit_us: int | None = None
@@ -66,10 +62,6 @@ class Position(msgspec.Struct, frozen=True, tag_field="version", tag=2, omit_def
     """If the definition has changed since the copy, an LSN after that change, and when the server had started."""
     skip: tuple[int, int] | None = None
     """An LSN, and how many of its own changes in that transaction the table has. Only an upgrade leaves this."""
-
-    @property
-    def is_copied(self) -> bool:
-        return self.copy is not None
 
     def to_text(self) -> str:
         return msgspec.json.encode(self).decode()

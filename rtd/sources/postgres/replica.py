@@ -104,7 +104,6 @@ class Replica:
         position = self._committed if self._awaits_commit else self.position
         if position is None:
             return earlier
-        assert position.copy is not None
         if not self._awaits_commit:
             return Entry(position.copy, position.last, self.reach)
         # The changes that are not committed all came after the earlier entry, if that was of a committed position.

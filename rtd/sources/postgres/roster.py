@@ -63,7 +63,6 @@ class Roster:
 
     def take_on_trust(self) -> None:
         """Vouch for the tables that an earlier rtd has published. Call this before anything else is published."""
-        self.refresh()
         for table in self.tables:
             if table.upstream and self._context.publications.carry(table.upstream):
                 table.take_on_trust()

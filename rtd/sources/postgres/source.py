@@ -1,6 +1,5 @@
 """A mirror as the daemon sees it: how it is checked, started and removed."""
 
-import re
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import Any
@@ -8,13 +7,20 @@ from typing import Any
 import anyio
 
 from rtd.engine import Engine
-from rtd.errors import NotFoundError, RtdError, UnavailableError
+from rtd.errors import NotFoundError, UnavailableError
 from rtd.sources.postgres.admission import check_new_mirror
-from rtd.sources.postgres.checkpoints import find_slot, has_stray_slot, local_slot_name, note_name, read_checkpoint
+from rtd.sources.postgres.checkpoints import (
+    find_slot,
+    has_stray_slot,
+    local_slot_name,
+    note_name,
+    read_checkpoint,
+    slot_pattern,
+)
 from rtd.sources.postgres.connection import Connection, connect
 from rtd.sources.postgres.context import MirrorContext
 from rtd.sources.postgres.guard import keep_guard
-from rtd.sources.postgres.loading import Stored, survey
+from rtd.sources.postgres.loading import Survey, survey
 from rtd.sources.postgres.mirror import Mirror
 from rtd.sources.postgres.moment import Moment, moment_of
 from rtd.sources.postgres.position import Checkpoint
@@ -69,20 +75,21 @@ class PostgresSource(Source[PostgresSettings]):
         """Only storage knows how the slot's name ends, and storage may be what is down."""
         if self._mirror:
             return None
-        return f"^{self._slot_name}$" if self._slot_name else f"^rtd_{re.escape(self.name)}_[0-9a-f]{{8}}$"
+        return f"^{self._slot_name}$" if self._slot_name else slot_pattern(self.name)
 
     async def stop(self) -> None:
         self._guarding.cancel()
         await super().stop()
 
     async def run(self) -> None:
-        found, failures = await self._survey()
-        if not failures and await has_stray_slot(self.engine, self.name, found):
-            await self._drop(local_slot_name(self.engine, self.name))
-        slot_name = self._slot_name = await find_slot(self.engine, self.name, self.settings, found, failures)
+        tables = await self._survey()
+        if not tables.failures and await has_stray_slot(self.engine, self.name, tables.found):
+            async with self._admin() as admin:
+                await self._drop(admin, local_slot_name(self.engine, self.name))
         async with self._admin() as admin, connect(self.settings) as watching:
+            self._slot_name = await find_slot(self.engine, self.name, self.settings, admin, tables)
             try:
-                self._mirror, needs_slot = await self._open(Slot(slot_name, admin), admin, watching)
+                self._mirror, needs_slot = await self._open(Slot(self._slot_name, admin), admin, watching)
                 await self._mirror.run(needs_slot=needs_slot)
             finally:
                 # From here on the state speaks for every table, so it changes before the connections are closed.
@@ -113,21 +120,18 @@ class PostgresSource(Source[PostgresSettings]):
         )
         roster: Roster = Roster(context, checkpoint, self._tables)
         mirror = Mirror(context, roster)
-        await mirror.open(is_on_trust=is_on_trust and not needs_slot)
+        await mirror.open(needs_slot=needs_slot, is_on_trust=is_on_trust)
         return mirror, needs_slot
 
-    async def _find_slot(self) -> str:
-        return await find_slot(self.engine, self.name, self.settings, *await self._survey())
-
-    async def _survey(self) -> tuple[list[Stored], list[RtdError]]:
+    async def _survey(self) -> Survey:
         """This asks only storage, so the tables are known to be the mirror's even while PostgreSQL is down."""
         names = set(self.settings.targets.values())
         if self.settings.schemas:
             listed = await self.engine.list_tables()
             names |= {name for name in listed if self.settings.takes_in(TableName(*name.split(".")))}
-        found, failures = await survey(self.engine, self.name, names)
-        self._tables |= dict.fromkeys(stored.table.name for stored in found)
-        return found, failures
+        tables = await survey(self.engine, self.name, names)
+        self._tables |= dict.fromkeys(stored.table.name for stored in tables.found)
+        return tables
 
     @asynccontextmanager
     async def _admin(self) -> AsyncIterator[Connection]:
@@ -138,21 +142,22 @@ class PostgresSource(Source[PostgresSettings]):
             yield connection
 
     async def check(self, present: Source[Any] | None) -> None:
-        found, failures = await self._survey()
-        publications = Publications(await find_slot(self.engine, self.name, self.settings, found, failures))
+        tables = await self._survey()
         async with self._admin() as admin:
-            await check_new_mirror(self, present, {stored.table.name for stored in found}, admin, publications)
+            publications = Publications(await find_slot(self.engine, self.name, self.settings, admin, tables))
+            await check_new_mirror(self, present, {stored.table.name for stored in tables.found}, admin, publications)
 
     async def release(self) -> None:
-        await self._drop(await self._find_slot())
-
-    async def _drop(self, slot_name: str) -> None:
+        tables = await self._survey()
         async with self._admin() as admin:
-            slot = Slot(slot_name, admin)
-            await slot.claim(admin)
-            await slot.drop()
-            await Publications(slot_name).drop(admin)
-            await self.engine.notes.delete(note_name(slot_name))
+            await self._drop(admin, await find_slot(self.engine, self.name, self.settings, admin, tables))
+
+    async def _drop(self, admin: Connection, slot_name: str) -> None:
+        slot = Slot(slot_name, admin)
+        await slot.claim(admin)
+        await slot.drop()
+        await Publications(slot_name).drop(admin)
+        await self.engine.notes.delete(note_name(slot_name))
 
     async def recopy(self, table: str) -> None:
         mirror, mirrored = self._running(table)

@@ -2,10 +2,12 @@
 
 import shutil
 
+import anyio
 import pytest
 
 from rtd.backoff import RetryPolicy
-from rtd.sources.postgres import slot
+from rtd.sources.postgres import checkpoints, slot
+from rtd.sources.postgres.copying import Copier
 from tests.sources.postgres.sites import BOTH, TABLES, Site, failing_storage, open_site
 from tests.support.daemon import eventually
 
@@ -172,7 +174,11 @@ def test_a_second_daemon_harms_nothing(site, monkeypatch, owns_tables):
     assert (site.copies(), site.slots(), site.describe()["restarts"]) == (copies, slots, restarts)
 
 
-def test_of_two_daemons_that_start_together_the_later_gives_up_its_slot(site):
+def test_of_two_daemons_that_start_together_the_later_gives_up_its_slot(site, monkeypatch):
+    async def find_none(*_):
+        """Each looks for a slot before the other has made one."""
+
+    monkeypatch.setattr(checkpoints, "_find_abandoned_slot", find_none)
     second = Site(site.postgres, site.database, site.folder)
     second.start(state_dir=site.folder / "second")
     try:
@@ -230,3 +236,23 @@ def test_a_mirror_is_added_again_on_a_new_host_although_a_table_and_a_column_are
     site.put(exclude=["busy.note"], types={"idle.id": "BIGINT"}).ok()
     site.check("public.idle")
     assert not site.copied_since(copies)
+
+
+@pytest.mark.parametrize("has_tables", [False, True])
+def test_a_host_that_is_lost_before_the_first_copy_leaves_nothing_behind(site, monkeypatch, has_tables):
+    async def hang(*_):
+        reached.append(True)
+        await anyio.sleep_forever()
+
+    reached = []
+    with monkeypatch.context() as patch:
+        patch.setattr(Copier, "_copy_rows" if has_tables else "_prepare", hang)
+        site.put().ok()
+        eventually(lambda: reached)
+        slots = site.slots()
+        site.stop()
+    site.sql("ALTER TABLE busy ALTER note TYPE int USING 1; ALTER TABLE idle ALTER note TYPE int USING 1")
+    site.start(state_dir=site.folder / "elsewhere")
+    site.mirror()
+    assert site.slots() == slots
+    assert site.sql("SELECT pubname::text FROM pg_publication ORDER BY 1") == [slots[0], f"{slots[0]}_appends"]
