@@ -152,6 +152,8 @@ class Application:
                 raise error
             # PostgreSQL never lets a published table become unlogged.
             can_pass = is_due_to_mirror(error) and not statement.endswith("SET UNLOGGED")
+            # A table that an administrator puts back may have been put back by the mirror already.
+            can_pass &= not statement.startswith("ALTER PUBLICATION")
             if not (can_pass and self.is_watched and not self._transaction):
                 self.counts["statements that the mirror could not yet allow"] += can_pass
                 self.note(f"refused ({reason}): {statement}")
