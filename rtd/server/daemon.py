@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 import anyio
+import pyarrow as pa
 
 from rtd.allocator import return_unused, tune_malloc
 from rtd.engine import open_engine
@@ -83,6 +84,8 @@ def run(config: Config) -> None:
     """Serve until SIGTERM or SIGINT. Raises an `RtdError` if the daemon cannot start, or cannot stop cleanly."""
     start_logging(config)
     tune_malloc()
+    # Arrow would catch SIGTERM for itself while it reads a small CSV on the event loop, and can then lose it.
+    pa.enable_signal_handlers(False)
     # Modules make up most objects and never die. Left in the collector's sight, they lengthen each of its pauses.
     gc.freeze()
     try:
