@@ -12,12 +12,12 @@ import anyio
 import pyarrow as pa
 
 from rtd.client.database import RETRY_S, Database
-from rtd.client.transport import ArrowRows, Batches, Document, Opening, TableCall, WriteResult
+from rtd.client.transport import ArrowRows, Batches, Document, TableCall, WriteResult
 from rtd.engine import Engine, EngineSettings, open_engine
 from rtd.engine.evolution import stage_evolving, write_evolving
 from rtd.errors import UnavailableError
 from rtd.format.definition import TableDefinition
-from rtd.sql import run_query
+from rtd.sql import Caller, Sql, Statement, open_sql
 from rtd.units import parse_duration, parse_size
 
 T = TypeVar("T")
@@ -57,6 +57,7 @@ class EngineTransport:
     """
 
     _engine: Engine
+    _sql: Sql
     _task: asyncio.Task[None]
     _stopping: asyncio.Event
 
@@ -83,7 +84,7 @@ class EngineTransport:
             await asyncio.shield(self._task)
 
     async def _run(self, started: asyncio.Event) -> None:
-        async with open_engine(self._settings) as self._engine:
+        async with open_engine(self._settings) as self._engine, open_sql(self._engine) as self._sql:
             started.set()
             await self._stopping.wait()
         if tables := self._engine.left_uncommitted:
@@ -108,8 +109,11 @@ class EngineTransport:
     async def drop(self, table: str) -> None:
         await self.engine.drop_table(table)
 
-    def sql(self, query: str) -> Opening:
-        return run_query(self.engine, query)
+    @asynccontextmanager
+    async def sql(self, query: str) -> AsyncIterator[Batches]:
+        async with self._sql.run(Statement(query), Caller()) as result:
+            assert result.rows
+            yield result.rows
 
     async def call(self, table: str, operation: TableCall[T]) -> T:
         method = attrgetter(operation.engine_method)(await self.engine.table(table))

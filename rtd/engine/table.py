@@ -26,6 +26,7 @@ from rtd.engine.commands import (
     Write,
     WriteResult,
 )
+from rtd.engine.edits import TableEdits
 from rtd.engine.feed import ChangeFeed, open_feed
 from rtd.engine.lifecycle import Dropped, Failed, refusal
 from rtd.engine.lookups import LookupBatcher
@@ -84,6 +85,7 @@ class Table:
         self._lookups = LookupBatcher(self._find_alone)
         self.jobs = TableJobs(self)
         self.tags = Tags(self)
+        self.edits = TableEdits(self)
 
     @property
     def schema(self) -> TableSchema:

@@ -10,8 +10,8 @@ from starlette import routing
 from starlette import types as asgi
 from starlette.responses import Response
 
+from rtd.access import Scope
 from rtd.errors import InvalidInputError, NotFoundError
-from rtd.server.access import Scope
 from rtd.server.replies import BROKEN, HangUp, HttpError, error_reply
 from rtd.server.request import Request, Service
 from rtd.server.routing import Parameters, Route

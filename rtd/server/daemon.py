@@ -21,7 +21,9 @@ from rtd.server.logs import Redactor, set_log_level, start_logging
 from rtd.server.request import Service
 from rtd.server.routes import ROUTES
 from rtd.server.systemd import Notifier
+from rtd.sources.guard import MirrorGuard
 from rtd.sources.registry import open_sources
+from rtd.sql import open_sql
 from rtd.tasks import task_group
 from rtd.units import format_size
 
@@ -70,8 +72,9 @@ async def open_server(config: Config) -> AsyncIterator[Server]:
         async with (
             open_engine(config.engine_settings()) as engine,
             open_sources(engine, config.sources, Redactor(config)) as sources,
+            open_sql(engine, MirrorGuard(sources)) as sql,
         ):
-            service = Service(config, engine, sources, access, ROUTES)
+            service = Service(config, engine, sources, sql, access, ROUTES)
             application = make_application(service)
             async with service.leases.lapsing(), accept(listener, application, tls, config.client_timeout):
                 try:

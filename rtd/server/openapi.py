@@ -7,8 +7,8 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
+from rtd.access import Scope
 from rtd.codecs.media import JSON
-from rtd.server.access import Scope
 from rtd.server.replies import ErrorReply
 from rtd.server.routing import Content, Route
 

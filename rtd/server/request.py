@@ -20,7 +20,9 @@ from rtd.server.logs import Redactor
 from rtd.server.metrics import Metrics
 from rtd.server.replies import HangUp
 from rtd.server.routing import Route
+from rtd.sources.guard import MirrorGuard
 from rtd.sources.registry import Sources
+from rtd.sql import Sql
 from rtd.tasks import drop_tracebacks
 
 log = logging.getLogger(__name__)
@@ -30,11 +32,13 @@ class Service:
     """What all requests share. It lives on the event loop, and a reload replaces its `config` and `access`."""
 
     def __init__(
-        self, config: Config, engine: Engine, sources: Sources, access: Access, routes: tuple[Route, ...]
+        self, config: Config, engine: Engine, sources: Sources, sql: Sql, access: Access, routes: tuple[Route, ...]
     ) -> None:
         self.config = config
         self.engine = engine
         self.sources = sources
+        self.mirrors = MirrorGuard(sources)
+        self.sql = sql
         self.access = access
         self.routes = routes
         self.redact = Redactor(config)

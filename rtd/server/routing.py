@@ -14,9 +14,9 @@ from typing import Annotated, Any, Self, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, WrapValidator
 from starlette.responses import Response
 
+from rtd.access import Scope
 from rtd.codecs.media import JSON
 from rtd.errors import InvalidInputError
-from rtd.server.access import Scope
 
 Handler = TypeVar("Handler", bound=Callable[..., Awaitable[Response | None]])
 Content = Mapping[str, Any]

@@ -18,11 +18,14 @@ import anyio
 import pyarrow as pa
 
 from rtd.client.transport import Batches
-from rtd.engine import Engine, Table
-from rtd.errors import InvalidInputError, NotFoundError, TooLargeError
+from rtd.engine import Engine
+from rtd.errors import InvalidInputError, TooLargeError
 from rtd.runtime import CORES
-from rtd.sql.sandbox import Limits, Reference, Sandbox
+from rtd.sql.information_schema import find_system_table
+from rtd.sql.names import find_table
+from rtd.sql.sandbox import Limits, Sandbox
 from rtd.sql.sources import Scans, ViewDataset
+from rtd.sql.statement import Caller, Reference, Statement
 from rtd.units import MIB
 
 T = TypeVar("T")
@@ -35,53 +38,66 @@ _BYTES_PER_THREAD = 48 * MIB
 _SPILL_PER_BUDGET = 4
 
 
-@asynccontextmanager
-async def open_query(engine: Engine, text: str, time_limit_s: float) -> AsyncIterator[Batches]:
-    async with AsyncExitStack() as stack:
-        share = engine.budget.queries
-        reserved = stack.enter_context(await share.reserve(share.limit // QUERIES_MAX))
-        limits = Limits(
-            memory_bytes=max(reserved.size, _MEMORY_BYTES_MIN),
-            threads=max(1, min(CORES, reserved.size // _BYTES_PER_THREAD)),
-            spill_root=engine.settings.state_dir / "sql-spill",
-            spill_bytes=engine.budget.total * _SPILL_PER_BUDGET,
-        )
-        # These end in reverse order: DuckDB first, then the scans that it reads, then the views that they scan.
-        pins = await stack.enter_async_context(AsyncExitStack())
-        scans = Scans(engine.budget)
-        stack.push_async_callback(scans.close)
-        sandbox = Sandbox(limits)
-        worker = _Worker(sandbox, scans, time_limit_s)
-        stack.push_async_callback(worker.stop)
+class Queries:
+    """Runs SELECTs. Any number of tasks on the event loop may call it at once."""
 
-        await worker.call(sandbox.open)
-        datasets: dict[str, ViewDataset] = {}
-        views: dict[Reference, ViewDataset] = {}
-        for reference in await worker.call(partial(sandbox.screen, text)):
-            table = await _find_table(engine, ".".join(reference))
-            if table.name not in datasets:
-                datasets[table.name] = ViewDataset(await pins.enter_async_context(table.view()), scans)
-            if views.setdefault(tuple(map(str.lower, reference)), datasets[table.name]) is not datasets[table.name]:
-                raise InvalidInputError(f"SQL ignores case, so one query cannot read {table.name} and its namesake")
-        schema = await worker.call(partial(sandbox.start, views))
+    def __init__(self, engine: Engine, time_limit_s: float) -> None:
+        self._engine = engine
+        self._time_limit_s = time_limit_s
 
-        async def batches() -> AsyncIterator[pa.RecordBatch]:
-            while (batch := await worker.call(sandbox.next_batch)) is not None:
-                yield batch
+    async def describe(self, statement: Statement, caller: Caller) -> pa.Schema:
+        """The columns of a query's result. The query is not run."""
+        async with self.open(statement, caller) as rows:  # SKELETON: this starts the query.
+            return rows.schema
 
-        yield Batches(schema, batches())
+    async def close(self) -> None:
+        pass
 
+    @asynccontextmanager
+    async def open(self, statement: Statement, caller: Caller) -> AsyncIterator[Batches]:
+        """The streamed result of one SELECT. It may be entered, read and left in different tasks."""
+        engine = self._engine
+        async with AsyncExitStack() as stack:
+            share = engine.budget.queries
+            reserved = stack.enter_context(await share.reserve(share.limit // QUERIES_MAX))
+            limits = Limits(
+                memory_bytes=max(reserved.size, _MEMORY_BYTES_MIN),
+                threads=max(1, min(CORES, reserved.size // _BYTES_PER_THREAD)),
+                spill_root=engine.settings.state_dir / "sql-spill",
+                spill_bytes=engine.budget.total * _SPILL_PER_BUDGET,
+            )
+            # These end in reverse order: DuckDB first, then the scans that it reads, then the views that they scan.
+            pins = await stack.enter_async_context(AsyncExitStack())
+            scans = Scans(engine.budget)
+            stack.push_async_callback(scans.close)
+            sandbox = Sandbox(limits)
+            worker = _Worker(sandbox, scans, self._time_limit_s)
+            stack.push_async_callback(worker.stop)
 
-async def _find_table(engine: Engine, name: str) -> Table:
-    """SQL ignores case, so a name that no table has exactly may still mean one."""
-    try:
-        return await engine.table(name)
-    except NotFoundError:
-        wanted = (name.lower(), f"default.{name.lower()}")
-        namesakes = [other for other in await engine.list_tables() if other.lower() in wanted]
-        if len(namesakes) != 1:
-            raise
-        return await engine.table(namesakes[0])
+            await worker.call(partial(sandbox.open, caller.dialect, caller.time_zone))
+            datasets: dict[str, ViewDataset] = {}
+            views: dict[Reference, object] = {}
+            system_table = caller.system_tables or partial(find_system_table, engine, caller=caller)
+            for reference in await worker.call(partial(sandbox.screen, statement.text)):
+                if len(reference) == 1 and (given := statement.given.get(reference[0])) is not None:
+                    views[reference] = given if isinstance(given, pa.Table) else ViewDataset(given, scans)
+                    continue
+                if (rows := await system_table(reference)) is not None:
+                    views[tuple(map(str.lower, reference))] = rows
+                    continue
+                table = await find_table(engine, reference, caller)
+                if table.name not in datasets:
+                    datasets[table.name] = ViewDataset(await pins.enter_async_context(table.view()), scans)
+                dataset = datasets[table.name]
+                if views.setdefault(tuple(map(str.lower, reference)), dataset) is not dataset:
+                    raise InvalidInputError(f"SQL ignores case, so one query cannot read {table.name} and its namesake")
+            schema = await worker.call(partial(sandbox.start, views, statement.parameters))
+
+            async def batches() -> AsyncIterator[pa.RecordBatch]:
+                while (batch := await worker.call(sandbox.next_batch)) is not None:
+                    yield batch
+
+            yield Batches(schema, batches())
 
 
 class _Worker:

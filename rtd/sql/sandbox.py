@@ -20,6 +20,7 @@ import pyarrow as pa
 from rtd.codecs.casting.names import without_repeats
 from rtd.errors import InvalidInputError, TooLargeError, UnsupportedError
 from rtd.sql.pushdown import quote
+from rtd.sql.statement import DUCKDB, Dialect, Parameters, Reference
 from rtd.units import KIB, format_size
 
 QUERY_LENGTH_MAX = 256 * KIB
@@ -28,9 +29,6 @@ _BATCH_ROWS = 16_384
 _BARE_NAMES = '"bare names"'
 # This tells this process's spill folders from those that a crash left.
 _PROCESS = uuid.uuid4().hex
-
-Reference = tuple[str, ...]
-"""A table as the query names it: (name,) or (database, name)."""
 
 TABLE_FUNCTIONS = ("generate_series", "json_each", "json_tree", "range", "unnest")
 _QUERY_NODES = {"SELECT_NODE", "SET_OPERATION_NODE", "RECURSIVE_CTE_NODE", "CTE_NODE"}
@@ -61,7 +59,7 @@ class Sandbox:
         self._connection: duckdb.DuckDBPyConnection | None = None
         self._reader: pa.RecordBatchReader | None = None
 
-    def open(self) -> None:
+    def open(self, dialect: Dialect = DUCKDB, time_zone: str = "UTC") -> None:
         self._limits.spill_root.mkdir(exist_ok=True)
         for folder in self._limits.spill_root.iterdir():
             if not folder.name.startswith(_PROCESS):
@@ -76,10 +74,14 @@ class Sandbox:
                 "autoinstall_known_extensions": False,
                 "autoload_known_extensions": False,
                 "python_enable_replacements": False,
+                **dialect.settings,
             }
         )
+        for macro in dialect.macros:
+            self._connection.execute(macro)
+        self._connection.execute("SET GLOBAL TimeZone = ?", [time_zone])
         self._connection.execute(
-            f"CREATE SCHEMA {_BARE_NAMES}; USE {_BARE_NAMES}; SET GLOBAL TimeZone = 'UTC'; "
+            f"CREATE SCHEMA {_BARE_NAMES}; USE {_BARE_NAMES}; "
             "SET enable_progress_bar = false; SET enable_external_access = false; SET lock_configuration = true"
         )
 
@@ -98,7 +100,7 @@ class Sandbox:
         except RecursionError:
             raise TooLargeError("the query nests too deeply") from None
 
-    def start(self, views: Mapping[Reference, object]) -> pa.Schema:
+    def start(self, views: Mapping[Reference, object], parameters: Parameters = ()) -> pa.Schema:
         assert self._connection is not None
         with self._translating():
             for number, (reference, dataset) in enumerate(views.items()):
@@ -106,7 +108,7 @@ class Sandbox:
                 if len(reference) > 1:
                     self._connection.execute(f"CREATE SCHEMA IF NOT EXISTS {quote(reference[0])}")
                 self._connection.execute(f'CREATE VIEW {".".join(map(quote, reference))} AS FROM "source {number}"')
-            self._reader = self._connection.sql(self._text).to_arrow_reader(_BATCH_ROWS)
+            self._reader = self._connection.sql(self._text, params=parameters or None).to_arrow_reader(_BATCH_ROWS)
             # A JSON object or a data frame would keep only one of the columns that share a name.
             self._names = without_repeats(self._reader.schema.names)
             return pa.schema(map(pa.Field.with_name, self._reader.schema, self._names))

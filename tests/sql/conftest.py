@@ -1,8 +1,10 @@
+from contextlib import nullcontext
+
 import pyarrow as pa
 import pytest
 
 import rtd
-from rtd.sql import run_query
+from rtd.sql import Caller, Statement, open_sql
 
 
 @pytest.fixture
@@ -17,10 +19,18 @@ def engine(db):
 
 
 @pytest.fixture
-def ask(engine):
-    async def rows(query, **limits):
-        async with run_query(engine, query, **limits) as result:
-            table = pa.Table.from_batches([batch async for batch in result], result.schema)
+def sql(db):
+    return db._session.transport._sql
+
+
+@pytest.fixture
+def ask(engine, sql):
+    async def rows(query, parameters=(), **limits):
+        async with (
+            open_sql(engine, **limits) if limits else nullcontext(sql) as service,
+            service.run(Statement(query, parameters), Caller()) as result,
+        ):
+            table = pa.Table.from_batches([batch async for batch in result.rows], result.rows.schema)
         return list(zip(*(column.to_pylist() for column in table.columns), strict=True))
 
     return rows

@@ -7,7 +7,7 @@ import pytest
 
 import rtd
 from rtd.realtime import TableView
-from rtd.sql import run_query
+from rtd.sql import Caller, Statement
 from tests.support.daemon import running_server
 
 ENDLESS = "select count(*) from range(1000000000000000) where hash(range) = 1"
@@ -86,9 +86,9 @@ async def test_a_failed_scan_fails_the_query_with_its_own_error(orders, ask, mon
             await ask(query)
 
 
-async def test_results_stream_and_leaving_early_frees_everything(engine, orders):
-    async with run_query(engine, "from orders, range(1000000000000)") as result:
-        assert (await anext(aiter(result))).num_rows
+async def test_results_stream_and_leaving_early_frees_everything(engine, sql, orders):
+    async with sql.run(Statement("from orders, range(1000000000000)"), Caller()) as result:
+        assert (await anext(aiter(result.rows))).num_rows
     assert engine.budget.scans.used == engine.budget.queries.used == 0
 
 

@@ -5,14 +5,13 @@ from functools import partial
 from pydantic import Field, create_model
 from starlette.responses import Response
 
+from rtd.access import Scope
 from rtd.codecs import decoding
 from rtd.engine.evolution import stage_evolving
 from rtd.engine.table_jobs import ABANDON_AFTER_S
 from rtd.errors import InvalidInputError
-from rtd.server.access import Scope
 from rtd.server.bodies import read_parameters
 from rtd.server.jobs import job_reply, shown_job
-from rtd.server.mirrored import check_not_mirrored
 from rtd.server.replies import json_reply
 from rtd.server.request import Request
 from rtd.server.routes.rows import ROWS_IN, SequenceQuery, take_new_rows, with_read_options
@@ -58,7 +57,7 @@ async def delete_where(request: Request) -> Response:
     """Delete the rows that meet a condition."""
     asked = await read_parameters(request, Deletion)
     table = await request.table()
-    check_not_mirrored(request, table)
+    request.service.mirrors.check_rows(table.name)
     with request.service.refusing_at_stop():
         job = await table.jobs.delete_where(
             asked.where, producer=asked.producer, sequence=asked.sequence, wait=asked.wait
@@ -71,7 +70,7 @@ async def restore(request: Request) -> Response:
     """Bring back the rows of a snapshot, a tag or a time, as a new snapshot."""
     asked = await read_parameters(request, Restoration)
     table = await request.table()
-    check_not_mirrored(request, table)
+    request.service.mirrors.check_rows(table.name)
     with request.service.refusing_at_stop():
         job = await table.jobs.restore(asked.as_of, producer=asked.producer, sequence=asked.sequence, wait=asked.wait)
     return job_reply(request, job, wait=asked.wait)
@@ -92,7 +91,7 @@ async def begin_replace(request: Request) -> Response:
     """Begin a replace whose rows come in parts."""
     asked = await read_parameters(request, ReplaceBeginning, needs_body=False)
     table = await request.table()
-    check_not_mirrored(request, table)
+    request.service.mirrors.check_rows(table.name)
     return job_reply(request, await table.jobs.begin_replace(asked.where, asked.abandon_after_s))
 
 
@@ -101,7 +100,7 @@ async def stage(request: Request, query: PartQuery) -> Response:
     """Add a part to a replace, all of its rows or none."""
     table = await request.table()
     job_id = request.names["job"]
-    check_not_mirrored(request, table)
+    request.service.mirrors.check_rows(table.name)
     await table.jobs.get(job_id)  # No body is waited for if there is no such job.
     add = partial(stage_evolving, table) if query.evolve else table.jobs.stage
     take = partial(add, job_id, producer=query.producer, sequence=query.sequence, first_sequence=query.first_sequence)
@@ -124,7 +123,7 @@ async def finish_replace(request: Request) -> Response:
     job_id = request.names["job"]
     job = next((job for job in await table.jobs.list() if job["id"] == job_id), None)
     if job and job["kind"] == "replace" and job["state"] in ("staging", "waiting"):
-        check_not_mirrored(request, table)
+        request.service.mirrors.check_rows(table.name)
         # A script that has overlooked the refusal of its only part must not go on to empty the table.
         if asked.rows is None and not job["total"]:
             raise InvalidInputError('no row is staged; to replace the old rows with none, finish with {"rows": 0}')

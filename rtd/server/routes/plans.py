@@ -5,8 +5,8 @@ from typing import Any
 from pydantic import Field, create_model
 from starlette.responses import Response
 
+from rtd.access import Scope
 from rtd.errors import InvalidInputError
-from rtd.server.access import Scope
 from rtd.server.bodies import read_parameters
 from rtd.server.replies import json_reply
 from rtd.server.request import Request

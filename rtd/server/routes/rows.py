@@ -10,23 +10,22 @@ import pyarrow as pa
 from pydantic import Field, create_model
 from starlette.responses import Response
 
+from rtd.access import Scope
 from rtd.codecs import decoding
 from rtd.codecs.media import ARROW, CSV, DEBEZIUM, JSON, NDJSON, READABLE, TSV, WRITABLE
 from rtd.engine import Table, WriteResult
 from rtd.engine.evolution import replace_evolving, write_evolving
 from rtd.errors import InvalidInputError
 from rtd.rows.batches import empty
-from rtd.server.access import Scope
 from rtd.server.bodies import Body, check_media_type, read_document, read_parameters
 from rtd.server.jobs import job_reply
-from rtd.server.mirrored import check_not_mirrored
 from rtd.server.replies import json_reply
 from rtd.server.request import Request
 from rtd.server.routing import AsOf, Condition, Count, Parameters, RouteList, Switch
 from rtd.server.row_replies import RowStream, negotiate
 from rtd.sources import debezium
 from rtd.sources.debezium.writing import wait_for_debezium_retry, write_events
-from rtd.sql import run_query
+from rtd.sql import Caller, Statement
 
 route = RouteList()
 T = TypeVar("T")
@@ -121,7 +120,7 @@ async def write(request: Request, query: WriteQuery) -> Response:
         raise InvalidInputError("the parameter where needs op=replace; to delete by a condition, post it to /delete")
     table = await request.table()
     # Each kind of write asks again once it has its body, since a mirror may have taken the table meanwhile.
-    check_not_mirrored(request, table)
+    request.service.mirrors.check_rows(table.name)
     if query.op == "replace":
         return job_reply(request, await _replace(request, query, table))
     if request.media_type == DEBEZIUM:
@@ -143,7 +142,7 @@ async def _write_rows(request: Request, query: WriteQuery, table: Table) -> Writ
     form = _form_of_body(request)
     async with Body(request) as body:
         rows = await body.rows(table.schema, *form)
-        check_not_mirrored(request, table)
+        request.service.mirrors.check_rows(table.name)
         await wait_for_debezium_retry(request.service.engine, table)
         return await table.write(
             rows,
@@ -163,7 +162,7 @@ async def _write_evolving(request: Request, query: WriteQuery, table: Table) -> 
         write_evolving, table, producer=query.producer, sequence=query.sequence, first_sequence=query.first_sequence
     )
     async with Body(request) as body:
-        check_not_mirrored(request, table)
+        request.service.mirrors.check_rows(table.name)
         await wait_for_debezium_retry(request.service.engine, table)
         return await _take_evolved(body, form, table, write)
 
@@ -196,7 +195,7 @@ async def take_new_rows(
         request.service.access.check(request.headers, Scope.ADMIN)
     form = _form_of_body(request)
     async with Body(request) as body:
-        check_not_mirrored(request, table)
+        request.service.mirrors.check_rows(table.name)
         is_empty_array = _EMPTY_ARRAY.fullmatch(body.data) is not None
 
         async def take_unless_blank(rows: pa.Table | pa.RecordBatch) -> T:
@@ -218,7 +217,7 @@ async def _write_events(request: Request, query: WriteQuery, table: Table) -> Wr
     encoding = request.headers.get("content-encoding")
     options = debezium.EventOptions.from_query(request.parameters)
     async with Body(request) as body:
-        check_not_mirrored(request, table)
+        request.service.mirrors.check_rows(table.name)
         events = await body.decode(
             lambda data, limit: debezium.decode_body(data, table.schema, options, limit_bytes=limit, encoding=encoding)
         )
@@ -324,7 +323,9 @@ async def sql(request: Request, query: ReplyQuery) -> None:
     if len(document) != 1 or not isinstance(statement, str):
         raise InvalidInputError('the body must be like {"query": "select count(*) from orders"}')
     with request.service.until_stop():
-        async with run_query(request.service.engine, statement) as rows:
+        async with request.service.sql.run(Statement(statement), Caller()) as result:
+            rows = result.rows
+            assert rows
             stream = RowStream(request, media_type, rows.schema, escape_formulas=query.escape_formulas)
             async for batch in rows:
                 await stream.write(batch)

@@ -8,10 +8,10 @@ from typing import Any
 from pydantic import Field, create_model
 from starlette.responses import Response
 
+from rtd.access import Scope
 from rtd.codecs.media import JSON
 from rtd.engine import KnownTable, TableStatistics
 from rtd.errors import UnavailableError
-from rtd.server.access import Scope
 from rtd.server.jobs import shown_description, shown_problems
 from rtd.server.metrics import SHARES
 from rtd.server.openapi import describe_routes

@@ -11,6 +11,7 @@ from contextlib import aclosing
 
 import pyarrow as pa
 
+from rtd.access import Scope
 from rtd.codecs import messages
 from rtd.codecs.casting.tables import target_of
 from rtd.codecs.decoding.ipc import END_OF_STREAM
@@ -19,10 +20,8 @@ from rtd.codecs.messages import PROTOCOL, REPLY_ROWS_BYTES_MAX, Failure, StreamR
 from rtd.engine import Table
 from rtd.errors import InvalidInputError, TooLargeError
 from rtd.rows.batches import concat, size_of
-from rtd.server.access import Scope
 from rtd.server.bodies import Body
 from rtd.server.listener import STOP_GRACE_S
-from rtd.server.mirrored import check_not_mirrored
 from rtd.server.replies import BROKEN, HangUp, shortened
 from rtd.server.request import Request
 from rtd.server.routing import RouteList
@@ -82,7 +81,7 @@ async def _answer(request: Request, message: bytes | None) -> bytes:
         service.access.check(request.headers, Scope.READ if name == "lookup" else Scope.WRITE)
         table = await request.table()
         if name == "write":
-            check_not_mirrored(request, table)
+            request.service.mirrors.check_rows(table.name)
         if asked.op == "get":
             reply = await _get(table, asked.key)
         else:

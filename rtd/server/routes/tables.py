@@ -5,12 +5,11 @@ from typing import Any
 from pydantic import create_model
 from starlette.responses import Response
 
+from rtd.access import Scope
 from rtd.errors import InvalidInputError
 from rtd.format.definition import TableDefinition
-from rtd.server.access import Scope
 from rtd.server.bodies import read_document
 from rtd.server.jobs import shown_description, shown_job
-from rtd.server.mirrored import check_alter_keeps_mirror
 from rtd.server.replies import json_reply
 from rtd.server.request import Request
 from rtd.server.routes.schemas import Alteration, Definition, Description, Job, SnapshotSummary
@@ -60,7 +59,7 @@ async def alter(request: Request) -> Response:
     if len(document) != 1 or not isinstance(changes, list) or not all(isinstance(change, dict) for change in changes):
         raise InvalidInputError('the body must be like {"changes": [{"add": {"name": "note", "type": "STRING"}}]}')
     table = await request.table()
-    check_alter_keeps_mirror(request, table, changes)
+    request.service.mirrors.check_alter(table.name, changes)
     job = await table.alter(changes, wait=False)
     if job and wait:
         with request.service.refusing_at_stop():

@@ -3,7 +3,7 @@
 from pydantic import Field, create_model
 from starlette.responses import Response
 
-from rtd.server.access import Scope
+from rtd.access import Scope
 from rtd.server.bodies import read_parameters
 from rtd.server.replies import json_reply
 from rtd.server.request import Request

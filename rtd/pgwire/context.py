@@ -1,0 +1,31 @@
+"""What a statement can learn of the session that runs it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from rtd.access import Grant
+from rtd.sql import Sql
+
+DEFAULT_SCHEMA = "default"
+"""Each of rtd's databases is a schema, and this is the one in which a session starts."""
+
+
+@dataclass(frozen=True)
+class Context:
+    """One session at one moment."""
+
+    sql: Sql
+    grant: Grant
+    user: str
+    database: str
+    """The name that the client connected with. Any name gives the same tables."""
+    process_id: int
+    settings: Mapping[str, str]
+    """Every setting as SHOW gives it, by its name in lower case."""
+    search_path: Sequence[str] = (DEFAULT_SCHEMA,)
+    time_zone: str = "UTC"
+    may_write: bool = True
+    set_config: Callable[[str, str, bool], str] = lambda name, value, is_local: value
+    """Changes a setting, for the transaction alone if the third argument is true, and returns its new value."""
+    cancel_backend: Callable[[int, bool], bool] = lambda process_id, terminate: False
+    """Cancels the statement of a session with the same token, or ends the session. Returns whether there was one."""
