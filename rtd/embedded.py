@@ -12,7 +12,8 @@ import anyio
 import pyarrow as pa
 
 from rtd.client.database import RETRY_S, Database
-from rtd.client.transport import ArrowRows, Batches, Document, TableCall, WriteResult
+from rtd.client.transport import ArrowRows, Batches, Document, EncodedParameters, Executed, TableCall, WriteResult
+from rtd.codecs.parameters import decode_parameters
 from rtd.engine import Engine, EngineSettings, open_engine
 from rtd.engine.evolution import stage_evolving, write_evolving
 from rtd.errors import UnavailableError
@@ -110,10 +111,16 @@ class EngineTransport:
         await self.engine.drop_table(table)
 
     @asynccontextmanager
-    async def sql(self, query: str) -> AsyncIterator[Batches]:
-        async with self._sql.run(Statement(query), Caller()) as result:
+    async def sql(self, query: str, parameters: EncodedParameters) -> AsyncIterator[Batches]:
+        async with self._sql.run(Statement(query, decode_parameters(parameters)), Caller()) as result:
             assert result.rows
             yield result.rows
+
+    async def execute(self, query: str, parameters: EncodedParameters) -> Executed:
+        async with self._sql.run(Statement(query, decode_parameters(parameters)), Caller(may_write=True)) as result:
+            if result.rows is None:
+                return Executed(result.count, result.command)
+            return await Executed.with_rows(result.rows, result.count)
 
     async def call(self, table: str, operation: TableCall[T]) -> T:
         method = attrgetter(operation.engine_method)(await self.engine.table(table))

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from rtd.cli import jobs, mirror, reading, serve, tables, tags, write
+from rtd.cli import jobs, mirror, reading, serve, sql, tables, tags, write
 from rtd.cli.connection import Url
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]})
@@ -33,7 +33,7 @@ for _command in (
     jobs.delete,
     reading.scan,
     reading.get,
-    reading.sql,
+    sql.sql,
     reading.tail,
     tables.tables,
     tables.describe,

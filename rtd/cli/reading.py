@@ -1,7 +1,6 @@
 """The commands that print a table's rows."""
 
 import signal
-import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated
@@ -53,19 +52,6 @@ def get(
     if not found.num_rows:
         raise NotFoundError(f"{table} has no row with {' '.join(key)}")
     output.write_table(found)
-
-
-def sql(
-    query: Annotated[str, Argument(metavar="QUERY", help="One SELECT in DuckDB's dialect, or - for standard input.")],
-    format: FormatOption = None,
-    escape_formulas: EscapeOption = True,
-    url: Url = None,
-) -> None:
-    """Run a SQL query over fresh tables."""
-    output = Output(format, escape_formulas)
-    text = sys.stdin.read() if query == "-" else query
-    with open_database(url) as db, db.sql(text) as batches:
-        output.write(batches.schema, batches)
 
 
 def tail(

@@ -187,6 +187,7 @@ class BlockingDatabase(_Blocking[Database]):
     drop_table = _waiting(Database.drop_table)
     tables = _waiting(Database.tables)
     sql = _wrapping(Database.sql, BlockingRows)
+    execute = _waiting(Database.execute)
 
     def __init__(self, database: Database) -> None:
         with ExitStack() as stack:

@@ -15,7 +15,7 @@ from yarl import URL
 
 from rtd.client import ipc
 from rtd.client.sockets import IDLE_S, Socket, Sockets
-from rtd.client.transport import ArrowRows, Batches, Document, UnreachableError, error_of
+from rtd.client.transport import ArrowRows, Batches, Document, Executed, NotSentError, UnreachableError, error_of
 from rtd.codecs import messages
 from rtd.codecs.media import ARROW, JSON
 from rtd.codecs.messages import StreamReply, StreamRequest
@@ -122,13 +122,22 @@ class Connection:
         timeouts: aiohttp.ClientTimeout = PROMPT,
     ) -> Document:
         """A request whose reply is a JSON object."""
-        async with self._calls, await self._send(method, path, query, body, JSON, timeouts) as response:
+        async with self._calls, await self._send(method, path, query, body, (JSON,), timeouts) as response:
             return dict(json.loads(await self._read(response)))
 
     async def fetch(self, path: str, body: ArrowRows) -> pa.Table:
         """A request whose reply is rows, all of which are wanted at once."""
         async with self._calls, self.stream("POST", path, body=body, timeouts=PROMPT) as reply:
             return pa.Table.from_batches([batch async for batch in reply], reply.schema)
+
+    async def execute(self, path: str, body: Document) -> Executed:
+        """A request whose reply is rows or a count, as its statement decides."""
+        async with self._calls, await self._send("POST", path, None, body, (ARROW, JSON), PATIENT) as response:
+            if response.content_type == JSON:
+                reply = json.loads(await self._read(response))
+                return Executed(reply["rows"], reply["command"])
+            rows = Batches(*await ipc.decode(self._chunks(response)))
+            return await Executed.with_rows(rows, _number(response, "rtd-rows"))
 
     @asynccontextmanager
     async def stream(
@@ -140,7 +149,7 @@ class Connection:
         timeouts: aiohttp.ClientTimeout = PATIENT,
     ) -> AsyncIterator[Batches]:
         """A request whose reply is an Arrow stream."""
-        async with await self._send(method, path, query, body, ARROW, timeouts) as response:
+        async with await self._send(method, path, query, body, (ARROW,), timeouts) as response:
             schema, batches = await ipc.decode(self._chunks(response))
             yield Batches(schema, batches, _number(response, "rtd-snapshot"), _number(response, "rtd-offset"))
 
@@ -172,11 +181,14 @@ class Connection:
         path: str,
         query: Query | None,
         body: Body | None,
-        accept: str,
+        accepted: tuple[str, ...],
         timeouts: aiohttp.ClientTimeout,
     ) -> aiohttp.ClientResponse:
-        """The response, with its body unread. A refusal raises, and so does a reply in another type than `accept`."""
-        headers = {"Accept": accept}
+        """The response, with its body unread. A refusal raises, and so does a reply of a type that is not accepted.
+
+        Rows are asked for in the first of the types.
+        """
+        headers = {"Accept": accepted[0]}
         data: memoryview | AsyncIterator[memoryview] | None = None
         if body is not None:
             encoded = await _encode(body)
@@ -197,7 +209,7 @@ class Connection:
         except _NETWORK_ERRORS as error:
             raise self._translate(error) from error
         self._reached = True
-        if response.status < 300 and response.content_type == accept:
+        if response.status < 300 and response.content_type in accepted:
             return response
         async with response:
             raise self._refusal(response, await self._read(response))
@@ -218,13 +230,15 @@ class Connection:
         cause = str(error) or type(error).__name__
         if isinstance(error, aiohttp.ClientConnectorError) and (error.errno or 0) > 0:
             cause = os.strerror(error.errno or 0)
-        if not self._reached and isinstance(error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError):
+        is_unsent = isinstance(error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError)
+        if is_unsent and not self._reached:
             return UnreachableError(
                 f"cannot reach a daemon at {self._url} ({cause}); start one with `rtd serve`, or correct RTD_URL"
             )
         # Something listens there, so it may be a daemon that is restarting.
         self._reached = True
-        return UnavailableError(f"no answer from {self._url} ({cause})")
+        kind = NotSentError if is_unsent else UnavailableError
+        return kind(f"no answer from {self._url} ({cause})")
 
 
 async def _refuse_redirected_stream(

@@ -5,15 +5,17 @@ from typing import Any, Self, TypeAlias
 
 import pyarrow as pa
 
-from rtd.client.arguments import name_list, option_value
+from rtd.client.arguments import name_list, option_value, text
 from rtd.client.reading import LazyRows
 from rtd.client.session import Session
 from rtd.client.table import Table
 from rtd.client.transport import Document, Transport
+from rtd.codecs.parameters import encode_parameters
 from rtd.errors import InvalidInputError
 from rtd.format.types import type_from_arrow
 
 Columns: TypeAlias = pa.Schema | Mapping[str, Any] | Iterable[Mapping[str, Any]]
+Parameters: TypeAlias = Sequence[Any] | Mapping[str, Any] | None
 
 RETRY_S = 60.0
 
@@ -70,9 +72,20 @@ class Database:
         """Every table, as `database.name`, sorted."""
         return await self._session.retry(lambda transport: transport.tables())
 
-    def sql(self, query: str) -> LazyRows:
-        """The result of one SELECT over fresh tables: await it for a table, or stream it with `async with`."""
-        return LazyRows(self._session, lambda transport: transport.sql(query))
+    def sql(self, query: str, parameters: Parameters = None) -> LazyRows:
+        """The result of one SELECT over fresh tables: await it for a table, or stream it with `async with`.
+
+        `parameters` are the values of `?` and `$1` in a sequence, or those of `$name` in a mapping.
+        """
+        encoded = encode_parameters(parameters)
+        return LazyRows(self._session, lambda transport: transport.sql(text("the query", query), encoded))
+
+    async def execute(self, query: str, parameters: Parameters = None) -> int | None:
+        """Run one statement that may write. Returns its number of rows, or None for one such as CREATE TABLE.
+
+        It is never repeated while its outcome is unknown. After an `UnavailableError`, look before you run it again.
+        """
+        return (await self._session.execute(text("the query", query), parameters)).count
 
 
 def _columns(schema: Columns) -> list[Document]:

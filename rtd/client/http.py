@@ -12,7 +12,16 @@ import pyarrow as pa
 from rtd.client import ipc
 from rtd.client.connection import PATIENT, PROMPT, Connection
 from rtd.client.database import RETRY_S, Database
-from rtd.client.transport import ArrowRows, Batches, Document, Opening, TableCall, WriteResult
+from rtd.client.transport import (
+    ArrowRows,
+    Batches,
+    Document,
+    EncodedParameters,
+    Executed,
+    Opening,
+    TableCall,
+    WriteResult,
+)
 from rtd.codecs.messages import StreamRequest, row_of
 from rtd.errors import InvalidInputError, TooLargeError
 
@@ -72,8 +81,13 @@ class HttpTransport:
     async def drop(self, table: str) -> None:
         await self._http.call("DELETE", table_path(table), timeouts=PATIENT)
 
-    def sql(self, query: str) -> Opening:
-        return self._http.stream("POST", "/v1/sql", body={"query": query})
+    def sql(self, query: str, parameters: EncodedParameters) -> Opening:
+        # An older daemon refuses a body with any other member than the query.
+        body: Document = {"query": query, "parameters": parameters} if parameters else {"query": query}
+        return self._http.stream("POST", "/v1/sql", body=body)
+
+    async def execute(self, query: str, parameters: EncodedParameters) -> Executed:
+        return await self._http.execute("/v1/sql", {"query": query, "parameters": parameters, "write": True})
 
     async def call(self, table: str, operation: TableCall[T]) -> T:
         reply = await self._http.call(**_request_for(table, operation))

@@ -13,7 +13,17 @@ import anyio
 import pyarrow as pa
 
 from rtd.backoff import Backoff, RetryPolicy
-from rtd.client.transport import ArrowRows, Batches, Opening, Transport, UnreachableError, WriteResult
+from rtd.client.transport import (
+    ArrowRows,
+    Batches,
+    Executed,
+    NotSentError,
+    Opening,
+    Transport,
+    UnreachableError,
+    WriteResult,
+)
+from rtd.codecs.parameters import encode_parameters
 from rtd.errors import CorruptionError, InvalidInputError, OverloadedError, RtdError, UnavailableError
 
 T = TypeVar("T")
@@ -188,6 +198,26 @@ class Session:
         self._streams.add(stream)
         exits.callback(self._streams.discard, stream)
         return stream
+
+    async def execute(self, query: str, parameters: object) -> Executed:
+        """Run a statement that may write. It may not run twice, so it is repeated only if nothing was kept."""
+        encoded = encode_parameters(parameters)
+        backoff = Backoff(self.retry_policy)
+        while True:
+            try:
+                return await self.transport.execute(query, encoded)
+            except NotSentError as error:
+                if not await pause_after(error, backoff):
+                    raise type(error)(f"the statement was not sent: {error}") from error
+            except OverloadedError as error:
+                if not await pause_after(error, backoff):
+                    raise
+            except RtdError as error:
+                if error.status < 500 or isinstance(error, CorruptionError):
+                    raise
+                raise UnavailableError(
+                    f"the statement may have taken effect, so it is not repeated: {error}"
+                ) from error
 
     async def write_as(self, attempt: Callable[[], Awaitable[WriteResult]]) -> WriteResult:
         """Repeat a write that carries a producer and a sequence. Only a 4xx error promises that nothing was kept."""

@@ -12,12 +12,18 @@ from rtd.errors import InvalidInputError, RtdError, UnavailableError
 
 T = TypeVar("T")
 Document = dict[str, Any]
+EncodedParameters = list[Any] | Document
+"""A statement's parameters, as `encode_parameters` gives them."""
 ArrowRows: TypeAlias = pa.Table | pa.RecordBatch
 
 _ERRORS = [kind for kind in vars(errors).values() if isinstance(kind, type) and issubclass(kind, RtdError)]
 
 
-class UnreachableError(UnavailableError):
+class NotSentError(UnavailableError):
+    """No connection could be made, so the daemon has seen nothing of the request."""
+
+
+class UnreachableError(NotSentError):
     """The request was never sent, and waiting is unlikely to help: the address or the certificate is wrong."""
 
 
@@ -49,6 +55,22 @@ class Batches:
 
     def __aiter__(self) -> AsyncIterator[pa.RecordBatch]:
         return self.batches
+
+
+@dataclass(frozen=True)
+class Executed:
+    """The outcome of a statement that was allowed to write."""
+
+    count: int | None
+    """The rows that it wrote, or that a query gave. A statement such as CREATE TABLE has none."""
+    command: str | None = None
+    """The kind of statement, if it gave no rows."""
+    rows: pa.Table | None = None
+
+    @classmethod
+    async def with_rows(cls, rows: Batches, count: int | None) -> "Executed":
+        table = pa.Table.from_batches([batch async for batch in rows], rows.schema)
+        return cls(table.num_rows if count is None else count, rows=table)
 
 
 Opening = AbstractAsyncContextManager[Batches]
@@ -88,7 +110,9 @@ class Transport(Protocol):
 
     async def drop(self, table: str) -> None: ...
 
-    def sql(self, query: str) -> Opening: ...
+    def sql(self, query: str, parameters: EncodedParameters) -> Opening: ...
+
+    async def execute(self, query: str, parameters: EncodedParameters) -> Executed: ...
 
     async def call(self, table: str, operation: TableCall[T]) -> T: ...
 

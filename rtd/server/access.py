@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from functools import lru_cache
 
-from rtd.access import Scope, Tokens
+from rtd.access import Grant, Scope, Tokens
 from rtd.errors import ForbiddenError, UnauthenticatedError
 from rtd.server.config import Config
 
@@ -29,8 +29,11 @@ class Access:
         raise UnauthenticatedError("this daemon needs a token; send the header 'Authorization: Bearer <token>'")
 
     def scope_of(self, headers: Mapping[str, str]) -> Scope:
+        return self.grant_of(headers).everywhere
+
+    def grant_of(self, headers: Mapping[str, str]) -> Grant:
         scheme, _, token = headers.get("authorization", "").partition(" ")
-        return self.tokens.grant_of(token.strip() if scheme.lower() == "bearer" else "").everywhere
+        return self.tokens.grant_of(token.strip() if scheme.lower() == "bearer" else "")
 
     def _check_site(self, headers: Mapping[str, str], needed: Scope) -> None:
         host = headers.get("host", "localhost").lower()

@@ -185,7 +185,7 @@ async def read_parameters(request: Request, model: type[P], *, needs_body: bool 
     return model.parse({name: value for name, value in document.items() if value is not None}, strict=True)
 
 
-async def read_document(request: Request) -> dict[str, Any]:
+async def read_document(request: Request, parse_float: Callable[[str], object] = float) -> dict[str, Any]:
     """Read a body that is a JSON object."""
     if "content-type" in request.headers:
         check_media_type(request, (JSON,))
@@ -193,16 +193,16 @@ async def read_document(request: Request) -> dict[str, Any]:
         raise InvalidInputError("only rows may be sent compressed; leave out Content-Encoding")
     engine = request.service.engine
     async with Body(request, min(DOCUMENT_BYTES_MAX, engine.budget.request_bytes_max)) as body:
-        return await engine.runtime.compute(partial(_parse_document, body.data), len(body.data))
+        return await engine.runtime.compute(partial(_parse_document, body.data, parse_float), len(body.data))
 
 
-def _parse_document(data: bytes) -> dict[str, Any]:
+def _parse_document(data: bytes, parse_float: Callable[[str], object]) -> dict[str, Any]:
     if not data:
         raise InvalidInputError("the body is empty, which is not valid JSON; this route needs a JSON object")
     try:
-        document = json.loads(data, object_pairs_hook=_without_repeats)
+        document = json.loads(data, object_pairs_hook=_without_repeats, parse_float=parse_float)
         # JSON can spell half of a surrogate pair, which no file or Arrow array can hold.
-        json.dumps(document, ensure_ascii=False, allow_nan=False).encode()
+        json.dumps(document, ensure_ascii=False, allow_nan=False, default=str).encode()
     except RecursionError:
         raise InvalidInputError("the body's JSON is nested too deeply") from None
     except ValueError as error:

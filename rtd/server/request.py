@@ -72,12 +72,12 @@ class Service:
             raise HangUp
 
     @contextmanager
-    def refusing_at_stop(self) -> Iterator[None]:
-        """Wrap the wait for a job. The daemon ends its requests before its jobs, so a stop must not wait for this."""
-        with self._cancelled_at_stop(0) as scope:
+    def refusing_at_stop(self, change: str = "the job", grace_s: float = 0) -> Iterator[None]:
+        """Wrap the wait for a change. The daemon ends its requests before its jobs, so a stop must not wait it out."""
+        with self._cancelled_at_stop(grace_s) as scope:
             yield
         if scope.cancelled_caught:
-            raise UnavailableError("the daemon is stopping, and the job may or may not have taken effect")
+            raise UnavailableError(f"the daemon is stopping, and {change} may or may not have taken effect")
 
     @contextmanager
     def _cancelled_at_stop(self, grace_s: float) -> Iterator[anyio.CancelScope]:

@@ -4,8 +4,8 @@ To add a route, write its handler in the module of its subject, under `@route(..
 request, checks its token, parses its query and describes it in /openapi.json.
 """
 
-from rtd.server.routes import jobs, plans, rows, sources, status, stream, tables, tags
+from rtd.server.routes import jobs, plans, rows, sources, sql, status, stream, tables, tags
 
 # Paths are tried in this order, so the busiest come first.
-_MODULES = (rows, stream, tables, jobs, tags, plans, sources, status)
+_MODULES = (rows, stream, sql, tables, jobs, tags, plans, sources, status)
 ROUTES = tuple(route for module in _MODULES for route in module.route.declared)

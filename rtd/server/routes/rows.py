@@ -17,7 +17,7 @@ from rtd.engine import Table, WriteResult
 from rtd.engine.evolution import replace_evolving, write_evolving
 from rtd.errors import InvalidInputError
 from rtd.rows.batches import empty
-from rtd.server.bodies import Body, check_media_type, read_document, read_parameters
+from rtd.server.bodies import Body, check_media_type, read_parameters
 from rtd.server.jobs import job_reply
 from rtd.server.replies import json_reply
 from rtd.server.request import Request
@@ -25,7 +25,6 @@ from rtd.server.routing import AsOf, Condition, Count, Parameters, RouteList, Sw
 from rtd.server.row_replies import RowStream, negotiate
 from rtd.sources import debezium
 from rtd.sources.debezium.writing import wait_for_debezium_retry, write_events
-from rtd.sql import Caller, Statement
 
 route = RouteList()
 T = TypeVar("T")
@@ -311,22 +310,4 @@ async def changes(request: Request, query: ChangesQuery) -> None:
                 await stream.write(batch)
                 if query.follow:
                     await stream.flush()
-        await stream.finish()
-
-
-@route("POST", "/v1/sql", Scope.READ, takes=create_model("Sql", query=str), gives=ROWS_OUT)
-async def sql(request: Request, query: ReplyQuery) -> None:
-    """Run one SELECT over fresh tables."""
-    media_type = negotiate(request.headers.get("accept"))
-    document = await read_document(request)
-    statement = document.get("query")
-    if len(document) != 1 or not isinstance(statement, str):
-        raise InvalidInputError('the body must be like {"query": "select count(*) from orders"}')
-    with request.service.until_stop():
-        async with request.service.sql.run(Statement(statement), Caller()) as result:
-            rows = result.rows
-            assert rows
-            stream = RowStream(request, media_type, rows.schema, escape_formulas=query.escape_formulas)
-            async for batch in rows:
-                await stream.write(batch)
         await stream.finish()
