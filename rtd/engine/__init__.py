@@ -33,6 +33,7 @@ The rest can be read in any order:
 - `lookups` batches small lookups, and `feed` serves the followers of a table's changes.
 - `tags` makes and removes tags. `evolution` alters a table to fit the rows that are about to be written.
 - `standing` is what a source asks of a table, to learn whether anyone else has changed it.
+- `roster` knows which tables there are, and `directory` gives their schemas and sizes without starting them.
 - `monitor` collects a table's counters and problems, and `reporting` presents them.
 
 An *offset* counts the rows that have been written to a table. The *watermark* is the offset at which the acknowledged

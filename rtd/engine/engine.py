@@ -1,7 +1,7 @@
 """The engine: it opens, creates and drops tables, and its one task group owns all of their tasks."""
 
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from typing import Any
 from weakref import WeakValueDictionary
@@ -13,9 +13,11 @@ from rtd.backend import Backend, open_backend
 from rtd.backoff import Backoff, RetryPolicy
 from rtd.budget import Budget
 from rtd.engine import reporting
+from rtd.engine.directory import Directory
 from rtd.engine.lifecycle import Dropped, Recovering
 from rtd.engine.monitor import BRIEFLY_S, Component
 from rtd.engine.ownership import Inherited, check_free
+from rtd.engine.roster import Roster
 from rtd.engine.running import RunningTable
 from rtd.engine.scheduler import Scheduler
 from rtd.engine.settings import EngineSettings, Shared
@@ -83,43 +85,6 @@ async def open_engine(
                 tasks.cancel_scope.cancel()
 
 
-class Roster:
-    """Which tables the warehouse holds, as far as this process knows without asking storage.
-
-    It is the last listing, corrected by every table that the engine has since made, opened or dropped. Only the engine
-    changes it. It is for people to look at: what others do to the warehouse reaches it late, so it decides no request.
-    """
-
-    def __init__(self) -> None:
-        self.tables: dict[str, str | None] = {}
-        """For each table, why the last attempt to open it failed, if it did."""
-        self._news: dict[object, dict[str, bool]] = {}
-        """For each listing under way, whether the tables that were noted meanwhile exist."""
-
-    async def relist(self, list_names: Callable[[], Awaitable[list[str]]]) -> list[str]:
-        """Take in a new listing, and return it as storage gave it."""
-        listing = object()
-        self._news[listing] = {}
-        try:
-            listed = await list_names()
-        finally:
-            news = self._news.pop(listing)
-        # A listing takes many requests, so it may have missed a table that came or went while it ran.
-        exists = dict.fromkeys(listed, True) | news
-        self.tables = {name: self.tables.get(name) for name in exists if exists[name]}
-        return listed
-
-    def note_present(self, name: str, unreadable: str | None = None) -> None:
-        self.tables[name] = unreadable
-        for news in self._news.values():
-            news[name] = True
-
-    def note_gone(self, name: str) -> None:
-        self.tables.pop(name, None)
-        for news in self._news.values():
-            news[name] = False
-
-
 class Engine:
     """All tables of one warehouse. Those with a log are opened at the start, and any other when it is first used.
 
@@ -152,6 +117,7 @@ class Engine:
         self._stranded_logs: dict[str, str] = {}
         """For each table whose log can be neither replayed nor set aside yet, the reason. Rows may wait in it."""
         self._roster = Roster()
+        self.directory = Directory(catalog, self._roster, self._tables)
         self._locks: WeakValueDictionary[str, anyio.Lock] = WeakValueDictionary()
         self._recovered = anyio.Event()
         self._is_stopping = False
@@ -184,6 +150,7 @@ class Engine:
         async with self._lock(name):
             created = await self._catalog.create(name, definition)
             self._roster.note_present(name)
+            self.directory.forget(name)
             if created and name in self._tables:  # Another process must have dropped the table that we have open.
                 await self._tables[name].running.abort(Dropped(by_another=True))
             return created
@@ -261,6 +228,7 @@ class Engine:
 
     def _forget(self, running: RunningTable) -> None:
         del self._tables[running.name]
+        self.directory.forget(running.name)
         if running.lifecycle == Dropped(by_another=True) and not self._is_stopping:
             self._tasks.start_soon(self._keep_opening, running.name)  # This sets the table's log aside.
 

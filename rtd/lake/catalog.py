@@ -2,14 +2,16 @@
 
 import logging
 import re
+from collections.abc import Container
 
 from rtd.backend import Backend
 from rtd.budget import Budget
-from rtd.errors import ConflictError, InvalidInputError, NotFoundError, UnsupportedError
+from rtd.errors import ConflictError, InvalidInputError, NotFoundError, UnavailableError, UnsupportedError
 from rtd.format.definition import TableDefinition
+from rtd.format.schema import TableSchema
 from rtd.format.snapshot import Snapshot
 from rtd.lake.files import TableFiles
-from rtd.lake.metadata import DROP_MARKER, schema_path, snapshot_path
+from rtd.lake.metadata import DROP_MARKER, decode_schema, schema_path, snapshot_path
 from rtd.lake.notes import NOTES_FOLDER, Notes
 from rtd.lake.storage import Storage
 from rtd.lake.version_set import VersionSet
@@ -77,12 +79,24 @@ class Catalog:
                 f"{url} {flaw}, so commits would not be safe there; use a store with conditional writes"
             )
 
-    async def names(self) -> list[str]:
+    async def names(self, known: Container[str] = (), *, lenient: bool = False) -> list[str]:
+        """A `known` table is listed if its folder is there, which saves a request for each.
+
+        With `lenient`, so is a folder that cannot be looked into.
+        """
+
         async def folders(parent: str) -> list[str]:
             return [entry.name for entry in await self._root.list(parent) if entry.is_folder]
 
         async def is_table(name: str) -> bool:
-            inside = {entry.name for entry in await self._storage(name).list("")}
+            if name in known:
+                return True
+            try:
+                inside = {entry.name for entry in await self._storage(name).list("")}
+            except UnavailableError:
+                if lenient:
+                    return True
+                raise
             return "schema" in inside and DROP_MARKER not in inside
 
         databases = [name[:-3] for name in await folders("") if name.endswith(".db") and _is_part(name[:-3])]
@@ -93,6 +107,16 @@ class Catalog:
         name = full_name(name)
         await self.finish_drop(name)
         return await self._load(name)
+
+    async def schema(self, name: str) -> TableSchema:
+        """The newest schema that has a file. This takes two requests, and reads no snapshot."""
+        storage = self._storage(name)
+        numbers = await storage.numbers("schema")
+        data = await storage.read_if_present(schema_path(numbers[-1])) if 0 in numbers else None
+        if data is None:
+            raise NotFoundError(f"there is no table {name}")
+        with storage.naming(schema_path(numbers[-1])):
+            return decode_schema(numbers[-1], data)
 
     async def create(self, name: str, definition: TableDefinition) -> bool:
         """Whether the table is new. One that exists already must be, or have begun, as the definition says."""

@@ -5,7 +5,7 @@ from dataclasses import replace
 import anyio
 import pytest
 
-from rtd.engine.engine import Roster
+from rtd.engine.roster import Roster
 from rtd.errors import CorruptionError, NotFoundError, UnavailableError
 from rtd.lake.bucket_reader import count_from_metadata
 from tests.simulation.scenes import FOLDER, appending, batch, foreign_commit, keyed, keys, lake_table, until
