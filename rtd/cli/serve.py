@@ -20,6 +20,9 @@ def serve(
     ] = None,
     state_dir: StateDir = None,
     listen: Annotated[str | None, Option(metavar="HOST:PORT", help="[default: 127.0.0.1:8470]")] = None,
+    postgres_listen: Annotated[
+        str | None, Option(metavar="HOST:PORT", help="Also speak PostgreSQL's protocol here. [default: off]")
+    ] = None,
     memory: Annotated[str | None, Option(metavar="SIZE", help="The memory budget. [default: 1GiB]")] = None,
     commit_interval: Annotated[
         str | None, Option(metavar="TIME", help="How soon other engines see a write. [default: 10s]")
@@ -35,6 +38,7 @@ def serve(
         "warehouse": warehouse,
         "state_dir": state_dir,
         "listen": listen,
+        "postgres_listen": postgres_listen,
         "memory": memory,
         "commit_interval": commit_interval,
     }

@@ -111,6 +111,7 @@ class Config(BaseModel):
     stop_timeout: _Period = 60.0
 
     listen: Annotated[Address, BeforeValidator(_address)] = Address("127.0.0.1", 8470)
+    postgres_listen: Annotated[Address | None, BeforeValidator(_address)] = None
     client_timeout: _Period = 30.0
     tokens_file: _LocalPath | None = None
     tls_cert: _LocalPath | None = None
@@ -124,12 +125,13 @@ class Config(BaseModel):
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
-        if not (self.listen.is_loopback or self.tokens_file or self.allow_open):
-            raise _KeyedError(
-                "listen",
-                f"anyone who can reach {self.listen} could read and drop every table; "
-                "set tokens_file, or listen on 127.0.0.1, or accept that with allow_open = true",
-            )
+        for key, address in (("listen", self.listen), ("postgres_listen", self.postgres_listen)):
+            if address and not (address.is_loopback or self.tokens_file or self.allow_open):
+                raise _KeyedError(
+                    key,
+                    f"anyone who can reach {address} could read and drop every table; "
+                    "set tokens_file, or listen on 127.0.0.1, or accept that with allow_open = true",
+                )
         if bool(self.tls_cert) != bool(self.tls_key):
             given, missing = ("tls_cert", "tls_key") if self.tls_cert else ("tls_key", "tls_cert")
             raise _KeyedError(given, f"is half of a pair; set {missing} as well")

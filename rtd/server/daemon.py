@@ -3,9 +3,10 @@
 import gc
 import logging
 import signal
+import socket
 import ssl
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, ExitStack, asynccontextmanager, nullcontext
 
 import anyio
 import pyarrow as pa
@@ -13,9 +14,10 @@ import pyarrow as pa
 from rtd.allocator import return_unused, tune_malloc
 from rtd.engine import open_engine
 from rtd.errors import RtdError, UnavailableError
+from rtd.pgwire.host import Host
 from rtd.server.access import Access
 from rtd.server.app import make_application
-from rtd.server.config import Config
+from rtd.server.config import Address, Config
 from rtd.server.listener import accept, bind, load_certificate
 from rtd.server.logs import Redactor, set_log_level, start_logging
 from rtd.server.request import Service
@@ -36,8 +38,9 @@ _RELOADED_FILES = ("tokens_file", "tls_cert", "tls_key")
 class Server:
     """A daemon that is serving. Only `reload` changes it, and only one task calls that."""
 
-    def __init__(self, service: Service, url: str, tls: ssl.SSLContext | None) -> None:
+    def __init__(self, service: Service, url: str, postgres_url: str | None, tls: ssl.SSLContext | None) -> None:
         self.url = url
+        self.postgres_url = postgres_url
         self.engine = service.engine
         self._service = service
         self._tls = tls
@@ -66,9 +69,14 @@ async def open_server(config: Config) -> AsyncIterator[Server]:
     """Answer requests during the block, from the start of recovery. Leaving it finishes them, and then commits."""
     access = Access(config)
     tls = load_certificate(config)
-    # The port comes first, so that a daemon that cannot serve touches no table.
-    with bind(config.listen, config.client_timeout) as listener:
-        url = f"{'https' if tls else 'http'}://{config.listen._replace(port=listener.getsockname()[1])}"
+    # The ports come first, so that a daemon that cannot serve touches no table.
+    with ExitStack() as ports:
+        listener = ports.enter_context(bind(config.listen, config.client_timeout))
+        url = _url("https" if tls else "http", config.listen, listener)
+        postgres_listener = postgres_url = None
+        if address := config.postgres_listen:
+            postgres_listener = ports.enter_context(bind(address, config.client_timeout, "--postgres-listen"))
+            postgres_url = _url("postgresql", address, postgres_listener)
         async with (
             open_engine(config.engine_settings()) as engine,
             open_sources(engine, config.sources, Redactor(config)) as sources,
@@ -76,11 +84,31 @@ async def open_server(config: Config) -> AsyncIterator[Server]:
         ):
             service = Service(config, engine, sources, sql, access, ROUTES)
             application = make_application(service)
-            async with service.leases.lapsing(), accept(listener, application, tls, config.client_timeout):
+            async with (
+                service.leases.lapsing(),
+                accept(listener, application, tls, config.client_timeout),
+                _accept_postgres(postgres_listener, service, tls),
+            ):
                 try:
-                    yield Server(service, url, tls)
+                    yield Server(service, url, postgres_url, tls)
                 finally:
                     service.stop()
+
+
+def _url(scheme: str, address: Address, listener: socket.socket) -> str:
+    return f"{scheme}://{address._replace(port=listener.getsockname()[1])}"
+
+
+def _accept_postgres(
+    listener: socket.socket | None, service: Service, tls: ssl.SSLContext | None
+) -> AbstractAsyncContextManager[None]:
+    if listener is None:
+        return nullcontext()
+    # The dialect is slow to import, and most daemons do without it.
+    from rtd.pgwire.server import serve_postgres
+
+    host = Host(service.sql, lambda: service.access.tokens, tls, service.config.client_timeout, service.redact)
+    return serve_postgres(listener, host)
 
 
 def run(config: Config) -> None:
@@ -162,8 +190,13 @@ class _Daemon:
         memory = format_size(config.memory)
         warehouse = config.warehouse.partition("?")[0] if "://" in config.warehouse else config.warehouse
         log.info("warehouse %s, state in %s, memory budget %s", warehouse, config.state_dir, memory)
-        log.info("listening on %s", server.url)
-        if not config.listen.is_loopback and not config.tokens_file:
-            log.warning("there are no tokens: anyone who can reach %s can read and drop every table", server.url)
-        elif not config.listen.is_loopback and not config.tls_cert:
+        exposed = []
+        for address, url in ((config.listen, server.url), (config.postgres_listen, server.postgres_url)):
+            if address and url:
+                log.info("listening on %s", url)
+                exposed += [] if address.is_loopback else [url]
+        if exposed and not config.tokens_file:
+            urls = " or ".join(exposed)
+            log.warning("there are no tokens: anyone who can reach %s can read and drop every table", urls)
+        elif exposed and not config.tls_cert:
             log.warning("there is no TLS: tokens and rows cross the network in the clear")

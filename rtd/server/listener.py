@@ -37,13 +37,13 @@ _HEAD_TOO_LARGE = HttpError(
 
 
 @contextmanager
-def bind(address: Address, timeout_s: float) -> Iterator[socket.socket]:
+def bind(address: Address, timeout_s: float, flag: str = "--listen") -> Iterator[socket.socket]:
     family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
     try:
         listener = socket.create_server(address, family=family, backlog=_BACKLOG)
     except OSError as error:
         reason = os.strerror(error.errno) if error.errno and error.errno > 0 else "no such host"
-        raise UnavailableError(f"cannot listen on {address}: {reason}; choose another address with --listen") from None
+        raise UnavailableError(f"cannot listen on {address}: {reason}; choose another address with {flag}") from None
     with listener:
         # Connections inherit these. They find a follower whose machine went away without a word.
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)

@@ -1,7 +1,8 @@
 """Daemons for tests: `Daemon` is a real `rtd serve` process, `running_server` the same server on a thread.
 
 Settings are the keys of docs/configuration.md, such as `memory="256MiB"`. The commit interval is an hour unless it
-is given, so that a test decides when rows leave memory.
+is given, so that a test decides when rows leave memory. With `postgres=True`, either also speaks PostgreSQL's protocol,
+at its `postgres_url`.
 """
 
 import os
@@ -53,17 +54,20 @@ class Daemon:
     It runs today's code, or `release` from tests/support/releases.py. That attribute may change between runs.
     """
 
-    def __init__(self, folder, *arguments, env=None, tls=None, release=None, **settings):
+    def __init__(self, folder, *arguments, env=None, tls=None, release=None, postgres=False, **settings):
         self.release = release
         self.folder = Path(folder)
         self.folder.mkdir(parents=True, exist_ok=True)
         self.arguments = list(map(str, arguments))
         self.env = dict(env or {})
+        if postgres:
+            settings = {"postgres_listen": f"127.0.0.1:{free_port()}"} | settings
         self.settings = _with_defaults(self.folder, {"listen": f"127.0.0.1:{free_port()}"} | settings)
         self.warehouse = self.settings.get("warehouse")
         self.state_dir = self.settings.get("state_dir")
         self.url = f"{'https' if tls else 'http'}://{self.settings['listen']}"
         self.http = Http(self.url, tls=tls)
+        self.postgres_url = f"postgresql://rtd@{settings['postgres_listen']}/rtd" if postgres else None
         self.process = None
 
     @property
@@ -135,18 +139,22 @@ class RunningServer:
     warehouse: str
     engine: Any  # Belongs to the server's event loop: call its coroutines through `portal`.
     portal: BlockingPortal
+    postgres_url: str | None
 
 
 @contextmanager
-def running_server(folder, **settings):
+def running_server(folder, *, postgres=False, **settings):
     """A server in this process, on a loop of its own, so that blocking and async tests alike can call it."""
     from rtd.server import Config
     from rtd.server.daemon import open_server
 
+    if postgres:
+        settings = {"postgres_listen": "127.0.0.1:0"} | settings
     config = Config(**_with_defaults(Path(folder), {"listen": "127.0.0.1:0"} | settings))
     with (
         start_blocking_portal(backend_options={"use_uvloop": True}) as portal,
         portal.wrap_async_context_manager(open_server(config)) as server,
     ):
         portal.call(server.engine.recovered)
-        yield RunningServer(server.url, Http(server.url), config.warehouse, server.engine, portal)
+        postgres_url = server.postgres_url and server.postgres_url.replace("://", "://rtd@") + "/rtd"
+        yield RunningServer(server.url, Http(server.url), config.warehouse, server.engine, portal, postgres_url)
