@@ -211,6 +211,8 @@ class _Connection(HttpToolsProtocol):
 
     def on_message_complete(self) -> None:
         super().on_message_complete()
+        if not self.pipeline:
+            self.flow.resume_reading()  # A large body pauses reading, and nobody would then see the client leave.
         if self._closes_after_body and self.cycle.response_complete:
             self.transport.close()
 

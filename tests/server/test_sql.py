@@ -62,7 +62,7 @@ def running(monkeypatch):
     return texts
 
 
-@pytest.mark.parametrize("padding", [0, 100_000])
+@pytest.mark.parametrize("padding", [0, 200_000, 1_000_000])
 def test_a_query_is_cancelled_before_its_first_row_when_its_client_leaves(http, running, padding):
     body = json.dumps({"query": "select sum(hash(range)) from range(1000000000000)"}).encode() + b" " * padding
     with http.connect() as connection:
