@@ -10,12 +10,15 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
-from rtd.errors import ForbiddenError, InvalidInputError, NotFoundError
+from rtd.errors import ForbiddenError, InvalidInputError, NotFoundError, RtdError
 
 log = logging.getLogger(__name__)
 
 _TOKEN_LINE = re.compile(r"(read|write|admin)\s+([A-Za-z0-9._~+/=-]{16,})((?:\s+\S+)*)")
-_PATTERN = re.compile(r"(?:(\w[\w-]*)\.)?(\w[\w-]*)|(\w[\w-]*)\.\*")
+_PART = r"(\w[\w-]*)"
+_TABLE_NAME = re.compile(rf"(?:{_PART}\.)?{_PART}")
+_PATTERN = re.compile(rf"{_TABLE_NAME.pattern}|{_PART}\.\*")
+_TABLE_FOLDER = re.compile(rf"(?<=/){_PART}\.db(?:/{_PART})?")
 
 
 class Scope(IntEnum):
@@ -51,13 +54,19 @@ class Grant:
         """The highest scope on any table."""
         return max((rule.scope for rule in self.rules), default=Scope.PUBLIC)
 
+    @property
+    def reads_everything(self) -> bool:
+        """Only such a token is shown what concerns many tables at once, such as the sources."""
+        return self.everywhere >= Scope.READ
+
     def scope_on(self, table: str) -> Scope:
         database, name = _parts(table)
         matching = (rule for rule in self.rules if rule.database in (None, database) and rule.table in (None, name))
         return max((rule.scope for rule in matching), default=Scope.PUBLIC)
 
     def may_read(self, table: str) -> bool:
-        return self.scope_on(table) >= Scope.READ
+        """Text that is no table's name, such as the label of a source's problem, is only for those who read all."""
+        return self.reads_everything or (self.scope_on(table) >= Scope.READ and bool(_TABLE_NAME.fullmatch(table)))
 
     def check(self, needed: Scope, table: str) -> None:
         """Raise unless the scope on this table is enough. One that may not be read is said not to exist."""
@@ -68,9 +77,28 @@ class Grant:
     def check_name(self, needed: Scope, table: str) -> None:
         """As `check`, for a table that is about to be created. The answer goes by the name, and so betrays nothing."""
         if (granted := self.scope_on(table)) < needed:
-            has = granted.name.lower() if granted else "none"
-            limit = "" if self.everywhere == self.anywhere else f" on {'.'.join(_parts(table))}"
-            raise ForbiddenError(f"this takes the {needed.name.lower()} scope; the token has {has}{limit}")
+            raise self._refusal(needed, granted, ".".join(_parts(table)))
+
+    def check_everywhere(self, needed: Scope) -> None:
+        """Raise unless the token has this scope without a limit."""
+        if self.everywhere < needed:
+            raise self._refusal(needed, self.everywhere, "all tables")
+
+    def check_anywhere(self, needed: Scope) -> None:
+        """Raise unless the token has this scope on something."""
+        if self.anywhere < needed:
+            raise self._refusal(needed, self.anywhere, None)
+
+    def message_of(self, error: RtdError) -> str:
+        """What the token may be told of an error. Storage can fail at any table's folder while it lists them all."""
+        if self.reads_everything or error.status < 500:
+            return str(error)
+        return _TABLE_FOLDER.sub(lambda at: at[0] if self.may_read(f"{at[1]}.{at[2] or ''}") else "...", str(error))
+
+    def _refusal(self, needed: Scope, granted: Scope, place: str | None) -> ForbiddenError:
+        on = f" on {place}" if place and self.everywhere < self.anywhere else ""
+        has = granted.name.lower() if granted else "none"
+        return ForbiddenError(f"this takes the {needed.name.lower()} scope{on}; the token has {has}")
 
 
 NOTHING = Grant()

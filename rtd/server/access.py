@@ -17,23 +17,17 @@ class Access:
         self.tokens = Tokens(config.tokens_file)
         self._hosts = frozenset({"localhost", config.listen.host, *config.allowed_hosts})
 
-    def check(self, headers: Mapping[str, str], needed: Scope) -> None:
-        """Raise unless a request with these headers may do what takes the scope `needed`."""
+    def admit(self, headers: Mapping[str, str], needed: Scope) -> Grant:
+        """What a request with these headers may do. Raises unless that includes the scope `needed` on some table."""
         self._check_site(headers, needed)
-        if needed is Scope.PUBLIC or (granted := self.scope_of(headers)) >= needed:
-            return
-        if granted is not Scope.PUBLIC:
-            raise ForbiddenError(f"this takes the {needed.name.lower()} scope; the token has {granted.name.lower()}")
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        grant = self.tokens.grant_of(token.strip() if scheme.lower() == "bearer" else "")
+        if needed is Scope.PUBLIC or grant.rules:
+            grant.check_anywhere(needed)
+            return grant
         if "authorization" in headers:
             raise UnauthenticatedError("the token is not known")
         raise UnauthenticatedError("this daemon needs a token; send the header 'Authorization: Bearer <token>'")
-
-    def scope_of(self, headers: Mapping[str, str]) -> Scope:
-        return self.grant_of(headers).everywhere
-
-    def grant_of(self, headers: Mapping[str, str]) -> Grant:
-        scheme, _, token = headers.get("authorization", "").partition(" ")
-        return self.tokens.grant_of(token.strip() if scheme.lower() == "bearer" else "")
 
     def _check_site(self, headers: Mapping[str, str], needed: Scope) -> None:
         host = headers.get("host", "localhost").lower()

@@ -10,11 +10,10 @@ from starlette import routing
 from starlette import types as asgi
 from starlette.responses import Response
 
-from rtd.access import Scope
 from rtd.errors import InvalidInputError, NotFoundError
 from rtd.server.replies import BROKEN, HangUp, HttpError, error_reply
 from rtd.server.request import Request, Service
-from rtd.server.routing import Parameters, Route
+from rtd.server.routing import Needs, Parameters, Reach, Route
 
 log = logging.getLogger(__name__)
 
@@ -78,7 +77,7 @@ class _Resource:
         if method in self._routes:
             return self._routes[method]
         # Some probes ask with HEAD. On other routes than theirs, it would do a scan's work for nothing.
-        if method == "HEAD" and "GET" in self._routes and self._routes["GET"].scope is Scope.PUBLIC:
+        if method == "HEAD" and "GET" in self._routes and self._routes["GET"].needs is Needs.NOTHING:
             return self._routes["GET"]
         allowed = ", ".join(sorted(self._routes))
         raise HttpError(405, "method_not_allowed", f"{path} takes {allowed}, not {method}", {"allow": allowed})
@@ -88,11 +87,13 @@ class _Resource:
         if request.has_begun_reply:
             log.warning("%s %s: broke off the reply: %s", method, request.path, failure)
             raise HangUp from failure
-        return error_reply(error, self._service.redact(str(error)))
+        return error_reply(error, request.message_of(error))
 
 
 async def _handle(route: Route, request: Request, is_websocket: bool) -> Response | None:
-    request.service.access.check(request.headers, route.scope)
+    request.grant = request.service.access.admit(request.headers, route.needs.scope)
+    if route.needs.reach is Reach.ALL_TABLES:
+        request.grant.check_everywhere(route.needs.scope)
     # Starlette's own decoding would replace bad bytes, and so change a name or a filter in silence.
     try:
         request.names = {key: unquote(text, errors="strict") for key, text in request.path_params.items()}
@@ -104,6 +105,9 @@ async def _handle(route: Route, request: Request, is_websocket: bool) -> Respons
     query = route.query.parse(request.parameters)
     if route.is_websocket != is_websocket:
         raise InvalidInputError(f"{request.path} {'is not' if is_websocket else 'must be opened as'} a WebSocket")
+    # A WebSocket opens whether or not its table exists, and so only each of its messages can be checked.
+    if route.needs.reach in (Reach.TABLE, Reach.NEW_TABLE) and not is_websocket:
+        request.check_table(route.needs.scope, is_new=route.needs.reach is Reach.NEW_TABLE)
     if route.query is Parameters:
         return await route.handler(request)
     return await route.handler(request, query)

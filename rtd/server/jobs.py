@@ -19,22 +19,27 @@ def shown_job(service: Service, job: dict[str, Any]) -> dict[str, Any]:
     return job
 
 
-def shown_description(service: Service, description: dict[str, Any]) -> dict[str, Any]:
-    """A table's description as clients may see it. The engine knows nothing of sources, so their part is added."""
+def shown_description(request: Request, description: dict[str, Any]) -> dict[str, Any]:
+    """A table's description as the caller may see it. The engine knows nothing of sources, so their part is added."""
+    service = request.service
     name = description["name"]
-    problem = _joined(service, description["problem"], service.sources.problems(name).get(name))
+    problem = _joined(request, description["problem"], service.sources.problems(name).get(name))
     shown = description | {"problem": problem or None, "jobs": [shown_job(service, job) for job in description["jobs"]]}
-    if sources := service.sources.describe(name):
+    if request.grant.reads_everything and (sources := service.sources.describe(name)):
         shown["sources"] = sources
     return shown
 
 
-def shown_problems(service: Service) -> dict[str, str]:
-    """The problem of each table that has one, be it the table's own or its source's."""
-    own = service.engine.problems()
-    stale = service.sources.problems()
-    return {name: _joined(service, own.get(name), stale.get(name)) for name in own | stale}
+def shown_problems(request: Request) -> dict[str, str]:
+    """The problem of each table that has one and that the caller may read, be it the table's own or its source's."""
+    own = request.service.engine.problems()
+    stale = request.service.sources.problems()
+    shown = (name for name in own | stale if request.grant.may_read(name))
+    return {name: _joined(request, own.get(name), stale.get(name)) for name in shown}
 
 
-def _joined(service: Service, own: str | None, stale: str | None) -> str:
-    return "; ".join(filter(None, (own and service.redact(own), stale)))
+def _joined(request: Request, own: str | None, stale: str | None) -> str:
+    # A source's own words name its upstream, and may name any of its tables.
+    if stale and not request.grant.reads_everything:
+        stale = "the table may differ from its source; a token for all tables shows why"
+    return "; ".join(filter(None, (own and request.service.redact(own), stale)))

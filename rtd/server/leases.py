@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 import anyio
 from pyroaring import BitMap
 
+from rtd.access import Grant
 from rtd.engine import Engine, Table
 from rtd.errors import ConflictError, InvalidInputError, NotFoundError, OverloadedError
 from rtd.format.schema import TableSchema
@@ -58,6 +59,7 @@ class Plan:
 
 @dataclass(eq=False)
 class Lease:
+    table: str
     view: TableView
     splits_by_task: dict[int, list[Split]]
     has_memory: bool
@@ -78,6 +80,7 @@ class Leases:
 
     A plan's `granting` lock lets only one of a run's tasks pin its lease. A lease holds its view until `end`, which any
     task may call, and more than once. The least recently used plans are forgotten when they take too much memory.
+    To a token that may not read its table, a plan or a lease does not exist.
     """
 
     def __init__(self, engine: Engine) -> None:
@@ -113,22 +116,22 @@ class Leases:
             self._plans_bytes -= self._plans.popitem(last=False)[1].size
         return plan
 
-    async def hold(self, plan_id: str, run: int) -> Lease:
+    async def hold(self, plan_id: str, run: int, grant: Grant) -> Lease:
         """Grant a run its lease, or renew it."""
         if run > RUN_MAX:
             raise InvalidInputError(f"a run's number is at most {RUN_MAX}")
         plan = self._plans.get(plan_id)
-        if plan is None:
+        if plan is None or not grant.may_read(plan.table):
             raise NotFoundError("there is no such plan: it is old, or the daemon has restarted; load the table again")
         self._plans.move_to_end(plan_id)
         async with plan.granting:
             if run not in plan.runs:
-                self._leases[plan_id, run] = await self._grant(plan)
+                self._leases[plan_id, run] = await self._pin(plan)
                 plan.runs.add(run)
-        return self.renew(plan_id, run)
+        return self.renew(plan_id, run, grant)
 
-    def renew(self, plan_id: str, run: int) -> Lease:
-        lease = self._leases.get((plan_id, run))
+    def renew(self, plan_id: str, run: int, grant: Grant) -> Lease:
+        lease = self._find(plan_id, run, grant)
         if lease is None:
             raise NotFoundError(
                 "the read has lost its lease, which was released or went unused for too long "
@@ -138,13 +141,20 @@ class Leases:
         lease.used_at = anyio.current_time()
         return lease
 
+    async def release(self, plan_id: str, run: int, grant: Grant) -> bool:
+        return self._find(plan_id, run, grant) is not None and await self.end(plan_id, run)
+
     async def end(self, plan_id: str, run: int) -> bool:
         lease = self._leases.pop((plan_id, run), None)
         if lease is not None:
             await lease.held.aclose()
         return lease is not None
 
-    async def _grant(self, plan: Plan) -> Lease:
+    def _find(self, plan_id: str, run: int, grant: Grant) -> Lease | None:
+        lease = self._leases.get((plan_id, run))
+        return lease if lease and grant.may_read(lease.table) else None
+
+    async def _pin(self, plan: Plan) -> Lease:
         table = await self._engine.table(plan.table)
         async with AsyncExitStack() as held:
             view = await held.enter_async_context(table.view(plan.snapshot, plan.committed, plan.as_of))
@@ -161,7 +171,7 @@ class Leases:
             while has_memory and self._engine.budget.readers_crowd_writers:
                 if not await self._end_idlest(with_memory=True):
                     raise OverloadedError("other reads are holding committed rows in memory; try again shortly")
-            return Lease(view, dict(splits_by_task), has_memory, held.pop_all(), anyio.current_time())
+            return Lease(plan.table, view, dict(splits_by_task), has_memory, held.pop_all(), anyio.current_time())
 
     async def _sweep(self) -> None:
         while True:

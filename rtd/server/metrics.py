@@ -1,12 +1,13 @@
 """Prometheus metrics. Requests are counted here. The rest is read from the engine and the sources at each scrape."""
 
 import logging
-from collections.abc import Iterator, Set
+from collections.abc import Iterator, Mapping, Set
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from rtd.access import Grant
 from rtd.engine import Engine
 from rtd.sources.registry import Sources
 from rtd.sources.source import SourceState
@@ -42,6 +43,8 @@ _PER_SOURCE = (
     (GaugeMetricFamily, "backlog", "backlog", "What is still to be read: bytes of PostgreSQL's log, or Kafka records."),
 )
 _LABEL_LENGTH_MAX = 300
+# These labels say nothing of any table or source.
+_DAEMON_LABELS = frozenset(("route", "status", "le", "share"))
 SHARES = ("requests", "buffers", "scans", "upkeep", "queries", "loads", "stagings", "results")
 
 
@@ -76,8 +79,26 @@ class Metrics:
         requests.inc()
         latency.observe(seconds)
 
-    def render(self) -> bytes:
-        return generate_latest(self._registry)
+    def render(self, grant: Grant) -> bytes:
+        return generate_latest(self._registry if grant.reads_everything else _LimitedCollector(self._registry, grant))
+
+
+class _LimitedCollector(Collector):
+    """The series that a limited token sees: those of the daemon as a whole, and those of its own tables."""
+
+    def __init__(self, everything: Collector, grant: Grant) -> None:
+        self._everything = everything
+        self._grant = grant
+
+    def collect(self) -> Iterator[Metric]:
+        for family in self._everything.collect():
+            family.samples = [sample for sample in family.samples if self._is_shown(sample.labels)]
+            yield family
+
+    def _is_shown(self, labels: Mapping[str, str]) -> bool:
+        if "table" in labels:
+            return self._grant.may_read(labels["table"])
+        return labels.keys() <= _DAEMON_LABELS
 
 
 class _EngineCollector(Collector):

@@ -58,7 +58,7 @@ def _operation(route: Route, models: dict[str, Any]) -> dict[str, Any]:
     operation = {
         "operationId": route.name,
         "summary": (inspect.getdoc(route.handler) or "").partition("\n\n")[0],
-        "security": [] if route.scope is Scope.PUBLIC else [{"token": [route.scope.name.lower()]}],
+        "security": [] if route.needs.scope is Scope.PUBLIC else [{"token": [route.needs.scope.name.lower()]}],
         "parameters": in_path + in_query,
         "responses": success | {"default": {"$ref": "#/components/responses/error"}},
     }

@@ -9,9 +9,11 @@ import anyio
 from starlette import types as asgi
 from starlette.requests import HTTPConnection
 
+from rtd.access import NOTHING, Grant, Scope
 from rtd.codecs.remedies import OptionError, as_parameters
 from rtd.engine import Engine, Table
 from rtd.errors import InvalidInputError, RtdError, UnavailableError
+from rtd.lake.catalog import full_name
 from rtd.server.access import Access
 from rtd.server.body_memory import BodyMemory
 from rtd.server.config import Config
@@ -106,6 +108,8 @@ class Request(HTTPConnection):
         self.receive = receive
         self.send = send
         self.path: str = scope["path"]
+        self.grant: Grant = NOTHING
+        """What the caller's token allowed when it was last looked up."""
         self.names: dict[str, str] = {}
         """The decoded names in the path, such as the table's."""
         self.parameters: dict[str, Any] = {}
@@ -117,6 +121,24 @@ class Request(HTTPConnection):
     def media_type(self) -> str:
         return self.headers.get("content-type", "").partition(";")[0].strip().lower()
 
+    def check_table(self, needed: Scope, *, is_new: bool = False) -> None:
+        """Raise unless the grant has this scope on the table that the path names."""
+        if self.grant.everywhere < needed:
+            check = self.grant.check_name if is_new else self.grant.check
+            check(needed, full_name(self.names["table"]))
+
+    def require(self, needed: Scope) -> None:
+        """As `check_table`, but by the tokens as they are now, since a reload may have changed them."""
+        self.grant = self.service.access.admit(self.headers, needed)
+        self.check_table(needed)
+
+    def check_not_mirrored(self, table: Table) -> None:
+        self.service.mirrors.check_rows(table.name, self.grant)
+
+    def message_of(self, error: RtdError) -> str:
+        """An error's message, without secrets and without what the caller may not read."""
+        return self.service.redact(self.grant.message_of(error))
+
     def table(self) -> Awaitable[Table]:
         """Open the table that the path names."""
         return self.service.engine.table(self.names["table"])
@@ -124,5 +146,5 @@ class Request(HTTPConnection):
     def report_slow_client(self) -> None:
         problem = f"dropped a client of {self.path} that had not kept up for {self.service.config.client_timeout:g} s"
         log.warning("%s", problem)
-        if "table" in self.names:
+        if "table" in self.names and self.grant.may_read(self.names["table"]):
             self.service.engine.report_slow_client(self.names["table"], problem)

@@ -8,6 +8,7 @@ import inspect
 import re
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
+from enum import Enum, auto
 from functools import cache
 from typing import Annotated, Any, Self, TypeVar
 
@@ -77,13 +78,42 @@ class Parameters(BaseModel):
         return {name.replace("-", "_"): name for name in documented}
 
 
+class Reach(Enum):
+    """The tables on which a route's scope is needed."""
+
+    TABLE = auto()
+    """The one in the path. To a token that may not read it, it does not exist."""
+    NEW_TABLE = auto()
+    """The name in the path, whether or not a table has it."""
+    ANY_TABLE = auto()
+    """Any at all. The handler must leave out whatever `request.grant` does not allow."""
+    ALL_TABLES = auto()
+
+
+class Needs(Enum):
+    """A route's rule of access, which is applied before its handler runs."""
+
+    NOTHING = Scope.PUBLIC, Reach.ANY_TABLE
+    READ_TABLE = Scope.READ, Reach.TABLE
+    WRITE_TABLE = Scope.WRITE, Reach.TABLE
+    ADMIN_TABLE = Scope.ADMIN, Reach.TABLE
+    ADMIN_NEW_TABLE = Scope.ADMIN, Reach.NEW_TABLE
+    READ_ANY = Scope.READ, Reach.ANY_TABLE
+    READ_ALL = Scope.READ, Reach.ALL_TABLES
+    ADMIN_ALL = Scope.ADMIN, Reach.ALL_TABLES
+
+    def __init__(self, scope: Scope, reach: Reach) -> None:
+        self.scope = scope
+        self.reach = reach
+
+
 @dataclass(frozen=True, eq=False)
 class Route:
     """One method of one path. The fields from `takes` on only describe it, for /openapi.json and in errors."""
 
     method: str
     path: str
-    scope: Scope
+    needs: Needs
     handler: Callable[..., Awaitable[Response | None]]
     query: type[Parameters]
     is_websocket: bool
@@ -93,6 +123,11 @@ class Route:
     needs_body: bool
     may_accept: bool
     """Whether it replies 202 when it is asked not to wait for its job."""
+
+    def __post_init__(self) -> None:
+        names_table = "{table}" in self.path
+        if self.needs.reach is not Reach.ALL_TABLES and names_table == (self.needs.reach is Reach.ANY_TABLE):
+            raise ValueError(f"{self.needs} does not fit the path {self.path}")
 
     @property
     def name(self) -> str:
@@ -122,7 +157,7 @@ class RouteList:
         self,
         method: str,
         path: str,
-        scope: Scope,
+        needs: Needs,
         *,
         takes: type[BaseModel] | Content | None = None,
         gives: type[BaseModel] | Content | None = None,
@@ -134,7 +169,7 @@ class RouteList:
         def declare(handler: Handler) -> Handler:
             query = inspect.get_annotations(handler).get("query", Parameters)
             described = _content(takes), _content(gives), reply_headers or {}, needs_body, may_accept
-            self.declared.append(Route(method, path, scope, handler, query, is_websocket, *described))
+            self.declared.append(Route(method, path, needs, handler, query, is_websocket, *described))
             return handler
 
         return declare

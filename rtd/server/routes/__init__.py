@@ -1,7 +1,7 @@
 """The HTTP routes, one module for each subject.
 
 To add a route, write its handler in the module of its subject, under `@route(...)`. That one declaration routes the
-request, checks its token, parses its query and describes it in /openapi.json.
+request, applies its rule of access, parses its query and describes it in /openapi.json.
 """
 
 from rtd.server.routes import jobs, plans, rows, sources, sql, status, stream, tables, tags

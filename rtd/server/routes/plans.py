@@ -5,13 +5,12 @@ from typing import Any
 from pydantic import Field, create_model
 from starlette.responses import Response
 
-from rtd.access import Scope
 from rtd.errors import InvalidInputError
 from rtd.server.bodies import read_parameters
 from rtd.server.replies import json_reply
 from rtd.server.request import Request
 from rtd.server.routes.rows import ROWS_OUT, SnapshotQuery
-from rtd.server.routing import Count, Parameters, RouteList
+from rtd.server.routing import Count, Needs, Parameters, RouteList
 from rtd.server.row_replies import RowStream, negotiate
 
 route = RouteList()
@@ -45,7 +44,7 @@ class SplitQuery(Parameters):
     bucket: Count | None = Field(None, description="The split's bucket.")
 
 
-@route("POST", "/v1/tables/{table}/plans", Scope.READ, takes=SnapshotQuery, gives=Plan)
+@route("POST", "/v1/tables/{table}/plans", Needs.READ_TABLE, takes=SnapshotQuery, gives=Plan)
 async def plan_scan(request: Request) -> Response:
     """Divide a scan into tasks for other machines."""
     asked = await read_parameters(request, SnapshotQuery)
@@ -55,30 +54,30 @@ async def plan_scan(request: Request) -> Response:
     return json_reply({"plan": plan.id, "tasks": plan.tasks, "columns": columns})
 
 
-@route("PUT", "/v1/plans/{plan}/leases/{run}", Scope.READ, gives=Lease)
+@route("PUT", "/v1/plans/{plan}/leases/{run}", Needs.READ_ANY, gives=Lease)
 async def hold_lease(request: Request, query: TaskQuery) -> Response:
     """Pin one moment for a run of a plan, or renew its lease."""
     name = LeaseName.parse(request.names)
-    lease = await request.service.leases.hold(name.plan, name.run)
+    lease = await request.service.leases.hold(name.plan, name.run, request.grant)
     splits = () if query.task is None else lease.splits_by_task.get(query.task, ())
     with lease.view.ticket:
         exported = await lease.view.export(splits)
     return json_reply(exported | {"ttl_s": lease.ttl_s})
 
 
-@route("DELETE", "/v1/plans/{plan}/leases/{run}", Scope.READ, gives=create_model("Released", released=bool))
+@route("DELETE", "/v1/plans/{plan}/leases/{run}", Needs.READ_ANY, gives=create_model("Released", released=bool))
 async def release_lease(request: Request) -> Response:
     """End a lease for good."""
     name = LeaseName.parse(request.names)
-    return json_reply({"released": await request.service.leases.end(name.plan, name.run)})
+    return json_reply({"released": await request.service.leases.release(name.plan, name.run, request.grant)})
 
 
-@route("GET", "/v1/plans/{plan}/leases/{run}/memory", Scope.READ, gives=ROWS_OUT)
+@route("GET", "/v1/plans/{plan}/leases/{run}/memory", Needs.READ_ANY, gives=ROWS_OUT)
 async def read_memory(request: Request, query: SplitQuery) -> None:
     """Fetch the changes to one split that the lease's snapshot lacks, oldest first and unmerged."""
     media_type = negotiate(request.headers.get("accept"))
     name = LeaseName.parse(request.names)
-    view = request.service.leases.renew(name.plan, name.run).view
+    view = request.service.leases.renew(name.plan, name.run, request.grant).view
     no_such_split = InvalidInputError("give the partition and the bucket of one of the lease's splits")
     if query.partition is None or query.bucket is None:
         raise no_such_split

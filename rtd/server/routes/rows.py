@@ -21,7 +21,7 @@ from rtd.server.bodies import Body, check_media_type, read_parameters
 from rtd.server.jobs import job_reply
 from rtd.server.replies import json_reply
 from rtd.server.request import Request
-from rtd.server.routing import AsOf, Condition, Count, Parameters, RouteList, Switch
+from rtd.server.routing import AsOf, Condition, Count, Needs, Parameters, RouteList, Switch
 from rtd.server.row_replies import RowStream, negotiate
 from rtd.sources import debezium
 from rtd.sources.debezium.writing import wait_for_debezium_retry, write_events
@@ -110,7 +110,7 @@ class ChangesQuery(ReplyQuery):
     follow: Switch = Field(True, description="With false, end at the latest change.")
 
 
-@route("POST", "/v1/tables/{table}/rows", Scope.WRITE, takes=ROWS_IN | {DEBEZIUM: Any}, gives=Written)
+@route("POST", "/v1/tables/{table}/rows", Needs.WRITE_TABLE, takes=ROWS_IN | {DEBEZIUM: Any}, gives=Written)
 async def write(request: Request, query: WriteQuery) -> Response:
     """Append, upsert, delete or replace rows, all or none."""
     if (query.producer is None) != (query.sequence is None):
@@ -119,7 +119,7 @@ async def write(request: Request, query: WriteQuery) -> Response:
         raise InvalidInputError("the parameter where needs op=replace; to delete by a condition, post it to /delete")
     table = await request.table()
     # Each kind of write asks again once it has its body, since a mirror may have taken the table meanwhile.
-    request.service.mirrors.check_rows(table.name)
+    request.check_not_mirrored(table)
     if query.op == "replace":
         return job_reply(request, await _replace(request, query, table))
     if request.media_type == DEBEZIUM:
@@ -141,7 +141,7 @@ async def _write_rows(request: Request, query: WriteQuery, table: Table) -> Writ
     form = _form_of_body(request)
     async with Body(request) as body:
         rows = await body.rows(table.schema, *form)
-        request.service.mirrors.check_rows(table.name)
+        request.check_not_mirrored(table)
         await wait_for_debezium_retry(request.service.engine, table)
         return await table.write(
             rows,
@@ -153,7 +153,7 @@ async def _write_rows(request: Request, query: WriteQuery, table: Table) -> Writ
 
 
 async def _write_evolving(request: Request, query: WriteQuery, table: Table) -> WriteResult:
-    request.service.access.check(request.headers, Scope.ADMIN)
+    request.require(Scope.ADMIN)
     if query.op == "delete":
         raise InvalidInputError("a delete changes no columns; leave out evolve")
     form = _form_of_body(request)
@@ -161,7 +161,7 @@ async def _write_evolving(request: Request, query: WriteQuery, table: Table) -> 
         write_evolving, table, producer=query.producer, sequence=query.sequence, first_sequence=query.first_sequence
     )
     async with Body(request) as body:
-        request.service.mirrors.check_rows(table.name)
+        request.check_not_mirrored(table)
         await wait_for_debezium_retry(request.service.engine, table)
         return await _take_evolved(body, form, table, write)
 
@@ -191,10 +191,10 @@ async def take_new_rows(
 ) -> T:
     """Hand the body's rows to a replace. Their memory is held until it has taken them."""
     if evolve:
-        request.service.access.check(request.headers, Scope.ADMIN)
+        request.require(Scope.ADMIN)
     form = _form_of_body(request)
     async with Body(request) as body:
-        request.service.mirrors.check_rows(table.name)
+        request.check_not_mirrored(table)
         is_empty_array = _EMPTY_ARRAY.fullmatch(body.data) is not None
 
         async def take_unless_blank(rows: pa.Table | pa.RecordBatch) -> T:
@@ -216,7 +216,7 @@ async def _write_events(request: Request, query: WriteQuery, table: Table) -> Wr
     encoding = request.headers.get("content-encoding")
     options = debezium.EventOptions.from_query(request.parameters)
     async with Body(request) as body:
-        request.service.mirrors.check_rows(table.name)
+        request.check_not_mirrored(table)
         events = await body.decode(
             lambda data, limit: debezium.decode_body(data, table.schema, options, limit_bytes=limit, encoding=encoding)
         )
@@ -224,7 +224,7 @@ async def _write_events(request: Request, query: WriteQuery, table: Table) -> Wr
         return await write_events(engine, table, events, producer=query.producer, sequence=query.sequence)
 
 
-@route("POST", "/v1/tables/{table}/lookup", Scope.READ, takes=ROWS_IN, gives=ROWS_OUT)
+@route("POST", "/v1/tables/{table}/lookup", Needs.READ_TABLE, takes=ROWS_IN, gives=ROWS_OUT)
 async def lookup(request: Request, query: LookupQuery) -> None:
     """Find the rows that have the given keys."""
     media_type = negotiate(request.headers.get("accept"))
@@ -250,13 +250,15 @@ def _form_of_body(request: Request) -> Form:
     return request.headers["content-type"], request.headers.get("content-encoding"), options
 
 
-@route("GET", "/v1/tables/{table}/rows", Scope.READ, gives=ROWS_OUT, reply_headers=_SCAN_HEADERS)
+@route("GET", "/v1/tables/{table}/rows", Needs.READ_TABLE, gives=ROWS_OUT, reply_headers=_SCAN_HEADERS)
 async def scan(request: Request, query: ScanQuery) -> None:
     """Scan a table, with every acknowledged write."""
     await _scan(request, query, query.escape_formulas)
 
 
-@route("POST", "/v1/tables/{table}/scan", Scope.READ, takes=ScanDocument, gives=ROWS_OUT, reply_headers=_SCAN_HEADERS)
+@route(
+    "POST", "/v1/tables/{table}/scan", Needs.READ_TABLE, takes=ScanDocument, gives=ROWS_OUT, reply_headers=_SCAN_HEADERS
+)
 async def scan_by_post(request: Request, query: ReplyQuery) -> None:
     """Scan a table, with a filter that is too long for a URL."""
     await _scan(request, await read_parameters(request, ScanDocument), query.escape_formulas)
@@ -277,7 +279,7 @@ async def _scan(request: Request, asked: ScanDocument, escape_formulas: bool) ->
     await stream.finish()
 
 
-@route("GET", "/v1/tables/{table}/count", Scope.READ, gives=create_model("Counted", count=int))
+@route("GET", "/v1/tables/{table}/count", Needs.READ_TABLE, gives=create_model("Counted", count=int))
 async def count(request: Request, query: CountQuery) -> Response:
     """Count a table's rows."""
     table = await request.table()
@@ -287,7 +289,7 @@ async def count(request: Request, query: CountQuery) -> Response:
 @route(
     "GET",
     "/v1/tables/{table}/changes",
-    Scope.READ,
+    Needs.READ_TABLE,
     gives=ROWS_OUT,
     reply_headers={"rtd-offset": "The offset at which the changes start."},
 )
@@ -306,7 +308,7 @@ async def changes(request: Request, query: ChangesQuery) -> None:
             if query.follow:
                 await stream.flush()
             async for batch in feed:
-                request.service.access.check(request.headers, Scope.READ)  # The token may have been revoked since.
+                request.require(Scope.READ)  # The token may have been revoked since.
                 await stream.write(batch)
                 if query.follow:
                     await stream.flush()

@@ -5,13 +5,12 @@ from typing import Literal
 from pydantic import Field, create_model
 from starlette.responses import Response
 
-from rtd.access import Scope
 from rtd.errors import InvalidInputError
 from rtd.server.bodies import read_document, read_parameters
 from rtd.server.replies import json_reply
 from rtd.server.request import Request
 from rtd.server.routes.schemas import Mirror, SourceDescription, Verification
-from rtd.server.routing import Parameters, RouteList, Switch
+from rtd.server.routing import Needs, Parameters, RouteList, Switch
 
 route = RouteList()
 Removed = create_model("Removed", removed=str, declared=bool, failure=str | None)
@@ -39,20 +38,20 @@ class RemoveQuery(Parameters):
     force: Switch = Field(False, description="Remove the source even if its slot cannot be dropped.")
 
 
-@route("GET", "/v1/sources", Scope.READ, gives=create_model("Sources", sources=list[SourceDescription]))
+@route("GET", "/v1/sources", Needs.READ_ALL, gives=create_model("Sources", sources=list[SourceDescription]))
 async def list_sources(request: Request, query: ListQuery) -> Response:
     """List the sources."""
     sources = request.service.sources
     return json_reply({"sources": sources.describe() if query.table is None else sources.with_table(query.table)})
 
 
-@route("GET", "/v1/sources/{source}", Scope.READ, gives=SourceDescription)
+@route("GET", "/v1/sources/{source}", Needs.READ_ALL, gives=SourceDescription)
 async def describe_source(request: Request) -> Response:
     """Describe a source's state, lag, position and last error."""
     return json_reply(request.service.sources.describe_one(request.names["source"]))
 
 
-@route("PUT", "/v1/sources/{source}", Scope.ADMIN, takes=Mirror, gives=SourceDescription)
+@route("PUT", "/v1/sources/{source}", Needs.ADMIN_ALL, takes=Mirror, gives=SourceDescription)
 async def add_source(request: Request) -> Response:
     """Mirror PostgreSQL tables, or replace the given keys of a mirror's settings. Repeating this is harmless."""
     document = await read_document(request)
@@ -63,7 +62,7 @@ async def add_source(request: Request) -> Response:
     return await describe_source(request)
 
 
-@route("PATCH", "/v1/sources/{source}", Scope.ADMIN, takes=Amendment, gives=SourceDescription)
+@route("PATCH", "/v1/sources/{source}", Needs.ADMIN_ALL, takes=Amendment, gives=SourceDescription)
 async def amend_source(request: Request) -> Response:
     """Add to a mirror's settings, or take tables out of it. Repeating this is harmless."""
     changes = await read_parameters(request, Amendment)
@@ -71,14 +70,14 @@ async def amend_source(request: Request) -> Response:
     return await describe_source(request)
 
 
-@route("POST", "/v1/sources/{source}/tables/{table}/recopy", Scope.ADMIN, gives=SourceDescription)
+@route("POST", "/v1/sources/{source}/tables/{table}/recopy", Needs.ADMIN_ALL, gives=SourceDescription)
 async def recopy_table(request: Request) -> Response:
     """Begin a new copy of a mirror's table, behind its old rows."""
     await request.service.sources.recopy(request.names["source"], request.names["table"])
     return await describe_source(request)
 
 
-@route("POST", "/v1/sources/{source}/tables/{table}/verify", Scope.ADMIN, gives=Verification)
+@route("POST", "/v1/sources/{source}/tables/{table}/verify", Needs.ADMIN_ALL, gives=Verification)
 async def verify_table(request: Request) -> Response:
     """Compare a mirror's table with PostgreSQL's, by checksums at one position."""
     with request.service.until_stop():
@@ -86,14 +85,14 @@ async def verify_table(request: Request) -> Response:
     return json_reply(found)
 
 
-@route("POST", "/v1/sources/{source}/restart", Scope.ADMIN, gives=SourceDescription)
+@route("POST", "/v1/sources/{source}/restart", Needs.ADMIN_ALL, gives=SourceDescription)
 async def restart_source(request: Request) -> Response:
     """Start a source again, from its stored position."""
     await request.service.sources.restart(request.names["source"])
     return await describe_source(request)
 
 
-@route("DELETE", "/v1/sources/{source}", Scope.ADMIN, gives=Removed)
+@route("DELETE", "/v1/sources/{source}", Needs.ADMIN_ALL, gives=Removed)
 async def remove_source(request: Request, query: RemoveQuery) -> Response:
     """Remove a source and its replication slot. Its tables stay."""
     name = request.names["source"]

@@ -6,7 +6,6 @@ from typing import Any
 from pydantic import Field, create_model
 from starlette.responses import Response
 
-from rtd.access import Scope
 from rtd.client.transport import Batches
 from rtd.codecs.media import JSON
 from rtd.codecs.parameters import decode_parameters, exact_number
@@ -16,7 +15,7 @@ from rtd.server.listener import STOP_GRACE_S
 from rtd.server.replies import json_reply
 from rtd.server.request import Request
 from rtd.server.routes.rows import ROWS_OUT, ReplyQuery
-from rtd.server.routing import Parameters, RouteList
+from rtd.server.routing import Needs, Parameters, RouteList
 from rtd.server.row_replies import RowStream, negotiate
 from rtd.sql import Caller, Result, Statement
 
@@ -40,7 +39,7 @@ class Sql(Parameters):
 @route(
     "POST",
     "/v1/sql",
-    Scope.READ,
+    Needs.READ_ANY,
     takes=Sql,
     gives=ROWS_OUT | {JSON: list[dict[str, Any]] | Executed},
     reply_headers={"rtd-rows": "With RETURNING, the number of rows that the statement has written."},
@@ -50,7 +49,7 @@ async def sql(request: Request, query: ReplyQuery) -> Response | None:
     service = request.service
     media_type = negotiate(request.headers.get("accept"))
     statement, may_write = await _read_statement(request)
-    caller = Caller(service.access.grant_of(request.headers), may_write)
+    caller = Caller(request.grant, may_write)
     with service.refusing_at_stop("the statement", _WRITE_GRACE_S) if may_write else service.until_stop():
         async with service.sql.run(statement, caller) as result:
             if result.rows is None:

@@ -24,7 +24,7 @@ from rtd.server.bodies import Body
 from rtd.server.listener import STOP_GRACE_S
 from rtd.server.replies import BROKEN, HangUp, shortened
 from rtd.server.request import Request
-from rtd.server.routing import RouteList
+from rtd.server.routing import Needs, RouteList
 from rtd.sources.debezium.writing import wait_for_debezium_retry
 from rtd.units import format_size
 
@@ -34,7 +34,7 @@ _REQUESTS_IN_A_TURN_MAX = 16
 """Requests that a client has sent ahead may never wait. After this many of them, other tasks get their turn."""
 
 
-@route("GET", "/v1/tables/{table}/stream", Scope.READ, is_websocket=True)
+@route("GET", "/v1/tables/{table}/stream", Needs.READ_TABLE, is_websocket=True)
 async def stream(request: Request) -> None:
     """Open a WebSocket for small writes and lookups, with the subprotocol rtd.v1. Its writes take the write scope."""
     offered = [name.strip() for name in request.headers.get("sec-websocket-protocol", "").split(",")]
@@ -78,10 +78,10 @@ async def _answer(request: Request, message: bytes | None) -> bytes:
     try:
         asked, rows = _parse(message)
         name = "lookup" if asked.op in ("lookup", "get") else "write"
-        service.access.check(request.headers, Scope.READ if name == "lookup" else Scope.WRITE)
+        request.require(Scope.READ if name == "lookup" else Scope.WRITE)
         table = await request.table()
         if name == "write":
-            request.service.mirrors.check_rows(table.name)
+            request.check_not_mirrored(table)
         if asked.op == "get":
             reply = await _get(table, asked.key)
         else:
@@ -97,7 +97,7 @@ async def _answer(request: Request, message: bytes | None) -> bytes:
     except Exception as failure:
         error = service.explain(failure, f"{name} on {request.path}")
         status = error.status
-        return messages.pack(StreamReply(status, error=Failure(error.code, shortened(service.redact(str(error))))))
+        return messages.pack(StreamReply(status, error=Failure(error.code, shortened(request.message_of(error)))))
     finally:
         # The counting is put off, so that the reply goes out first.
         seconds = time.perf_counter() - began
