@@ -2,12 +2,22 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from rtd.access import Grant
 from rtd.sql import Sql
 
 DEFAULT_SCHEMA = "default"
 """Each of rtd's databases is a schema, and this is the one in which a session starts."""
+
+
+class Peer(NamedTuple):
+    """A session, as those with the same token see it."""
+
+    process_id: int
+    user: str
+    database: str
+    application_name: str
 
 
 @dataclass(frozen=True)
@@ -25,7 +35,9 @@ class Context:
     search_path: Sequence[str] = (DEFAULT_SCHEMA,)
     time_zone: str = "UTC"
     may_write: bool = True
-    set_config: Callable[[str, str, bool], str] = lambda name, value, is_local: value
+    set_config: Callable[[str, str | None, bool], str] = lambda name, value, is_local: value or ""
     """Changes a setting, for the transaction alone if the third argument is true, and returns its new value."""
     cancel_backend: Callable[[int, bool], bool] = lambda process_id, terminate: False
     """Cancels the statement of a session with the same token, or ends the session. Returns whether there was one."""
+    peers: Callable[[], Sequence[Peer]] = tuple
+    """The sessions with the same token, this one included. Every call gives the same answer."""

@@ -117,7 +117,7 @@ class _Clients:
         counters = self._host.counters
         numbers = (number % (2**31 - 1) + 1 for number in self._process_ids)
         process_id = next(number for number in numbers if number not in self._sessions)
-        session = Session(self._host, connection, login, process_id, self._sessions.get)
+        session = Session(self._host, connection, login, process_id, self._sessions)
         self._sessions[process_id] = session
         counters.connections["accepted"] += 1
         counters.sessions += 1

@@ -4,9 +4,9 @@ import asyncio
 import hmac
 import logging
 import secrets
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 
 import anyio
 
@@ -14,7 +14,7 @@ from rtd.access import NOTHING, Grant, Tokens
 from rtd.errors import UnsupportedError
 from rtd.pgwire import commands, lexer, messages
 from rtd.pgwire.connection import Connection, Frame
-from rtd.pgwire.context import Context
+from rtd.pgwire.context import Context, Peer
 from rtd.pgwire.errors import CANCELED, PROTOCOL_VIOLATION, SYNTAX_ERROR, FatalError, Report, explain
 from rtd.pgwire.executor import Executor
 from rtd.pgwire.host import Host
@@ -37,14 +37,14 @@ class Session:
     """
 
     def __init__(
-        self, host: Host, connection: Connection, login: Login, process_id: int, find: Callable[[int], "Session | None"]
+        self, host: Host, connection: Connection, login: Login, process_id: int, sessions: Mapping[int, "Session"]
     ) -> None:
         self.secret = secrets.token_bytes(4)
         self._host = host
         self._connection = connection
         self._login = login
         self._process_id = process_id
-        self._find_session = find
+        self._sessions = sessions
         self._settings = login.settings
         self._executor = Executor(host, connection, login.settings, self._context)
         self._transaction = self._executor.transaction
@@ -313,11 +313,21 @@ class Session:
             may_write=not settings.is_read_only,
             set_config=settings.set,
             cancel_backend=self._cancel_backend,
+            peers=cache(self._peers),
         )
 
+    def _shares_token(self, other: "Session") -> bool:
+        return hmac.compare_digest(other._login.token.encode(), self._login.token.encode())
+
+    def _peers(self) -> list[Peer]:
+        return [
+            Peer(other._process_id, other._login.user, other._login.database, other._settings.show("application_name"))
+            for other in filter(self._shares_token, self._sessions.values())
+        ]
+
     def _cancel_backend(self, process_id: int, terminate: bool) -> bool:
-        other = self._find_session(process_id)
-        if other is None or not hmac.compare_digest(other._login.token.encode(), self._login.token.encode()):
+        other = self._sessions.get(process_id)
+        if other is None or not self._shares_token(other):
             return False
         if terminate:
             other.end(FatalError("terminating connection due to administrator command", "57P01"))
