@@ -1,31 +1,22 @@
-"""`pg_catalog` and `information_schema`, as far as tools need them to list and describe tables."""
+"""`pg_catalog` and `information_schema`, as far as tools need them to list and describe tables.
 
-import pyarrow as pa
-from sqlglot import exp
+The tables are Arrow tables, made for a query that names them. To follow one, read these modules in order:
 
-from rtd.pgwire.context import Context
-from rtd.pgwire.types import Column
-from rtd.sql.statement import Reference
+1. `tables` finds it by name, and `relations` declares its columns.
+2. `scene` is all that a session may see. It comes from `rtd.sql.listing`, and gives everything its OID.
+3. `pg_catalog` and `information_schema` make the rows from a scene, with `pg_types` for the types.
+4. `contents` turns them into Arrow.
 
-# SKELETON: the whole file. The signatures are the contract.
+DuckDB lacks the catalog's functions and casts, so they are replaced before a statement is translated:
 
-MACROS: tuple[str, ...] = ()
-"""The `CREATE MACRO` statements that rewritten queries need."""
+1. `rewriting` walks the tree. `places` tells it what a node's surroundings ask for, and `nodes` makes new nodes.
+2. `functions` defines most functions, `formatting` has `format`, and `effects` has those that do something.
+3. `references` has `regclass` and its kin.
+4. What takes their place is constants, `macros`, and subqueries over `lookups`. `identifiers` has the rules of names.
+"""
 
+from rtd.pgwire.catalog.macros import MACROS
+from rtd.pgwire.catalog.rewriting import is_needed, rewrite
+from rtd.pgwire.catalog.tables import find_system_table, system_columns
 
-async def find_system_table(context: Context, reference: Reference) -> pa.Table | None:
-    """The rows of a table of the catalog, as far as the session may see them, or `None` for any other name."""
-    return None
-
-
-def system_columns(reference: Reference) -> list[Column] | None:
-    """The columns of a table of the catalog, or `None` for any other name."""
-    return None
-
-
-async def rewrite(tree: exp.Expr, context: Context) -> exp.Expr:
-    """Put what DuckDB can run in the place of the catalog's functions and of casts such as `::regclass`.
-
-    The tree is in PostgreSQL's dialect before and after, and may be changed in place.
-    """
-    return tree
+__all__ = ["MACROS", "find_system_table", "is_needed", "rewrite", "system_columns"]

@@ -1,0 +1,233 @@
+"""Replacing the catalog's functions and casts in a statement's tree, from its leaves to its root."""
+
+from collections.abc import Iterator
+
+from sqlglot import exp
+
+from rtd.errors import UnsupportedError
+from rtd.pgwire.catalog import effects
+from rtd.pgwire.catalog.effects import EFFECTS, Evaluate
+from rtd.pgwire.catalog.formatting import format_call
+from rtd.pgwire.catalog.functions import FUNCTIONS, SESSION_VALUES, keeping
+from rtd.pgwire.catalog.nodes import call, cast, constant_of, function_name, node_of, target_of, when
+from rtd.pgwire.catalog.places import COMPARISONS, ColumnTypes, catalog_columns, result_name, takes_oid
+from rtd.pgwire.catalog.references import KINDS, PLAINLY_NAMED, Kind
+from rtd.pgwire.catalog.relations import INFORMATION_SCHEMA, PG_CATALOG
+from rtd.pgwire.catalog.scene import Needs, scene_of
+from rtd.pgwire.catalog.tables import TABLE_FUNCTIONS
+from rtd.pgwire.context import DEFAULT_SCHEMA, Context
+from rtd.pgwire.types import VECTORS
+from rtd.sql.statement import StatementError
+
+_CONVERSIONS = {f"to_{name}": kind for name, kind in KINDS.items()}
+_LOCKS = {
+    f"pg_{attempt}advisory_{span}lock{mode}"
+    for attempt in ("", "try_")
+    for span in ("", "xact_")
+    for mode in ("", "_shared")
+}
+_NAMES = {"current_schema", "current_schemas", "format"}.union(
+    FUNCTIONS, SESSION_VALUES, EFFECTS, TABLE_FUNCTIONS, KINDS, _CONVERSIONS, _LOCKS
+)
+_VECTORS = {kind.name for kind in VECTORS}
+_KIND = "catalog kind"
+"""A node that is an object's OID has the object's kind under this key of its `meta`."""
+
+
+def is_needed(tree: exp.Expr) -> bool:
+    """Whether `rewrite` may change the tree. If so, what it gives holds for one moment of one session only."""
+    return any(map(_is_ours, tree.walk()))
+
+
+async def rewrite(tree: exp.Expr, context: Context, evaluate: Evaluate | None = None) -> exp.Expr:
+    """Put what DuckDB can run in the place of the catalog's functions and of casts such as `::regclass`.
+
+    The tree is in PostgreSQL's dialect before and after, and is changed in place. `evaluate` is given only when the
+    statement is about to run, since functions such as `set_config` then take effect.
+    """
+    if is_needed(tree):
+        _keep_names(tree)
+        rewriter = _Rewriter(ColumnTypes(tree), context)
+        for node in reversed(list(_parents_first(tree))):
+            await rewriter.visit(node)
+        await effects.settle(tree, rewriter.effects, context, evaluate)
+    return tree
+
+
+def _is_ours(node: exp.Expr) -> bool:
+    if isinstance(node, exp.Table):
+        return bool(catalog_columns(node))
+    return function_name(node) in _NAMES or target_of(node).removesuffix("[]") in KINDS
+
+
+def _keep_names(tree: exp.Expr) -> None:
+    """Drop the schemas in front of functions, and name the columns whose names would be lost."""
+    for dot in list(tree.find_all(exp.Dot)):
+        if function_name(dot.expression) in _NAMES and dot.this.name.lower() in (PG_CATALOG, INFORMATION_SCHEMA):
+            dot.replace(dot.expression)
+    for select in list(tree.find_all(exp.Select)):
+        select.set("expressions", list(map(_named, select.expressions)))
+
+
+def _named(item: exp.Expr) -> exp.Expr:
+    name = result_name(item) if is_needed(item) else ""
+    return exp.Alias(this=item, alias=exp.to_identifier(name, quoted=True)) if name else item
+
+
+def _parents_first(tree: exp.Expr) -> Iterator[exp.Expr]:
+    """Its reverse has each node after its children, and those from left to right."""
+    waiting = [tree]
+    while waiting:
+        yield (node := waiting.pop())
+        waiting.extend(node.iter_expressions())
+
+
+class _Rewriter:
+    """Rewrites the nodes of one tree. It collects the calls that have effects, which are made last."""
+
+    def __init__(self, types: ColumnTypes, context: Context) -> None:
+        self.effects: list[exp.Expr] = []
+        self._types = types
+        self._context = context
+
+    async def visit(self, node: exp.Expr) -> None:
+        """The node's children have been visited."""
+        name = function_name(node)
+        if name in TABLE_FUNCTIONS:
+            _read_table(node, name)
+        elif name in EFFECTS:
+            _count_arguments(node, len(EFFECTS[name].parameters))
+            node.set("expressions", list(map(cast, node.expressions, EFFECTS[name].parameters)))
+            self.effects.append(node)
+        elif name in _NAMES:
+            _put(node, name, await self._call(node, name))
+        elif name == "generate_subscripts" and node.expressions and self._is_vector(node.expressions[0]):
+            node.replace(call("generate_series", 0, _plus(call("cardinality", node.expressions[0]), -1)))
+        elif isinstance(node, exp.Cast):
+            await self._visit_cast(node)
+        elif isinstance(node, exp.Column) and (kind := KINDS.get(self._types.of(node))) and takes_oid(node):
+            node.replace(await self._reference(node, kind, node.copy()))
+        elif isinstance(node, COMPARISONS):
+            await self._visit_comparison(node)
+        elif isinstance(node, exp.Bracket) and self._is_vector(node.this):
+            node.set("expressions", list(map(_counted_from_one, node.expressions)))
+
+    async def _visit_cast(self, node: exp.Cast) -> None:
+        target = target_of(node)
+        if kind := KINDS.get(target):
+            node.replace(await self._reference(node, kind, node.this))
+        elif target.removesuffix("[]") in KINDS:
+            raise UnsupportedError(f"a cast to {target} is not supported; cast each element")
+
+    async def _visit_comparison(self, node: exp.Expr) -> None:
+        """What is compared with a `regclass` is read as one."""
+        operands = [node.this, *(node.expressions if isinstance(node, exp.In) else [node.expression])]
+        inner = (operand.unnest() if isinstance(operand, exp.Paren) else operand for operand in operands)
+        if kind := next((operand.meta[_KIND] for operand in inner if _KIND in operand.meta), None):
+            for operand in operands:
+                if not isinstance(operand, exp.Any | exp.All | exp.Subquery):
+                    place = operand.replace(exp.Null())
+                    place.replace(await self._oid(kind, operand))
+
+    async def _reference(self, place: exp.Expr, kind: Kind, value: exp.Expr) -> exp.Expr:
+        """What stands for a cast of the value to the kind's type."""
+        return _as_wanted(place, kind, await self._oid(kind, value))
+
+    async def _oid(self, kind: Kind, value: exp.Expr) -> exp.Expr:
+        return cast(value, "oid") if self._types.of(value) == "oid" else await kind.oid_of(value, self._context)
+
+    async def _call(self, node: exp.Expr, name: str) -> exp.Expr:
+        context = self._context
+        arguments = node.expressions if isinstance(node, exp.Anonymous) else []
+        if name in _LOCKS:
+            raise UnsupportedError(f"{name} is not supported, as rtd has no advisory locks")
+        if name in FUNCTIONS:
+            return await self._function(node, name)
+        if name == "format":
+            _count_arguments(node, max(len(arguments), 1))
+            return format_call(*arguments)
+        _count_arguments(node, 0 if name in SESSION_VALUES or name == "current_schema" else 1)
+        if name in SESSION_VALUES:
+            type_name, value_in = SESSION_VALUES[name]
+            return cast(value_in(context), type_name)
+        if name in KINDS:
+            return await self._reference(node, KINDS[name], arguments[0])
+        if kind := _CONVERSIONS.get(name):
+            return _as_wanted(node, kind, await kind.oid_of(arguments[0], context, may_be_missing=True))
+        return await self._search_path(*arguments)
+
+    async def _function(self, node: exp.Expr, name: str) -> exp.Expr:
+        given = list(node.expressions)
+        _count_arguments(node, *FUNCTIONS[name])
+        function = FUNCTIONS[name][len(given)]
+        if name == "current_setting" and (value := self._context.settings.get((constant_of(given[0]) or "").lower())):
+            return keeping(list(map(cast, given[1:], function.parameters[1:])), cast(value, "text"))
+        arguments = [await self._argument(*pair) for pair in zip(given, function.parameters, strict=True)]
+        result = node_of(function.body(*arguments))
+        if name in ("array_lower", "array_upper") and self._is_vector(given[0]):
+            result = _plus(cast(result, function.result), -1)
+        return result if function.result == "any" else keeping(arguments, cast(result, function.result))
+
+    async def _argument(self, value: exp.Expr, parameter: str) -> exp.Expr:
+        if kind := KINDS.get(parameter) or PLAINLY_NAMED.get(parameter):
+            return await self._oid(kind, value)
+        return value if parameter == "any" else cast(value, parameter)
+
+    async def _search_path(self, with_implicit: exp.Expr | None = None) -> exp.Expr:
+        """`current_schemas`, or without an argument `current_schema`."""
+        is_usual = tuple(self._context.search_path) == (DEFAULT_SCHEMA,)
+        scene = await scene_of(self._context, Needs.SESSION if is_usual else Needs.NAMES)
+        if with_implicit is None:
+            return cast(next(iter(scene.searched(with_implicit=False)), None), "name")
+        paths = (scene.searched(with_implicit=choice) for choice in (True, False))
+        arrays = [cast(exp.Array(expressions=list(map(node_of, path))), "name[]") for path in paths]
+        if isinstance(with_implicit, exp.Boolean):
+            return arrays[not with_implicit.this]
+        return when(cast(with_implicit, "boolean"), *arrays)
+
+    def _is_vector(self, node: exp.Expr) -> bool:
+        """A vector counts from 0, and the array that stands for it from 1."""
+        while target_of(node).endswith("[]"):
+            node = node.this
+        return self._types.of(node) in _VECTORS
+
+
+def _as_wanted(place: exp.Expr, kind: Kind, oid: exp.Expr) -> exp.Expr:
+    if not takes_oid(place):
+        return kind.name_of(oid)
+    oid.meta[_KIND] = kind
+    return oid
+
+
+def _count_arguments(node: exp.Expr, *allowed: int) -> None:
+    if len(node.expressions) not in allowed:
+        raise StatementError(f"function {function_name(node)} does not take {len(node.expressions)} arguments", "42883")
+
+
+def _plus(node: exp.Expr, number: int) -> exp.Expr:
+    return exp.Paren(this=(exp.Add if number > 0 else exp.Sub)(this=node, expression=node_of(abs(number))))
+
+
+def _counted_from_one(index: exp.Expr) -> exp.Expr:
+    if isinstance(index, exp.Slice):
+        return exp.Slice(**{side: _plus(bound, 1) for side, bound in index.args.items() if bound})
+    return _plus(index, 1)
+
+
+def _read_table(node: exp.Expr, name: str) -> None:
+    if not isinstance(table := node.parent, exp.Table):
+        raise UnsupportedError(f"{name} can only stand in FROM")
+    table.set("this", exp.to_identifier(TABLE_FUNCTIONS[name]))
+    table.set("db", exp.to_identifier(PG_CATALOG))
+    table.set("alias", table.args.get("alias") or exp.TableAlias(this=exp.to_identifier(name)))
+
+
+def _put(node: exp.Expr, name: str, value: exp.Expr) -> None:
+    """A call in FROM is a table, so its value must become one."""
+    table = node.parent
+    if not isinstance(table, exp.Table) or function_name(value) == "unnest":
+        node.replace(value)
+        return
+    alias = table.args.get("alias") or exp.TableAlias(this=exp.to_identifier(name))
+    select = exp.Select(expressions=[exp.Alias(this=value, alias=alias.this.copy())])
+    table.replace(exp.Subquery(this=select, alias=alias))
