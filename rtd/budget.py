@@ -247,9 +247,9 @@ class Budget:
         self.upkeep = Share("commits and compaction", total // 4, self.cache, None, overdraft=total // 4)
         self.compactions = Share("compaction", total // 8, self.cache, None, overdraft=total // 8)
         """A compaction reserves here before it does in `upkeep`, so that half of that is always left to commits."""
-        # DuckDB holds its memory while it waits for scans, so it cannot have it from theirs.
-        self.queries = Share("SQL queries", total * 10 // 100, self.cache, wait_s)
-        # These three have no room set aside. They push the cache out, as the others do.
+        # These four have no room set aside. They push the cache out, as the others do.
+        self.queries = Share("SQL queries", total // 2, self.cache, None)
+        """A query takes only what the budget has free when it begins, so nobody waits for this share."""
         self.loads = Share("reads into the cache", total // 16, self.cache, wait_s, overdraft=total // 16)
         self.stagings = Share("staged rows", total // 8, self.cache, None, overdraft=total // 8)
         self.results = Share("rows on their way to readers", total // 16, self.cache, None)

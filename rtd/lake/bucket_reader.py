@@ -70,6 +70,10 @@ class ScanReport:
     level_0: SourceReport = field(default_factory=SourceReport)
     memory: SourceReport = field(default_factory=SourceReport)
 
+    @property
+    def rows_read(self) -> int:
+        return self.upper_levels.rows_read + self.level_0.rows_read + self.memory.rows_read
+
     def of_level(self, level: int) -> SourceReport:
         return self.upper_levels if level else self.level_0
 

@@ -46,7 +46,7 @@ class _Span(NamedTuple):
 
 
 class ScanState:
-    """What the buckets of one scan have in common. Their jobs add to `report` and `decoded_bytes`."""
+    """What the buckets of one scan have in common. Their jobs add to `report` and to its two totals."""
 
     def __init__(
         self, view: "TableView", predicate: Predicate | None, columns: Sequence[str], report: ScanReport, *, eager: bool
@@ -66,6 +66,7 @@ class ScanState:
         self.eager = eager
         """False under a limit, where the first rows may be enough, so that files are opened only as they are needed."""
         self.decoded_bytes = 0
+        self.rows_planned = 0
 
     def finished(self, rows: pa.RecordBatch) -> pa.RecordBatch:
         """The rows that pass the filter, with the columns that were asked for."""
@@ -258,6 +259,7 @@ class BucketScan:
         groups = self._reader.matching_groups(file, opened, scan.predicate)
         sizes = [file.decoded_size(opened.footer, group, scan.base_fields) for group in groups]
         scan.decoded_bytes += sum(sizes)
+        scan.rows_planned += sum(map(opened.footer.rows, groups))
         # Python's cost is by the job, so adjacent groups share one. The cache has them one by one, for later scans.
         may_join = scan.eager and file not in self._scanned_before
         bytes_max = min(_JOINED_BYTES_MAX, self._share.limit // 16) if may_join else 0

@@ -35,6 +35,10 @@ class Memory(ABC):
     ) -> list[pa.RecordBatch]:
         """The bucket's rows beyond the committed ones, oldest first. Those that fail `hint` may be left out."""
 
+    def estimate_rows(self) -> int:
+        """Roughly how many rows are here, or 0 if that is not known."""
+        return 0
+
     def newest(self, keys: Iterable[Key]) -> "Newest | None":
         """What an index says of a few primary keys, or `None` if there is no index to ask."""
         return None
@@ -96,6 +100,9 @@ class PinnedMemory(Memory):
         self.pin_stores()
         unrouted = await self._sorted()
         return {*self._views, *(unrouted.routes if unrouted else ())}
+
+    def estimate_rows(self) -> int:
+        return max(0, self._up_to - self._context.durable_offsets.end)
 
     def newest(self, keys: Iterable[Key]) -> Newest | None:
         context = self._context

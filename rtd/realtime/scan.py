@@ -76,7 +76,7 @@ class ScanPlan:
 
     @classmethod
     async def of(
-        cls, view: "TableView", where: str | None, columns: Sequence[str] | None, limit: int | None
+        cls, view: "TableView", where: str | Predicate | None, columns: Sequence[str] | None, limit: int | None
     ) -> "ScanPlan":
         """The plan holds the view's rows until it is closed, even if the view is closed first."""
         schema = view.schema
@@ -85,7 +85,7 @@ class ScanPlan:
         names = _column_names(schema, columns)
 
         def plan() -> "ScanPlan":
-            return cls(view, in_memory, None if where is None else parse_filter(where, schema), names, limit)
+            return cls(view, in_memory, parse_filter(where, schema) if isinstance(where, str) else where, names, limit)
 
         with view.ticket:
             in_memory = await view.buckets_in_memory()
@@ -93,6 +93,11 @@ class ScanPlan:
             planned = await view.table.runtime.compute(plan, None if where else size)
             view.ticket.hold()
         return planned
+
+    @property
+    def rows_planned(self) -> int:
+        """How many rows the row groups have that the readers have so far set out to read."""
+        return self._scan.rows_planned
 
     @property
     def splits(self) -> list[Split]:

@@ -171,7 +171,7 @@ class TableView:
 
     @asynccontextmanager
     async def scan(
-        self, where: str | None = None, columns: Sequence[str] | None = None, limit: int | None = None
+        self, where: str | Predicate | None = None, columns: Sequence[str] | None = None, limit: int | None = None
     ) -> AsyncIterator[ScanPlan]:
         async with await ScanPlan.of(self, where, columns, limit) as plan:
             yield plan
@@ -179,6 +179,13 @@ class TableView:
     async def count(self, where: str | None = None) -> int:
         async with self.scan(where, ()) as batches:
             return sum([batch.num_rows async for batch in batches])
+
+    def estimate_rows(self) -> int:
+        """Roughly how many rows there are, from metadata alone. Each version of a key that is not merged yet counts."""
+        committed = self.version.snapshot and self.version.snapshot.total_rows
+        if committed is None:
+            committed = sum(file.rows for bucket in self.version.buckets.values() for file in bucket.files)
+        return committed + (self.uncommitted.estimate_rows() if self.uncommitted else 0)
 
     def lookup(self, keys: pa.Table | pa.RecordBatch) -> AsyncGenerator[pa.RecordBatch, None]:
         """The rows that have these primary keys, each once, in no particular order. Close the generator when done."""

@@ -1,4 +1,4 @@
-"""Finding the table that a statement names."""
+"""Quoting names, and finding the table that a statement names."""
 
 from rtd.access import Scope
 from rtd.engine import Engine, Table
@@ -8,6 +8,11 @@ from rtd.sql.statement import Caller, Reference
 
 class NoTableError(NotFoundError):
     """No table that the caller may read has this name."""
+
+
+def quote(text: str, mark: str = '"') -> str:
+    """A name, or with another mark a string, as both DuckDB and rtd's filters read it."""
+    return mark + text.replace(mark, 2 * mark) + mark
 
 
 async def find_table(engine: Engine, reference: Reference, caller: Caller, needed: Scope = Scope.READ) -> Table:

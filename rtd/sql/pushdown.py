@@ -1,144 +1,127 @@
-"""From the Arrow expression that DuckDB pushes, to a filter of rtd's that keeps at least the same rows.
+"""How DuckDB reads a table of rtd's: it learns the table's size, and hands over the columns and filters that it needs.
 
-Whatever has no certain translation is left out, which makes the filter wider and never narrower.
+This is the only file that uses a private part of DuckDB, `duckdb._sources`, and so pyproject.toml caps DuckDB's minor
+version. No public way tells DuckDB a size and also takes its filters. It counts an Arrow dataset as one row, and so
+orders joins blindly, and it pushes nothing into an Arrow table.
 
-Arrow has no public way to walk an expression, so `_read` depends on how one is pickled. The public forms do not serve:
-
-- `to_substrait` doubles in size with each term of an OR, to 50 MB for 18 terms.
-- `str` leaves out the middle of a long IN list, and does not quote names. `get_partition_keys` gives only equalities.
-- DuckDB's `json_serialize_plan` refuses a scan of Python's objects, and EXPLAIN does not say which table a scan reads.
-- The query's own WHERE lacks what DuckDB moves through views and subqueries, and the constants that it works out.
+DuckDB does not look again at a filter that was accepted, so only what rtd evaluates in just the same way is accepted.
 """
 
-import math
-from dataclasses import dataclass, field
-from decimal import Decimal
+from collections.abc import Iterator, Sequence
+from typing import Any, Protocol
 
 import pyarrow as pa
-import pyarrow.compute as pc
+from duckdb._sources import ArrowScanSource
+from duckdb._sources import nodes as duck
 
-from rtd.codecs.flatbuffers import FlatTable
-from rtd.filters import is_valid_filter
-from rtd.format.schema import TableSchema
+from rtd.filters.nodes import Beyond, ColumnRef, IsNull, Node, OneOf, all_of, any_of
+from rtd.format.types import to_stored
 
-_OPERATORS = {"equal": "=", "not_equal": "<>", "less": "<", "less_equal": "<=", "greater": ">", "greater_equal": ">="}
 _DEPTH_MAX = 20
-_JUNCTIONS = {"and_kleene": " AND ", "or_kleene": " OR "}
-_MESSAGE_HEADER = 2
-_SCHEMA_METADATA = 2
+_ZONED = "TIMESTAMP WITH TIME ZONE"
 
 
-@dataclass(frozen=True)
-class _FieldRef:
-    path: tuple[str, ...]
+class Source(Protocol):
+    """A table in one query. DuckDB's threads use it."""
 
-    def __str__(self) -> str:
-        return ".".join(map(quote, self.path))
+    schema: pa.Schema
+    rows: int
+    """An estimate."""
 
-
-@dataclass
-class _Function:
-    name: str
-    arguments: list["_Function | _FieldRef | pa.Scalar"] = field(default_factory=list)
-    options: pa.StructScalar | None = None
+    def read(self, columns: list[str], condition: Node) -> Iterator[pa.RecordBatch]: ...
 
 
-def quote(text: str, mark: str = '"') -> str:
-    """A name, or with another mark a string, as both DuckDB and rtd's filters read it."""
-    return mark + text.replace(mark, 2 * mark) + mark
+class DuckSource(ArrowScanSource):
+    """A `Source` in the form that DuckDB's `register` takes."""
+
+    schema_is_stable = True
+    obj: Source
+
+    def __arrow_c_schema__(self) -> object:
+        return self.obj.schema.__arrow_c_schema__()
+
+    def __arrow_c_stream__(self, requested_schema: object = None) -> object:
+        """`register` takes only an object that has this method, though it then calls `stream`."""
+        return self.stream(None, ())[0]
+
+    def rows(self) -> int:
+        return self.obj.rows
+
+    def accepts(self, predicate: duck.Node) -> bool:
+        try:
+            _condition(predicate, self.obj.schema)
+        except _InexactError:
+            return False
+        return True
+
+    def stream(self, columns: Sequence[int] | None, filters: Sequence[duck.Node]) -> tuple[object, bool]:
+        whole = self.obj.schema
+        schema = whole if columns is None else pa.schema([whole.field(number) for number in columns])
+        batches = self.obj.read(schema.names, all_of(_condition(predicate, whole) for predicate in filters))
+        return pa.RecordBatchReader.from_batches(schema, batches).__arrow_c_stream__(), columns is not None
 
 
-def push_down(condition: pc.Expression, schema: TableSchema) -> tuple[str | None, set[str]]:
-    """A filter that the condition implies, if there is one, and the columns that the condition reads."""
-    root, columns = _read(condition)
-    texts = [_translate(term, 0) for term in root.arguments]
-    where = " AND ".join(text for text in texts if text and is_valid_filter(text, schema))
-    return (where if where and is_valid_filter(where, schema) else None), columns
+class _InexactError(Exception):
+    """The filter is left to DuckDB."""
 
 
-def _read(condition: pc.Expression) -> tuple[_Function, set[str]]:
-    """The expression as a conjunction, with chains of AND and OR flattened, and its columns.
-
-    Its pickle is an Arrow file whose metadata lists the nodes in prefix order, and whose one row holds the constants.
-    """
-    _, (pickled,) = condition.__reduce__()
-    constants = pa.ipc.open_file(pickled).get_batch(0)
-    nodes = iter(_metadata(constants.schema))
-    unfinished = [_Function("and_kleene")]
-    columns = set()
-    for key, value in nodes:
-        function = unfinished[-1]
-        if key == "call" and value == function.name and value in _JUNCTIONS:
-            unfinished.append(function)
-        elif key == "call":
-            unfinished.append(_Function(value))
-            function.arguments.append(unfinished[-1])
-        elif key == "end":
-            unfinished.pop()
-        elif key == "options":
-            function.options = constants.column(int(value))[0]
-        elif key == "literal":
-            function.arguments.append(constants.column(int(value))[0])
-        else:  # A member of a row is given as the length of its path, and then the names.
-            path = (value,) if key == "field_ref" else tuple(next(nodes)[1] for _ in range(int(value)))
-            function.arguments.append(_FieldRef(path))
-            columns.add(path[0])
-    return unfinished[0], columns
+def _condition(node: duck.Node, schema: pa.Schema, depth: int = 0) -> Node:
+    if depth > _DEPTH_MAX:
+        raise _InexactError
+    match node:
+        case duck.Binary(op="AND" | "OR"):
+            terms = [_condition(term, schema, depth + 1) for term in _terms(node)]
+            return all_of(terms) if node.op == "AND" else any_of(terms)
+        case duck.Unary(op="NOT"):
+            return _condition(node.operand, schema, depth + 1).negated()
+        case duck.Postfix(op="IS NULL" | "IS NOT NULL"):
+            return IsNull(_column(node.operand, schema), inverted=node.op == "IS NOT NULL")
+        case duck.In():
+            return _one_of(_column(node.operand, schema), node.values)
+        case duck.Binary(op="=" | "!="):
+            equal = _one_of(_column(node.left, schema), [node.right])
+            return equal if node.op == "=" else equal.negated()
+        case duck.Binary(op="<" | "<=" | ">" | ">="):
+            column = _column(node.left, schema)
+            above = node.op.startswith(">")
+            limit, is_exact = _at_or_below(node.right, column.type)
+            return Beyond(column, limit, above, inclusive=node.op.endswith("=") if is_exact else not above)
+    raise _InexactError
 
 
-def _metadata(schema: pa.Schema) -> list[tuple[str, str]]:
-    """`schema.metadata` is a dict, and would lose the keys that repeat."""
-    message = FlatTable.root(memoryview(schema.serialize())[8:])
-    return [(pair.text(0), pair.text(1)) for pair in message.table(_MESSAGE_HEADER).tables(_SCHEMA_METADATA)]
+def _terms(junction: duck.Binary) -> Iterator[duck.Node]:
+    """The terms of a chain of AND or of OR, which may be too long for recursion."""
+    pending: list[duck.Node] = [junction]
+    while pending:
+        node = pending.pop()
+        if isinstance(node, duck.Binary) and node.op == junction.op:
+            pending += [node.right, node.left]
+        else:
+            yield node
 
 
-def _translate(node: object, depth: int, exact: bool = False) -> str | None:
-    """A filter that is true wherever the node is. Under NOT it must be `exact`, and agree on false and null too."""
-    if not isinstance(node, _Function) or depth > _DEPTH_MAX:
-        return None
-    match node.name, node.arguments:
-        case name, arguments if name in _JUNCTIONS:
-            texts = [_translate(argument, depth + 1, exact) for argument in arguments]
-            may_widen = name == "and_kleene" and not exact
-            if all(texts) or (any(texts) and may_widen):
-                return f"({_JUNCTIONS[name].join(filter(None, texts))})"
-        case "invert", [argument]:
-            text = _translate(argument, depth + 1, exact=True)
-            return text and f"(NOT {text})"
-        case "is_valid", [_FieldRef() as column]:
-            return f"({column} IS NOT NULL)"
-        case "is_null", [_FieldRef() as column] if node.options and not node.options["nan_is_null"].as_py():
-            return f"({column} IS NULL)"
-        case name, [_FieldRef() as column, pa.Scalar() as value] if name in _OPERATORS:
-            literal = _literal(value, exact)
-            return literal and f"({column} {_OPERATORS[name]} {literal})"
-        # Arrow's is_in is false for null, where SQL's IN is null; so DuckDB wraps it in this test.
-        case "if_else", [
-            _Function("is_valid", [_FieldRef() as column]),
-            _Function("is_in", [tested], pa.StructScalar() as options),
-            pa.Scalar(is_valid=False),
-        ] if tested == column:
-            literals = [_literal(value, exact) for value in options["value_set"].values]
-            if literals and all(literals):
-                return f"({column} IN ({', '.join(map(str, literals))}))"
-    return None
+def _column(node: duck.Node, schema: pa.Schema) -> ColumnRef:
+    if not isinstance(node, duck.Col) or len(node.parts) != 1 or node.parts[0] not in schema.names:
+        raise _InexactError
+    return ColumnRef(node.parts[0], schema.field(node.parts[0]).type)
 
 
-def _literal(scalar: pa.Scalar, exact: bool) -> str | None:
-    if not scalar.is_valid:
-        return None
-    if pa.types.is_temporal(scalar.type):
-        return f"'{scalar.cast(pa.string())}'"
-    match scalar.as_py():
-        case bool(value) | int(value):
-            return str(value).upper()
-        case Decimal() as value:
-            return f"{value:f}"
-        # Arrow and rtd order NaN differently. The exponent makes it a DOUBLE, which is compared without rounding.
-        case float(value) if math.isfinite(value) and not exact:
-            return f"{value:.17e}"
-        case str(value):
-            return quote(value, "'")
-        case bytes(value):
-            return f"x'{value.hex()}'"
-    return None
+def _one_of(column: ColumnRef, constants: Sequence[duck.Node]) -> Node:
+    values = [_at_or_below(constant, column.type) for constant in constants]
+    if not all(is_exact for _, is_exact in values):
+        raise _InexactError
+    return OneOf(column, tuple(sorted({value for value, _ in values})))
+
+
+def _at_or_below(constant: duck.Node, kind: pa.DataType) -> tuple[Any, bool]:
+    """The column's nearest stored value, and whether it equals the constant. DuckDB's times may be the finer."""
+    if not isinstance(constant, duck.Lit) or not duck.exact_value(constant):
+        raise _InexactError
+    value = constant.value
+    if constant.type in (_ZONED, "TIME"):
+        if kind.unit not in ("ms", "us"):
+            raise _InexactError
+        micros = value if constant.type == _ZONED else pa.scalar(value, pa.time64("us")).value
+        stored, rest = divmod(micros, 1000 if kind.unit == "ms" else 1)
+        return stored, not rest
+    return (to_stored(pa.array([value], kind))[0] if pa.types.is_temporal(kind) else value), True

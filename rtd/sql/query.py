@@ -1,143 +1,293 @@
 """One query, from its text to its last batch.
 
-1. Wait for a turn, and reserve DuckDB's memory from the budget.
-2. Screen the query, which tells the tables that it names.
-3. Pin a view of each, and show it to DuckDB under the name that the query uses.
-4. Run it. DuckDB's threads pull batches from the event loop, and the caller pulls batches from DuckDB.
+1. Parse and screen it, which tells the tables that it names.
+2. Pin a view of each.
+3. Run it in the small lane, to its end. Most queries are done then, and hold nothing but their result.
+4. If it turns out to need more rows, time or memory than that lane has, run it again in the large lane, and stream its
+   result. It reads the same views, and nobody has seen a row of the first run.
+
+DuckDB's threads pull batches from the event loop, and the caller pulls batches from DuckDB.
 """
 
 import asyncio
-import logging
-from collections.abc import AsyncIterator, Callable
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import AsyncExitStack, asynccontextmanager
+import math
+from collections.abc import AsyncIterator, Awaitable, Iterable, Iterator, Mapping
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, contextmanager, suppress
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import anyio
 import pyarrow as pa
 
 from rtd.client.transport import Batches
 from rtd.engine import Engine
-from rtd.errors import InvalidInputError, TooLargeError
-from rtd.runtime import CORES
+from rtd.errors import RtdError, TooLargeError
+from rtd.lake.time_travel import TAG_PREFIX, format_time
+from rtd.realtime import TableView
+from rtd.sql.failures import OutOfMemoryError
 from rtd.sql.information_schema import find_system_table
+from rtd.sql.lanes import Lanes, Turn
 from rtd.sql.names import find_table
-from rtd.sql.sandbox import Limits, Sandbox
-from rtd.sql.sources import Scans, ViewDataset
-from rtd.sql.statement import Caller, Reference, Statement
-from rtd.units import MIB
+from rtd.sql.narrowing import plan_narrowing
+from rtd.sql.parsing import Mention, Moment, Query
+from rtd.sql.pushdown import DuckSource
+from rtd.sql.sandbox import BoundQuery, Sandbox
+from rtd.sql.screening import folded
+from rtd.sql.sources import OutgrownError, Scans, ViewSource
+from rtd.sql.statement import Caller, Dialect, Statement, StatementError
+from rtd.units import KIB, MIB, format_size
 
 T = TypeVar("T")
 
-log = logging.getLogger(__name__)
+# A query is small while it stays within all of these.
+_SMALL_ROWS_MAX = 500_000
+_SMALL_CPU_S_MAX = 0.25
+_SMALL_RESULT_BYTES_MAX = MIB
 
-QUERIES_MAX = 2
-_MEMORY_BYTES_MIN = 48 * MIB
-_BYTES_PER_THREAD = 48 * MIB
-_SPILL_PER_BUDGET = 4
+_CHECK_INTERVAL_S = 0.05
+_GIVE_WAY_AFTER_S = 0.25
+_KEPT_QUERIES_MAX = 512
+_KEPT_LENGTH_MAX = 8 * KIB
+
+
+@dataclass(frozen=True)
+class _Pinned:
+    """A query with all that it reads, which stays the same however often it is run."""
+
+    query: Query
+    values: Mapping[str, object]
+    tables: Mapping[str, pa.Table | TableView]
+    """The rows under each name in the query's text."""
+    caller: Caller
+
+    def bind(self, scans: Scans) -> BoundQuery:
+        narrowings = plan_narrowing(self.query, self.tables)
+        sources = {
+            name: rows if isinstance(rows, pa.Table) else DuckSource(ViewSource(rows, scans, narrowings[name]))
+            for name, rows in self.tables.items()
+        }
+        return BoundQuery(self.query.text, {name: self.values[name] for name in self.query.parameters}, sources)
 
 
 class Queries:
-    """Runs SELECTs. Any number of tasks on the event loop may call it at once."""
+    """Runs SELECTs. Any number of tasks on the event loop may call it at once, and cancelling a call stops DuckDB."""
 
     def __init__(self, engine: Engine, time_limit_s: float) -> None:
         self._engine = engine
         self._time_limit_s = time_limit_s
+        self._lanes = Lanes(engine)
+        self._parsed: dict[tuple[str, Dialect], Query] = {}
+        """The latest short queries, the most recently used last."""
 
     async def describe(self, statement: Statement, caller: Caller) -> pa.Schema:
         """The columns of a query's result. The query is not run."""
-        async with self.open(statement, caller) as rows:  # SKELETON: this starts the query.
-            return rows.schema
-
-    async def close(self) -> None:
-        pass
+        async with AsyncExitStack() as stack:
+            with self._until(anyio.current_time() + self._time_limit_s):
+                pinned = await self._pin(stack, statement, caller)
+                turn, scans = await self._begin(stack, pinned, self._lanes.small(caller), _SMALL_ROWS_MAX)
+                return await turn.worker.call(partial(turn.worker.sandbox.describe, pinned.bind(scans)))
 
     @asynccontextmanager
     async def open(self, statement: Statement, caller: Caller) -> AsyncIterator[Batches]:
         """The streamed result of one SELECT. It may be entered, read and left in different tasks."""
-        engine = self._engine
+        deadline = anyio.current_time() + self._time_limit_s
         async with AsyncExitStack() as stack:
-            share = engine.budget.queries
-            reserved = stack.enter_context(await share.reserve(share.limit // QUERIES_MAX))
-            limits = Limits(
-                memory_bytes=max(reserved.size, _MEMORY_BYTES_MIN),
-                threads=max(1, min(CORES, reserved.size // _BYTES_PER_THREAD)),
-                spill_root=engine.settings.state_dir / "sql-spill",
-                spill_bytes=engine.budget.total * _SPILL_PER_BUDGET,
-            )
-            # These end in reverse order: DuckDB first, then the scans that it reads, then the views that they scan.
-            pins = await stack.enter_async_context(AsyncExitStack())
-            scans = Scans(engine.budget)
-            stack.push_async_callback(scans.close)
-            sandbox = Sandbox(limits)
-            worker = _Worker(sandbox, scans, self._time_limit_s)
-            stack.push_async_callback(worker.stop)
+            with self._until(deadline):
+                pinned = await self._pin(stack, statement, caller)
+                small = await self._run_small(pinned)
+                if small is None:
+                    rows = await self._run_large(stack, pinned, deadline)
+                else:
+                    await stack.aclose()
+                    stack.enter_context(self._engine.budget.results.take(small.get_total_buffer_size()))
+                    rows = Batches(small.schema, _each(small.to_batches()))
+            yield rows
 
-            await worker.call(partial(sandbox.open, caller.dialect, caller.time_zone))
-            datasets: dict[str, ViewDataset] = {}
-            views: dict[Reference, object] = {}
-            system_table = caller.system_tables or partial(find_system_table, engine, caller=caller)
-            for reference in await worker.call(partial(sandbox.screen, statement.text)):
-                if len(reference) == 1 and (given := statement.given.get(reference[0])) is not None:
-                    views[reference] = given if isinstance(given, pa.Table) else ViewDataset(given, scans)
-                    continue
-                if (rows := await system_table(reference)) is not None:
-                    views[tuple(map(str.lower, reference))] = rows
-                    continue
-                table = await find_table(engine, reference, caller)
-                if table.name not in datasets:
-                    datasets[table.name] = ViewDataset(await pins.enter_async_context(table.view()), scans)
-                dataset = datasets[table.name]
-                if views.setdefault(tuple(map(str.lower, reference)), dataset) is not dataset:
-                    raise InvalidInputError(f"SQL ignores case, so one query cannot read {table.name} and its namesake")
-            schema = await worker.call(partial(sandbox.start, views, statement.parameters))
+    async def close(self) -> None:
+        await self._lanes.close()
 
-            async def batches() -> AsyncIterator[pa.RecordBatch]:
-                while (batch := await worker.call(sandbox.next_batch)) is not None:
-                    yield batch
-
-            yield Batches(schema, batches())
-
-
-class _Worker:
-    """The query's own thread. It waits for scans, so in a shared pool it could take the thread that they need.
-
-    Its methods run on the event loop, one call at a time. `_unawaited` is the work that a caller gave up waiting for.
-    """
-
-    def __init__(self, sandbox: Sandbox, scans: Scans, time_limit_s: float) -> None:
-        self._sandbox = sandbox
-        self._scans = scans
-        self._time_limit_s = time_limit_s
-        self._loop = asyncio.get_running_loop()
-        self._deadline = self._loop.time() + time_limit_s
-        self._thread = ThreadPoolExecutor(1, "rtd-sql")
-        self._unawaited: asyncio.Future[Any] | None = None
-
-    async def call(self, work: Callable[[], T]) -> T:
-        if (left_s := self._deadline - self._loop.time()) > 0:
-            running = self._loop.run_in_executor(self._thread, work)
-            self._unawaited = running
-            await asyncio.wait([running], timeout=left_s)
-            if running.done():
-                self._unawaited = None
-                # DuckDB keeps only the text of a scan's error, and not its type.
-                if running.exception() and self._scans.failure:
-                    raise self._scans.failure
-                return running.result()
+    @contextmanager
+    def _until(self, deadline: float) -> Iterator[None]:
+        if anyio.current_time() < deadline:
+            with anyio.CancelScope(deadline=deadline):
+                yield
+                return
         raise TooLargeError(f"the query ran longer than the limit of {self._time_limit_s:g} s")
 
-    async def stop(self) -> None:
-        with anyio.CancelScope(shield=True):
-            self._scans.cancel()
-            if self._unawaited is not None:
-                # An interrupt that comes between two statements is lost, so it is repeated.
-                while not self._unawaited.done():
-                    self._sandbox.interrupt()
-                    await asyncio.wait([self._unawaited], timeout=0.05)
-                log.debug("stopped a query", exc_info=self._unawaited.exception())
-            try:
-                await self._loop.run_in_executor(self._thread, self._sandbox.close)
-            finally:
-                self._thread.shutdown(wait=False)
+    # Before it runs.
+
+    async def _parse(self, text: str, caller: Caller) -> Query:
+        key = (text, caller.dialect)
+        query = self._parsed.pop(key, None)
+        if query is None:
+            async with self._lanes.small(caller) as turn:
+                query = await turn.worker.call(partial(turn.worker.sandbox.parse, text))
+        if len(text) <= _KEPT_LENGTH_MAX:
+            self._parsed[key] = query
+            if len(self._parsed) > _KEPT_QUERIES_MAX:
+                del self._parsed[next(iter(self._parsed))]
+        return query
+
+    async def _pin(self, pins: AsyncExitStack, statement: Statement, caller: Caller) -> _Pinned:
+        query = await self._parse(statement.text, caller)
+        values = query.values(statement.parameters)
+        given = {(folded(name),): rows for name, rows in statement.given.items()}
+        system_table = caller.system_tables or partial(find_system_table, self._engine, caller=caller)
+        views: dict[tuple[str, int | str | None], TableView] = {}
+
+        async def rows_of(mention: Mention) -> pa.Table | TableView:
+            rows = given.get(tuple(map(folded, mention.reference)))
+            if rows is None:
+                rows = await system_table(mention.reference)
+            if rows is not None:
+                if mention.moment:
+                    raise StatementError(f"{mention.reference[-1]} has no history for AT to read", "42809")
+                return rows
+            table = await find_table(self._engine, mention.reference, caller)
+            as_of = mention.moment and await self._as_of(mention.moment, values, caller)
+            if (table.name, as_of) not in views:
+                views[table.name, as_of] = await pins.enter_async_context(table.view(as_of=as_of))
+            return views[table.name, as_of]
+
+        found: dict[object, pa.Table | TableView] = {}
+        tables = {}
+        for mention in query.mentions:
+            if (key := (mention.reference, mention.moment)) not in found:
+                found[key] = await rows_of(mention)
+            tables[mention.source] = found[key]
+        return _Pinned(query, values, tables, caller)
+
+    async def _as_of(self, moment: Moment, values: Mapping[str, object], caller: Caller) -> int | str:
+        """Work out an AT clause, by a query of its own."""
+        if moment.unit == "timestamp":
+            query = await self._parse(f"SELECT epoch_us(CAST(({moment.expression}) AS TIMESTAMPTZ))", caller)
+        else:
+            query = await self._parse(f"SELECT ({moment.expression})", caller)
+        result = None if query.mentions else await self._run_small(_Pinned(query, values, {}, caller))
+        value = result[0][0].as_py() if result is not None and result.shape == (1, 1) else None
+        if type(value) is int:
+            return format_time(value // 1000) if moment.unit == "timestamp" else value
+        if isinstance(value, str):  # Only digits are a snapshot's id, so a tag is never taken for a time.
+            return value if value.isdecimal() or value.startswith(TAG_PREFIX) else TAG_PREFIX + value
+        wanted = "a finite time" if moment.unit == "timestamp" else "a snapshot's id or a tag's name"
+        raise StatementError(f"AT ({moment.unit.upper()} => ...) needs a constant that is {wanted}", "22023")
+
+    # Running it.
+
+    async def _begin(
+        self, stack: AsyncExitStack, pinned: _Pinned, lane: AbstractAsyncContextManager[Turn], rows_max: float
+    ) -> tuple[Turn, Scans]:
+        """The stack ends DuckDB first, then the scans that it reads."""
+        scans = Scans(self._engine.budget, rows_max, may_stop_early=pinned.query.may_stop_early)
+        stack.push_async_callback(scans.close)
+        turn = await stack.enter_async_context(lane)
+        stack.callback(scans.cancel)
+        return turn, scans
+
+    async def _run_small(self, pinned: _Pinned) -> pa.Table | None:
+        """The whole result, or `None` if the query is not small."""
+        with suppress(OutgrownError, OutOfMemoryError):
+            async with AsyncExitStack() as stack:
+                turn, scans = await self._begin(stack, pinned, self._lanes.small(pinned.caller), _SMALL_ROWS_MAX)
+                worker = turn.worker
+                if not worker.sandbox.is_open:  # This is no part of the query's own time.
+                    await worker.call(worker.sandbox.open)
+                give_way_at = anyio.current_time() + _GIVE_WAY_AFTER_S
+                cpu_s_max = worker.cpu_s() + _SMALL_CPU_S_MAX
+                running = worker.submit(partial(_whole_result, worker.sandbox, pinned.bind(scans)))
+                while not (await asyncio.wait([running], timeout=_CHECK_INTERVAL_S))[0]:
+                    scans.check_size()
+                    if worker.cpu_s() > cpu_s_max:
+                        raise OutgrownError
+                    # A table whose storage is slow must not keep other tables' queries waiting.
+                    if scans.is_reading and anyio.current_time() > give_way_at and self._lanes.small_may_give_way:
+                        turn.give_way()
+                return await _fed_by(scans, running)
+        return None
+
+    async def _run_large(self, stack: AsyncExitStack, pinned: _Pinned, deadline: float) -> Batches:
+        """A query that runs out of memory before its first rows is tried once more, if more can be had."""
+        is_greedy = False
+        while True:
+            async with AsyncExitStack() as run:
+                lane = self._lanes.large(pinned.caller, is_greedy=is_greedy)
+                turn, scans = await self._begin(run, pinned, lane, math.inf)
+                sandbox = turn.worker.sandbox
+                try:
+                    schema = await _fed_by(scans, turn.worker.call(partial(sandbox.start, pinned.bind(scans))))
+                    first = await _fed_by(scans, turn.worker.call(partial(_measured_batch, sandbox)))
+                except OutOfMemoryError as error:
+                    failure = _too_large(sandbox, error)
+                else:
+                    # The rest goes at the reader's pace, which must not be that of other queries.
+                    turn.give_way()
+                    turn.follow_use()
+                    run.callback(asyncio.get_running_loop().call_at(deadline, sandbox.interrupt).cancel)
+                    stack.push_async_exit(run.pop_all())
+                    return Batches(schema, self._stream(turn, scans, first, deadline))
+            if is_greedy or not await self._lanes.wait_for_more_than(sandbox.setup.memory_bytes):
+                raise failure
+            is_greedy = True
+
+    async def _stream(
+        self, turn: Turn, scans: Scans, batch: pa.RecordBatch | None, deadline: float
+    ) -> AsyncIterator[pa.RecordBatch]:
+        sandbox = turn.worker.sandbox
+        while batch is not None:
+            yield batch
+            with self._until(deadline):
+                try:
+                    batch = await _fed_by(scans, turn.worker.call(partial(_measured_batch, sandbox)))
+                except OutOfMemoryError as error:
+                    raise _too_large(sandbox, error) from error
+            turn.follow_use()
+
+
+async def _fed_by(scans: Scans, work: Awaitable[T]) -> T:
+    """DuckDB keeps only the text of a scan's error, and not its type."""
+    try:
+        return await work
+    except RtdError:
+        if scans.failure:
+            raise scans.failure from None
+        raise
+
+
+def _whole_result(sandbox: Sandbox, query: BoundQuery) -> pa.Table:
+    try:
+        schema = sandbox.start(query)
+        batches = []
+        size = 0
+        while (batch := sandbox.next_batch()) is not None:
+            batches.append(batch)
+            size += batch.get_total_buffer_size()
+            if size > _SMALL_RESULT_BYTES_MAX:
+                raise OutgrownError
+        return pa.Table.from_batches(batches, schema)
+    finally:
+        sandbox.end()
+
+
+def _measured_batch(sandbox: Sandbox) -> pa.RecordBatch | None:
+    batch = sandbox.next_batch()
+    if batch is None:
+        sandbox.end()
+    sandbox.measure()
+    return batch
+
+
+def _too_large(sandbox: Sandbox, cause: OutOfMemoryError) -> TooLargeError:
+    memory = format_size(sandbox.setup.memory_bytes)
+    spill = format_size(sandbox.setup.spill_bytes)
+    error = TooLargeError(
+        f"the query needs more than its {memory} of memory and {spill} of disk; "
+        "narrow it, or give the engine more memory"
+    )
+    error.__cause__ = cause
+    return error
+
+
+async def _each(batches: Iterable[pa.RecordBatch]) -> AsyncIterator[pa.RecordBatch]:
+    for batch in batches:
+        yield batch

@@ -1,209 +1,222 @@
-"""A DuckDB of its own for one query, which sees the given tables and nothing else. Every call blocks.
+"""A DuckDB that is kept warm and runs one query at a time, which sees the given tables and nothing else.
 
-DuckDB is locked away from files, the network and extensions. A screen of the query's tree, from DuckDB's own parser,
-closes what that leaves open: its settings and catalog, its spill folder, and the functions that run text as a query.
+It is locked away from files, the network and extensions, and its settings are locked. Each query gets a connection of
+its own, and all that it could leave behind ends with that. Every call blocks.
 """
 
-import json
-import re
 import shutil
+import time
 import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import duckdb
 import pyarrow as pa
 
 from rtd.codecs.casting.names import without_repeats
-from rtd.errors import InvalidInputError, TooLargeError, UnsupportedError
-from rtd.sql.pushdown import quote
-from rtd.sql.statement import DUCKDB, Dialect, Parameters, Reference
-from rtd.units import KIB, format_size
+from rtd.errors import RtdError, TooLargeError
+from rtd.sql.failures import has_broken_duckdb, translate
+from rtd.sql.parsing import Query, parse
+from rtd.sql.statement import Dialect
+from rtd.units import format_size
 
-QUERY_LENGTH_MAX = 256 * KIB
 _BATCH_ROWS = 16_384
-# Names without a database get a schema that no database of rtd's can be called.
-_BARE_NAMES = '"bare names"'
+_MEASURE_INTERVAL_S = 0.1
 # This tells this process's spill folders from those that a crash left.
 _PROCESS = uuid.uuid4().hex
 
-TABLE_FUNCTIONS = ("generate_series", "json_each", "json_tree", "range", "unnest")
-_QUERY_NODES = {"SELECT_NODE", "SET_OPERATION_NODE", "RECURSIVE_CTE_NODE", "CTE_NODE"}
-_REFUSED_FUNCTIONS = {"current_setting", "getenv", "getvariable", "json_serialize_plan", "sleep_ms", "write_log"}
-_ONE_SELECT = "rtd runs one SELECT at a time, and no other statement"
-
 
 @dataclass(frozen=True)
-class Limits:
+class Setup:
+    """All that is fixed when a sandbox opens. Only a query with the same setup can use it again."""
+
+    dialect: Dialect
+    time_zone: str
     memory_bytes: int
     threads: int
     spill_root: Path
     spill_bytes: int
+    """With none, a query that passes its memory fails at once."""
+
+
+@dataclass(frozen=True)
+class BoundQuery:
+    text: str
+    parameters: Mapping[str, object]
+    sources: Mapping[str, object]
+    """What DuckDB reads under each name."""
 
 
 class Sandbox:
-    """The query's thread calls `open`, `screen`, `start`, `next_batch` and `close`, in that order.
+    """One thread calls `parse`, `describe`, or `start` and then `next_batch`. After any of those it calls `end`.
 
     Only that thread changes the sandbox. Any other may call `interrupt`.
     """
 
-    _text: str
-    _names: list[str]
-
-    def __init__(self, limits: Limits) -> None:
-        self._limits = limits
-        self._spill = limits.spill_root / f"{_PROCESS}-{uuid.uuid4().hex}"
+    def __init__(self, setup: Setup) -> None:
+        self.setup = setup
+        self.is_reusable = True
+        self.used_bytes = 0
+        """DuckDB's memory, as `measure` last found it."""
+        self._spill = setup.spill_root / f"{_PROCESS}-{uuid.uuid4().hex}"
+        self._database: duckdb.DuckDBPyConnection | None = None
         self._connection: duckdb.DuckDBPyConnection | None = None
         self._reader: pa.RecordBatchReader | None = None
+        self._schema = pa.schema([])
+        self._failure: RtdError | None = None
+        self._measured_at = 0.0
 
-    def open(self, dialect: Dialect = DUCKDB, time_zone: str = "UTC") -> None:
-        self._limits.spill_root.mkdir(exist_ok=True)
-        for folder in self._limits.spill_root.iterdir():
-            if not folder.name.startswith(_PROCESS):
-                with suppress(FileNotFoundError):  # Another query was quicker.
-                    shutil.rmtree(folder)
-        self._connection = duckdb.connect(
-            config={
-                "memory_limit": f"{self._limits.memory_bytes}B",
-                "threads": self._limits.threads,
-                "temp_directory": str(self._spill),
-                "max_temp_directory_size": f"{self._limits.spill_bytes}B",
-                "autoinstall_known_extensions": False,
-                "autoload_known_extensions": False,
-                "python_enable_replacements": False,
-                **dialect.settings,
-            }
-        )
-        for macro in dialect.macros:
-            self._connection.execute(macro)
-        self._connection.execute("SET GLOBAL TimeZone = ?", [time_zone])
-        self._connection.execute(
-            f"CREATE SCHEMA {_BARE_NAMES}; USE {_BARE_NAMES}; "
-            "SET enable_progress_bar = false; SET enable_external_access = false; SET lock_configuration = true"
-        )
+    @property
+    def is_open(self) -> bool:
+        return self._database is not None
 
-    def screen(self, text: str) -> list[Reference]:
-        """Take the query if it may run, and return the tables that it names."""
-        assert self._connection is not None
-        if len(text) > QUERY_LENGTH_MAX:
-            raise TooLargeError(f"the query is longer than the limit of {QUERY_LENGTH_MAX:,} characters")
-        if found := re.search("[\0\ud800-\udfff]", text):
-            raise InvalidInputError(f"the query is not valid text at character {found.start() + 1}")
-        try:
-            with self._translating():
-                self._text = _quote_default(text)
-                ((tree,),) = self._connection.execute("SELECT json_serialize_sql(?)", [self._text]).fetchall()
-            return screen(json.loads(tree))
-        except RecursionError:
-            raise TooLargeError("the query nests too deeply") from None
+    @property
+    def has_query(self) -> bool:
+        return self._connection is not None or self._reader is not None or self._failure is not None
 
-    def start(self, views: Mapping[Reference, object], parameters: Parameters = ()) -> pa.Schema:
-        assert self._connection is not None
+    def parse(self, text: str) -> Query:
+        def serialize(sql: str) -> str:
+            return str(self.open().execute("SELECT json_serialize_sql(?)", [sql]).fetchall()[0][0])
+
         with self._translating():
-            for number, (reference, dataset) in enumerate(views.items()):
-                self._connection.register(f"source {number}", dataset)
-                if len(reference) > 1:
-                    self._connection.execute(f"CREATE SCHEMA IF NOT EXISTS {quote(reference[0])}")
-                self._connection.execute(f'CREATE VIEW {".".join(map(quote, reference))} AS FROM "source {number}"')
-            self._reader = self._connection.sql(self._text, params=parameters or None).to_arrow_reader(_BATCH_ROWS)
-            # A JSON object or a data frame would keep only one of the columns that share a name.
-            self._names = without_repeats(self._reader.schema.names)
-            return pa.schema(map(pa.Field.with_name, self._reader.schema, self._names))
+            return parse(text, self.setup.dialect, serialize)
+
+    def describe(self, query: BoundQuery) -> pa.Schema:
+        with self._translating():
+            relation = self._relation(query)
+            self._reader = relation.limit(0).to_arrow_reader(1)
+            return self._result_schema(self._reader.schema, relation.columns, relation)
+
+    def start(self, query: BoundQuery) -> pa.Schema:
+        with self._translating():
+            relation = self._relation(query)
+            self._reader = relation.to_arrow_reader(_BATCH_ROWS)
+            self._schema = self._result_schema(self._reader.schema, self._reader.schema.names, relation)
+            return self._schema
 
     def next_batch(self) -> pa.RecordBatch | None:
+        if self._failure:
+            raise self._failure
         assert self._reader is not None
         with self._translating():
             batch = next(self._reader, None)
-        return None if batch is None else batch.rename_columns(self._names)
+        if batch is None or batch.schema.equals(self._schema, check_metadata=True):
+            return batch
+        return pa.RecordBatch.from_arrays(batch.columns, schema=self._schema)
+
+    def measure(self) -> None:
+        if self._connection is None:
+            self.used_bytes = 0
+        elif time.monotonic() > self._measured_at + _MEASURE_INTERVAL_S:
+            self._measured_at = time.monotonic()
+            with self._translating():
+                rows = self.open().execute("SELECT sum(memory_usage_bytes) FROM duckdb_memory()").fetchall()
+            self.used_bytes = rows[0][0]
+
+    def set_aside(self) -> None:
+        """Free DuckDB's memory by moving the rest of the result to a file. `next_batch` reports a failure."""
+        if self._connection is None or self._reader is None:
+            return
+        path = self._spill / "result.arrows"
+        try:
+            with self._translating():
+                self._spill.mkdir(exist_ok=True)
+                with pa.OSFile(str(path), "wb") as file, pa.ipc.new_stream(file, self._reader.schema) as writer:
+                    for batch in self._reader:
+                        writer.write_batch(batch)
+                        if file.tell() > self.setup.spill_bytes:
+                            limit = format_size(self.setup.spill_bytes)
+                            raise TooLargeError(f"the result was read too slowly, and its rest passes {limit} of disk")
+                self.end()
+                self._reader = pa.ipc.open_stream(pa.OSFile(str(path)))
+        except RtdError as error:
+            self.end()
+            self._failure = error
 
     def interrupt(self) -> None:
-        if self._connection is not None:
-            self._connection.interrupt()
+        if (connection := self._connection) is not None:
+            with suppress(duckdb.ConnectionException):  # The query has just ended.
+                connection.interrupt()
+
+    def end(self) -> None:
+        reader, self._reader = self._reader, None
+        connection, self._connection = self._connection, None
+        self._failure = None
+        self._measured_at = 0.0
+        self.used_bytes = 0
+        if reader is not None:
+            reader.close()
+        if connection is not None:
+            connection.close()
+        if self.setup.spill_bytes and self._spill.exists():  # DuckDB keeps its folder for as long as it is open.
+            self.is_reusable = False
 
     def close(self) -> None:
-        if self._reader is not None:
-            self._reader.close()
-        if self._connection is not None:
-            self._connection.close()
-        self._connection = None
-        self._reader = None
+        self.end()
+        if self._database is not None:
+            self._database.close()
+            self._database = None
         if self._spill.exists():
             shutil.rmtree(self._spill)
 
+    def open(self) -> duckdb.DuckDBPyConnection:
+        if self._database is not None:
+            return self._database
+        setup = self.setup
+        if setup.spill_bytes:
+            _clear_leftovers(setup.spill_root)
+        database = duckdb.connect(
+            config={
+                "memory_limit": f"{setup.memory_bytes}B",
+                "threads": setup.threads,
+                "async_threads": 0,
+                "temp_directory": str(self._spill) if setup.spill_bytes else "",
+                "max_temp_directory_size": f"{setup.spill_bytes}B",
+                "autoinstall_known_extensions": False,
+                "autoload_known_extensions": False,
+                "python_enable_replacements": False,
+                **setup.dialect.settings,
+            }
+        )
+        for macro in setup.dialect.macros:
+            database.execute(macro)
+        database.execute("SET GLOBAL TimeZone = ?", [setup.time_zone])
+        database.execute("SET enable_external_access = false; SET lock_configuration = true")
+        self._database = database
+        return database
+
+    def _relation(self, query: BoundQuery) -> duckdb.DuckDBPyRelation:
+        self._connection = self.open().cursor()
+        for name, source in query.sources.items():
+            self._connection.register(name, source)
+        return self._connection.sql(query.text, params=dict(query.parameters) or None)
+
+    def _result_schema(self, schema: pa.Schema, names: list[str], relation: duckdb.DuckDBPyRelation) -> pa.Schema:
+        # A JSON object or a data frame would keep only one of the columns that share a name.
+        fields = list(map(pa.Field.with_name, schema, without_repeats(names)))
+        if self.setup.dialect.marks_types:
+            fields = list(map(_marked, fields, relation.types))
+        return pa.schema(fields)
+
     @contextmanager
     def _translating(self) -> Iterator[None]:
-        """Once rows flow, DuckDB's errors come through Arrow's C stream, which keeps their text but not their type."""
         try:
             yield
         except (duckdb.Error, pa.ArrowException, OSError) as error:
-            message = str(error).partition("\n\nLINE ")[0].strip()
-            if message.startswith("Out of Memory Error"):
-                memory = format_size(self._limits.memory_bytes)
-                spill = format_size(self._limits.spill_bytes)
-                raise TooLargeError(
-                    f"the query needs more than its {memory} of memory and {spill} of disk; "
-                    "narrow it, or give the engine more memory"
-                ) from error
-            raise InvalidInputError(message) from error
+            if has_broken_duckdb(error):
+                self.is_reusable = False
+            raise translate(error) from error
 
 
-def _quote_default(text: str) -> str:
-    """`default.orders` is how rtd lists a table, but DEFAULT is a reserved word."""
-    if "default" not in text.lower():
-        return text
-    encoded = text.encode()
-    for start, kind in reversed(duckdb.tokenize(text)):
-        if kind != duckdb.token_type.string_const and encoded[start : start + 8].lower() == b"default.":
-            encoded = encoded[:start] + b'"default".' + encoded[start + 8 :]
-    return encoded.decode()
+def _marked(field: pa.Field, kind: object) -> pa.Field:
+    return field.with_metadata({**(field.metadata or {}), "duckdb": str(kind)})
 
 
-def screen(parsed: dict[str, Any]) -> list[Reference]:
-    """The tables that the query reads, given the output of `json_serialize_sql`. Raises if it may not run."""
-    if parsed["error"] and parsed["error_type"] == "parser":
-        raise InvalidInputError(f"the query is not valid SQL: {parsed['error_message']}")
-    if parsed["error"] or len(parsed["statements"]) != 1:
-        raise InvalidInputError(_ONE_SELECT)
-    return list(dict.fromkeys(_references(parsed["statements"], frozenset())))
-
-
-def _references(tree: object, defined: frozenset[str]) -> Iterator[Reference]:
-    """`defined` holds the names that a WITH has given at this place. Any other name must be a table of rtd's."""
-    if isinstance(tree, list):
-        for item in tree:
-            yield from _references(item, defined)
-    if not isinstance(tree, dict):
-        return
-    _check(tree)
-    if tree.get("type") == "BASE_TABLE":
-        reference = tuple(tree["qualified_name"]["path"])
-        if len(reference) > 1 or _folded(reference[0]) not in defined:
-            yield reference
-    for entry in tree.get("cte_map", {}).get("map", ()):
-        yield from _references(entry["value"], defined)
-        defined |= {_folded(entry["key"])}
-    for key, child in tree.items():
-        if key == "right" and tree.get("type") == "RECURSIVE_CTE_NODE":
-            yield from _references(child, defined | {_folded(tree["cte_name"])})
-        elif key != "cte_map":
-            yield from _references(child, defined)
-
-
-def _check(node: dict[str, Any]) -> None:
-    kind = node.get("type")
-    if isinstance(kind, str) and kind.endswith("_NODE") and kind not in _QUERY_NODES:
-        raise InvalidInputError(_ONE_SELECT)
-    if kind == "SHOW_REF" and not node["query"]:
-        raise InvalidInputError(f"{_ONE_SELECT}; `rtd tables` and `rtd describe` show what there is")
-    if kind == "TABLE_FUNCTION" and (name := node["function"].get("function_name", "")).lower() not in TABLE_FUNCTIONS:
-        raise UnsupportedError(f"a query cannot use {name}; it can read rtd's tables and {', '.join(TABLE_FUNCTIONS)}")
-    if (name := node.get("function_name", "").lower()) in _REFUSED_FUNCTIONS or name.startswith("pg_"):
-        raise UnsupportedError(f"a query cannot use {name}")
-
-
-def _folded(name: str) -> str:
-    """DuckDB ignores the case of ASCII letters only."""
-    return name.encode().lower().decode()
+def _clear_leftovers(spill_root: Path) -> None:
+    spill_root.mkdir(exist_ok=True)
+    for folder in spill_root.iterdir():
+        if not folder.name.startswith(_PROCESS):
+            with suppress(FileNotFoundError):  # Another query was quicker.
+                shutil.rmtree(folder)

@@ -1,20 +1,32 @@
-"""A view of a table as an Arrow dataset, which is how DuckDB hands over the columns and the filter that it needs."""
+"""The scans that feed DuckDB. They run on the event loop, and DuckDB's threads wait for their batches."""
 
 import asyncio
+import itertools
+import math
+import sys
 from collections.abc import AsyncGenerator, Iterator
-from dataclasses import dataclass
+from contextlib import aclosing
 
 import anyio
 import pyarrow as pa
-import pyarrow.compute as pc
-import pyarrow.dataset
 
 from rtd.budget import Budget, IsStuck, Reservation, Share
 from rtd.errors import UnavailableError
-from rtd.realtime import TableView
-from rtd.sql.pushdown import push_down
+from rtd.filters import Predicate
+from rtd.filters.nodes import FALSE, TRUE, Node, all_of
+from rtd.format.schema import TableSchema
+from rtd.format.types import INTEGERS, from_stored
+from rtd.realtime import ScanPlan, TableView
+from rtd.rows.routing import KEY_BYTES_MAX
+from rtd.sql.narrowing import Narrowing
 
 _Stream = AsyncGenerator[pa.RecordBatch, None]
+
+_LOOKED_UP_KEYS_MAX = 1024
+
+
+class OutgrownError(Exception):
+    """The query is no small one."""
 
 
 class _Overdraft(Share):
@@ -36,18 +48,47 @@ class _Overdraft(Share):
 
 
 class Scans:
-    """The scans of one query. They run on the event loop, one step for each batch that DuckDB's threads ask for.
+    """The scans of one run of a query. They take one step for each batch that DuckDB's threads ask for.
 
-    Only the event loop changes this. `failure` is the first error that a scan raised.
+    Only the event loop changes this. `failure` is the first error that a scan raised. They raise `OutgrownError` once
+    it is clear that they will read more than `rows_max` rows.
     """
 
-    def __init__(self, budget: Budget) -> None:
-        self.share = _Overdraft(budget)
+    def __init__(self, budget: Budget, rows_max: float, *, may_stop_early: bool) -> None:
         self.failure: Exception | None = None
+        self._share = _Overdraft(budget)
+        self._rows_max = rows_max
+        self._may_stop_early = may_stop_early
         self._loop = asyncio.get_running_loop()
+        self._plans: list[ScanPlan] = []
         self._started: set[_Stream] = set()
         self._steps: set[anyio.CancelScope] = set()
         self._cancelled = False
+
+    @property
+    def is_reading(self) -> bool:
+        """Whether DuckDB is waiting for a batch."""
+        return bool(self._steps)
+
+    def check_size(self, more_rows: int = 0) -> None:
+        if self._rows_max == math.inf:
+            return
+        rows = sum(plan.report.rows_read for plan in self._plans)
+        if not self._may_stop_early:
+            rows = max(rows, more_rows + sum(plan.rows_planned for plan in self._plans))
+        if rows > self._rows_max:
+            raise OutgrownError
+
+    async def scan(self, view: TableView, predicate: Predicate | None, columns: list[str]) -> _Stream:
+        self.check_size(0 if predicate else view.estimate_rows())
+        # Under any limit, a scan begins with one read at a time.
+        async with view.scan(predicate, columns, sys.maxsize if self._may_stop_early else None) as plan:
+            plan.share = self._share
+            if self._rows_max < math.inf:
+                self._plans.append(plan)
+            async for batch in plan:
+                self.check_size()
+                yield batch
 
     def pull(self, scan: _Stream) -> Iterator[pa.RecordBatch]:
         """The scan's batches, for one of DuckDB's threads, which blocks while the event loop gets each."""
@@ -72,7 +113,9 @@ class Scans:
             with anyio.CancelScope() as step:
                 self._steps.add(step)
                 try:
-                    return await anext(scan, None)
+                    if (batch := await anext(scan, None)) is None:
+                        self._started.remove(scan)
+                    return batch
                 except Exception as error:
                     self.failure = self.failure or error
                     raise
@@ -81,42 +124,59 @@ class Scans:
         raise UnavailableError("the query was stopped")
 
 
-class ViewDataset(pyarrow.dataset.Dataset):  # type: ignore[misc]
-    """DuckDB pushes filters only to subclasses of Arrow's dataset, and uses only these two of its members."""
+class ViewSource:
+    """A view of a table in one run of a query. DuckDB's threads call `read`, and the rest runs on the event loop."""
 
-    def __init__(self, view: TableView, scans: Scans) -> None:
+    def __init__(self, view: TableView, scans: Scans, narrowing: Narrowing) -> None:
+        self.schema = view.schema.arrow
+        self.rows = max(1, view.estimate_rows())
         self._view = view
         self._scans = scans
+        self._narrowing = narrowing
 
-    @property
-    def schema(self) -> pa.Schema:
-        return self._view.schema.arrow
+    def read(self, columns: list[str], condition: Node) -> Iterator[pa.RecordBatch]:
+        return self._scans.pull(self._watched(columns, condition))
 
-    def scanner(self, columns: list[str] | None = None, filter: pc.Expression | None = None) -> "_Scanner":
-        schema = pa.schema([self.schema.field(name) for name in (self.schema.names if columns is None else columns)])
-        return _Scanner(schema, self._batches(schema.names, filter))
+    async def _watched(self, columns: list[str], condition: Node) -> _Stream:
+        schema = self._view.schema
+        narrowing = self._narrowing
+        is_watched = narrowing.begin(condition)
+        joined = narrowing.condition(ordered_by={*schema.key_names[:1], *schema.partition_keys})
+        if (condition := all_of([condition, joined])) is not FALSE:
+            async with aclosing(self._batches(columns, condition)) as batches:
+                async for batch in batches:
+                    if is_watched:
+                        narrowing.watch(batch)
+                    yield batch
+        if is_watched:
+            narrowing.finish()
 
-    def _batches(self, columns: list[str], condition: pc.Expression | None) -> Iterator[pa.RecordBatch]:
-        """DuckDB does not look at a pushed filter again. rtd's scan narrows the rows, and the filter itself decides."""
-        where, tested = (None, set()) if condition is None else push_down(condition, self._view.schema)
-        needed = [name for name in self.schema.names if name in tested or name in columns]
-        for batch in self._scans.pull(self._scan(where, needed or self.schema.names[:1])):
-            if condition is None:
-                yield batch.select(columns)
-            else:
-                yield from pa.Table.from_batches([batch]).filter(condition).select(columns).to_batches()
+    def _batches(self, columns: list[str], condition: Node) -> _Stream:
+        predicate = None if condition is TRUE else Predicate(condition)
+        if predicate and (keys := _named_keys(self._view.schema, predicate)) is not None:
+            return self._look_up(keys, predicate, columns)
+        return self._scans.scan(self._view, predicate, columns)
 
-    async def _scan(self, where: str | None, columns: list[str]) -> _Stream:
-        async with self._view.scan(where, columns, None) as scan:
-            scan.share = self._scans.share
-            async for batch in scan:
-                yield batch
+    async def _look_up(self, keys: pa.RecordBatch, predicate: Predicate, columns: list[str]) -> _Stream:
+        async with aclosing(self._view.lookup(keys)) as found:
+            async for batch in found:
+                mask = predicate.mask(batch)
+                yield batch.select(columns) if mask.true_count == len(mask) else batch.select(columns).filter(mask)
 
 
-@dataclass(frozen=True)
-class _Scanner:
-    schema: pa.Schema
-    batches: Iterator[pa.RecordBatch]
-
-    def to_reader(self) -> pa.RecordBatchReader:
-        return pa.RecordBatchReader.from_batches(self.schema, self.batches)
+def _named_keys(schema: TableSchema, predicate: Predicate) -> pa.RecordBatch | None:
+    """The primary keys that a row must have to pass, if they are few and a lookup is sure to take them."""
+    fields = [schema.field(name) for name in schema.primary_keys]
+    choices = []
+    for field in fields:
+        values = predicate.candidates(field.name) if field.type.root in (*INTEGERS, "DATE", "STRING") else None
+        if not values or None in values:
+            return None
+        if field.type.root == "STRING" and 8 * len(fields) * max(len(str(value)) for value in values) > KEY_BYTES_MAX:
+            return None
+        choices.append(values)
+    if not fields or math.prod(map(len, choices)) > _LOOKED_UP_KEYS_MAX:
+        return None
+    columns = zip(*itertools.product(*choices), strict=True)
+    arrays = [from_stored(list(values), field.type) for field, values in zip(fields, columns, strict=True)]
+    return pa.record_batch(arrays, names=list(schema.primary_keys))

@@ -44,6 +44,8 @@ class Dialect:
     settings: Mapping[str, str | bool] = field(default_factory=dict)
     macros: Sequence[str] = ()
     """`CREATE MACRO` statements. They name no table, and no two dialects define the same name."""
+    marks_types: bool = False
+    """Whether each field of a result has DuckDB's name for its type in its metadata, under `duckdb`."""
 
 
 DUCKDB = Dialect()

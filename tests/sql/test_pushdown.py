@@ -1,61 +1,12 @@
 """A pushed filter never changes the answer."""
 
-import operator
 import random
-from datetime import UTC, date, datetime, time
-from decimal import Decimal
-from functools import reduce
 
 import duckdb
 import pyarrow as pa
-import pyarrow.compute as pc
 import pytest
 
-from rtd.filters import parse_filter
-from rtd.sql.pushdown import push_down
-from tests.support.conditions import SCHEMA, random_condition, random_rows, schema_of
-
-ODD = schema_of({'a "b"': "STRING", "at": "TIMESTAMP_LTZ(6)"})
-i, s, d = pc.field("i"), pc.field("s"), pc.field("d")
-UNKNOWN = pc.utf8_length(s) == 1
-
-
-@pytest.mark.parametrize(
-    ("condition", "where"),
-    [
-        ((i > 1) & (s == "it's"), """("i" > 1) AND ("s" = 'it''s')"""),
-        ((i == 1) | (i == 2) | i.is_null(), '(("i" = 1) OR ("i" = 2) OR ("i" IS NULL))'),
-        (~pc.if_else(i.is_valid(), i.isin([1, 2]), pa.scalar(None, pa.bool_())), '(NOT ("i" IN (1, 2)))'),
-        (pc.field("place", "zip") <= 7, '("place"."zip" <= 7)'),
-        (pc.field("money") != Decimal("-0.10"), '("money" <> -0.10)'),
-        (pc.field("blob") == b"\x00'", """("blob" = x'0027')"""),
-        (pc.field("day") == date(2024, 2, 29), """("day" = '2024-02-29')"""),
-        (pc.field("clock") < time(10, 0, 5), """("clock" < '10:00:05.000000')"""),
-        (d < 0.5, '("d" < 5.00000000000000000e-01)'),
-        ((i > 1) & UNKNOWN, '("i" > 1)'),
-        ((i > 1) | UNKNOWN, None),
-        (~((i > 1) & UNKNOWN), None),
-        (~i.isin([1]), None),
-        (~(d > 0.5), None),
-        (pc.field("day") < pa.scalar(2**31 - 1, pa.date32()), None),
-    ],
-)
-def test_what_is_pushed(condition, where):
-    assert push_down(condition, SCHEMA)[0] == where
-
-
-def test_long_lists_and_chains_are_pushed_whole():
-    keys = range(0, 600, 3)
-    listed = pc.if_else(i.is_valid(), i.isin(keys), pa.scalar(None, pa.bool_()))
-    chained = reduce(operator.or_, (i == key for key in keys))
-    for condition in (listed, chained):
-        assert parse_filter(push_down(condition, SCHEMA)[0], SCHEMA).candidates("i") == set(keys)
-
-
-def test_names_and_zones_are_spelled_for_the_filter():
-    condition = (pc.field('a "b"') == "x") & (pc.field("at") == datetime(2024, 1, 1, tzinfo=UTC))
-    where = '''("a ""b""" = 'x') AND ("at" = '2024-01-01 00:00:00.000000Z')'''
-    assert push_down(condition, ODD) == (where, {'a "b"', "at"})
+from tests.support.conditions import random_condition, random_rows
 
 
 async def test_random_conditions_give_what_duckdb_gives_on_its_own_table(db, ask):

@@ -53,12 +53,11 @@ async def test_a_database_called_main_is_not_mistaken_for_the_default(db, orders
     assert await ask("select (select count(*) from orders), (select count(*) from main.orders)") == [(1000, 0)]
 
 
-async def test_a_query_by_key_reads_only_that_keys_bucket_and_the_columns_it_needs(orders, ask, scans):
+async def test_a_query_by_key_needs_no_scan_and_any_other_reads_only_the_columns_it_needs(orders, ask, scans):
     assert await ask("select customer from orders where id = 500") == [(2,)]
-    assert await ask("select max(customer) from orders") == [(2,)]
-    (where, columns, by_key), (_, all_columns, whole) = scans
-    assert (where, columns, all_columns) == ('("id" = 500)', ["id", "customer"], ["customer"])
-    assert (by_key.report.buckets_read, whole.report.buckets_read) == (1, 8)
+    assert await ask("select customer from orders where id in (500, 501, 5000) and note <> 'note 500'") == [(0,)]
+    assert await ask("select max(customer) from orders where id > 5") == [(2,)]
+    assert [(where.columns, columns) for where, columns, _ in scans] == [({"id"}, ["customer"])]
 
 
 async def test_every_mention_of_a_table_sees_one_moment(orders, ask, monkeypatch):

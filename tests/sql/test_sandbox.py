@@ -4,7 +4,8 @@ import duckdb
 import pytest
 
 import rtd
-from rtd.sql.sandbox import Limits, Sandbox
+from rtd.sql.sandbox import Sandbox, Setup
+from rtd.sql.statement import DUCKDB
 from tests.support.proxy import FaultProxy, answer
 
 REACHES = [
@@ -34,7 +35,7 @@ OTHER_STATEMENTS = [
     "from enable_logging()",
     "from duckdb_settings()",
     "from pg_settings",
-    "from information_schema.tables",
+    "from information_schema.character_sets",
     "select (select max(value) from pg_catalog.pg_settings)",
     "with pg_settings as (from pg_settings) from pg_settings",
     "with a as (from pg_settings), pg_settings as (select 1) from a",
@@ -42,7 +43,13 @@ OTHER_STATEMENTS = [
     "from (with pg_settings as (select 1) from pg_settings), pg_settings",
     "select CURRENT_SETTING('temp_directory')",
     "select ('temp_directory').current_setting()",
-    'from "source 0", orders',
+    "table pg_catalog.pg_settings",
+    "describe duckdb_views",
+    "from system.main.duckdb_views",
+    "from temp.main.orders, orders",
+    "select get_block_size('memory')",
+    "from orders at (version => (select count(*) from pg_settings))",
+    "from orders at (version => current_setting('threads'))",
 ]
 
 
@@ -67,9 +74,8 @@ async def test_anything_but_one_select_over_tables_is_refused(orders, ask, reach
 
 
 def test_duckdb_itself_is_locked_behind_the_screen(tmp_path, reaches):
-    sandbox = Sandbox(Limits(64 << 20, 1, tmp_path / "spill", 1 << 20))
-    sandbox.open()
+    sandbox = Sandbox(Setup(DUCKDB, "UTC", 64 << 20, 1, tmp_path / "spill", 1 << 20))
     for query in reaches:
         with pytest.raises(duckdb.Error, match=r"disabled|locked|httpfs"):
-            sandbox._connection.execute(query)
+            sandbox.open().cursor().execute(query)
     sandbox.close()

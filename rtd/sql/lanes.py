@@ -1,0 +1,163 @@
+"""When a query may run, and with how much memory and how many threads.
+
+Every query has a DuckDB to itself, so none can use up another's memory. There are two lanes, and nothing in one waits
+for the other. The small lane gives one thread and a little memory, for a short while. The large lane gives all cores
+and half of the memory that is free, and the query spills beyond that.
+"""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+import anyio
+
+from rtd.budget import Reservation
+from rtd.engine import Engine
+from rtd.errors import OverloadedError
+from rtd.runtime import CORES
+from rtd.sql.sandbox import Setup
+from rtd.sql.statement import Caller
+from rtd.sql.workers import Worker, Workers
+from rtd.units import MIB
+
+_SMALL_BYTES = 24 * MIB
+_SMALL_TURNS_MAX = 16
+_LARGE_BYTES_MIN = 48 * MIB
+_LARGE_TURNS_MAX = 8
+_BYTES_PER_LARGE_TURN = 128 * MIB
+_BYTES_PER_THREAD = 48 * MIB
+_SPILL_PER_BUDGET = 4
+# What an open result holds that DuckDB does not count: its instance, and the batches on their way out.
+_STREAM_BYTES = 12 * MIB
+_STREAMS_MAX = 100
+_WAITERS_MAX = 1000
+
+
+class Turn:
+    """One query's place in a lane, with its worker and its memory. Only that query and the lanes use it."""
+
+    def __init__(self, worker: Worker, memory: Reservation, lane: "_Lane") -> None:
+        self.worker = worker
+        self.memory = memory
+        self._lane = lane
+        self._is_set_aside = False
+
+    def give_way(self) -> None:
+        """Let the next query of the lane begin, while this one keeps its worker."""
+        self._lane.release(self)
+
+    def follow_use(self) -> None:
+        """Hold only the memory that DuckDB was last seen to use."""
+        if self in self._lane.aside:
+            self.memory.resize(self.worker.sandbox.used_bytes + _STREAM_BYTES)
+
+    def set_aside(self) -> None:
+        """Move the rest of the result to disk, if that frees much memory."""
+        sandbox = self.worker.sandbox
+        if not self._is_set_aside and sandbox.used_bytes > _STREAM_BYTES:
+            self._is_set_aside = True
+            self.worker.submit(sandbox.set_aside).add_done_callback(lambda _: self.follow_use())
+
+
+class _Lane:
+    """Admits so many queries at once, in order of arrival."""
+
+    def __init__(self, width: int) -> None:
+        self.running: set[Turn] = set()
+        self.aside: set[Turn] = set()
+        """The queries that have given way, and have not ended."""
+        self._places = asyncio.Semaphore(width)
+        self._waiters = 0
+
+    async def enter(self) -> None:
+        if self._waiters >= _WAITERS_MAX:
+            raise OverloadedError(f"{_WAITERS_MAX} queries are waiting for their turn; try again shortly")
+        self._waiters += 1
+        try:
+            await self._places.acquire()
+        finally:
+            self._waiters -= 1
+
+    def release(self, turn: Turn) -> None:
+        if turn in self.running:
+            self.running.remove(turn)
+            self.aside.add(turn)
+            self._places.release()
+
+
+class Lanes:
+    """The turns of all queries of one engine. Any task on the event loop may ask for one."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._budget = engine.budget
+        self._spill_root = engine.settings.state_dir / "sql-spill"
+        self._workers = Workers()
+        limit = self._budget.queries.limit
+        self._small = _Lane(max(2, min(_SMALL_TURNS_MAX, limit // 2 // _SMALL_BYTES)))
+        self._large = _Lane(max(2, min(_LARGE_TURNS_MAX, limit // _BYTES_PER_LARGE_TURN)))
+        self._large_bytes_min = max(_LARGE_BYTES_MIN, limit // 32)
+
+    async def close(self) -> None:
+        await self._workers.close()
+
+    @property
+    def small_may_give_way(self) -> bool:
+        return len(self._small.aside) < _STREAMS_MAX
+
+    @asynccontextmanager
+    async def small(self, caller: Caller) -> AsyncIterator[Turn]:
+        await self._small.enter()
+        setup = Setup(caller.dialect, caller.time_zone, _SMALL_BYTES, 1, self._spill_root, 0)
+        async with self._turn(self._small, setup) as turn:
+            yield turn
+
+    @asynccontextmanager
+    async def large(self, caller: Caller, *, is_greedy: bool = False) -> AsyncIterator[Turn]:
+        """A greedy query takes all the memory that is free, and not half."""
+        if len(self._large.aside) >= _STREAMS_MAX:
+            raise OverloadedError(f"{_STREAMS_MAX} large results are open; read or close some, and try again")
+        await self._large.enter()
+        free = self._free_bytes()
+        if free < self._budget.queries.limit // 2:
+            for idle in self._large.aside:
+                idle.set_aside()
+        memory = self._grant(free if is_greedy else free // 2)
+        threads = max(1, min(CORES, memory // _BYTES_PER_THREAD))
+        spill = self._budget.total * _SPILL_PER_BUDGET
+        setup = Setup(caller.dialect, caller.time_zone, memory, threads, self._spill_root, spill)
+        async with self._turn(self._large, setup) as turn:
+            yield turn
+
+    async def wait_for_more_than(self, size: int) -> bool:
+        """Wait until a greedy query would get more memory than this. It is false if that is not to be expected."""
+        changed = self._budget.queries.changed
+        while self._grant(self._free_bytes()) <= size:
+            if not self._large.running or size >= self._budget.queries.limit:
+                return False
+            await changed.wait_until(anyio.current_time() + 1)
+        return True
+
+    def _free_bytes(self) -> int:
+        """What the large lane has left of its share, or of the budget if that is less. The cache gives way."""
+        budget = self._budget
+        held = sum(turn.memory.size for turn in (*self._large.running, *self._large.aside))
+        return min(budget.queries.limit - held, budget.total - budget.reserved)
+
+    def _grant(self, wanted: int) -> int:
+        """The nearest of a few sizes below, since a sandbox can be used again only with the same memory."""
+        limit = self._budget.queries.limit
+        sizes = (limit * eighths // 8 >> halvings for halvings in range(5) for eighths in (8, 6))
+        return max(self._large_bytes_min, next((size for size in sizes if size <= wanted), 0))
+
+    @asynccontextmanager
+    async def _turn(self, lane: _Lane, setup: Setup) -> AsyncIterator[Turn]:
+        """The caller has entered the lane."""
+        with self._budget.queries.take(setup.memory_bytes) as memory:
+            async with self._workers.borrow(setup) as worker:
+                turn = Turn(worker, memory, lane)
+                lane.running.add(turn)
+                try:
+                    yield turn
+                finally:
+                    lane.release(turn)
+                    lane.aside.remove(turn)
