@@ -1,7 +1,7 @@
 """The commands that a table's task carries out, and the mailbox in which they wait for it."""
 
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
@@ -199,6 +199,20 @@ class Replace(Operation):
     result: JobResult | None = None
     write: Write | None = None
     """One of these two is filled in before the command is answered. A change that takes the log has the `write`."""
+
+
+@dataclass(eq=False)
+class GuardedWrite(Operation):
+    """Hand a write on if `check` passes. That is given the watermark, which does not move until the write follows."""
+
+    write: Write
+    check: Callable[[int], Awaitable[None]]
+    is_handed_on: bool = False
+    """Until this is set, the write's memory is the caller's to release."""
+
+
+class Drain(Operation):
+    """Wait until all earlier writes have been answered."""
 
 
 class Claim(Operation):

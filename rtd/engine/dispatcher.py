@@ -15,6 +15,8 @@ from rtd.engine.commands import (
     Close,
     Command,
     Commit,
+    Drain,
+    GuardedWrite,
     JobResult,
     Mailbox,
     Operation,
@@ -39,7 +41,7 @@ from rtd.format.alteration import altered
 from rtd.format.snapshot import DurableOffsets
 from rtd.lake.compaction import needs_lift
 from rtd.lake.damage import discarding
-from rtd.lake.version import TENURE_PROPERTY, Edit, replacing
+from rtd.lake.version import TENURE_PROPERTY, Edit, Version, replacing
 from rtd.lake.version_set import StaleError, VersionSet
 from rtd.rows.batches import Changes, size_of
 from rtd.staging.change import Swap
@@ -69,6 +71,8 @@ class Dispatcher:
     ) -> None:
         self.claimant = shared.runtime.uuid()
         """The id under which we claim the table. `rtd.engine.ownership` explains it."""
+        self.rewrites = 0
+        """How many snapshots may have changed or removed rows without the log."""
         self._name = versions.name
         self._versions = versions
         self._mailbox = mailbox
@@ -98,6 +102,10 @@ class Dispatcher:
         match command:
             case Write():
                 await self._write(session)
+            case GuardedWrite():
+                await self._guarded_write(command, session)
+            case Drain():
+                await self._drain(command, session)
             case Commit():
                 self._commit(command, session)
             case UpkeepRequest():
@@ -122,7 +130,7 @@ class Dispatcher:
         if isinstance(command, Commit) and isinstance(session.ownership, Unowned) and session.writer:
             # An earlier owner may have stopped with rows that a damaged file kept from other engines.
             return session.committed > 0 and needs_lift(self._versions)
-        return isinstance(command, Write | UpkeepRequest | Repair | Replace)
+        return isinstance(command, Write | GuardedWrite | UpkeepRequest | Repair | Replace)
 
     async def _write(self, session: TableSession) -> None:
         """Hand the first write in the mailbox to the pipeline, together with those that directly follow it."""
@@ -134,6 +142,21 @@ class Dispatcher:
         stages.pipeline.submit([write for write in writes if write.schema is session.schema])
         if len(writes) == _WRITES_PER_TURN:
             await anyio.lowlevel.checkpoint()
+
+    async def _guarded_write(self, command: GuardedWrite, session: TableSession) -> None:
+        pipeline = session.writable_stages().pipeline
+        await pipeline.drain()
+        await command.check(pipeline.watermark)
+        if not command.reply.is_given:
+            command.write.if_offset = pipeline.watermark  # A restart may put the write back, behind others.
+            command.is_handed_on = True
+            pipeline.submit([command.write])
+        self._succeed(command)
+
+    async def _drain(self, command: Drain, session: TableSession) -> None:
+        if session.stages:
+            await session.stages.pipeline.drain()
+        self._succeed(command)
 
     def _commit(self, command: Commit, session: TableSession) -> None:
         if command.set_aside_count != self._shared.logs.set_aside_count(self._name) or command.end > session.watermark:
@@ -202,12 +225,13 @@ class Dispatcher:
         ledger = session.ledger.with_job(command.sequences, swap.rows, end, runtime.steady_ms())
         edit.kind = "COMPACT" if is_empty else swap.kind
         edit.schema = swap.schema
+        edit.changelog = replacing(Version(), swap.changelog).entries
         if command.positions:
             ledger.positions.update(command.positions(replace(session.standing(), offset=end)))
         edit.properties = ledger.properties(runtime.steady_ms())
         if is_fresh_start:
             edit.properties = {**edit.properties, LOSS_PROPERTY: None}
-        with command.area.publishing(swap.buckets):
+        with command.area.publishing(swap.buckets, swap.changelog):
             await self._commit_at_an_offset(edit, end, session)
         versions.forget_dropped_damage()
         command.result = JobResult(swap.rows, end, versions.version.id)
@@ -260,6 +284,8 @@ class Dispatcher:
         finally:
             if self._versions.snapshots_sent == sent:  # No snapshot was sent, so none can land.
                 self.claimant = claimant
+            elif edit.kind != "APPEND" and end > session.watermark:
+                self.rewrites += 1
 
     async def _become_owner(self, command: Claim | Takeover, session: TableSession) -> Restart | None:
         restart = None

@@ -1,12 +1,13 @@
 """The engine: it opens, creates and drops tables, and its one task group owns all of their tasks."""
 
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterable, AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from typing import Any
 from weakref import WeakValueDictionary
 
 import anyio
+import pyarrow as pa
 from anyio.abc import TaskGroup
 
 from rtd.backend import Backend, open_backend
@@ -14,6 +15,7 @@ from rtd.backoff import Backoff, RetryPolicy
 from rtd.budget import Budget
 from rtd.engine import reporting
 from rtd.engine.directory import Directory
+from rtd.engine.filling import fill
 from rtd.engine.lifecycle import Dropped, Recovering
 from rtd.engine.monitor import BRIEFLY_S, Component
 from rtd.engine.ownership import Inherited, check_free
@@ -33,6 +35,7 @@ from rtd.errors import (
 from rtd.format.definition import TableDefinition
 from rtd.lake.catalog import Catalog, full_name
 from rtd.lake.storage import StorageFullError
+from rtd.lake.version import Edit
 from rtd.lake.version_set import VersionSet
 from rtd.runtime import Runtime
 from rtd.tasks import map_concurrently, task_group
@@ -149,11 +152,32 @@ class Engine:
         name = full_name(name)
         async with self._lock(name):
             created = await self._catalog.create(name, definition)
-            self._roster.note_present(name)
-            self.directory.forget(name)
-            if created and name in self._tables:  # Another process must have dropped the table that we have open.
-                await self._tables[name].running.abort(Dropped(by_another=True))
+            await self._note_existing(name, is_new=created)
             return created
+
+    async def create_filled(
+        self, name: str, definition: TableDefinition, batches: AsyncIterable[pa.RecordBatch]
+    ) -> int:
+        """Create a table with these rows, and return their number. Raises `ConflictError` if the name is taken.
+
+        The table appears with all of the rows, or not at all. Until then its name is free for others to take.
+        """
+        name = full_name(name)
+        async with self._lock(name):
+            versions = await self._catalog.plan(name, definition)
+
+        async def publish(edit: Edit) -> None:
+            async with self._lock(name):
+                await self._catalog.create_with(versions, edit)
+                await self._note_existing(name, is_new=True)
+
+        return await fill(versions, batches, self._shared, publish)
+
+    async def _note_existing(self, name: str, *, is_new: bool) -> None:
+        self._roster.note_present(name)
+        self.directory.forget(name)
+        if is_new and name in self._tables:  # Another process must have dropped the table that we have open.
+            await self._tables[name].running.abort(Dropped(by_another=True))
 
     async def drop_table(self, name: str) -> None:
         name = full_name(name)

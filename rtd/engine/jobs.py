@@ -18,6 +18,8 @@ from rtd.tasks import Signal, drop_tracebacks
 log = logging.getLogger(__name__)
 
 JOBS_MAX = 32
+EDIT = "edit"
+"""The kind of the jobs that SQL's changes may need. These have a bound of their own, and are not kept once ended."""
 _ENDED_JOBS_KEPT = 100
 _THROTTLED_S_MAX = 5.0
 
@@ -132,7 +134,8 @@ class JobList:
         self._runtime = runtime
         self._tasks = tasks
         self._jobs: dict[str, Job] = {}
-        self._turn = anyio.Lock()
+        self.turn_lock = anyio.Lock()
+        """Jobs take it through `turn`. A revision that must not be overtaken holds it from before its view."""
         self._refusal: Callable[[], RtdError] | None = None
 
     @property
@@ -153,7 +156,7 @@ class JobList:
     def start(self, kind: str, work: Callable[[Job], Awaitable[None]], sequences: Sequences | None = None) -> Job:
         if self._refusal:
             raise self._refusal()
-        if len(self.active) >= JOBS_MAX:
+        if kind != EDIT and sum(job.kind != EDIT for job in self.active) >= JOBS_MAX:
             raise OverloadedError(f"table {self._table} has {JOBS_MAX} jobs under way; wait for one, or cancel one")
         ended = [job for job in self._jobs.values() if job.ended.is_set()]
         for old in ended[:-_ENDED_JOBS_KEPT]:
@@ -165,6 +168,8 @@ class JobList:
 
     async def _run(self, job: Job, work: Callable[[Job], Awaitable[None]]) -> None:
         await job.run(work)
+        if job.kind == EDIT:
+            self._jobs.pop(job.id, None)
         if job.state == "failed":
             is_expected = isinstance(job.error, RtdError)
             log.warning(
@@ -176,7 +181,7 @@ class JobList:
     async def turn(self, job: Job) -> AsyncIterator[None]:
         """In the block, no other job works on the table."""
         job.state = "waiting"
-        async with self._turn:
+        async with self.turn_lock:
             job.state = "running"
             yield
 

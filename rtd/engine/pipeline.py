@@ -244,15 +244,9 @@ class _WriteGroup:
         return WriteResult(write.rows, self._end, False, self._set_aside_count)
 
     def record(self) -> LogRecord:
-        changes = Changes.joined([_slice(changes, first, end) for changes, first, end in self.slices])
+        changes = Changes.joined([changes.slice(first, end) for changes, first, end in self.slices])
         return LogRecord(self._start, changes, self._producers, self._positions)
 
     def fail(self, error: Exception) -> None:
         for write, _ in self.results:
             write.fail(error)
-
-
-def _slice(changes: Changes, first: int, end: int) -> Changes:
-    if end - first == changes.rows.num_rows:
-        return changes
-    return Changes(changes.rows.slice(first, end - first), None if changes.kinds is None else changes.kinds[first:end])

@@ -3,15 +3,14 @@
 from collections import deque
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
-from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING
 
 import anyio
 import pyarrow as pa
 
-from rtd.budget import Reservation
 from rtd.engine.commands import Positions
+from rtd.engine.gathering import Piece, piece_bytes
 from rtd.engine.jobs import Job
 from rtd.engine.pipeline import overhead_of
 from rtd.engine.swapping import owned, staging_area, swap_in
@@ -29,8 +28,6 @@ from rtd.tasks import Signal
 if TYPE_CHECKING:
     from rtd.engine.table import Table
 
-_PIECES_IN_SHARE = 4
-"""Two reloads at once can then each gather one piece while they write another."""
 _GIVE_WAY_AFTER_S = 1.0
 
 
@@ -47,15 +44,6 @@ async def reloading(table: "Table", fields: Sequence[Field], primary_key: Sequen
             await reload.close()
 
 
-@dataclass(eq=False)
-class _Piece:
-    """Checked rows that are written as files together, and their memory."""
-
-    reservation: Reservation
-    parts: list[Changes] = field(default_factory=list)
-    size: int = 0
-
-
 class Reload:
     """One task adds the rows, and then finishes. It gathers them in pieces, which the job's task writes meanwhile.
 
@@ -70,9 +58,9 @@ class Reload:
         self._fields = fields
         self._engine = merge_engine(schema)
         self._share = table.running.shared.budget.stagings
-        self._piece_bytes = self._share.limit // _PIECES_IN_SHARE
-        self._gathering: _Piece | None = None
-        self._closed_pieces: deque[_Piece] = deque()
+        self._piece_bytes = piece_bytes(table.running.shared.budget)
+        self._gathering: Piece | None = None
+        self._closed_pieces: deque[Piece] = deque()
         """The first stays here while it is being written."""
         self._positions: Positions | None = None
         """`finish` sets this."""
@@ -91,7 +79,7 @@ class Reload:
         while len(self._closed_pieces) > 1:
             await self._changed.wait()
         if self._gathering is None:
-            self._gathering = _Piece(await self._share.reserve(self._piece_bytes, running.versions.files.storage.stall))
+            self._gathering = Piece(await self._share.reserve(self._piece_bytes, running.versions.files.storage.stall))
         piece = self._gathering
         await self._check_open()
         piece.parts.append(changes)

@@ -4,14 +4,16 @@ import logging
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from functools import partial
+from typing import Literal
 
 import anyio
 from anyio.abc import TaskGroup
 
 from rtd.backoff import Backoff, RetryPolicy
-from rtd.engine.commands import Claim, Close, Command, Mailbox, Stop, Takeover, Write
+from rtd.engine.commands import Claim, Close, Command, Drain, GuardedWrite, Mailbox, Stop, Takeover, Write
 from rtd.engine.committer import CommitFailedError, Committer
 from rtd.engine.dispatcher import Dispatcher
+from rtd.engine.hold import WriteHold
 from rtd.engine.jobs import JobList
 from rtd.engine.lifecycle import Closed, Dropped, Failed, Lifecycle, Recovering, Restart, Serving, Stopped, refusal
 from rtd.engine.monitor import BRIEFLY_S, Component, Monitor
@@ -67,6 +69,8 @@ class RunningTable:
         self.evolving = anyio.Lock()
         """Writes that add columns take turns, or two could add `note` and `Note`, which input cannot tell apart."""
         self.jobs = JobList(self.name, shared.runtime, tasks)
+        self.hold = WriteHold(self.name, shared.settings.write_wait_s)
+        self._outside_changes = 0
         self._used_at = loop_time()
         self._watcher = Watcher(versions, self.monitor.changed)
         self._mailbox = Mailbox()
@@ -88,11 +92,16 @@ class RunningTable:
     def is_closed(self) -> bool:
         return isinstance(self.lifecycle, Closed)
 
-    async def serving(self, age_max_s: float = 0, *, polls_as_owner: bool = True) -> TableSession:
+    @property
+    def epoch(self) -> int:
+        """This rises whenever rows may have changed otherwise than by a write here, or by a large insert."""
+        return self._outside_changes + self._dispatcher.rewrites + self.shared.logs.set_aside_count(self.name)
+
+    async def serving(self, age_max_s: float = 0, *, polls_as_owner: bool | Literal["now"] = True) -> TableSession:
         """Wait until a session serves the table, and until the watcher has polled storage lately enough.
 
         For a table that we do not own, the poll must have begun within `age_max_s`. For one that we do own, the watcher
-        decides whether a poll is needed, and without `polls_as_owner` none is.
+        decides whether a poll is needed, unless `polls_as_owner` says that none is, or that one is needed "now".
         """
         watcher = self._watcher
         began = loop_time()
@@ -103,7 +112,9 @@ class RunningTable:
             wait_s = self.shared.settings.write_wait_s
             if isinstance(lifecycle, Serving):
                 has_log = lifecycle.session.ownership.log is not None
-                if poll is None and has_log:
+                if poll is None and has_log and polls_as_owner == "now":
+                    poll = watcher.ask_as_owner_now()
+                elif poll is None and has_log:
                     poll = watcher.ask_as_owner() if polls_as_owner else 0
                 elif poll is None:
                     poll = watcher.ask(age_max_s)
@@ -280,6 +291,8 @@ class RunningTable:
                 await self._watcher.load()
             except StaleError as error:
                 raise UnavailableError(str(error)) from error
+        finally:
+            self._outside_changes += self.versions.version is not version
         if stale and self.versions.version is version and self.versions.schema is schema:
             raise _UnlistedChangeError(f"{stale}, but storage lists no such change")
 
@@ -359,7 +372,7 @@ class RunningTable:
             return Restart(stale=error, commit_delay_s=delay_s)
         problem = f"the commit of {self.name} failed, and will be tried again: {error}"
         self._report_failure(Component.COMMIT, problem, error)
-        self._mailbox.refuse(lambda: UnavailableError(problem), spared=lambda command: isinstance(command, Write))
+        self._mailbox.refuse(lambda: UnavailableError(problem), spared=_needs_only_the_log)
         return Restart(commit_delay_s=delay_s)
 
     def _after_unlisted_change(self, error: _UnlistedChangeError, delay_s: float, tried: list[Command]) -> Restart:
@@ -396,6 +409,10 @@ class RunningTable:
         log.error("table %s failed, and will be restarted: %s", self.name, error, exc_info=not is_expected and error)
         self.monitor.report(component, problem)
         self.monitor.counters.restarts += 1
+
+
+def _needs_only_the_log(command: Command) -> bool:
+    return isinstance(command, Write | GuardedWrite | Drain)
 
 
 def _is_owed_an_attempt(tried: list[Command], command: Command) -> bool:

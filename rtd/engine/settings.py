@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from rtd.budget import Budget
+from rtd.budget import Budget, Reservation
 from rtd.engine.pacer import Pacer
 from rtd.errors import InvalidInputError
 from rtd.runtime import Runtime
@@ -48,3 +48,5 @@ class Shared:
     pacer: Pacer = field(default_factory=Pacer)
     new_timed_tags: set[str] = field(default_factory=set)
     """The tables that have got a tag which will expire. The scheduler takes each out as it notices."""
+    gathered: set[Reservation] = field(default_factory=set)
+    """The memory of the rows that edits are gathering. Each `Gathering` adds its own, and takes it out again."""

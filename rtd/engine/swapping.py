@@ -65,12 +65,17 @@ async def staging_area(table: "Table", job: Job) -> AsyncIterator[StagingArea]:
         if not (is_in_doubt and await _settle(table, job)):
             raise
     finally:
-        try:
-            with anyio.fail_after(_CLEAN_UP_S_MAX, shield=True):
-                await area.close()
-        except (RtdError, TimeoutError) as error:
-            cause = str(error) or "storage is slow"
-            log.warning("table %s: some staged files are left to the sweep for orphans: %s", table.name, cause)
+        await clean_up(area)
+
+
+async def clean_up(area: StagingArea) -> None:
+    """Delete the area's unpublished files, even if the task is cancelled, and for as long as is reasonable."""
+    try:
+        with anyio.fail_after(_CLEAN_UP_S_MAX, shield=True):
+            await area.close()
+    except (RtdError, TimeoutError) as error:
+        cause = str(error) or "storage is slow"
+        log.warning("table %s: some staged files are left to the sweep for orphans: %s", area.versions.name, cause)
 
 
 async def _settle(table: "Table", job: Job) -> bool:

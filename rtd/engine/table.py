@@ -1,6 +1,6 @@
 """A table as its callers see it: every write, read and operation that the engine offers begins here."""
 
-from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager, suppress
 from typing import Any
 
@@ -121,13 +121,16 @@ class Table:
             rows = changes.rows.num_rows
             if not rows and position is None:
                 return WriteResult(0, session.watermark, set_aside_count=self._shared.logs.set_aside_count(self.name))
-            reservation = await self._reserve(changes.rows)
+            reservation = await self.reserve(changes.rows)
             write = Write(changes, rows, session.schema, reservation, sequences, position, if_offset)
             self.running.post(write)
             try:
-                return await write.reply.wait(self._shared.settings.write_wait_s + _SYNC_WAIT_S, self._write_is_late)
+                return await self.answer_to(write)
             except SchemaChangedError:  # The rows must be checked again, against the new schema.
                 continue
+
+    def answer_to(self, write: Write) -> Awaitable[WriteResult]:
+        return write.reply.wait(self._shared.settings.write_wait_s + _SYNC_WAIT_S, self._write_is_late)
 
     async def commit_write(self, result: WriteResult) -> None:
         """Returns once other engines can see the rows of a write."""
@@ -173,11 +176,16 @@ class Table:
             )
         return size
 
-    async def _reserve(self, rows: pa.RecordBatch) -> Reservation:
-        """Wait for log space and memory. This is where writers stall when commits fall behind."""
+    async def reserve(self, rows: pa.RecordBatch, *, is_holder: bool = False) -> Reservation:
+        """Wait for log space and memory, and for a revision that holds the writes, unless the caller is that one.
+
+        This is where writers stall when commits fall behind.
+        """
         running = self.running
         budget = self._shared.budget
         size = self.check_size(rows)
+        if running.hold.is_held and not is_holder:
+            await running.hold.wait()
         await running.jobs.throttle.admit(rows.num_rows, is_large=size > _SMALL_WRITE_BYTES)
         await self._shared.logs.space.wait_for_room(size)
         size += overhead_of(rows)
@@ -185,8 +193,16 @@ class Table:
         # A table that holds next to nothing may overdraw a little, so that a busy or stuck one cannot keep it out.
         is_modest = size <= _SMALL_WRITE_BYTES and 100 * (running.memory_bytes() + size) <= buffers.limit
         if is_modest and buffers.used + size <= budget.buffers_ceiling and not self._versions.files.storage.fault:
-            return buffers.take(size)
-        return await buffers.reserve(size, running.is_stuck, running.headroom_bytes)
+            reservation = buffers.take(size)
+        else:
+            reservation = await buffers.reserve(size, running.is_stuck, running.headroom_bytes)
+        if running.hold.is_held and not is_holder:  # A hold has begun while the write was waiting.
+            try:
+                await running.hold.wait()
+            except BaseException:
+                reservation.release()
+                raise
+        return reservation
 
     def _write_is_late(self) -> RtdError:
         cause = reporting.problem(self.running)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import pyarrow as pa
 
 from rtd.engine.commands import JobResult, Sequences
-from rtd.engine.jobs import Job
+from rtd.engine.jobs import EDIT, Job
 from rtd.engine.ledger import is_invented
 from rtd.engine.ownership import Inherited
 from rtd.engine.purge import purge
@@ -117,7 +117,8 @@ class TableJobs:
         async def work(job: Job) -> None:
             async with self._jobs.turn(job):
                 if self._versions.stagings:
-                    staging = ", ".join(other.id for other in self._jobs.active if other.kind in ("replace", "copy"))
+                    kinds = ("replace", "copy", EDIT)
+                    staging = ", ".join(other.id for other in self._jobs.active if other.kind in kinds)
                     raise ConflictError(f"a replace is being staged, as job {staging}; finish it or cancel it first")
                 await owned(self._table)
                 await purge(self._table.running, job.progress)

@@ -48,10 +48,16 @@ class Watcher:
         age_s = loop_time() - self._polled_at
         if age_s < _POLL_AHEAD_S:
             return 0
-        is_under_way = self._begun > self._finished
-        poll = self._begun if is_under_way else self._want_next()
-        is_out_of_reach = self._versions.files.storage.fault or (is_under_way and self._error)
-        return 0 if age_s < _OWNER_LAG_S_MAX or is_out_of_reach else poll
+        poll = self._begun if self._begun > self._finished else self._want_next()
+        return 0 if age_s < _OWNER_LAG_S_MAX or self._is_out_of_reach else poll
+
+    def ask_as_owner_now(self) -> int:
+        """A poll that has yet to begin, unless storage is out of reach."""
+        return 0 if self._is_out_of_reach else self._want_next()
+
+    @property
+    def _is_out_of_reach(self) -> bool:
+        return bool(self._versions.files.storage.fault or (self._begun > self._finished and self._error))
 
     def ask(self, age_max_s: float) -> int:
         """The poll to wait for, if we do not own the table. Storage alone then has the truth."""

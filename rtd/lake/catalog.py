@@ -2,7 +2,11 @@
 
 import logging
 import re
+<<<<<<< HEAD
 from collections.abc import Container
+=======
+from dataclasses import replace
+>>>>>>> feb2040 (Insert and revise any number of rows atomically, and create a table with its rows)
 
 from rtd.backend import Backend
 from rtd.budget import Budget
@@ -10,10 +14,12 @@ from rtd.errors import ConflictError, InvalidInputError, NotFoundError, Unavaila
 from rtd.format.definition import TableDefinition
 from rtd.format.schema import TableSchema
 from rtd.format.snapshot import Snapshot
+from rtd.lake.commit import write_metadata
 from rtd.lake.files import TableFiles
 from rtd.lake.metadata import DROP_MARKER, decode_schema, schema_path, snapshot_path
 from rtd.lake.notes import NOTES_FOLDER, Notes
 from rtd.lake.storage import Storage
+from rtd.lake.version import OWN_SCHEMA_PROPERTY, Edit
 from rtd.lake.version_set import VersionSet
 from rtd.runtime import Runtime
 from rtd.tasks import map_concurrently
@@ -39,14 +45,38 @@ def _is_part(text: str) -> bool:
     return bool(_PART.fullmatch(text)) and len(text.encode()) <= _PART_BYTES_MAX
 
 
-async def _remove_latecomers(storage: Storage) -> None:
-    """Remove the snapshots and schemas that arrived after a drop had passed, so that no new table inherits them.
+def _exists(name: str) -> ConflictError:
+    return ConflictError(f"table {name} exists already")
+
+
+async def _unwritten_first_schema(storage: Storage) -> bytes | None:
+    """The schema of a table that was created with rows, if its first snapshot is still its only one, and is whole."""
+    data = await storage.read_if_present(snapshot_path(1))
+    if data is None or await storage.exists(snapshot_path(2)) or await storage.exists(DROP_MARKER):
+        return None
+    with storage.naming(snapshot_path(1)):
+        snapshot = Snapshot.decode(data)
+    # The list is looked for after the marker, since a drop that has just ended has removed both.
+    if OWN_SCHEMA_PROPERTY in snapshot.properties and await storage.exists(f"manifest/{snapshot.delta_list}"):
+        return None if snapshot.schema_id else snapshot.properties[OWN_SCHEMA_PROPERTY].encode()
+    return None
+
+
+async def _finish_creating(storage: Storage) -> bool:
+    """Write the first schema of a table whose creation with rows was interrupted. Returns whether this is one."""
+    if (schema := await _unwritten_first_schema(storage)) is not None:
+        await storage.create(schema_path(0), schema)
+    return schema is not None
+
+
+async def _settle_leftovers(storage: Storage) -> None:
+    """Finish a creation with rows, or remove what arrived after a drop had passed, so that no new table inherits it.
 
     If any snapshot still has its manifest lists, this is a table that has lost its first schema, and all of it is left.
     """
     snapshots = [snapshot_path(number) for number in await storage.numbers("snapshot")]
     schemas = [schema_path(number) for number in await storage.numbers("schema") if number]
-    if not (snapshots or schemas) or await storage.exists(schema_path(0)):
+    if not (snapshots or schemas) or await storage.exists(schema_path(0)) or await _finish_creating(storage):
         return
     for path in snapshots:
         data = await storage.read(path)
@@ -89,6 +119,7 @@ class Catalog:
             return [entry.name for entry in await self._root.list(parent) if entry.is_folder]
 
         async def is_table(name: str) -> bool:
+<<<<<<< HEAD
             if name in known:
                 return True
             try:
@@ -98,6 +129,13 @@ class Catalog:
                     return True
                 raise
             return "schema" in inside and DROP_MARKER not in inside
+=======
+            storage = self._storage(name)
+            inside = {entry.name for entry in await storage.list("")}
+            if DROP_MARKER in inside:
+                return False
+            return "schema" in inside or ("snapshot" in inside and await _unwritten_first_schema(storage) is not None)
+>>>>>>> feb2040 (Insert and revise any number of rows atomically, and create a table with its rows)
 
         databases = [name[:-3] for name in await folders("") if name.endswith(".db") and _is_part(name[:-3])]
         names = [f"{db}.{name}" for db in databases for name in await folders(f"{db}.db") if _is_part(name)]
@@ -106,6 +144,11 @@ class Catalog:
     async def open(self, name: str) -> VersionSet:
         name = full_name(name)
         await self.finish_drop(name)
+        try:
+            return await self._load(name)
+        except NotFoundError:
+            if not await _finish_creating(self._storage(name)):
+                raise
         return await self._load(name)
 
     async def schema(self, name: str) -> TableSchema:
@@ -124,7 +167,7 @@ class Catalog:
         schema = definition.to_schema(self._runtime.uuid(), self._runtime.now_ms())
         await self.finish_drop(name)
         storage = self._storage(name)
-        await _remove_latecomers(storage)
+        await _settle_leftovers(storage)
         if await storage.create(schema_path(0), schema.encode()):
             return True
         existing = await self._load(name)
@@ -132,6 +175,46 @@ class Catalog:
         if difference := definition.difference(existing.schema, original):
             raise ConflictError(f"table {name} exists already, and {difference}")
         return False
+
+    async def plan(self, name: str, definition: TableDefinition) -> VersionSet:
+        """A table that exists only in memory until `create_with`. Its data files may be written meanwhile."""
+        name = full_name(name)
+        encoded = definition.to_schema(self._runtime.uuid(), self._runtime.now_ms()).encode()
+        await self._check_absent(name)
+        schemas = {0: decode_schema(0, encoded)}
+        return VersionSet(TableFiles(name, self._storage(name), self._runtime, self._budget, encoded, schemas))
+
+    async def create_with(self, planned: VersionSet, edit: Edit) -> None:
+        """Create a planned table with the files of this edit, unless the name has been taken since.
+
+        Every engine knows a table by its first schema, so that is written last. The first snapshot is the commit point
+        all the same: it carries the schema, and whoever finds it without the schema's file writes that.
+        """
+        files = planned.files
+        storage = files.storage
+        await self._check_absent(planned.name)
+        if edit.entries:
+            stored = await storage.walk()
+            if any(files.data_path(entry.bucket, entry.file.name) not in stored for entry in edit.entries):
+                raise ConflictError(f"another table {planned.name} was created and dropped meanwhile; try again")
+            edit = replace(edit, properties={OWN_SCHEMA_PROPERTY: files.first_schema.decode()})
+            first = await write_metadata(files, planned.schema, planned.version, edit, planned.commit_user)
+            assert first.snapshot
+            await self._check_absent(planned.name)
+            planned.snapshots_sent += 1
+            if not await storage.create(snapshot_path(1), first.snapshot.encode()):
+                raise _exists(planned.name)
+        if not await storage.create(schema_path(0), files.first_schema):
+            if edit.entries:  # Another daemon has created the table at this very moment, and these are not its rows.
+                await storage.delete(snapshot_path(1))
+            raise _exists(planned.name)
+
+    async def _check_absent(self, name: str) -> None:
+        await self.finish_drop(name)
+        storage = self._storage(name)
+        await _settle_leftovers(storage)
+        if await storage.exists(schema_path(0)) or await storage.numbers("snapshot"):
+            raise _exists(name)
 
     async def begin_drop(self, name: str) -> None:
         """The table is gone once this returns. Whoever next meets the marker removes what is left."""

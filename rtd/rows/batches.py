@@ -29,6 +29,15 @@ class Changes:
     kinds: NDArray[np.int8] | None
     """Each row's RowKind, or None if all are inserts."""
 
+    @property
+    def has_retractions(self) -> bool:
+        return self.kinds is not None and bool((self.kinds & 1).any())
+
+    def slice(self, first: int, end: int) -> "Changes":
+        if first == 0 and end >= self.rows.num_rows:
+            return self
+        return Changes(self.rows.slice(first, end - first), None if self.kinds is None else self.kinds[first:end])
+
     @staticmethod
     def joined(parts: Sequence["Changes"]) -> "Changes":
         if len(parts) == 1:

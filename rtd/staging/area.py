@@ -10,6 +10,7 @@ from rtd.format.buckets import BucketId
 from rtd.format.schema import TableSchema
 from rtd.lake import compaction
 from rtd.lake.files import TableFiles
+from rtd.lake.picking import pick_universal
 from rtd.lake.storage import RETRY_BRIEFLY
 from rtd.lake.version import Edit, Version, apply
 from rtd.lake.version_set import DEFAULT_POLICY, CommitPolicy, VersionSet
@@ -71,6 +72,17 @@ class StagingArea:
             candidates -= step.buckets - outcome.changed
         return draft.version.buckets
 
+    async def compact_keeping_tombstones(
+        self, buckets: Buckets, schema: TableSchema, among: Collection[BucketId]
+    ) -> Buckets:
+        """As one step of `compact`, for rows that will go on top of older ones. The engine must fold retractions."""
+        draft = self._draft(buckets, schema)
+        now_ms = draft.files.runtime.now_ms()
+        due = {bucket: pick_universal(buckets[bucket], schema.options, True, now_ms) for bucket in among}
+        picks = {bucket: [pick._replace(drops_tombstones=False)] for bucket, pick in due.items() if pick}
+        (await compaction.Compaction(draft, picks, _PATIENT).run()).raise_damage()
+        return draft.version.buckets
+
     async def compact_fully(self, buckets: Buckets, schema: TableSchema) -> Buckets:
         """The buckets with one run each, and with no dead row and no tombstone."""
         draft = self._draft(buckets, schema)
@@ -90,7 +102,7 @@ class StagingArea:
         await map_concurrently(delete, sorted(self._written - self._paths_in(kept)))
 
     @contextmanager
-    def publishing(self, buckets: Buckets) -> Iterator[None]:
+    def publishing(self, *published: Buckets) -> Iterator[None]:
         """Give up these files if a snapshot is sent in the block, since even one that seems to fail may land."""
         sent = self.versions.snapshots_sent
         try:
@@ -98,7 +110,7 @@ class StagingArea:
         finally:
             if self.versions.snapshots_sent != sent:
                 self.has_sent_snapshot = True
-                self._written -= self._paths_in([buckets])
+                self._written -= self._paths_in(published)
 
     def _paths_in(self, versions: Sequence[Buckets]) -> set[str]:
         every = [files for buckets in versions for files in buckets.values()]

@@ -1,8 +1,8 @@
 """What a staged change offers to the engine, and the two forms in which it can take effect."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Literal
 
 from rtd.format.buckets import BucketId
@@ -28,9 +28,11 @@ class Swap:
     buckets: Buckets
     rows: int | None
     """The count that the caller is told, if it is known."""
-    kind: Literal["OVERWRITE", "COMPACT"] = "OVERWRITE"
+    kind: Literal["OVERWRITE", "COMPACT", "APPEND"] = "OVERWRITE"
     schema: TableSchema | None = None
     """The schema that takes effect with these files. Unless it is a reload, such a swap changes no row."""
+    changelog: Buckets = field(default_factory=dict)
+    """The changelog files that go with an APPEND."""
 
 
 Plan = Swap | Changes
@@ -56,3 +58,11 @@ class StagedChange(ABC):
 
     def close(self) -> None:  # noqa: B027
         """Free the memory and the snapshots that the change holds."""
+
+
+class ChangeWithRows(StagedChange):
+    """A change that takes its rows through `add`, any number of times, before it is planned."""
+
+    @abstractmethod
+    async def add(self, piece: Sequence[Changes]) -> None:
+        """Stage checked rows. After an error the change must be given up."""

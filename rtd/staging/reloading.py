@@ -20,11 +20,11 @@ from rtd.lake.version import NO_FILES, Bucket, Version
 from rtd.rows.batches import Changes
 from rtd.rows.keys import Key
 from rtd.staging.area import StagingArea, differing
-from rtd.staging.change import Buckets, Progress, StagedChange, Swap
+from rtd.staging.change import Buckets, ChangeWithRows, Progress, Swap
 
 
-class Reloading(StagedChange):
-    """Takes rows through `add`, any number of times, and is then planned like any change. One task calls it."""
+class Reloading(ChangeWithRows):
+    """One task calls it. `staged` has the files of all rows that were added so far."""
 
     def __init__(self, area: StagingArea, schema: TableSchema, fields: Sequence[Field], progress: Progress) -> None:
         """`schema` is what `reloaded` has made of these fields."""
@@ -32,30 +32,29 @@ class Reloading(StagedChange):
         self._schema = schema
         self._fields = fields
         self._progress = progress
-        self._staged: Buckets = {}
+        self.staged: Buckets = {}
         self._highest: dict[BucketId, Key] = {}
         """The highest key that each bucket has been given."""
 
     async def add(self, piece: Sequence[Changes]) -> None:
-        """Stage checked rows. After an error the reload must be given up."""
         area = self._area
         schema = self._schema
-        staged = dict(await area.write(self._staged, schema, piece, lift=False))
+        staged = dict(await area.write(self.staged, schema, piece, lift=False))
         to_merge = []
-        for bucket in sorted(differing(staged, self._staged)) if schema.key_names else ():
+        for bucket in sorted(differing(staged, self.staged)) if schema.key_names else ():
             if in_order := self._with_new_files_on_top(bucket, staged[bucket]):
                 staged[bucket] = in_order
             else:
                 to_merge.append(bucket)
-        self._staged = staged
+        self.staged = staged
         if to_merge:
-            self._staged = await area.compact(await area.lift(staged, schema), schema, to_merge)
-            await area.keep_only(self._staged)
+            self.staged = await area.compact(await area.lift(staged, schema), schema, to_merge)
+            await area.keep_only(self.staged)
         self._progress.done += sum(changes.rows.num_rows for changes in piece)
 
     def _with_new_files_on_top(self, bucket: BucketId, files: Bucket) -> Bucket | None:
         """The bucket with the files of the last flush on its top level, or `None` if they may share a key with any."""
-        earlier = self._staged.get(bucket, NO_FILES).files
+        earlier = self.staged.get(bucket, NO_FILES).files
         new = files.files[len(earlier) :]
         table = self._area.files(self._schema)
         ranges = sorted(FileReader(table, self._schema, bucket, file).key_range for file in new)
@@ -67,7 +66,7 @@ class Reloading(StagedChange):
 
     async def plan(self, version: Version, schema: TableSchema) -> Swap:
         target = self._target(schema)
-        staged = self._staged
+        staged = self.staged
         if target.id != self._schema.id:
             staged = {bucket: _relabelled(files, target.id) for bucket, files in staged.items()}
         buckets = {**dict.fromkeys(version.buckets, NO_FILES), **staged}

@@ -5,29 +5,24 @@ key of a new one goes too, whether or not it meets the condition. So the new run
 can join them as it is, whatever the merge engine.
 """
 
-from dataclasses import replace
 from functools import partial
 
 import pyarrow as pa
 from pyroaring import BitMap
 
-from rtd.errors import ConflictError, InvalidInputError
+from rtd.errors import InvalidInputError
 from rtd.format.buckets import BucketId
 from rtd.format.kinds import KIND_COLUMN, KIND_SPELLINGS
 from rtd.format.schema import TableSchema
 from rtd.format.words import flags
-from rtd.lake.breaks import find_break
-from rtd.lake.compaction import overlapping
-from rtd.lake.dead_rows import to_bitmap
-from rtd.lake.file_reader import FileReader
 from rtd.lake.files import TableFiles
-from rtd.lake.key_search import all_keys, find_keys
 from rtd.lake.version import Bucket, Version
 from rtd.realtime.admission import admit
 from rtd.rows.batches import Changes, size_of
 from rtd.rows.merging import merge_engine
 from rtd.staging.area import StagingArea, differing
 from rtd.staging.change import Buckets, Progress, StagedChange, Swap
+from rtd.staging.joining import Joining, check_layout
 from rtd.staging.removal import BucketRemoval, Condition, Removal, count_of
 from rtd.tasks import map_concurrently
 
@@ -49,10 +44,7 @@ class Replacement(StagedChange):
         """Whether it has been planned, after which no row may be added."""
         self._displacing: dict[BucketId, BucketRemoval] = {}
         """The buckets that get new rows beside old ones."""
-        self._displaced: dict[str, BitMap] = {}
-        """For each old file of those buckets, the rows that have a new row's key."""
-        self._joined: dict[BucketId, tuple[Bucket, Bucket]] = {}
-        """For each bucket that gets new rows, the old files that they last joined, and the result."""
+        self._joining = Joining(area)
 
     async def add(self, data: pa.Table | pa.RecordBatch, schema: TableSchema) -> None:
         """Stage rows. After an error, none of them is staged."""
@@ -77,12 +69,8 @@ class Replacement(StagedChange):
 
     def _check_layout(self, schema: TableSchema) -> None:
         self._condition.check_columns(schema)
-        if self._schema is None:
-            return
-        if self._schema.options.buckets != schema.options.buckets:
-            raise ConflictError("the table's number of buckets has changed since the replace began; begin it again")
-        if found := find_break(self._area.versions.files.schemas, self._schema.id, schema.id):
-            raise ConflictError(f"{found.reason} since the replace began; begin it again")
+        if self._schema is not None:
+            check_layout(self._area.versions.files, self._schema, schema, "replace")
 
     async def plan(self, version: Version, schema: TableSchema) -> Swap:
         self._check_layout(schema)
@@ -97,14 +85,7 @@ class Replacement(StagedChange):
         left = await map_concurrently(lambda at: self._without_new_keys(table, at, version.bucket(at)), shared)
         buckets |= zip(shared, left, strict=True)
         old = {bucket: buckets.get(bucket, version.bucket(bucket)) for bucket in self._staged}
-        return Swap(buckets | await self._with_new_rows(old, schema), self.rows)
-
-    async def _with_new_rows(self, old: Buckets, schema: TableSchema) -> dict[BucketId, Bucket]:
-        """Making room for the new files may rewrite them, so that is done again only where the old ones differ."""
-        changed = [at for at, files in old.items() if at not in self._joined or self._joined[at][0] is not files]
-        lifted = await self._area.lift({at: _joined(old[at], self._staged[at], schema) for at in changed}, schema)
-        self._joined |= {at: (old[at], lifted[at]) for at in changed}
-        return {at: self._joined[at][1] for at in old}
+        return Swap(buckets | await self._joining.joined(old, self._staged, schema), self.rows)
 
     async def _seal(self, schema: TableSchema) -> None:
         staged = await self._area.compact_fully(self._staged, schema)
@@ -123,13 +104,8 @@ class Replacement(StagedChange):
         """The bucket without its matching rows, and without any version of the new rows' keys."""
         part = self._displacing.setdefault(bucket, self._removal.of(bucket))
         matches = self._removal.of(bucket).matches.positions
-        new = [FileReader(table, table.schema, bucket, file) for file in self._staged[bucket].files]
-        gone = {}
-        for file in files.files:
-            if file.name not in self._displaced:
-                self._displaced[file.name] = await _shared_keys(FileReader(table, table.schema, bucket, file), new)
-            if positions := self._displaced[file.name] | matches.get(file.name, BitMap()):
-                gone[file.name] = positions
+        displaced = await self._joining.displaced(table, bucket, files, self._staged[bucket].files)
+        gone = {name: displaced.get(name, BitMap()) | matches.get(name, BitMap()) for name in {*displaced, *matches}}
         return await part.without(table, files, gone)
 
 
@@ -146,34 +122,3 @@ def refuse_retractions(new: Changes) -> None:
         row = int(is_retraction.argmax())
         kind = KIND_SPELLINGS[new.kinds[row]]
         raise InvalidInputError(f"row {row + 1}, column {KIND_COLUMN!r}: a replace takes only new rows, not {kind}")
-
-
-async def _shared_keys(old: FileReader, new: list[FileReader]) -> BitMap:
-    """The positions in the old file of the keys that the new files have too."""
-    shared = BitMap()
-    if candidates := overlapping(old, new):
-        table = old.table
-        size = min(4 * old.file.size, table.budget.left_to_commits)
-        with await table.budget.upkeep.reserve(size, table.storage.stall):
-            keys = await all_keys(old)
-            for file in candidates:
-                positions, _ = await find_keys(file, keys, bulk=True)
-                shared |= to_bitmap(positions)
-    return shared
-
-
-def _joined(old: Bucket, new: Bucket, schema: TableSchema) -> Bucket:
-    """One bucket of the old files and the new ones. In an append table the new ones come last."""
-    if not old.files:
-        return new
-    if schema.key_names:
-        # The runs share no key, so any free level will do. If there is none, this is level 0, and a lift makes room.
-        level = max(set(range(1, schema.options.top_level + 1)) - {file.level for file in old.files}, default=0)
-        files = [replace(file, level=level) for file in new.files]
-    else:
-        shift = old.next_sequence
-        files = [
-            replace(file, min_sequence=file.min_sequence + shift, max_sequence=file.max_sequence + shift)
-            for file in new.files
-        ]
-    return replace(old, files=(*old.files, *files))
