@@ -2,11 +2,8 @@
 
 import logging
 import re
-<<<<<<< HEAD
 from collections.abc import Container
-=======
 from dataclasses import replace
->>>>>>> feb2040 (Insert and revise any number of rows atomically, and create a table with its rows)
 
 from rtd.backend import Backend
 from rtd.budget import Budget
@@ -60,6 +57,13 @@ async def _unwritten_first_schema(storage: Storage) -> bytes | None:
     if OWN_SCHEMA_PROPERTY in snapshot.properties and await storage.exists(f"manifest/{snapshot.delta_list}"):
         return None if snapshot.schema_id else snapshot.properties[OWN_SCHEMA_PROPERTY].encode()
     return None
+
+
+async def _holds_table(storage: Storage) -> bool:
+    inside = {entry.name for entry in await storage.list("")}
+    if DROP_MARKER in inside:
+        return False
+    return "schema" in inside or ("snapshot" in inside and await _unwritten_first_schema(storage) is not None)
 
 
 async def _finish_creating(storage: Storage) -> bool:
@@ -119,23 +123,14 @@ class Catalog:
             return [entry.name for entry in await self._root.list(parent) if entry.is_folder]
 
         async def is_table(name: str) -> bool:
-<<<<<<< HEAD
             if name in known:
                 return True
             try:
-                inside = {entry.name for entry in await self._storage(name).list("")}
+                return await _holds_table(self._storage(name))
             except UnavailableError:
                 if lenient:
                     return True
                 raise
-            return "schema" in inside and DROP_MARKER not in inside
-=======
-            storage = self._storage(name)
-            inside = {entry.name for entry in await storage.list("")}
-            if DROP_MARKER in inside:
-                return False
-            return "schema" in inside or ("snapshot" in inside and await _unwritten_first_schema(storage) is not None)
->>>>>>> feb2040 (Insert and revise any number of rows atomically, and create a table with its rows)
 
         databases = [name[:-3] for name in await folders("") if name.endswith(".db") and _is_part(name[:-3])]
         names = [f"{db}.{name}" for db in databases for name in await folders(f"{db}.db") if _is_part(name)]
