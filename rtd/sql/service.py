@@ -47,7 +47,8 @@ class Sql:
         """The statement's result, whose rows stream. It may be entered, read and left in different tasks."""
         queries, writes = await self._load()
         if write := await writes.parse(statement, caller):
-            yield await writes.execute(write, caller)
+            async with writes.execute(write, caller) as result:
+                yield result
         else:
             async with queries.open(statement, caller) as rows:
                 yield Result("SELECT", rows=rows)

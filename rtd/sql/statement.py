@@ -85,6 +85,8 @@ class Result:
     count: int | None = None
     """How many rows were written, if the statement writes rows."""
     rows: Batches | None = None
+    notice: str | None = None
+    """What the caller should know although the statement succeeded, such as that it did nothing."""
 
 
 class Guard(Protocol):

@@ -1,34 +1,19 @@
-"""Statements that write. DuckDB only ever runs a query, whose rows are the changes that the engine then makes."""
+"""Statements that write. DuckDB only ever runs a query, whose rows are the changes that the engine then makes.
 
-from collections.abc import AsyncIterable, Sequence
+A statement's clauses are parsed here, but its expressions are not. They reach DuckDB as the user wrote them, so they
+mean what they mean in a SELECT.
 
-import pyarrow as pa
+Read in this order:
 
-from rtd.engine import Engine
-from rtd.sql.query import Queries
-from rtd.sql.statement import Caller, Guard, Reference, Result, Statement
+- `writes` tells a write from a query, checks the caller, and hands the statement on.
+- `tokens` and `syntax` are what parsing takes and gives. `row_parser`, `table_parser` and `type_parser` do it.
+- `defining` creates, alters and drops tables.
+- `inserting` makes the rows of an INSERT, with `constants` for plain values and `assignment` for casts and checks.
+- `change_query` builds the one query of an UPDATE, DELETE, MERGE or ON CONFLICT, and `revising` carries it out.
+  `narrowing` lets them read less, and `returning` answers RETURNING.
+- `execution` runs a statement's queries and accounts for its memory, and `errors` has the common errors.
+"""
 
+from rtd.sql.writing.writes import Write, Writes
 
-class Write:  # SKELETON: the whole file.
-    """A parsed statement that writes."""
-
-
-class Writes:
-    def __init__(self, engine: Engine, queries: Queries, guard: Guard | None) -> None:
-        pass
-
-    async def parse(self, statement: Statement, caller: Caller) -> Write | None:
-        """`None` for anything that is to be tried as a query. Every query passes here, so that case must be quick."""
-        return None
-
-    async def execute(self, write: Write, caller: Caller) -> Result:
-        raise NotImplementedError
-
-    async def describe(self, write: Write, caller: Caller) -> pa.Schema | None:
-        raise NotImplementedError
-
-    async def copy_schema(self, table: Reference, columns: Sequence[str] | None, caller: Caller) -> pa.Schema:
-        raise NotImplementedError
-
-    async def copy_in(self, table: Reference, batches: AsyncIterable[pa.RecordBatch], caller: Caller) -> int:
-        raise NotImplementedError
+__all__ = ["Write", "Writes"]
