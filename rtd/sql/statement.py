@@ -87,6 +87,12 @@ class Result:
     rows: Batches | None = None
     notice: str | None = None
     """What the caller should know although the statement succeeded, such as that it did nothing."""
+    is_skipped: bool = False
+    """Whether a definition changed nothing, as under IF NOT EXISTS."""
+
+    @classmethod
+    def skipped(cls, command: str, notice: str) -> "Result":
+        return cls(command, notice=notice, is_skipped=True)
 
 
 class Guard(Protocol):

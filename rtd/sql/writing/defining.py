@@ -41,7 +41,7 @@ async def define(statement: syntax.TableStatement, execution: Execution, guard: 
             # An index that is not unique changes no answer, and pandas asks for one by default.
             table = await find_table(execution.engine, statement.table, execution.caller, Scope.ADMIN)
             find_columns(table.schema, statement.columns)
-            return Result("CREATE INDEX", notice="rtd keeps no indexes, so none was created")
+            return Result.skipped("CREATE INDEX", "rtd keeps no indexes, so none was created")
 
 
 async def _create_table(create: syntax.CreateTable, execution: Execution) -> Result:
@@ -62,7 +62,7 @@ async def _create_table(create: syntax.CreateTable, execution: Execution) -> Res
     if not is_new and not create.if_not_exists:
         raise ConstraintError(f"table {name} exists already", "42P07")
     if not is_new:
-        return Result(command, notice=f"table {name} exists already, and stays as it is")
+        return Result.skipped(command, f"table {name} exists already, and stays as it is")
     key_name = f"{name.partition('.')[2]}_pkey"
     is_renamed = create.key_name not in (None, key_name)
     return Result(command, count, notice=f"the primary key is called {key_name}" if is_renamed else None)
@@ -136,7 +136,7 @@ async def _alter_table(alter: syntax.AlterTable, execution: Execution, guard: Gu
     except NoTableError as error:
         if not alter.if_exists:
             raise
-        return Result("ALTER TABLE", notice=str(error))
+        return Result.skipped("ALTER TABLE", str(error))
     names = list((await table.changeable()).schema.by_name)
     changes = [change for alteration in alter.alterations for change in _changes(alteration, names)]
     if guard:
@@ -178,7 +178,7 @@ async def _drop_table(drop: syntax.DropTable, execution: Execution) -> Result:
     except NoTableError as error:
         if not drop.if_exists:
             raise
-        return Result("DROP TABLE", notice=str(error))
+        return Result.skipped("DROP TABLE", str(error))
     except (UnsupportedError, CorruptionError):
         # A table that cannot be opened can still be dropped, if there is no doubt which one is meant.
         if len(drop.table) == 1 and len(execution.caller.search_path) > 1:
@@ -195,7 +195,7 @@ async def _create_schema(create: syntax.CreateSchema, execution: Execution) -> R
     grant.check_name(Scope.ADMIN, f"{database}.*")
     databases = {"default", *(name.partition(".")[0] for name in await execution.engine.list_tables())}
     if database not in databases:
-        return Result("CREATE SCHEMA", notice=f"the database {database} comes to exist with its first table")
+        return Result.skipped("CREATE SCHEMA", f"the database {database} comes to exist with its first table")
     if not create.if_not_exists:
         raise ConstraintError(f"the database {database} exists already", "42P06")
-    return Result("CREATE SCHEMA", notice=f"the database {database} exists already")
+    return Result.skipped("CREATE SCHEMA", f"the database {database} exists already")
