@@ -10,7 +10,7 @@ The tables are Arrow tables, made for a query that names them. To follow one, re
 DuckDB lacks the catalog's functions and casts, so they are replaced before a statement is translated:
 
 1. `rewriting` walks the tree. `places` tells it what a node's surroundings ask for, and `nodes` makes new nodes.
-2. `functions` defines most functions, `formatting` has `format`, and `effects` has those that do something.
+2. `functions` defines most functions, and `effects` has those that do something.
 3. `references` has `regclass` and its kin.
 4. What takes their place is constants, `macros`, and subqueries over `lookups`. `identifiers` has the rules of names.
 """

@@ -141,14 +141,8 @@ _DEFINITIONS: dict[str, _Body] = {
     "pg_advisory_unlock_all() text": _always(""),
     "pg_advisory_unlock(bigint, int?) boolean": _always(False),
     "pg_advisory_unlock_shared(bigint, int?) boolean": _always(False),
-    "quote_ident(text) text": _macro("quote_ident"),
-    "quote_literal(text) text": _macro("quote_literal"),
-    "quote_nullable(text) text": _macro("quote_nullable"),
     "parse_ident(text) text[]": _macro("parse_ident", True),
     "parse_ident(text, boolean) text[]": _macro("parse_ident"),
-    "array_lower(any, int) int": _macro("lower_bound"),
-    "array_upper(any, int) int": _macro("upper_bound"),
-    "_pg_expandarray(any) any": lambda array: call("unnest", macro("numbered", array)),
 }
 
 SESSION_VALUES: dict[str, tuple[str, Callable[[Context], Operand]]] = {

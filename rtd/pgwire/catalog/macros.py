@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from functools import reduce
 
 from rtd.pgwire import types
-from rtd.pgwire.catalog.identifiers import KEYWORDS, LOOSE_PART, PART, PLAIN_NAME, SEPARATOR, TYPE_SPELLINGS, qualified
+from rtd.pgwire.catalog.identifiers import LOOSE_PART, PART, SEPARATOR, TYPE_SPELLINGS, qualified
 from rtd.pgwire.catalog.lookups import COLUMNS_PER_OID
 from rtd.pgwire.catalog.pg_types import is_array
 from rtd.pgwire.types import BY_OID
@@ -44,17 +44,6 @@ _DEFINITIONS = {
     "unquoted(parts)": """
         list_transform(parts, lambda part:
             CASE WHEN starts_with(part, '"') THEN replace(part[2:-2], '""', '"') ELSE catalog_folded(part) END)""",
-    "quote_ident(x)": f"""
-        CASE WHEN regexp_full_match(x, '{PLAIN_NAME}') AND NOT list_contains({_list(KEYWORDS)}, x) THEN x
-        ELSE '"' || replace(x, '"', '""') || '"' END""",
-    "required_ident(x)": """
-        coalesce(catalog_quote_ident(x), error('22004: null values cannot be formatted as an SQL identifier'))""",
-    "quote_literal(x)": r"""
-        CASE WHEN contains(x, '\') THEN 'E''' ELSE '''' END || replace(replace(x, '\', '\\'), '''', '''''') || ''''""",
-    "quote_nullable(x)": "coalesce(catalog_quote_literal(x), 'NULL')",
-    "padded(x, width)": """
-        CASE WHEN length(x) >= abs(width) THEN x WHEN width < 0 THEN rpad(x, -width, ' ')
-        ELSE lpad(x, width, ' ') END""",
     "parse_ident(x, is_strict)": f"""
         CASE WHEN NOT regexp_matches(x, '^{qualified(PART)}' || CASE WHEN is_strict THEN '$' ELSE '' END)
         THEN error('22023: string is not a valid identifier: "' || x || '"')
@@ -94,9 +83,6 @@ _DEFINITIONS = {
         CASE WHEN list_contains(names, x) OR catalog_written_oid(x) BETWEEN 1 AND len(names) THEN true
         WHEN names IS NOT NULL AND catalog_written_oid(x) IS NULL
         THEN error('42703: column "' || x || '" does not exist') END""",
-    "lower_bound(x, dimension)": "CASE WHEN dimension = 1 AND len(x) > 0 THEN 1 END",
-    "upper_bound(x, dimension)": "CASE WHEN dimension = 1 AND len(x) > 0 THEN len(x) END",
-    "numbered(x)": "list_transform(x, lambda item, number: struct_pack(x := item, n := number::INTEGER))",
 }
 
 MACROS = tuple(f"CREATE MACRO {PREFIX}{head} AS ({body.strip()})" for head, body in _DEFINITIONS.items())

@@ -26,7 +26,7 @@ def catalog_columns(table: exp.Table) -> Sequence[Column]:
 class ColumnTypes:
     """The types of the catalog's columns in one statement, and of the aliases that its subqueries give to them.
 
-    It goes by names alone, so it serves only to tell OIDs and vectors from the text and arrays that stand for them.
+    It goes by names alone, so it serves only to tell OIDs from the names that stand for them.
     """
 
     def __init__(self, tree: exp.Expr) -> None:
@@ -58,15 +58,3 @@ def takes_oid(node: exp.Expr) -> bool:
         else:
             return isinstance(parent, COMPARISONS) or target_of(parent) in _NUMBERS
     return False
-
-
-def result_name(item: exp.Expr) -> str:
-    """What PostgreSQL calls a column of a result that has no alias, if the name comes from a call or a cast."""
-    node = item
-    type_name = ""
-    while isinstance(node, exp.Cast | exp.Paren | exp.Bracket | exp.Collate):
-        type_name = type_name or target_of(node)
-        node = node.this
-    if isinstance(node, exp.Column):
-        return "" if node is item else node.name if node.this.args.get("quoted") else node.name.lower()
-    return function_name(node) or {"int": "int4", "bigint": "int8"}.get(type_name, type_name)

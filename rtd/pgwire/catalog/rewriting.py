@@ -7,16 +7,14 @@ from sqlglot import exp
 from rtd.errors import UnsupportedError
 from rtd.pgwire.catalog import effects
 from rtd.pgwire.catalog.effects import EFFECTS, Evaluate
-from rtd.pgwire.catalog.formatting import format_call
 from rtd.pgwire.catalog.functions import FUNCTIONS, SESSION_VALUES, keeping
-from rtd.pgwire.catalog.nodes import call, cast, constant_of, function_name, node_of, target_of, when
-from rtd.pgwire.catalog.places import COMPARISONS, ColumnTypes, catalog_columns, result_name, takes_oid
+from rtd.pgwire.catalog.nodes import cast, constant_of, function_name, node_of, target_of, when
+from rtd.pgwire.catalog.places import COMPARISONS, ColumnTypes, catalog_columns, takes_oid
 from rtd.pgwire.catalog.references import KINDS, PLAINLY_NAMED, Kind
 from rtd.pgwire.catalog.relations import INFORMATION_SCHEMA, PG_CATALOG
 from rtd.pgwire.catalog.scene import Needs, scene_of
 from rtd.pgwire.catalog.tables import TABLE_FUNCTIONS
 from rtd.pgwire.context import DEFAULT_SCHEMA, Context
-from rtd.pgwire.types import VECTORS
 from rtd.sql.statement import StatementError
 
 _CONVERSIONS = {f"to_{name}": kind for name, kind in KINDS.items()}
@@ -26,10 +24,9 @@ _LOCKS = {
     for span in ("", "xact_")
     for mode in ("", "_shared")
 }
-_NAMES = {"current_schema", "current_schemas", "format"}.union(
+_NAMES = {"current_schema", "current_schemas"}.union(
     FUNCTIONS, SESSION_VALUES, EFFECTS, TABLE_FUNCTIONS, KINDS, _CONVERSIONS, _LOCKS
 )
-_VECTORS = {kind.name for kind in VECTORS}
 _KIND = "catalog kind"
 """A node that is an object's OID has the object's kind under this key of its `meta`."""
 
@@ -42,11 +39,11 @@ def is_needed(tree: exp.Expr) -> bool:
 async def rewrite(tree: exp.Expr, context: Context, evaluate: Evaluate | None = None) -> exp.Expr:
     """Put what DuckDB can run in the place of the catalog's functions and of casts such as `::regclass`.
 
-    The tree is in PostgreSQL's dialect before and after, and is changed in place. `evaluate` is given only when the
-    statement is about to run, since functions such as `set_config` then take effect.
+    The tree is in PostgreSQL's dialect before and after, and is changed in place. Its outputs must have their names
+    already. `evaluate` is given only when the statement is about to run, since `set_config` and its like then act.
     """
     if is_needed(tree):
-        _keep_names(tree)
+        _unqualify(tree)
         rewriter = _Rewriter(ColumnTypes(tree), context)
         for node in reversed(list(_parents_first(tree))):
             await rewriter.visit(node)
@@ -60,18 +57,10 @@ def _is_ours(node: exp.Expr) -> bool:
     return function_name(node) in _NAMES or target_of(node).removesuffix("[]") in KINDS
 
 
-def _keep_names(tree: exp.Expr) -> None:
-    """Drop the schemas in front of functions, and name the columns whose names would be lost."""
+def _unqualify(tree: exp.Expr) -> None:
     for dot in list(tree.find_all(exp.Dot)):
         if function_name(dot.expression) in _NAMES and dot.this.name.lower() in (PG_CATALOG, INFORMATION_SCHEMA):
             dot.replace(dot.expression)
-    for select in list(tree.find_all(exp.Select)):
-        select.set("expressions", list(map(_named, select.expressions)))
-
-
-def _named(item: exp.Expr) -> exp.Expr:
-    name = result_name(item) if is_needed(item) else ""
-    return exp.Alias(this=item, alias=exp.to_identifier(name, quoted=True)) if name else item
 
 
 def _parents_first(tree: exp.Expr) -> Iterator[exp.Expr]:
@@ -101,16 +90,12 @@ class _Rewriter:
             self.effects.append(node)
         elif name in _NAMES:
             _put(node, name, await self._call(node, name))
-        elif name == "generate_subscripts" and node.expressions and self._is_vector(node.expressions[0]):
-            node.replace(call("generate_series", 0, _plus(call("cardinality", node.expressions[0]), -1)))
         elif isinstance(node, exp.Cast):
             await self._visit_cast(node)
         elif isinstance(node, exp.Column) and (kind := KINDS.get(self._types.of(node))) and takes_oid(node):
             node.replace(await self._reference(node, kind, node.copy()))
         elif isinstance(node, COMPARISONS):
             await self._visit_comparison(node)
-        elif isinstance(node, exp.Bracket) and self._is_vector(node.this):
-            node.set("expressions", list(map(_counted_from_one, node.expressions)))
 
     async def _visit_cast(self, node: exp.Cast) -> None:
         target = target_of(node)
@@ -143,9 +128,6 @@ class _Rewriter:
             raise UnsupportedError(f"{name} is not supported, as rtd has no advisory locks")
         if name in FUNCTIONS:
             return await self._function(node, name)
-        if name == "format":
-            _count_arguments(node, max(len(arguments), 1))
-            return format_call(*arguments)
         _count_arguments(node, 0 if name in SESSION_VALUES or name == "current_schema" else 1)
         if name in SESSION_VALUES:
             type_name, value_in = SESSION_VALUES[name]
@@ -164,8 +146,6 @@ class _Rewriter:
             return keeping(list(map(cast, given[1:], function.parameters[1:])), cast(value, "text"))
         arguments = [await self._argument(*pair) for pair in zip(given, function.parameters, strict=True)]
         result = node_of(function.body(*arguments))
-        if name in ("array_lower", "array_upper") and self._is_vector(given[0]):
-            result = _plus(cast(result, function.result), -1)
         return result if function.result == "any" else keeping(arguments, cast(result, function.result))
 
     async def _argument(self, value: exp.Expr, parameter: str) -> exp.Expr:
@@ -185,12 +165,6 @@ class _Rewriter:
             return arrays[not with_implicit.this]
         return when(cast(with_implicit, "boolean"), *arrays)
 
-    def _is_vector(self, node: exp.Expr) -> bool:
-        """A vector counts from 0, and the array that stands for it from 1."""
-        while target_of(node).endswith("[]"):
-            node = node.this
-        return self._types.of(node) in _VECTORS
-
 
 def _as_wanted(place: exp.Expr, kind: Kind, oid: exp.Expr) -> exp.Expr:
     if not takes_oid(place):
@@ -204,30 +178,20 @@ def _count_arguments(node: exp.Expr, *allowed: int) -> None:
         raise StatementError(f"function {function_name(node)} does not take {len(node.expressions)} arguments", "42883")
 
 
-def _plus(node: exp.Expr, number: int) -> exp.Expr:
-    return exp.Paren(this=(exp.Add if number > 0 else exp.Sub)(this=node, expression=node_of(abs(number))))
-
-
-def _counted_from_one(index: exp.Expr) -> exp.Expr:
-    if isinstance(index, exp.Slice):
-        return exp.Slice(**{side: _plus(bound, 1) for side, bound in index.args.items() if bound})
-    return _plus(index, 1)
-
-
 def _read_table(node: exp.Expr, name: str) -> None:
     if not isinstance(table := node.parent, exp.Table):
         raise UnsupportedError(f"{name} can only stand in FROM")
     table.set("this", exp.to_identifier(TABLE_FUNCTIONS[name]))
     table.set("db", exp.to_identifier(PG_CATALOG))
-    table.set("alias", table.args.get("alias") or exp.TableAlias(this=exp.to_identifier(name)))
+    _name_table(table, name)
 
 
 def _put(node: exp.Expr, name: str, value: exp.Expr) -> None:
-    """A call in FROM is a table, so its value must become one."""
-    table = node.parent
-    if not isinstance(table, exp.Table) or function_name(value) == "unnest":
-        node.replace(value)
-        return
-    alias = table.args.get("alias") or exp.TableAlias(this=exp.to_identifier(name))
-    select = exp.Select(expressions=[exp.Alias(this=value, alias=alias.this.copy())])
-    table.replace(exp.Subquery(this=select, alias=alias))
+    """A call in FROM gives its name to the table that it stands for."""
+    if isinstance(table := node.parent, exp.Table):
+        _name_table(table, name)
+    node.replace(value)
+
+
+def _name_table(table: exp.Table, name: str) -> None:
+    table.set("alias", table.args.get("alias") or exp.TableAlias(this=exp.to_identifier(name)))
