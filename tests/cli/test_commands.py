@@ -294,3 +294,15 @@ def test_a_dead_daemons_log_is_exported(tmp_path, run):
     assert list(map(json.loads, run(*export, "t", "--no-offsets").text.splitlines())) == changes
     assert [json.loads(line)["_offset"] for line in run(*export, listed["path"]).text.splitlines()] == [0, 1]
     assert "no log of u" in run(*export, "u").failure()
+
+
+@pytest.mark.usefixtures("notes")
+def test_sql_takes_parameters_and_writes_only_when_told(run):
+    assert run("sql", "select $n as n", "--parameters", '{"n": 0.10}').text == "n\n0.10\n"
+    assert "--parameters is not valid JSON" in run("sql", "select ?", "--parameters", "paid").failure()
+    assert "write" in run("sql", "delete from notes").failure()
+    assert run("sql", "--write", "update notes set note = ? where id < 3", "--parameters", '["x"]').text == "UPDATE 2\n"
+    assert run("sql", "--write", "delete from notes where id = 1 returning note").text == "note\nx\n"
+    deleted = run("sql", "--write", "delete from notes", "--format", "jsonl")
+    assert json.loads(deleted.text) == {"command": "DELETE", "rows": 2}
+    assert run("sql", "--write", "drop table notes").text == "DROP TABLE\n"

@@ -43,6 +43,24 @@ def test_a_wrong_body_is_refused_by_its_cause(http, members, problem):
     assert problem in http.post("/v1/sql", json={"query": "select ?"} | members).error(400)
 
 
+def test_a_write_replies_with_its_count_or_its_rows(http):
+    def run(query, **options):
+        return http.post("/v1/sql", json={"query": query, "write": True}, **options)
+
+    assert run("create table written (id int primary key, n int)").ok() == {"command": "CREATE TABLE", "rows": None}
+    inserted = run("insert into written values (1, 0), (2, 0)", headers={"accept": "text/csv"})
+    assert inserted.ok() == {"command": "INSERT", "rows": 2}
+    updated = run("update written set n = n + 1 where id = 2 returning id, n")
+    assert (updated.rows, updated.headers["rtd-rows"]) == ([{"id": 2, "n": 1}], "1")
+
+    # A 4xx says that nothing was kept, and so is never the answer once something was.
+    run("delete from written returning id", headers={"accept": "image/png"}).error(406)
+    assert http.post("/v1/sql", json={"query": "delete from written"}).status == 400
+    assert http.get("/v1/tables/written/count").ok() == {"count": 2}
+    assert "the DELETE has taken effect" in run("delete from written returning date '50000-01-01'").error(500)
+    assert http.get("/v1/tables/written/count").ok() == {"count": 0}
+
+
 @pytest.fixture
 def running(monkeypatch):
     """The texts of the statements that are under way."""

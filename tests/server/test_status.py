@@ -89,7 +89,7 @@ def test_every_operation_answers_as_openapi_describes_it(http):
         "write": ROWS,
         "alter": {"changes": [{"add": {"name": "tags", "type": "ARRAY<STRING>"}}]},
         "lookup": [{"id": 1}],
-        "sql": {"query": "select count(*) from described"},
+        "sql": {"query": "update described set n = ? where id = 3 returning id", "parameters": [1], "write": True},
         "scan_by_post": {"where": "id > 1", "columns": ["id"], "limit": 1},
         "plan_scan": {"where": "id = 1"},
         "delete_where": {"where": "id = 2", "producer": "q", "sequence": 1},
@@ -127,9 +127,7 @@ def test_every_operation_answers_as_openapi_describes_it(http):
         success = spec["responses"]["200"]
         shape = success["content"][reply.headers.get_content_type()]
         check_against(description, reply.json if JSON in success["content"] else reply.body.decode(), shape)
-        assert {header for header in reply.headers if header.startswith("rtd-")} == set(success["headers"]) - {
-            "rtd-rows"
-        }
+        assert {header for header in reply.headers if header.startswith("rtd-")} == set(success["headers"])
 
         refusal = http.request(method.upper(), url, nonsense=1)
         check_against(description, refusal.json, description["components"]["responses"]["error"]["content"][JSON])
