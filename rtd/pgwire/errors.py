@@ -3,6 +3,7 @@
 import logging
 from typing import NamedTuple
 
+from rtd.access import EVERYTHING, Grant
 from rtd.errors import (
     ConflictError,
     CorruptionError,
@@ -60,11 +61,11 @@ class Report(NamedTuple):
     detail: str | None = None
 
 
-def explain(error: Exception) -> Report:
+def explain(error: Exception, grant: Grant = EVERYTHING) -> Report:
     """An error that is no fault of the client's is also logged."""
     if isinstance(error, RtdError):
         by_type = next(_SQLSTATES[kind] for kind in type(error).__mro__ if kind in _SQLSTATES)
-        report = Report(getattr(error, "sqlstate", None) or by_type, str(error))
+        report = Report(getattr(error, "sqlstate", None) or by_type, grant.message_of(error))
         if error.status == 500:
             log.error("a statement failed: %s", error)
     else:

@@ -264,7 +264,7 @@ class Session:
             raise StatementError(f"canceling statement due to {cause}", CANCELED)
 
     async def _report(self, error: Exception) -> None:
-        report = explain(error)
+        report = explain(error, self._granted[1] if self._granted else NOTHING)
         self._host.counters.statements["cancelled" if report.sqlstate == CANCELED else "failed"] += 1
         self._send_error("ERROR", report)
         if self._transaction.status is Status.IDLE:

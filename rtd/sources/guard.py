@@ -6,7 +6,7 @@ A mirror sends only what changes at its source, so it would never mend a copy th
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from rtd.access import NOTHING, Grant
+from rtd.access import Grant
 from rtd.errors import ConflictError, UnavailableError
 from rtd.format.options import IGNORE_DELETE_OPTIONS
 from rtd.format.retention import RETENTION_OPTIONS
@@ -27,7 +27,7 @@ class MirrorGuard:
     def __init__(self, sources: Sources) -> None:
         self._sources = sources
 
-    def check_rows(self, table: str, grant: Grant = NOTHING, remedy: str = "change the rows there") -> None:
+    def check_rows(self, table: str, grant: Grant, remedy: str = "change the rows there") -> None:
         if mirror := self._sources.mirror_of(table):
             name = f"the mirror {mirror.name}" if grant.reads_everything else "a mirror"
             upstream = mirror.upstream if grant.reads_everything else "its source"
@@ -40,7 +40,7 @@ class MirrorGuard:
                 f"{remedy}, or first take the table out with `rtd mirror --without {table}`"
             )
 
-    def check_alter(self, table: str, changes: Iterable[Mapping[str, Any]], grant: Grant = NOTHING) -> None:
+    def check_alter(self, table: str, changes: Iterable[Mapping[str, Any]], grant: Grant) -> None:
         """A reset is always allowed, since no option's default changes rows. The engine refuses what is malformed."""
         for change in changes:
             if not _COLUMN_CHANGES.isdisjoint(change):

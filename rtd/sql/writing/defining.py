@@ -34,7 +34,7 @@ async def define(statement: syntax.TableStatement, execution: Execution, guard: 
         case syntax.Truncate():
             table = await find_table(execution.engine, statement.table, execution.caller, Scope.WRITE)
             if guard:
-                guard.check_rows(table.name)
+                guard.check_rows(table.name, execution.caller.grant)
             await table.jobs.delete_where("true")
             return Result("TRUNCATE TABLE")
         case syntax.CreateIndex():
@@ -140,7 +140,7 @@ async def _alter_table(alter: syntax.AlterTable, execution: Execution, guard: Gu
     names = list((await table.changeable()).schema.by_name)
     changes = [change for alteration in alter.alterations for change in _changes(alteration, names)]
     if guard:
-        guard.check_alter(table.name, changes)
+        guard.check_alter(table.name, changes, execution.caller.grant)
     if changes:
         await table.alter(changes)
     return Result("ALTER TABLE")

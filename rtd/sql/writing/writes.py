@@ -144,7 +144,7 @@ class Writes:
     async def _writable(self, reference: Reference, caller: Caller) -> Table:
         table = await find_table(self._engine, reference, caller, Scope.WRITE)
         if self._guard:
-            self._guard.check_rows(table.name)
+            self._guard.check_rows(table.name, caller.grant)
         await table.changeable()
         return table
 
