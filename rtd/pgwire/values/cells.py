@@ -29,7 +29,7 @@ def slots(array: pa.Array, dtype: DTypeLike) -> Vector:
     values = np.frombuffer(array.buffers()[1], dtype, len(array), array.offset * array.type.byte_width)
     if array.null_count:
         values = values.copy()
-        values[mask_of(array.is_null())] = 0
+        values[mask_of(array.is_null())] = np.zeros((), dtype)
     return values
 
 

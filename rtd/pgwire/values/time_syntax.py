@@ -39,7 +39,7 @@ _DAYS = (
     r"(?P<relative>yesterday|today|tomorrow)",
 )
 _WEEKDAY = r"(?:(?:mon|tue|wed|thu|fri|sat|sun|(?:mon|tues|wednes|thurs|fri|satur|sun)day),? )?"
-_CLOCK = r"(?P<clock>\d\d?:\d\d?(?::\d\d?(?:\.\d*)?)?|\d{6}(?:\.\d*)?)(?: ?(?P<half>[ap]m))?"
+_CLOCK = r"(?P<clock>\d\d?:\d\d?(?::\d\d?(?:\.\d*)?)?|\d{6}(?:\.\d*)?)(?: ?(?P<half>[ap]m)\b)?"
 _ZONE = r"(?: ?(?P<offset>[+-](?:\d\d?(?::\d\d?){0,2}|\d{3,4}))| ?(?P<zone>[a-z][a-z0-9/_+:-]*))?"
 _MOMENTS = [re.compile(rf"{_WEEKDAY}{day}(?:(?:,? |t){_CLOCK})?{_ZONE}", re.ASCII) for day in _DAYS]
 _TIME = re.compile(rf"(?:{_DAYS[0]} |t)?{_CLOCK}{_ZONE}", re.ASCII)

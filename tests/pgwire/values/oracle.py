@@ -26,20 +26,22 @@ class Oracle:
             query = "SELECT format_type(%s::oid, %s::int)"
             (name,) = self.connection.execute(query, [column.type.oid, column.modifier]).fetchone()
             spelled.append(f'"{column.name}" {name}')
-        self.connection.execute(f"DISCARD TEMP; CREATE TEMP TABLE t ({', '.join(spelled)})")
+        self.connection.execute(f"DISCARD TEMP; CREATE TEMP TABLE t (arrival serial, {', '.join(spelled)})")
+        self._names = ", ".join(f'"{column.name}"' for column in columns)
+        self._query = f"SELECT {self._names} FROM t ORDER BY arrival"
 
     def load(self, data, options):
         self.connection.execute("DELETE FROM t")
-        with self.connection.cursor().copy(f"COPY t FROM STDIN {_spelled(options)}") as copy:
+        with self.connection.cursor().copy(f"COPY t ({self._names}) FROM STDIN {_spelled(options)}") as copy:
             copy.write(data)
 
     def dump(self, options):
         """The payload of each CopyData message."""
-        with self.connection.cursor().copy(f"COPY t TO STDOUT {_spelled(options)}") as copy:
+        with self.connection.cursor().copy(f"COPY ({self._query}) TO STDOUT {_spelled(options)}") as copy:
             return [bytes(data) for data in copy]
 
     def rows(self, binary):
-        result = self.connection.cursor(binary=binary).execute("SELECT * FROM t", prepare=False).pgresult
+        result = self.connection.cursor(binary=binary).execute(self._query, prepare=False).pgresult
         return [[result.get_value(row, field) for field in range(result.nfields)] for row in range(result.ntuples)]
 
     def echo(self, data, kind, binary, binary_result=True):
@@ -65,6 +67,12 @@ def outcome(attempt, *arguments):
         return attempt(*arguments)
     except (psycopg.DatabaseError, StatementError) as error:
         return error.sqlstate
+
+
+def assert_same(ours, theirs):
+    """Rows are compared one by one, since pytest takes minutes to show how two long lists differ."""
+    for our_row, their_row in zip(ours, theirs, strict=True):
+        assert [pair for pair in zip(our_row, their_row, strict=True) if pair[0] != pair[1]] == []
 
 
 def payloads(messages, tag):

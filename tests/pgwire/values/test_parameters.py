@@ -66,9 +66,10 @@ def test_texts_are_read_or_refused_as_by_postgresql(oracle, database, kind, text
     assert ours == {text: outcome(oracle.echo, text.encode(), kind, False) for text in texts}
 
 
+@pytest.mark.parametrize("count", [2, pytest.param(30, marks=pytest.mark.sql)])
 @pytest.mark.parametrize("binary", [False, True])
-def test_values_of_every_type_are_bound_exactly(database, binary):
-    rows = sample_rows(3, 20).drop_columns(["decimal_38_38", "decimal_38_38_list"])
+def test_values_of_every_type_are_bound_exactly(database, binary, count):
+    rows = sample_rows(3, count).drop_columns(["decimal_38_38", "decimal_38_38_list"])
     for row, expected in zip(sent(rows, binary, ZONE), sent(rows, True), strict=True):
         for column, data, cell in zip(columns_of(rows), row, expected, strict=True):
             assert through_duckdb(database, data, column.type, binary) == cell, (column, data)

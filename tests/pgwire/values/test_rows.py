@@ -11,7 +11,7 @@ from rtd.pgwire import types
 from rtd.pgwire.types import Column
 from rtd.pgwire.values import CopyEncoder, CopyOptions
 from rtd.sql.statement import StatementError
-from tests.pgwire.values.oracle import columns_of, copied, outcome, sent
+from tests.pgwire.values.oracle import assert_same, columns_of, copied, outcome, sent
 from tests.pgwire.values.samples import sample_rows
 
 BINARY = {"format": "binary"}
@@ -28,20 +28,15 @@ def fill(oracle, rows, columns=None):
     oracle.load(b"".join(copied(rows, BINARY, columns=columns)), BINARY)
 
 
-def assert_same(ours, theirs, names):
-    for our_row, their_row in zip(ours, theirs, strict=True):
-        assert dict(zip(names, our_row, strict=True)) == dict(zip(names, their_row, strict=True))
-
-
 @pytest.mark.parametrize("zone", ["UTC", "europe/amsterdam", "America/St_Johns", "Australia/Lord_Howe", "GMT-05:30"])
 @pytest.mark.parametrize("binary", [False, True])
 def test_results_are_postgresqls_bytes(oracle, rows, binary, zone):
     fill(oracle, rows)
     oracle.set_zone(zone)
     expected = oracle.rows(binary)
-    assert_same(sent(rows, binary, zone), expected, rows.schema.names)
+    assert_same(sent(rows, binary, zone), expected)
     for start, stop in ((0, 0), (0, 1), (5, 6), (7, 30)):
-        assert_same(sent(rows[start:stop], binary, zone), expected[start:stop], rows.schema.names)
+        assert_same(sent(rows[start:stop], binary, zone), expected[start:stop])
 
 
 @pytest.mark.parametrize(
@@ -59,7 +54,7 @@ def test_results_are_postgresqls_bytes(oracle, rows, binary, zone):
 def test_copy_sends_postgresqls_messages(oracle, rows, options):
     for part in (rows[:100], rows.select(["date", "text"]), rows[:0]):
         fill(oracle, part)
-        assert copied(part, options) == oracle.dump(options)
+        assert_same([copied(part, options)], [oracle.dump(options)])
 
 
 def test_a_lone_csv_value_is_not_taken_for_the_end_of_the_data(oracle, rows):
@@ -71,7 +66,7 @@ def test_a_lone_csv_value_is_not_taken_for_the_end_of_the_data(oracle, rows):
 def test_many_floats_are_postgresqls_bytes(oracle):
     rows = sample_rows(2, 20_000).select(["float32", "float64"])
     fill(oracle, rows)
-    assert_same(sent(rows, False), oracle.rows(False), rows.schema.names)
+    assert_same(sent(rows, False), oracle.rows(False))
 
 
 @pytest.mark.parametrize(
