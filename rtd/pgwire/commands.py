@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import chain, pairwise
 
 from rtd.errors import UnsupportedError
 from rtd.pgwire.errors import SYNTAX_ERROR
@@ -95,14 +96,14 @@ class Needless(Command):
 @dataclass
 class Prepare(Command):
     name: str
-    types: str | None
+    types: list[str]
     query: Query
 
 
 @dataclass
 class Execute(Command):
     name: str
-    arguments: str | None
+    arguments: list[str]
 
 
 @dataclass
@@ -148,25 +149,29 @@ def parse(statement: str) -> Command:
     reader = Reader(statement)
     keyword = reader.take().keyword or ""
     if keyword not in _PARSERS:
-        return _query(statement, keyword)
+        return _query(statement)
     command = _PARSERS[keyword](reader)
     if not reader.is_at_end:
         raise reader.error()
     return command
 
 
-def _query(text: str, keyword: str | None = None) -> Query:
-    if (keyword or Reader(text).take().keyword) not in _READING:
-        return Query(text, may_write=True)
+def _query(text: str) -> Query:
+    return Query(text, _may_write(text))
+
+
+def _may_write(text: str) -> bool:
+    tokens = tokenize(text)
+    if (first := next(tokens, None)) is None:
+        raise StatementError('syntax error at or near ")"', SYNTAX_ERROR)
+    if first.keyword not in _READING:
+        return True
     if not _WRITING.search(text):
-        return Query(text, may_write=False)
-    before = None
-    for token in tokenize(text):
-        # A WITH may lead up to a write. A column may be named `update`, too, but it is then not followed by SET.
-        if (token.keyword in ("into", "set") and before != "as") or (before, token.keyword) == ("delete", "from"):
-            return Query(text, may_write=True)
-        before = token.keyword
-    return Query(text, may_write=False)
+        return False
+    # A query may have an INTO, and a WITH or an EXPLAIN may lead up to a write.
+    signs = ("into", "set", "delete") if first.keyword in ("with", "explain") else ("into",)
+    pairs = pairwise(token.keyword for token in chain([first], tokens))
+    return any(keyword in signs and before not in ("as", ".") for before, keyword in pairs)
 
 
 def _set(reader: Reader) -> Command:
@@ -283,13 +288,13 @@ def _prepare(reader: Reader) -> Command:
     if reader.peek().keyword == "transaction" and reader.peek(1).is_string:
         raise _no_two_phases()
     name = reader.name()
-    types = reader.enclosed() if reader.accept("(") else None
+    types = reader.enclosed() if reader.accept("(") else []
     reader.expect("as")
     return Prepare(name, types, _query(reader.rest()))
 
 
 def _execute(reader: Reader) -> Command:
-    return Execute(reader.name(), reader.enclosed() if reader.accept("(") else None)
+    return Execute(reader.name(), reader.enclosed() if reader.accept("(") else [])
 
 
 def _deallocate(reader: Reader) -> Command:
@@ -331,7 +336,7 @@ def _fetch(reader: Reader, *, only_moves: bool) -> Command:
 
 def _copy(reader: Reader) -> Command:
     if reader.accept("("):
-        query = _query(reader.enclosed())
+        query = _query(",".join(reader.enclosed()))
         reader.expect("to")
         return CopyTo(query, _copy_options(reader, []))
     given: list[tuple[str, str | Sequence[str] | None]] = [("format", "binary")] if reader.accept("binary") else []

@@ -46,6 +46,8 @@ class Connection(asyncio.Protocol):
         self.peer = "an unknown address"
         self.is_lost = False
         self.is_encrypted = False
+        self.message_bytes_max = budget.request_bytes_max // 2
+        """A message is in memory twice, as it came and as it is parsed."""
         self._budget = budget
         self._timeout_s = timeout_s
         self._on_made = on_made
@@ -59,7 +61,7 @@ class Connection(asyncio.Protocol):
         self._changed = asyncio.Event()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self._transport = cast(asyncio.Transport, transport)  # Both event loops have set TCP_NODELAY on it.
+        self._transport = cast(asyncio.Transport, transport)  # uvloop has set TCP_NODELAY on it.
         if address := transport.get_extra_info("peername"):
             self.peer = address[0]
         self._on_made(self)
@@ -103,12 +105,12 @@ class Connection(asyncio.Protocol):
         self._release()
         await self._expect(5)
         kind, size = self._input.header()
-        bytes_max = bytes_max or self._budget.request_bytes_max
+        bytes_max = bytes_max or self.message_bytes_max
         try:
             if size > bytes_max:
                 raise TooLargeError(f"a message of {format_size(size)} passes the limit of {format_size(bytes_max)}")
             if size > _UNRESERVED_BYTES_MAX:
-                self._reservation = await self._budget.requests.reserve(size)
+                self._reservation = await self._budget.requests.reserve(2 * size)
         except (TooLargeError, OverloadedError) as refusal:
             self._input.skip(5 + size)
             return Frame(kind, b"", refusal)

@@ -15,7 +15,6 @@ from rtd.pgwire.connection import Connection
 from rtd.pgwire.context import Context
 from rtd.pgwire.errors import SYNTAX_ERROR, Report
 from rtd.pgwire.host import Host
-from rtd.pgwire.lexer import Reader
 from rtd.pgwire.portals import Plan, Portal, Rows, Shelf
 from rtd.pgwire.settings import Settings, spelling_of
 from rtd.pgwire.transaction import Effect, Status, Transaction
@@ -61,10 +60,13 @@ class Executor:
                 if query.columns is None:
                     raise StatementError("this takes a statement that returns rows", "0A000")
                 return Plan(command, size, query.parameters, None, query)
-            case commands.Show(name):
-                columns = [Column(spelling_of(name), TEXT)] if name else _ALL_SETTINGS
-            case commands.Execute(name):
-                columns = self.shelf.plan(name).columns
+            case commands.Show(None):
+                columns = _ALL_SETTINGS
+            case commands.Show(str(name)):
+                self._settings.show(name)
+                columns = [Column(spelling_of(name), TEXT)]
+            case commands.Execute():
+                columns = self._target_of(command).columns
             case commands.Fetch(name, only_moves=False):
                 columns = self.shelf.portal(name).plan.columns
         return Plan(command, size, [BY_OID.get(oid, TEXT) for oid in declared], columns)
@@ -75,17 +77,21 @@ class Executor:
         if isinstance(portal.plan.command, commands.Empty):
             self._connection.send(messages.EMPTY_QUERY)
             return
+        is_new = portal.tag is None
         if portal.tag is None:
             portal.tag = await self._start(portal)
         elif portal.plan.columns is None:
             raise StatementError("this portal has been run already", "55000")
-        count = await self._send_rows(portal, rows_max, portal.binary)
+        else:
+            self._check_grant(portal)
+        count = await self._send_rows(portal, rows_max)
+        if portal.rows is not None:
+            self._check_unfinished()
         self.transaction.end_statement()
+        self._host.counters.statements["ok"] += is_new
         if portal.rows is None:
             self._connection.send(messages.command_complete(portal.tag.format(count)))
-            self._host.counters.statements["ok"] += 1
         else:
-            self._check_unfinished()
             self._connection.send(messages.PORTAL_SUSPENDED)
 
     async def _prepare(self, text: str, declared: Sequence[int] = ()) -> dialect.Prepared:
@@ -97,14 +103,12 @@ class Executor:
         """Do all but send the rows, and return the command tag."""
         match command := portal.plan.command:
             case commands.Query():
-                return await self._start_query(portal, portal.plan, command)
-            case commands.Execute(name, arguments):
-                plan = self.shelf.plan(name)
+                return await self._start_query(portal, portal.plan)
+            case commands.Execute():
+                plan = self._target_of(command)
                 _check_columns(portal, plan)
-                if not isinstance(plan.command, commands.Query):
-                    raise StatementError("EXECUTE takes a prepared query or write", "0A000")
-                portal.values = await self._evaluate(arguments, plan)
-                return await self._start_query(portal, plan, plan.command)
+                portal.values = await self._evaluate(command.arguments, plan)
+                return await self._start_query(portal, plan)
             case commands.Prepare():
                 await self._prepare_by_name(command, portal.plan.size)
                 return "PREPARE"
@@ -177,12 +181,13 @@ class Executor:
                 return tag
         raise TypeError(f"no way to run {command}")
 
-    async def _start_query(self, portal: Portal, plan: Plan, query: commands.Query) -> str:
+    async def _start_query(self, portal: Portal, plan: Plan) -> str:
+        assert isinstance(plan.command, commands.Query)
         assert plan.query is not None
         context = self._context()
         transaction = self.transaction
         self._settings.is_mode_fixed = transaction.status is Status.IN_BLOCK
-        if query.may_write:
+        if plan.command.may_write:
             transaction.check_writable()
             transaction.effect = Effect.UNKNOWN
         resources = AsyncExitStack()
@@ -190,34 +195,29 @@ class Executor:
             result = await resources.enter_async_context(dialect.execute(plan.query, portal.values, context))
         transaction.effect = Effect.KEPT if _has_written(result) else Effect.NONE
         portal.rows = Rows(aiter(result.rows) if result.rows else _batches(), resources, context.grant)
-        if notice := getattr(result, "notice", None):
-            self._notify("NOTICE", "00000", notice)
+        if result.notice:
+            self._notify("NOTICE", "00000", result.notice)
         return _tag_of(result)
 
-    async def _send_rows(self, portal: Portal, count_max: int | None, binary: Sequence[bool] | None) -> int:
-        """Return how many rows there were. Without formats they are passed over."""
-        if portal.is_broken:
-            raise StatementError("this portal's query has ended, after an error or because it lay idle", "55000")
-        if (rows := portal.rows) is None:
-            return 0
+    async def _send_rows(self, portal: Portal, count_max: int | None) -> int:
+        """Return how many rows there were. A portal without columns, as that of a MOVE is, passes over them."""
+        columns = portal.plan.columns
         count = 0
         try:
-            while count != count_max:
-                if (batch := await rows.take(count_max and count_max - count)) is None:
-                    portal.rows = None
-                    await rows.close()
-                    break
-                if binary is not None and portal.plan.columns is not None:
-                    encode = partial(encode_rows, batch, portal.plan.columns, binary, self._settings.time_zone)
+            async for batch in portal.batches(count_max):
+                count += batch.num_rows
+                if columns is not None:
+                    encode = partial(encode_rows, batch, columns, portal.binary, self._settings.time_zone)
                     self._connection.send(await self._host.sql.engine.runtime.compute(encode, batch.nbytes))
                     await self._connection.flush_if_full()
-                count += batch.num_rows
         except BaseException:
             await portal.stop()
+            if portal.cursor is not None:  # Rows that it gave may be lost, and the next FETCH must not pass over them.
+                await portal.cursor.stop()
             raise
         return count
 
-    def check_grant(self, portal: Portal) -> None:
+    def _check_grant(self, portal: Portal) -> None:
         if portal.rows is not None and portal.rows.grant != self._context().grant:
             raise ForbiddenError("what the token allows has changed since this query began; run it again")
 
@@ -228,10 +228,8 @@ class Executor:
     async def _declare(self, portal: Portal, command: commands.Declare) -> None:
         if not command.with_hold:
             self.transaction.require_block("DECLARE CURSOR")
-        assert portal.plan.query is not None
-        columns = portal.plan.query.columns or ()
-        plan = replace(portal.plan, command=command.query, columns=columns)
-        cursor = Portal(plan, portal.values, [command.is_binary] * len(columns), plan.size + portal.size)
+        plan = _inner(portal.plan, command.query)
+        cursor = Portal(plan, portal.values, [command.is_binary] * len(plan.columns or ()), plan.size + portal.size)
         cursor.with_hold = command.with_hold
         self.shelf.add_portal(command.name, cursor)
         try:
@@ -247,22 +245,20 @@ class Executor:
             raise StatementError(f'portal "{command.name}" is not a query', "55000")
         if not command.only_moves:
             _check_columns(portal, cursor.plan)
-        self.check_grant(cursor)
+        self._check_grant(cursor)
         if cursor.tag is None:
             cursor.tag = await self._start(cursor)
-        count = await self._send_rows(cursor, command.count, None if command.only_moves else portal.binary)
-        self._check_unfinished()
-        return f"{'MOVE' if command.only_moves else 'FETCH'} {count}"
+            self._check_unfinished()
+        portal.cursor = cursor
+        portal.rows = Rows(cursor.batches(command.count), AsyncExitStack(), self._context().grant)
+        return "MOVE {}" if command.only_moves else "FETCH {}"
 
     async def _copy_out(self, portal: Portal, command: commands.CopyTo) -> int:
         options = CopyOptions.of(command.options)
-        source = replace(portal)
-        await self._start_query(source, portal.plan, command.query)
+        source = Portal(_inner(portal.plan, command.query), portal.values, ())
+        await self._start(source)
         try:
-            assert source.rows is not None
-            assert portal.plan.query is not None
-            columns = portal.plan.query.columns or ()
-            return await copying.copy_out(self._connection, source.rows, columns, options, self._context())
+            return await copying.copy_out(self._connection, source, options, self._context())
         finally:
             await source.stop()
 
@@ -286,16 +282,21 @@ class Executor:
 
     async def _prepare_by_name(self, command: commands.Prepare, size: int) -> None:
         declared = []
-        if command.types is not None:
-            nulls = ", ".join(f"CAST(NULL AS {name})" for name in _list_items(command.types))
+        if command.types:
+            nulls = ", ".join(f"CAST(NULL AS {name})" for name in command.types)
             declared = [column.type.oid for column in (await self._prepare(f"SELECT {nulls}")).columns or ()]
         self.shelf.add_plan(command.name, await self.plan(command.query, size, declared))
 
-    async def _evaluate(self, arguments: str | None, plan: Plan) -> list[object]:
+    def _target_of(self, command: commands.Execute) -> Plan:
+        plan = self.shelf.plan(command.name)
+        if not isinstance(plan.command, commands.Query):
+            raise StatementError("EXECUTE takes a prepared query or write", "0A000")
+        if (count := len(command.arguments)) != len(plan.parameters):
+            raise StatementError(f"the statement takes {len(plan.parameters)} parameters, not {count}", SYNTAX_ERROR)
+        return plan
+
+    async def _evaluate(self, items: list[str], plan: Plan) -> list[object]:
         """The arguments of an EXECUTE, as if a client had sent them with a Bind."""
-        items = [] if arguments is None else _list_items(arguments)
-        if len(items) != len(plan.parameters):
-            raise StatementError(f"the statement takes {len(plan.parameters)} parameters, not {len(items)}", "42601")
         if not items:
             return []
         query = await self._prepare(f"SELECT {', '.join(items)}")
@@ -332,6 +333,12 @@ async def _batches(*batches: pa.RecordBatch) -> AsyncIterator[pa.RecordBatch]:
         yield batch
 
 
+def _inner(plan: Plan, query: commands.Query) -> Plan:
+    """The plan of the query within a DECLARE or a COPY."""
+    assert plan.query is not None
+    return replace(plan, command=query, columns=plan.query.columns)
+
+
 def _check_columns(portal: Portal, source: Plan) -> None:
     """The client was told the columns of an EXECUTE or a FETCH earlier, when its name may have meant something else."""
     if portal.plan.columns != source.columns:
@@ -341,7 +348,7 @@ def _check_columns(portal: Portal, source: Plan) -> None:
 def _has_written(result: Result) -> bool:
     if result.command in _CHANGING_ROWS:
         return result.count != 0
-    return result.command not in ("SELECT", "EXPLAIN")
+    return result.command not in ("SELECT", "EXPLAIN") and not result.is_skipped
 
 
 def _tag_of(result: Result) -> str:
@@ -352,20 +359,6 @@ def _tag_of(result: Result) -> str:
     if result.command in _CHANGING_ROWS:
         return f"{'INSERT 0' if result.command == 'INSERT' else result.command} {result.count}"
     return f"SELECT {result.count}" if result.command.startswith("CREATE") else result.command
-
-
-def _list_items(text: str) -> list[str]:
-    """The text between the commas that are in no parentheses or brackets."""
-    reader = Reader(text)
-    items = []
-    start = depth = 0
-    while not reader.is_at_end:
-        token = reader.take()
-        depth += (token.text in ("(", "[")) - (token.text in (")", "]"))
-        if token.text == "," and not depth:
-            items.append(text[start : token.start])
-            start = token.start + 1
-    return [*items, text[start:]]
 
 
 def _cells(data_row: bytes) -> list[bytes | None]:

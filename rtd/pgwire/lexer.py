@@ -5,23 +5,30 @@ import string
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from rtd.errors import TooLargeError
 from rtd.pgwire.errors import SYNTAX_ERROR
 from rtd.sql.statement import StatementError
 
+STATEMENTS_MAX = 100_000
+_TOKENS_MAX = 500_000
+
 _SPACE = " \t\n\r\f\v"
 _LETTER = r"A-Za-z_\x80-\U0010ffff"
-_TOKEN = re.compile(
-    rf"""(?P<space>[{_SPACE}]+|--[^\n\r]*)
+_OPENINGS = rf"""(?P<line_comment>--[^\n\r]*)
     |(?P<comment>/\*)
-    |(?P<escaped>[eE]')
+    |(?<![{_LETTER}0-9$])(?P<escaped>[eE]')
     |(?P<string>')
     |(?P<name>")
-    |(?P<dollars>\$(?:[{_LETTER}][{_LETTER}0-9]*)?\$)
+    |(?<![{_LETTER}0-9$])(?P<dollars>\$(?:[{_LETTER}][{_LETTER}0-9]*)?\$)"""
+_TOKEN = re.compile(
+    rf"""{_OPENINGS}
+    |(?P<space>[{_SPACE}]+)
     |(?P<word>[{_LETTER}][{_LETTER}0-9$]*)
     |(?P<number>(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?)
     |(?P<symbol>.)""",
     re.VERBOSE | re.DOTALL,
 )
+_SEMICOLON_OR_OPENING = re.compile(rf"""(?=[-/eE'"$;])(?:(?P<semicolon>;)|{_OPENINGS})""", re.VERBOSE)
 _COMMENT_MARK = re.compile(r"/\*|\*/")
 # Within quotes, a match of one character is the end, and a longer one is an escape.
 _QUOTE_MARKS = {"string": re.compile("''?"), "name": re.compile('""?'), "escaped": re.compile(r"(?s)\\.|''?")}
@@ -65,35 +72,43 @@ class Token(NamedTuple):
 def tokenize(text: str) -> Iterator[Token]:
     """The tokens, without spaces and comments."""
     at = 0
-    while match := _TOKEN.match(text, at):
-        kind = str(match.lastgroup)
-        at = match.end()
-        if kind == "comment":
-            at = _end_of_comment(text, at)
-        elif kind in _QUOTE_MARKS:
-            at = _end_of_quotes(text, at, kind)
-        elif kind == "dollars":
-            if (closing := text.find(match[0], at)) < 0:
-                raise StatementError("unterminated dollar-quoted string", SYNTAX_ERROR)
-            at = closing + len(match[0])
-        if kind not in ("space", "comment"):
-            yield Token(kind, text[match.start() : at], match.start())
+    for _ in range(_TOKENS_MAX):
+        if not (match := _TOKEN.match(text, at)):
+            return
+        at = _end_of(match)
+        if match.lastgroup not in ("space", "comment", "line_comment"):
+            yield Token(str(match.lastgroup), text[match.start() : at], match.start())
+    raise TooLargeError("the statement is too long")
 
 
 def split(text: str) -> list[str]:
     """The statements of a query, without their semicolons. Empty ones are left out."""
-    if ";" not in (single := text.rstrip(_SPACE + ";")):
-        first = next(tokenize(single), None)
-        return [single[first.start :]] if first else []
-    statements = []
-    start = None
-    for token in tokenize(text):
-        if token.text != ";":
-            start = token.start if start is None else start
-        elif start is not None:
-            statements.append(text[start : token.start])
-            start = None
-    return statements if start is None else [*statements, text[start:]]
+    pieces = []
+    start = at = 0
+    last_semicolon = text.rfind(";")
+    while at <= last_semicolon and (match := _SEMICOLON_OR_OPENING.search(text, at)):
+        at = _end_of(match)
+        if match.lastgroup == "semicolon":
+            pieces.append(text[start : match.start()])
+            start = at
+            if len(pieces) > STATEMENTS_MAX:
+                raise TooLargeError(f"a query has at most {STATEMENTS_MAX:,} statements")
+    pieces.append(text[start:])
+    return [piece[first.start :] for piece in pieces if (first := next(tokenize(piece), None))]
+
+
+def _end_of(match: re.Match[str]) -> int:
+    """Where the token ends that the match begins."""
+    text, at, kind = match.string, match.end(), match.lastgroup
+    if kind == "comment":
+        return _end_of_comment(text, at)
+    if kind in _QUOTE_MARKS:
+        return _end_of_quotes(text, at, kind)
+    if kind != "dollars":
+        return at
+    if (closing := text.find(match[0], at)) < 0:
+        raise StatementError("unterminated dollar-quoted string", SYNTAX_ERROR)
+    return closing + len(match[0])
 
 
 def _end_of_comment(text: str, at: int) -> int:
@@ -183,14 +198,18 @@ class Reader:
             raise self.error()
         return sign + self.take().value
 
-    def enclosed(self) -> str:
-        """The text up to the parenthesis that closes the one just taken."""
+    def enclosed(self) -> list[str]:
+        """The text up to the parenthesis that closes the one just taken, cut at its outermost commas."""
+        items = []
         start = self.peek().start
         depth = 1
         while depth:
             token = self.take()
-            depth += (token.text == "(") - (token.text == ")")
-        return self._text[start : token.start]
+            depth += (token.text in ("(", "[")) - (token.text in (")", "]"))
+            if not depth or (depth, token.text) == (1, ","):
+                items.append(self._text[start : token.start])
+                start = token.start + 1
+        return items
 
     def rest(self) -> str:
         """The text that is left, which must not be empty."""

@@ -79,6 +79,30 @@ class Portal:
     """Those that are still to be sent."""
     is_broken: bool = False
     """Whether it was stopped before its last row."""
+    cursor: "Portal | None" = None
+    """Where the rows of a FETCH or a MOVE come from."""
+
+    async def take(self, count_max: int | None) -> pa.RecordBatch | None:
+        """As `Rows.take`. The query is closed after its last row, and after an error."""
+        if self.is_broken:
+            raise StatementError("this portal's query has ended, after an error or because it lay idle", "55000")
+        if (rows := self.rows) is None:
+            return None
+        try:
+            batch = await rows.take(count_max)
+        except BaseException:
+            await self.stop()
+            raise
+        if batch is None:
+            self.rows = None
+            await rows.close()
+        return batch
+
+    async def batches(self, count_max: int | None = None) -> AsyncIterator[pa.RecordBatch]:
+        """The next so many rows, or all that are left."""
+        while count_max != 0 and (batch := await self.take(count_max)) is not None:
+            count_max = count_max and count_max - batch.num_rows
+            yield batch
 
     async def stop(self) -> None:
         if (rows := self.rows) is not None:

@@ -76,6 +76,8 @@ class Session:
         self._connection.on_lost = partial(self.end, FatalError("the connection was lost", "08006"))
         try:
             with self._life:
+                if self._connection.is_lost:
+                    return
                 self._connection.send(messages.AUTHENTICATION_OK)
                 self._send_settings()
                 self._connection.send(messages.backend_key(self._process_id, self.secret))
@@ -233,7 +235,6 @@ class Session:
         self._executor.check_allowed(portal.plan.command)
         try:
             with self._running():
-                self._executor.check_grant(portal)
                 await self._executor.run(portal, execute.rows_max)
         except Exception:
             await self._shelf.drop_portal(execute.portal)

@@ -95,7 +95,7 @@ def _time_zone(value: str) -> str:
 
 @lru_cache(64)
 def _schemas(path: str) -> tuple[str, ...]:
-    """The databases that a search path names. Tools take `public` for the place where a session starts."""
+    """The databases that a search path names. Tools look in `$user` and `public`, so both lead to the default one."""
     names = []
     at = 0
     while at < len(path.rstrip()):
@@ -103,11 +103,8 @@ def _schemas(path: str) -> tuple[str, ...]:
             raise ValueError
         names.append(Token("name" if entry[1].startswith('"') else "word", entry[1], 0).value)
         at = entry.end()
-    found = [name for name in names if name not in ("", "$user", "pg_catalog", "pg_temp")]
-    if "public" in found:
-        at = found.index("public")
-        found[at : at + 1] = [DEFAULT_SCHEMA, "public"]
-    return tuple(dict.fromkeys(found))
+    found = [DEFAULT_SCHEMA if name == "$user" else name for name in names if name not in ("", "pg_catalog", "pg_temp")]
+    return tuple(dict.fromkeys([*found, DEFAULT_SCHEMA] if "public" in found else found))
 
 
 def _search_path(value: str) -> str:

@@ -107,7 +107,8 @@ def _accept_postgres(
     # The dialect is slow to import, and most daemons do without it.
     from rtd.pgwire.server import serve_postgres
 
-    host = Host(service.sql, lambda: service.access.tokens, tls, service.config.client_timeout, service.redact)
+    timeout_s = service.config.client_timeout
+    host = Host(service.sql, lambda: service.access.tokens, tls, timeout_s, service.redact, service.metrics.postgres)
     return serve_postgres(listener, host)
 
 

@@ -9,6 +9,7 @@ from prometheus_client.registry import Collector
 
 from rtd.access import Grant
 from rtd.engine import Engine
+from rtd.pgwire.host import Counters
 from rtd.sources.registry import Sources
 from rtd.sources.source import SourceState
 
@@ -44,7 +45,7 @@ _PER_SOURCE = (
 )
 _LABEL_LENGTH_MAX = 300
 # These labels say nothing of any table or source.
-_DAEMON_LABELS = frozenset(("route", "status", "le", "share"))
+_DAEMON_LABELS = frozenset(("route", "status", "le", "share", "outcome"))
 SHARES = ("requests", "buffers", "scans", "upkeep", "queries", "loads", "stagings", "results")
 
 
@@ -68,6 +69,8 @@ class Metrics:
         self._registry.register(_EngineCollector(engine))
         self._registry.register(_ProblemCollector(engine, sources))
         self._registry.register(_SourceCollector(sources))
+        self.postgres = Counters()
+        self._registry.register(_PostgresCollector(self.postgres))
         ProcessCollector(registry=self._registry)
 
     def observe(self, route: str, status: int, seconds: float, request: str) -> None:
@@ -141,6 +144,20 @@ class _EngineCollector(Collector):
             stalls,
             CounterMetricFamily("rtd_log_stalls", "Times that a write waited at wal_limit.", self._engine.log_stalls),
         )
+
+
+class _PostgresCollector(Collector):
+    def __init__(self, counters: Counters) -> None:
+        self._counters = counters
+
+    def collect(self) -> Iterator[Metric]:
+        counters = self._counters
+        yield GaugeMetricFamily("rtd_postgres_sessions", "Open sessions of PostgreSQL's protocol.", counters.sessions)
+        for name, counts in (("connections", counters.connections), ("statements", counters.statements)):
+            family = CounterMetricFamily(f"rtd_postgres_{name}", f"The protocol's {name}.", labels=["outcome"])
+            for outcome, count in counts.items():
+                family.add_metric([outcome], count)
+            yield family
 
 
 class _ProblemCollector(Collector):

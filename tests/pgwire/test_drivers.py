@@ -1,20 +1,63 @@
+"""The habits of psycopg, asyncpg and psql that rest on the protocol and on a session's commands."""
+
+import shutil
+import subprocess
+
 import asyncpg
+import psycopg
+import pytest
+
+from tests.pgwire.raw import ENDLESS
+from tests.support.prerequisites import require
+
+SERIES = "select n from generate_series(1, %s) s(n) order by n"
 
 
-def test_psycopg_queries_by_both_protocols(connection):
-    assert connection.execute("select 1 as n").fetchall() == [(1,)]
-    assert connection.execute("select %s || '!'", ["hi"]).fetchall() == [("hi!",)]
-    with connection.transaction():
-        connection.execute("set time zone 'europe/paris'")
-    assert connection.execute("show timezone").fetchall() == [("Europe/Paris",)]
-    assert connection.info.parameter_status("TimeZone") == "Europe/Paris"
+def test_psycopg_prepares_pipelines_and_nests_transactions(connection):
     assert connection.info.server_version // 10000 == 16
+    connection.execute("create table piped (id int primary key, note text)")
+    with connection.transaction():
+        connection.cursor().executemany("insert into piped values (%s, %s)", [(n, f"'{n}") for n in range(10)])
+        with pytest.raises(psycopg.errors.UndefinedTable), connection.transaction():
+            connection.execute("select * from nowhere")
+    for n in range(10):
+        assert connection.execute("select note from piped where id = %s", [n]).fetchall() == [(f"'{n}",)]
 
 
-async def test_asyncpg_prepares_and_fetches(server):
-    connection = await asyncpg.connect(server.postgres_url)
-    try:
-        async with connection.transaction():
-            assert await connection.fetchval("select $1::text", "x") == "x"
-    finally:
-        await connection.close()
+def test_psycopg_reads_through_a_named_cursor(connection):
+    with connection.transaction(), connection.cursor("numbers") as cursor:
+        cursor.execute(SERIES, [250])
+        assert cursor.fetchmany(2) == [(1,), (2,)]
+        cursor.scroll(8)
+        assert [n for (n,) in cursor] == list(range(11, 251))
+
+
+def test_psycopg_copies_more_than_one_chunk_each_way(connection):
+    connection.execute("create table copied (id int, note text)")
+    rows = b"".join(b"%d\t%s\n" % (n, b"x" * 1000) for n in range(3000))
+    with connection.cursor().copy("copy copied from stdin") as copy:
+        copy.write(rows)
+    with connection.cursor().copy("copy (select * from copied order by id) to stdout") as copy:
+        assert b"".join(copy) == rows
+
+
+async def test_asyncpg_uses_a_pool_a_cursor_and_a_timeout(server):
+    async with asyncpg.create_pool(server.postgres_url, min_size=1, max_size=1) as pool:
+        async with pool.acquire() as connection:
+            await connection.execute("set application_name = 'borrowed'")
+            async with connection.transaction(readonly=True):
+                assert [row["n"] async for row in connection.cursor(SERIES % "$1::int", 7, prefetch=3)] == [
+                    *range(1, 8)
+                ]
+            with pytest.raises(TimeoutError):
+                await connection.fetch(ENDLESS, timeout=0.3)
+        assert await pool.fetchval("show application_name") == ""
+
+
+def test_psql_runs_a_script(server):
+    require(shutil.which("psql"), "needs psql")
+    script = "create table scripted (id int, note text);\ncopy scripted from stdin;\n1\tone\n\\.\n"
+    script += "\\set FETCH_COUNT 1\nselect * from scripted;\n\\copy scripted to stdout csv\n"
+    command = ["psql", "-XAt", "-v", "ON_ERROR_STOP=1", server.postgres_url]
+    done = subprocess.run(command, input=script, capture_output=True, text=True, timeout=60)
+    assert (done.stdout, done.stderr) == ("CREATE TABLE\nCOPY 1\n1|one\n1,one\n", "")

@@ -1,0 +1,116 @@
+"""Where rtd's transactions differ from PostgreSQL's, the client is told so."""
+
+import itertools
+
+import pytest
+
+from rtd.errors import UnavailableError
+from rtd.sql import Sql
+from tests.pgwire.raw import SYNC, Client, run
+from tests.support.daemon import eventually
+
+_numbers = itertools.count()
+
+
+@pytest.fixture
+def client(server):
+    """A session with a database of its own, which has an empty table `t`."""
+    with Client.log_in(server.postgres_url, search_path=f"d{next(_numbers)}") as client:
+        assert client.sql("create table t (id int primary key)") == ["C CREATE TABLE", "Z I"]
+        yield client
+
+
+def count(client):
+    return int(client.sql("select count(*) from t")[1].removeprefix("D "))
+
+
+def test_others_see_a_write_before_its_commit(server, client):
+    path = client.sql("show search_path")[1].removeprefix("D ")
+    assert client.sql("begin; insert into t values (1)")[-1] == "Z T"
+    with Client.log_in(server.postgres_url, search_path=path) as other:
+        assert count(other) == 1
+    assert client.sql("commit") == ["C COMMIT", "Z I"]
+
+
+@pytest.mark.parametrize("ending", ["rollback", "abort", "rollback to s", "rollback and chain"])
+def test_a_rollback_after_writes_is_an_error_that_ends_the_block(client, ending):
+    client.sql("begin; set a.x = 1; insert into t values (1); savepoint s; insert into t values (2), (3)")
+    assert client.sql(ending) == ["E 0A000", "Z I"]
+    assert "2 statements that wrote stay in effect" in client.error["M"]
+    assert count(client) == 3
+    assert client.sql("show a.x") == ["E 42704", "Z I"]
+    assert "D" not in client.error
+
+
+def test_the_commit_of_a_failed_block_does_not_claim_a_rollback(client):
+    assert client.sql("begin; insert into t values (1); select * from nowhere")[-2:] == ["E 42P01", "Z E"]
+    assert "1 earlier statement that wrote stays in effect" in client.error["D"]
+    assert client.sql("commit") == ["E 0A000", "Z I"]
+    assert count(client) == 1
+
+
+def test_a_rollback_to_a_savepoint_succeeds_if_nothing_was_written_since(client):
+    client.sql("begin; insert into t values (1); savepoint s; delete from t where id = 2")
+    assert client.sql("insert into t values (null)")[-1] == "Z E"
+    assert client.sql("rollback to s; commit") == ["C ROLLBACK", "C COMMIT", "Z I"]
+
+
+@pytest.mark.parametrize(
+    ("sql", "has_written"),
+    [
+        ("create table u (id int)", True),
+        ("create table u as select * from t", True),
+        ("create table if not exists t (id int)", False),
+        ("drop table if exists u", False),
+        ("update t set id = id where false", False),
+    ],
+)
+def test_a_definition_counts_as_a_write_unless_it_was_skipped(client, sql, has_written):
+    assert client.sql(f"begin; {sql}; rollback")[-2] == ("E 0A000" if has_written else "C ROLLBACK")
+
+
+def test_an_error_in_a_script_or_a_pipeline_says_that_earlier_writes_stay(client):
+    assert client.sql("insert into t values (1); show nonsense")[-2:] == ["E 42704", "Z I"]
+    assert "1 earlier statement that wrote stays in effect" in client.error["D"]
+
+    writes = [run(f"insert into t values ({key})") for key in (2, 3, "null", 4)]
+    assert client.ask(*writes, SYNC)[-1] == "Z I"
+    assert "2 earlier statements that wrote stay in effect" in client.error["D"]
+    assert count(client) == 3
+
+
+def test_a_write_whose_outcome_is_unknown_says_so_and_cannot_be_rolled_back(client, monkeypatch):
+    def fail(*_):
+        raise UnavailableError("storage at https://user:hunter2hunter2@example.invalid is silent")
+
+    client.ask(run("begin"), SYNC)
+    monkeypatch.setattr(Sql, "run", fail)
+    assert client.sql("insert into t values (1)") == ["E 40003", "Z E"]
+    assert "may or may not have taken effect" in client.error["M"]
+    assert "hunter2" not in client.error["M"]
+    assert client.sql("rollback") == ["E 0A000", "Z I"]
+
+
+def test_a_connection_that_is_lost_in_a_block_with_writes_is_logged(client, caplog):
+    client.sql("begin; insert into t values (1)")
+    client.socket.close()
+    eventually(lambda: "ended inside a transaction" in caplog.text)
+
+
+@pytest.mark.parametrize(
+    "sql",
+    [
+        "begin isolation level serializable",
+        "start transaction read only, isolation level repeatable read",
+        "set default_transaction_isolation = 'serializable'",
+        "set session characteristics as transaction isolation level repeatable read",
+        "set transaction snapshot '1'",
+        "prepare transaction 'x'",
+        "commit prepared 'x'",
+        "rollback prepared 'x'",
+        "set constraints all deferred",
+    ],
+)
+def test_what_a_transaction_cannot_give_is_refused(server, sql):
+    with Client.log_in(server.postgres_url) as client:
+        assert client.sql(sql)[-2:] == ["E 0A000", "Z I"]
