@@ -145,6 +145,8 @@ class Queries:
                     raise StatementError(f"{mention.reference[-1]} has no history for AT to read", "42809")
                 return rows
             table = await find_table(self._engine, mention.reference, caller)
+            if not mention.moment and table.name in statement.given:
+                return statement.given[table.name]
             as_of = mention.moment and await self._as_of(mention.moment, values, caller)
             if (table.name, as_of) not in views:
                 views[table.name, as_of] = await pins.enter_async_context(table.view(as_of=as_of))

@@ -73,7 +73,10 @@ class Statement:
     text: str
     parameters: Parameters = ()
     given: Mapping[str, pa.Table | TableView] = field(default_factory=dict)
-    """Rows that a query can name like a table, ahead of any table of that name. No rule of access covers them."""
+    """Rows that a query can name like a table, ahead of any table of that name. No rule of access covers them.
+
+    Those under a table's full name stand for that table, however the query spells its name.
+    """
 
 
 @dataclass(frozen=True)
