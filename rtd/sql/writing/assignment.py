@@ -15,10 +15,12 @@ from rtd.codecs.casting.tables import cast_column
 from rtd.errors import InvalidInputError
 from rtd.format.schema import TableSchema
 from rtd.format.types import BINARIES, INTEGERS, TEXTS, TIMESTAMPS, DataType, Field
+from rtd.sql.names import quote
+from rtd.sql.screening import folded
 from rtd.sql.statement import ConstraintError, StatementError
 from rtd.sql.writing.constants import Bindings, constant
 from rtd.sql.writing.errors import syntax_error
-from rtd.sql.writing.tokens import Tokens, folded, quote, spelled, words
+from rtd.sql.writing.tokens import Tokens, spelled, words
 
 _DUCKDB_NAMES = {**dict.fromkeys(TEXTS, "VARCHAR"), **dict.fromkeys(BINARIES, "BLOB"), "TIMESTAMP_LTZ": "TIMESTAMPTZ"}
 _INEXACT_NUMBER = re.compile(r"\s*[+-]?[0-9]*(\.[0-9]*([eE][+-]?[0-9]+)?|[eE][+-]?[0-9]+)\s*")

@@ -16,12 +16,14 @@ from typing import NamedTuple
 
 from rtd.format.schema import TableSchema
 from rtd.format.types import Field
+from rtd.sql.names import quote
+from rtd.sql.screening import folded
 from rtd.sql.statement import StatementError
 from rtd.sql.writing.assignment import cast, cast_value, find_columns, fitted, inserted_columns
 from rtd.sql.writing.constants import Bindings
 from rtd.sql.writing.errors import RefusedError
 from rtd.sql.writing.syntax import Action, Arm, Assignment, Change, Insert, Match
-from rtd.sql.writing.tokens import Tokens, folded, quote, spelled
+from rtd.sql.writing.tokens import Tokens, spelled
 
 TARGET = "rtd target"
 """The name under which the query is given the table's rows, or at least all that the statement can match."""

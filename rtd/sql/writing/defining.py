@@ -13,12 +13,13 @@ from rtd.format.definition import TableDefinition, column_json
 from rtd.format.types import Field, type_from_arrow
 from rtd.lake.catalog import full_name
 from rtd.sql.names import NoTableError, find_table
+from rtd.sql.screening import folded
 from rtd.sql.statement import ConstraintError, Guard, Reference, Result, StatementError
 from rtd.sql.writing import syntax
 from rtd.sql.writing.assignment import column_name, conformed, find_columns, find_name
 from rtd.sql.writing.errors import RefusedError, syntax_error
 from rtd.sql.writing.execution import Execution
-from rtd.sql.writing.tokens import folded, spelled
+from rtd.sql.writing.tokens import spelled
 
 
 async def define(statement: syntax.TableStatement, execution: Execution, guard: Guard | None) -> Result:

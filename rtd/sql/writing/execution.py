@@ -11,9 +11,10 @@ from rtd.client.transport import Batches
 from rtd.engine import Engine
 from rtd.realtime import TableView
 from rtd.sql.query import Queries
+from rtd.sql.screening import folded
 from rtd.sql.statement import Caller, Parameters, Statement, StatementError
 from rtd.sql.writing.constants import Bindings
-from rtd.sql.writing.tokens import POSITIONAL, folded, parameters_in
+from rtd.sql.writing.tokens import POSITIONAL, parameters_in
 
 Given = Mapping[str, pa.Table | TableView]
 

@@ -9,16 +9,18 @@ import pyarrow as pa
 from rtd.engine import Table
 from rtd.format.schema import TableSchema
 from rtd.format.types import Field
+from rtd.sql.names import quote
+from rtd.sql.screening import folded
 from rtd.sql.writing.assignment import cast, cast_value, conformed, conformed_batch, fitted, inserted_columns
 from rtd.sql.writing.constants import NOT_PLAIN, Bindings, constant, exactly
 from rtd.sql.writing.errors import RefusedError
 from rtd.sql.writing.execution import Execution
 from rtd.sql.writing.returning import Returning
 from rtd.sql.writing.syntax import Insert
-from rtd.sql.writing.tokens import Reader, Tokens, folded, quote, spelled
+from rtd.sql.writing.tokens import Reader, Tokens, spelled
 from rtd.units import KIB
 
-_QUERY_LENGTH = 128 * KIB
+_QUERY_LENGTH = 32 * KIB
 """Long VALUES are split over queries of about this length."""
 _WORK_PER_CELL = 64
 """A cell takes about as long as this many bytes do in Arrow."""
@@ -112,7 +114,7 @@ def _values_queries(rows: Sequence[Sequence[Tokens]], fields: dict[int, Field], 
         texts.append(f"({len(texts)}, {cells})")
         length += len(texts[-1])
         if length > _QUERY_LENGTH or number == len(rows):
-            yield f'SELECT {columns} FROM (VALUES {", ".join(texts)}) AS cells ("rtd place", {names}) ORDER BY "rtd place"'
+            yield f"SELECT {columns} FROM (VALUES {', '.join(texts)}) AS cells (place, {names}) ORDER BY cells.place"
             texts = []
             length = 0
 

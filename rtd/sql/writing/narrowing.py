@@ -17,9 +17,11 @@ import pyarrow as pa
 from rtd.filters import is_valid_filter
 from rtd.format.schema import TableSchema
 from rtd.format.types import FLOATS, Field
+from rtd.sql.names import quote
+from rtd.sql.screening import folded
 from rtd.sql.writing.assignment import cast, find_name
 from rtd.sql.writing.constants import NOT_PLAIN, Bindings, constant, exactly
-from rtd.sql.writing.tokens import Token, Tokens, folded, quote, split, words
+from rtd.sql.writing.tokens import Token, Tokens, split, words
 
 _KEYS_MAX = 4096
 _MIRRORED = {"=": "=", "<>": "<>", "!=": "<>", "<": ">", "<=": ">=", ">": "<", ">=": "<="}

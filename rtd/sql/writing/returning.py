@@ -7,9 +7,10 @@ import pyarrow as pa
 from rtd.client.transport import Batches
 from rtd.errors import TooLargeError
 from rtd.format.schema import TableSchema
+from rtd.sql.names import quote
 from rtd.sql.writing.execution import Execution, Given
 from rtd.sql.writing.syntax import Change, RowStatement
-from rtd.sql.writing.tokens import Kind, Token, Tokens, quote, rewritten, spelled, words
+from rtd.sql.writing.tokens import Kind, Token, Tokens, rewritten, spelled, words
 from rtd.units import format_size
 
 _ACTION = "rtd action"

@@ -3,10 +3,11 @@
 from dataclasses import replace
 from functools import partial
 
+from rtd.sql.screening import folded
 from rtd.sql.statement import Reference
 from rtd.sql.writing.errors import RefusedError, syntax_error
 from rtd.sql.writing.syntax import Action, Arm, Assignment, Change, Conflict, Insert, Match
-from rtd.sql.writing.tokens import Reader, Token, Tokens, folded, rewritten, split, words
+from rtd.sql.writing.tokens import Reader, Token, Tokens, rewritten, split, words
 
 ROW_COMMANDS = ("INSERT", "UPDATE", "DELETE", "MERGE")
 

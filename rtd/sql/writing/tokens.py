@@ -8,6 +8,7 @@ from typing import NamedTuple, NoReturn
 import duckdb
 
 from rtd.errors import TooLargeError
+from rtd.sql.screening import folded
 from rtd.sql.statement import Reference, StatementError
 from rtd.sql.writing.errors import RefusedError, syntax_error
 
@@ -62,16 +63,6 @@ _KINDS = {
     duckdb.token_type.numeric_const: Kind.NUMBER,
     duckdb.token_type.operator: Kind.OPERATOR,
 }
-
-
-def quote(text: str, mark: str = '"') -> str:
-    """A name, or with another mark a string, as both DuckDB and rtd's filters read it."""
-    return mark + text.replace(mark, 2 * mark) + mark
-
-
-def folded(name: str) -> str:
-    """DuckDB ignores the case of ASCII letters only."""
-    return name.encode().lower().decode()
 
 
 def spelled(tokens: Sequence[Token]) -> str:
