@@ -85,8 +85,10 @@ def split(text: str) -> list[str]:
     """The statements of a query, without their semicolons. Empty ones are left out."""
     pieces = []
     start = at = 0
-    last_semicolon = text.rfind(";")
-    while at <= last_semicolon and (match := _SEMICOLON_OR_OPENING.search(text, at)):
+    # Most queries are one statement, which may be long and need not be looked through.
+    if is_single := ";" not in (stripped := text.rstrip(_SPACE + ";")):
+        text = stripped
+    while not is_single and (match := _SEMICOLON_OR_OPENING.search(text, at)):
         at = _end_of(match)
         if match.lastgroup == "semicolon":
             pieces.append(text[start : match.start()])

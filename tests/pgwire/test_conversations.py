@@ -68,6 +68,7 @@ def test_a_query_is_split_only_at_its_own_semicolons(client):
                                                       -> I | Z I
         ; /* */ ; -- ping                             -> I | Z I
         select 1; select ';                           -> E 42601 | Z I
+        select 1; select 'a                           -> E 42601 | Z I
         select 1; /* ;                                -> E 42601 | Z I
         select $1                                     -> E 42P02 | Z I
         select 1 as a; select * from nowhere; select 2 -> T a | D 1 | C SELECT 1 | E 42P01 | Z I
