@@ -1,12 +1,15 @@
 """Where rtd's transactions differ from PostgreSQL's, the client is told so."""
 
 import itertools
+import threading
+from contextlib import asynccontextmanager
 
+import anyio
 import pytest
 
 from rtd.errors import UnavailableError
 from rtd.sql import Sql
-from tests.pgwire.raw import SYNC, Client, run
+from tests.pgwire.raw import SYNC, Client, limited, query, run
 from tests.support.daemon import eventually
 
 _numbers = itertools.count()
@@ -89,6 +92,48 @@ def test_a_write_whose_outcome_is_unknown_says_so_and_cannot_be_rolled_back(clie
     assert "may or may not have taken effect" in client.error["M"]
     assert "hunter2" not in client.error["M"]
     assert client.sql("rollback") == ["E 0A000", "Z I"]
+
+
+@pytest.fixture
+def slow_insert(monkeypatch):
+    """Starts an INSERT that is kept, and only reported after a delay."""
+    real_run = Sql.run
+
+    def start(client, delay_s):
+        is_kept = threading.Event()
+
+        @asynccontextmanager
+        async def slow_run(*arguments):
+            async with real_run(*arguments) as result:
+                is_kept.set()
+                await anyio.sleep(delay_s)
+                yield result
+
+        client.sql("create table if not exists t (id int primary key)")
+        monkeypatch.setattr(Sql, "run", slow_run)
+        client.send(query("insert into t values (1)"))
+        assert is_kept.wait(60)
+        monkeypatch.undo()
+
+    return start
+
+
+def test_a_cancel_that_comes_too_late_does_not_say_that_nothing_was_kept(client, slow_insert):
+    slow_insert(client, 3600)
+    client.cancel()
+    assert client.ask() == ["E 40003", "Z I"]
+    assert count(client) == 1
+
+
+@pytest.mark.parametrize(
+    ("delay_s", "grace_s", "replies"), [(0.2, 60, ["C INSERT 0 1", "Z I", "E 57P01"]), (3600, 0.05, ["E 40003"])]
+)
+def test_a_stop_gives_a_write_a_while_to_finish(server, slow_insert, delay_s, grace_s, replies):
+    with limited(server, stop_grace_s=grace_s) as (url, _):
+        client = Client.log_in(url)
+        slow_insert(client, delay_s)
+    with client:
+        assert client.ask(until="E") == replies
 
 
 def test_a_connection_that_is_lost_in_a_block_with_writes_is_logged(client, caplog):
