@@ -27,6 +27,13 @@ These change a whole table, through `rtd.staging`:
 - `purge`: erasing deleted rows. `retention`: expiring old partitions and rows.
 - `scheduler`: runs retention and automatic tags when time makes them due.
 
+These make SQL's changes:
+
+- `edits`: inserts and revisions, and how a revision is tried again. `gathering` takes their rows in pieces.
+- `exactness`: whether a revision can be a plain write. `staged_edit` is the job of an edit that cannot.
+- `conflicts`: whether anything is in a revision's way. `hold` keeps writes out of the way of one that must finish.
+- `filling`: the first rows of a table that does not exist yet.
+
 The rest can be read in any order:
 
 - `upkeep` compacts, expires snapshots and removes orphans. `pacer` spreads the jobs of many tables over time.

@@ -149,7 +149,7 @@ class Catalog:
     async def schema(self, name: str) -> TableSchema:
         """The newest schema that has a file. This takes two requests, and reads no snapshot."""
         storage = self._storage(name)
-        numbers = await storage.numbers("schema")
+        numbers = await storage.numbers("schema") or ([0] if await _finish_creating(storage) else [])
         data = await storage.read_if_present(schema_path(numbers[-1])) if 0 in numbers else None
         if data is None:
             raise NotFoundError(f"there is no table {name}")

@@ -37,15 +37,15 @@ class Update:
         yield Revision(as_stream([new]), None if view.schema.primary_keys else self._where)
 
 
-@pytest.mark.parametrize(("key", "options", "count"), [(["k"], {}, 50), (["k"], SUM, 40), ([], {}, 40)])
+@pytest.mark.parametrize(("key", "options"), [(["k"], {}), (["k"], SUM), ([], {})])
 @simulated
-async def test_concurrent_increments_all_count(world, key, options, count):
+async def test_concurrent_increments_all_count(world, key, options):
     table = await create(await world.machine().start(), {"k": "BIGINT", "v": "BIGINT"}, key, options=options)
     await table.write(batch((1, 100), (2, 7)))
     async with task_group() as tasks:
-        for _ in range(count):
+        for _ in range(50):
             tasks.start_soon(table.edits.revise, Update("k = 1", lambda v: v + 1))
-    assert await rows(table) == [(1, 100 + count), (2, 7)]
+    assert await rows(table) == [(1, 150), (2, 7)]
 
 
 async def write_and_commit(table, changes):

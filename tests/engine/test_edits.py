@@ -56,6 +56,7 @@ async def edit_at_random(table, model, kinds, random, *, is_large):
         del model.by_key[model.key_of(row)]
 
 
+@pytest.mark.sql
 @pytest.mark.parametrize(("name", "has_vectors"), SETS)
 async def test_edits_leave_the_models_rows_for_rtd_and_for_another_engine(tmp_path, name, has_vectors):
     options, kinds = ENGINES[name]

@@ -1,5 +1,6 @@
 """What each write and each job does to a table's rows, which are a sorted list of (k, v). A row's p is k % 2."""
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -98,3 +99,37 @@ class Restore(Change):
 
     def apply(self, kind, rows):
         return self.rows, len(self.rows)
+
+
+@dataclass(eq=False, repr=False)
+class Edit(Change):
+    """An insert or a revision. A large one is staged, however few its rows are."""
+
+    is_large: bool
+    rows: list
+    """The rows that it writes. A revision's are those of its latest attempt."""
+
+    def apply(self, kind, rows):
+        return written(kind, rows, self.rows), None
+
+
+@dataclass(eq=False, repr=False)
+class Revise(Edit):
+    """It adds 1 to the values of some keys, and makes those that are absent. The first key goes if it is there."""
+
+    keys: list
+    seen: list = ()
+    """The rows of these keys in the view of its latest attempt."""
+
+    def revised(self, old):
+        """The new (k, v) for these old ones. A v of `None` deletes its key."""
+        absent = [(key, 7) for key in self.keys if key not in dict(old)]
+        return [(key, None if key == self.keys[0] else value + 1) for key, value in old] + absent
+
+    def apply(self, kind, rows):
+        """With a key, the revision must have seen what its keys hold at its own offset. Appends may pass it."""
+        old = list(self.seen) if "append" in kind else [row for row in rows if row[0] in self.keys]
+        left = Counter(rows)
+        left.subtract(old)
+        assert min(left.values(), default=0) >= 0, f"wrong rows: {self} has revised rows that were gone"
+        return sorted([*left.elements(), *(row for row in self.revised(old) if row[1] is not None)]), None

@@ -1,16 +1,20 @@
 """A history in which jobs delete, replace, restore and lay out the table's rows anew, while all else goes on."""
 
-from contextlib import ExitStack
+from contextlib import ExitStack, asynccontextmanager
 from dataclasses import dataclass, field
 from unittest.mock import patch
 
 import anyio
 
+from rtd.engine.commands import GuardedWrite, Mailbox, Sequences, Write
 from rtd.engine.dispatcher import Dispatcher
+from rtd.engine.gathering import Gathering
+from rtd.engine.hold import WriteHold
 from rtd.engine.jobs import JobList
 from rtd.lake.storage import Storage
 from rtd.staging.area import StagingArea
 from rtd.tasks import task_group
+from tests.simulation.effects import Edit
 from tests.simulation.history import History
 from tests.simulation.job_clients import JobClients
 from tests.simulation.job_steps import JobChores, JobSteps, asked_for, requests_around
@@ -53,7 +57,7 @@ class JobHistory(History):
             patches.enter_context(self._naming_jobs())
             patches.enter_context(self._excusing_pauses("_replace"))
             patches.enter_context(self._excusing_pauses("_alter"))
-            for watching in self._watching_stagings():
+            for watching in (*self._watching_stagings(), *self._watching_edits()):
                 patches.enter_context(watching)
             super().play()
         self.figures += self.steps.figures
@@ -91,6 +95,34 @@ class JobHistory(History):
                     self.service.excuse(machine)
 
         return patch.object(Dispatcher, command, excusing)
+
+    def _watching_edits(self):
+        """An edit's write is given a producer, by which the model finds it. A hold may keep other writes waiting."""
+        post = Mailbox.post
+        piece = Gathering._piece
+        holding = WriteHold.holding
+
+        def naming(mailbox, command):
+            if isinstance(change := asked_for.get(), Edit) and isinstance(command, Write | GuardedWrite):
+                by_producer = self.clients.life.by_producer
+                producer = f"edit {len(by_producer)}"
+                by_producer[producer] = change
+                getattr(command, "write", command).sequences = Sequences.of_job(producer)
+            post(mailbox, command)
+
+        @asynccontextmanager
+        async def excusing(hold):
+            self.service.note_outside_change()
+            try:
+                async with holding(hold):
+                    yield
+            finally:
+                for machine in self.machines:
+                    self.service.excuse(machine)
+
+        yield patch.object(Mailbox, "post", naming)
+        yield patch.object(Gathering, "_piece", lambda self, size: piece(self, 0 if asked_for.get().is_large else size))
+        yield patch.object(WriteHold, "holding", excusing)
 
     def _watching_stagings(self):
         write = Storage.write

@@ -2,12 +2,14 @@
 
 import re
 from collections import Counter
-from contextlib import contextmanager, suppress
+from contextlib import asynccontextmanager, contextmanager, suppress
 from contextvars import ContextVar
 from functools import partial
 
 import anyio
+import pyarrow as pa
 
+from rtd.engine.edits import Revision
 from rtd.errors import ConflictError, NotFoundError, RtdError, UnavailableError
 from rtd.format.buckets import partition_values
 from rtd.lake import compaction
@@ -24,13 +26,16 @@ from tests.simulation.effects import (
     ROW_CONDITIONS,
     Change,
     Delete,
+    Edit,
     Insert,
     Replace,
     Restore,
+    Revise,
     as_batch,
 )
-from tests.simulation.model import OWN_ROWS, Request
+from tests.simulation.model import OWN_ROWS, Request, pairs
 from tests.simulation.scenes import foreign_table, staged_rows
+from tests.support.edits import as_stream
 
 asked_for = ContextVar("asked_for", default=None)
 """The change that the current task is asking for without a producer. The job's id then stands in for one."""
@@ -225,6 +230,65 @@ class JobSteps:
         await call("finish_replace", wait=False)
         await anyio.sleep(self._random.choice([0.2, 0.2, 3]) * self._random.random())
         return await call("cancel")
+
+    # Edits.
+
+    def _edited_keys(self, number):
+        """Keys that producers share, one that the writes around this step share, and keys of the edits' own."""
+        return [self._random.choice([0, _FIRST_NEW_KEY - 1]), 1, 100 + number, _FIRST_NEW_KEY - 2, _FIRST_NEW_KEY - 3]
+
+    async def insert(self, number, *, is_large=False):
+        rows = [(key, 500 + at) for at, key in enumerate([*self._edited_keys(number), 1])]
+        change = partial(Edit, f"insert {number}", is_large, rows)
+        await self._edit(change, lambda edits, _: edits.insert(as_stream([as_batch(rows[:3]), as_batch(rows[3:])])))
+
+    async def large_insert(self, number):
+        await self.insert(number, is_large=True)
+
+    async def revise(self, number, *, is_large=False):
+        change = partial(Revise, f"revision {number}", is_large, [], self._edited_keys(number))
+        await self._edit(change, lambda edits, change: edits.revise(partial(self._revision, change)))
+
+    async def large_revise(self, number):
+        await self.revise(number, is_large=True)
+
+    @asynccontextmanager
+    async def _revision(self, change, view):
+        self.figures["attempts at revisions"] += 1
+        where = f"k IN ({', '.join(map(str, change.keys))})"
+        async with view.scan(where) as plan:
+            old = change.seen = pairs([batch async for batch in plan])
+        await anyio.sleep(self._random.choice([0, 0.1, 0.1, 2]) * self._random.random())
+        new = change.revised(old)
+        if view.schema.primary_keys:
+            change.rows = new
+            rows = as_batch([(key, dict(old)[key] if value is None else value) for key, value in new])
+            rows = rows.append_column("_kind", pa.array(["-D" if value is None else "+I" for _, value in new]))
+            yield Revision(as_stream([rows[:2], rows[2:]]))
+        else:
+            change.rows = [row for row in new if row[1] is not None]
+            yield Revision(as_stream([as_batch(change.rows)]), where)
+
+    async def _edit(self, make_change, work):
+        """Edit until that is answered. No edit has a producer, so each attempt is a change of its own."""
+        clients = self._clients
+
+        async def attempt(machine):
+            change = make_change()
+            clients.in_doubt[change] += 1
+            with self._refusals("was overtaken|buckets has changed"):
+                try:
+                    with self._asking_for(change):
+                        await clients.call(machine, lambda table: work(table.edits, change))
+                except RtdError as error:
+                    if error.status < 500:
+                        self._rule_out(change)
+                    raise
+                assert change in clients.life.by_producer.values(), f"{change} is done, and was never sent"
+                clients.life.present[machine].add(change)
+                self.figures["edits"] += 1
+
+        await clients.persist(attempt)
 
     # Tags, time travel and undo.
 

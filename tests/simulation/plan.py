@@ -12,6 +12,7 @@ JOBS = (
     *("delete", "delete partitions", "cancelled delete", "expire rows", "expire partitions"),
     *("replace", "staged replace", "abandoned replace", "cancelled replace"),
     *("tag", "as of", "restore", "purge", "rebucket", "set option", "evolve"),
+    *("insert", "large insert", "revise", "large revise"),
 )
 
 
@@ -88,7 +89,7 @@ class Plan:
             chores=tuple(chore for chore in plan.chores if chore != "drop"),
             fault_rate=random.choice([0, 0.003, 0.01, 0.02]),
             has_neighbour=False,
-            jobs=tuple(random.choices([*JOBS, "delete", "restore", "rebucket"], k=random.randint(1, 3))),
+            jobs=tuple(random.choices([*JOBS, "delete", "restore", "rebucket", "revise"], k=random.randint(1, 3))),
             deletes_by_swap=random.random() < 0.4,
             catches_up=random.random() < 0.5,
         )

@@ -35,6 +35,10 @@ JOB_SCRIPTS = {
     "change of buckets beside a second daemon": _job(14, "merge-on-read", "rebucket", machines=2),
     "change of an option": _job(15, "append", "set option"),
     "evolve": _job(16, "merge-on-read", "evolve"),
+    "large insert": _job(17, "deletion-vectors", "large insert"),
+    "revision through the log": _job(18, "merge-on-read", "revise"),
+    "revision by a swap": _job(19, "sum", "revise"),
+    "revision of an append table": _job(20, "append", "revise"),
 }
 """In these only the steps during the last job are struck."""
 

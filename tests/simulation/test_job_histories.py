@@ -5,6 +5,7 @@ import anyio
 import pytest
 
 from rtd.engine import table_jobs
+from rtd.engine.conflicts import Basis
 from rtd.engine.dispatcher import Dispatcher
 from rtd.engine.ledger import Ledger
 from rtd.errors import ConflictError
@@ -78,6 +79,13 @@ def swapping_without_an_offset(patch):
     )
 
 
+def revising_blindly(patch):
+    async def check(*_):
+        pass
+
+    patch.setattr(Basis, "check", check)
+
+
 def answering_before_the_swap(patch):
     async def swap_in(table, job, *_):
         watermark = (await table.running.serving()).watermark
@@ -127,6 +135,7 @@ def purging_no_file(patch):
         (miscounting, "delete by a swap", "has counted"),
         (forgetting_jobs, "replace", "happened twice"),
         (swapping_without_an_offset, "replace", "ends at"),
+        (revising_blindly, "revision through the log", "wrong rows"),
         (answering_before_the_swap, "replace", "is done, and is not in snapshot"),
         (leaving_followers_waiting, "replace", "the follower hangs"),
         (keeping_staged_files, "abandoned replace", "staged files are left"),

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from rtd.engine.ledger import Ledger
 from rtd.lake.version import FLOOR_PROPERTY
-from tests.simulation.effects import EVERY_ROW, FIRST_FOREIGN_KEY, Delete, Insert, written
+from tests.simulation.effects import EVERY_ROW, FIRST_FOREIGN_KEY, Delete, Edit, Insert, written
 from tests.simulation.lifetime import Lifetime
 from tests.simulation.model import Request
 
@@ -74,7 +74,9 @@ class Timeline(Lifetime):
         moment = self._replay(before, places)
         assert moment.end == end, f"snapshot {snapshot.id} ends at {end}, and its writes and jobs at {moment.end}"
         _check_rows(f"snapshot {snapshot.id}", self._stored_rows(), moment)
-        if snapshot.kind != "APPEND" and end != before.end:
+        has_edit = any(isinstance(change, Edit) for change in places.keys() - before.places.keys())
+        # An edit has several rows, so one that takes a single offset has not gone through the log.
+        if (snapshot.kind != "APPEND" and end != before.end) or (has_edit and end == before.end + 1):
             assert end == before.end + 1, f"the swap in snapshot {snapshot.id} took {end - before.end} offsets"
             self.swaps.add(before.end)
         assert snapshot.kind != "OVERWRITE" or end != before.end or moment.rows == before.rows, "a swap took no offset"
@@ -103,6 +105,7 @@ class Timeline(Lifetime):
             else:
                 after, counts[change] = change.apply(kind, rows)
                 spans = {1, counts[change]} if isinstance(change, Delete) else {1}
+                spans |= {len(change.rows)} if isinstance(change, Edit) else set()
                 spans |= {0} if after == rows or isinstance(change, Insert) else set()
             assert places[change].end - end in spans, f"{change} ends at {places[change].end}, and begins at {end}"
             rows = after
@@ -126,7 +129,7 @@ class Timeline(Lifetime):
         """Returns the writes and jobs in a read of the whole table."""
         _check_rows("a read", rows, moment)
         lost = [change for change in expected.present if change not in moment.places]
-        lost = [change for change in lost if not (self.is_taken_over and isinstance(change, Request | Delete))]
+        lost = [change for change in lost if not (self.is_taken_over and isinstance(change, Request | Delete | Edit))]
         assert not lost, f"lost from a read: {lost}"
         self.present[machine].update(moment.places)
         self.check_columns(machine, expected, columns)
