@@ -98,7 +98,9 @@ class Writes:
     async def copy_schema(self, table: Reference, columns: Sequence[str] | None, caller: Caller) -> pa.Schema:
         _check_may_write(caller, "COPY")
         schema = (await self._writable(table, caller)).schema
-        return pa.schema([field.arrow for field in find_columns(schema, columns)]) if columns else schema.arrow
+        fields = find_columns(schema, columns) if columns else schema.fields
+        # Arrow's types have no length or precision, which decide how the values are rounded.
+        return pa.schema([field.arrow.with_metadata({"paimon": str(field.type)}) for field in fields])
 
     async def copy_in(self, table: Reference, batches: AsyncIterable[pa.RecordBatch], caller: Caller) -> int:
         _check_may_write(caller, "COPY")
