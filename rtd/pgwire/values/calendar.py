@@ -13,7 +13,7 @@ from zoneinfo import ZoneInfo, available_timezones
 import numpy as np
 
 from rtd.datetimes import DAY_S, EPOCH, SECOND
-from rtd.pgwire.values.cells import Vector
+from rtd.pgwire.values.cells import FEW_ROWS, Vector
 from rtd.sql.statement import StatementError
 
 SECOND_US = 10**6
@@ -28,7 +28,6 @@ LAST_DAY = date.max.toordinal() - EPOCH.toordinal()
 
 # The calendar repeats itself, weekdays included, every 400 years.
 _CYCLE_DAYS = 146_097
-_FEW_ROWS = 16
 _POSIX_ZONE = re.compile(r"(?:<[^<>]*>|[a-z]{3,})?([+-]?)(\d{1,2})(?::(\d\d))?(?::(\d\d))?", re.ASCII)
 
 
@@ -83,7 +82,7 @@ class Zone:
         """
         if self.fixed is not None:
             return np.full(len(seconds), self.fixed)
-        if len(seconds) <= _FEW_ROWS:
+        if len(seconds) <= FEW_ROWS:
             return _ask(at, seconds)
         days, picks = np.unique(seconds // DAY_S, return_inverse=True)
         at_midnight = _ask(at, days * DAY_S)

@@ -13,6 +13,9 @@ from rtd.sql.statement import StatementError
 
 Vector = NDArray[Any]
 
+FEW_ROWS = 24
+"""Python is done with this many values before the functions of Arrow and NumPy have started."""
+
 _SKIP_NULLS = pc.JoinOptions("skip")
 
 
@@ -79,6 +82,19 @@ def from_rows(values: Vector, like: pa.Array | None = None) -> pa.Array:
     """A cell for each value of a vector, or for each row of a matrix, in the byte order that it has."""
     width = values.itemsize * (values.shape[1] if values.ndim == 2 else 1)
     return from_offsets(np.arange(0, width * len(values) + 1, width), np.ascontiguousarray(values), like)
+
+
+def cut_cells(octets: Vector, starts: Vector, ends: Vector, is_null: Vector | None = None) -> pa.Array:
+    """Copy out spans that follow each other. Seen with the gaps between them, they are already an array."""
+    offsets = np.zeros(2 * len(starts) + 1, np.int64)
+    offsets[1::2] = starts
+    offsets[2::2] = ends
+    return from_offsets(offsets, octets).take(pa.array(np.arange(1, len(offsets), 2), mask=is_null))
+
+
+def int32_at_each(data: Vector) -> Vector:
+    """The big-endian integer that starts at each byte, without a copy."""
+    return np.ndarray(max(len(data) - 3, 0), ">i4", data, strides=(1,))
 
 
 def lists_of(sizes: Vector, elements: pa.Array, like: pa.Array | None = None) -> pa.Array:

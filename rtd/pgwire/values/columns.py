@@ -10,14 +10,14 @@ import pyarrow.compute as pc
 from rtd.codecs.casting.arrays import cast_array
 from rtd.codecs.casting.faults import BadValueError, first_true
 from rtd.codecs.casting.spelling import Spelling, text_bytes
-from rtd.format.types import TICKS_PER_SECOND, DataType, type_from_arrow
+from rtd.format.types import TICKS_PER_SECOND, DataType, Field, parse_type, type_from_arrow
 from rtd.pgwire import types
-from rtd.pgwire.types import Column, PgType, column_of
+from rtd.pgwire.types import PgType, column_of, table_column
 from rtd.pgwire.values.calendar import BINARY_EPOCH_DAYS, DAY_US, FIRST_DAY, INFINITE_TIMESTAMP, LAST_DAY, Zone
 from rtd.pgwire.values.cells import Vector, from_slots, lists_of, mask_of, patch, sizes_of, slots
 from rtd.pgwire.values.readers import ARROW_TYPES, CellError, read_each, read_texts
 from rtd.pgwire.values.syntax import Nested, decode_text, out_of_range, parse_array
-from rtd.pgwire.values.unpacking import bad_binary, unpack_array, unpack_numerics
+from rtd.pgwire.values.unpacking import bad_binary, split_usual_arrays, unpack_array, unpack_numerics
 from rtd.sql.statement import StatementError
 
 _BARE = r'[^{},"\\\s\v]+'
@@ -40,9 +40,10 @@ class ColumnReader:
     zone: Zone
 
     @classmethod
-    def of(cls, target: pa.DataType, declared: Column | None, is_binary: bool, zone: Zone) -> "ColumnReader":
-        kind = column_of(pa.field("", target)).type
-        return cls(target, kind, -1 if declared is None else declared.modifier, is_binary, zone)
+    def of(cls, field: pa.Field, is_binary: bool, zone: Zone) -> "ColumnReader":
+        declared = (field.metadata or {}).get(b"paimon")
+        modifier = table_column(Field(-1, field.name, parse_type(declared.decode()))).modifier if declared else -1
+        return cls(field.type, column_of(field).type, modifier, is_binary, zone)
 
     def read(self, cells: pa.Array) -> pa.Array:
         if cells.null_count == len(cells):
@@ -73,7 +74,9 @@ class ColumnReader:
         if kind is types.NUMERIC:
             return unpack_numerics(cells, self.target)
         if kind.element:
-            lists = read_each(cells, pa.list_(pa.binary()), lambda data: _at_depth(unpack_array(data, kind), 1))
+            lists = split_usual_arrays(cells, kind.element)
+            if lists is None:
+                lists = read_each(cells, pa.list_(pa.binary()), lambda data: _at_depth(unpack_array(data, kind), 1))
             return self._with_elements(lists)
         _refuse(sizes_of(cells, kind.size) != kind.size, lambda _: bad_binary(kind))
         fixed = cells.cast(pa.binary(kind.size))

@@ -1,12 +1,10 @@
 """COPY FROM: from a stream of bytes to batches of rows."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 import pyarrow as pa
 
 from rtd.codecs.casting.faults import show
-from rtd.pgwire.types import Column
 from rtd.pgwire.values.calendar import zone_named
 from rtd.pgwire.values.columns import ColumnReader
 from rtd.pgwire.values.lines import LineSplitter
@@ -23,29 +21,19 @@ class CopyDecoder:
     """The rows of one COPY FROM, as batches that a table with the columns of `schema` takes.
 
     `feed` takes the payloads of CopyData messages, cut anywhere. It holds back at most `row_bytes_max`, which is also
-    the limit of one row. Callers join small payloads first, since each call has a fixed cost. `columns` are those of
-    `table_column`, and give the lengths and precisions that Arrow's types do not have. After an error, or after
-    `finish`, the decoder is spent.
+    the limit of one row. Callers join small payloads first, since each call has a fixed cost. A field's metadata
+    `paimon` may spell its declared type, for the length or the precision. After an error, or after `finish`, the
+    decoder is spent.
     """
 
-    def __init__(
-        self,
-        schema: pa.Schema,
-        options: CopyOptions,
-        time_zone: str,
-        row_bytes_max: int,
-        columns: Sequence[Column] | None = None,
-    ) -> None:
+    def __init__(self, schema: pa.Schema, options: CopyOptions, time_zone: str, row_bytes_max: int) -> None:
         if options.force_quote != ():
             raise StatementError("FORCE_QUOTE is only for COPY TO", "0A000")
         zone = zone_named(time_zone)
         self._schema = schema
         self._options = options
         self._row_bytes_max = row_bytes_max
-        self._readers = [
-            ColumnReader.of(field.type, columns[index] if columns else None, options.is_binary, zone)
-            for index, field in enumerate(schema)
-        ]
+        self._readers = [ColumnReader.of(field, options.is_binary, zone) for field in schema]
         self._splitter = LineSplitter(schema.names, options)
         self._pending = bytearray()
         """The input from the start of a row."""

@@ -11,9 +11,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rtd.pgwire.values.cells import Vector, constant, mask_of
+from rtd.pgwire.values.cells import Vector, constant, cut_cells, mask_of
 from rtd.pgwire.values.options import CopyOptions, chosen_columns
-from rtd.pgwire.values.splitting import Rows, cut_cells, malformed
+from rtd.pgwire.values.splitting import Rows, malformed
 
 _NEWLINE, _RETURN, _BACKSLASH, _POINT = b"\n\r\\."
 _UNESCAPED = np.frombuffer(bytes.maketrans(b"bfnrtv", b"\b\f\n\r\t\v"), np.uint8)

@@ -1,6 +1,7 @@
 """Numbers as PostgreSQL writes them."""
 
 import math
+import struct
 from decimal import Decimal
 from functools import partial
 
@@ -11,6 +12,7 @@ import pyarrow.compute as pc
 from rtd.codecs.casting.spelling import text_bytes
 from rtd.codecs.encoding.values import join
 from rtd.pgwire.values.cells import (
+    FEW_ROWS,
     Vector,
     data_of,
     from_offsets,
@@ -19,6 +21,7 @@ from rtd.pgwire.values.cells import (
     offsets_of,
     patch,
     patch_each,
+    sizes_of,
     slots,
 )
 
@@ -28,6 +31,8 @@ NOT_FINITE = {"NaN": 0xC000, "Infinity": 0xD000, "-Infinity": 0xF000}
 PLACE_VALUES = np.array([1000, 100, 10, 1], np.uint16)
 """A binary numeric has a 16-bit word for each group of four digits."""
 
+# One long numeric would widen the matrix for all the others.
+_MATRIX_WIDTH_MAX = 48
 _LEAST_POWER = -10
 _POWERS = np.array([float(f"1e{power}") for power in range(_LEAST_POWER, 16)])
 
@@ -115,8 +120,32 @@ def _without_exponents(texts: pa.Array) -> pa.Array:
 
 def pack_numerics(texts: pa.Array) -> pa.Array:
     """Numerics as cells: a count of groups, the place of the first, a sign, a scale, and the groups of four digits."""
-    if texts.null_count == len(texts):
-        return pa.nulls(len(texts), pa.binary())
+    if len(texts) <= FEW_ROWS:
+        return _pack_each(texts)
+    is_odd = (sizes_of(texts) > _MATRIX_WIDTH_MAX) | mask_of(pc.is_in(texts, pa.array(list(NOT_FINITE))))
+    cells = _pack_together(pc.if_else(is_odd, None, texts) if is_odd.any() else texts)
+    return patch(cells, is_odd, lambda _: _pack_each(texts.filter(is_odd)))
+
+
+def _pack_each(texts: pa.Array) -> pa.Array:
+    return pa.array([text and _pack_numeric(text) for text in texts.to_pylist()], pa.binary())
+
+
+def _pack_numeric(text: str) -> bytes:
+    if text in NOT_FINITE:  # PostgreSQL sends a scale of 32 with its infinities.
+        return struct.pack("!4H", 0, 0, NOT_FINITE[text], 0 if text == "NaN" else 32)
+    whole, _, fraction = text.lstrip("-").partition(".")
+    digits = "0" * (-len(whole) % 4) + whole + fraction + "000"
+    groups = [int(digits[start : start + 4]) for start in range(0, len(digits) - 3, 4)]
+    used = [place for place, group in enumerate(groups) if group]
+    if not used:
+        return struct.pack("!4H", 0, 0, 0, len(fraction))
+    groups = groups[used[0] : used[-1] + 1]
+    head = (len(groups), (len(whole) - 1) // 4 - used[0], NEGATIVE * text.startswith("-"), len(fraction))
+    return struct.pack(f"!HhHH{len(groups)}H", *head, *groups)
+
+
+def _pack_together(texts: pa.Array) -> pa.Array:
     filled = texts.fill_null("0") if texts.null_count else texts
     data = data_of(filled)
     offsets = offsets_of(filled)
@@ -126,13 +155,12 @@ def pack_numerics(texts: pa.Array) -> pa.Array:
     found = pc.find_substring(filled, ".").to_numpy()
     points = np.where(found < 0, ends, offsets[:-1] + found)
     scales = np.maximum(ends - points - 1, 0)
-    is_finite = data[starts] <= ord("9")
 
     # The digits go into a matrix in which all the points are in line.
     whole_groups = -(-int((points - starts).max()) // 4)
     steps = np.arange(-4 * whole_groups, 4 * -(-int(scales.max()) // 4), dtype=np.int32)
     places = points[:, None] + (steps + (steps >= 0))
-    is_digit = (places >= np.where(is_finite, starts, ends)[:, None]) & (places < ends[:, None])
+    is_digit = (places >= starts[:, None]) & (places < ends[:, None])
     digits = (data.take(places, mode="clip") - ord("0")) * is_digit
     groups = digits.reshape(len(texts), -1, 4) @ PLACE_VALUES
 
@@ -146,10 +174,6 @@ def pack_numerics(texts: pa.Array) -> pa.Array:
     words[:, 2] = NEGATIVE * (is_negative & has_digits)
     words[:, 3] = scales
     words[:, 4:] = groups
-    if not is_finite.all():
-        for name, sign in NOT_FINITE.items():
-            # PostgreSQL sends a scale of 32 with its infinities.
-            words[mask_of(pc.equal(filled, name)), 2:4] = sign, 0 if name == "NaN" else 32
     columns = np.arange(-4, groups.shape[1])
     is_sent = (columns < 0) | ((columns >= first[:, None]) & (columns < (first + counts)[:, None]))
     return from_offsets(offsets_from(8 + 2 * counts), words[is_sent], texts)

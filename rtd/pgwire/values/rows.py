@@ -11,15 +11,13 @@ from rtd.codecs.casting.spelling import text_bytes
 from rtd.codecs.encoding.values import join
 from rtd.pgwire.types import Column
 from rtd.pgwire.values.calendar import Zone, zone_named
-from rtd.pgwire.values.cells import concatenate, from_rows, mask_of, patch, sized, sizes_of
+from rtd.pgwire.values.cells import FEW_ROWS, concatenate, from_rows, mask_of, patch, sized, sizes_of
 from rtd.pgwire.values.fitting import restored
 from rtd.pgwire.values.options import CopyOptions, chosen_columns
 from rtd.pgwire.values.tuples import SIGNATURE, TRAILER
 from rtd.pgwire.values.writers import write_binary, write_texts
 from rtd.sql.statement import StatementError
 
-# Up to this many rows, Python frames cells sooner than Arrow's functions start.
-_FEW_ROWS = 24
 _INT32 = struct.Struct("!i").pack
 _NULL_FIELD = _INT32(-1)
 _ESCAPES = {"\\": "\\\\", "\b": "\\b", "\f": "\\f", "\n": "\\n", "\r": "\\r", "\t": "\\t", "\v": "\\v", "\0": "\\000"}
@@ -48,8 +46,8 @@ def _message(tag: bytes, body: bytes) -> bytes:
 
 def _messages(tag: bytes, pieces: Sequence[pa.Array | bytes]) -> bytes:
     """A message of each row's pieces, of which one at least is an array."""
-    sizes = sum((len(piece) if isinstance(piece, bytes) else sizes_of(piece) for piece in pieces), np.int64(4))
-    messages: bytes = text_bytes(concatenate([tag, from_rows(sizes.astype(">i4")), *pieces])).to_pybytes()
+    sizes = sum((len(piece) if isinstance(piece, bytes) else sizes_of(piece) for piece in pieces), 4)
+    messages: bytes = text_bytes(concatenate([tag, from_rows(np.asarray(sizes, ">i4")), *pieces])).to_pybytes()
     return messages
 
 
@@ -59,7 +57,7 @@ def _tuples(tag: bytes, columns: Sequence[pa.Array], rows: int) -> bytes:
     if not columns:
         return _message(tag, count) * rows
     cells = [column.view(pa.binary()) for column in columns]
-    if rows > _FEW_ROWS:
+    if rows > FEW_ROWS:
         return _messages(tag, [count, *(piece for column in cells for piece in sized(column))])
     fields = [[_NULL_FIELD if cell is None else _INT32(len(cell)) + cell for cell in c.to_pylist()] for c in cells]
     return b"".join(_message(tag, count + b"".join(row)) for row in zip(*fields, strict=True))

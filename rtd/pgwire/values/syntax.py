@@ -15,6 +15,8 @@ from rtd.sql.statement import StatementError
 
 SPACES = " \t\n\r\v\f"
 DIMENSIONS_MAX = 6
+ELEMENTS_MAX = 2**20
+"""The limit of an array whose elements become Python's objects."""
 
 Nested = list[Any]
 """The elements of an array, or a list of such lists for each further dimension."""
@@ -137,6 +139,7 @@ def parse_array(text: str, *, is_rectangular: bool = True) -> Nested:
     whole: Nested = []
     opened = [whole]
     last = ","
+    count = 1
     while position < len(body) and (len(opened) > 1 or not whole):
         token = _ARRAY_TOKEN.match(body, position)
         if not token:
@@ -154,6 +157,9 @@ def parse_array(text: str, *, is_rectangular: bool = True) -> Nested:
             opened.pop()
         elif mark == "element":
             opened[-1].append(_element(token))
+        else:
+            count += 1
+            check_count(count)
         last = mark
         position = token.end()
     if position < len(body) or len(opened) > 1 or not whole:
@@ -177,6 +183,11 @@ def _read_bounds(text: str) -> tuple[list[int], int]:
         position = bound.end()
     rest = text[position:].lstrip(SPACES)
     return (lengths, len(text) - len(rest) + 1) if lengths and rest.startswith("=") else ([], 0)
+
+
+def check_count(count: int) -> None:
+    if count > ELEMENTS_MAX:
+        raise StatementError(f"an array has more than the {ELEMENTS_MAX} elements allowed", "54000")
 
 
 def check_lower_bound(bound: int) -> None:

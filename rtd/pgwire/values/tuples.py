@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from rtd.pgwire.values.cells import Vector
-from rtd.pgwire.values.splitting import Rows, cut_cells, malformed
+from rtd.pgwire.values.cells import Vector, cut_cells, int32_at_each
+from rtd.pgwire.values.splitting import Rows, malformed
 from rtd.sql.statement import StatementError
 
 SIGNATURE = b"PGCOPY\n\xff\r\n\0"
@@ -27,8 +27,7 @@ def header_size(data: bytes) -> int | None:
 def split_tuples(data: bytes, width: int) -> Rows:
     """The whole rows at the start of `data`, each of `width` fields."""
     octets = np.frombuffer(data, np.uint8)
-    # The size that a field would have at each position.
-    sizes_at: Vector = np.ndarray(max(len(data) - 3, 0), ">i4", data, strides=(1,))
+    sizes_at = int32_at_each(octets)
     starts, ends = _whole_rows(octets, sizes_at, width)
     end = int(ends[-1]) if len(ends) else 0
     is_last = _check_rest(data, end, width, len(starts))

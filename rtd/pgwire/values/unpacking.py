@@ -9,10 +9,22 @@ import pyarrow as pa
 
 from rtd.pgwire import types
 from rtd.pgwire.types import PgType
-from rtd.pgwire.values.cells import Vector, data_of, from_rows, offsets_of, sizes_of
+from rtd.pgwire.values.cells import (
+    FEW_ROWS,
+    Vector,
+    cut_cells,
+    data_of,
+    from_rows,
+    int32_at_each,
+    lists_of,
+    mask_of,
+    offsets_from,
+    offsets_of,
+    sizes_of,
+)
 from rtd.pgwire.values.numerals import NEGATIVE, NOT_FINITE, PLACE_VALUES
 from rtd.pgwire.values.readers import read_each, round_numeric, round_numerics
-from rtd.pgwire.values.syntax import DIMENSIONS_MAX, Nested, check_lower_bound
+from rtd.pgwire.values.syntax import DIMENSIONS_MAX, Nested, check_count, check_lower_bound
 from rtd.sql.statement import StatementError
 
 _NUMERIC_HEAD = struct.Struct("!HhHH")
@@ -38,7 +50,7 @@ def unpack_numeric(data: bytes) -> Decimal:
     groups = struct.unpack_from(f"!{count}H", data, _NUMERIC_HEAD.size)
     if sign not in (0, NEGATIVE) or scale > _SCALE_MAX or max(groups, default=0) > 9999:
         raise bad_binary(types.NUMERIC)
-    length = max(4 * (weight + 1) + scale, 0)
+    length = max(4 * (weight + 1) + scale, 0) if any(groups) else 0
     digits = "".join(f"{group:04}" for group in groups)[:length].ljust(length, "0")
     return Decimal(f"{'-' if sign else ''}0{digits}e-{scale}")
 
@@ -96,7 +108,9 @@ def unpack_array(data: bytes, kind: PgType) -> Nested:
         lengths = bounds[::2]
         position = _ARRAY_HEAD.size + 8 * dimensions
         items: Nested = []
-        for _ in range(min(math.prod(lengths), len(data)) if lengths else 0):
+        count = min(math.prod(lengths), len(data)) if lengths else 0
+        check_count(count)
+        for _ in range(count):
             (size,) = _INT32.unpack_from(data, position)
             if size < -1:
                 raise bad_binary(kind)
@@ -112,6 +126,41 @@ def unpack_array(data: bytes, kind: PgType) -> Nested:
         for length in lengths[:0:-1]:
             items = [items[start : start + length] for start in range(0, len(items), length)]
     return items
+
+
+def split_usual_arrays(cells: pa.Array, element: PgType) -> pa.Array | None:
+    """Lists of the elements' cells, found for all rows at once. It is `None` if `unpack_array` must do the work."""
+    present = cells.drop_null()
+    octets = data_of(present)
+    offsets = offsets_of(present).astype(np.int64)
+    if sizes_of(present).min() < _ARRAY_HEAD.size:
+        return None
+    words = int32_at_each(octets)
+
+    def read(positions: Vector) -> Vector:
+        return np.asarray(words[np.minimum(positions, len(words) - 1)], np.int64)
+
+    dimensions, flags, oids, lengths, bounds = (read(offsets[:-1] + 4 * place) for place in range(5))
+    counts = lengths * dimensions
+    has_usual_shape = (dimensions == 0) | ((dimensions == 1) & (bounds == 1) & (counts >= 0))
+    is_usual = has_usual_shape & (flags >> 1 == 0) & (oids == element.oid) & (4 * counts < sizes_of(present))
+    # Each step takes the next element of every array, which pays only if there are many.
+    if not is_usual.all() or counts.sum() < FEW_ROWS * counts.max():
+        return None
+    firsts = offsets_from(counts)
+    starts = np.empty(firsts[-1], np.int64)
+    positions = offsets[:-1] + _ARRAY_HEAD.size + 8 * dimensions
+    rows = np.arange(len(present))
+    for step in range(counts.max()):
+        rows = rows[counts[rows] > step]
+        starts[firsts[rows] + step] = positions[rows]
+        positions[rows] += 4 + np.maximum(read(positions[rows]), 0)
+    sizes = read(starts)
+    if (positions != offsets[1:]).any() or (sizes < -1).any():
+        return None
+    all_counts = np.zeros(len(cells), np.int64)
+    all_counts[mask_of(cells.is_valid())] = counts
+    return lists_of(all_counts, cut_cells(octets, starts + 4, starts + 4 + np.maximum(sizes, 0), sizes < 0), cells)
 
 
 def _check_element(oid: int, kind: PgType) -> None:

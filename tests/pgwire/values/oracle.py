@@ -121,11 +121,11 @@ class Target:
 
     def __init__(self, *types):
         fields = [parse_field({"name": chr(ord("a") + index), "type": kind}) for index, kind in enumerate(types)]
-        self.schema = pa.schema([field.arrow for field in fields])
+        self.schema = pa.schema([field.arrow.with_metadata({"paimon": str(field.type)}) for field in fields])
         self.columns = [table_column(field) for field in fields]
 
     def decoder(self, options, zone="UTC", row_bytes_max=2**20):
-        return CopyDecoder(self.schema, CopyOptions.of(options), zone, row_bytes_max, self.columns)
+        return CopyDecoder(self.schema, CopyOptions.of(options), zone, row_bytes_max)
 
     def load(self, pieces, options, zone="UTC", row_bytes_max=2**20):
         decoder = self.decoder(options, zone, row_bytes_max)

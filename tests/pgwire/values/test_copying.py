@@ -3,6 +3,7 @@
 import random
 import tracemalloc
 from datetime import datetime
+from decimal import Decimal
 
 import pyarrow as pa
 import pytest
@@ -239,6 +240,21 @@ def test_a_flood_of_marks_takes_bounded_memory(byte, options):
         assert tracemalloc.get_traced_memory()[1] < 32 * len(data)
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize(
+    ("kind", "values"),
+    [("ARRAY<STRING>", [["a", None], [], None, ["", "b"]]), ("DECIMAL(9, 3)", [Decimal("-1.5"), Decimal(12345), None])],
+)
+def test_a_damaged_byte_among_many_binary_values_is_judged_as_by_postgresql(oracle, kind, values):
+    target = Target(kind)
+    oracle.create(target.columns)
+    data = b"".join(copied(pa.record_batch({"a": values * 20}), BINARY))
+    for at in range(19, 75):
+        for byte in (0, 1, 0xFF):
+            ours, theirs = both(oracle, target, data[:at] + bytes([byte]) + data[at + 1 :], BINARY)
+            # PostgreSQL also takes arrays that start elsewhere than at 1, or that name a type which it does not know.
+            assert ours in (theirs, "0A000", "42804") or (isinstance(ours, str) and isinstance(theirs, str)), (at, byte)
 
 
 @pytest.mark.parametrize("rounds", [100, pytest.param(1500, marks=pytest.mark.sql)])

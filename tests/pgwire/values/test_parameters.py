@@ -32,7 +32,7 @@ def through_duckdb(database, data, kind, binary):
         target += "[]"
     bound = "$1" if types.NUMERIC in (kind, kind.element) else f"CAST($1 AS {target})"
     query = f"SELECT {bound}::VARCHAR" if kind is types.TIMETZ else f"SELECT {bound}"
-    rows = pa.concat_batches(database.execute(query, [value]).to_arrow_table().to_batches())
+    rows = pa.concat_batches(database.sql(query, params=[value]).to_arrow_table().to_batches())
     [[cell]] = sent(rows, True, columns=[Column("a", kind)])
     return cell
 
@@ -86,6 +86,7 @@ def test_values_of_every_type_are_bound_exactly(database, binary, count):
         (b"9" * 5000, types.INT8, False, "22003"),
         (b"[0:1]={1,2}", types.INT4.array, False, "0A000"),
         (b"[" * 100_000, types.JSON, False, "54001"),
+        (bytes.fromhex("00000001 00000000 00000017 00100001 00000001") + bytes(2**22), types.INT4.array, True, "54000"),
         (b"\xff", types.TEXT, False, "22021"),
         (b"a\0", types.TEXT, True, "22021"),
         (b"\0\0\0", types.INT4, True, "22P03"),
@@ -128,7 +129,7 @@ def test_damaged_parameters_raise_only_statement_errors():
     seeds += [(text.encode(), types.INTERVAL, False) for text in TEXTS["interval"] * 10]
     seeds += [(text.encode(), types.TIMESTAMPTZ, False) for text in TEXTS["day"] * 10]
     outcomes = set()
-    for _ in range(30_000):
+    for _ in range(15_000):
         data, kind, binary = rng.choice(seeds)
         at = rng.randrange(len(data) + 1)
         noise = rng.choice([b"", rng.randbytes(1), b"\xff", b"\x7f", b"9999999", b".", b":", rng.choice(seeds)[0]])

@@ -78,6 +78,7 @@ def test_many_floats_are_postgresqls_bytes(oracle):
         (pa.array([Decimal("0.1")]), types.FLOAT8, "0.1"),
         (pa.array([0.1, 1e20, -1.5e-7, None]), types.NUMERIC, "0.1 100000000000000000000 -0.00000015 -"),
         (pa.array([float("nan"), float("inf"), -float("inf"), 2.5]), types.NUMERIC, "NaN Infinity -Infinity 2.5"),
+        (pa.array([1e-60, float("nan"), 0.5, None] * 8), types.NUMERIC, " ".join([f"0.{1:060} NaN 0.5 -"] * 8)),
         (pa.array([-7, 0]), types.NUMERIC, "-7 0"),
         (pa.array(["1e3", "1.50"]), types.NUMERIC, "1000 1.50"),
         (pa.array(["12"]), types.INT8, "12"),
