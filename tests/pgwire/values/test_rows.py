@@ -28,7 +28,7 @@ def fill(oracle, rows, columns=None):
     oracle.load(b"".join(copied(rows, BINARY, columns=columns)), BINARY)
 
 
-@pytest.mark.parametrize("zone", ["UTC", "europe/amsterdam", "America/St_Johns", "Australia/Lord_Howe", "GMT-05:30"])
+@pytest.mark.parametrize("zone", ["UTC", "europe/paris", "America/St_Johns", "Australia/Lord_Howe", "GMT-05:30"])
 @pytest.mark.parametrize("binary", [False, True])
 def test_results_are_postgresqls_bytes(oracle, rows, binary, zone):
     fill(oracle, rows)
