@@ -112,8 +112,7 @@ class Statements:
         ]
 
     def _source(self):
-        rows = self._rows(is_unique=self._risk != "twice")
-        return self._source_of(rows)
+        return self._source_of(self._rows(is_unique=self._risk != "twice"))
 
     def _source_of(self, rows):
         types = ("INT", "INT", "DECIMAL(6, 1)", "DECIMAL(6, 3)", "TEXT", "DOUBLE PRECISION", "INT")

@@ -8,7 +8,7 @@ Read in this order:
 - `writes` tells a write from a query, checks the caller, and hands the statement on.
 - `tokens` and `syntax` are what parsing takes and gives. `row_parser`, `table_parser` and `type_parser` do it.
 - `defining` creates, alters and drops tables.
-- `inserting` makes the rows of an INSERT, with `constants` for plain values and `assignment` for casts and checks.
+- `inserting` and `values` make the rows of an INSERT, with `constants` for plain cells and `assignment` for casts.
 - `change_query` builds the one query of an UPDATE, DELETE, MERGE or ON CONFLICT, and `revising` carries it out.
   `narrowing` lets them read less, and `returning` answers RETURNING.
 - `execution` runs a statement's queries and accounts for its memory, and `errors` has the common errors.

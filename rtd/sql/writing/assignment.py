@@ -88,6 +88,11 @@ def cast_value(value: Tokens, kind: DataType, bindings: Bindings) -> str:
     return cast(f"({spelled(value)})", kind)
 
 
+def fitted_columns(fields: Sequence[Field]) -> str:
+    """A select list that gives the values `v0`, `v1` and so on as these columns."""
+    return ", ".join(f"{fitted(f'v{at}', field.type)} AS {quote(field.name)}" for at, field in enumerate(fields))
+
+
 def fitted(value: str, kind: DataType) -> str:
     """Round a time to its column's precision, and drop the trailing spaces that a text has no room for."""
     if kind.root in TEXTS and kind.precision:
@@ -116,7 +121,7 @@ def conformed(columns: Mapping[str, pa.Array], count: int, schema: TableSchema) 
         array = columns[field.name] if field.name in columns else pa.nulls(count, field.type.arrow)
         if array.null_count and (not field.type.nullable or field.name in schema.primary_keys):
             raise ConstraintError(f"a row has null in column {field.name!r}, which is NOT NULL", "23502")
-        arrays.append(_checked(array, field))
+        arrays.append(in_column_type(array, field))
     return pa.RecordBatch.from_arrays(arrays, schema=schema.arrow)
 
 
@@ -124,7 +129,8 @@ def conformed_batch(batch: pa.RecordBatch, schema: TableSchema) -> pa.RecordBatc
     return conformed(dict(zip(batch.schema.names, batch.columns, strict=True)), batch.num_rows, schema)
 
 
-def _checked(array: pa.Array, field: Field) -> pa.Array:
+def in_column_type(array: pa.Array, field: Field) -> pa.Array:
+    """The values in the column's own Arrow type. Raises if one does not fit."""
     kind = field.type
     if array.type != kind.arrow:
         try:

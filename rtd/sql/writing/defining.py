@@ -1,6 +1,7 @@
 """Carrying out the statements that create, alter, empty and drop tables."""
 
 from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -8,7 +9,7 @@ import pyarrow as pa
 
 from rtd.access import Scope
 from rtd.engine import Table
-from rtd.errors import ConflictError, CorruptionError, UnsupportedError
+from rtd.errors import ConflictError, CorruptionError, InvalidInputError, TooLargeError, UnsupportedError
 from rtd.format.definition import TableDefinition, column_json
 from rtd.format.types import Field, type_from_arrow
 from rtd.lake.catalog import full_name
@@ -92,7 +93,20 @@ def _definition(create: syntax.CreateTable, fields: Sequence[Field]) -> TableDef
         names.append(field.name)
     primary_key = tuple(column_name(name, names) for name in create.primary_key)
     partition_by = tuple(column_name(name, names) for name in create.partition_by)
-    return TableDefinition(tuple(fields), primary_key, partition_by, create.options)
+    definition = TableDefinition(tuple(fields), primary_key, partition_by, create.options)
+    with _as_invalid_definition():
+        definition.to_schema("", 0)
+    return definition
+
+
+@contextmanager
+def _as_invalid_definition() -> Iterator[None]:
+    try:
+        yield
+    except (UnsupportedError, TooLargeError):
+        raise
+    except InvalidInputError as error:
+        raise StatementError(str(error), "42P16") from None
 
 
 def _check_unused(name: str, names: Sequence[str]) -> None:
@@ -140,9 +154,11 @@ async def _alter_table(alter: syntax.AlterTable, execution: Execution, guard: Gu
         return Result.skipped("ALTER TABLE", str(error))
     names = list((await table.changeable()).schema.by_name)
     changes = [change for alteration in alter.alterations for change in _changes(alteration, names)]
+    if not changes:
+        return Result.skipped("ALTER TABLE", f"table {table.name} is as the statement asks already")
     if guard:
         guard.check_alter(table.name, changes, execution.caller.grant)
-    if changes:
+    with _as_invalid_definition():
         await table.alter(changes)
     return Result("ALTER TABLE")
 

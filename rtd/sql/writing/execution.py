@@ -1,8 +1,9 @@
 """What one run of a statement works with: its caller, its parameters, its queries and its memory."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 import pyarrow as pa
 
@@ -16,6 +17,7 @@ from rtd.sql.statement import Caller, Parameters, Statement, StatementError
 from rtd.sql.writing.constants import Bindings
 from rtd.sql.writing.tokens import POSITIONAL, parameters_in
 
+T = TypeVar("T")
 Given = Mapping[str, pa.Table | TableView]
 
 
@@ -42,6 +44,8 @@ class Execution:
     bindings: Bindings
     memory: Reservation
     """Accounts for the rows that the statement holds outside DuckDB."""
+    size: int
+    """About how many bytes the statement's tokens take."""
     ctes: str = ""
     """The statement's WITH clause, which each of its queries gets."""
     given: Given = field(default_factory=dict)
@@ -51,6 +55,10 @@ class Execution:
 
     async def describe(self, query: str, given: Given | None = None) -> pa.Schema:
         return await self.queries.describe(self._statement(query, given), self.caller)
+
+    async def compute(self, work: Callable[[], T]) -> T:
+        """Do work that grows with the statement's length, in a thread if it is long."""
+        return await self.engine.runtime.compute(work, self.size)
 
     def hold(self, batch: pa.RecordBatch) -> pa.RecordBatch:
         self.memory.resize(self.memory.size + batch.get_total_buffer_size())

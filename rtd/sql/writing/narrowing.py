@@ -8,7 +8,7 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from datetime import date
+from datetime import date, time
 from decimal import Decimal
 from typing import Any, NamedTuple
 
@@ -24,6 +24,8 @@ from rtd.sql.writing.constants import NOT_PLAIN, Bindings, constant, exactly
 from rtd.sql.writing.tokens import Token, Tokens, split, words
 
 _KEYS_MAX = 4096
+_TERMS_MAX = 16
+_BOUNDS_MAX = 512
 _MIRRORED = {"=": "=", "<>": "<>", "!=": "<>", "<": ">", "<=": ">=", ">": "<", ">=": "<="}
 # At the level of these words, an AND may belong to something other than a conjunction.
 _OPAQUE = {"OR", "CASE", "SELECT", "FROM", "VALUES", "WITH", "TABLE", "LAMBDA", "->", ","}
@@ -36,8 +38,8 @@ class Term(NamedTuple):
     values: Sequence[Any] = ()
 
     def spelled(self, values: Sequence[str]) -> str:
-        listed = ", ".join(values)
-        return f"{quote(self.column.name)} {self.operator} {f'({listed})' if self.operator == 'IN' else listed}".strip()
+        operands = f"({', '.join(values)})" if self.operator == "IN" else " AND ".join(values)
+        return f"{quote(self.column.name)} {self.operator} {operands}".strip()
 
 
 @dataclass(frozen=True)
@@ -80,7 +82,9 @@ def range_of(terms: Sequence[Term], schema: TableSchema) -> Range:
     filters: list[str] = []
     conditions = []
     bindings: dict[str, object] = {}
-    for term in terms:
+    for term in terms[:_TERMS_MAX]:
+        if len(bindings) + len(term.values) > _BOUNDS_MAX:
+            continue
         text = term.spelled([_literal(value) for value in term.values])
         if is_valid_filter(" AND ".join([*filters, text]), schema):
             filters.append(text)
@@ -122,8 +126,7 @@ def _comparisons(conjunct: Tokens) -> Iterator[tuple[Tokens, str, list[Tokens]]]
             yield left, "IN", split(right[0].inner)
         elif word == "BETWEEN" and words(right).count("AND") == 1:
             middle = words(right).index("AND")
-            yield left, ">=", [right[:middle]]
-            yield left, "<=", [right[middle + 1 :]]
+            yield left, "BETWEEN", [right[:middle], right[middle + 1 :]]
         elif found[at:] in (["IS", "NULL"], ["IS", "NOT", "NULL"]):
             yield left, " ".join(found[at:]), []
         else:
@@ -150,6 +153,6 @@ def _literal(value: object) -> str:
             return f"{value:f}"
         case bytes():
             return f"x'{value.hex()}'"
-        case date():
+        case date() | time():
             return quote(value.isoformat(), "'")
     return quote(str(value), "'")

@@ -19,10 +19,11 @@ from rtd.sql.writing import change_query as columns
 from rtd.sql.writing.assignment import conformed
 from rtd.sql.writing.change_query import TARGET, ChangeQuery, check_conflict_target, replaces_range
 from rtd.sql.writing.execution import Execution
-from rtd.sql.writing.inserting import selected_rows, values_rows
+from rtd.sql.writing.inserting import selected_rows
 from rtd.sql.writing.narrowing import Range, keys_of, range_of, terms_of
 from rtd.sql.writing.returning import Returning
 from rtd.sql.writing.syntax import Action, Change, Insert, Match
+from rtd.sql.writing.values import values_rows
 
 _PROPOSED = "rtd proposed rows"
 
@@ -49,7 +50,7 @@ async def revise_rows(statement: Insert | Change, table: Table, execution: Execu
 
 async def describe_sources(change: Change, schema: TableSchema, execution: Execution) -> pa.Schema:
     """The columns that RETURNING gets besides the table's."""
-    query = ChangeQuery(schema, change.alias, execution.bindings).of_change(change, "true")
+    query = ChangeQuery(schema, change.alias, execution.bindings).of_change(change, Range().condition)
     return _besides(await execution.describe(query, {TARGET: schema.arrow.empty_table()}))
 
 
@@ -102,16 +103,21 @@ class _Attempt:
         await self._returning.evaluate(self._execution, self._schema, _besides(rows.schema))
 
     async def _plan_change(self, change: Change) -> str:
-        builder = ChangeQuery(self._schema, change.alias, self._execution.bindings)
-        needs_all = any(arm.match is Match.TARGET_ONLY for arm in change.arms)
         bindings = self._execution.bindings
-        terms = [] if needs_all else terms_of(change.condition, change.alias, self._schema, bindings)
-        if replaces_range(change, self._schema):
-            self._range = range_of(terms, self._schema)
+
+        def plan() -> tuple[str, Range | None, pa.Table | None]:
+            needs_all = any(arm.match is Match.TARGET_ONLY for arm in change.arms)
+            terms = [] if needs_all else terms_of(change.condition, change.alias, self._schema, bindings)
+            within = range_of(terms, self._schema) if replaces_range(change, self._schema) else None
+            builder = ChangeQuery(self._schema, change.alias, bindings)
+            return builder.of_change(change, (within or Range()).condition), within, keys_of(terms, self._schema)
+
+        query, self._range, keys = await self._execution.compute(plan)
+        if self._range:
             self._execution = replace(self._execution, bindings={**bindings, **self._range.bindings})
-        elif (keys := keys_of(terms, self._schema)) is not None:
+        if keys is not None:
             await self._look_up(keys)
-        return builder.of_change(change, self._range.condition if self._range else "true")
+        return query
 
     async def _plan_upsert(self, insert: Insert) -> str:
         check_conflict_target(insert, self._table, self._schema)

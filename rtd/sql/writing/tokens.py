@@ -18,6 +18,7 @@ POSITIONAL = "rtd_parameter_"
 _DEPTH_MAX = 200
 _CLOSERS = {"(": ")", "[": "]", "{": "}"}
 _SPACE = " \t\n\r\f\v"
+_PARAMETER = re.compile(rb"\$([\w\x80-\xff]+)")
 _PLAIN_STRING = re.compile(r"'[^']*(?:''[^']*)*'")
 
 
@@ -96,8 +97,11 @@ def tokenize(text: str) -> Tokens:
     return tuple(level)
 
 
-def parameters_in(text: str) -> set[str]:
-    return {token.text[1:] for token in _flat_tokens(text) if token.kind is Kind.PARAMETER} if "$" in text else set()
+def parameters_in(query: str) -> set[str]:
+    """The names of the parameters in a text that was spelled from tokens."""
+    encoded = query.encode()
+    operators = (start for start, kind in duckdb.tokenize(query) if kind == duckdb.token_type.operator)
+    return {found[1].decode() for start in operators if (found := _PARAMETER.match(encoded, start))}
 
 
 def rewritten(tokens: Tokens, rewrite: Callable[[Tokens], Tokens]) -> Tokens:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import AsyncIterable, AsyncIterator, Sequence
 from contextlib import asynccontextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import NamedTuple
 
@@ -121,14 +121,14 @@ class Writes:
         text = write.statement.text
         share = self._engine.budget.requests
         is_short = len(text) <= _SHORT_LENGTH
+        size = len(text) * _BYTES_PER_CHARACTER
         # The request that brought the text holds a part of this share, so waiting for all of it would never end.
-        size = min(len(text) * _BYTES_PER_CHARACTER, share.limit // 2)
-        with share.take(0) if is_short else await share.reserve(size) as memory:
+        with share.take(0) if is_short else await share.reserve(min(size, share.limit // 2)) as memory:
             parsed = _parse_short(text) if is_short else await self._engine.runtime.compute(partial(_parse, text))
             bindings = bind(parsed.parameters, write.statement.parameters)
-            execution = Execution(self._engine, self._queries, caller, bindings, memory, given=write.statement.given)
-            if isinstance(parsed.syntax, Insert | Change) and parsed.syntax.ctes:
-                execution = replace(execution, ctes=spelled(parsed.syntax.ctes))
+            ctes = spelled(parsed.syntax.ctes) if isinstance(parsed.syntax, Insert | Change) else ""
+            given = write.statement.given
+            execution = Execution(self._engine, self._queries, caller, bindings, memory, size, ctes, given)
             yield parsed.syntax, execution
 
     async def _write_rows(self, statement: Insert | Change, execution: Execution) -> Result:

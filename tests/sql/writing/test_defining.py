@@ -1,6 +1,6 @@
 import pytest
 
-from rtd.errors import InvalidInputError, NotFoundError
+from rtd.errors import NotFoundError
 
 TYPES = {
     "bigint": "BIGINT",
@@ -105,6 +105,7 @@ async def test_wrong_definitions_have_postgresqls_states(run, engine):
     await run.fails("CREATE TABLE t (a INT, A INT)", "42701")
     await run.fails("CREATE TABLE t (a INT, PRIMARY KEY (b))", "42703")
     await run.fails("CREATE TABLE t (a INT PRIMARY KEY, b INT PRIMARY KEY)", "42P16")
+    await run.fails("CREATE TABLE t (a INT PRIMARY KEY) WITH (bucket = 0)", "42P16")
     await run.fails("CREATE TABLE t (a, b)", "42601")
     await run.fails("CREATE TABLE t (a INT) nonsense", "42601")
     await run.fails("CREATE TABLE t (a INT); DROP TABLE t", "42601", "one statement")
@@ -137,8 +138,7 @@ async def test_alter_makes_all_of_its_changes_or_none(run, engine):
     assert (options.get("snapshot.time-retained"), options["num-levels"]) == (None, "30")
     await run.fails("ALTER TABLE t ADD d INT, DROP nothing", "42703")
     await run.fails("ALTER TABLE t ADD d INT, RENAME d TO C", "42701")
-    with pytest.raises(InvalidInputError, match="cannot hold every value"):
-        await run("ALTER TABLE t ADD d INT, ALTER c TYPE INT")
+    await run.fails("ALTER TABLE t ADD d INT, ALTER c TYPE INT", "42P16", "cannot hold every value")
     assert await columns(engine) == ["id INT NOT NULL", "c BIGINT", "m MAP<INT, INT>"]
 
 

@@ -96,6 +96,10 @@ async def test_plain_constants_take_no_query_and_mean_what_they_do_in_one(run, m
         ("TIMESTAMP", "'2024-02-29T01:02:03.5'::timestamp", None),
         ("TIMESTAMPTZ", "'2024-02-29 01:02:03-05:30'", None),
         ("TIMESTAMPTZ", "CAST(? AS TIMESTAMPTZ)", moment.replace(tzinfo=UTC)),
+        ("BOOLEAN", "CAST('False' AS BOOLEAN)", None),
+        ("DOUBLE", "CAST(CAST('-1.5e-3' AS FLOAT) AS DOUBLE)", None),
+        ("DOUBLE", "2.5E+10", None),
+        ("TIME", "CAST('01:02:03.25' AS TIME)", None),
         ("INT[]", "NULL", None),
         ("INT", "DEFAULT", None),
     ]
@@ -111,9 +115,15 @@ async def test_plain_constants_take_no_query_and_mean_what_they_do_in_one(run, m
 
 
 async def test_thousands_of_rows_keep_their_order(run, t):
-    rows = ", ".join(f"({n % 1000}, ? + 1, 'a')" for n in range(6000))
-    assert (await run(f"INSERT INTO t VALUES {rows}", range(6000))).count == 6000
-    assert await run.rows("t") == [(n, 5001 + n, "a") for n in range(1000)]
+    rows = ", ".join(f"({n % 1000}, ?{' + 0' if n % 3 else ''}, 'a')" for n in range(2000))
+    assert (await run(f"INSERT INTO t VALUES {rows}", range(2000))).count == 2000
+    assert await run.rows("t") == [(n, 1000 + n, "a") for n in range(1000)]
+
+
+async def test_all_rows_of_values_have_one_time_and_random_numbers_of_their_own(run):
+    await run("CREATE TABLE t (moment TIMESTAMPTZ, chance DOUBLE)")
+    await run(f"INSERT INTO t VALUES {'(now(), random()), ' * 1000}(NULL, 2)")
+    assert (await run("SELECT count(DISTINCT moment), count(DISTINCT chance) FROM t")).rows == [(1, 1001)]
 
 
 async def test_a_plain_insert_is_merged_by_the_tables_engine(run):

@@ -154,7 +154,8 @@ async def test_a_table_without_a_key_has_only_the_range_of_the_condition_replace
 
     monkeypatch.setattr(TableEdits, "revise", watching)
     for condition, expected, count in (
-        ("id BETWEEN 1 AND 2 AND n % 20 = 0", '"id" >= 1 AND "id" <= 2', 1),
+        ("id BETWEEN 1 AND 2 AND n % 20 = 0", '"id" BETWEEN 1 AND 2', 1),
+        ("id BETWEEN 2 AND 3 IS NOT TRUE", "true", 1),
         (
             "(2 < id AND s IN ('c', 'it''s')) AND n IS NOT NULL",
             "\"id\" > 2 AND \"s\" IN ('c', 'it''s') AND \"n\" IS NOT NULL",
