@@ -143,7 +143,7 @@ def _decimal(value: Any, kind: DataType) -> Any:
     return scaled if scaled == value else NOT_PLAIN
 
 
-def _sized(wanted: type) -> Callable[[Any, DataType], Any]:
+def _sized(wanted: type[str] | type[bytes]) -> Callable[[Any, DataType], Any]:
     def convert(value: Any, kind: DataType) -> Any:
         return value if type(value) is wanted and not 0 < kind.precision < len(value) else NOT_PLAIN
 

@@ -44,8 +44,8 @@ def _check_returning(insert: Insert, schema: TableSchema) -> None:
     options = schema.options
     if not insert.returning or (options.merge_engine == "deduplicate" and not options.sequence_fields):
         return
-    prefixes = ([], [folded(insert.alias), "."])
-    keys = [[*prefix, folded(name)] for name in schema.primary_keys for prefix in prefixes]
+    keys = [[folded(name)] for name in schema.primary_keys]
+    keys += [[folded(insert.alias), ".", *key] for key in keys]
     for item in insert.returning:
         if [folded(token.name or token.text) for token in Reader(item).until("AS")] not in keys:
             raise RefusedError(

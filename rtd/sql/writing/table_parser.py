@@ -1,5 +1,6 @@
 """Parsing CREATE, ALTER, DROP and TRUNCATE. Whatever rtd would not enforce or keep is refused here, by name."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from rtd.format.types import Field
@@ -36,7 +37,7 @@ _MODIFIERS = ("OR REPLACE", "GLOBAL", "LOCAL", "TEMPORARY", "TEMP", "UNLOGGED", 
 
 def parse_table_statement(tokens: Tokens) -> syntax.TableStatement:
     reader = Reader(tokens)
-    parsers = {
+    parsers: dict[str, Callable[[Reader], syntax.TableStatement]] = {
         "CREATE TABLE": _create_table,
         "ALTER TABLE": _alter_table,
         "DROP TABLE": _drop_table,
@@ -50,7 +51,7 @@ def parse_table_statement(tokens: Tokens) -> syntax.TableStatement:
         while modifier := reader.accept(*_MODIFIERS):
             named.append(modifier)
         raise RefusedError(" ".join([*named, reader.name().upper()[:60]]))
-    statement: syntax.TableStatement = parsers[command](reader)
+    statement = parsers[command](reader)
     _end(reader)
     return statement
 

@@ -61,10 +61,10 @@ async def test_a_hidden_table_is_as_one_that_does_not_exist(run, engine, t):
 
 async def test_the_guard_is_asked_before_a_change(engine, t):
     class Guard:
-        def check_rows(self, table):
+        def check_rows(self, table, grant):
             raise ConflictError(f"rows of {table}")
 
-        def check_alter(self, table, changes):
+        def check_alter(self, table, changes, grant):
             raise ConflictError(f"columns of {table}: {changes}")
 
     async with open_sql(engine, Guard()) as sql:
