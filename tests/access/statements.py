@@ -78,3 +78,17 @@ PRYING = [
     "select * from query_table('shop.hu' || 'sh')",
     "show all tables",
 ]
+# PostgreSQL's functions that look a table up.
+BY_NAME = [
+    "select '{}'::regclass",
+    "select to_regclass('{}')",
+    "select has_table_privilege('{}', 'select')",
+    "select pg_relation_size('{}')",
+    "select obj_description('{}'::regclass, 'pg_class')",
+]
+BY_OID = [
+    "select {}::regclass::text",
+    "select has_table_privilege({}, 'select')",
+    "select pg_relation_size({})",
+    "select pg_table_is_visible({})",
+]

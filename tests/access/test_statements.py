@@ -1,14 +1,27 @@
 """Every kind of SQL statement with a limited token, over HTTP and over PostgreSQL's protocol."""
 
+import re
+from contextlib import closing
 from typing import get_args
 
 import psycopg
 import pytest
 
+from rtd.pgwire.catalog.lookups import LOOKUPS
+from rtd.pgwire.catalog.relations import RELATIONS
 from rtd.sql.writing.row_parser import ROW_COMMANDS
 from rtd.sql.writing.syntax import TableStatement
 from tests.access.scene import READABLE, SECRET, TOKENS, caller, missing, scene, state_of_others
-from tests.access.statements import ON_DATABASES, PRYING, READING, READING_IN_DUCKDB, SPELLINGS, WRITING
+from tests.access.statements import (
+    BY_NAME,
+    BY_OID,
+    ON_DATABASES,
+    PRYING,
+    READING,
+    READING_IN_DUCKDB,
+    SPELLINGS,
+    WRITING,
+)
 from tests.server.steering import stand_in_for_postgres, start
 
 pytestmark = pytest.mark.sql
@@ -47,7 +60,8 @@ class OverPostgres:
         try:
             return None, str([self._run(statement), self._notices])
         except psycopg.Error as error:
-            assert error.sqlstate, error
+            if not error.sqlstate:
+                raise
             return error.sqlstate, str([error.diag.message_primary, error.diag.message_detail, error.diag.message_hint])
 
     def _run(self, statement):
@@ -148,6 +162,27 @@ def test_no_hint_or_catalog_shows_a_hidden_table(connect):
         assert not SECRET.search(run(statement)[1]), statement
     _, said = run("select table_schema || '.' || table_name from information_schema.tables")
     assert all(name in said for name in READABLE)
+
+
+def test_postgresqls_catalog_holds_nothing_of_a_hidden_table(server):
+    with closing(OverPostgres(server, "root")) as root, closing(OverPostgres(server, "limited")) as run:
+        revealing = set()
+        for name in [*map(".".join, RELATIONS), *(f"pg_catalog.{lookup.name}" for lookup in LOOKUPS)]:
+            if SECRET.search(root(f"select * from {name}")[1]):
+                revealing.add(name)
+            code, said = run(f"select * from {name}")
+            assert code is None, said
+            assert not SECRET.search(said), name
+        assert {"pg_catalog.pg_class", "pg_catalog.pg_attribute", "pg_catalog.pg_namespace"} <= revealing
+
+        oid = re.search(r"\((\d+),\)", root("select 'shop.hush'::regclass::oid")[1])[1]
+        for form in BY_NAME:
+            assert missing(str(run(form.format("shop.hush")))) == str(run(form.format("shop.none"))), form
+        for form in BY_OID:
+            assert str(run(form.format(oid))).replace(oid, "99999") == str(run(form.format(99999))), form
+        assert missing(str(run("set search_path = hush_db; select current_schemas(true)"))) == str(
+            run("set search_path = none_db; select current_schemas(true)")
+        )
 
 
 def test_a_mirrors_refusal_names_its_upstream_only_to_a_token_for_all_tables(server, connect):

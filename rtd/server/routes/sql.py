@@ -1,12 +1,13 @@
 """The route that runs SQL."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 from pydantic import Field, create_model
 from starlette.responses import Response
 
-from rtd.client.transport import Batches
 from rtd.codecs.media import JSON
 from rtd.codecs.parameters import decode_parameters, exact_number
 from rtd.errors import InvalidInputError, RtdError
@@ -54,12 +55,14 @@ async def sql(request: Request, query: ReplyQuery) -> Response | None:
         async with service.sql.run(statement, caller) as result:
             if result.rows is None:
                 return json_reply({"command": result.command, "rows": result.count})
-            if result.count is not None:
-                return await _send_returned(request, media_type, query, result, result.rows)
-            stream = RowStream(request, media_type, result.rows.schema, escape_formulas=query.escape_formulas)
-            async for batch in result.rows:
-                await stream.write(batch)
-        await stream.finish()
+            with _never_refused_once_written(result):
+                headers = {"rtd-rows": result.count}
+                schema = result.rows.schema
+                stream = RowStream(request, media_type, schema, headers, escape_formulas=query.escape_formulas)
+                async for batch in result.rows:
+                    await stream.write(batch)
+        with _never_refused_once_written(result):
+            await stream.finish()
     return None
 
 
@@ -76,13 +79,12 @@ async def _read_statement(request: Request) -> tuple[Statement, bool]:
     return Statement(asked.query, parameters), asked.write
 
 
-async def _send_returned(request: Request, media_type: str, query: ReplyQuery, result: Result, rows: Batches) -> None:
-    """Send the rows of RETURNING. No failure may become a 4xx now, since that would say that nothing was kept."""
+@contextmanager
+def _never_refused_once_written(result: Result) -> Iterator[None]:
+    """A failure to send the rows of RETURNING must not become a 4xx, since that would say that nothing was kept."""
     try:
-        headers = {"rtd-rows": result.count}
-        stream = RowStream(request, media_type, rows.schema, headers, escape_formulas=query.escape_formulas)
-        async for batch in rows:
-            await stream.write(batch)
-        await stream.finish()
+        yield
     except RtdError as error:
+        if result.count is None:
+            raise
         raise RtdError(f"the {result.command} has taken effect, but its rows cannot be sent: {error}") from error
