@@ -70,11 +70,8 @@ def call(http, route, table="", *, query=None, **names):
 
 def whole(reply):
     """The reply, less the headers that depend on when it was sent."""
-    return (
-        reply.status,
-        [one for one in reply.headers.items() if one[0] not in ("date", "connection")],
-        reply.body.decode(),
-    )
+    headers = [header for header in reply.headers.items() if header[0] not in ("date", "connection")]
+    return reply.status, headers, reply.body.decode()
 
 
 @pytest.fixture(scope="module")
