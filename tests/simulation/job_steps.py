@@ -248,6 +248,8 @@ class JobSteps:
     async def revise(self, number, *, is_large=False):
         change = partial(Revise, f"revision {number}", is_large, [], self._edited_keys(number))
         await self._edit(change, lambda edits, change: edits.revise(partial(self._revision, change)))
+        with self._clients.tolerating():
+            await self._clients.call(self._any_machine(), lambda table: table.commit())
 
     async def large_revise(self, number):
         await self.revise(number, is_large=True)
