@@ -164,7 +164,7 @@ def test_a_session_keeps_only_so_much(server):
     with limited(server, unfinished_queries=1, **limits) as (url, _), Client.log_in(url) as client:
         statements = [parse("show all", name) for name in ("", "a", "b", "c")]
         assert client.ask(*statements, SYNC) == ["1", "1", "1", "E 54000", "Z I"]
-        assert client.ask(close("S", "b"), parse("show all" + " " * 1000, "b"), SYNC) == ["3", "E 54000", "Z I"]
+        assert client.ask(close("S", "b"), parse("show all --" + "-" * 1000, "b"), SYNC) == ["3", "E 54000", "Z I"]
         assert client.ask(*(bind(portal=name) for name in "pqrs"), SYNC) == ["2", "2", "2", "E 54000", "Z I"]
         suspended = [bind(portal=name) + execute(name, 1) for name in "pq"]
         assert client.ask(*suspended, SYNC)[-2:] == ["E 54000", "Z I"]
