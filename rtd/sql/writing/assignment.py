@@ -8,10 +8,12 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
+from rtd.codecs.casting.dates import TEMPORALS
+from rtd.codecs.casting.scalars import has_limits
 from rtd.codecs.casting.spelling import Spelling
 from rtd.codecs.casting.tables import cast_column
+from rtd.codecs.remedies import OptionError
 from rtd.errors import InvalidInputError
 from rtd.format.schema import TableSchema
 from rtd.format.types import BINARIES, INTEGERS, TEXTS, TIMESTAMPS, DataType, Field
@@ -132,13 +134,13 @@ def conformed_batch(batch: pa.RecordBatch, schema: TableSchema) -> pa.RecordBatc
 def in_column_type(array: pa.Array, field: Field) -> pa.Array:
     """The values in the column's own Arrow type. Raises if one does not fit."""
     kind = field.type
-    if array.type != kind.arrow:
-        try:
-            array = cast_column(array, field.name, kind, Spelling(), lambda _: "a row")
-        except InvalidInputError as error:
-            raise StatementError(str(error), "22001" if kind.root in TEXTS + BINARIES else "22000") from None
-    if kind.precision and kind.root in TEXTS + BINARIES:
-        lengths = pc.utf8_length(array) if kind.root in TEXTS else pc.binary_length(array)
-        if (pc.max(lengths).as_py() or 0) > kind.precision:
-            raise StatementError(f"a value is too long for column {field.name!r}, which is {kind}", "22001")
-    return array
+    if array.type == kind.arrow and not has_limits(kind):
+        return array
+    try:
+        return cast_column(array, field.name, kind, Spelling(), lambda _: "a row")
+    except InvalidInputError as error:
+        # The remedies are options of a write, which SQL does not have.
+        problem = error.problem if isinstance(error, OptionError) else str(error)
+        roots = {part.root for part in kind.walk()}
+        state = "22001" if " is longer than " in problem else "22008" if roots.intersection(TEMPORALS) else "22000"
+        raise StatementError(problem, state) from None

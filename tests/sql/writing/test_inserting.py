@@ -55,6 +55,13 @@ async def test_a_wrong_insert_keeps_nothing(run, t):
     assert await run.rows("t") == []
 
 
+async def test_what_a_column_cannot_hold_is_refused(run):
+    await run("CREATE TABLE t (day DATE, codes VARCHAR(2)[], bytes VARBINARY(1))")
+    await run.fails("INSERT INTO t (day) VALUES ('infinity')", "22008")
+    await run.fails("INSERT INTO t (codes) VALUES (['abc'])", "22001")
+    await run.fails("INSERT INTO t (bytes) VALUES (?)", "22001", parameters=[b"ab"])
+
+
 async def test_values_are_assigned_one_by_one_as_in_postgresql(run):
     await run(
         "CREATE TABLE t (id BIGINT, d DECIMAL(5, 2), s VARCHAR(3), ts TIMESTAMP(0), tz TIMESTAMPTZ(3), t TIME(0))"
