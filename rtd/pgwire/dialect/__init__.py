@@ -1,21 +1,38 @@
-"""From PostgreSQL's dialect to DuckDB's."""
+"""From PostgreSQL's dialect to DuckDB's. Each expression gets its PostgreSQL type, which then chooses its translation.
+
+Read `translation` first, and then:
+
+- `parser`, `naming` and `tables` give the tree, and the columns of its tables.
+- `typed`, `constants`, `casts` and `overloads` are the rules of types.
+- `expressions`, `calls`, `queries` and `changes` write the text, each building on the one before, with the names of a
+  `scope`. `definitions` does so for CREATE and ALTER.
+- `operators`, `numeric`, `strings`, `datetimes`, `formats`, `containers`, `aggregates` and `macros` say what each
+  function becomes.
+"""
 
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
 
-import sqlglot
+import pyarrow as pa
 
+from rtd.client.transport import Batches
 from rtd.pgwire import catalog
 from rtd.pgwire.context import Context
-from rtd.pgwire.types import BY_OID, TEXT, Column, PgType, column_of
-from rtd.sql import Caller, Result, Statement
-from rtd.sql.statement import Dialect
+from rtd.pgwire.dialect.macros import MACROS
+from rtd.pgwire.dialect.translation import Translation, is_current, translate
+from rtd.pgwire.types import Column, PgType
+from rtd.sql import Caller, Result
+from rtd.sql.statement import Dialect, StatementError
 
-# SKELETON: the whole file. The signatures are the contract.
+__all__ = ["Prepared", "caller_of", "execute", "prepare"]
 
-_POSTGRES = Dialect({"integer_division": True}, catalog.MACROS)
+_POSTGRES = Dialect(
+    {"integer_division": True, "ieee_floating_point_ops": False, "order_by_non_integer_literal": True},
+    (*MACROS, *catalog.MACROS),
+    marks_types=True,
+)
 
 
 @dataclass(frozen=True)
@@ -26,6 +43,8 @@ class Prepared:
     parameters: Sequence[PgType]
     columns: Sequence[Column] | None
     """`None` if it gives no rows."""
+    first: tuple[Translation, str] | None = field(default=None, repr=False, compare=False)
+    """The translation that it was described by, with its time zone."""
 
 
 def caller_of(context: Context) -> Caller:
@@ -35,16 +54,41 @@ def caller_of(context: Context) -> Caller:
 
 async def prepare(text: str, declared: Sequence[int], context: Context) -> Prepared:
     """One query or statement that writes. `declared` has the OIDs of parameters, or 0 for one to infer."""
-    tree = await catalog.rewrite(sqlglot.parse_one(text, "postgres"), context)
-    count = max([len(declared), *(int(node.name) for node in tree.find_all(sqlglot.exp.Parameter))])
-    types = [BY_OID.get(declared[at] if at < len(declared) else 0, TEXT) for at in range(count)]
-    schema = await context.sql.describe(Statement(tree.sql("duckdb"), [None] * count), caller_of(context))
-    return Prepared(text, types, None if schema is None else list(map(column_of, schema)))
+    translation = await translate(text, declared, context, caller_of(context))
+    return Prepared(text, translation.parameters, translation.columns, (translation, context.time_zone))
 
 
 @asynccontextmanager
 async def execute(prepared: Prepared, values: Sequence[object], context: Context) -> AsyncIterator[Result]:
     """Run it with the values of `decode_parameter`. The rows of the result suit `prepared.columns`."""
-    tree = await catalog.rewrite(sqlglot.parse_one(prepared.text, "postgres"), context)
-    async with context.sql.run(Statement(tree.sql("duckdb"), values), caller_of(context)) as result:
-        yield result
+    if len(values) != len(prepared.parameters):
+        raise StatementError(f"the statement takes {len(prepared.parameters)} parameters, not {len(values)}", "08P01")
+    caller = caller_of(context)
+    translation = await _current(prepared, values, context, caller)
+    if translation.columns != prepared.columns:
+        raise StatementError("cached plan must not change result type", "0A000")
+    async with context.sql.run(translation.statement(values), caller) as result:
+        yield _without_columns(result) if prepared.columns == [] else result
+
+
+async def _current(prepared: Prepared, values: Sequence[object], context: Context, caller: Caller) -> Translation:
+    declared = [kind.oid for kind in prepared.parameters]
+    translation, time_zone = prepared.first or (None, None)
+    if translation and not translation.is_lasting:
+        return await translate(prepared.text, declared, context, caller, values)
+    if not translation or time_zone != context.time_zone or not await is_current(translation, context, caller):
+        translation = await translate(prepared.text, declared, context, caller)
+    if translation.shaped or translation.read:
+        return await translate(prepared.text, declared, context, caller, values, translation.variant(values))
+    return translation
+
+
+def _without_columns(result: Result) -> Result:
+    """DuckDB was given one column for `SELECT FROM t`, as it needs one."""
+
+    async def batches() -> AsyncIterator[pa.RecordBatch]:
+        assert result.rows is not None
+        async for batch in result.rows:
+            yield batch.select([])
+
+    return replace(result, rows=Batches(pa.schema([]), batches()))
