@@ -25,7 +25,9 @@ from benchmarks import (
     reads,
     s3,
     small_requests,
+    small_sql,
     text_files,
+    tpch,
     writes,
 )
 from benchmarks.orders import Key
@@ -48,6 +50,8 @@ SPEED_PARTS = (
     "jobs",
     "tenfold-jobs",
     "text",
+    "tpch",
+    "sql",
     "s3",
     "trickle",
     "idle",
@@ -119,6 +123,8 @@ def _measurements(run: Run, peer_names: Sequence[str], figures: Figures) -> Iter
         ("sizes", "three sizes", writes.acknowledgements),
         ("text", "CSV", partial(text_files.load, form="csv")),
         ("text", "JSON Lines", partial(text_files.load, form="json")),
+        ("tpch", "TPC-H", tpch.tpch),
+        ("sql", "small SQL", small_sql.small_sql),
         ("s3", "S3", s3.s3),
         ("tenfold", "streamed scan", reads.streamed_scan),
         ("tenfold", "ten times the table", writes.tenfold),

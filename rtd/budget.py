@@ -12,7 +12,7 @@ from typing import Any, Self
 import anyio
 
 from rtd.errors import OverloadedError
-from rtd.tasks import Reply, Signal
+from rtd.tasks import Reply, Signal, loop_time
 from rtd.units import GIB, MIB, format_size
 
 # Offered memory is taken back only after this long, so that work which is merely between two steps keeps its own.
@@ -211,7 +211,7 @@ class Reservation:
     def offer(self, give_up: Callable[[], None]) -> None:
         """Until `withdraw`, the share may release this for others' sake. It then calls `give_up` to free the memory."""
         self.withdraw()
-        self._share.offers[self] = anyio.current_time(), give_up
+        self._share.offers[self] = loop_time(), give_up
         self._share.changed.notify()
 
     def withdraw(self) -> None:

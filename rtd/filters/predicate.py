@@ -7,7 +7,7 @@ from functools import cached_property, lru_cache
 import pyarrow as pa
 
 from rtd.errors import InvalidInputError, TooLargeError
-from rtd.filters.nodes import TRUE, Node
+from rtd.filters.nodes import TRUE, Node, all_of
 from rtd.format.schema import TableSchema
 from rtd.format.stats import Bounds
 from rtd.format.types import Field, Stored
@@ -25,6 +25,9 @@ class Predicate:
     @cached_property
     def columns(self) -> frozenset[str]:
         return frozenset(self._root.columns)
+
+    def __and__(self, other: "Predicate") -> "Predicate":
+        return Predicate(all_of([self._root, other._root]))
 
     def mask(self, rows: pa.RecordBatch | pa.Table) -> pa.Array | pa.ChunkedArray:
         """True, false or null for each row; only true keeps it. Never raises on data."""

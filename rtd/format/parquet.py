@@ -46,7 +46,7 @@ def footer_size(tail: bytes) -> int:
 
 
 class Footer:
-    """A file's row groups and top-level columns. It never changes, so threads may share it.
+    """A file's row groups and top-level columns. It only ever remembers answers, so threads may share it.
 
     Where a method takes a `count`, it covers so many adjacent row groups, from `group` on.
     """
@@ -71,7 +71,9 @@ class Footer:
         self._physical_types = [self._metadata.schema.column(leaf).physical_type for leaf in range(ends[-1])]
         self._int96 = {leaf for leaf, physical in enumerate(self._physical_types) if physical == "INT96"}
         self._strings = {field.name for field in self.schema if is_bytes(field.type)}
-        self.nbytes = 2048 + 1024 * ends[-1] * (len(self._groups) + 1)
+        self._sizes: dict[tuple[int, str], int] = {}
+        self._bounds: dict[tuple[int, str], tuple[DataType, Bounds]] = {}
+        self.nbytes = 2048 + 1280 * ends[-1] * (len(self._groups) + 1)
         """Roughly what the parsed footer takes in memory."""
 
     def rows(self, group: int, count: int = 1) -> int:
@@ -79,8 +81,13 @@ class Footer:
 
     def decoded_size(self, group: int, names: Iterable[str]) -> int:
         """An estimate. A dictionary hides the true size, so each value counts for at least eight bytes."""
-        chunks = [self._groups[group].column(leaf) for name in names for leaf in self._leaves[name]]
-        return sum(max(chunk.total_uncompressed_size, 8 * chunk.num_values) for chunk in chunks)
+        return sum(self._sizes.get((group, name)) or self._column_size(group, name) for name in names)
+
+    def _column_size(self, group: int, name: str) -> int:
+        chunks = map(self._groups[group].column, self._leaves[name])
+        size: int = sum(max(chunk.total_uncompressed_size, 8 * chunk.num_values) for chunk in chunks)
+        self._sizes[group, name] = size
+        return size
 
     def ranges(self, group: int, names: Iterable[str], gap: int, count: int = 1) -> list[Range]:
         """The bytes that hold these columns, joined where no more than `gap` bytes lie between."""
@@ -99,6 +106,12 @@ class Footer:
 
     def bounds(self, group: int, name: str, kind: DataType) -> Bounds:
         """What Parquet's own statistics say. Those of floats take no account of NaN."""
+        known = self._bounds.get((group, name))
+        if known is None or known[0] is not kind:
+            known = self._bounds[group, name] = kind, self._read_bounds(group, name, kind)
+        return known[1]
+
+    def _read_bounds(self, group: int, name: str, kind: DataType) -> Bounds:
         leaf = self._leaves[name][0]
         rows = self.rows(group)
         chunk = self._groups[group].column(leaf)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Sequence
 from functools import cached_property, partial
+from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,6 +35,7 @@ _WHOLE_FILE_BYTES = 256 * KIB
 _TAIL_BYTES = 64 * KIB
 _GAP_BYTES = 256 * KIB  # Reading this much in vain is cheaper than another request.
 _COLUMN_OVERHEAD = 1024
+_BLOCK_GROUPS = 4
 
 
 class DamagedFileError(CorruptionError):
@@ -61,6 +63,11 @@ class OpenFile(NamedTuple):
         """`data` is the end of a file of `size` bytes. It holds all of the footer, and all of a small file."""
         tail = bytes(data[-footer_size(bytes(data[-8:])) :])
         return cls(Footer(tail, size, is_trusted=is_trusted), bytes(data) if size <= _WHOLE_FILE_BYTES else None)
+
+    def block_of(self, group: int) -> range:
+        """The row groups whose columns the cache may hold in one piece with this one's."""
+        first = group - group % _BLOCK_GROUPS
+        return self.footer.groups[first : first + _BLOCK_GROUPS]
 
 
 class Selection(NamedTuple):
@@ -103,7 +110,7 @@ FINGERPRINTS: Kind[Words] = Kind("fingerprints of all keys", lambda words: words
 GROUP_INDEX: Kind[KeyIndex] = Kind("index of a row group's keys", lambda index: index.nbytes)
 GROUP_ROWS: Kind[CachedRows] = Kind("row group for lookups", lambda cached: _batch_bytes(cached.rows))
 KEPT_ROWS: Kind[KeptRows] = Kind("rows looked up", lambda kept: kept.positions.nbytes + _batch_bytes(kept.rows))
-_GROUP_COLUMNS: Kind[pa.RecordBatch] = Kind("columns of a row group for scans", _batch_bytes)
+_COLUMN: Kind[pa.Array] = Kind("column of some row groups for scans", lambda column: column.get_total_buffer_size())
 _WAS_SCANNED: Kind[bool] = Kind("mark of a scan", lambda _: 0)
 _WHOLE_FILE_KINDS: tuple[Kind[Any], ...] = (FOOTER, INDEX, HASHES, FINGERPRINTS, _WAS_SCANNED)
 
@@ -228,7 +235,9 @@ class FileReader:
         opened = self._cache.get(FOOTER, self.name)
         for group in opened.footer.groups if opened else ():
             self._cache.discard(GROUP_INDEX, self.name, group)
-            self._cache.discard(_GROUP_COLUMNS, self.name, (self.schema.id, group))
+            assert opened
+            for field, groups in product(self.schema.fields, {range(group, group + 1), opened.block_of(group)}):
+                self._cache.discard(_COLUMN, self.name, (self.schema.id, field.id, groups))
             for with_system in (False, True):
                 self._cache.discard(GROUP_ROWS, self.name, (self.schema.id, with_system, group))
         for with_system in (False, True):
@@ -279,26 +288,47 @@ class FileReader:
         return bool(before)
 
     async def scan(
-        self, opened: OpenFile, group: int, fields: Sequence[Field], selection: Selection, *, keeps: bool
+        self,
+        opened: OpenFile,
+        group: int,
+        fields: Sequence[Field],
+        selection: Selection | None,
+        *,
+        count: int,
+        keeps: bool,
     ) -> pa.RecordBatch:
-        """As `read`, but from the cache if that has the columns. With `keeps`, they stay there while there is room."""
-        part = (self.schema.id, group)
-        held = self._cache.get(_GROUP_COLUMNS, self.name, part)
-        columns = {} if held is None else dict(zip(held.schema.names, held.columns, strict=True))
+        """As `read`, but from the cache if that has the columns. With `keeps`, they stay there while there is room.
+
+        The groups must be a single one or a whole block.
+        """
+        groups = range(group, group + count)
         needed = _needed(fields, selection)
-        if missing := [field for field in needed if field.name not in columns]:
+        columns = {field.id: self._cached_column(opened, groups, field) for field in needed}
+        if missing := [field for field in needed if columns[field.id] is None]:
             if not keeps:
-                return await self.read(opened, group, fields, selection)
-            more = await self.read(opened, group, missing)
-            columns |= zip(more.schema.names, more.columns, strict=True)
-            self._cache.put(_GROUP_COLUMNS, self.name, pa.record_batch(columns), part, spare=True)
+                return await self.read(opened, group, fields, selection, count=count)
+            more = await self.read(opened, group, missing, count=count)
+            for field, column in zip(missing, more.columns, strict=True):
+                columns[field.id] = column
+                self._cache.put(_COLUMN, self.name, column, (self.schema.id, field.id, groups), spare=True)
 
         def take(wanted: Sequence[Field], rows: pa.Array | None) -> list[pa.Array]:
-            return [columns[field.name] if rows is None else columns[field.name].take(rows) for field in wanted]
+            chosen: list[pa.Array] = [columns[field.id] for field in wanted]
+            return chosen if rows is None else [column.take(rows) for column in chosen]
 
-        size = sum(columns[field.name].get_total_buffer_size() for field in needed)
-        work = partial(_selected, take, opened.footer.rows(group), fields, selection)
+        size = sum(column.get_total_buffer_size() for column in take([*needed], None)) if selection else 0
+        work = partial(_selected, take, opened.footer.rows(group, count), fields, selection)
         return await self.table.runtime.compute(work, size)
+
+    def _cached_column(self, opened: OpenFile, groups: range, field: Field) -> pa.Array | None:
+        block = opened.block_of(groups.start)
+        column = self._cache.get(_COLUMN, self.name, (self.schema.id, field.id, block))
+        if groups == block:
+            return column
+        if column is None:
+            return self._cache.get(_COLUMN, self.name, (self.schema.id, field.id, groups))
+        starts = opened.footer.starts
+        return column[starts[groups.start] - starts[block.start] : starts[groups.stop] - starts[block.start]]
 
     async def take(self, positions: Indices, fields: Sequence[Field]) -> list[pa.RecordBatch]:
         """The rows at these rising positions, from storage."""

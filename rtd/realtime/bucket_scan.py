@@ -7,8 +7,9 @@ The *base* is the bucket's files that hold each key at most once, and the *overl
 3. The base is read, one or a few row groups to a job.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
+from itertools import groupby
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -20,7 +21,7 @@ from rtd.format.buckets import BucketId
 from rtd.format.words import flags
 from rtd.lake.bucket_reader import BucketReader, ScanReport, live, surviving
 from rtd.lake.dead_rows import DeadRows
-from rtd.lake.file_reader import INDEX, FileReader, Selection
+from rtd.lake.file_reader import INDEX, FileReader, OpenFile, Selection
 from rtd.lake.key_ranges import KeyRanges, Place
 from rtd.realtime.read_ahead import Job, Step
 from rtd.rows.batches import concat, counted, keep
@@ -55,6 +56,9 @@ class ScanState:
         needed = {*columns, *(predicate.columns if predicate else ())}
         self.view = view
         self.predicate = predicate
+        self.pruning = predicate
+        """What rules out files and row groups of the base by their statistics. It implies `predicate`."""
+        self.expects_repeats = False
         self.on_keys = predicate and predicate.restricted_to(schema.primary_keys)
         """The part of the filter that concerns only the primary key, and so may be applied before the merge."""
         self.columns = list(columns)
@@ -116,7 +120,7 @@ class BucketScan:
         reader = await scan.view.reader(self._bucket, scan.merge_fields, scan.report, scan.on_keys)
         self._reader = reader
         self._hidden = reader.dead.copy()
-        self._base = reader.matching(reader.base, scan.predicate)
+        self._base = reader.matching(reader.base, scan.pruning)
         self._overlay = reader.matching(reader.overlay, scan.on_keys)
         scan.report.buckets_read += 1
         if scan.base_fields:
@@ -256,37 +260,62 @@ class BucketScan:
     async def _group_jobs(self, file: FileReader) -> list[Job]:
         scan = self._scan
         opened = await file.open()
-        groups = self._reader.matching_groups(file, opened, scan.predicate)
+        groups = self._reader.matching_groups(file, opened, scan.pruning)
         sizes = [file.decoded_size(opened.footer, group, scan.base_fields) for group in groups]
         scan.decoded_bytes += sum(sizes)
         scan.rows_planned += sum(map(opened.footer.rows, groups))
-        # Python's cost is by the job, so adjacent groups share one. The cache has them one by one, for later scans.
-        may_join = scan.eager and file not in self._scanned_before
-        bytes_max = min(_JOINED_BYTES_MAX, self._share.limit // 16) if may_join else 0
-        spans: list[_Span] = []
-        for group, size in zip(groups, sizes, strict=True):
-            last = spans[-1] if spans else None
-            has_room = last and last.groups < _JOINED_GROUPS_MAX and last.size + size <= bytes_max
-            if last and has_room and last.group + last.groups == group:
-                spans[-1] = _Span(last.group, last.groups + 1, last.size + size)
-            else:
-                spans.append(_Span(group, 1, size))
+        # Python's cost is by the job, so adjacent groups share one.
+        bytes_max = min(_JOINED_BYTES_MAX, self._share.limit // 16) if scan.eager else 0
+        sized = dict(zip(groups, sizes, strict=True))
+        spans = _blocks(opened, sized, bytes_max) if self._uses_cache(file) else _joined(sized, bytes_max)
         return [Job(2 * span.size, partial(self._groups, file, span.group, span.groups)) for span in spans]
+
+    def _uses_cache(self, file: FileReader) -> bool:
+        return self._scan.expects_repeats or file in self._scanned_before
 
     async def _groups(self, file: FileReader, group: int, count: int) -> Step:
         scan = self._scan
         opened = await file.open()
-        selection = surviving(file, opened, group, self._hidden, scan.predicate, count)
-        if self._newer_keys and file in self._compared:
-            selection = _without_keys(selection, file, list(self._newer_keys.values()))
-        if file in self._scanned_before:
+        selection: Selection | None = None
+        is_compared = self._newer_keys and file in self._compared
+        if is_compared or scan.predicate or self._hidden.count(file.name):
+            selection = surviving(file, opened, group, self._hidden, scan.predicate, count)
+            if is_compared:
+                selection = _without_keys(selection, file, list(self._newer_keys.values()))
+        if self._uses_cache(file):
             # Rows are worth keeping once they are wanted again, and only if the next scan could find all of them.
             keeps = scan.decoded_bytes <= self._table.budget.cache.spare_room
-            rows = await file.scan(opened, group, scan.fields, selection, keeps=keeps)
+            rows = await file.scan(opened, group, scan.fields, selection, count=count, keeps=keeps)
         else:
             rows = await file.read(opened, group, scan.fields, selection, count=count)
         scan.report.of_level(file.file.level).count_parts(count, opened.footer.rows(group, count), rows.num_rows)
         return Step(rows)
+
+
+def _joined(sizes: Mapping[int, int], bytes_max: int) -> list[_Span]:
+    """The row groups that have these sizes, with as many adjacent ones together as fit."""
+    spans: list[_Span] = []
+    for group, size in sizes.items():
+        last = spans[-1] if spans else None
+        has_room = last and last.groups < _JOINED_GROUPS_MAX and last.size + size <= bytes_max
+        if last and has_room and last.group + last.groups == group:
+            spans[-1] = _Span(last.group, last.groups + 1, last.size + size)
+        else:
+            spans.append(_Span(group, 1, size))
+    return spans
+
+
+def _blocks(opened: OpenFile, sizes: Mapping[int, int], bytes_max: int) -> list[_Span]:
+    """As `_joined`, but the cache holds either a whole block or single row groups."""
+    spans = []
+    for block, found in groupby(sizes, opened.block_of):
+        groups = list(found)
+        size = sum(sizes[group] for group in groups)
+        if len(groups) == len(block) and size <= bytes_max:
+            spans.append(_Span(block.start, len(block), size))
+        else:
+            spans += [_Span(group, 1, sizes[group]) for group in groups]
+    return spans
 
 
 def _without_keys(selection: Selection, file: FileReader, ranges: Sequence[SortedKeys]) -> Selection:

@@ -103,6 +103,15 @@ class ScanPlan:
     def splits(self) -> list[Split]:
         return [Split(name_bucket(self._view.schema, bucket), bucket) for bucket in self._buckets]
 
+    def skip_by(self, hint: Predicate) -> None:
+        """Before reading: let the scan also leave out files and row groups in which no row can pass this filter."""
+        scan = self._scan
+        scan.pruning = scan.pruning & hint if scan.pruning else hint
+
+    def expect_repeats(self) -> None:
+        """Before reading: have even a first scan leave its columns in the cache, if there is room for all of them."""
+        self._scan.expects_repeats = True
+
     def read(self, split: Split) -> Batches:
         """One split's rows, with the limit applied to it alone. An open reader outlasts the ticket's lifetime."""
         return self._read([split.id])

@@ -12,6 +12,10 @@ from rtd.sql.statement import StatementError
 class OutOfMemoryError(TooLargeError):
     """DuckDB has used up the memory or the disk that the query was given."""
 
+    @property
+    def is_of_disk(self) -> bool:
+        return "max_temp_directory_size" in str(self)
+
 
 _RAISED = re.compile(r"Invalid Input Error: ([0-9A-Z]{5}): (.*)", re.DOTALL)
 _BROKEN = ("INTERNAL Error", "FATAL Error")

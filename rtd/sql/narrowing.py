@@ -12,7 +12,6 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rtd.errors import UnsupportedError
 from rtd.filters.nodes import FALSE, TRUE, Beyond, ColumnRef, Node, OneOf, all_of
 from rtd.format.types import to_stored
 from rtd.realtime import TableView
@@ -32,14 +31,12 @@ class Keys:
 
     def __init__(self) -> None:
         self.is_complete = False
-        self.was_used = False
         self.parts: list[pa.Array] = []
 
     def condition(self, column: ColumnRef, *, is_ordered: bool) -> Node:
         """A condition that every row passes whose column equals one of the keys."""
         if not self.is_complete:
             return TRUE
-        self.was_used = True
         if not self.parts:
             return FALSE
         keys = pc.unique(pa.chunked_array(self.parts)).drop_null()
@@ -59,44 +56,27 @@ class Narrowing:
     def __init__(self) -> None:
         self.gives: dict[str, Keys] = defaultdict(Keys)
         self.takes: list[tuple[ColumnRef, Keys]] = []
-        self._first_condition: Node | None = None
-        self._is_watching = False
         self._rows = 0
 
-    def condition(self, ordered_by: Collection[str]) -> Node:
+    def conditions(self, ordered_by: Collection[str]) -> list[Node]:
         """What the scans that have ended say about the rows of this source that can matter."""
-        return all_of(keys.condition(column, is_ordered=column.name in ordered_by) for column, keys in self.takes)
-
-    def begin(self, condition: Node) -> bool:
-        """Note that a scan begins with this filter of DuckDB's, and return whether to `watch` it."""
-        if self._first_condition is None:
-            self._first_condition = condition
-            self._is_watching = bool(self.gives)
-            return self._is_watching
-        if repr(condition) != repr(self._first_condition):
-            # DuckDB does not copy a scan of rtd's. If it ever does, the keys of one copy say nothing about another.
-            if any(keys.was_used for keys in self.gives.values()):
-                raise UnsupportedError("DuckDB reads one table of a join in two ways, and rtd has narrowed it by one")
-            self._give_up()
-        return False
+        return [keys.condition(column, is_ordered=column.name in ordered_by) for column, keys in self.takes]
 
     def watch(self, batch: pa.RecordBatch) -> None:
+        """Note a batch of the source's only scan."""
         self._rows += batch.num_rows
-        if self._rows > _WATCHED_ROWS_MAX or not self.gives.keys() <= {*batch.schema.names}:
-            self._give_up()
-        if self._is_watching:
-            for name, keys in self.gives.items():
+        for name, keys in list(self.gives.items()):
+            if self._rows > _WATCHED_ROWS_MAX or name not in batch.schema.names:
+                del self.gives[name]
+                keys.parts = []
+            else:
                 keys.parts.append(batch.column(name))
 
     def finish(self) -> None:
+        """Note that the scan has given its last batch. A recursive query may run it again, with the same rows."""
         for keys in self.gives.values():
-            keys.is_complete = self._is_watching
-
-    def _give_up(self) -> None:
-        self._is_watching = False
-        for keys in self.gives.values():
-            keys.is_complete = False
-            keys.parts = []
+            keys.is_complete = True
+        self.gives.clear()
 
 
 def plan_narrowing(query: Query, tables: Mapping[str, pa.Table | TableView]) -> dict[str, Narrowing]:
@@ -127,7 +107,7 @@ def plan_narrowing(query: Query, tables: Mapping[str, pa.Table | TableView]) -> 
             keys = narrowings[giver[0]].gives[giver[1].name]
             narrowings[taker[0]].takes.append((ColumnRef(taker[1].name, taker[1].type), keys))
     for name, rows in tables.items():
-        if isinstance(rows, pa.Table) and narrowings[name].begin(TRUE):  # DuckDB reads these rows by itself.
+        if isinstance(rows, pa.Table):  # DuckDB reads these rows by itself.
             for batch in rows.to_batches():
                 narrowings[name].watch(batch)
             narrowings[name].finish()

@@ -4,11 +4,12 @@ This is the only file that uses a private part of DuckDB, `duckdb._sources`, and
 version. No public way tells DuckDB a size and also takes its filters. It counts an Arrow dataset as one row, and so
 orders joins blindly, and it pushes nothing into an Arrow table.
 
-DuckDB does not look again at a filter that was accepted, so only what rtd evaluates in just the same way is accepted.
+DuckDB offers each filter while it plans. One that is declined stays in the plan, where it tells DuckDB which side of a
+join is the smaller, and where it is evaluated faster than Arrow could. So as a rule all are declined, and only noted.
 """
 
 from collections.abc import Iterator, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import pyarrow as pa
 from duckdb._sources import ArrowScanSource
@@ -21,6 +22,14 @@ _DEPTH_MAX = 20
 _ZONED = "TIMESTAMP WITH TIME ZONE"
 
 
+class Filters(NamedTuple):
+    """The conditions that all rows pass which DuckDB wants of one scan."""
+
+    terms: Sequence[Node]
+    is_only_scan: bool
+    """If so, DuckDB tests the rows itself. If the plan scans the source several times, each scan must test them."""
+
+
 class Source(Protocol):
     """A table in one query. DuckDB's threads use it."""
 
@@ -28,14 +37,24 @@ class Source(Protocol):
     rows: int
     """An estimate."""
 
-    def read(self, columns: list[str], condition: Node) -> Iterator[pa.RecordBatch]: ...
+    def read(self, columns: list[str], filters: Filters) -> Iterator[pa.RecordBatch]: ...
 
 
 class DuckSource(ArrowScanSource):
-    """A `Source` in the form that DuckDB's `register` takes."""
+    """A `Source` in the form that DuckDB's `register` takes. The thread that plans the query changes it."""
 
     schema_is_stable = True
     obj: Source
+
+    def __init__(self, source: Source) -> None:
+        super().__init__(source)
+        self._scans = 0
+        self._declined: list[Node] = []
+
+    def begin_plan(self) -> None:
+        """Call this just before DuckDB plans the query for its run."""
+        self._scans = 0
+        self._declined = []
 
     def __arrow_c_schema__(self) -> object:
         return self.obj.schema.__arrow_c_schema__()
@@ -45,24 +64,31 @@ class DuckSource(ArrowScanSource):
         return self.stream(None, ())[0]
 
     def rows(self) -> int:
+        """DuckDB asks once for each scan, and for all of them before it offers a filter."""
+        self._scans += 1
         return self.obj.rows
 
     def accepts(self, predicate: duck.Node) -> bool:
         try:
-            _condition(predicate, self.obj.schema)
+            term = _condition(predicate, self.obj.schema)
         except _InexactError:
             return False
-        return True
+        # An offer does not say which scan it is for, whereas an accepted filter comes back with its scan.
+        if self._scans == 1:
+            self._declined.append(term)
+        return self._scans != 1
 
     def stream(self, columns: Sequence[int] | None, filters: Sequence[duck.Node]) -> tuple[object, bool]:
         whole = self.obj.schema
         schema = whole if columns is None else pa.schema([whole.field(number) for number in columns])
-        batches = self.obj.read(schema.names, all_of(_condition(predicate, whole) for predicate in filters))
+        accepted = [_condition(predicate, whole) for predicate in filters]
+        is_only_scan = self._scans == 1 and not accepted
+        batches = self.obj.read(schema.names, Filters(self._declined if is_only_scan else accepted, is_only_scan))
         return pa.RecordBatchReader.from_batches(schema, batches).__arrow_c_stream__(), columns is not None
 
 
 class _InexactError(Exception):
-    """The filter is left to DuckDB."""
+    """rtd might not evaluate the filter just as DuckDB does."""
 
 
 def _condition(node: duck.Node, schema: pa.Schema, depth: int = 0) -> Node:

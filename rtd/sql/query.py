@@ -32,11 +32,12 @@ from rtd.sql.names import find_table
 from rtd.sql.narrowing import plan_narrowing
 from rtd.sql.parsing import Mention, Moment, Query
 from rtd.sql.pushdown import DuckSource
+from rtd.sql.recent import RecentQueries
 from rtd.sql.sandbox import BoundQuery, Sandbox
 from rtd.sql.screening import folded
 from rtd.sql.sources import OutgrownError, Scans, ViewSource
-from rtd.sql.statement import Caller, Dialect, Statement, StatementError
-from rtd.units import KIB, MIB, format_size
+from rtd.sql.statement import Caller, Statement, StatementError
+from rtd.units import MIB, format_size
 
 T = TypeVar("T")
 
@@ -47,8 +48,6 @@ _SMALL_RESULT_BYTES_MAX = MIB
 
 _CHECK_INTERVAL_S = 0.05
 _GIVE_WAY_AFTER_S = 0.25
-_KEPT_QUERIES_MAX = 512
-_KEPT_LENGTH_MAX = 8 * KIB
 
 
 @dataclass(frozen=True)
@@ -60,6 +59,8 @@ class _Pinned:
     tables: Mapping[str, pa.Table | TableView]
     """The rows under each name in the query's text."""
     caller: Caller
+    is_all_text: bool = False
+    """Whether the statement has neither parameters nor given rows, which could make it small another time."""
 
     def bind(self, scans: Scans) -> BoundQuery:
         narrowings = plan_narrowing(self.query, self.tables)
@@ -77,8 +78,7 @@ class Queries:
         self._engine = engine
         self._time_limit_s = time_limit_s
         self._lanes = Lanes(engine)
-        self._parsed: dict[tuple[str, Dialect], Query] = {}
-        """The latest short queries, the most recently used last."""
+        self._recent = RecentQueries()
 
     async def describe(self, statement: Statement, caller: Caller) -> pa.Schema:
         """The columns of a query's result. The query is not run."""
@@ -95,7 +95,7 @@ class Queries:
         async with AsyncExitStack() as stack:
             with self._until(deadline):
                 pinned = await self._pin(stack, statement, caller)
-                small = await self._run_small(pinned)
+                small = None if self._recent.was_large(pinned.query) else await self._run_small(pinned)
                 if small is None:
                     rows = await self._run_large(stack, pinned, deadline)
                 else:
@@ -118,15 +118,10 @@ class Queries:
     # Before it runs.
 
     async def _parse(self, text: str, caller: Caller) -> Query:
-        key = (text, caller.dialect)
-        query = self._parsed.pop(key, None)
-        if query is None:
+        if (query := self._recent.parsed(text, caller.dialect)) is None:
             async with self._lanes.small(caller) as turn:
                 query = await turn.worker.call(partial(turn.worker.sandbox.parse, text))
-        if len(text) <= _KEPT_LENGTH_MAX:
-            self._parsed[key] = query
-            if len(self._parsed) > _KEPT_QUERIES_MAX:
-                del self._parsed[next(iter(self._parsed))]
+            self._recent.keep(text, caller.dialect, query)
         return query
 
     async def _pin(self, pins: AsyncExitStack, statement: Statement, caller: Caller) -> _Pinned:
@@ -158,7 +153,7 @@ class Queries:
             if (key := (mention.reference, mention.moment)) not in found:
                 found[key] = await rows_of(mention)
             tables[mention.source] = found[key]
-        return _Pinned(query, values, tables, caller)
+        return _Pinned(query, values, tables, caller, is_all_text=not values and not given)
 
     async def _as_of(self, moment: Moment, values: Mapping[str, object], caller: Caller) -> int | str:
         """Work out an AT clause, by a query of its own."""
@@ -221,14 +216,20 @@ class Queries:
                     first = await _fed_by(scans, turn.worker.call(partial(_measured_batch, sandbox)))
                 except OutOfMemoryError as error:
                     failure = _too_large(sandbox, error)
+                    could_use_memory = not error.is_of_disk
                 else:
+                    self._recent.note_size(pinned.query, is_large=pinned.is_all_text and scans.rows > _SMALL_ROWS_MAX)
                     # The rest goes at the reader's pace, which must not be that of other queries.
                     turn.give_way()
                     turn.follow_use()
                     run.callback(asyncio.get_running_loop().call_at(deadline, sandbox.interrupt).cancel)
                     stack.push_async_exit(run.pop_all())
                     return Batches(schema, self._stream(turn, scans, first, deadline))
-            if is_greedy or not await self._lanes.wait_for_more_than(sandbox.setup.memory_bytes):
+            if (
+                is_greedy
+                or not could_use_memory
+                or not await self._lanes.wait_for_more_than(sandbox.setup.memory_bytes)
+            ):
                 raise failure
             is_greedy = True
 

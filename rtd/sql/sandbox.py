@@ -19,6 +19,7 @@ from rtd.codecs.casting.names import without_repeats
 from rtd.errors import RtdError, TooLargeError
 from rtd.sql.failures import has_broken_duckdb, translate
 from rtd.sql.parsing import Query, parse
+from rtd.sql.pushdown import DuckSource
 from rtd.sql.statement import Dialect
 from rtd.units import format_size
 
@@ -45,7 +46,7 @@ class Setup:
 class BoundQuery:
     text: str
     parameters: Mapping[str, object]
-    sources: Mapping[str, object]
+    sources: Mapping[str, pa.Table | DuckSource]
     """What DuckDB reads under each name."""
 
 
@@ -92,6 +93,9 @@ class Sandbox:
     def start(self, query: BoundQuery) -> pa.Schema:
         with self._translating():
             relation = self._relation(query)
+            for source in query.sources.values():
+                if isinstance(source, DuckSource):
+                    source.begin_plan()
             self._reader = relation.to_arrow_reader(_BATCH_ROWS)
             self._schema = self._result_schema(self._reader.schema, self._reader.schema.names, relation)
             return self._schema

@@ -57,7 +57,7 @@ async def test_a_query_by_key_needs_no_scan_and_any_other_reads_only_the_columns
     assert await ask("select customer from orders where id = 500") == [(2,)]
     assert await ask("select customer from orders where id in (500, 501, 5000) and note <> 'note 500'") == [(0,)]
     assert await ask("select max(customer) from orders where id > 5") == [(2,)]
-    assert [(where.columns, columns) for where, columns, _ in scans] == [({"id"}, ["customer"])]
+    assert [(where.columns, columns) for where, columns, _ in scans] == [({"id"}, ["id", "customer"])]
 
 
 async def test_every_mention_of_a_table_sees_one_moment(orders, ask, monkeypatch):
