@@ -10,10 +10,10 @@ import pyarrow.compute as pc
 from rtd.codecs.casting.arrays import cast_array
 from rtd.codecs.casting.faults import BadValueError, first_true
 from rtd.codecs.casting.spelling import Spelling, text_bytes
-from rtd.format.types import TICKS_PER_SECOND, DataType, Field, parse_type, type_from_arrow
+from rtd.format.types import TICKS_PER_SECOND, Field, parse_type, type_from_arrow
 from rtd.pgwire import types
 from rtd.pgwire.types import PgType, column_of, table_column
-from rtd.pgwire.values.calendar import BINARY_EPOCH_DAYS, DAY_US, FIRST_DAY, INFINITE_TIMESTAMP, LAST_DAY, Zone
+from rtd.pgwire.values.calendar import BINARY_EPOCH_DAYS, DAY_US, FIRST_DAY, LAST_DAY, Zone
 from rtd.pgwire.values.cells import Vector, from_slots, lists_of, mask_of, patch, sizes_of, slots
 from rtd.pgwire.values.readers import ARROW_TYPES, CellError, read_each, read_texts
 from rtd.pgwire.values.syntax import Nested, decode_text, out_of_range, parse_array
@@ -57,11 +57,6 @@ class ColumnReader:
             return self._parse_nested(texts)
         if self.kind.element:
             return self._with_elements(_split_arrays(texts))
-        if pa.types.is_timestamp(self.target) and self.target.unit == "ns":
-            nanos = read_texts(texts, types.TIMESTAMP, self.target, self.zone)
-            ticks = slots(nanos, np.int64)
-            _refuse(np.abs(ticks) == INFINITE_TIMESTAMP, _outside_the_calendar)
-            return nanos
         if self.kind is types.TEXT:
             return self._within_length(texts)
         exact = ARROW_TYPES[self.kind.oid] if pa.types.is_temporal(self.target) else self.target
@@ -155,21 +150,10 @@ class ColumnReader:
 
     def _parse_json(self, texts: pa.Array) -> pa.Array:
         try:
-            return cast_array(texts, _table_type(type_from_arrow(self.target), self.target), Spelling())
+            return cast_array(texts, type_from_arrow(self.target), Spelling())
         except BadValueError as fault:
             problem = f"at {fault.path}: {fault.problem}" if fault.path else fault.problem
             raise CellError(fault.index, StatementError(problem, "22P02")) from None
-
-
-def _table_type(kind: DataType, arrow: pa.DataType) -> DataType:
-    """`type_from_arrow` turns nanoseconds into microseconds, which this undoes."""
-    if pa.types.is_timestamp(arrow) and arrow.unit == "ns":
-        return replace(kind, precision=9)
-    members = (
-        [arrow.key_field, arrow.item_field] if pa.types.is_map(arrow) else map(arrow.field, range(arrow.num_fields))
-    )
-    pairs = zip(kind.children, members, strict=True)
-    return replace(kind, children=tuple(replace(child, type=_table_type(child.type, m.type)) for child, m in pairs))
 
 
 def _refuse(is_bad: Vector, error: Callable[[int], StatementError]) -> None:

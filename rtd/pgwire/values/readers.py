@@ -73,7 +73,7 @@ def read_each(cells: pa.Array, target: pa.DataType, read: Callable[[Any], object
 
 
 def read_texts(texts: pa.Array, kind: PgType, target: pa.DataType, zone: Zone) -> pa.Array:
-    """Read strings of a type in `ARROW_TYPES`, or numerics. `target` may have another width, scale or unit."""
+    """Read strings of a type in `ARROW_TYPES`, or numerics. `target` may be narrower, or any decimal."""
     parts = []
     rest = texts
     for pattern, read in _shortcuts(kind, target, zone):
@@ -111,15 +111,7 @@ def parser_of(kind: PgType, target: pa.DataType, zone: Zone) -> Callable[[str], 
             return lambda text: time_syntax.parse_timetz(text, 0)[0]
         case types.INTERVAL:
             return _parse_interval
-    return partial(_parse_timestamp, target=target, zone=zone)
-
-
-def _parse_timestamp(text: str, target: pa.DataType, zone: Zone) -> int:
-    digits = 9 if target.unit == "ns" else 6
-    ticks = time_syntax.parse_timestamp(text, zone, is_instant=target.tz is not None, digits=digits)
-    if abs(ticks) >= 2**63:
-        raise syntax.out_of_range(text, "timestamp in nanoseconds", "22008")
-    return ticks
+    return partial(time_syntax.parse_timestamp, zone=zone, is_instant=kind is types.TIMESTAMPTZ)
 
 
 def _parse_interval(text: str) -> tuple[int, int, int]:
@@ -193,12 +185,8 @@ def _read_times(texts: pa.Array) -> pa.Array:
 
 
 def _timestamp_shortcuts(target: pa.DataType, zone: Zone) -> list[_Shortcut]:
-    is_nanos = target.unit == "ns"
-    # Arrow lets nanoseconds overflow.
-    day = r"(?:1[7-9]|2[01])\d\d-\d\d-\d\d" if is_nanos else _DAY
-    clock = _CLOCK.replace("{1,6}", "{1,9}") if is_nanos else _CLOCK
-    local = f"{day}(?:[ T]{clock})?"
-    zoned = f"{day}[ T]{clock}{_OFFSET}"
+    local = f"{_DAY}(?:[ T]{_CLOCK})?"
+    zoned = f"{_DAY}[ T]{_CLOCK}{_OFFSET}"
     if target.tz is None:
         return [
             (local, lambda texts: texts.cast(target)),
@@ -206,8 +194,7 @@ def _timestamp_shortcuts(target: pa.DataType, zone: Zone) -> list[_Shortcut]:
         ]
 
     def read_local(texts: pa.Array) -> pa.Array:
-        second = SECOND_US * (1000 if is_nanos else 1)
-        ticks = slots(texts.cast(pa.timestamp(target.unit)), np.int64)
-        return from_slots(ticks - zone.offsets(ticks // second, zone.at_wall_clock) * second, target, texts)
+        ticks = slots(texts.cast(pa.timestamp("us")), np.int64)
+        return from_slots(ticks - zone.offsets(ticks // SECOND_US, zone.at_wall_clock) * SECOND_US, target, texts)
 
     return [(zoned, lambda texts: texts.cast(target)), (local, read_local)]

@@ -78,8 +78,8 @@ def parse_date(text: str, zone: Zone) -> int:
     return days
 
 
-def parse_timestamp(text: str, zone: Zone, *, is_instant: bool, digits: int = 6) -> int:
-    """Ticks since 1970, of which a second has `10**digits`. A zone in the text counts only for an instant."""
+def parse_timestamp(text: str, zone: Zone, *, is_instant: bool) -> int:
+    """Microseconds since 1970. A zone in the text counts only for an instant."""
     type_name = "timestamp with time zone" if is_instant else "timestamp"
     words = _words(text, type_name)
     if words in _INFINITIES:
@@ -90,7 +90,7 @@ def parse_timestamp(text: str, zone: Zone, *, is_instant: bool, digits: int = 6)
         seconds -= _offset(zone if moment.zone is None else moment.zone, seconds)
     if seconds * SECOND_US not in TIMESTAMPS:
         raise out_of_range(text, type_name, "22008")
-    return int(seconds * 10**digits) + _ticks(moment.fraction, digits)
+    return seconds * SECOND_US + _micros(moment.fraction)
 
 
 def parse_timetz(text: str, offset: int) -> tuple[int, int]:
@@ -101,12 +101,12 @@ def parse_timetz(text: str, offset: int) -> tuple[int, int]:
     seconds, fraction = _read_clock(match, text, "time")
     zone = _read_zone(match, text, "time")
     today = _read_day(match, text, "time", is_bc=False) * DAY_S + seconds if match["year"] else int(time.time())
-    return seconds * SECOND_US + _ticks(fraction, 6), offset if zone is None else _offset(zone, today)
+    return seconds * SECOND_US + _micros(fraction), offset if zone is None else _offset(zone, today)
 
 
-def _ticks(fraction: str, digits: int) -> int:
+def _micros(fraction: str) -> int:
     """PostgreSQL rounds by way of a double, which decides the ties."""
-    return round(float(f"0.{fraction}") * float(10**digits))
+    return round(float(f"0.{fraction}") * SECOND_US)
 
 
 def _offset(zone: Zone | int, wall_clock_s: int) -> int:
@@ -157,7 +157,7 @@ def _read_clock(match: re.Match[str], text: str, type_name: str) -> tuple[int, s
     if match["half"]:
         hour = hour % 12 + (12 if match["half"] == "pm" else 0)
     seconds = hour * 3600 + minute * 60 + second
-    if not is_valid or seconds * SECOND_US + _ticks(fraction, 6) > DAY_US:
+    if not is_valid or seconds * SECOND_US + _micros(fraction) > DAY_US:
         raise out_of_range(text, type_name, "22008")
     return seconds, fraction
 

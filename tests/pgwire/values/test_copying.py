@@ -159,12 +159,10 @@ def test_types_that_postgresql_lacks_come_back_as_they_left(options):
     target = Target(
         "MAP<STRING, DECIMAL(38, 10)>",
         "MAP<INT, BYTES>",
-        "ROW<n BIGINT, t TIMESTAMP(9), f DOUBLE>",
+        "ROW<n BIGINT, t TIMESTAMP(6), f DOUBLE>",
         "ARRAY<ARRAY<INT>>",
-        "TIMESTAMP_LTZ(9)",
-        "ARRAY<TIMESTAMP(9)>",
     )
-    values = [[("k\n", 10**27 + 1)], [(1, b"\0")], {"n": 2**63 - 1, "t": 1, "f": 0.1}, [[1], [], None], -1, [1, None]]
+    values = [[("k\n", 10**27 + 1)], [(1, b"\0")], {"n": 2**63 - 1, "t": 1, "f": 0.1}, [[1], [], None]]
     arrays = [pa.array([value, None], field.type) for value, field in zip(values, target.schema, strict=True)]
     rows = pa.record_batch(arrays, schema=target.schema)
     assert target.load([b"".join(copied(rows, options, ZONE))], options) == rows
@@ -197,7 +195,6 @@ def binary_copy(kind, *values):
         (["TINYINT"], b"0xFF\n", {}, "22P02", "line 1"),
         (["DATE"], b"infinity\n", {}, "22008", "years 1 to 9999"),
         (["TIMESTAMP(0)"], b"9999-12-31 23:59:59.5\n", {}, "22008", "years 1 to 9999"),
-        (["TIMESTAMP(9)"], b"2300-01-01\n", {}, "22008", "nanoseconds"),
         (["TIME(3)"], b"24:00:00\n", {}, "22008", "before 24:00:00"),
         (["DECIMAL(5, 2)"], b"NaN\n", {}, "22003", r"numeric\(5,2\)"),
         (["ARRAY<INT>"], b"{1,2}\n{}\n{3,x}\n", {}, "22P02", "line 3"),
