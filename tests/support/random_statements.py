@@ -153,8 +153,9 @@ class Statements:
         )
         if len(chosen) > 1 and self._rng.random() < 0.3:
             values = ", ".join(chosen.values())
-            is_typed = {"NULL", "DEFAULT"}.isdisjoint(chosen.values())
-            return f"({', '.join(chosen)}) = ({self._maybe('SELECT ') if is_typed else ''}{values})"
+            # DuckDB evaluates a subquery for the rows of other arms too, so one that can fail would differ.
+            may_select = {"NULL", "DEFAULT"}.isdisjoint(chosen.values()) and self._risk != "range"
+            return f"({', '.join(chosen)}) = ({self._maybe('SELECT ') if may_select else ''}{values})"
         return ", ".join(f"{name} = {value}" for name, value in chosen.items())
 
     def _returning(self, *items):

@@ -90,9 +90,10 @@ class ChangeQuery:
         aliases = change.source_aliases if change.returning else ()
         identity = ", ".join(f"{OLD}.{key}" for key in self._keys or ["place"])
         if change.command == "MERGE":
-            twice = f"{_FOUND} AND count(*) OVER (PARTITION BY {identity}) > 1"
+            twice = f"{_FOUND} AND count(*) FILTER ({_FOUND}) OVER (PARTITION BY {identity}) > 1"
             candidates = self._merge_candidates(change, target, aliases)
-            changes = self._changes(candidates, len(aliases), twice, f"WHERE {ACTION} <> 'NOTHING'")
+            # DuckDB would move a WHERE below the join, and so evaluate the arms for rows that do not match.
+            changes = self._changes(candidates, len(aliases), twice, f"QUALIFY {ACTION} <> 'NOTHING'")
         else:
             source = f", {spelled(change.source)}" if change.source else ""
             tables = f"{target}{source} WHERE {_condition(change.condition)}"

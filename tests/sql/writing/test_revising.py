@@ -76,6 +76,11 @@ async def test_merge_refuses_to_change_a_row_twice(run, t):
     assert (await run(f"{merge} AND range = 1 THEN DELETE")).count == 1
 
 
+async def test_merge_evaluates_an_arm_only_for_the_rows_that_take_it(run, t):
+    arm = "WHEN MATCHED AND n > 10 THEN UPDATE SET n = n * 100000000"
+    assert (await run(f"{MERGE} {arm}")).count == 1
+
+
 async def test_keys_move_unless_they_collide_at_the_end(run, keyed):
     await run.fails("UPDATE t SET id = 2 WHERE id = 1", "23505", r"\(id\)=\(2\)")
     await run.fails("UPDATE t SET id = 9", "23505")
