@@ -233,11 +233,12 @@ class FileReader:
     def forget(self) -> None:
         """Give up the cache of a file that is no longer live."""
         opened = self._cache.get(FOOTER, self.name)
-        for group in opened.footer.groups if opened else ():
+        groups = opened.footer.groups if opened else range(0)
+        spans = {*(groups[group : group + 1] for group in groups), *(map(opened.block_of, groups) if opened else ())}
+        for field, span in product(self.schema.fields, spans):
+            self._cache.discard(_COLUMN, self.name, (self.schema.id, field.id, span))
+        for group in groups:
             self._cache.discard(GROUP_INDEX, self.name, group)
-            assert opened
-            for field, groups in product(self.schema.fields, {range(group, group + 1), opened.block_of(group)}):
-                self._cache.discard(_COLUMN, self.name, (self.schema.id, field.id, groups))
             for with_system in (False, True):
                 self._cache.discard(GROUP_ROWS, self.name, (self.schema.id, with_system, group))
         for with_system in (False, True):

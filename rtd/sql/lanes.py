@@ -3,9 +3,13 @@
 Every query has a DuckDB to itself, so none can use up another's memory. There are two lanes, and nothing in one waits
 for the other. The small lane gives one thread and a little memory, for a short while. The large lane gives all cores
 and half of the memory that is free, and the query spills beyond that.
+
+A large query passes its place on once it has its first rows, and from then on holds only the memory that it uses. If
+others need that, the rest of its result goes to disk.
 """
 
 import asyncio
+import math
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
@@ -18,6 +22,7 @@ from rtd.runtime import CORES
 from rtd.sql.sandbox import Setup
 from rtd.sql.statement import Caller
 from rtd.sql.workers import Worker, Workers
+from rtd.tasks import loop_time
 from rtd.units import MIB
 
 _SMALL_BYTES = 24 * MIB
@@ -30,6 +35,7 @@ _SPILL_PER_BUDGET = 4
 # What an open result holds that DuckDB does not count: its instance, and the batches on their way out.
 _STREAM_BYTES = 12 * MIB
 _STREAMS_MAX = 100
+_IDLE_S = 1.0
 _WAITERS_MAX = 1000
 
 
@@ -40,23 +46,33 @@ class Turn:
         self.worker = worker
         self.memory = memory
         self._lane = lane
-        self._is_set_aside = False
+        self._read_at = math.inf
+        self._setting_aside: asyncio.Future[None] | None = None
+
+    @property
+    def is_idle(self) -> bool:
+        return loop_time() > self._read_at + _IDLE_S
+
+    @property
+    def is_freeing_memory(self) -> bool:
+        return self._setting_aside is not None and not self._setting_aside.done()
 
     def give_way(self) -> None:
         """Let the next query of the lane begin, while this one keeps its worker."""
         self._lane.release(self)
 
     def follow_use(self) -> None:
-        """Hold only the memory that DuckDB was last seen to use."""
+        """Hold only the memory that DuckDB was last seen to use. Call it after each batch."""
+        self._read_at = loop_time()
         if self in self._lane.aside:
             self.memory.resize(self.worker.sandbox.used_bytes + _STREAM_BYTES)
 
     def set_aside(self) -> None:
         """Move the rest of the result to disk, if that frees much memory."""
         sandbox = self.worker.sandbox
-        if not self._is_set_aside and sandbox.used_bytes > _STREAM_BYTES:
-            self._is_set_aside = True
-            self.worker.submit(sandbox.set_aside).add_done_callback(lambda _: self.follow_use())
+        if self._setting_aside is None and sandbox.used_bytes > _STREAM_BYTES:
+            self._setting_aside = self.worker.submit(sandbox.set_aside)
+            self._setting_aside.add_done_callback(lambda _: self.follow_use())
 
 
 class _Lane:
@@ -78,11 +94,15 @@ class _Lane:
         finally:
             self._waiters -= 1
 
+    def leave(self) -> None:
+        self._places.release()
+
     def release(self, turn: Turn) -> None:
+        """Pass on the place of a query, if it still has one."""
         if turn in self.running:
             self.running.remove(turn)
             self.aside.add(turn)
-            self._places.release()
+            self.leave()
 
 
 class Lanes:
@@ -114,13 +134,13 @@ class Lanes:
     @asynccontextmanager
     async def large(self, caller: Caller, *, is_greedy: bool = False) -> AsyncIterator[Turn]:
         """A greedy query takes all the memory that is free, and not half."""
-        if len(self._large.aside) >= _STREAMS_MAX:
-            raise OverloadedError(f"{_STREAMS_MAX} large results are open; read or close some, and try again")
         await self._large.enter()
+        if len(self._large.aside) >= _STREAMS_MAX:
+            self._large.leave()
+            raise OverloadedError(f"{_STREAMS_MAX} large results are open; read or close some, and try again")
         free = self._free_bytes()
         if free < self._budget.queries.limit // 2:
-            for idle in self._large.aside:
-                idle.set_aside()
+            self._set_results_aside(only_idle=free > 0)
         memory = self._grant(free if is_greedy else free // 2)
         threads = max(1, min(CORES, memory // _BYTES_PER_THREAD))
         spill = self._budget.total * _SPILL_PER_BUDGET
@@ -132,10 +152,17 @@ class Lanes:
         """Wait until a greedy query would get more memory than this. It is false if that is not to be expected."""
         changed = self._budget.queries.changed
         while self._grant(self._free_bytes()) <= size:
-            if not self._large.running or size >= self._budget.queries.limit:
+            self._set_results_aside(only_idle=True)
+            may_come = self._large.running or any(turn.is_freeing_memory for turn in self._large.aside)
+            if not may_come or size >= self._budget.queries.limit:
                 return False
             await changed.wait_until(anyio.current_time() + 1)
         return True
+
+    def _set_results_aside(self, *, only_idle: bool) -> None:
+        for turn in self._large.aside:
+            if turn.is_idle or not only_idle:
+                turn.set_aside()
 
     def _free_bytes(self) -> int:
         """What the large lane has left of its share, or of the budget if that is less. The cache gives way."""

@@ -11,7 +11,7 @@ DuckDB's threads pull batches from the event loop, and the caller pulls batches 
 
 import asyncio
 import math
-from collections.abc import AsyncIterator, Awaitable, Iterable, Iterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -85,8 +85,9 @@ class Queries:
         async with AsyncExitStack() as stack:
             with self._until(anyio.current_time() + self._time_limit_s):
                 pinned = await self._pin(stack, statement, caller)
-                turn, scans = await self._begin(stack, pinned, self._lanes.small(caller), _SMALL_ROWS_MAX)
-                return await turn.worker.call(partial(turn.worker.sandbox.describe, pinned.bind(scans)))
+                scans = Scans(self._engine.budget, 0, may_stop_early=True)
+                scans.cancel()
+                return await self._consult(caller, partial(Sandbox.describe, query=pinned.bind(scans)))
 
     @asynccontextmanager
     async def open(self, statement: Statement, caller: Caller) -> AsyncIterator[Batches]:
@@ -117,10 +118,20 @@ class Queries:
 
     # Before it runs.
 
+    async def _consult(self, caller: Caller, work: Callable[[Sandbox], T]) -> T:
+        """Have DuckDB do work that reads no rows. Only a very long text needs the large lane's memory for that."""
+        with suppress(OutOfMemoryError):
+            async with self._lanes.small(caller) as turn:
+                return await turn.worker.call(partial(work, turn.worker.sandbox))
+        async with self._lanes.large(caller) as turn:
+            try:
+                return await turn.worker.call(partial(work, turn.worker.sandbox))
+            except OutOfMemoryError as error:
+                raise _too_large(turn.worker.sandbox, error) from error
+
     async def _parse(self, text: str, caller: Caller) -> Query:
         if (query := self._recent.parsed(text, caller.dialect)) is None:
-            async with self._lanes.small(caller) as turn:
-                query = await turn.worker.call(partial(turn.worker.sandbox.parse, text))
+            query = await self._consult(caller, partial(Sandbox.parse, text=text))
             self._recent.keep(text, caller.dialect, query)
         return query
 
@@ -216,7 +227,7 @@ class Queries:
                     first = await _fed_by(scans, turn.worker.call(partial(_measured_batch, sandbox)))
                 except OutOfMemoryError as error:
                     failure = _too_large(sandbox, error)
-                    could_use_memory = not error.is_of_disk
+                    may_retry = not is_greedy and not error.is_of_disk
                 else:
                     self._recent.note_size(pinned.query, is_large=pinned.is_all_text and scans.rows > _SMALL_ROWS_MAX)
                     # The rest goes at the reader's pace, which must not be that of other queries.
@@ -225,11 +236,7 @@ class Queries:
                     run.callback(asyncio.get_running_loop().call_at(deadline, sandbox.interrupt).cancel)
                     stack.push_async_exit(run.pop_all())
                     return Batches(schema, self._stream(turn, scans, first, deadline))
-            if (
-                is_greedy
-                or not could_use_memory
-                or not await self._lanes.wait_for_more_than(sandbox.setup.memory_bytes)
-            ):
+            if not may_retry or not await self._lanes.wait_for_more_than(sandbox.setup.memory_bytes):
                 raise failure
             is_greedy = True
 

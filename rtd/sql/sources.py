@@ -16,6 +16,7 @@ from rtd.filters import Predicate
 from rtd.filters.nodes import FALSE, TRUE, Node, all_of
 from rtd.format.schema import TableSchema
 from rtd.format.types import INTEGERS, from_stored
+from rtd.lake.key_search import FEW_KEYS
 from rtd.realtime import ScanPlan, TableView
 from rtd.rows.routing import KEY_BYTES_MAX
 from rtd.sql.narrowing import Narrowing
@@ -191,7 +192,9 @@ class ViewSource:
         return any(term.candidates(name) is not None for name in term.columns)
 
     def _batches(self, columns: list[str], predicate: Predicate | None, hint: Predicate | None) -> _Stream:
-        if predicate and (keys := _named_keys(self._view.schema, predicate)) is not None:
+        # A lookup decodes whole rows, which for many keys pays only if most of each is wanted.
+        keys_max = _LOOKED_UP_KEYS_MAX if 2 * len(columns) > len(self.schema) else FEW_KEYS
+        if predicate and (keys := _named_keys(self._view.schema, predicate, keys_max)) is not None:
             return self._look_up(keys, predicate, columns)
         return self._scans.scan(self._view, columns, predicate, hint)
 
@@ -206,7 +209,7 @@ def _predicate(condition: Node) -> Predicate | None:
     return None if condition is TRUE else Predicate(condition)
 
 
-def _named_keys(schema: TableSchema, predicate: Predicate) -> pa.RecordBatch | None:
+def _named_keys(schema: TableSchema, predicate: Predicate, keys_max: int) -> pa.RecordBatch | None:
     """The primary keys that a row must have to pass, if they are few and a lookup is sure to take them."""
     fields = [schema.field(name) for name in schema.primary_keys]
     choices = []
@@ -217,7 +220,7 @@ def _named_keys(schema: TableSchema, predicate: Predicate) -> pa.RecordBatch | N
         if field.type.root == "STRING" and 8 * len(fields) * max(len(str(value)) for value in values) > KEY_BYTES_MAX:
             return None
         choices.append(values)
-    if not fields or math.prod(map(len, choices)) > _LOOKED_UP_KEYS_MAX:
+    if not fields or math.prod(map(len, choices)) > keys_max:
         return None
     columns = zip(*itertools.product(*choices), strict=True)
     arrays = [from_stored(list(values), field.type) for field, values in zip(fields, columns, strict=True)]

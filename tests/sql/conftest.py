@@ -1,10 +1,16 @@
-from contextlib import nullcontext
+from contextlib import asynccontextmanager, nullcontext
 
 import pyarrow as pa
 import pytest
 
 import rtd
+from rtd.realtime import TableView
 from rtd.sql import Caller, Statement, open_sql
+
+
+async def collect(sql, statement, caller=None):
+    async with sql.run(statement, caller or Caller()) as result:
+        return pa.Table.from_batches([batch async for batch in result.rows], result.rows.schema)
 
 
 @pytest.fixture
@@ -26,11 +32,8 @@ def sql(db):
 @pytest.fixture
 def ask(engine, sql):
     async def rows(query, parameters=(), **limits):
-        async with (
-            open_sql(engine, **limits) if limits else nullcontext(sql) as service,
-            service.run(Statement(query, parameters), Caller()) as result,
-        ):
-            table = pa.Table.from_batches([batch async for batch in result.rows], result.rows.schema)
+        async with open_sql(engine, **limits) if limits else nullcontext(sql) as service:
+            table = await collect(service, Statement(query, parameters))
         return list(zip(*(column.to_pylist() for column in table.columns), strict=True))
 
     return rows
@@ -46,3 +49,18 @@ async def orders(db):
     await table.write(rows[::2], ack="committed")
     await table.write(rows[1::2])
     return table
+
+
+@pytest.fixture
+def scans(monkeypatch):
+    """Each scan that a query makes: what it asked for, and the scan itself."""
+    made, original = [], TableView.scan
+
+    @asynccontextmanager
+    async def recording(moment, where, columns, limit):
+        async with original(moment, where, columns, limit) as scan:
+            made.append((where, columns, scan))
+            yield scan
+
+    monkeypatch.setattr(TableView, "scan", recording)
+    return made

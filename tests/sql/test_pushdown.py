@@ -6,6 +6,7 @@ import duckdb
 import pyarrow as pa
 import pytest
 
+from rtd.sql.pushdown import DuckSource
 from tests.support.conditions import random_condition, random_rows
 
 
@@ -38,3 +39,45 @@ async def test_any_text_finds_its_row(db, ask, text):
     table = await db.create_table("t", {"k": "STRING"}, primary_key=["k"])
     await table.write([{"k": text}, {"k": "a"}])
     assert await ask(f"from t where k = decode(from_hex('{text.encode().hex()}'))") == [(text,)]
+
+
+async def test_a_time_finer_than_its_column_is_compared_exactly(db, ask):
+    table = await db.create_table("t", {"at": "TIMESTAMP_LTZ(3)", "clock": "TIME(3)"})
+    await table.write([{"at": f"1969-12-31 10:00:00.00{n}Z", "clock": f"10:00:00.00{n}"} for n in (1, 2, 3)])
+    for column, constant in (('"at"', "'1969-12-31 10:00:00.0025Z'"), ("clock", "'10:00:00.0025'")):
+        tests = [f"{column} {operator} {constant}" for operator in ("<", "<=", "=", "<>", ">=", ">")]
+        counts = await ask("select " + ", ".join(f"(select count(*) from t where {test})" for test in tests))
+        assert counts == [(2, 2, 0, 3, 1, 1)]
+
+
+class Recording:
+    """A source that notes what DuckDB asks of it."""
+
+    schema = pa.schema({"a": pa.int64(), "b": pa.int64(), "c": pa.int64()})
+    rows = 123_456
+
+    def __init__(self):
+        self.reads = []
+
+    def read(self, columns, filters):
+        self.reads.append((columns, [[*term.columns] for term in filters.terms], filters.is_only_scan))
+        return iter(())
+
+
+def test_duckdb_still_keeps_to_the_private_interface_that_rtd_relies_on():
+    def run(query):
+        source.begin_plan()
+        recording.reads.clear()
+        return connection.execute(query).fetchall()
+
+    recording = Recording()
+    source = DuckSource(recording)
+    connection = duckdb.connect().register("t", source)
+    assert "123,456" in run("explain from t")[0][1]
+    run("select c from t where a > 1")
+    assert recording.reads == [(["a", "c"], [["a"]], True)]
+    run("select c from t where a > 1 union all select c from t where b > 1")
+    assert sorted(recording.reads) == [(["c"], [["a"]], False), (["c"], [["b"]], False)]
+    # The optimizer does not copy a scan, and so the filters that it offers for one hold for all that is read.
+    run("with w as not materialized (from t) select c from w where a = 1 union all select c from w where b = 2")
+    assert [is_only_scan for _, _, is_only_scan in recording.reads] == [True]

@@ -13,21 +13,6 @@ from tests.support.daemon import running_server
 ENDLESS = "select count(*) from range(1000000000000000) where hash(range) = 1"
 
 
-@pytest.fixture
-def scans(monkeypatch):
-    """Each scan that a query makes: what it asked for, and the scan itself."""
-    made, original = [], TableView.scan
-
-    @asynccontextmanager
-    async def recording(moment, where, columns, limit):
-        async with original(moment, where, columns, limit) as scan:
-            made.append((where, columns, scan))
-            yield scan
-
-    monkeypatch.setattr(TableView, "scan", recording)
-    return made
-
-
 async def test_joins_and_aggregates_see_files_and_memory(db, orders, ask):
     customers = await db.create_table("shop.customers", {"id": "INT", "name": "STRING"}, primary_key=["id"])
     await customers.write([{"id": 0, "name": "Ann"}, {"id": 1, "name": "Bo"}])
@@ -101,9 +86,10 @@ async def test_a_query_ends_at_its_time_limit_or_when_cancelled(engine, ask):
 
 async def test_large_work_spills_and_what_cannot_spill_is_refused(engine, ask):
     (engine.settings.state_dir / "sql-spill/left-by-a-crash").mkdir(parents=True)
-    assert await ask("select count(*) from (select distinct hash(range) from range(4000000))") == [(4_000_000,)]
-    with pytest.raises(rtd.TooLargeError, match="needs more than its"):
-        await ask("select len(list(range)) from range(100000000)")
+    with engine.budget.buffers.take(engine.budget.total):
+        assert await ask("select count(*) from (select distinct hash(range) from range(4000000))") == [(4_000_000,)]
+        with pytest.raises(rtd.TooLargeError, match="needs more than its 48 MiB"):
+            await ask("select len(list(range)) from range(100000000)")
     assert not list(engine.settings.state_dir.glob("sql-spill/*"))
 
 
@@ -112,7 +98,7 @@ async def test_the_scans_of_one_query_do_not_wait_for_each_others_memory(engine,
     assert await ask("select count(*) from (from orders limit 1), (from orders limit 2), orders") == [(2000,)]
 
 
-async def test_queries_beyond_the_limit_wait_their_turn(orders, ask):
+async def test_concurrent_queries_each_get_their_own_answer(orders, ask):
     queries = (ask(f"select count(*) from orders a join orders b using (id) where a.id < {n}") for n in range(1, 7))
     assert await asyncio.gather(*queries) == [[(n,)] for n in range(1, 7)]
 
@@ -131,6 +117,13 @@ async def test_queries_beyond_the_limit_wait_their_turn(orders, ask):
 async def test_a_bad_query_names_its_fault(orders, ask, query, kind, cause):
     with pytest.raises(kind, match=cause):
         await ask(query)
+
+
+@pytest.mark.sql
+async def test_a_query_may_be_as_long_as_the_limit(orders, ask):
+    listed = ",".join(map(str, range(990, 40_000)))
+    assert await ask(f"select count(*) from default.orders where id in ({listed})") == [(10,)]
+    assert await ask(f"select len([{','.join('1' * 100_000)}])") == [(100_000,)]
 
 
 async def test_without_duckdb_the_error_says_what_to_install(ask, monkeypatch):
