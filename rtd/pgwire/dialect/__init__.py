@@ -2,10 +2,10 @@
 
 Read `translation` first, and then:
 
-- `parser`, `naming` and `tables` give the tree, and the columns of its tables.
+- `tokens`, `precedence`, `parser`, `naming` and `tables` give the tree, and the columns of its tables.
 - `typed`, `constants`, `casts` and `overloads` are the rules of types.
-- `expressions`, `calls`, `queries` and `changes` write the text, each building on the one before, with the names of a
-  `scope`. `definitions` does so for CREATE and ALTER.
+- `expressions`, `calls`, `relations`, `queries` and `changes` write the text, each building on the one before, with
+  the names of a `scope`. `definitions` does so for CREATE and ALTER.
 - `operators`, `numeric`, `strings`, `datetimes`, `formats`, `containers`, `aggregates` and `macros` say what each
   function becomes.
 """

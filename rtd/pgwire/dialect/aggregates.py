@@ -43,11 +43,19 @@ def _interval_sum(clauses: Clauses, value: Value) -> str:
         raise unsupported("a sum of distinct intervals")
     parts = ("postgres_months({0})", "date_part('day', {0})", "postgres_clock({0})")
     months, days, clock = (clauses.call("sum", fill(part, value.sql)) for part in parts)
-    return f"(to_months(CAST({months} AS INT)) + to_days(CAST({days} AS INT)) + to_microseconds(CAST({clock} AS BIGINT)))"
+    return (
+        f"(to_months(CAST({months} AS INT)) + to_days(CAST({days} AS INT)) + to_microseconds(CAST({clock} AS BIGINT)))"
+    )
 
 
 def _interval_average(clauses: Clauses, value: Value) -> str:
-    return f"({_interval_sum(clauses, value)} / CAST(nullif({clauses.call('count', value.sql)}, 0) AS DOUBLE))"
+    count = f"CAST(nullif({clauses.call('count', value.sql)}, 0) AS DOUBLE)"
+    return f'"/"({_interval_sum(clauses, value)}, {count})'
+
+
+def _paired(name: str, clauses: Clauses, first: Value, second: Value) -> str:
+    """Where there is no spread, DuckDB gives NaN."""
+    return f"nullif({clauses.call(name, first.sql, second.sql)}, CAST('NaN' AS DOUBLE))"
 
 
 def _extreme(name: str, clauses: Clauses, value: Value) -> Value:
@@ -118,7 +126,7 @@ AGGREGATES = Overloads[str | Callable[..., str | Value]](
         **{f"bit_{name}({kind}) same": f"bit_{name}" for name in ("and", "or", "xor") for kind in _EXACT[:3]},
         **{f"{name}(float8) float8": name for name in _SPREADS},
         **{f"{name}({kind})": partial(_spread, name) for name in _SPREADS for kind in _EXACT},
-        **{f"{name}(float8, float8) float8": name for name in _PAIRED.split()},
+        **{f"{name}(float8, float8) float8": partial(_paired, name) for name in _PAIRED.split()},
         "regr_count(float8, float8) int8": "regr_count",
         "string_agg(text, text) text": _string_agg,
         "array_agg(any) list": "list",

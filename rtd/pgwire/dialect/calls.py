@@ -158,7 +158,9 @@ def _in_order(name: str, nodes: list[exp.Expr]) -> list[exp.Expr]:
     if (names := NAMED_PARAMETERS.get(name)) is None or len(nodes) > len(names):
         return nodes
     given = {
-        node.this.name if isinstance(node, exp.Kwarg) else place: node.expression if isinstance(node, exp.Kwarg) else node
+        node.this.name if isinstance(node, exp.Kwarg) else place: node.expression
+        if isinstance(node, exp.Kwarg)
+        else node
         for place, node in zip(names, nodes, strict=False)
     }
     if strange := given.keys() - set(names):

@@ -29,7 +29,11 @@ from rtd.sql.statement import StatementError
 
 BY_NAME = {
     **{name: kind for kind in types.BY_OID.values() for name in (kind.name, kind.sql_name)},
-    **{"int": types.INT4, "float": types.FLOAT8, "decimal": NUMERIC, "dec": NUMERIC, "char": BPCHAR},
+    "int": types.INT4,
+    "float": types.FLOAT8,
+    "decimal": NUMERIC,
+    "dec": NUMERIC,
+    "char": BPCHAR,
     "char varying": VARCHAR,
 }
 
@@ -188,7 +192,10 @@ def unify(values: Sequence[Value], construct: str) -> list[Value]:
     # To make room for all whole digits, DuckDB would give up some of the scale.
     precision, scale = numeric.common_digits(converted)
     duckdb = numeric.decimal_type(precision, scale) + ("[]" if kind.element else "")
-    texts = [value.sql if value.scale == scale else f"CAST({value.sql} AS {duckdb})" for value in converted]
+    texts = [
+        value.sql if (value.precision, value.scale) == (precision, scale) else f"CAST({value.sql} AS {duckdb})"
+        for value in converted
+    ]
     return [Value(sql, kind, modifier, precision, scale) for sql in texts]
 
 

@@ -1,16 +1,20 @@
 """Translating INSERT, UPDATE, DELETE and MERGE. What goes into a column takes that column's type."""
 
+import re
 from collections.abc import Sequence
 
 from sqlglot import exp
 
 from rtd.pgwire.dialect.casts import assign, convert, settled
 from rtd.pgwire.dialect.expressions import members
-from rtd.pgwire.dialect.queries import Queries, select_list
+from rtd.pgwire.dialect.queries import Queries
+from rtd.pgwire.dialect.relations import select_list
 from rtd.pgwire.dialect.scope import Named, Scope, distinct_names, exposed, find, no_column, scope_of
-from rtd.pgwire.dialect.typed import OPAQUE, Value, allow, name_of, quote, unsupported
+from rtd.pgwire.dialect.typed import NUMBERS, OPAQUE, Value, allow, name_of, quote, unsupported
 from rtd.pgwire.types import JSON, Column
 from rtd.sql.statement import StatementError
+
+_PLAIN = re.compile(r"[0-9]{1,19}(\.[0-9]{1,18})?")
 
 
 class Changes(Queries):
@@ -71,8 +75,19 @@ class Changes(Queries):
         return f'{_column_list(targets)} SELECT {select_list(final)} FROM ({query.write(typed)}) AS "rows"({names})'
 
     def _assigned(self, node: exp.Expr, target: Column, scope: Scope) -> str:
-        is_word = isinstance(node, exp.Var) or (isinstance(node, exp.Column) and not node.table and not node.this.args.get("quoted"))
-        if is_word and node.name.lower() == "default":
+        if (
+            isinstance(node, exp.Literal)
+            and not node.is_string
+            and target.type in NUMBERS
+            and _PLAIN.fullmatch(node.name)
+        ):
+            return node.name  # The column rounds it as a cast would, and a long VALUES stays short.
+        word = node.this if isinstance(node, exp.Column) and not node.table else node
+        if (
+            isinstance(word, exp.Var | exp.Identifier)
+            and not word.args.get("quoted")
+            and word.name.lower() == "default"
+        ):
             return "DEFAULT"
         return _converted(self.value(node, scope), target).sql
 

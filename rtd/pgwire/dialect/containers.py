@@ -94,11 +94,14 @@ def _json_rules(kind: PgType) -> dict[str, Rule]:
         f"{name}_array_length({name}) int4": _checked("array", "json_array_length({0})"),
         f"{name}_strip_nulls({name}) same": "json_strip_nulls({0})",
         f"{name}_build_object(any...)": partial(_object, kind),
-        f"{name}_build_array(any...)": lambda *values: json_value(kind, f"json_array({', '.join(map(as_json, values))})"),
+        f"{name}_build_array(any...)": lambda *values: json_value(
+            kind, f"json_array({', '.join(map(as_json, values))})"
+        ),
         f"to_{name}(any)": lambda value: json_value(kind, f"to_json({as_json(value)})"),
     }
 
 
+_HAS_KEYS = f"list_transform({{1}}, lambda _key: {_HAS_KEY.replace('KEY', '_key')})"
 _CONTAINS = "(list_has_all({0}, {1}) AND list_count({1}) = len({1}))"
 
 RULES: dict[str, Rule] = {
@@ -123,8 +126,8 @@ RULES: dict[str, Rule] = {
     **_json_rules(JSONB),
     "row_to_json array_to_json(any)": lambda value: Value(f"to_json({as_json(value)})", JSON),
     "?(jsonb, text) bool": _HAS_KEY.replace("KEY", "{1}"),
-    "?|(jsonb, _text) bool": f"list_contains(list_transform({{1}}, lambda _k: {_HAS_KEY.replace('KEY', '_k')}), true)",
-    "?&(jsonb, _text) bool": f"(NOT list_contains(list_transform({{1}}, lambda _k: {_HAS_KEY.replace('KEY', '_k')}), false))",
+    "?|(jsonb, _text) bool": f"list_contains({_HAS_KEYS}, true)",
+    "?&(jsonb, _text) bool": f"(NOT list_contains({_HAS_KEYS}, false))",
     # DuckDB looks for the part at any depth, so both sides are put under a key that only the top has.
     "@>(jsonb, jsonb) bool": "json_contains(json_object(chr(1), {0}), json_object(chr(1), {1}))",
     "<@(jsonb, jsonb) bool": "json_contains(json_object(chr(1), {1}), json_object(chr(1), {0}))",
@@ -184,7 +187,10 @@ SETS = Overloads[Callable[..., Lists]](
         "regexp_matches(text, text!)": lambda *arguments: {"": strings.regexp_matches(*arguments)},
         "regexp_matches(text, text!, text!)": lambda *arguments: {"": strings.regexp_matches(*arguments)},
         **{f"{kind.name}_array_elements({kind.name})": partial(_listed, kind, "value", _ITEMS) for kind in JSONS},
-        **{f"{kind.name}_array_elements_text({kind.name})": partial(_listed, TEXT, "value", _ITEM_TEXTS) for kind in JSONS},
+        **{
+            f"{kind.name}_array_elements_text({kind.name})": partial(_listed, TEXT, "value", _ITEM_TEXTS)
+            for kind in JSONS
+        },
         **{f"{kind.name}_object_keys({kind.name})": partial(_listed, TEXT, "", _KEYS) for kind in JSONS},
         **{f"{kind.name}_each({kind.name})": partial(_members, kind) for kind in JSONS},
         **{f"{kind.name}_each_text({kind.name})": partial(_members, TEXT) for kind in JSONS},

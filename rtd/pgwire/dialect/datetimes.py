@@ -35,8 +35,26 @@ _INTERVAL_EPOCH = "(epoch_us({0}) + date_part('year', {0}) * 453600000000)"
 _OFFSET = re.compile(r"(?:[A-Za-z]{3,})?([-+]?)(\d{1,2})(?::(\d\d))?")
 # As abbreviations, these have one offset all year. ICU would take them for places, or not know them.
 _ABBREVIATIONS = {
-    **{"PST": -8, "PDT": -7, "MST": -7, "MDT": -6, "CST": -6, "CDT": -5, "EST": -5, "EDT": -4, "WET": 0, "Z": 0},
-    **{"BST": 1, "CET": 1, "MET": 1, "CEST": 2, "EET": 2, "IST": 2, "EEST": 3, "AST": -4, "JST": 9, "AEST": 10},
+    "PST": -8,
+    "PDT": -7,
+    "MST": -7,
+    "MDT": -6,
+    "CST": -6,
+    "CDT": -5,
+    "EST": -5,
+    "EDT": -4,
+    "WET": 0,
+    "Z": 0,
+    "BST": 1,
+    "CET": 1,
+    "MET": 1,
+    "CEST": 2,
+    "EET": 2,
+    "IST": 2,
+    "EEST": 3,
+    "AST": -4,
+    "JST": 9,
+    "AEST": 10,
 }
 _INTERVAL_PARTS = ("years", "months", "weeks", "days", "hours", "mins", "secs")
 
@@ -126,7 +144,8 @@ _MOMENT = "(make_date({0}, {1}, {2}) + make_time({3}, {4}, {5}))"
 _BIN = """
     CASE WHEN postgres_months({0}) <> 0
     THEN error('0A000: timestamps cannot be binned into intervals containing months or years')
-    ELSE make_timestamp(epoch_us({1}) - ((epoch_us({1}) - epoch_us({2})) % epoch_us({0}) + epoch_us({0})) % epoch_us({0}))
+    ELSE make_timestamp(
+        epoch_us({1}) - ((epoch_us({1}) - epoch_us({2})) % epoch_us({0}) + epoch_us({0})) % epoch_us({0}))
     END"""
 _STAMPS = ("timestamptz", "timestamp")
 _FIELDED = (*_STAMPS, "time", "interval")
@@ -146,7 +165,7 @@ RULES: dict[str, Rule] = {
     "+(time, date) timestamp": "({1} + {0})",
     "*(interval, float8) interval": "({0} * {1})",
     "*(float8, interval) interval": "({1} * {0})",
-    "/(interval, float8) interval": "({0} / {1})",
+    "/(interval, float8) interval": '"/"({0}, {1})',
     "now current_timestamp transaction_timestamp statement_timestamp clock_timestamp() timestamptz": "now()",
     "current_date() date": "now()",
     "localtimestamp() timestamp": "now()",
@@ -155,14 +174,19 @@ RULES: dict[str, Rule] = {
     **{f"{name}(int4!) {kind.name}": partial(_now, kind) for name, kind in _CLOCKS.items()},
     **{f"extract(text!, {kind}) numeric": _extract for kind in (*_FIELDED, "date")},
     **{f"date_part(text!, {kind}) float8": _date_part for kind in _FIELDED},
-    "date_part(text!, date) float8": lambda unit, day: _date_part(unit, Value(f"CAST({day.sql} AS TIMESTAMP)", types.TIMESTAMP)),
+    "date_part(text!, date) float8": lambda unit, day: _date_part(
+        unit, Value(f"CAST({day.sql} AS TIMESTAMP)", types.TIMESTAMP)
+    ),
     **{f"date_trunc(text!, {kind}) {kind}": _truncated for kind in (*_STAMPS, "interval")},
     "date_trunc(text!, timestamptz, text) timestamptz": _truncated_in_zone,
     "date_bin(interval, timestamptz, timestamptz) timestamptz": f"timezone('UTC', {_BIN})",
     "date_bin(interval, timestamp, timestamp) timestamp": _BIN,
     **{f"timezone({zone}, {kind})": _in_zone for zone in ("text", "interval") for kind in _STAMPS},
     **{f"age({kind}, {kind}) interval": "age(CAST({0} AS TIMESTAMP), CAST({1} AS TIMESTAMP))" for kind in _STAMPS},
-    **{f"age({kind}) interval": "age(CAST(CAST(now() AS DATE) AS TIMESTAMP), CAST({0} AS TIMESTAMP))" for kind in _STAMPS},
+    **{
+        f"age({kind}) interval": "age(CAST(CAST(now() AS DATE) AS TIMESTAMP), CAST({0} AS TIMESTAMP))"
+        for kind in _STAMPS
+    },
     **{f"isfinite({kind}) bool": "isfinite({0})" for kind in (*_STAMPS, "date")},
     **{
         f"overlaps({kind}, {kind}, {kind}, {kind}) bool": """
@@ -170,7 +194,9 @@ RULES: dict[str, Rule] = {
             OR least({0}, {1}) < greatest({2}, {3}) AND least({2}, {3}) < greatest({0}, {1}))"""
         for kind in (*_STAMPS, "time")
     },
-    "justify_hours(interval) interval": "(to_months(CAST(postgres_months({0}) AS INTEGER)) + postgres_span(epoch_us({0}) - postgres_months({0}) * 2592000000000))",
+    "justify_hours(interval) interval": """
+        (to_months(CAST(postgres_months({0}) AS INTEGER))
+        + postgres_span(epoch_us({0}) - postgres_months({0}) * 2592000000000))""",
     "make_date(int4, int4, int4) date": "make_date({0}, {1}, {2})",
     "make_time(int4, int4, float8) time": "make_time({0}, {1}, {2})",
     **{f"make_{kind}(int4, int4, int4, int4, int4, float8) {kind}": _MOMENT for kind in _STAMPS},

@@ -1,7 +1,7 @@
 """Translating CREATE, ALTER, DROP and the like.
 
 These go token by token, so that all that the user wrote is handed on, to be accepted or refused by name. Only the case
-of names, the quoting of strings, and the types of columns with their defaults change.
+of names, the quoting of strings, and the types of columns change.
 """
 
 import re
@@ -10,11 +10,10 @@ from collections.abc import Sequence
 from sqlglot.tokens import Token, TokenType
 
 from rtd.pgwire import types
-from rtd.pgwire.dialect.casts import TYPE_NAME, convert, type_named
-from rtd.pgwire.dialect.constants import literal
+from rtd.pgwire.dialect.casts import TYPE_NAME, type_named
 from rtd.pgwire.dialect.numeric import decimal_type
-from rtd.pgwire.dialect.parser import STRINGS
-from rtd.pgwire.dialect.typed import JSONS, TEXTS, folded, quote, string, value_of
+from rtd.pgwire.dialect.tokens import STRINGS
+from rtd.pgwire.dialect.typed import TEXTS, folded, quote, string, value_of
 from rtd.pgwire.types import Column
 from rtd.sql.statement import StatementError
 
@@ -22,7 +21,9 @@ COMMANDS = ("create", "alter", "drop", "truncate", "comment")
 
 _CONSTRAINTS = ("constraint", "primary key", "foreign key", "unique", "check", "exclude", "like")
 # What comes just ahead of a column's type in ALTER TABLE, where a quoted name is `"`.
-_ALTERED = re.compile(r"(?:\badd (?:column )?(?:if not exists )?|\balter (?:column )?)(?P<name>\S+)(?P<type> (?:set data )?type)?$")
+_ALTERED = re.compile(
+    r"(?:\badd (?:column )?(?:if not exists )?|\balter (?:column )?)(?P<name>\S+)(?P<type> (?:set data )?type)?$"
+)
 _NOT_NAMES = ("column", "if", *_CONSTRAINTS, "key")
 _TIME_DIGITS = 3
 
@@ -41,11 +42,10 @@ def split_query(tokens: Sequence[Token]) -> tuple[list[Token], list[Token], list
     return list(tokens), [], []
 
 
-def translate_definition(tokens: Sequence[Token], text: str, time_zone: str) -> str:
+def translate_definition(tokens: Sequence[Token], text: str) -> str:
     pieces: list[str] = []
     words: list[str] = []
     depth = lists = 0
-    column: Column | None = None
     end = 0
     for token in tokens:
         if token.start < end:
@@ -62,8 +62,7 @@ def translate_definition(tokens: Sequence[Token], text: str, time_zone: str) -> 
                 end = spelling.end()
                 continue
         if token.token_type in STRINGS:
-            is_default = column and words[-1] == "default" and not text[end:].lstrip().startswith("::")
-            pieces.append(_default(token.text, column, time_zone) if is_default and column else string(token.text))
+            pieces.append(string(token.text))
         elif token.token_type == TokenType.IDENTIFIER:
             pieces.append(quote(token.text))
         else:
@@ -72,7 +71,6 @@ def translate_definition(tokens: Sequence[Token], text: str, time_zone: str) -> 
         words.append('"' if text[token.end] in "'\"$" else " ".join(token.text.lower().split()))
         lists += words[-1] == "(" and not depth and (1 if lists or words[-2:-1] not in (["with"], ["by"]) else 2)
         depth += (words[-1] == "(") - (words[-1] == ")")
-        column = None if words[-1] == "," else column
     return "".join(pieces).strip()
 
 
@@ -97,8 +95,3 @@ def _type_for_table(column: Column) -> str:
     elif kind in (types.TIMESTAMP, types.TIMESTAMPTZ) and modifier >= 0:
         name += f"({modifier})"
     return f"{name}[]" if column.type.element else name
-
-
-def _default(text: str, column: Column, time_zone: str) -> str:
-    is_text = column.type in (*TEXTS, *JSONS)
-    return string(text) if is_text else convert(literal(text, time_zone), column.type).sql

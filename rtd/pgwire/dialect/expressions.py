@@ -12,10 +12,11 @@ from rtd.pgwire.dialect import casts, constants, containers, datetimes, operator
 from rtd.pgwire.dialect.casts import convert, element_of, list_of, settled, unify
 from rtd.pgwire.dialect.operators import COMPARISONS, comparable
 from rtd.pgwire.dialect.overloads import Overloads, apply, undefined
-from rtd.pgwire.dialect.parser import OPERATORS
+from rtd.pgwire.dialect.precedence import OPERATORS
 from rtd.pgwire.dialect.scope import Named, Scope, distinct_names, find, no_column
 from rtd.pgwire.dialect.typed import (
     JSONS,
+    MOMENTS,
     NUMBERS,
     OPAQUE,
     Value,
@@ -97,7 +98,8 @@ class Expressions(ABC):
 
     def condition(self, node: exp.Expr, scope: Scope, *, is_filter: bool = True) -> str:
         """In a filter, null is as good as false, which allows simpler forms that reach the scan."""
-        node = node.unnest() if isinstance(node, exp.Paren) and not node.find(exp.Subquery) else node
+        while isinstance(node, exp.Paren):
+            node = node.this
         if isinstance(node, exp.And | exp.Or):
             terms = (self.condition(term, scope, is_filter=is_filter) for term in node.flatten(unnest=False))
             return f"({f' {node.key.upper()} '.join(terms)})"
@@ -144,19 +146,29 @@ class Expressions(ABC):
     def _of_column(self, node: exp.Column, scope: Scope) -> Value:
         table = name_of(node.args["table"]) if node.args.get("table") else None
         if isinstance(node.this, exp.Star) and table:
-            return self._row(scope.columns_of(table))
+            return self._whole_row(table, scope)
         name = name_of(node.this)
         if table and not scope.relation(table) and (whole := scope.column(table)) and whole.value.type is OPAQUE:
             return Value(f"struct_extract({whole.value.sql}, {string(name)})", OPAQUE)
         if found := find(scope.columns_of(table), name) if table else scope.column(name):
             return found.value
-        if not table and scope.relation(name):
-            return self._row(scope.columns_of(name))
+        if not table and (relation := scope.relation(name)):
+            return relation.columns[0].value if relation.is_scalar else self._whole_row(name, scope)
         raise no_column(f"{table}.{name}" if table else name)
+
+    def _whole_row(self, table: str, scope: Scope) -> Value:
+        columns = scope.columns_of(table)
+        row = self._row(columns)
+        if not (relation := scope.relation(table)) or not relation.is_optional:
+            return row
+        exists = " OR ".join(f"{column.value.sql} IS NOT NULL" for column in columns)
+        return row.as_sql(f"CASE WHEN {exists} THEN {row.sql} END")
 
     def _row(self, columns: Sequence[Named]) -> Value:
         names = distinct_names([column.name for column in columns])
-        fields = (f"{name} := {settled(column.value).sql}" for name, column in zip(names, columns, strict=True))
+        # A row reaches a client only as JSON, which has its own way to write times.
+        texts = (containers.as_json(value) if value.type in MOMENTS else settled(value).sql for _, value in columns)
+        fields = (f"{name} := {text}" for name, text in zip(names, texts, strict=True))
         return Value(f"struct_pack({', '.join(fields)})", OPAQUE)
 
     def _of_tuple(self, node: exp.Expr, scope: Scope) -> Value:
@@ -216,7 +228,8 @@ class Expressions(ABC):
         sql = self.operate(symbol, *last).sql
         for pair in reversed(leading):
             equal, strict = self.operate("=", *pair).sql, self.operate(symbol.rstrip("=") or "=", *pair).sql
-            sql = f"({equal} AND {sql})" if symbol == "=" else f"({strict} OR {sql})" if symbol == "<>" else f"({strict} OR {equal} AND {sql})"
+            either = {"=": f"{equal} AND", "<>": f"{strict} OR"}.get(symbol, f"{strict} OR {equal} AND")
+            sql = f"({either} {sql})"
         return Value(sql, BOOL)
 
     def _quantified(
@@ -276,7 +289,9 @@ class Expressions(ABC):
         outcomes = [*(branch.args["true"] for branch in branches), node.args.get("default") or exp.Null()]
         *results, default = unify(self.values(outcomes, scope), "CASE")
         steps = (f"WHEN {test} THEN {result.sql}" for test, result in zip(conditions, results, strict=True))
-        return replace(default.as_sql(f"CASE {subject} {' '.join(steps)} ELSE {default.sql} END"), modifier=default.modifier)
+        return replace(
+            default.as_sql(f"CASE {subject} {' '.join(steps)} ELSE {default.sql} END"), modifier=default.modifier
+        )
 
     def _of_cast(self, node: exp.Cast, scope: Scope) -> Value:
         target = type_of(node.args["to"])
@@ -322,7 +337,9 @@ class Expressions(ABC):
             if is_inner:
                 raise unsupported("a slice of an array's second dimension")
             bounds = position(index.this, "1"), position(index.args.get("expression"), "2147483647")
-            template = "CASE WHEN {1} + {2} * 0 IS NOT NULL THEN list_slice({0}, greatest({1}, 1), greatest({2}, 0)) END"
+            template = (
+                "CASE WHEN {1} + {2} * 0 IS NOT NULL THEN list_slice({0}, greatest({1}, 1), greatest({2}, 0)) END"
+            )
             return whole.as_sql(fill(template, whole.sql, *bounds))
         sql = f"list_extract({whole.sql}, greatest({position(index)}, 0))"
         return whole.as_sql(sql) if is_inner else element_of(whole, sql)

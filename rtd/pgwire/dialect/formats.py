@@ -43,11 +43,43 @@ _ZONES = {
     "OF": f"{_ZONE_HOURS} || replace(':' || {_ZONE_MINUTES}, ':00', '')",
 }
 _READ = {
-    **{"YYYY": "%Y", "YY": "%y", "MM": "%m", "DDD": "%j", "DD": "%d", "HH24": "%H", "HH12": "%I", "HH": "%I"},
-    **{"MI": "%M", "SS": "%S", "MS": "%g", "US": "%f", "FF3": "%g", "FF6": "%f", "OF": "%z", "TZH:TZM": "%z"},
-    **{"TZH": "%z", **{name: code for name, (code, _) in _NAMES.items()}},
+    "YYYY": "%Y",
+    "YY": "%y",
+    "MM": "%m",
+    "DDD": "%j",
+    "DD": "%d",
+    "HH24": "%H",
+    "HH12": "%I",
+    "HH": "%I",
+    "MI": "%M",
+    "SS": "%S",
+    "MS": "%g",
+    "US": "%f",
+    "FF3": "%g",
+    "FF6": "%f",
+    "OF": "%z",
+    "TZH:TZM": "%z",
+    "TZH": "%z",
+    **{name: code for name, (code, _) in _NAMES.items()},
 }
-_LACKING = ("Y,YYY", "IYY", "IDDD", "I", "J", "RM", "TZ", "BC", "AD", "B.C.", "A.D.", "A.M.", "P.M.", "SSSSS", "FX", "TM")
+_LACKING = (
+    "Y,YYY",
+    "IYY",
+    "IDDD",
+    "I",
+    "J",
+    "RM",
+    "TZ",
+    "BC",
+    "AD",
+    "B.C.",
+    "A.D.",
+    "A.M.",
+    "P.M.",
+    "SSSSS",
+    "FX",
+    "TM",
+)
 _NUMBER_FORMAT = re.compile(r"(FM)?(\$?)(S?)([90][90,G]*)?(?:([.D])([90]*))?(%?)", re.IGNORECASE)
 _SEPARATORS = r"[^\pL\pN]+"
 

@@ -54,7 +54,7 @@ _DEFINITIONS = {
     "slice(x, start, size)": """
         CASE WHEN size < 0 THEN error('22011: negative substring length not allowed')
         WHEN start + size IS NOT NULL THEN x[greatest(start, 1):greatest(start + size - 1, 0)] END""",
-    "span(microseconds)": "to_days((microseconds // 86400000000)::INTEGER) + to_microseconds(microseconds % 86400000000)",
+    "span(micros)": "to_days((micros // 86400000000)::INTEGER) + to_microseconds(micros % 86400000000)",
     "months(x)": "12 * date_part('year', x) + date_part('month', x)",
     "clock(x)": "epoch_us(x) - (30 * postgres_months(x) + date_part('day', x)) * 86400000000",
 }

@@ -36,14 +36,22 @@ def _own_name(node: exp.Expr | None) -> str | None:
         case exp.Identifier():
             return name_of(node)
         case exp.Anonymous():
-            return node.name if node.name.isidentifier() else None
+            return node.name if not node.meta.get("is_operator") else None
         case exp.Dot():
             return _own_name(node.expression)
         case exp.Case():
             return _own_name(node.args.get("default"))
         case exp.Select():
             return _own_name(node.expressions[0]) if node.expressions else None
-        case exp.Column() | exp.Cast() | exp.Paren() | exp.Collate() | exp.Bracket() | exp.Subquery() | exp.SetOperation():
+        case (
+            exp.Column()
+            | exp.Cast()
+            | exp.Paren()
+            | exp.Collate()
+            | exp.Bracket()
+            | exp.Subquery()
+            | exp.SetOperation()
+        ):
             return _own_name(node.this)
         case exp.Window() | exp.Filter() | exp.WithinGroup():
             return _own_name(node.this)

@@ -93,7 +93,11 @@ RULES: dict[str, Rule] = {
     **{f"~({kind}) {kind}": "(-1 - {0})" for kind in _INTEGER_BITS},
     **{f"<<({kind}, int4) {kind}": _shift_left(bits) for kind, bits in _INTEGER_BITS.items()},
     **{f">>({kind}, int4) {kind}": f"({{0}} >> ({{1}} & {max(n, 32) - 1}))" for kind, n in _INTEGER_BITS.items()},
-    **{f"{name}({kind}, {kind}) {kind}": f"{name}({{0}}, {{1}})" for kind in ("int4", "int8") for name in ("gcd", "lcm")},
+    **{
+        f"{name}({kind}, {kind}) {kind}": f"{name}({{0}}, {{1}})"
+        for kind in ("int4", "int8")
+        for name in ("gcd", "lcm")
+    },
     **{f"{name}(numeric)": partial(numeric.rounded, name) for name in ("round", "trunc", "ceil", "ceiling", "floor")},
     **{f"{name}(numeric, int4)": partial(numeric.rounded, name) for name in ("round", "trunc")},
     **{f"{name}(numeric)": partial(_by_floats, f"{name}({{0}})") for name in ("sqrt", "ln", "exp", "log", "log10")},

@@ -15,10 +15,14 @@ class Named(NamedTuple):
 
 @dataclass(frozen=True)
 class Relation:
-    """One item of FROM."""
+    """One item of FROM. If it is a function with one column, its name alone means that column."""
 
     name: str
     columns: Sequence[Named]
+    keys: Sequence[str] = ()
+    is_scalar: bool = False
+    is_optional: bool = False
+    """Whether an outer join may give nulls in the place of its row."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,9 @@ class Scope:
             if any(relation.name == own.name for own in self.relations):
                 raise StatementError(f'table name "{relation.name}" specified more than once', "42712")
         return replace(self, relations=[*self.relations, *other.relations], columns=[*self.columns, *other.columns])
+
+    def optional(self) -> "Scope":
+        return replace(self, relations=[replace(relation, is_optional=True) for relation in self.relations])
 
     def cte(self, name: str) -> Sequence[Named] | None:
         return next((scope.ctes[name] for scope in self._outwards() if name in scope.ctes), None)
@@ -59,8 +66,8 @@ class Scope:
             scope = scope.parent
 
 
-def scope_of(name: str, columns: Sequence[Named], parent: Scope | None = None) -> Scope:
-    return Scope(parent, [Relation(name, columns)], columns)
+def scope_of(name: str, columns: Sequence[Named], keys: Sequence[str] = (), *, is_scalar: bool = False) -> Scope:
+    return Scope(None, [Relation(name, columns, keys, is_scalar)], columns)
 
 
 def find(columns: Sequence[Named], name: str) -> Named | None:

@@ -20,7 +20,9 @@ _IDENTIFIER = (
     """ELSE '"' || replace({0}, '"', '""') || '"' END"""
 )
 _NULL_NAME = "error('22004: null values cannot be formatted as an SQL identifier')"
-_LITERAL = r"""(CASE WHEN contains({0}, '\') THEN 'E''' ELSE '''' END || regexp_replace({0}, '([''\\])', '\1\1', 'g') || '''')"""
+_LITERAL = r"""
+    (CASE WHEN contains({0}, '\') THEN 'E' ELSE '' END
+    || chr(39) || replace(replace({0}, '\', '\\'), chr(39), repeat(chr(39), 2)) || chr(39))"""
 
 
 def _literal_text(value: Value) -> str | None:
@@ -123,7 +125,11 @@ def _format(form: Value, *values: Value) -> Value:
         at = int(piece[1] or at + 1)
         if piece[3] not in ("s", "I", "L") or not 1 <= at <= len(values):
             raise StatementError(f"format has no argument or no type for {piece[0]}", "22023")
-        template = {"s": "coalesce({0}, '')", "I": f"coalesce({_IDENTIFIER}, {_NULL_NAME})", "L": f"coalesce({_LITERAL}, 'NULL')"}[piece[3]]
+        template = {
+            "s": "coalesce({0}, '')",
+            "I": f"coalesce({_IDENTIFIER}, {_NULL_NAME})",
+            "L": f"coalesce({_LITERAL}, 'NULL')",
+        }[piece[3]]
         text = fill(template, printed(values[at - 1]))
         if width := int(piece[2] or 0):
             text = fill(f"{'lpad' if width > 0 else 'rpad'}({{0}}, greatest(length({{0}}), {abs(width)}), ' ')", text)
@@ -148,8 +154,9 @@ def _padded(side: str, fill_text: str) -> str:
 _LIKES = {"~~": "LIKE", "!~~": "NOT LIKE", "~~*": "ILIKE", "!~~*": "NOT ILIKE"}
 _BASE64 = r"rtrim(regexp_replace(to_base64({0}), '(.{76,76})', '\1' || chr(10), 'g'), chr(10))"
 _WORDS = r"list_transform(regexp_extract_all({0}, '[\pL\pN]+|[^\pL\pN]+'), lambda _w: upper(_w[1]) || lower(_w[2:]))"
-_SPLIT = "CASE WHEN {0} = '' THEN [] WHEN {1} = '' THEN [{0}] ELSE string_split({0}, coalesce({1}, '')) END"
-SPLIT = f"CASE WHEN {{0}} IS NOT NULL THEN {_SPLIT} END"
+SPLIT = """
+    CASE WHEN {0} IS NULL THEN NULL WHEN {0} = '' THEN [] WHEN {1} = '' THEN [{0}]
+    ELSE string_split({0}, coalesce({1}, '')) END"""
 
 RULES: dict[str, Rule] = {
     "||(text, text) text": "({0} || {1})",
@@ -159,7 +166,11 @@ RULES: dict[str, Rule] = {
     "^@(text, text) bool": "starts_with({0}, {1})",
     **{f"{symbol}(text, text) bool": partial(_like, operator) for symbol, operator in _LIKES.items()},
     **{f"{name}(text, text, text) bool": partial(_like, name.upper()) for name in ("like", "ilike")},
-    **{f"{'!' * n}~{star}(text, text)": partial(_matches, "is" if star else "s", bool(n)) for n in (0, 1) for star in ("", "*")},
+    **{
+        f"{'!' * n}~{star}(text, text)": partial(_matches, "is" if star else "s", bool(n))
+        for n in (0, 1)
+        for star in ("", "*")
+    },
     **{f"{name}(text) text": f"{name}({{0}})" for name in ("lower", "upper", "reverse", "md5")},
     **{f"{name}(text, int4) text": f"{name}({{0}}, {{1}})" for name in ("left", "right", "repeat")},
     **{f"{name}(text, text, text) text": f"{name}({{0}}, {{1}}, {{2}})" for name in ("replace", "translate")},
@@ -178,8 +189,14 @@ RULES: dict[str, Rule] = {
     "strpos position(text, text) int4": "strpos({0}, {1})",
     "starts_with(text, text) bool": "starts_with({0}, {1})",
     "substring(text, text!) text": _regexp_substring,
-    **{f"substr substring({kind}, int4) {kind}": "postgres_slice({0}, CAST({1} AS BIGINT), 4294967296)" for kind in ("text", "bytea")},
-    **{f"substr substring({kind}, int4, int4) {kind}": "postgres_slice({0}, CAST({1} AS BIGINT), {2})" for kind in ("text", "bytea")},
+    **{
+        f"substr substring({kind}, int4) {kind}": "postgres_slice({0}, CAST({1} AS BIGINT), 4294967296)"
+        for kind in ("text", "bytea")
+    },
+    **{
+        f"substr substring({kind}, int4, int4) {kind}": "postgres_slice({0}, CAST({1} AS BIGINT), {2})"
+        for kind in ("text", "bytea")
+    },
     "overlay(text, text, int4) text": "(postgres_slice({0}, 1, {2} - 1) || {1} || substr({0}, {2} + length({1})))",
     "overlay(text, text, int4, int4) text": "(postgres_slice({0}, 1, {2} - 1) || {1} || substr({0}, greatest({2} + {3}, 1)))",
     "split_part(text, text, int4) text": """
@@ -199,7 +216,9 @@ RULES: dict[str, Rule] = {
     "md5(bytea) text": "md5({0})",
     "sha256(bytea) bytea": "unhex(sha256({0}))",
     "encode(bytea, text!) text": partial(_coded, {"hex": "lower(hex({0}))", "base64": _BASE64}),
-    "decode(text, text!) bytea": partial(_coded, {"hex": "unhex({0})", "base64": "from_base64(replace({0}, chr(10), ''))"}),
+    "decode(text, text!) bytea": partial(
+        _coded, {"hex": "unhex({0})", "base64": "from_base64(replace({0}, chr(10), ''))"}
+    ),
     "convert_to(text, text!) bytea": partial(_coded, {"utf8": "encode({0})"}),
     "convert_from(bytea, text!) text": partial(_coded, {"utf8": "decode({0})"}),
     "gen_random_uuid() uuid": "gen_random_uuid()",

@@ -23,7 +23,12 @@ class Source(NamedTuple):
     moment: str = ""
 
 
-Tables = dict[Source, tuple[Column, ...]]
+class Shape(NamedTuple):
+    columns: tuple[Column, ...]
+    keys: tuple[str, ...] = ()
+
+
+Tables = dict[Source, Shape]
 
 
 def reference_of(table: exp.Expr) -> Reference:
@@ -38,21 +43,23 @@ def source_of(table: exp.Expr) -> Source:
 
 def sources_in(tree: exp.Expr) -> list[Source]:
     tables = (node for node in tree.find_all(exp.Table) if isinstance(node.this, exp.Identifier))
-    return list(dict.fromkeys(source_of(table) for table in tables if not _is_cte(table)))
+    read = (table for table in tables if not isinstance(table.parent, exp.Into) and not _is_cte(table))
+    return list(dict.fromkeys(map(source_of, read)))
 
 
 async def look_up(sources: Iterable[Source], context: Context, caller: Caller) -> Tables:
-    return {source: await _columns(source, context, caller) for source in sources}
+    return {source: await _shape(source, context, caller) for source in sources}
 
 
-async def _columns(source: Source, context: Context, caller: Caller) -> tuple[Column, ...]:
+async def _shape(source: Source, context: Context, caller: Caller) -> Shape:
     if (system := catalog.system_columns(source.reference)) is not None:
-        return tuple(system)
+        return Shape(tuple(system), ("oid",) if any(column.name == "oid" for column in system[:1]) else ())
     if source.moment:
         text = f"SELECT * FROM {'.'.join(map(quote, source.reference))} {source.moment}"
-        return tuple(_opaque_if_nested(column_of(field)) for field in await context.sql.describe(Statement(text), caller) or ())
+        schema = await context.sql.describe(Statement(text), caller)
+        return Shape(tuple(_opaque_if_nested(column_of(field), str(field.type)) for field in schema or ()))
     table = await find_table(context.sql.engine, source.reference, caller)
-    return _table_columns(table.schema.fields)
+    return Shape(_table_columns(table.schema.fields), table.schema.primary_keys)
 
 
 @lru_cache(maxsize=64)
@@ -60,13 +67,17 @@ def _table_columns(fields: tuple[Field, ...]) -> tuple[Column, ...]:
     return tuple(_opaque_if_nested(table_column(field), str(field.type)) for field in fields)
 
 
-def _opaque_if_nested(column: Column, spelling: str = "") -> Column:
+def _opaque_if_nested(column: Column, spelling: str) -> Column:
     """Clients get maps and structs as JSON, but DuckDB holds them as they are. The modifier changes with a member."""
     return Column(column.name, OPAQUE, hash(spelling)) if column.type in JSONS else column
 
 
 def _is_cte(table: exp.Expr) -> bool:
-    if table.args.get("db") or isinstance(table.parent, exp.Schema) or (isinstance(table.parent, exp.DML) and table.arg_key == "this"):
+    if (
+        table.args.get("db")
+        or isinstance(table.parent, exp.Schema)
+        or (isinstance(table.parent, exp.DML) and table.arg_key == "this")
+    ):
         return False
     name = name_of(table.this)
     node = table

@@ -20,8 +20,9 @@ from rtd.pgwire.dialect import definitions
 from rtd.pgwire.dialect.changes import Changes
 from rtd.pgwire.dialect.constants import Parameters, shape_of
 from rtd.pgwire.dialect.naming import name_outputs
-from rtd.pgwire.dialect.parser import parse, tokenize
+from rtd.pgwire.dialect.parser import parse
 from rtd.pgwire.dialect.tables import Tables, look_up, sources_in
+from rtd.pgwire.dialect.tokens import tokenize
 from rtd.pgwire.dialect.typed import OPAQUE, unsupported
 from rtd.pgwire.types import Column, PgType, column_of
 from rtd.sql import Caller, Statement
@@ -100,7 +101,8 @@ async def translate(
         translation = await _Translator(text, declared, context, caller, values).translate()
     except RecursionError:
         raise StatementError("the statement nests too deeply", "54001") from None
-    items = len(translation.parameters) + len(translation.columns or ()) + sum(map(len, translation.tables.values()))
+    items = len(translation.parameters) + len(translation.columns or ())
+    items += sum(len(table.columns) for table in translation.tables.values())
     size = len(f"{text}{translation.sql}{variant}".encode()) + _BYTES_PER_ITEM * (items + 8)
     is_keyed = values is None or variant is not None
     if translation.is_lasting and is_keyed and size <= CACHE_BYTES_MAX // 64:
@@ -117,7 +119,7 @@ class _Translator:
     values: Sequence[object] | None
 
     async def translate(self) -> Translation:
-        parsed = await self._compute(partial(_parse, self.text, self.context.time_zone))
+        parsed = await self._compute(partial(_parse, self.text))
         if (tree := parsed.tree) is None:
             return Translation(parsed.head, (), Parameters(self.declared, ()).types, None, {}, (), (), is_lasting=True)
         if needs_catalog := await self._compute(partial(catalog.is_needed, tree)):
@@ -152,13 +154,13 @@ class _Translator:
         return replace(translation, columns=columns)
 
 
-def _parse(text: str, time_zone: str) -> _Parsed:
+def _parse(text: str) -> _Parsed:
     tokens = tokenize(text)
     first = text[tokens[0].start : tokens[0].end + 1].lower() if tokens else ""
     head = tail = ""
     if first in definitions.COMMANDS:
         leading, tokens, trailing = definitions.split_query(tokens)
-        head, tail = (definitions.translate_definition(part, text, time_zone) for part in (leading, trailing))
+        head, tail = (definitions.translate_definition(part, text) for part in (leading, trailing))
         if not tokens:
             return _Parsed(None, head)
     elif first in _OTHER_COMMANDS.split():

@@ -48,7 +48,9 @@ class Peer:
         result = self._outcome(session.send_prepare, text.encode())
         if result.status != ExecStatus.FATAL_ERROR:
             described = self._outcome(session.send_describe_prepared)
-            result = self._outcome(session.send_query_prepared, [None if value is None else value.encode() for value in values])
+            result = self._outcome(
+                session.send_query_prepared, [None if value is None else value.encode() for value in values]
+            )
         if result.status == ExecStatus.FATAL_ERROR:
             self.complaint = result.error_message.decode()
             return Answer(result.error_field(DiagnosticField.SQLSTATE).decode())

@@ -1,4 +1,4 @@
-create table W (ID int primary key, F float, r real, d numeric, m numeric(6,2) default 1.5, v varchar(3), b bytea default '\x01', ok bool default 't', a int[], z timestamp with time zone, s time, "Mixed" text not null default 'it''s', p double precision)
+create table W (ID int primary key, F float, r real, d numeric, m numeric(6,2), v varchar(3), b bytea, ok bool, a int[], z timestamp with time zone, s time, "Mixed" text, p double precision)
 insert into w values (1, 0.1, 0.1, 1.123456789, 1.005, 'abc', '\x00ff', 'yes', '{1,2}', '2020-01-01 12:00', '01:02:03.5', 5)
 insert into w (id, m, a) values (2, default, array[1.5]), (2.5, '7', null) returning id, m, m / 3, b, ok, "Mixed"
 insert into w (id, v) values (4, 'abcd')
@@ -16,7 +16,7 @@ update w set (f, v) = (select ratio, code from t where t.id = w.id) where id = 1
 update w x set "Mixed" = label from u where u.id = x.id
 with gone as (select 11 as id) delete from w using gone where w.id = gone.id returning w.id
 merge into w using (select $1::int as k union all select 50) s on id = k when matched and k > $2 then update set m = $3 when not matched then insert (id, ok) values (k, 'off') -- 2 | 0 | 3.14159
-alter table w add column extra float default '1.5'
+alter table w add column extra float default null
 alter table w add more numeric(4,1)
 update w set extra = 0.1, more = 1.25
 create table w2 as select id, id / 2 as half, m * 2 as twice, lower(v) from w

@@ -64,3 +64,20 @@ select 1, from t
 select /* a /* nested */ comment */ 1 -- more
 select 1 as select, 2 "from", 3 value, 4 name, t.at from t
 select * from t limit -1
+with recursive r(i) as (select 1.0 union all select i * 1.5 from r where i < 5) select * from r
+select t.*, count(u.id) from t left join u on u.id <= t.id group by t.id order by t.name
+select n / 3.0, sum(price) / sum(n), avg(n) * 2 from t group by n / 3.0
+select (price / 3)::text is null, round(avg(price) / avg(n), 4) from t group by price / 3
+select (select avg(n) from t) / 2, (select sum(price) from t where t.id <= u.id) / id from u
+select sum(n) over w, avg(price) over w from t window w as (order by id rows between unbounded preceding and 1 following exclude current row)
+select count(*) from t where (n > 10 and flag) or not (name like 'A%' or n is null)
+select 1 as x from t order by null::int, 1 + 1
+select id from t where id in (select '1'::int) order by (id) desc
+select sum(n) filter (where id > 1) * 2, max(tags), count(t.*), count(u) from t left join u using (id)
+select u.label, x from u, lateral (values (u.id), (u.id + 1)) v(x)
+select * from (values (1)) a(x) join (values (1, 2)) b(x, y) using (x) right join u on u.id = x
+select current_user is not null, pg_typeof(1.5)::text, 1 between 0 and 2 and true, not true is null, - - 1, +2
+select first, last, key, filter, "order", date, text, format, values from (select 1 first, 2 as last, 3 as key, 4 as filter, 5 "order", 6 as date, 7 as text, 8 as format, 9 as values) s
+select * from t offset 1 limit 0
+select lag(name, 1, 'x') over (order by id), nth_value(n, 2) over (order by id), percent_rank() over (order by n), max(price) over () from t
+select case when n = 10 then 0 else 100 / (n - 10) end, 100.0 / nullif(n - 10, 0) from t

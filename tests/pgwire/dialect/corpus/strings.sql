@@ -21,7 +21,7 @@ select regexp_split_to_table('a,b', ',')
 select string_to_array('a,b', ','), string_to_array('', ','), string_to_array('ab', null), string_to_array('ab', ''), string_to_array('a,x', ',', 'x'), string_to_array(null, ',')
 select e'a\nb\\c\'d', $$it's$$, $x$a$$b$x$, 'a''b', 'a\b', e'\x41\101', '{0}', '$1', '--', '*', 'not', "name" from t
 select '\x01ff'::bytea, 'ab\001'::bytea, '\x01ff'::bytea::text, length('\x01ff'::bytea), '\x01'::bytea || '\x02', encode('ab', 'hex'), encode('ab', 'base64'), decode('6162', 'hex'), convert_from('\x6162', 'UTF8'), substr('\x010203'::bytea, 2, 1), sha256('a')
-select format('%s %I %L', 1, 'a b', 'c'), quote_ident('a'), upper(name), lower(code), code || 'x', code = 'ab' from t
+select format('%s %I %L', 1, 'a b', 'c'), quote_ident('a'), upper(code), lower(code), code || 'x', code = 'ab' from t
 select 'A0EEBC99-9C0B-4EF8-BB6D-6BB9BD380A11'::uuid, 'a' < 'B', 'a' collate "C" < 'b', text 'a', pg_catalog.lower('A'), 1::pg_catalog.int8
 select lower(1)
 select no_such_function(1)
