@@ -174,7 +174,7 @@ def common_type(values: Sequence[Value], construct: str) -> PgType:
     for kind in kinds[1:]:
         if not is_implicit(kind, chosen) and not is_implicit(chosen, kind):
             raise StatementError(f"{construct} types {chosen.sql_name} and {kind.sql_name} cannot be matched", "42804")
-        if not is_implicit(kind, chosen) or (kind is TEXT and chosen is not types.NAME):
+        if not is_implicit(kind, chosen):
             chosen = kind
     return chosen
 

@@ -30,7 +30,7 @@ from rtd.pgwire.dialect.typed import (
 from rtd.pgwire.types import BOOL, INT4, Column
 from rtd.sql.statement import StatementError
 
-FUNCTIONS = Overloads(operators.RULES | strings.RULES | datetimes.RULES | containers.RULES)
+FUNCTIONS = Overloads(operators.RULES | containers.RULES | strings.RULES | datetimes.RULES)
 
 TRANSLATION_LENGTH_MAX = 2**21
 """Of one expression. Some translations repeat their operands, so a short text could grow without bound."""

@@ -127,7 +127,7 @@ def _written(value: Value, pattern: str, is_trimmed: bool, suffix: str | None) -
 
 
 def read_moment(_: Value, form: Value) -> str:
-    """As in PostgreSQL, any separator stands for any other, and the text may end before the format does."""
+    """As in PostgreSQL, any separator stands for any other, and the text may be shorter or longer than the format."""
     codes: list[str] = []
     for piece in _PARSED.finditer(form.text):
         if piece[2] and (piece[2].upper() not in _READ or piece[3]):
@@ -137,6 +137,8 @@ def read_moment(_: Value, form: Value) -> str:
     if "%z" not in codes:
         text = f"trim(regexp_replace({{0}}, '{_SEPARATORS}', ' ', 'g'))"
         codes = [re.sub(r"[\W_]+", " ", code) if not re.fullmatch(r"%\w", code) else code for code in codes]
+        words = len("".join(codes).split())
+        text = rf"trim(regexp_extract({text}, '^(\S+ ?){{0,{words}}}'))"
     ends = [end for end in range(len(codes), 0, -1) if codes[end - 1].strip()]
     forms = [template_string(re.sub(" +", " ", "".join(codes[:end])).strip()) for end in ends]
     moment = f"try_strptime({text}, [{', '.join(forms or [chr(39) * 2])}])"

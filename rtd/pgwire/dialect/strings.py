@@ -132,7 +132,8 @@ def _format(form: Value, *values: Value) -> Value:
         }[piece[3]]
         text = fill(template, printed(values[at - 1]))
         if width := int(piece[2] or 0):
-            text = fill(f"{'lpad' if width > 0 else 'rpad'}({{0}}, greatest(length({{0}}), {abs(width)}), ' ')", text)
+            padding = f"repeat(' ', {abs(width)} - length({{0}}))"
+            text = fill(f"({padding} || {{0}})" if width > 0 else f"({{0}} || {padding})", text)
         pieces.append(text)
     return Value(f"concat({', '.join(pieces)})", TEXT)
 
@@ -164,14 +165,14 @@ RULES: dict[str, Rule] = {
     "||(text, any)": _append,
     "||(any, text)": _append,
     "^@(text, text) bool": "starts_with({0}, {1})",
-    **{f"{symbol}(text, text) bool": partial(_like, operator) for symbol, operator in _LIKES.items()},
+    **{f"{op}({kind}, text) bool": partial(_like, word) for op, word in _LIKES.items() for kind in ("text", "bpchar")},
     **{f"{name}(text, text, text) bool": partial(_like, name.upper()) for name in ("like", "ilike")},
     **{
         f"{'!' * n}~{star}(text, text)": partial(_matches, "is" if star else "s", bool(n))
         for n in (0, 1)
         for star in ("", "*")
     },
-    **{f"{name}(text) text": f"{name}({{0}})" for name in ("lower", "upper", "reverse", "md5")},
+    **{f"{name}(text) text": f"{name}({{0}})" for name in ("lower", "upper", "md5")},
     **{f"{name}(text, int4) text": f"{name}({{0}}, {{1}})" for name in ("left", "right", "repeat")},
     **{f"{name}(text, text, text) text": f"{name}({{0}}, {{1}}, {{2}})" for name in ("replace", "translate")},
     **{f"{side}trim(text) text": f"{side.strip('b')}trim({{0}}, ' ')" for side in "blr"},
@@ -185,6 +186,7 @@ RULES: dict[str, Rule] = {
     "bit_length(text) int4": "8 * strlen({0})",
     "ascii(text) int4": "ascii({0})",
     "chr(int4) text": "CASE WHEN {0} = 0 THEN error('54000: null character not permitted') ELSE chr({0}) END",
+    "reverse(text) text": joined("list_reverse(regexp_extract_all({0}, '(?s).'))", "''"),
     "initcap(text) text": joined(_WORDS, "''"),
     "strpos position(text, text) int4": "strpos({0}, {1})",
     "starts_with(text, text) bool": "starts_with({0}, {1})",
@@ -198,7 +200,8 @@ RULES: dict[str, Rule] = {
         for kind in ("text", "bytea")
     },
     "overlay(text, text, int4) text": "(postgres_slice({0}, 1, {2} - 1) || {1} || substr({0}, {2} + length({1})))",
-    "overlay(text, text, int4, int4) text": "(postgres_slice({0}, 1, {2} - 1) || {1} || substr({0}, greatest({2} + {3}, 1)))",
+    "overlay(text, text, int4, int4) text": """
+        (postgres_slice({0}, 1, {2} - 1) || {1} || substr({0}, greatest({2} + {3}, 1)))""",
     "split_part(text, text, int4) text": """
         CASE WHEN {2} = 0 THEN error('22023: field position must not be zero')
         WHEN {0} IS NULL OR {1} IS NULL OR {2} IS NULL THEN NULL

@@ -26,3 +26,9 @@ select e, value from jsonb_array_elements('[1, {"a": 2}]') e
 select jsonb_array_elements_text('["a", 1]'), json_object_keys('{"a": 1}')
 select json_array_length('{}')
 select '{'::json
+select array_agg(name order by name), array_agg(distinct flag), array_length(array_agg(id), 1), (array_agg(id order by id desc))[1], string_agg(distinct code, '' order by code) from t
+select array[1, null] = array[1, null], array[1, 2] < array[1, 3], array[1] || null::int, null::int[] || 1, 1 = any(null::int[]), 1 = all('{}'::int[]), array['a'] || 'b'::text, 'b' = any(array[name, 'b']), 1.5 = any(array[1, 2]) from t
+select id, generate_series(1, small) from t
+select x, count(*) from (select unnest(tags) x from t) s group by x
+select json_agg(u order by t.id) from t left join u using (id)
+select '{"a": 1.5, "b": true}'::json ->> 'a', '{"a": 1.5}'::jsonb ->> 'a', '{"a": "x\ny"}'::json ->> 'a', '{"a\"b": 1}'::json ->> 'a"b', '{"*": 1, "b": 2}'::json ->> '*', '"a"'::jsonb #>> '{}', '{"a": 12345678901234567890123}'::json ->> 'a', '{"a": 1}'::json ->> null

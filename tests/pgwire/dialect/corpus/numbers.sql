@@ -42,3 +42,13 @@ select 1 = 'a'::text
 select 1.5::float8 % 2
 select to_char(1234.5, '9,999.99'), to_char(-5, '999'), to_char(5, '000'), to_char(0.5, '9.99'), to_char(0.5, '0.99'), to_char(12345, '999'), to_char(0, '999')
 select to_char(1234.5, 'FM999,999.00'), to_char(1.5, 'FM9.99'), to_char(7, 'FM00'), to_char(12.5, '990.0%'), to_char(5, 'S99'), to_char(5.5, 'FM$999.00'), to_char(12, '9,999')
+select sum(big) / 100, sum(big) * 1.5, avg(big) / 20, big::numeric * big, big / 50.5 from t group by big
+select 1 / 3::numeric * 100, 5 / 2.000000001, 1.0 / 3 + 1.0 / 6, 1000000 / 7.0 / 3, round(100.0 * 1 / 3, 2), (1 / 3.0)::float8, (2 / 3.0)::int
+select '12.5'::text::numeric / '0.5'::text::numeric, '1.5'::text::numeric * '1234567.25'::text::numeric, 10 % '3'::text::numeric
+select price::float8, price::int, ratio::int, ratio::real, n::text, big::numeric(25,2), flag::text, flag::int from t
+select 0.1::float8 + 0.2, 5::int2 / 2, -5 % 2, (-2147483648) / -1::int8, 1e-3, 1E+2, 5 * -1, 2 ^ -1, 10 ^ 20
+select sum(ratio::real), avg(ratio::real), min(flag::int), max(name collate "C"), array_agg(tags[1] order by id) from t
+select 'x'::text::int
+select '99999999999'::text::int
+select 1e10::float8::int
+select trunc(ratio), round(ratio), ceil(ratio), abs(price), sign(price), sqrt(abs(ratio)), floor(n / 3), power(n, 2), n::float8 / 3 from t

@@ -81,3 +81,20 @@ select first, last, key, filter, "order", date, text, format, values from (selec
 select * from t offset 1 limit 0
 select lag(name, 1, 'x') over (order by id), nth_value(n, 2) over (order by id), percent_rank() over (order by n), max(price) over () from t
 select case when n = 10 then 0 else 100 / (n - 10) end, 100.0 / nullif(n - 10, 0) from t
+select * from (select * from (select * from (select * from (select * from (select * from (select * from (select * from (select * from (select * from (select * from (select * from (select * from (select * from (select * from (select * from u) s) s) s) s) s) s) s) s) s) s) s) s) s) s) s
+select coalesce(name, 'x'), coalesce(code, name), coalesce(code, 'x'), nullif(n, 10), nullif(price, 0), case when flag then code end, least(name, 'B'), coalesce(small, big), coalesce(ratio, price) from t
+select id from t order by flag desc, name desc nulls last, id
+select count(*) over (), count(n) over (order by n desc), sum(n) over (order by n range between 10 preceding and 10 following), last_value(id) over (order by n desc) from t
+select 1 from t having count(*) > 1
+select count(*) from t group by ()
+select flag, small, count(*) from t group by cube (flag, small)
+select flag as f, count(*) from t group by rollup (f)
+select n from t except all select 10 intersect select 10
+select null union select null
+select * from (select null as a, 'x' as b) s where b = 'x'
+select 1 where 'a' in ('a', 'b') and 1 not in (2, null) is null
+select id from t where day between '2020-01-01' and now() and at < current_date and moment <= '2030-01-01' and n in (10, 20.0) and ratio in (0.5)
+select (select count(*) from u where id > n / 10) from t
+select t.id from t where exists (select 1 from u t where t.id = small)
+select "t"."id" "ID", 2 "id" from "t" order by "ID"
+select 1 limit 1.5

@@ -26,3 +26,7 @@ select 'A0EEBC99-9C0B-4EF8-BB6D-6BB9BD380A11'::uuid, 'a' < 'B', 'a' collate "C" 
 select lower(1)
 select no_such_function(1)
 select 1::no_such_type
+select left('héllo', 2), reverse('é̃a'), length('é̃'), substr('é̃a', 2), lpad('é', 3, 'ü'), position('a' in 'éa'), upper('straße') is null, 'a' like '_', 'é' like '_'
+select 'a%' like 'a\%', name like '%\_%', name ilike 'ann', name not ilike '%O%', name ~ '^[[:upper:]]', name ~ '\w{3}', name similar to '%(n|b)' from t
+select concat_ws('-', day, at, price, flag, tags), name || '-' || n || '-' || flag, 'a' || moment, format('%s|%5s|%L|%L', flag, n, name, 'a\''') from t
+select 'abc'::varchar(2) || 'x', 'a'::char(3) = 'a  ', 'a '::text = 'a'::char(3), octet_length('a'::char(3)), 'a'::char(3) like 'a', concat('a'::char(3), 'x')

@@ -28,3 +28,10 @@ select cast(date_trunc('week', cast(at as timestamp) + interval '1 day') as date
 select * from generate_series(date '2020-03-07', date '2020-03-09', interval '1 day')
 select generate_series(timestamp '2020-01-31', '2020-04-01', '1 month')
 select day < at, at < moment, day = '2020-03-08', coalesce(day, at), greatest(at, moment), moment > day from t
+select moment + interval '1 day', moment + interval '24 hours', moment - '1 month'::interval, date_trunc('week', moment), moment::date + 1, age(moment, '2020-01-01')::text from t
+select timestamptz '2020-11-01 01:30', timestamp '2020-03-08 02:30'::timestamptz, timestamp '2020-11-01 01:30' at time zone 'America/New_York', 'infinity'::timestamp > now(), 'infinity'::date::text
+select (interval '1 month' / 7)::text, (interval '1 day 1 hour' * 2.5)::text, (timestamp '2020-01-01' - timestamp '2020-01-03 01:00')::text, interval '1 month' > interval '29 days', extract(year from interval '25 months'), extract(month from interval '25 months'), date_trunc('day', interval '1 day 25 hours')::text, extract(second from interval '90.5 seconds')
+select date_trunc('day', day), date_trunc('year', at)::date, extract(decade from day), extract(epoch from at - day), to_char(day, 'YYYY') || '-Q' || to_char(day, 'Q') from t
+select '2020-03-04'::text::date, '2020-03-04 05:06'::text::timestamptz, '1 day'::text::interval, ' 5 '::text::int, '1e3'::text::float8, '\x61'::text::bytea, 't'::text::bool, '2020-01-01 23:00-05'::text::timestamp
+select to_timestamp(0)::text, to_date('2020', 'YYYY'), to_date('2020-02', 'YYYY-MM'), to_timestamp('03:04 PM 2020-01-02', 'HH12:MI AM YYYY-MM-DD'), to_date('5 january 2020', 'DD month YYYY'), to_date('01/02/20', 'MM/DD/YY'), to_date('2020-01-02 10:00:00', 'YYYY-MM-DD')
+select interval '1 day' + day, at - interval '1' month, day - 1.0::int, time '10:00' - interval '1 hour', extract(epoch from now() - now()) from t
