@@ -156,6 +156,8 @@ def cast(value: Value, target: Column) -> Value:
 def assign(value: Value, target: Column) -> Value:
     """The value as it goes into a column. Text that is too long is left for the table to refuse."""
     source, kind = value.type, target.type
+    if value.settle and (target.modifier < 0 or kind is VARCHAR):
+        return convert(value, kind)
     pair = (source.element, kind.element) if source.element and kind.element else (source, kind)
     is_timed = pair in _OTHER_CASTS and TIME in pair
     if not (is_implicit(*pair) or _are_related(*pair) or pair[1] in TEXTS or is_timed):

@@ -7,7 +7,7 @@ of names, the quoting of strings, and the types of columns change.
 import re
 from collections.abc import Sequence
 
-from sqlglot.tokens import Token, TokenType
+from sqlglot.tokenizer_core import Token, TokenType
 
 from rtd.pgwire import types
 from rtd.pgwire.dialect.casts import TYPE_NAME, type_named

@@ -2,10 +2,8 @@
 
 _DEFINITIONS = {
     # PostgreSQL keeps numerics in base 10,000, and chooses a quotient's scale by the operands' first such digits.
-    "weight(x)": "CASE WHEN x = 0 THEN 0 ELSE floor(log10(abs(x::DOUBLE)) / 4) END",
-    "first_digit(x)": "floor(abs(x::DOUBLE) / pow(10000, postgres_weight(x)))",
-    "quotient_weight(a, b)": """
-        postgres_weight(a) - postgres_weight(b) - (postgres_first_digit(a) <= postgres_first_digit(b))::INTEGER""",
+    # This is the weight of the first digit, plus that digit as a fraction. Adding 1e-40 keeps zero from the logarithm.
+    "magnitude(x)": "floor(log10(x + 1e-40) / 4) + floor(x / pow(1e4, floor(log10(x + 1e-40) / 4))) / 1e4",
     "trim_zeros(t)": "CASE WHEN contains(t, '.') THEN rtrim(rtrim(t, '0'), '.') ELSE t END",
     "float_text(x, digits)": r"""
         CASE WHEN isnan(x) THEN 'NaN'

@@ -5,7 +5,7 @@ from sqlglot import exp
 from rtd.pgwire.dialect.casts import TYPE_NAME, type_named
 from rtd.pgwire.dialect.typed import name_of
 
-_WORDS = {
+_WORDS: dict[type, str] = {
     exp.Array: "array",
     exp.Tuple: "row",
     exp.Exists: "exists",

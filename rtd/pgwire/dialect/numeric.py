@@ -101,12 +101,15 @@ def divide(left: Value, right: Value, scale: int = QUOTIENT_SCALE) -> Value:
     )
     rough = f"CAST(printf('%.15g', CAST({{0}} AS DOUBLE) / CAST({{1}} AS DOUBLE)) AS {result})"
     fits = f"abs({{1}}) < 1e{_NARROW_DIGITS - divisor_scale} AND {{1}} = round({{1}}, {divisor_scale})"
-    quotient = f"CASE WHEN {fits} THEN CAST({exact} AS {result}) ELSE {rough} END"
+    is_narrow = right.scale == divisor_scale and right.precision <= _NARROW_DIGITS
+    quotient = f"CAST({exact} AS {result})"
+    quotient = quotient if is_narrow else f"CASE WHEN {fits} THEN {quotient} ELSE {rough} END"
     least = max((value.scale for value in (left, right) if value.scale < LOOSE_SCALE), default=0)
     steps = " ".join(
         f"WHEN {weight} THEN CAST(round(_quotient, {max(16 - 4 * weight, least)}) AS {result})" for weight in range(5)
     )
-    rounded = f"CASE postgres_quotient_weight({{0}}, {{1}}) {steps} ELSE _quotient END"
+    first, second = (f"postgres_magnitude(abs(CAST({slot} AS DOUBLE)))" for slot in ("{0}", "{1}"))
+    rounded = f"CASE floor({first} - {second} - 5e-5) {steps} ELSE _quotient END"
     template = f"list_extract(list_transform([{quotient}], lambda _quotient: {rounded}), 1)"
     return numeric(fill(template, left.sql, right.sql), DIGITS_MAX, scale)
 

@@ -8,7 +8,7 @@ import re
 from typing import Any
 
 from sqlglot import exp
-from sqlglot.tokens import Token, TokenType
+from sqlglot.tokenizer_core import Token, TokenType
 
 from rtd.pgwire.dialect.precedence import Grammar, Level, call_of
 from rtd.pgwire.dialect.tokens import POSTGRES, STRINGS, simplified, syntax_errors

@@ -6,7 +6,7 @@ from typing import Any
 
 from sqlglot import exp
 from sqlglot.parsers.postgres import PostgresParser
-from sqlglot.tokens import Token, TokenType
+from sqlglot.tokenizer_core import Token, TokenType
 
 from rtd.pgwire.dialect.tokens import NESTING_MAX, too_deep
 
@@ -80,7 +80,7 @@ class Grammar(PostgresParser):
     def _parse_disjunction(self) -> exp.Expr | None:
         return self._optional(Level.OR)
 
-    def _parse_equality(self) -> exp.Expr | None:
+    def _parse_equality(self, *_: Any, **__: Any) -> exp.Expr | None:
         return self._optional(Level.IS)
 
     def _parse_bitwise(self) -> exp.Expr | None:
@@ -223,6 +223,9 @@ class Grammar(PostgresParser):
             return _nameless(call_of(_PREFIXES[self._take_symbol()], self._required(Level.SUM)))
         if not symbol and self._match(TokenType.NOT):
             return exp.Not(this=self._required(Level.NOT))
+        return self._postfixed()
+
+    def _postfixed(self) -> exp.Expr | None:
         operand = self._primary()
         while operand is not None:
             if self._match(TokenType.DCOLON):

@@ -20,7 +20,7 @@ QUERIES_MAX = 10_000
 """The start of a recursive query is translated more than once, so nesting multiplies the work."""
 
 _ENDINGS = ("with_", "order", "limit", "offset")
-_GROUPINGS = {exp.Rollup: "ROLLUP", exp.Cube: "CUBE", exp.GroupingSets: "GROUPING SETS", exp.Tuple: ""}
+_GROUPINGS: dict[type, str] = {exp.Rollup: "ROLLUP", exp.Cube: "CUBE", exp.GroupingSets: "GROUPING SETS", exp.Tuple: ""}
 
 
 class Queries(Relations):

@@ -7,7 +7,7 @@ from itertools import zip_longest
 
 from sqlglot.dialects.postgres import Postgres
 from sqlglot.errors import ParseError, TokenError
-from sqlglot.tokens import Token, TokenType
+from sqlglot.tokenizer_core import Token, TokenType
 
 from rtd.sql.statement import StatementError
 

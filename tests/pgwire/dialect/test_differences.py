@@ -81,7 +81,7 @@ def test_names_and_functions_beyond_postgres_work(ours):
 def test_a_table_is_read_with_the_columns_that_it_had(server, ours):
     ours.connection.execute("create table past (id int primary key)")
     ours.connection.execute("insert into past values (1)")
-    version = server.http.post("/v1/tables/past/commit").ok()["snapshot"]
+    version = server.http.post("/v1/tables/past/commit").ok()["snapshot_id"]
     ours.connection.execute("alter table past add note text")
     ours.connection.execute("insert into past values (2, 'new')")
     assert ours.ask(f"select * from past p at (version => {version})").rows == [(1,)], ours.complaint
