@@ -32,8 +32,8 @@ from rtd.sql.statement import StatementError
 
 FUNCTIONS = Overloads(operators.RULES | containers.RULES | strings.RULES | datetimes.RULES)
 
-TRANSLATION_LENGTH_MAX = 2**21
-"""Of one expression. Some translations repeat their operands, so a short text could grow without bound."""
+WRITTEN_LENGTH_MAX = 2**25
+"""Of all expressions together, inner ones included. Some repeat their operands, so a short text could grow hugely."""
 
 _SYMBOLS = {kind: symbol for symbol, kind in OPERATORS.items()}
 _BYTEWISE_COLLATIONS = ("default", "C", "POSIX", "ucs_basic")
@@ -71,11 +71,12 @@ def members(node: exp.Expr) -> list[exp.Expr] | None:
 
 
 class Expressions(ABC):
-    """The translation of one statement, whose state is that of its parameters."""
+    """The translation of one statement, whose state is that of its parameters and a count of its work."""
 
     def __init__(self, parameters: constants.Parameters, time_zone: str) -> None:
         self._parameters = parameters
         self._time_zone = time_zone
+        self._written = 0
 
     @abstractmethod
     def query(self, node: exp.Expr, outer: Scope) -> Query: ...
@@ -89,8 +90,9 @@ class Expressions(ABC):
         else:
             method: Callable[[Any, Scope], Value] = getattr(self, f"_of_{node.key}", self._call)
             value = method(node, scope)
-        if len(value.sql) > TRANSLATION_LENGTH_MAX and not value.constant:
-            raise StatementError("an expression of the statement is too complex", "54001")
+        self._written += len(value.sql)
+        if self._written > WRITTEN_LENGTH_MAX:
+            raise StatementError("the statement is too complex", "54001")
         return value
 
     def values(self, nodes: Sequence[exp.Expr], scope: Scope) -> list[Value]:

@@ -16,6 +16,7 @@ from rtd.pgwire.dialect.tables import Tables
 from rtd.pgwire.dialect.typed import DIGITS_MAX, LOOSE_SCALE, Value, allow, folded, name_of, quote, unsupported
 from rtd.sql.statement import StatementError
 
+COLUMNS_MAX = 10_000
 QUERIES_MAX = 10_000
 """The start of a recursive query is translated more than once, so nesting multiplies the work."""
 
@@ -28,7 +29,9 @@ class Queries(Relations):
         super().__init__(parameters, time_zone, tables)
         self._queries = 0
 
-    def query(self, node: exp.Expr, outer: Scope) -> Query:
+    def query(self, node: exp.Expr | None, outer: Scope) -> Query:
+        if node is None:  # sqlglot leaves out a query that is missing.
+            raise StatementError("syntax error: a query is missing", "42601")
         self._queries += 1
         if self._queries > QUERIES_MAX:
             raise StatementError(f"the statement has more than {QUERIES_MAX:,} queries within it", "54001")
@@ -84,6 +87,8 @@ class Queries(Relations):
                 # A column keeps the case that its table has.
                 owners = (own for relation in scope.relations for own in relation.columns if own.value is value)
                 columns.append(next((own for own in owners if folded(own.name) == folded(name)), Named(name, value)))
+            if len(columns) > COLUMNS_MAX:
+                raise StatementError(f"a query can have at most {COLUMNS_MAX:,} columns", "54011")
         return columns
 
     def clause(self, word: str, node: exp.Expr | None, scope: Scope) -> str:

@@ -7,6 +7,7 @@
 """
 
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeVar
@@ -27,13 +28,15 @@ from rtd.pgwire.dialect.typed import OPAQUE, unsupported
 from rtd.pgwire.types import Column, PgType, column_of
 from rtd.sql import Caller, Statement
 from rtd.sql.statement import StatementError
-from rtd.units import MIB
+from rtd.units import KIB, MIB
 
 T = TypeVar("T")
 
 STATEMENT_LENGTH_MAX = 2 * MIB
 CACHE_BYTES_MAX = 16 * MIB
 _INLINE_LENGTH_MAX = 500
+_UNRESERVED_LENGTH_MAX = 16 * KIB
+_TREE_BYTES_PER_CHARACTER = 100
 _BYTES_PER_ITEM = 200
 _STARTS = ("select", "with", "values", "table", "(", "insert", "update", "delete", "merge")
 _OTHER_COMMANDS = (
@@ -98,7 +101,8 @@ async def translate(
     if len(text) > STATEMENT_LENGTH_MAX:
         raise StatementError(f"the statement is longer than the limit of {STATEMENT_LENGTH_MAX:,} characters", "54000")
     try:
-        translation = await _Translator(text, declared, context, caller, values).translate()
+        with await _room_for(text, context):
+            translation = await _Translator(text, declared, context, caller, values).translate()
     except RecursionError:
         raise StatementError("the statement nests too deeply", "54001") from None
     items = len(translation.parameters) + len(translation.columns or ())
@@ -108,6 +112,14 @@ async def translate(
     if translation.is_lasting and is_keyed and size <= CACHE_BYTES_MAX // 64:
         _cache[key] = translation, size
     return translation
+
+
+async def _room_for(text: str, context: Context) -> AbstractContextManager[object]:
+    """Half of the share is the most, since the session may hold some of it for the message."""
+    if len(text) <= _UNRESERVED_LENGTH_MAX:
+        return nullcontext()
+    share = context.sql.engine.budget.requests
+    return await share.reserve(min(len(text) * _TREE_BYTES_PER_CHARACTER, share.limit // 2))
 
 
 @dataclass(frozen=True)

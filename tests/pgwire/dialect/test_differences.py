@@ -52,6 +52,8 @@ def test_a_listed_difference_is_as_the_manual_says(ours, theirs, expression, in_
         ("select " + "(" * 100 + "1" + ")" * 100, "54001"),
         ("select 1" + " + 1" * 5000, "54001"),
         ("select * from " + "(select * from " * 400 + "t" + ") s" * 400, "54001"),
+        ("select " + "nullif(" * 40 + "1" + ", 2)" * 40, "54001"),
+        ("select * from " + "(select *, * from " * 40 + "t" + ") s" * 40, "54011"),
         ("select $70000", "42P02"),
     ],
     ids=lambda value: value[:50],

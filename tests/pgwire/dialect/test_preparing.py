@@ -1,5 +1,8 @@
 """Prepared statements and kept translations, while tables, settings and rights change."""
 
+import random
+import re
+from contextlib import suppress
 from dataclasses import replace
 from decimal import Decimal
 
@@ -7,11 +10,13 @@ import pytest
 
 import rtd
 from rtd.access import EVERYTHING, Grant, Rule, Scope
-from rtd.errors import NotFoundError
+from rtd.errors import NotFoundError, RtdError
 from rtd.pgwire.context import Context
 from rtd.pgwire.dialect import execute, prepare
 from rtd.pgwire.dialect.translation import STATEMENT_LENGTH_MAX
 from rtd.sql.statement import StatementError
+from tests.pgwire.dialect.conftest import TABLES
+from tests.pgwire.dialect.test_corpus import CORPUS, cases
 
 
 @pytest.fixture
@@ -82,3 +87,19 @@ async def test_many_rows_go_into_one_insert(context):
 async def test_a_statement_past_the_limit_is_refused(context):
     with pytest.raises(StatementError, match="longer than the limit"):
         await prepare("select 1" + " " * STATEMENT_LENGTH_MAX, (), context)
+
+
+@pytest.mark.sql
+async def test_a_damaged_statement_is_translated_or_refused_but_never_crashes(context):
+    changes = [text for _, text, _ in cases(CORPUS / "changes.sql")]
+    for definition in ["drop table t", *(text for text in TABLES.split(";") if "create" in text), changes[0]]:
+        await run(definition, context)
+    texts = [text for path in sorted(CORPUS.glob("*.sql")) for _, text, _ in cases(path)] + changes * 4
+    statements = [re.findall(r"'[^']*'|[$\w.]+|::|\S", text) for text in texts]
+    chance = random.Random(1)
+    for _ in range(1500):
+        words = list(chance.choice(statements))
+        at = chance.randrange(len(words))
+        words[at : at + chance.randrange(3)] = chance.sample(chance.choice(statements), chance.randrange(2))
+        with suppress(RtdError):
+            await prepare(" ".join(words), (), context)
