@@ -59,6 +59,8 @@ class Directory:
                     if self._listed_at == -math.inf:
                         # The cause may name a database that the caller must not hear of.
                         raise UnavailableError("cannot list the tables; the daemon's log says why") from None
+                    self._schemas.prolong()
+                    self._sizes.prolong()
                 self._listed_at = loop_time()
                 self._schemas.prune()
                 self._sizes.prune()
@@ -133,6 +135,12 @@ class _Copies(Generic[T]):
     def forget(self, name: str) -> None:
         """A read that is under way fills a copy that no later caller gets."""
         self._copies.pop(name, None)
+
+    def prolong(self) -> None:
+        """During an outage, each table's read would wait out its retries and then leave the copy as it is."""
+        for copy in self._copies.values():
+            if copy.value is not None:
+                copy.expires_at = loop_time() + DETAILS_AGE_S_MAX
 
     def prune(self) -> None:
         self._copies = {name: copy for name, copy in self._copies.items() if name in self._roster.tables}

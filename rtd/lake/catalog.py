@@ -7,7 +7,14 @@ from dataclasses import replace
 
 from rtd.backend import Backend
 from rtd.budget import Budget
-from rtd.errors import ConflictError, InvalidInputError, NotFoundError, UnavailableError, UnsupportedError
+from rtd.errors import (
+    ConflictError,
+    CorruptionError,
+    InvalidInputError,
+    NotFoundError,
+    UnavailableError,
+    UnsupportedError,
+)
 from rtd.format.definition import TableDefinition
 from rtd.format.schema import TableSchema
 from rtd.format.snapshot import Snapshot
@@ -127,7 +134,7 @@ class Catalog:
                 return True
             try:
                 return await _holds_table(self._storage(name))
-            except UnavailableError:
+            except (UnavailableError, CorruptionError):
                 if lenient:
                     return True
                 raise

@@ -100,4 +100,6 @@ async def test_an_outage_leaves_what_was_known(world):
     known = await columns(engine)
     await anyio.sleep(DETAILS_AGE_S_MAX + 1)
     world.inject(Fault.ERROR, "store", times=None)
+    before = len(world.steps)
     assert await columns(engine) == known
+    assert not [step for step in world.steps[before:] if "schema" in step]
