@@ -72,6 +72,8 @@ def _concatenated(*parts: Value) -> Value:
 
 
 def _bound(end: str, array: Value, dimension: Value) -> str:
+    if not dimension.text:  # It is NULL, or a parameter that is not bound yet.
+        return "CAST(NULL AS INTEGER)"
     if dimension.text not in ("1", "2"):
         raise unsupported(f"the dimension {dimension.text} of an array")
     size = "len({0})" if dimension.text == "1" else "len(list_extract({0}, 1))"

@@ -252,6 +252,9 @@ class Grammar(PostgresParser):
         if kind is None:
             self.raise_error("Expected a type")
         assert kind is not None
+        # sqlglot reads no brackets after `oid` and its kin.
+        if isinstance(kind, exp.ObjectIdentifier) and self._match_pair(TokenType.L_BRACKET, TokenType.R_BRACKET):
+            kind = exp.DataType(this=exp.DType.ARRAY, expressions=[kind], nested=True)
         if not kind.is_type("array") and (self._word(self._prev) == "array" or self._match(TokenType.ARRAY)):
             kind = exp.DataType(this=exp.DType.ARRAY, expressions=[kind], nested=True)
         # PostgreSQL ignores a size, which would otherwise be taken for a subscript.
