@@ -26,7 +26,7 @@ class Table(NamedTuple):
     key: tuple[str, ...] = ()
 
 
-ODD_COLUMN = "it's \"odd\", 100%"
+ODD_COLUMN = 'it\'s "odd", 100%'
 TABLES = [
     Table(
         "default",

@@ -40,7 +40,7 @@ class Contents:
 
     async def read(self, context: Context) -> pa.Table:
         scene = await scene_of(context, self._needs)
-        return await context.sql.engine.runtime.compute(lambda: self._table_in(scene), None if scene.listed else 0)
+        return await context.sql.engine.runtime.compute(lambda: self._table_in(scene), scene.work_bytes)
 
     def _build(self, scene: Scene) -> pa.Table:
         schema = pa.schema([(column.name, _arrow_type(column.type)) for column in self.columns])

@@ -125,6 +125,9 @@ _DEFINITIONS: dict[str, _Body] = {
     "pg_relation_is_publishable(regclass) boolean": _always(False),
     "pg_partition_ancestors(regclass) any": lambda _: call("unnest", cast("{}", "oid[]")),
     "pg_relation_size(regclass) bigint": lookups.sizes.subquery,
+    "pg_relation_size(regclass, text) bigint": lambda oid, fork: when(
+        equals(fork, "main"), lookups.sizes.subquery(oid), 0
+    ),
     "pg_table_size(regclass) bigint": lookups.sizes.subquery,
     "pg_total_relation_size(regclass) bigint": lookups.sizes.subquery,
     "pg_database_size(database) bigint": lookups.sizes.subquery,

@@ -4,6 +4,7 @@ A constant is looked up at once. For any other argument the map is a table, whic
 """
 
 from collections.abc import Callable, Mapping
+from functools import lru_cache
 from typing import Any
 
 from sqlglot import exp
@@ -38,17 +39,23 @@ class Lookup:
             needs,
             lambda scene: ({_KEY: key, _VALUE: value} for key, value in pairs(scene).items()),
         )
-        self._pairs = pairs
+        self._pairs = lru_cache(1)(pairs)
         self._needs = needs
 
     async def get(self, key: object, context: Context) -> object:
-        return self._pairs(await scene_of(context, self._needs)).get(key)
+        scene = await scene_of(context, self._needs)
+        return await context.sql.engine.runtime.compute(lambda: self._pairs(scene).get(key), scene.work_bytes)
 
     def subquery(self, key: exp.Expr) -> exp.Expr:
         """This gives NULL for a key that is not there."""
         table = exp.Table(this=exp.to_identifier(self.name), db=exp.to_identifier(PG_CATALOG))
-        found = exp.Where(this=exp.EQ(this=exp.column(_KEY, quoted=True), expression=key))
-        select = exp.Select(expressions=[exp.column(_VALUE, quoted=True)], from_=exp.From(this=table), where=found)
+        # Were the key in the condition, DuckDB might work it out once for each pair of rows.
+        wanted = exp.Select(expressions=[exp.Alias(this=key, alias=exp.to_identifier(_KEY, quoted=True))])
+        select = exp.Select(
+            expressions=[exp.column(_VALUE, quoted=True)],
+            from_=exp.From(this=exp.Subquery(this=wanted, alias=exp.TableAlias(this=exp.to_identifier("rtd_wanted")))),
+            joins=[exp.Join(this=table, using=[exp.to_identifier(_KEY, quoted=True)])],
+        )
         return exp.Subquery(this=select)
 
 

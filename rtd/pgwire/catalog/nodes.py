@@ -81,4 +81,6 @@ def constant_of(node: exp.Expr) -> str | None:
 
 @cache
 def _type(name: str) -> exp.Expr:
+    if name.endswith("[]"):  # sqlglot would drop the brackets of `oid[]`.
+        return exp.DataType(this=exp.DType.ARRAY, expressions=[_type(name.removesuffix("[]")).copy()], nested=True)
     return exp.DataType.build(name, dialect="postgres", udt=True)

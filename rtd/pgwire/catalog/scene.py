@@ -61,8 +61,9 @@ class Entry:
     def columns(self) -> Sequence[Column]:
         if self.table is None:
             return RELATIONS[self.schema, self.name].columns
-        columns = {field.name: table_column(field) for field in self.table.fields}
-        return [columns[name] for name in (self.table.key if self.kind == "i" else columns)]
+        if self.kind == "i" and self.table.schema:
+            return [table_column(self.table.schema.field(name)) for name in self.table.key]
+        return list(map(table_column, self.table.fields))
 
     @property
     def qualified_name(self) -> str:
@@ -77,11 +78,7 @@ class Key:
     """That of its constraint."""
     table: Entry
     index: Entry
-
-    @property
-    def positions(self) -> list[int]:
-        names = [column.name for column in self.table.columns]
-        return [names.index(column.name) + 1 for column in self.index.columns]
+    positions: list[int]
 
     @property
     def column_list(self) -> str:
@@ -107,6 +104,11 @@ class Scene:
     settings: tuple[tuple[str, str], ...] = ()
     peers: tuple[Peer, ...] = ()
 
+    @property
+    def work_bytes(self) -> int | None:
+        """For `Runtime.compute`, which keeps only the work on a scene without tables on the event loop."""
+        return None if self.listed else 0
+
     @cached_property
     def schemas(self) -> dict[str, int]:
         return {name: self._oids[name] for name in databases_of(self.listed)} | SYSTEM_SCHEMAS
@@ -123,9 +125,14 @@ class Scene:
     @cached_property
     def keys(self) -> list[Key]:
         return [
-            Key(entry.oid + 2, entry, replace(entry, oid=entry.oid + 1, name=entry.table.key_name, kind="i"))
+            Key(
+                entry.oid + 2,
+                entry,
+                replace(entry, oid=entry.oid + 1, name=entry.table.key_name, kind="i"),
+                [list(entry.table.schema.by_name).index(name) + 1 for name in entry.table.key],
+            )
             for entry in self.tables
-            if entry.table and entry.table.key
+            if entry.table and entry.table.schema and entry.table.key
         ]
 
     @property

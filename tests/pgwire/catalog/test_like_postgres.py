@@ -110,6 +110,8 @@ EXPRESSIONS = [
     "obj_description('orders'::regclass, 'pg_class'), col_description('orders'::regclass, 3), col_description(7, 1)",
     "pg_table_is_visible(7), pg_type_is_visible(23), pg_get_serial_sequence('orders', 'id'), pg_relation_size(7)",
     "* FROM current_schema()",
+    f"pg_table_is_visible(c.oid), count(*) FROM {RELATIONS} GROUP BY pg_table_is_visible(c.oid) ORDER BY 1",
+    "pg_get_userbyid(max(relowner)), pg_relation_size(7, 'main') FROM pg_class WHERE relname = 'orders'",
 ]
 FAULTS = [
     "'nope'::regclass",
