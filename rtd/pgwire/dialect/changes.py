@@ -162,7 +162,7 @@ class Changes(Queries):
                 case, scope = ("NOT MATCHED BY SOURCE", own) if when.args.get("source") else ("NOT MATCHED", theirs)
             condition = f" AND {self.condition(test, scope)}" if (test := when.args.get("condition")) else ""
             sql += f" WHEN {case}{condition} THEN {self._action(when.args['then'], own, scope)}"
-        return sql, both
+        return sql, theirs.beside(own)  # In RETURNING *, the source's columns come first.
 
     def _action(self, node: exp.Expr, own: Scope, scope: Scope) -> str:
         if isinstance(node, exp.Var):
