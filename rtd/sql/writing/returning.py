@@ -8,6 +8,7 @@ from rtd.client.transport import Batches
 from rtd.errors import TooLargeError
 from rtd.format.schema import TableSchema
 from rtd.sql.names import quote
+from rtd.sql.screening import folded
 from rtd.sql.writing.execution import Execution, Given
 from rtd.sql.writing.syntax import Change, RowStatement
 from rtd.sql.writing.tokens import Kind, Token, Tokens, rewritten, spelled, words
@@ -89,7 +90,7 @@ def _with_action(tokens: Tokens) -> Tokens:
     """Put a column in the place of each `merge_action()`."""
     kept: list[Token] = []
     for token in tokens:
-        if token.text == "()" and kept and kept[-1].word == "MERGE_ACTION":
+        if token.text == "()" and kept and folded(kept[-1].name or "") == "merge_action":
             kept[-1] = Token(Kind.WORD, f"{quote(_ACTION)}.merge_action", lead=" ")
         else:
             kept.append(token)
