@@ -92,6 +92,10 @@ class Grammar(PostgresParser):
     def _parse_unnest(self, *_: Any, **__: Any) -> None:
         return None
 
+    def _parse_value(self, values: bool = True) -> exp.Tuple | None:
+        """Where a MERGE's INSERT names no columns, its VALUES is not a call."""
+        return None if not values and self._curr.token_type == TokenType.VALUES else super()._parse_value(values)
+
     def _warn_unsupported(self) -> None:
         self.raise_error("Unknown statement", self._tokens[0])
 
