@@ -6,6 +6,7 @@ from typing import get_args
 
 import psycopg
 import pytest
+from psycopg.generators import execute
 
 from rtd.pgwire.catalog.lookups import LOOKUPS
 from rtd.pgwire.catalog.relations import RELATIONS
@@ -106,7 +107,8 @@ def test_every_kind_of_statement_has_a_rule():
 def test_a_hidden_table_is_answered_as_a_missing_one(server, connect):
     run = connect("limited")
     before = state_of_others(server)
-    assert SECRET.search(connect("root")("select note from shop.hush")[1])
+    # Whatever is cached of another token's statement must not serve the same text here.
+    assert SECRET.search(connect("root")(READING[0].format(t=SPELLINGS[0]))[1])
     for form in (*run.reading, *forms_for(run)):
         for spelling in SPELLINGS:
             statement = form.format(t=spelling)
@@ -119,6 +121,33 @@ def test_a_hidden_table_is_answered_as_a_missing_one(server, connect):
         assert code == run.forbidden
     assert state_of_others(server) == before
     assert caller(server, "root").get("/v1/tables/mine.own/rows").body.count(b"hush") == 0
+
+
+def test_preparing_a_statement_tells_nothing_of_a_hidden_table(server):
+    def prepared(connection, statement):
+        # The blocking calls would hold the GIL, which the server's thread needs.
+        connection.pgconn.send_prepare(b"", statement.encode())
+        (parsed,) = connection.wait(execute(connection.pgconn))
+        if parsed.error_message:
+            return parsed.error_message.decode()
+        connection.pgconn.send_describe_prepared(b"")
+        (described,) = connection.wait(execute(connection.pgconn))
+        columns = [(described.fname(n), described.ftype(n)) for n in range(described.nfields)]
+        return str([described.error_message, columns, [described.param_type(n) for n in range(described.nparams)]])
+
+    with (
+        psycopg.connect(server.postgres_url, password=TOKENS["root"], autocommit=True) as root,
+        psycopg.connect(server.postgres_url, password=TOKENS["limited"], autocommit=True) as limited,
+    ):
+        for statement in (
+            "select * from shop.hush where id = $1",
+            "insert into shop.hush values ($1, $2, $3) returning *",
+            "insert into shop.hush values ($1, $2, $3)",
+            "update mine.own set note = $1 from shop.hush h where h.id = $2 returning h.*",
+        ):
+            told = prepared(limited, statement)
+            assert prepared(root, statement) != told == prepared(limited, statement)
+            assert missing(told) == prepared(limited, missing(statement))
 
 
 def test_a_readable_table_is_read_and_not_changed(server, connect):
