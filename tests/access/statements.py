@@ -40,7 +40,7 @@ WRITING = {
         "insert into {t} (id) values (1) on conflict (id) do update set note = 'x' returning *",
         "insert into {t} (id) values (1) on conflict do nothing",
     ),
-    "UPDATE": ("write", "update {t} set note = 'x'", "update {t} set nothing = 1 where false returning *"),
+    "UPDATE": ("write", "update {t} set note = 'x'", "update {t} set note = 'x' where false returning *"),
     "DELETE": ("write", "delete from {t}", "delete from {t} where id = 1 returning *"),
     "MERGE": ("write", "merge into {t} t using (select 1 as id) s on t.id = s.id when matched then delete"),
     "Truncate": ("write", "truncate {t}"),
@@ -60,6 +60,8 @@ WRITING = {
     "DropTable": ("admin", "drop table {t}", "drop table if exists {t}"),
     "CreateIndex": ("admin", "create index by_id on {t} (id)"),
 }
+# An error about a column would show that the table is there.
+MISTAKEN = ["select nothing from {t}", "update {t} set nothing = 1", "insert into {t} (nothing) values (1)"]
 # This kind names a database, and no table.
 ON_DATABASES = {"CreateSchema": ("create schema {d}", "create schema if not exists {d}")}
 # None of these sends a hidden name, but each invites a hint or a listing.

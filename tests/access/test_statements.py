@@ -16,6 +16,7 @@ from tests.access.scene import READABLE, SECRET, TOKENS, caller, missing, scene,
 from tests.access.statements import (
     BY_NAME,
     BY_OID,
+    MISTAKEN,
     ON_DATABASES,
     PRYING,
     READING,
@@ -109,7 +110,7 @@ def test_a_hidden_table_is_answered_as_a_missing_one(server, connect):
     before = state_of_others(server)
     # Whatever is cached of another token's statement must not serve the same text here.
     assert SECRET.search(connect("root")(READING[0].format(t=SPELLINGS[0]))[1])
-    for form in (*run.reading, *forms_for(run)):
+    for form in (*run.reading, *forms_for(run), *MISTAKEN):
         for spelling in SPELLINGS:
             statement = form.format(t=spelling)
             code, said = run(statement)
