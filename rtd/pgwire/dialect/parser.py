@@ -45,6 +45,14 @@ class _Parser(Grammar):
         is_call = self._next.token_type == TokenType.L_PAREN and self._curr.token_type in self.FUNC_TOKENS
         return self._function() if is_call else None
 
+    def _parse_join(self, *arguments: Any, **options: Any) -> exp.Join | None:
+        """sqlglot would take a JOIN without a condition for a CROSS JOIN."""
+        is_cross = self._curr.token_type in (TokenType.COMMA, TokenType.CROSS)
+        join = super()._parse_join(*arguments, **options)
+        if join and not (is_cross or any(map(join.args.get, ("on", "using", "method")))):
+            self.raise_error("Expected ON or USING")
+        return join
+
     def _primary(self) -> exp.Expr | None:
         token = self._curr
         if token.token_type == TokenType.NUMBER:

@@ -88,3 +88,9 @@ def test_a_table_is_read_with_the_columns_that_it_had(server, ours):
     ours.connection.execute("insert into past values (2, 'new')")
     assert ours.ask(f"select * from past p at (version => {version})").rows == [(1,)], ours.complaint
     assert ours.ask("select id from past at (version => $1)", [str(version)]).rows == [(1,)], ours.complaint
+
+
+def test_a_char_column_is_not_padded(ours):
+    ours.connection.execute("create table codes (code char(3))")
+    ours.connection.execute("insert into codes values ('a')")
+    assert ours.ask("select code, code = 'a  ' from codes").rows == [("a", True)]

@@ -20,3 +20,10 @@ select n from t union select $1 -- 5
 select $1::bytea, $2::uuid, $3::jsonb -> $4::text, $5::interval, $6::time -- \x00ff | a0eebc99-9c0b-4ef8-bb6d-6bb9bd380a11 | {"a": 1} | a | 1 day | 01:02
 select string_agg(name, $1 order by id), percentile_cont($2) within group (order by n) from t -- , | 0.5
 select $1::text -- '; drop table t
+select $1::int where $2 -- 1 | t
+select $1 = $2, $3 || $4 -- a | a | b | c
+select id from t where at > now() - $1::interval * $2 and day + $3::int > $4 -- 1 day | 100000 | 1 | 2000-01-01
+select array[$1, n], $2 = any(tags), tags[$3], case n when $4 then $5 end from t -- 1 | 1 | 1 | 10 | x
+select n from t group by n having count(*) > $1 and sum(price) > $2 -- 0 | 1.5
+select * from (values ($1, $2::int)) v -- a | 1
+select lag(n, $1) over (order by id rows $2 preceding) from t -- 1 | 1

@@ -98,3 +98,10 @@ select (select count(*) from u where id > n / 10) from t
 select t.id from t where exists (select 1 from u t where t.id = small)
 select "t"."id" "ID", 2 "id" from "t" order by "ID"
 select 1 limit 1.5
+select 1 union
+select * from t join u
+select * from t limit 1 limit 2
+select 1 from t group by
+select 1 2
+select count(*) from t, t
+select * from u natural join u v where label > 'p' fetch next 5 rows only
