@@ -48,6 +48,7 @@ async def tpch(run: Run) -> Figures:
     seconds = defaultdict[str, list[Samples]](list)
     async with serve(run.folder) as served:
         await _load(served, files)
+        figures = {"tpch.loaded_peak_mib": served.peak_mib}
         with duckdb.connect() as reference, profiled(run.profile, "tpch", served.pid):
             for name in _KEYS:
                 reference.read_parquet(str(files / f"{name}.parquet")).create_view(name)
@@ -62,7 +63,7 @@ async def tpch(run: Run) -> Figures:
                     check_answer(number, found, expected)
                 seconds["rtd"].append(ours)
                 seconds["duckdb"].append(theirs)
-        figures = {"tpch.peak_mib": served.peak_mib}
+        figures["tpch.peak_mib"] = served.peak_mib
     worst = max(range(len(queries)), key=lambda at: min(seconds["rtd"][at]) / min(seconds["duckdb"][at]))
     for system, samples in seconds.items():
         figures[f"{system}.tpch_s"] = statistics.geometric_mean(map(min, samples))

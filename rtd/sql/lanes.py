@@ -32,6 +32,9 @@ _LARGE_TURNS_MAX = 8
 _BYTES_PER_LARGE_TURN = 128 * MIB
 _BYTES_PER_THREAD = 48 * MIB
 _SPILL_PER_BUDGET = 4
+# DuckDB does not count all that it uses, and its allocator cannot use what Arrow's has freed. So this much of a
+# query's limit is reserved, which only the cache notices.
+_RESERVED_PERCENT = 150
 # What an open result holds that DuckDB does not count: its instance, and the batches on their way out.
 _STREAM_BYTES = 12 * MIB
 _STREAMS_MAX = 100
@@ -167,7 +170,8 @@ class Lanes:
     def _free_bytes(self) -> int:
         """What the large lane has left of its share, or of the budget if that is less. The cache gives way."""
         budget = self._budget
-        held = sum(turn.memory.size for turn in (*self._large.running, *self._large.aside))
+        held = sum(turn.worker.sandbox.setup.memory_bytes for turn in self._large.running)
+        held += sum(turn.memory.size for turn in self._large.aside)
         return min(budget.queries.limit - held, budget.total - budget.reserved)
 
     def _grant(self, wanted: int) -> int:
@@ -179,7 +183,7 @@ class Lanes:
     @asynccontextmanager
     async def _turn(self, lane: _Lane, setup: Setup) -> AsyncIterator[Turn]:
         """The caller has entered the lane."""
-        with self._budget.queries.take(setup.memory_bytes) as memory:
+        with self._budget.queries.take(setup.memory_bytes * _RESERVED_PERCENT // 100) as memory:
             async with self._workers.borrow(setup) as worker:
                 turn = Turn(worker, memory, lane)
                 lane.running.add(turn)

@@ -41,8 +41,8 @@ class Keys:
             return FALSE
         keys = pc.unique(pa.chunked_array(self.parts)).drop_null()
         if len(keys) <= _LISTED_KEYS_MAX:
-            values = sorted(value for value in to_stored(keys) if _fits(value, column.type))
-            return OneOf(column, tuple(values)) if values else FALSE
+            values: list[Any] = [value for value in to_stored(keys) if _fits(value, column.type)]
+            return OneOf(column, tuple(sorted(values))) if values else FALSE
         if not is_ordered:
             return TRUE
         low, high = to_stored(pa.array(pc.min_max(keys).values(), keys.type))

@@ -146,7 +146,7 @@ def _shorten_columns(tokens: "_Tokens", tables: list[Tree], nodes: list[Tree]) -
         namesakes[folded(table["alias"] or table["table_name"])].add(tuple(map(folded, _reference(table))))
     longer: dict[Reference, str] = {}
     for node in nodes:
-        names = node.get("column_names", ()) if node.get("class") == "COLUMN_REF" else ()
+        names: list[str] = node["column_names"] if node.get("class") == "COLUMN_REF" else []
         if len(names) > 2 and (prefix := tuple(map(folded, names[:2]))) in unaliased:
             if len(namesakes[prefix[1]]) > 1:
                 longer[prefix] = ".".join(prefix)

@@ -143,7 +143,7 @@ def _at_or_below(constant: duck.Node, kind: pa.DataType) -> tuple[Any, bool]:
     """The column's nearest stored value, and whether it equals the constant. DuckDB's times may be the finer."""
     if not isinstance(constant, duck.Lit) or not duck.exact_value(constant):
         raise _InexactError
-    value = constant.value
+    value: Any = constant.value
     if constant.type in (_ZONED, "TIME"):
         if kind.unit not in ("ms", "us"):
             raise _InexactError

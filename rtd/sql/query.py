@@ -36,7 +36,7 @@ from rtd.sql.recent import RecentQueries
 from rtd.sql.sandbox import BoundQuery, Sandbox
 from rtd.sql.screening import folded
 from rtd.sql.sources import OutgrownError, Scans, ViewSource
-from rtd.sql.statement import Caller, Statement, StatementError
+from rtd.sql.statement import Caller, Reference, Statement, StatementError
 from rtd.units import MIB, format_size
 
 T = TypeVar("T")
@@ -138,7 +138,7 @@ class Queries:
     async def _pin(self, pins: AsyncExitStack, statement: Statement, caller: Caller) -> _Pinned:
         query = await self._parse(statement.text, caller)
         values = query.values(statement.parameters)
-        given = {(folded(name),): rows for name, rows in statement.given.items()}
+        given: dict[Reference, pa.Table | TableView] = {(folded(name),): rows for name, rows in statement.given.items()}
         system_table = caller.system_tables or partial(find_system_table, self._engine, caller=caller)
         views: dict[tuple[str, int | str | None], TableView] = {}
 

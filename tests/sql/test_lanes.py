@@ -36,7 +36,7 @@ async def test_small_queries_pass_while_the_large_lane_is_full(engine, sql, orde
     large = sql._loaded[0]._lanes._large
     async with running(*(ask(ENDLESS) for _ in range(5))) as endless:
         await until(lambda: len(large.running) == 4 and large._waiters == 1)
-        assert engine.budget.queries.used <= engine.budget.queries.limit
+        assert sorted(turn.worker.sandbox.setup.memory_bytes // MIB for turn in large.running) == [48, 64, 128, 256]
         found = await asyncio.gather(*(ask("select note from orders where id = ?", [n]) for n in range(24)))
         assert found == [[(f"note {n}",)] for n in range(24)]
         assert not any(task.done() for task in endless)
@@ -56,8 +56,8 @@ async def test_a_large_query_takes_only_memory_that_is_free(engine, ask):
     budget = engine.budget
     with budget.buffers.take(budget.total - 140 * MIB):
         async with running(ask(ENDLESS)):
-            await until(lambda: budget.queries.used > 24 * MIB)
-            assert budget.queries.used == 64 * MIB
+            await until(lambda: budget.queries.used > 36 * MIB)
+            assert budget.queries.used == 96 * MIB
 
 
 async def test_queries_that_wait_for_storage_hold_up_no_others(orders, ask, monkeypatch):
