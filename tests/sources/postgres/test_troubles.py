@@ -113,7 +113,7 @@ def test_a_copy_that_cannot_catch_up_is_not_repeated_without_a_pause(site, monke
 
 def test_a_copy_waits_for_memory_and_does_not_start_over(site):
     site.stop()
-    site.start(write_wait="10ms")
+    site.start(write_wait="500ms")  # This is also how long the new table may take to open.
     budget = site.daemon.engine.budget
     # The table is small, so it would overdraw a share that is merely full.
     buffers = site.daemon.portal.call(budget.buffers.take, budget.buffers_ceiling)
