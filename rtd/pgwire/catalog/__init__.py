@@ -16,7 +16,7 @@ DuckDB lacks the catalog's functions and casts, so they are replaced before a st
 """
 
 from rtd.pgwire.catalog.macros import MACROS
-from rtd.pgwire.catalog.rewriting import is_needed, rewrite
+from rtd.pgwire.catalog.rewriting import is_lasting, is_needed, rewrite
 from rtd.pgwire.catalog.tables import find_system_table, system_columns
 
-__all__ = ["MACROS", "find_system_table", "is_needed", "rewrite", "system_columns"]
+__all__ = ["MACROS", "find_system_table", "is_lasting", "is_needed", "rewrite", "system_columns"]

@@ -1,7 +1,6 @@
-"""Quoting names and taking them apart, by PostgreSQL's rules. `macros` does the same for values inside a query."""
+"""Quoting names and taking them apart, by PostgreSQL's rules. `macros` takes apart those that a query works out."""
 
 import re
-from functools import reduce
 
 _RESERVED = """
 all analyse analyze and any array as asc asymmetric both case cast check collate column constraint create
@@ -65,7 +64,10 @@ def name_key(text: str) -> str | None:
 
 
 def type_key(text: str) -> str:
-    return reduce(lambda key, spelling: re.sub(*spelling, key), TYPE_SPELLINGS, " ".join(_folded(text).split()))
+    key = " ".join(_folded(text).split())
+    for pattern, replacement in TYPE_SPELLINGS:
+        key = re.sub(pattern, replacement, key)
+    return key
 
 
 def _folded(name: str) -> str:

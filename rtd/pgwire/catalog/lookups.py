@@ -40,10 +40,10 @@ class Lookup:
             lambda scene: ({_KEY: key, _VALUE: value} for key, value in pairs(scene).items()),
         )
         self._pairs = lru_cache(1)(pairs)
-        self._needs = needs
+        self.needs = needs
 
     async def get(self, key: object, context: Context) -> object:
-        scene = await scene_of(context, self._needs)
+        scene = await scene_of(context, self.needs)
         return await context.sql.engine.runtime.compute(lambda: self._pairs(scene).get(key), scene.work_bytes)
 
     def subquery(self, key: exp.Expr) -> exp.Expr:

@@ -69,7 +69,8 @@ def target_of(node: exp.Expr | None) -> str:
     """The type that a node casts to, in lower case. It is empty unless the node is a cast."""
     if not isinstance(node, exp.Cast):
         return ""
-    return node.args["to"].sql("postgres").lower().replace('"', "").removeprefix("pg_catalog.")
+    text: str = node.args["to"].sql("postgres")
+    return text.lower().replace('"', "").removeprefix("pg_catalog.")
 
 
 def constant_of(node: exp.Expr) -> str | None:

@@ -4,6 +4,7 @@ DuckDB has no such type. So a value is its OID where it is compared or cast to a
 Whatever takes one accepts both forms, and tells them apart as PostgreSQL does: digits alone are an OID.
 """
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -37,7 +38,9 @@ class Kind:
         if target_of(node) == "oid" or isinstance(node, exp.Null):
             return cast(node, "oid")
         if (text := constant_of(node)) is not None:
-            oid = await self._find(text, context)
+            oid: object = self._fixed_oid(text)
+            if oid is None:
+                oid = await self.oids.get(self.key(text) if self.key else text, context)
             if oid is None and not may_be_missing:
                 raise StatementError(self._message.replace("%s", text), self.sqlstate)
             return cast(None if oid is None else str(oid), "oid")
@@ -53,21 +56,23 @@ class Kind:
         assert self.names
         return cast(call("coalesce", self.names.subquery(again(oid)), cast(macro("nameless", oid), "text")), "text")
 
+    def is_looked_up(self, node: exp.Expr) -> bool:
+        """Whether `oid_of` gives a constant that may be another in another session, or at another moment."""
+        text = constant_of(node)
+        return text is not None and self._fixed_oid(text) is None and bool(self.oids.needs)
+
     @property
     def _message(self) -> str:
         return f'{self.noun} "%s" does not exist'
 
-    async def _find(self, text: str, context: Context) -> object:
+    def _fixed_oid(self, text: str) -> int | None:
+        """Tools often name the catalog's own tables, and that takes no listing."""
         if text == "-":
             return 0
-        if text.isascii() and text.isdigit():
-            return int(text) if len(text) <= len(str(_OID_MAX)) and int(text) <= _OID_MAX else None
-        # Tools often name the catalog's own tables, which takes no listing.
-        if self.oids is lookups.relation_oids and (
-            own := RELATIONS.get((PG_CATALOG, text.removeprefix("pg_catalog.")))
-        ):
-            return own.oid
-        return await self.oids.get(self.key(text) if self.key else text, context)
+        if re.fullmatch("[0-9]{1,10}", text):
+            return int(text) if int(text) <= _OID_MAX else None
+        own = RELATIONS.get((PG_CATALOG, text.removeprefix(f"{PG_CATALOG}.")))
+        return own.oid if own and self.oids is lookups.relation_oids else None
 
 
 KINDS = {

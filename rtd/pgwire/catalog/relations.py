@@ -87,7 +87,7 @@ pg_roles rolname:name rolsuper:bool rolinherit:bool rolcreaterole:bool rolcreate
     rolreplication:bool rolconnlimit:int4 rolpassword:text rolvaliduntil:timestamptz rolbypassrls:bool rolconfig:_text
     oid
 pg_sequence=2224 seqrelid seqtypid seqstart:int8 seqincrement:int8 seqmax:int8 seqmin:int8 seqcache:int8 seqcycle:bool
-pg_sequences schemaname:name sequencename:name sequenceowner:name data_type:regtype start_value:int8 min_value:int8
+pg_sequences schemaname:name sequencename:name sequenceowner:name data_type:text start_value:int8 min_value:int8
     max_value:int8 increment_by:int8 cycle:bool cache_size:int8 last_value:int8
 pg_settings name:text setting:text unit:text category:text short_desc:text extra_desc:text context:text vartype:text
     source:text min_val:text max_val:text enumvals:_text boot_val:text reset_val:text sourcefile:text sourceline:int4

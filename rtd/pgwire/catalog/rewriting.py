@@ -1,6 +1,9 @@
 """Replacing the catalog's functions and casts in a statement's tree, from its leaves to its root."""
 
+import asyncio
 from collections.abc import Iterator
+from functools import partial
+from itertools import islice
 
 from sqlglot import exp
 
@@ -27,12 +30,15 @@ _LOCKS = {
 _NAMES = {"current_schema", "current_schemas"}.union(
     FUNCTIONS, SESSION_VALUES, EFFECTS, TABLE_FUNCTIONS, KINDS, _CONVERSIONS, _LOCKS
 )
+_VISITED: tuple[type, ...] = (exp.Func, exp.Column, *COMPARISONS)
+_INLINE_NODES_MAX = 500
+_LASTING = "catalog lasting"
 _KIND = "catalog kind"
 """A node that is an object's OID has the object's kind under this key of its `meta`."""
 
 
 def is_needed(tree: exp.Expr) -> bool:
-    """Whether `rewrite` may change the tree. If so, what it gives holds for one moment of one session only."""
+    """Whether `rewrite` may change the tree."""
     return any(map(_is_ours, tree.walk()))
 
 
@@ -42,13 +48,28 @@ async def rewrite(tree: exp.Expr, context: Context, evaluate: Evaluate | None = 
     The tree is in PostgreSQL's dialect before and after, and is changed in place. Its outputs must have their names
     already. `evaluate` is given only when the statement is about to run, since `set_config` and its like then act.
     """
-    if is_needed(tree):
-        _unqualify(tree)
-        rewriter = _Rewriter(ColumnTypes(tree), context)
-        for node in reversed(list(_parents_first(tree))):
-            await rewriter.visit(node)
-        await effects.settle(tree, rewriter.effects, context, evaluate)
+    is_small = next(islice(tree.walk(), _INLINE_NODES_MAX, None), None) is None
+    types, nodes = await context.sql.engine.runtime.compute(partial(_survey, tree), 0 if is_small else None)
+    rewriter = _Rewriter(types, context)
+    for number, node in enumerate(nodes, start=1):
+        await rewriter.visit(node)
+        if not number % _INLINE_NODES_MAX:
+            await asyncio.sleep(0)
+    await effects.settle(tree, rewriter.effects, context, evaluate)
+    tree.meta[_LASTING] = rewriter.is_lasting and not rewriter.effects
     return tree
+
+
+def is_lasting(tree: exp.Expr) -> bool:
+    """Whether what `rewrite` gave holds for any session at any time, as it has nothing of its context in it."""
+    return bool(tree.meta.get(_LASTING))
+
+
+def _survey(tree: exp.Expr) -> tuple[ColumnTypes, list[exp.Expr]]:
+    """The nodes that may have to change, each after its children."""
+    _unqualify(tree)
+    nodes = [node for node in _parents_first(tree) if isinstance(node, _VISITED)]
+    return ColumnTypes(tree), nodes[::-1]
 
 
 def _is_ours(node: exp.Expr) -> bool:
@@ -72,10 +93,11 @@ def _parents_first(tree: exp.Expr) -> Iterator[exp.Expr]:
 
 
 class _Rewriter:
-    """Rewrites the nodes of one tree. It collects the calls that have effects, which are made last."""
+    """Rewrites the nodes of one tree. It collects the calls that have effects, and notes any use of the context."""
 
     def __init__(self, types: ColumnTypes, context: Context) -> None:
         self.effects: list[exp.Expr] = []
+        self.is_lasting = True
         self._types = types
         self._context = context
 
@@ -118,11 +140,13 @@ class _Rewriter:
         """What stands for a cast of the value to the kind's type."""
         return _as_wanted(place, kind, await self._oid(kind, value))
 
-    async def _oid(self, kind: Kind, value: exp.Expr) -> exp.Expr:
-        return cast(value, "oid") if self._types.of(value) == "oid" else await kind.oid_of(value, self._context)
+    async def _oid(self, kind: Kind, value: exp.Expr, *, may_be_missing: bool = False) -> exp.Expr:
+        if self._types.of(value) == "oid":
+            return cast(value, "oid")
+        self.is_lasting &= not kind.is_looked_up(value)
+        return await kind.oid_of(value, self._context, may_be_missing=may_be_missing)
 
     async def _call(self, node: exp.Expr, name: str) -> exp.Expr:
-        context = self._context
         arguments = node.expressions if isinstance(node, exp.Anonymous) else []
         if name in _LOCKS:
             raise UnsupportedError(f"{name} is not supported, as rtd has no advisory locks")
@@ -130,12 +154,13 @@ class _Rewriter:
             return await self._function(node, name)
         _count_arguments(node, 0 if name in SESSION_VALUES or name == "current_schema" else 1)
         if name in SESSION_VALUES:
+            self.is_lasting = False
             type_name, value_in = SESSION_VALUES[name]
-            return cast(value_in(context), type_name)
+            return cast(value_in(self._context), type_name)
         if name in KINDS:
             return await self._reference(node, KINDS[name], arguments[0])
         if kind := _CONVERSIONS.get(name):
-            return _as_wanted(node, kind, await kind.oid_of(arguments[0], context, may_be_missing=True))
+            return _as_wanted(node, kind, await self._oid(kind, arguments[0], may_be_missing=True))
         return await self._search_path(*arguments)
 
     async def _function(self, node: exp.Expr, name: str) -> exp.Expr:
@@ -143,6 +168,7 @@ class _Rewriter:
         _count_arguments(node, *FUNCTIONS[name])
         function = FUNCTIONS[name][len(given)]
         if name == "current_setting" and (value := self._context.settings.get((constant_of(given[0]) or "").lower())):
+            self.is_lasting = False
             return keeping(list(map(cast, given[1:], function.parameters[1:])), cast(value, "text"))
         arguments = [await self._argument(*pair) for pair in zip(given, function.parameters, strict=True)]
         result = node_of(function.body(*arguments))
@@ -155,6 +181,7 @@ class _Rewriter:
 
     async def _search_path(self, with_implicit: exp.Expr | None = None) -> exp.Expr:
         """`current_schemas`, or without an argument `current_schema`."""
+        self.is_lasting = False
         is_usual = tuple(self._context.search_path) == (DEFAULT_SCHEMA,)
         scene = await scene_of(self._context, Needs.SESSION if is_usual else Needs.NAMES)
         if with_implicit is None:

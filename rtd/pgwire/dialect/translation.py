@@ -137,7 +137,7 @@ class _Translator:
         if needs_catalog := await self._compute(partial(catalog.is_needed, tree)):
             tree = await catalog.rewrite(tree, self.context, None if self.values is None else self._evaluate)
         translation = await self._written(replace(parsed, tree=tree))
-        return await self._described(replace(translation, is_lasting=not needs_catalog))
+        return await self._described(replace(translation, is_lasting=not needs_catalog or catalog.is_lasting(tree)))
 
     async def _compute(self, work: Callable[[], T]) -> T:
         return work() if len(self.text) <= _INLINE_LENGTH_MAX else await self.context.sql.engine.runtime.compute(work)

@@ -40,7 +40,7 @@ METABASE = [
         has_any_column_privilege(current_user, '"' || schemaname || '"."' || tablename || '"', 'select')
         FROM (SELECT schemaname, tablename FROM pg_tables UNION SELECT schemaname, viewname FROM pg_views
         UNION SELECT schemaname, matviewname FROM pg_matviews) everything WHERE schemaname IN {OURS} ORDER BY 1""",
-    f"""SELECT table_name, column_name, format('%s', udt_name), k.ordinal_position IS NOT NULL AS is_key,
+    """SELECT table_name, column_name, format('%s', udt_name), k.ordinal_position IS NOT NULL AS is_key,
         col_description(format('%I.%I', table_schema::text, table_name::text)::regclass::oid, c.ordinal_position)
         FROM information_schema.columns c LEFT JOIN (
             SELECT u.* FROM information_schema.key_column_usage u
@@ -67,7 +67,8 @@ TABLES = [
         atttypid::regtype, format_type(atttypid, atttypmod), format_type(atttypid, NULL), format_type(atttypid, -1)
         FROM {RELATIONS} JOIN pg_attribute ON attrelid = c.oid AND attnum > 0 ORDER BY 1, 3""",
     f"""SELECT oid, typname, typlen, typbyval, typtype, typcategory, typispreferred, typelem = 20, typarray, typinput,
-        typreceive, typsend::text, typalign, typstorage, typcollation FROM pg_type WHERE typname IN ({TYPES}) ORDER BY 1""",
+        typreceive, typsend::text, typalign, typstorage, typcollation
+        FROM pg_type WHERE typname IN ({TYPES}) ORDER BY 1""",
     """SELECT indkey, indkey[0], indkey[1], indkey[2], array_lower(indkey, 1), array_upper(indkey, 1), 1 = ANY (indkey),
        pg_get_indexdef(indexrelid), pg_get_indexdef(indexrelid, 2, true)
        FROM pg_index WHERE indrelid = 'shop.lines'::regclass""",

@@ -94,6 +94,13 @@ def test_a_prepared_query_sees_each_change_at_once(http, admin):
     assert row(admin, "to_regnamespace('fresh')") == (None,)
 
 
+def test_a_kept_translation_holds_nothing_of_another_session(server):
+    queries = ["current_user", "pg_get_userbyid(10)", "10::regrole", "rolname FROM pg_roles", "to_regrole('ann')"]
+    for user, last in (("ann", "ann"), ("bob", None)):
+        with psycopg.connect(server.postgres_url, user=user, password=ADMIN, autocommit=True) as connection:
+            assert [row(connection, query)[0] for query in queries] == [user] * 4 + [last]
+
+
 def test_an_oid_depends_on_the_name_alone(admin, clerk):
     assert row(admin, "'orders'::regclass::oid") == row(clerk, "'orders'::regclass::oid") == (30446788,)
 

@@ -109,7 +109,8 @@ def test_sqlalchemy_inspects_and_reflects(twin, driver):
     ]
     lines = metadata.tables["shop.lines"]
     assert (lines.primary_key.name, lines.primary_key.columns.keys()) == ("lines_pkey", ["order", "line"])
-    assert not (lines.indexes or lines.foreign_keys or metadata.tables["events"].primary_key.columns)
+    assert lines.indexes == lines.foreign_keys == set()
+    assert not metadata.tables["events"].primary_key.columns
     assert metadata.tables["Büro.Odd-Name"].c.keys() == ["Key", ODD_COLUMN]
 
 
