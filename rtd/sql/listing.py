@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 from rtd.access import Grant
 from rtd.engine import Engine
@@ -36,16 +37,26 @@ class ListedTable:
 
 async def list_tables(engine: Engine, grant: Grant, *, with_schemas: bool) -> tuple[ListedTable, ...]:
     """The readable tables, in order of name."""
-    names = list(filter(grant.may_read, await engine.directory.names()))
-    schemas = await engine.directory.schemas(names) if with_schemas else dict.fromkeys(names)
-    tables = []
-    for full_name in filter(schemas.__contains__, names):
+    readable = _readable(tuple(await engine.directory.names()), grant)
+    if not with_schemas:
+        return tuple(readable.values())
+    schemas = await engine.directory.schemas(list(readable))
+    existing = ((table, schemas[name]) for name, table in readable.items() if name in schemas)
+    return tuple(ListedTable(table.database, table.name, table.key_name, schema) for table, schema in existing)
+
+
+@lru_cache(maxsize=8)
+def _readable(all_names: tuple[str, ...], grant: Grant) -> dict[str, ListedTable]:
+    """This is kept, since one query asks for the listing once for each table of the catalog that it names."""
+    names = set(filter(grant.may_read, all_names))
+    tables = {}
+    for full_name in sorted(names):
         database, name = full_name.split(".")
         # A key shares its database's names with the tables, as in PostgreSQL.
         suffixes = (f"_pkey{number or ''}" for number in itertools.count())
-        suffix = next(suffix for suffix in suffixes if full_name + suffix not in schemas)
-        tables.append(ListedTable(database, name, name + suffix, schemas[full_name]))
-    return tuple(tables)
+        suffix = next(suffix for suffix in suffixes if full_name + suffix not in names)
+        tables[full_name] = ListedTable(database, name, name + suffix)
+    return tables
 
 
 def databases_of(tables: Sequence[ListedTable]) -> list[str]:
