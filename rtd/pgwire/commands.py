@@ -8,6 +8,7 @@ from itertools import chain, pairwise
 from rtd.errors import UnsupportedError
 from rtd.pgwire.errors import SYNTAX_ERROR
 from rtd.pgwire.lexer import Reader, quote, tokenize
+from rtd.pgwire.settings import offset_zone
 from rtd.sql.statement import Reference, StatementError
 
 Assignments = Sequence[tuple[str, str | None]]
@@ -216,9 +217,10 @@ def _time_zone(reader: Reader) -> str | None:
         return reader.constant()
     offset = reader.constant()
     reader.accept("hour to minute", "hour")
-    if not (hours := re.fullmatch(r"([-+]?[0-9]+)(?::00)?", offset)):
+    if not (clock := re.fullmatch(r"([-+]?)([0-9]{1,2})(?::([0-5][0-9])(?::00)?| hours?)?", offset)):
         raise UnsupportedError(f"the time zone {offset!r} is not supported; name one, such as 'Asia/Kolkata'")
-    return hours[1]
+    minutes = 60 * int(clock[2]) + int(clock[3] or 0)
+    return offset_zone(-minutes if clock[1] == "-" else minutes)
 
 
 def _modes(reader: Reader) -> Assignments:

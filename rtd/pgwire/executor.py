@@ -148,13 +148,14 @@ class Executor:
                 self.transaction.begin()
                 return tag
             case commands.Savepoint(name):
-                self.transaction.save(name)
+                self.transaction.save(name, self.shelf.portals_added)
                 return "SAVEPOINT"
             case commands.Release(name):
                 self.transaction.release(name)
                 return "RELEASE"
             case commands.RollbackTo(name):
-                self.transaction.roll_back_to(name)
+                portals_added = self.transaction.roll_back_to(name)
+                await self.shelf.drop_portals(lambda portal: portal.number <= portals_added or portal is running)
                 return "ROLLBACK"
             case commands.Deallocate(None):
                 self.shelf.drop_named_plans()

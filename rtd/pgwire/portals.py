@@ -71,6 +71,8 @@ class Portal:
     binary: Sequence[bool]
     """The format of each column."""
     size: int = 0
+    number: int = 0
+    """Its place in the order in which the session's portals were added."""
     with_hold: bool = False
     has_outlived_transaction: bool = False
     tag: str | None = None
@@ -119,6 +121,7 @@ class Shelf:
     """
 
     def __init__(self, host: Host) -> None:
+        self.portals_added = 0
         self._host = host
         self._plans: dict[str, Plan] = {}
         self._portals: dict[str, Portal] = {}
@@ -155,6 +158,8 @@ class Shelf:
         if name and len(self._portals) - ("" in self._portals) >= self._host.limits.portals:
             raise TooLargeError(f"a session has at most {self._host.limits.portals} portals and cursors")
         self._admit(name, portal.size)
+        self.portals_added += 1
+        portal.number = self.portals_added
         self._portals[name] = portal
 
     def drop_plan(self, name: str) -> None:

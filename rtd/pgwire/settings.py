@@ -17,7 +17,9 @@ Check = Callable[[str], str]
 
 _MILLISECONDS = {"d": 86_400_000, "h": 3_600_000, "min": 60_000, "s": 1000, "ms": 1, "us": 0.001, "": 1}
 _DURATION = re.compile(r"\s*([0-9]{1,12}(?:\.[0-9]*)?)\s*(d|h|min|s|ms|us|)\s*")
-_HOURS = re.compile(r"(utc|gmt|<[-+][0-9]+>)?([-+]?[0-9]{1,2})(?:\.0*|(:00))?")
+_HOURS_EAST = re.compile(r"[-+]?[0-9]{1,2}(?:\.[0-9]*)?")
+_POSIX_OFFSET = re.compile(r"(?:utc|gmt|<[-+][0-9:]+>)?([-+]?)([0-9]{1,2})(?::([0-5][0-9]))?")
+_OFFSET_HOURS_MAX = 15
 _PATH_ENTRY = re.compile(r'\s*("(?:[^"]|"")*"|[^\s,"]+)\s*(?:,|$)')
 _CUSTOM_NAME = re.compile(r"[a-z_][a-z0-9_$]{0,62}(?:\.[a-z_][a-z0-9_$]{0,62}){1,3}")
 _MESSAGE_LEVELS = ("debug5", "debug4", "debug3", "debug2", "debug1", "debug", "log", "notice", "warning", "error")
@@ -82,14 +84,25 @@ def time_zones() -> dict[str, str]:
     return {name.lower(): name for name in zoneinfo.available_timezones() - {"localtime", "Factory"} | {"UTC"}}
 
 
+def offset_zone(minutes_east: int) -> str:
+    """A fixed offset as PostgreSQL names it, such as `<+05:30>-05:30`."""
+    clock = "{:02}:{:02}".format(*divmod(abs(minutes_east), 60))
+    return f"<-{clock}>+{clock}" if minutes_east < 0 else f"<+{clock}>-{clock}"
+
+
 def _time_zone(value: str) -> str:
+    """A bare number counts hours to the east. All other offsets follow POSIX, and count to the west."""
+    if _HOURS_EAST.fullmatch(value) and (minutes_east := float(value) * 60).is_integer():
+        value = offset_zone(int(minutes_east))
     name = value.lower()
-    if offset := _HOURS.fullmatch(name):
-        # A bare number counts hours to the east. All other spellings follow POSIX, and count to the west.
-        west = int(offset[2]) if offset[1] or offset[3] else -int(offset[2])
-        name = f"etc/gmt{west:+}" if west else "utc"
+    if offset := _POSIX_OFFSET.fullmatch(name):
+        hours = int(offset[2])
+        if offset[3] in (None, "00"):
+            name = f"etc/gmt{offset[1] or '+'}{hours}" if hours else "utc"
+        elif hours < _OFFSET_HOURS_MAX:
+            return value.upper()
     if name not in time_zones():
-        raise StatementError("name a time zone, such as 'Asia/Kolkata', or give whole hours", "22023")
+        raise StatementError("name a time zone, such as 'Asia/Kolkata', or give hours and minutes", "22023")
     return time_zones()[name]
 
 

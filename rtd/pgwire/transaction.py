@@ -16,6 +16,7 @@ from rtd.pgwire.settings import Settings, Snapshot
 from rtd.sql.statement import StatementError
 
 _NAME_LENGTH_MAX = 63
+_NO_ROLLBACK = "cannot roll back, because each statement takes effect at once"
 
 
 class Status(Enum):
@@ -37,6 +38,7 @@ class Effect(Enum):
 class _Savepoint(NamedTuple):
     name: str
     writes: int
+    portals_added: int
     settings: Snapshot
 
 
@@ -102,30 +104,34 @@ class Transaction:
         self._settings.restore(self._settings_at_start)
         self.commit()
         if writes:
-            raise UnsupportedError(
-                f"cannot roll back, because each statement takes effect at once: {_staying(writes)}. "
-                "The transaction has ended"
-            )
+            raise UnsupportedError(f"{_NO_ROLLBACK}: {_staying(writes)}. The transaction has ended")
 
-    def save(self, name: str) -> None:
+    def save(self, name: str, portals_added: int) -> None:
         self.require_block("SAVEPOINT")
         if len(self._savepoints) >= self._limits.savepoints:
             raise TooLargeError(f"a transaction has at most {self._limits.savepoints} savepoints; release some")
-        self._savepoints.append(_Savepoint(name[:_NAME_LENGTH_MAX], self.writes, self._settings.snapshot))
+        self._savepoints.append(
+            _Savepoint(name[:_NAME_LENGTH_MAX], self.writes, portals_added, self._settings.snapshot)
+        )
 
     def release(self, name: str) -> None:
         self.require_block("RELEASE SAVEPOINT")
         del self._savepoints[self._find(name) :]
 
-    def roll_back_to(self, name: str) -> None:
+    def roll_back_to(self, name: str) -> int:
+        """Return how many portals had been added by then. The caller drops the later ones.
+
+        A refusal leaves the block failed. Some drivers only log it, and must not then be able to commit.
+        """
         self.require_block("ROLLBACK TO SAVEPOINT")
         at = self._find(name)
         savepoint = self._savepoints[at]
-        if self.writes > savepoint.writes:
-            self.roll_back()
+        if writes := self.writes - savepoint.writes:
+            raise UnsupportedError(f"{_NO_ROLLBACK}: since the savepoint, {_staying(writes)}")
         del self._savepoints[at + 1 :]
         self._settings.restore(savepoint.settings)
         self.status = Status.IN_BLOCK
+        return savepoint.portals_added
 
     def require_block(self, what: str) -> None:
         if self.status is Status.IDLE:

@@ -161,7 +161,7 @@ class _Daemon:
             raise UnavailableError(f"stopped without a last commit of {', '.join(tables)}; keep the state directory")
 
     async def _serve(self, server: Server) -> None:
-        self._announce(server)
+        announce(self._config, server.url, server.postgres_url)
         await server.engine.recovered()
         log.info("ready")
         self._systemd.ready(f"Serving {server.url}")
@@ -186,18 +186,19 @@ class _Daemon:
             # A running engine is left in good order, not cancelled: requests under way still need its tasks.
             (self._serving if self._started else self._starting).cancel()
 
-    def _announce(self, server: Server) -> None:
-        config = self._config
-        memory = format_size(config.memory)
-        warehouse = config.warehouse.partition("?")[0] if "://" in config.warehouse else config.warehouse
-        log.info("warehouse %s, state in %s, memory budget %s", warehouse, config.state_dir, memory)
-        exposed = []
-        for address, url in ((config.listen, server.url), (config.postgres_listen, server.postgres_url)):
-            if address and url:
-                log.info("listening on %s", url)
-                exposed += [] if address.is_loopback else [url]
-        if exposed and not config.tokens_file:
-            urls = " or ".join(exposed)
-            log.warning("there are no tokens: anyone who can reach %s can read and drop every table", urls)
-        elif exposed and not config.tls_cert:
-            log.warning("there is no TLS: tokens and rows cross the network in the clear")
+
+def announce(config: Config, http_url: str, postgres_url: str | None) -> None:
+    """Log where the daemon listens, and warn if that exposes it."""
+    memory = format_size(config.memory)
+    warehouse = config.warehouse.partition("?")[0] if "://" in config.warehouse else config.warehouse
+    log.info("warehouse %s, state in %s, memory budget %s", warehouse, config.state_dir, memory)
+    exposed = []
+    for address, url in ((config.listen, http_url), (config.postgres_listen, postgres_url)):
+        if address and url:
+            log.info("listening on %s", url)
+            exposed += [] if address.is_loopback else [url]
+    if exposed and not config.tokens_file:
+        urls = " or ".join(exposed)
+        log.warning("there are no tokens: anyone who can reach %s can read and drop every table", urls)
+    elif exposed and not config.tls_cert:
+        log.warning("there is no TLS: tokens and rows cross the network in the clear")

@@ -297,3 +297,35 @@ def test_a_copy_that_fails_keeps_nothing(client):
         copy t to stdout (colour 'red')              -> E 42601 | Z I
     """
     play(client, script)
+
+
+def test_a_rollback_to_a_savepoint_closes_the_cursors_that_were_declared_since(client):
+    script = f"""
+        begin; declare a cursor for {THREE}; savepoint s -> C BEGIN | C DECLARE CURSOR | C SAVEPOINT | Z T
+        declare b cursor with hold for {THREE}; move a   -> C DECLARE CURSOR | C MOVE 1 | Z T
+        rollback to s; fetch a                           -> C ROLLBACK | T n | D 2 | C FETCH 1 | Z T
+        fetch b                                          -> E 34000 | Z E
+        rollback                                         -> C ROLLBACK | Z I
+    """
+    play(client, script)
+
+
+@pytest.mark.parametrize(
+    ("zone", "name", "noon"),
+    [
+        ("'GMT-05:30'", "GMT-05:30", "17:30:00+05:30"),
+        ("5.5", "<+05:30>-05:30", "17:30:00+05:30"),
+        ("'+05:30'", "+05:30", "06:30:00-05:30"),
+        ("interval '-00:30' hour to minute", "<-00:30>+00:30", "11:30:00-00:30"),
+    ],
+)
+def test_a_time_zone_may_be_an_offset_with_minutes(client, table, zone, name, noon):
+    moment = "timestamptz '2024-01-01 12:00Z'"
+    assert client.sql(f"set time zone {zone}") == ["C SET", f"S TimeZone={name}", "Z I"]
+    shown = client.sql(f"select {moment}, {moment}::timestamp, timestamptz '2024-01-01 {noon[:8]}' = {moment}")
+    assert shown[1] == f"D 2024-01-01 {noon},2024-01-01 {noon[:8]},t", client.error
+    assert client.sql(f"insert into t select 1, {moment} returning note")[1] == f"D 2024-01-01 {noon}", client.error
+    client.sql(f"create table zoned as select {moment} as z, {moment}::timestamp as t, {moment}::date as d")
+    assert client.sql(f"insert into zoned select z, z, z from zoned where z = {moment}")[0] == "C INSERT 0 1"
+    rows = client.sql("update zoned set z = t, t = z returning *; drop table zoned")
+    assert rows[1:3] == [f"D 2024-01-01 {noon},2024-01-01 {noon[:8]},2024-01-01"] * 2, client.error

@@ -8,6 +8,7 @@ import pytest
 
 from rtd.errors import InvalidInputError, UnavailableError
 from rtd.server import load_config
+from rtd.server.daemon import announce
 from tests.pgwire.raw import ENDLESS, GSS_REQUEST, SSL_REQUEST, Client, query, startup
 from tests.server.samples import TOKENS
 from tests.server.test_tls import issue_certificate
@@ -26,6 +27,19 @@ def test_listening_beyond_loopback_takes_tokens_or_consent():
         load_config(None, flags)
     assert load_config(None, flags | {"allow_open": True}).postgres_listen.port == 5432
     assert load_config(None, flags | {"tokens_file": "tokens"}).postgres_listen.port == 5432
+
+
+@pytest.mark.parametrize(
+    ("flags", "warning"),
+    [
+        ({"allow_open": True}, "anyone who can reach postgresql://0.0.0.0:5432 can read and drop"),
+        ({"tokens_file": "tokens"}, "there is no TLS"),
+    ],
+)
+def test_listening_beyond_loopback_without_tokens_or_tls_is_warned_of(caplog, flags, warning):
+    config = load_config(None, flags | {"postgres_listen": "0.0.0.0:5432"})
+    announce(config, "http://127.0.0.1:8470", "postgresql://0.0.0.0:5432")
+    assert warning in caplog.text
 
 
 def test_a_port_that_is_taken_stops_the_daemon_before_it_touches_anything(tmp_path):

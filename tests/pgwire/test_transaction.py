@@ -2,9 +2,10 @@
 
 import itertools
 import threading
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
 import anyio
+import psycopg
 import pytest
 
 from rtd.errors import UnavailableError
@@ -35,7 +36,7 @@ def test_others_see_a_write_before_its_commit(server, client):
     assert client.sql("commit") == ["C COMMIT", "Z I"]
 
 
-@pytest.mark.parametrize("ending", ["rollback", "abort", "rollback to s", "rollback and chain"])
+@pytest.mark.parametrize("ending", ["rollback", "abort", "rollback and chain"])
 def test_a_rollback_after_writes_is_an_error_that_ends_the_block(client, ending):
     client.sql("begin; set a.x = 1; insert into t values (1); savepoint s; insert into t values (2), (3)")
     assert client.sql(ending) == ["E 0A000", "Z I"]
@@ -43,6 +44,25 @@ def test_a_rollback_after_writes_is_an_error_that_ends_the_block(client, ending)
     assert count(client) == 3
     assert client.sql("show a.x") == ["E 42704", "Z I"]
     assert "D" not in client.error
+
+
+def test_a_rollback_to_a_savepoint_before_a_write_fails_the_block(client):
+    client.sql("begin; insert into t values (1); savepoint s; insert into t values (2), (3)")
+    assert client.sql("rollback to s") == ["E 0A000", "Z E"]
+    assert "since the savepoint, 1 statement that wrote stays in effect" in client.error["M"]
+    assert client.sql("rollback") == ["E 0A000", "Z I"]
+    assert "2 statements that wrote stay in effect" in client.error["M"]
+    assert count(client) == 3
+
+
+def test_a_driver_that_only_logs_a_refused_rollback_cannot_commit(connection):
+    connection.execute("create table nested (id int)")
+    connection.execute("begin")
+    with suppress(LookupError), connection.transaction():
+        connection.execute("insert into nested values (1)")
+        raise LookupError
+    with pytest.raises(psycopg.NotSupportedError, match="1 statement that wrote stays"):
+        connection.execute("commit")
 
 
 def test_the_commit_of_a_failed_block_does_not_claim_a_rollback(client):
@@ -66,6 +86,11 @@ def test_a_rollback_to_a_savepoint_succeeds_if_nothing_was_written_since(client)
         ("create table if not exists t (id int)", False),
         ("drop table if exists u", False),
         ("update t set id = id where false", False),
+        ("truncate t", True),
+        ("alter table t add column n int", True),
+        ("copy (insert into t values (1) returning id) to stdout", True),
+        ("prepare p as insert into t values (1); execute p", True),
+        ("with w as (select 1 as id) insert into t select id from w", True),
     ],
 )
 def test_a_definition_counts_as_a_write_unless_it_was_skipped(client, sql, has_written):

@@ -23,6 +23,7 @@ from rtd.pgwire.context import Context
 from rtd.pgwire.dialect.macros import MACROS
 from rtd.pgwire.dialect.translation import Translation, is_current, translate
 from rtd.pgwire.types import Column, PgType
+from rtd.pgwire.values.calendar import spell_offset, zone_named
 from rtd.sql import Caller, Result
 from rtd.sql.statement import Dialect, StatementError
 
@@ -49,7 +50,10 @@ class Prepared:
 
 def caller_of(context: Context) -> Caller:
     system_tables = partial(catalog.find_system_table, context)
-    return Caller(context.grant, context.may_write, _POSTGRES, context.search_path, context.time_zone, system_tables)
+    east_s = zone_named(context.time_zone).fixed or 0
+    # DuckDB keeps the minutes of an offset only in this spelling, which counts to the east.
+    time_zone = f"GMT{spell_offset(east_s)}" if east_s % 3600 else context.time_zone
+    return Caller(context.grant, context.may_write, _POSTGRES, context.search_path, time_zone, system_tables)
 
 
 async def prepare(text: str, declared: Sequence[int], context: Context) -> Prepared:
