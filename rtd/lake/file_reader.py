@@ -322,14 +322,23 @@ class FileReader:
         return await self.table.runtime.compute(work, size)
 
     def _cached_column(self, opened: OpenFile, groups: range, field: Field) -> pa.Array | None:
+        """A scan of few columns goes by blocks, and one of many by single groups. Each finds what the other left."""
+        column_id = (self.schema.id, field.id)
         block = opened.block_of(groups.start)
-        column = self._cache.get(_COLUMN, self.name, (self.schema.id, field.id, block))
-        if groups == block:
-            return column
-        if column is None:
-            return self._cache.get(_COLUMN, self.name, (self.schema.id, field.id, groups))
-        starts = opened.footer.starts
-        return column[starts[groups.start] - starts[block.start] : starts[groups.stop] - starts[block.start]]
+        if (column := self._cache.get(_COLUMN, self.name, (*column_id, block))) is not None:
+            first, start, end = (opened.footer.starts[group] for group in (block.start, groups.start, groups.stop))
+            return column if groups == block else column[start - first : end - first]
+        parts = [(*column_id, range(group, group + 1)) for group in groups]
+        pieces = [self._cache.get(_COLUMN, self.name, part) for part in parts]
+        if any(piece is None for piece in pieces):
+            return None
+        if len(pieces) == 1:
+            return pieces[0]
+        for part in parts:
+            self._cache.discard(_COLUMN, self.name, part)
+        column = pa.concat_arrays(pieces)
+        self._cache.put(_COLUMN, self.name, column, (*column_id, block), spare=True)
+        return column
 
     async def take(self, positions: Indices, fields: Sequence[Field]) -> list[pa.RecordBatch]:
         """The rows at these rising positions, from storage."""

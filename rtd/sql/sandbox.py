@@ -178,6 +178,8 @@ class Sandbox:
                 "async_threads": 0,
                 "temp_directory": str(self._spill) if setup.spill_bytes else "",
                 "max_temp_directory_size": f"{setup.spill_bytes}B",
+                # Without this, DuckDB's allocator keeps what a query has freed for as long as DuckDB is open.
+                "allocator_background_threads": True,
                 "autoinstall_known_extensions": False,
                 "autoload_known_extensions": False,
                 "python_enable_replacements": False,
