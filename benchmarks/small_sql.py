@@ -4,6 +4,7 @@ import asyncio
 import json
 from collections import defaultdict
 from http import HTTPStatus
+from itertools import islice
 from typing import Any
 
 import aiohttp
@@ -16,6 +17,7 @@ from benchmarks.timing import Samples, freeze_heap
 
 _ROWS = 2_000_000
 _REQUESTS = 1000
+_ROUND = 100
 _CONNECTIONS = 24
 _COPIES = 10
 _BY_KEY = f"select * from {TABLE} where id = "
@@ -67,17 +69,20 @@ async def small_sql(run: Run) -> Figures:
 async def _alone(session: aiohttp.ClientSession, asker: _Asker, count: int) -> Figures:
     """Every key is new, and so is the text of a query that spells it out."""
     samples = defaultdict[str, Samples](Samples)
-    rows = asker.pick(2 * count)
-    for spelt, bound in zip(rows[:count], rows[count:], strict=True):
-        with samples["healthz"].timing():
-            async with session.get("/healthz", raise_for_status=True) as response:
-                await response.read()
-        with samples["constant"].timing():
-            found = await asker.ask("select 1")
-        if found != [{"1": 1}]:
-            raise WrongResultError(f"select 1 gave {found}")
-        await asker.by_key(spelt, samples["by_key"])
-        await asker.by_key(bound, samples["by_parameter"], is_bound=True)
+    rows = iter(asker.pick(2 * count))
+    for _ in range(count // _ROUND):
+        for _ in range(_ROUND):
+            with samples["healthz"].timing():
+                async with session.get("/healthz", raise_for_status=True) as response:
+                    await response.read()
+        for _ in range(_ROUND):
+            with samples["constant"].timing():
+                found = await asker.ask("select 1")
+            if found != [{"1": 1}]:
+                raise WrongResultError(f"select 1 gave {found}")
+        for name in ("by_key", "by_parameter"):
+            for row in islice(rows, _ROUND):
+                await asker.by_key(row, samples[name], is_bound=name == "by_parameter")
     return {f"sql.{name}_ms": seconds.median_ms for name, seconds in samples.items()}
 
 

@@ -98,9 +98,15 @@ def _parse(text: str, screened: Callable[[str], tuple[list[Tree], list[Tree]]]) 
         sources = {(mention.source,) for mention in mentions}
         if strays := [table for table in tables if _reference(table) not in sources or table["at_clause"]]:
             raise UnsupportedError(f"rtd cannot read {strays[0]['table_name']} as this query names it")
-    modifiers = [{modifier["type"] for modifier in node["modifiers"]} for node in nodes if node.get("modifiers")]
-    stops_early = any("LIMIT_MODIFIER" in kinds and "ORDER_MODIFIER" not in kinds for kinds in modifiers)
-    return Query(tokens.without_semicolons(), mentions, links, _parameters(nodes), all_parameters, stops_early)
+    text = tokens.without_semicolons()
+    return Query(text, mentions, links, _parameters(nodes), all_parameters, _may_stop_early(nodes))
+
+
+def _may_stop_early(nodes: list[Tree]) -> bool:
+    """A guess, which decides only how far scans read ahead."""
+    modifiers = {modifier["type"] for node in nodes for modifier in node.get("modifiers", ())}
+    groups = any(node.get("group_sets") or node.get("aggregate_handling") == "FORCE_AGGREGATES" for node in nodes)
+    return modifiers == {"LIMIT_MODIFIER"} and not groups
 
 
 def _rename_tables(tokens: "_Tokens", tables: list[Tree], nodes: list[Tree], links: list[Link]) -> list[Mention]:

@@ -57,3 +57,15 @@ async def test_kept_rows_serve_other_columns_and_filters_and_yield_to_later_comm
         await commit(writer, ROWS, np.array([7]), 2)
         reads, rows = await reads_of(table, columns=["k", "v"], where="k BETWEEN 6 AND 8")
         assert (reads, rows.sort_by("k").to_pydict()) == (0, {"k": [6, 7, 8], "v": [1, 2, 1]})
+
+
+async def test_scans_of_blocks_and_of_single_groups_find_each_others_columns(tmp_path):
+    async with opened(tmp_path) as table:
+        await commit(RealtimeWriter(RealtimeContext(table)), 0, np.arange(ROWS), 1)
+        _, expected = await reads_of(table)
+        await scan(table, limit=ROWS)  # Under a limit, a scan goes by single groups.
+        used = table.files.budget.cache.used
+        assert await reads_of(table) == (0, expected)
+        assert await reads_of(table, limit=ROWS) == (0, expected)
+        assert await reads_of(table, where="k >= 40000") == (0, expected[40_000:])
+        assert table.files.budget.cache.used <= used

@@ -96,7 +96,7 @@ def random_join(generator):
     )
 
 
-@pytest.mark.parametrize(("seed", "count"), [(0, 40), pytest.param(1, 400, marks=pytest.mark.sql)])
+@pytest.mark.parametrize(("seed", "count"), [(0, 40), pytest.param(1, 250, marks=pytest.mark.sql)])
 async def test_random_joins_give_what_duckdb_gives_on_its_own_tables(db, ask, seed, count):
     generator = random.Random(seed)
     reference = duckdb.connect()

@@ -81,3 +81,30 @@ def test_duckdb_still_keeps_to_the_private_interface_that_rtd_relies_on():
     # The optimizer does not copy a scan, and so the filters that it offers for one hold for all that is read.
     run("with w as not materialized (from t) select c from w where a = 1 union all select c from w where b = 2")
     assert [is_only_scan for _, _, is_only_scan in recording.reads] == [True]
+
+
+async def test_constants_that_python_cannot_hold_lose_no_row(db, ask):
+    columns = {"day": "DATE", "moment": "TIMESTAMP(6)", "zoned": "TIMESTAMP_LTZ(6)"}
+    table = await db.create_table("t", columns | {"d": "DOUBLE", "s": "STRING"})
+    row = {"day": "9999-12-31", "moment": "9999-12-31 23:59:59.999999"}
+    await table.write([row | {"zoned": "0001-01-01 00:00:00Z", "d": float("nan"), "s": "a"}], ack="committed")
+    for test in (
+        "day < 'infinity'",
+        "day < '10000-01-01'",
+        "day > '0044-03-15 (BC)'",
+        "moment < 'infinity'",
+        "moment <> '10000-01-01'",
+        "zoned > '-infinity'",
+        "d > 'infinity'",
+        "d = 'nan'",
+        "not d <= 1",
+        "s = 'A' collate nocase",
+    ):
+        assert await ask(f"select count(*) from t where {test}") == [(1,)], test
+
+
+async def test_a_limit_reads_little_of_a_large_table(db, ask, scans):
+    table = await db.create_table("t", {"n": "BIGINT"})
+    await table.write(pa.table({"n": pa.array(range(600_000))}), ack="committed")
+    assert await ask("from t limit 2") == [(0,), (1,)]
+    assert sum(scan.report.rows_read for _, _, scan in scans) < 100_000
