@@ -26,7 +26,7 @@ from rtd.engine.exactness import is_exact_as_a_write
 from rtd.engine.gathering import Gathering, Piece
 from rtd.engine.staged_edit import MakeChange, staged_edit
 from rtd.engine.swapping import owned
-from rtd.errors import ConflictError, InvalidInputError, OverloadedError
+from rtd.errors import InvalidInputError, OverloadedError
 from rtd.format.kinds import KIND_COLUMN, KIND_SPELLINGS
 from rtd.format.schema import TableSchema
 from rtd.realtime import TableView
@@ -96,6 +96,7 @@ class TableEdits:
 
         If writes get in its way, `revise` is called again with a later view, and only its last revision counts.
         That view may have other columns. `revise` must not write to the table itself.
+        After too many attempts it raises `OvertakenError`.
         """
         with self._counted():
             await self._table.changeable()
@@ -110,7 +111,7 @@ class TableEdits:
                 except OvertakenError as error:
                     cause = str(error)
                     was_staged = attempt.is_staged
-        raise ConflictError(
+        raise OvertakenError(
             f"the change to {self._table.name} was overtaken {_ATTEMPTS_MAX} times, last because {cause}; "
             "nothing was changed, so try again"
         )

@@ -39,5 +39,7 @@ class Context:
     """Changes a setting, for the transaction alone if the third argument is true, and returns its new value."""
     cancel_backend: Callable[[int, bool], bool] = lambda process_id, terminate: False
     """Cancels the statement of a session with the same token, or ends the session. Returns whether there was one."""
+    before_commit: Callable[[], None] = lambda: None
+    """Called before a write may take effect."""
     peers: Callable[[], Sequence[Peer]] = tuple
     """The sessions with the same token, this one included. Every call gives the same answer."""

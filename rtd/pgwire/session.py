@@ -314,6 +314,7 @@ class Session:
             may_write=not settings.is_read_only,
             set_config=settings.set,
             cancel_backend=self._cancel_backend,
+            before_commit=self._transaction.before_commit,
             peers=cache(self._peers),
         )
 

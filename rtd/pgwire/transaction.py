@@ -50,6 +50,7 @@ class Transaction:
         self.effect = Effect.NONE
         self.writes = 0
         """How many of its finished statements wrote, or may have."""
+        self._is_committing = False
         self._settings = settings
         self._limits = limits
         self._settings_at_start = settings.snapshot
@@ -62,12 +63,17 @@ class Transaction:
     @contextmanager
     def writing(self) -> Iterator[None]:
         """Wrap a write. If it succeeds, the caller must say what its `effect` was."""
+        self._is_committing = False
         try:
             yield
         except BaseException as error:
-            if kept_nothing(error):
+            if not self._is_committing or kept_nothing(error):
                 self.effect = Effect.NONE
             raise
+
+    def before_commit(self) -> None:
+        """Note that the write under way may take effect from now on."""
+        self._is_committing = True
 
     def end_statement(self) -> None:
         self.writes += self.effect is not Effect.NONE

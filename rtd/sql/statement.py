@@ -64,6 +64,8 @@ class Caller:
     time_zone: str = "UTC"
     system_tables: SystemTables | None = None
     """Without these, there is the `information_schema` of DuckDB's dialect."""
+    before_commit: Callable[[], None] = lambda: None
+    """Called before a write may take effect. One that ends without this call has kept nothing, however it ends."""
 
 
 @dataclass(frozen=True)

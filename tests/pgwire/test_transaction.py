@@ -108,7 +108,8 @@ def test_an_error_in_a_script_or_a_pipeline_says_that_earlier_writes_stay(client
 
 
 def test_a_write_whose_outcome_is_unknown_says_so_and_cannot_be_rolled_back(client, monkeypatch):
-    def fail(*_):
+    def fail(_sql, _statement, caller):
+        caller.before_commit()
         raise UnavailableError("storage at https://user:hunter2hunter2@example.invalid is silent")
 
     client.ask(run("begin"), SYNC)
@@ -117,6 +118,23 @@ def test_a_write_whose_outcome_is_unknown_says_so_and_cannot_be_rolled_back(clie
     assert "may or may not have taken effect" in client.error["M"]
     assert "hunter2" not in client.error["M"]
     assert client.sql("rollback") == ["E 0A000", "Z I"]
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        "insert into t select * from ({}) as s",
+        "insert into t select * from ({}) as s on conflict do nothing",
+        "delete from t where id in ({})",
+        "create table u as {}",
+    ],
+)
+def test_a_write_that_is_cancelled_while_it_is_worked_out_is_known_to_have_kept_nothing(client, write):
+    endless = "select max(g % 7) as id from generate_series(1, 100000000000000) as g"
+    client.sql("insert into t values (6)")
+    assert client.sql(f"begin; set local statement_timeout = 100; {write.format(endless)}")[-2:] == ["E 57014", "Z E"]
+    assert client.sql("rollback") == ["C ROLLBACK", "Z I"]
+    assert count(client) == 1
 
 
 @pytest.fixture

@@ -53,7 +53,8 @@ def caller_of(context: Context) -> Caller:
     east_s = zone_named(context.time_zone).fixed or 0
     # DuckDB keeps the minutes of an offset only in this spelling, which counts to the east.
     time_zone = f"GMT{spell_offset(east_s)}" if east_s % 3600 else context.time_zone
-    return Caller(context.grant, context.may_write, _POSTGRES, context.search_path, time_zone, system_tables)
+    caller = Caller(context.grant, context.may_write, _POSTGRES, context.search_path, time_zone, system_tables)
+    return replace(caller, before_commit=context.before_commit)
 
 
 async def prepare(text: str, declared: Sequence[int], context: Context) -> Prepared:

@@ -10,7 +10,8 @@ Read in this order:
 - `defining` creates, alters and drops tables.
 - `inserting` and `values` make the rows of an INSERT, with `constants` for plain cells and `assignment` for casts.
 - `change_query` builds the one query of an UPDATE, DELETE, MERGE or ON CONFLICT, and `revising` carries it out.
-  `narrowing` lets them read less, and `returning` answers RETURNING.
+  `narrowing` and `source` let them read less, `one_row` is the short way for a row by its key, and `returning` answers
+  RETURNING.
 - `execution` runs a statement's queries and accounts for its memory, and `errors` has the common errors.
 """
 

@@ -12,6 +12,8 @@ Its columns are named below. Those of the table are numbered, so that no name of
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
+from itertools import count
 from typing import NamedTuple
 
 from rtd.format.schema import TableSchema
@@ -19,14 +21,17 @@ from rtd.format.types import Field
 from rtd.sql.names import quote
 from rtd.sql.screening import folded
 from rtd.sql.statement import StatementError
-from rtd.sql.writing.assignment import cast, cast_value, find_columns, fitted, inserted_columns
+from rtd.sql.writing.assignment import cast, cast_value, find_columns, find_name, fitted, inserted_columns
 from rtd.sql.writing.constants import Bindings
 from rtd.sql.writing.errors import RefusedError
+from rtd.sql.writing.source import is_table
 from rtd.sql.writing.syntax import Action, Arm, Assignment, Change, Insert, Match
-from rtd.sql.writing.tokens import Tokens, spelled
+from rtd.sql.writing.tokens import Kind, Token, Tokens, rewritten, spelled, words
 
 TARGET = "rtd target"
 """The name under which the query is given the table's rows, or at least all that the statement can match."""
+PROPOSED = "rtd proposed"
+"""The name of the rows of an INSERT, each of which is the struct `excluded`."""
 
 ACTION = "action"
 """An `Action`, or `KEEP` for a row of a table without a key that must be written again as it is."""
@@ -48,7 +53,7 @@ REPLACES = "replaces"
 SOURCE = "source"
 """The columns that begin so are the row's partners in the source's tables, or the row that an INSERT proposed."""
 
-_ROW = '"rtd row"'
+_EXCLUDED = f"{quote(PROPOSED)}.excluded"
 _FOUND = f"{ACTION} IN ('UPDATE', 'DELETE')"
 _WRITTEN = f"{ACTION} IN ('INSERT', 'UPDATE')"
 
@@ -68,8 +73,6 @@ class ChangeQuery:
     """Builds the query for one statement and one schema. Call one of `of_change` and `of_upsert`, once."""
 
     def __init__(self, schema: TableSchema, alias: str, bindings: Bindings) -> None:
-        if len(set(map(folded, schema.by_name))) < len(schema.fields):
-            raise RefusedError("changing the rows of a table whose columns' names differ only in case")
         self._schema = schema
         self._alias = quote(alias)
         self._bindings = bindings
@@ -77,6 +80,8 @@ class ChangeQuery:
         self._steps: list[_Step] = []
         self._ctes: list[str] = []
         self._numbers_rows = False
+        names = (f"rtd row {number}" for number in count())
+        self._row = quote(next(name for name in names if not find_name(name, schema.by_name)))
 
     def of_change(self, change: Change, within: str) -> str:
         """`within` is the condition for the range that is replaced, if the table has no key."""
@@ -84,7 +89,7 @@ class ChangeQuery:
         target = quote(TARGET)
         self._numbers_rows = replaces_range(change, self._schema)
         if self._numbers_rows:
-            numbered = f"SELECT *, row_number() OVER () AS {_ROW} FROM {target} WHERE {within}"
+            numbered = f"SELECT *, row_number() OVER () AS {self._row} FROM {target} WHERE {within}"
             target = self._define("rtd range", numbered)
         target += f" AS {self._alias}"
         aliases = change.source_aliases if change.returning else ()
@@ -111,27 +116,29 @@ class ChangeQuery:
         fields = self._schema.fields
         keys = [quote(name) for name in self._schema.primary_keys]
         members = ", ".join(f"{quote(field.name)}: {quote(field.name)}" for field in fields)
-        by_key = f"PARTITION BY {', '.join(keys)}"
+        by_key = f"PARTITION BY {', '.join(f'excluded.{key}' for key in keys)}"
         # `excluded` is a struct and not a table, so that a bare name means the target's column.
         rows = (
-            f'SELECT {{{members}}} AS excluded, "rtd place", '
+            'SELECT excluded, "rtd place", '
             f'"rtd place" = min("rtd place") OVER ({by_key}) AS "rtd first", '
             f'"rtd place" < max("rtd place") OVER ({by_key}) AS "rtd followed" '
-            f'FROM (SELECT *, row_number() OVER () AS "rtd place" FROM ({proposed}))'
+            f'FROM (SELECT {{{members}}} AS excluded, row_number() OVER () AS "rtd place" FROM ({proposed}))'
         )
-        same_key = " AND ".join(f"{self._alias}.{key} = excluded.{key}" for key in keys)
-        tables = f'({rows}) AS "rtd proposed" LEFT JOIN {quote(TARGET)} AS {self._alias} ON {same_key}'
+        same_key = " AND ".join(f"{self._alias}.{key} = {_EXCLUDED}.{key}" for key in keys)
+        tables = f"({rows}) AS {quote(PROPOSED)} LEFT JOIN {quote(TARGET)} AS {self._alias} ON {same_key}"
         is_new = f"{self._alias}.{keys[0]} IS NULL"
-        values = [f"excluded.{quote(field.name)}" for field in fields]
+        values = [f"{_EXCLUDED}.{quote(field.name)}" for field in fields]
         slots = {field.name: f"v{at}" for at, field in enumerate(fields)}
+        arm = insert.conflict.arm
         self._steps = [
-            _Step(Action.INSERT, Match.BOTH, f'{is_new} AND "rtd first"', values, slots),
+            _Step(Action.INSERT, Match.BOTH, f'{is_new} AND {quote(PROPOSED)}."rtd first"', values, slots),
             _Step(Action.NOTHING, Match.BOTH, is_new, [], {}),
-            self._step(insert.conflict.arm),
+            self._step(_with_full_excluded(arm) if find_name("excluded", self._schema.by_name) else arm),
         ]
-        updates = insert.conflict.arm.action is Action.UPDATE
+        updates = arm.action is Action.UPDATE
         twice = f"{ACTION} <> 'NOTHING' AND \"rtd followed\"" if updates else "false"
-        candidates = self._candidates(Match.BOTH, tables, ["excluded"], ', "rtd place", "rtd followed"')
+        also = f', {quote(PROPOSED)}."rtd place", {quote(PROPOSED)}."rtd followed"'
+        candidates = self._candidates(Match.BOTH, tables, [_EXCLUDED], also)
         query = self._finished(self._changes(candidates, 1, twice, also=', "rtd place"'), inserts=False)
         return f'{query} ORDER BY "rtd place"' if insert.returning else query
 
@@ -160,8 +167,9 @@ class ChangeQuery:
         return quote(name)
 
     def _merge_candidates(self, change: Change, target: str, aliases: Sequence[str]) -> str:
-        source = self._define("rtd source", f"SELECT * FROM {spelled(change.source)}")
-        source += f" AS {quote(change.source_aliases[0])}"
+        source = spelled(change.source)
+        if not is_table(change):
+            source = f"{self._define('rtd source', f'SELECT * FROM {source}')} AS {quote(change.source_aliases[0])}"
         condition = _condition(change.condition)
         branches = {
             Match.BOTH: (f"{target} JOIN {source} ON {condition}", _rows_of(aliases)),
@@ -176,7 +184,7 @@ class ChangeQuery:
 
     def _candidates(self, match: Match | None, tables: str, sources: Sequence[str], also: str = "") -> str:
         members = [f"c{at}: {self._alias}.{quote(field.name)}" for at, field in enumerate(self._schema.fields)]
-        members += [f"place: {self._alias}.{_ROW}"] if self._numbers_rows else ["place: 0"]
+        members += [f"place: {self._alias}.{self._row}"] if self._numbers_rows else ["place: 0"]
         old = "NULL" if match is Match.SOURCE_ONLY else f"{{{', '.join(members)}}}"
         arms = [
             f"WHEN {step.condition} THEN {self._outcome(number)}"
@@ -229,7 +237,8 @@ class ChangeQuery:
         return (
             f"SELECT * EXCLUDE ({OLD}), EXISTS ({found}) AS {REPLACES} FROM {changes} UNION ALL BY NAME "
             f"SELECT '{KEEP}' AS {ACTION}, {row} AS {NEW}, false AS {TWICE}, true AS {REPLACES} "
-            f'FROM "rtd range" AS kept ANTI JOIN ({found}) AS found ON kept.{_ROW} = found.place WHERE EXISTS ({found})'
+            f'FROM "rtd range" AS kept ANTI JOIN ({found}) AS found ON kept.{self._row} = found.place '
+            f"WHERE EXISTS ({found})"
         )
 
     def _with_key_moves(self, changes: str) -> str:
@@ -251,6 +260,11 @@ def replaces_range(change: Change, schema: TableSchema) -> bool:
     return not schema.primary_keys and any(arm.action in (Action.UPDATE, Action.DELETE) for arm in change.arms)
 
 
+def check_column_names(schema: TableSchema) -> None:
+    if len(set(map(folded, schema.by_name))) < len(schema.fields):
+        raise RefusedError("changing the rows of a table whose columns' names differ only in case")
+
+
 def check_conflict_target(insert: Insert, table: str, schema: TableSchema) -> None:
     assert insert.conflict
     constraint = insert.conflict.constraint
@@ -262,6 +276,22 @@ def check_conflict_target(insert: Insert, table: str, schema: TableSchema) -> No
     if named and named != set(schema.primary_keys):
         key = f"is ({', '.join(schema.primary_keys)})" if schema.primary_keys else "does not exist"
         raise StatementError(f"ON CONFLICT must name the primary key of {table}, which {key}", "42P10")
+
+
+def _with_full_excluded(arm: Arm) -> Arm:
+    """Keep `excluded.n` from being taken for a member of the table's own column `excluded`."""
+
+    def qualify(tokens: Tokens) -> Tokens:
+        around = ["", *words(tokens), ""]
+        return tuple(
+            Token(Kind.WORD, _EXCLUDED, lead=" ")
+            if folded(token.name or "") == "excluded" and around[at] != "." and around[at + 2] == "."
+            else token
+            for at, token in enumerate(tokens)
+        )
+
+    assignments = tuple(replace(item, value=rewritten(item.value, qualify)) for item in arm.assignments)
+    return replace(arm, condition=rewritten(arm.condition, qualify), assignments=assignments)
 
 
 def _condition(tokens: Tokens) -> str:

@@ -24,6 +24,8 @@ from rtd.sql.writing.tokens import spelled
 
 
 async def define(statement: syntax.TableStatement, execution: Execution, guard: Guard | None) -> Result:
+    if not (isinstance(statement, syntax.CreateTable) and statement.query and statement.with_data):
+        execution.caller.before_commit()
     match statement:
         case syntax.CreateTable():
             return await _create_table(statement, execution)
@@ -129,6 +131,7 @@ async def _create_filled(name: str, create: syntax.CreateTable, execution: Execu
             async for batch in rows:
                 columns = dict(zip(schema.by_name, batch.columns, strict=True))
                 yield await engine.runtime.compute(partial(conformed, columns, batch.num_rows, schema), batch.nbytes)
+            execution.caller.before_commit()
 
         return await engine.create_filled(name, definition, batches())
 

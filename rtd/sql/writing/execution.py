@@ -1,5 +1,6 @@
 """What one run of a statement works with: its caller, its parameters, its queries and its memory."""
 
+import re
 from collections.abc import Callable, Mapping
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
@@ -20,6 +21,8 @@ from rtd.sql.writing.tokens import POSITIONAL, parameters_in
 T = TypeVar("T")
 Given = Mapping[str, pa.Table | TableView]
 
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
 
 def bind(names: frozenset[str], parameters: Parameters) -> Bindings:
     """The values of the parameters that have these names among a statement's tokens."""
@@ -31,6 +34,9 @@ def bind(names: frozenset[str], parameters: Parameters) -> Bindings:
     checked = list(bindings) if isinstance(parameters, Mapping) else list(bindings)[-1:]
     if unused := [name for name in checked if name not in names]:
         raise StatementError(f"the statement has no parameter ${unused[0].removeprefix(POSITIONAL)}", "42P02")
+    for name, value in bindings.items():
+        if isinstance(value, str) and not value.isascii() and _SURROGATE.search(value):
+            raise StatementError(f"the parameter ${name.removeprefix(POSITIONAL)} is not valid text", "22021")
     return bindings
 
 

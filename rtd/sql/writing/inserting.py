@@ -34,6 +34,7 @@ async def insert_rows(insert: Insert, table: Table, execution: Execution, return
                     returning.add(rows)
                     yield rows
         await returning.evaluate(execution, schema)
+        execution.caller.before_commit()
 
     async with aclosing(batches()) as proposed:
         return await table.edits.insert(proposed)

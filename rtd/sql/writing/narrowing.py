@@ -17,6 +17,7 @@ import pyarrow as pa
 from rtd.filters import is_valid_filter
 from rtd.format.schema import TableSchema
 from rtd.format.types import FLOATS, Field
+from rtd.rows.routing import KEY_BYTES_MAX
 from rtd.sql.names import quote
 from rtd.sql.screening import folded
 from rtd.sql.writing.assignment import cast, find_name
@@ -65,17 +66,24 @@ def terms_of(condition: Tokens, alias: str, schema: TableSchema, bindings: Bindi
     return terms
 
 
-def keys_of(terms: Sequence[Term], schema: TableSchema) -> pa.Table | None:
-    """All keys that the terms leave, if they are few."""
+def keys_of(terms: Sequence[Term], schema: TableSchema, count_max: int = _KEYS_MAX) -> pa.Table | None:
+    """All keys that the terms leave, if they are few and a lookup is sure to take them."""
     listed = {term.column.name: term.values for term in terms if term.operator in ("=", "IN")}
     choices = [listed.get(name, ()) for name in schema.primary_keys]
-    if not choices or not 0 < math.prod(map(len, choices)) <= _KEYS_MAX:
+    if not choices or not 0 < math.prod(map(len, choices)) <= count_max:
+        return None
+    if any(isinstance(value, str | bytes) and 4 * len(value) > KEY_BYTES_MAX for value in itertools.chain(*choices)):
         return None
     columns = zip(*itertools.product(*choices), strict=True)
     fields = [schema.by_name[name].arrow for name in schema.primary_keys]
     return pa.table(
         [pa.array(values, key.type) for values, key in zip(columns, fields, strict=True)], pa.schema(fields)
     )
+
+
+def is_only_key(condition: Tokens, schema: TableSchema) -> bool:
+    """Whether a condition that has `keys_of` says nothing else, so that every row with such a key meets it."""
+    return len(list(_conjuncts(condition))) == len(schema.primary_keys)
 
 
 def range_of(terms: Sequence[Term], schema: TableSchema) -> Range:
@@ -95,11 +103,13 @@ def range_of(terms: Sequence[Term], schema: TableSchema) -> Range:
 
 
 def _conjuncts(condition: Tokens) -> Iterator[Tokens]:
+    """The parts that AND joins. One that cannot be taken apart for certain is given as empty."""
     found = words(condition)
     if found == ["("]:
         yield from _conjuncts(condition[0].inner)
         return
     if _OPAQUE.intersection(found):
+        yield ()
         return
     start = 0
     betweens = 0

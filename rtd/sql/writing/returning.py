@@ -50,11 +50,12 @@ class Returning:
         if self._statement.returning:
             async with execution.open(*self._query(schema, besides)) as result:
                 self._size = 0
-                batches = [self._held(batch) async for batch in result]
-            self.rows = Batches(result.schema, _streamed(batches))
+                batches = [self._held(batch.remove_column(batch.num_columns - 1)) async for batch in result]
+            self.rows = Batches(result.schema.remove(len(result.schema) - 1), _streamed(batches))
 
     async def describe(self, schema: TableSchema, besides: pa.Schema | None = None) -> pa.Schema:
-        return await self._execution.describe(*self._query(schema, besides))
+        columns = await self._execution.describe(*self._query(schema, besides))
+        return columns.remove(len(columns) - 1)
 
     def _held(self, batch: pa.RecordBatch) -> pa.RecordBatch:
         self._size += batch.nbytes
@@ -67,7 +68,10 @@ class Returning:
         return self._execution.hold(batch)
 
     def _query(self, schema: TableSchema, besides: pa.Schema | None) -> tuple[str, Given]:
-        """Row n of each given table belongs to the statement's row n, and each table has its alias of the statement."""
+        """Row n of each given table belongs to the statement's row n, and each table has its alias of the statement.
+
+        The last column is not the user's. It has DuckDB refuse an aggregate among the others.
+        """
         statement = self._statement
         is_merge = statement.command == "MERGE"
         tables = [(statement.alias, pa.Table.from_batches(self._written, schema.arrow))]
@@ -82,6 +86,7 @@ class Returning:
             tables.append((_ACTION, pa.table({"merge_action": actions})))
             items = tuple(rewritten(item, _with_action) for item in items)
         selected = ", ".join(everything if words(item) == ["*"] else spelled(item) for item in items)
+        selected += f', {quote(statement.alias)}.{quote(schema.fields[0].name)} IS NULL AS "rtd last"'
         joined = " POSITIONAL JOIN ".join(f'"rtd part {at}" AS {quote(alias)}' for at, (alias, _) in enumerate(tables))
         return f"SELECT {selected} FROM {joined}", {f"rtd part {at}": rows for at, (_, rows) in enumerate(tables)}
 

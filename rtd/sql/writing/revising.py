@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rtd.engine import Table
+from rtd.engine.conflicts import OvertakenError
 from rtd.engine.edits import Revision
 from rtd.errors import RtdError
 from rtd.format.kinds import KIND_COLUMN
@@ -17,11 +18,13 @@ from rtd.realtime import TableView
 from rtd.sql.statement import ConstraintError
 from rtd.sql.writing import change_query as columns
 from rtd.sql.writing.assignment import conformed
-from rtd.sql.writing.change_query import TARGET, ChangeQuery, check_conflict_target, replaces_range
+from rtd.sql.writing.change_query import TARGET, ChangeQuery, check_column_names, check_conflict_target, replaces_range
 from rtd.sql.writing.execution import Execution
 from rtd.sql.writing.inserting import selected_rows
 from rtd.sql.writing.narrowing import Range, keys_of, range_of, terms_of
+from rtd.sql.writing.one_row import change_one_row
 from rtd.sql.writing.returning import Returning
+from rtd.sql.writing.source import SMALL_SOURCE, TARGET_ROWS_MIN, small_source
 from rtd.sql.writing.syntax import Action, Change, Insert, Match
 from rtd.sql.writing.values import values_rows
 
@@ -44,12 +47,16 @@ async def revise_rows(statement: Insert | Change, table: Table, execution: Execu
             first = await anext(batches, None)
             yield Revision(_chained(first, batches), attempt.removes)
 
-    await table.edits.revise(revise)
+    try:
+        await table.edits.revise(revise)
+    except OvertakenError as error:
+        raise ConstraintError(str(error), "40001") from None
     return attempts[0].count
 
 
 async def describe_sources(change: Change, schema: TableSchema, execution: Execution) -> pa.Schema:
     """The columns that RETURNING gets besides the table's."""
+    check_column_names(schema)
     query = ChangeQuery(schema, change.alias, execution.bindings).of_change(change, Range().condition)
     return _besides(await execution.describe(query, {TARGET: schema.arrow.empty_table()}))
 
@@ -88,6 +95,24 @@ class _Attempt:
 
     async def batches(self) -> AsyncGenerator[pa.RecordBatch, None]:
         statement = self._statement
+        check_column_names(self._schema)
+        if isinstance(statement, Insert):
+            check_conflict_target(statement, self._table, self._schema)
+        row = await change_one_row(statement, self._view, self._execution)
+        async with aclosing(self._of_query() if row is None else self._of_one_row(row)) as batches:
+            async for batch in batches:
+                yield batch
+        self._execution.caller.before_commit()
+
+    async def _of_one_row(self, row: pa.RecordBatch) -> AsyncGenerator[pa.RecordBatch, None]:
+        self.count = row.num_rows
+        self._returning.add(row)
+        await self._returning.evaluate(self._execution, self._schema)
+        if row.num_rows:
+            yield _of_kind(row, "-D" if self._statement.command == "DELETE" else "+I")
+
+    async def _of_query(self) -> AsyncGenerator[pa.RecordBatch, None]:
+        statement = self._statement
         query = await (self._plan_upsert(statement) if isinstance(statement, Insert) else self._plan_change(statement))
         replaced = 0
         async with self._execution.open(query) as rows:
@@ -104,9 +129,14 @@ class _Attempt:
 
     async def _plan_change(self, change: Change) -> str:
         bindings = self._execution.bindings
+        needs_all = any(arm.match is Match.TARGET_ONLY for arm in change.arms)
+        may_narrow = change.source and not needs_all and not replaces_range(change, self._schema)
+        is_large = may_narrow and self._view.estimate_rows() >= TARGET_ROWS_MIN
+        if is_large and (source := await small_source(change, self._execution)):
+            change = source.change
+            self._give(SMALL_SOURCE, source.rows)
 
         def plan() -> tuple[str, Range | None, pa.Table | None]:
-            needs_all = any(arm.match is Match.TARGET_ONLY for arm in change.arms)
             terms = [] if needs_all else terms_of(change.condition, change.alias, self._schema, bindings)
             within = range_of(terms, self._schema) if replaces_range(change, self._schema) else None
             builder = ChangeQuery(self._schema, change.alias, bindings)
@@ -120,7 +150,6 @@ class _Attempt:
         return query
 
     async def _plan_upsert(self, insert: Insert) -> str:
-        check_conflict_target(insert, self._table, self._schema)
         builder = ChangeQuery(self._schema, insert.alias, self._execution.bindings)
         if not insert.rows:
             return builder.of_upsert(insert, await selected_rows(insert, self._schema, self._execution))

@@ -2,9 +2,10 @@
 
 from dataclasses import replace
 from functools import partial
+from itertools import pairwise
 
 from rtd.sql.screening import folded
-from rtd.sql.statement import Reference
+from rtd.sql.statement import Reference, StatementError
 from rtd.sql.writing.errors import RefusedError, syntax_error
 from rtd.sql.writing.syntax import Action, Arm, Assignment, Change, Conflict, Insert, Match
 from rtd.sql.writing.tokens import Reader, Token, Tokens, rewritten, split, words
@@ -14,6 +15,9 @@ ROW_COMMANDS = ("INSERT", "UPDATE", "DELETE", "MERGE")
 _QUERY_WORDS = ("SELECT", "WITH", "VALUES", "FROM", "TABLE")
 _AFTER_TARGET = (*_QUERY_WORDS, "SET", "USING", "WHERE", "RETURNING", "DEFAULT", "BY", "OVERRIDING")
 _JOIN_WORDS = ("INNER", "LEFT", "RIGHT", "FULL", "OUTER", "CROSS", "NATURAL", "ASOF", "POSITIONAL")
+_SET_OPERATORS = ("UNION", "INTERSECT", "EXCEPT")
+_CLAUSES = (*_SET_OPERATORS, "WHERE", "GROUP BY", "HAVING", "QUALIFY", "ORDER BY", "LIMIT", "OFFSET")
+_GIVING_ROWS = ("unnest", "unlist", "generate_subscripts", "regexp_split_to_table")
 _MATCHES = {
     "MATCHED": Match.BOTH,
     "NOT MATCHED BY SOURCE": Match.TARGET_ONLY,
@@ -87,6 +91,8 @@ def _insert(reader: Reader, ctes: Tokens, table: Reference, alias: str) -> Inser
     if by_name and (rows or columns):
         raise syntax_error("BY NAME takes a SELECT, and no list of columns")
     conflict = _conflict(reader) if reader.accept("ON CONFLICT") else None
+    if conflict and conflict.arm.action is Action.UPDATE and folded(alias) == "excluded":
+        raise StatementError("in ON CONFLICT, excluded is the proposed row; give the table another alias", "42712")
     return Insert(
         command="INSERT",
         ctes=ctes,
@@ -136,18 +142,18 @@ def _conflict(reader: Reader) -> Conflict:
 def _update(reader: Reader) -> tuple[Tokens, Tokens, tuple[Arm, ...]]:
     reader.expect("SET")
     assignments = _assignments(reader.until("FROM", "WHERE", "RETURNING"))
-    source = reader.until("WHERE", "RETURNING") if reader.accept("FROM") else ()
+    source = reader.until(*_CLAUSES, "RETURNING") if reader.accept("FROM") else ()
     return source, _where(reader), (Arm(Action.UPDATE, assignments=assignments),)
 
 
 def _delete(reader: Reader) -> tuple[Tokens, Tokens, tuple[Arm, ...]]:
-    source = reader.until("WHERE", "RETURNING") if reader.accept("USING") else ()
+    source = reader.until(*_CLAUSES, "RETURNING") if reader.accept("USING") else ()
     return source, _where(reader), (Arm(Action.DELETE),)
 
 
 def _merge(reader: Reader) -> tuple[Tokens, Tokens, tuple[Arm, ...]]:
     reader.expect("USING")
-    source = reader.until("ON", "WHEN")
+    source = reader.until("ON", "WHEN", *_CLAUSES)
     if {"JOIN", ","}.intersection(words(source)):
         raise RefusedError("a join as the source of a MERGE", "put it in a subquery")
     reader.expect("ON")
@@ -160,6 +166,7 @@ def _merge(reader: Reader) -> tuple[Tokens, Tokens, tuple[Arm, ...]]:
             raise syntax_error("a WHEN follows one of its kind that has no condition, and so is never reached")
         also = reader.until("THEN") if reader.accept("AND") else ()
         reader.expect("THEN")
+        _check_scalar(also, "WHEN")
         arms.append(replace(_merge_action(reader, match), match=match, condition=also))
     return source, condition, tuple(arms)
 
@@ -175,6 +182,8 @@ def _merge_action(reader: Reader, match: Match) -> Arm:
             return Arm(Action.NOTHING)
     columns = _insert_columns(reader)
     values = split(reader.group()) if reader.expect("VALUES", "DEFAULT VALUES") == "VALUES" else []
+    for value in values:
+        _check_scalar(value, "VALUES")
     if columns:
         return Arm(Action.INSERT, assignments=_paired(columns, values))
     return Arm(Action.INSERT, values=tuple(values))
@@ -183,6 +192,7 @@ def _merge_action(reader: Reader, match: Match) -> Arm:
 def _assignments(tokens: Tokens) -> tuple[Assignment, ...]:
     assignments: list[Assignment] = []
     for item in split(tokens):
+        _check_scalar(item[1:], "SET")
         reader = Reader(item)
         is_list = reader.sees("(")
         columns = reader.names() if is_list else (reader.name(),)
@@ -212,14 +222,34 @@ def _paired(columns: tuple[str, ...], values: list[Tokens]) -> tuple[Assignment,
 def _where(reader: Reader) -> Tokens:
     if reader.sees("WHERE CURRENT OF"):
         raise RefusedError("WHERE CURRENT OF")
-    return reader.until("RETURNING") if reader.accept("WHERE") else ()
+    condition = reader.until("RETURNING") if reader.accept("WHERE") else ()
+    _check_scalar(condition, "WHERE")
+    return condition
 
 
 def _returning(reader: Reader) -> tuple[Tokens, ...]:
     """This ends the statement."""
-    items = split(reader.until()) if reader.accept("RETURNING") else []
+    items = split(reader.until("FROM", *_SET_OPERATORS)) if reader.accept("RETURNING") else []
     reader.end()
+    if items and items[0][0].word in ("DISTINCT", "ALL"):
+        raise syntax_error(f"RETURNING takes no {items[0][0].word}")
+    for item in items:
+        _check_scalar(item, "RETURNING")
     return tuple(items)
+
+
+def _check_scalar(expression: Tokens, clause: str) -> None:
+    """Refuse what only a SELECT list may have. A clause ends up in one, where DuckDB would take it."""
+    if expression and (expression[0].word in _QUERY_WORDS or "SELECT" in words(expression)):
+        return
+    for before, token in pairwise(expression):
+        if token.word == "OVER" and before.word == "(":
+            raise StatementError(f"{clause} cannot have a window function, except in a subquery", "42P20")
+        name = folded(before.name or "") if token.word == "(" else None
+        if name in _GIVING_ROWS or (name == "columns" and clause in ("SET", "VALUES")):
+            raise RefusedError(f"{name}() in {clause}", "put it in a subquery")
+    for token in expression:
+        _check_scalar(token.inner, clause)
 
 
 def _aliases(source: Tokens) -> tuple[str, ...]:

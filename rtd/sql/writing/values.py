@@ -8,7 +8,6 @@ import pyarrow as pa
 
 from rtd.format.schema import TableSchema
 from rtd.format.types import Field
-from rtd.sql.statement import StatementError
 from rtd.sql.writing.assignment import cast, cast_value, conformed, fitted_columns, in_column_type, inserted_columns
 from rtd.sql.writing.constants import NOT_PLAIN, Bindings, constant, exactly
 from rtd.sql.writing.execution import Execution
@@ -62,10 +61,7 @@ def _column(field: Field, cells: Iterable[Tokens], bindings: Bindings) -> _Colum
                 known[text] = len(values) + len(expressions)
                 expressions.append(text)
             positions[row] = known[text]
-    try:
-        plain = pa.array([None if value is NOT_PLAIN else value for value, _ in values], field.type.arrow)
-    except UnicodeError:
-        raise StatementError(f"a value for column {field.name!r} is not valid text", "22021") from None
+    plain = pa.array([None if value is NOT_PLAIN else value for value, _ in values], field.type.arrow)
     return _Column(field, plain, expressions, positions)
 
 

@@ -111,6 +111,7 @@ class Writes:
             async for batch in batches:
                 named = batch.rename_columns([field.name for field in find_columns(schema, batch.schema.names)])
                 yield await self._engine.runtime.compute(partial(conformed_batch, named, schema), batch.nbytes)
+            caller.before_commit()
 
         return await target.edits.insert(checked())
 

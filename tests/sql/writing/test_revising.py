@@ -3,10 +3,13 @@ import math
 
 import pytest
 
+from rtd.engine.conflicts import Basis, OvertakenError
 from rtd.engine.edits import TableEdits
 from rtd.errors import InvalidInputError, TooLargeError
 from rtd.realtime import TableView
 from rtd.sql import Statement
+from rtd.sql.query import Queries
+from rtd.sql.writing.source import TARGET_ROWS_MIN
 from tests.support.statements import WRITER
 
 ROWS = [(1, 10, "a"), (2, 20, "b"), (3, 30, "c")]
@@ -145,6 +148,104 @@ async def test_a_statement_by_key_scans_nothing(run, keyed, monkeypatch):
         assert (await run("DELETE FROM t WHERE (t.id IN (2, 9))")).count == 1
         assert (await run("INSERT INTO t VALUES (1 + 2) ON CONFLICT (id) DO UPDATE SET n = 0")).count == 1
     assert await run.rows("t") == [(1, 11, "a"), (3, 0, "c")]
+
+
+async def test_plain_changes_of_one_row_take_no_query(run, keyed, monkeypatch):
+    upsert = "ON CONFLICT (id) DO UPDATE SET id = excluded.id, n = CAST(excluded.n AS INT)"
+    with monkeypatch.context() as patch:
+        patch.delattr(Queries, "open")
+        for text, parameters, count in (
+            ("UPDATE t SET n = ?, s = DEFAULT WHERE id = ?", [11, 1], 1),
+            ("UPDATE t SET n = 0 WHERE id = 9", [], 0),
+            ("DELETE FROM t WHERE (t.id = 2)", [], 1),
+            ("DELETE FROM t WHERE id = 2", [], 0),
+            (f"INSERT INTO t VALUES (3, 33, 'x') {upsert}", [], 1),
+            (f"INSERT INTO t VALUES (4, 44, 'x') {upsert}", [], 1),
+            ("INSERT INTO t VALUES (4, 0) ON CONFLICT DO NOTHING", [], 0),
+        ):
+            assert (await run(text, parameters)).count == count, text
+    assert await run.rows("t") == [(1, 11, None), (3, 33, "c"), (4, 44, "x")]
+
+
+async def test_one_row_must_meet_the_rest_of_its_condition(run, keyed):
+    for rest in ("n = 0", "(n = 0 OR n = 1)", "id = 2", "id > 1", "NULL", "(SELECT false)"):
+        assert (await run(f"DELETE FROM t WHERE {rest} AND id = 1")).count == 0, rest
+    upsert = "INSERT INTO t VALUES (1, ?, 'a') ON CONFLICT (id) DO UPDATE SET n = n + excluded.n WHERE t <> excluded"
+    assert (await run(upsert, [10])).count == 0
+    assert (await run(f"{upsert} RETURNING n", [5])).rows == [(15,)]
+    await run.fails("INSERT INTO t VALUES (9) ON CONFLICT (id) DO UPDATE SET n = nothing", "42703")
+
+
+async def test_a_key_that_no_row_can_have_finds_none(run):
+    await run("CREATE TABLE t (id TEXT PRIMARY KEY)")
+    assert (await run("DELETE FROM t WHERE id = ?", ["x" * 20_000])).count == 0
+    await run.fails("DELETE FROM t WHERE id = ?", "22021", parameters=["\ud800"])
+
+
+async def test_a_small_source_has_only_its_keys_read(run, monkeypatch):
+    await run(f"CREATE TABLE t (PRIMARY KEY (id)) AS SELECT range AS id, 0 AS n FROM range({TARGET_ROWS_MIN})")
+    await run("CREATE TABLE few (PRIMARY KEY (id)) AS SELECT 3 AS id, 1 AS m")
+    arms = "ON t.id = s.id WHEN MATCHED THEN UPDATE SET n = n + m WHEN NOT MATCHED THEN INSERT VALUES (id, m)"
+    scan = TableView.scan
+
+    def only_of_few(view, *arguments):
+        assert "m" in view.schema.by_name
+        return scan(view, *arguments)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(TableView, "scan", only_of_few)
+        await run(f"MERGE INTO t USING (VALUES (1, ?), (-1, 7)) AS s (id, m) {arms}", [5])
+        await run(f"WITH s AS (SELECT 2 AS id, 6 AS m) MERGE INTO t USING s {arms}")
+        await run(f"MERGE INTO t USING few s {arms}")
+        updated = await run("UPDATE t SET n = n + m FROM (FROM few) AS s WHERE t.id = s.id RETURNING *")
+        await run("DELETE FROM t USING unnest([0, 4]) AS s (id) WHERE t.id = s.id")
+    assert updated.rows == [(3, 2, 3, 1)]
+    assert (await run.rows("t"))[:5] == [(-1, 7), (1, 5), (2, 6), (3, 2), (5, 0)]
+    # These cannot be run by themselves, would change their type, or have too many rows.
+    for source, count in (("SELECT t.id WHERE t.id = 5", 1), ("SELECT 5::HUGEINT", 1), ("FROM range(5, 2005)", 2000)):
+        condition = "t.id = s.id AND typeof(s.id) LIKE '%INT'"
+        assert (await run(f"UPDATE t SET n = 1 FROM ({source}) AS s (id) WHERE {condition}")).count == count
+
+
+async def test_what_only_a_select_may_have_is_refused(run, t):
+    for text, sqlstate in (
+        ("UPDATE t SET n = 1 + row_number() OVER ()", "42P20"),
+        ("UPDATE t SET n = count(*) WHERE id = 1", "42803"),
+        ("UPDATE t SET n = (unnest([1, 2])) WHERE id = 1", "0A000"),
+        ("UPDATE t SET n = COLUMNS('id|n') WHERE id = 1", "0A000"),
+        (f"{MERGE} WHEN MATCHED AND rank() OVER () = 1 THEN DELETE", "42P20"),
+        (f"{MERGE} WHEN NOT MATCHED THEN INSERT VALUES (unnest([8, 9]))", "0A000"),
+        ("MERGE INTO t USING t AS s WHERE s.id = 1 ON t.id = s.id WHEN MATCHED THEN DELETE", "42601"),
+        ("DELETE FROM t RETURNING sum(n)", "42803"),
+        ("DELETE FROM t RETURNING DISTINCT n", "42601"),
+        ("DELETE FROM t RETURNING 1 FROM t UNION SELECT 2", "42601"),
+    ):
+        await run.fails(text, sqlstate)
+    assert await run.rows("t") == ROWS
+    assert (await run("UPDATE t SET n = (SELECT max(unnest) OVER () FROM unnest([1]))")).count == 3
+
+
+@pytest.mark.parametrize("name", ["excluded", '"rtd place"', '"rtd first"', '"rtd row 0"'])
+async def test_names_that_the_generated_query_uses_are_free(run, name):
+    await run.all(f"CREATE TABLE t (id INT PRIMARY KEY, {name} INT)", f"CREATE TABLE u (id INT, {name} INT)")
+    upsert = f"ON CONFLICT (id) DO UPDATE SET {name} = t.{name} + excluded.{name} WHERE excluded.id > 0"
+    await run.all(f"INSERT INTO t VALUES (1, 5), (2, 5) {upsert}", f"INSERT INTO t VALUES (1, 2) {upsert}")
+    assert await run.rows("t") == [(1, 7), (2, 5)]
+    await run.all("INSERT INTO u VALUES (1, 5), (2, 5)", "DELETE FROM u WHERE id + 0 = 1")
+    assert await run.rows("u") == [(2, 5)]
+
+
+async def test_a_table_may_be_called_excluded(run, keyed):
+    assert (await run("INSERT INTO t AS excluded VALUES (1), (4) ON CONFLICT DO NOTHING")).count == 1
+    await run.fails("INSERT INTO t AS excluded VALUES (1) ON CONFLICT (id) DO UPDATE SET n = excluded.n", "42712")
+
+
+async def test_a_statement_that_is_always_overtaken_fails_as_one_to_repeat(run, keyed, monkeypatch):
+    async def overtaken(*_):
+        raise OvertakenError("it was altered")
+
+    monkeypatch.setattr(Basis, "check", overtaken)
+    await run.fails("DELETE FROM t WHERE id = 1", "40001", "overtaken 10 times")
 
 
 async def test_a_table_without_a_key_has_only_the_range_of_the_condition_replaced(run, monkeypatch):
