@@ -5,7 +5,7 @@ Read `translation` first, and then:
 - `tokens`, `precedence`, `parser`, `naming` and `tables` give the tree, and the columns of its tables.
 - `typed`, `constants`, `casts` and `overloads` are the rules of types.
 - `expressions`, `calls`, `relations`, `queries` and `changes` write the text, each building on the one before, with
-  the names of a `scope`. `definitions` does so for CREATE and ALTER.
+  the names of a `scope`. `definitions` does so for CREATE and ALTER, and `nested` for JSON that goes into a column.
 - `operators`, `numeric`, `strings`, `datetimes`, `formats`, `containers`, `aggregates` and `macros` say what each
   function becomes.
 """

@@ -1,23 +1,29 @@
 """Translating INSERT, UPDATE, DELETE and MERGE. What goes into a column takes that column's type."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from sqlglot import exp
 
-from rtd.pgwire.dialect.casts import assign, convert, settled
+from rtd.format.types import DataType
+from rtd.pgwire.dialect.casts import assign, settled
 from rtd.pgwire.dialect.expressions import members
+from rtd.pgwire.dialect.nested import from_json
 from rtd.pgwire.dialect.queries import Queries
 from rtd.pgwire.dialect.relations import select_list
 from rtd.pgwire.dialect.scope import Named, Scope, distinct_names, exposed, find, no_column, scope_of
-from rtd.pgwire.dialect.typed import NUMBERS, OPAQUE, Value, allow, name_of, quote, unsupported
-from rtd.pgwire.types import JSON, Column
+from rtd.pgwire.dialect.tables import source_of
+from rtd.pgwire.dialect.typed import JSONS, NUMBERS, OPAQUE, TEXTS, UNKNOWN, Value, allow, name_of, quote, unsupported
+from rtd.pgwire.types import Column
 from rtd.sql.statement import StatementError
 
 _PLAIN = re.compile(r"[0-9]{1,19}(\.[0-9]{1,18})?")
 
 
 class Changes(Queries):
+    _stored: Mapping[str, DataType]
+    """The types in which the target table keeps its columns."""
+
     def statement(self, node: exp.Expr) -> tuple[str, list[Named] | None]:
         """The text, and the columns of the result if there is one."""
         if isinstance(node, exp.Query | exp.Values):
@@ -30,6 +36,7 @@ class Changes(Queries):
         if not isinstance(table, exp.Table) or not isinstance(table.this, exp.Identifier) or table.args.get("joins"):
             raise StatementError(f"syntax error: {node.key.upper()} needs the name of one table", "42601")
         target, own = self.table(_without_column_names(table), Scope())
+        self._stored = {field.name: field.type for field in self._tables[source_of(table)].fields}
         sql, scope = methods[node.key](node, target, Scope(outer, own.relations, own.columns))
         if not (returning := node.args.get("returning")):
             return prefix + sql, None
@@ -66,11 +73,13 @@ class Changes(Queries):
         query = self.query(node, scope)
         targets = _filled(columns, len(query.columns), are_named)
         typed = [
-            Named(name, _converted(value, target) if value.settle else value)
+            Named(name, self._converted(value, target) if value.settle else value)
             for (name, value), target in zip(query.columns, targets, strict=True)
         ]
         inner = exposed("rows", typed)
-        final = [Named(name, _converted(value, target)) for (name, value), target in zip(inner, targets, strict=True)]
+        final = [
+            Named(name, self._converted(value, target)) for (name, value), target in zip(inner, targets, strict=True)
+        ]
         names = ", ".join(distinct_names([column.name for column in typed]))
         return f'{_column_list(targets)} SELECT {select_list(final)} FROM ({query.write(typed)}) AS "rows"({names})'
 
@@ -89,7 +98,7 @@ class Changes(Queries):
             and word.name.lower() == "default"
         ):
             return "DEFAULT"
-        return _converted(self.value(node, scope), target).sql
+        return self._converted(self.value(node, scope), target).sql
 
     def _conflict(self, node: exp.Expr, scope: Scope) -> str:
         allow(node, "conflict_keys", "constraint", "index_predicate", "action", "expressions", "where")
@@ -128,7 +137,9 @@ class Changes(Queries):
         if len(columns) != len(targets):
             raise StatementError("number of columns does not match number of values", "42601")
         pairs = zip(exposed("row", columns), targets, strict=True)
-        return [f'(SELECT {_converted(column.value, target).sql} FROM ({sql}) AS "row")' for column, target in pairs]
+        return [
+            f'(SELECT {self._converted(column.value, target).sql} FROM ({sql}) AS "row")' for column, target in pairs
+        ]
 
     def _others(self, word: str, nodes: Sequence[exp.Expr], own: Scope) -> tuple[str, Scope]:
         """The tables that a statement reads besides its target."""
@@ -178,12 +189,12 @@ class Changes(Queries):
         columns = [_target(name, own) for name in names] or own.columns
         return f"INSERT {self._rows([node.expression.expressions], columns, bool(names), scope)}"
 
-
-def _converted(value: Value, target: Column) -> Value:
-    """A map or a struct is given as JSON, which is also how it is read."""
-    if target.type is OPAQUE:
-        return convert(value, JSON) if value.settle and value.sql != "NULL" else value
-    return assign(value, target)
+    def _converted(self, value: Value, target: Column) -> Value:
+        """A map or a struct is given as JSON, which is also how it is read."""
+        if target.type is not OPAQUE:
+            return assign(value, target)
+        is_json = value.sql != "NULL" and value.type in (UNKNOWN, *TEXTS, *JSONS)
+        return from_json(value, self._stored[target.name]) if is_json else value
 
 
 def _target(node: exp.Expr, scope: Scope) -> Named:

@@ -41,7 +41,7 @@ def number(text: str) -> Value:
         kind = types.INT4 if -(2**31) <= whole < 2**31 else types.INT8
         sql = str(whole) if whole >= 0 else f"CAST({whole} AS {kind.duckdb})"
         return Value(sql, kind, constant=lambda: text)
-    if abs(exact.adjusted()) >= 37:
+    if not -37 < exact.adjusted() < 38:
         # No decimal holds it, and it is nearly always meant for a float.
         return Value(f"CAST({string(text)} AS DOUBLE)", types.FLOAT8)
     return numeric.resized(string(f"{exact:f}"), *numeric.digits_of([exact]))

@@ -26,6 +26,8 @@ class Source(NamedTuple):
 class Shape(NamedTuple):
     columns: tuple[Column, ...]
     keys: tuple[str, ...] = ()
+    fields: tuple[Field, ...] = ()
+    """The columns as they are stored, if the table can be written."""
 
 
 Tables = dict[Source, Shape]
@@ -59,7 +61,7 @@ async def _shape(source: Source, context: Context, caller: Caller) -> Shape:
         schema = await context.sql.describe(Statement(text), caller)
         return Shape(tuple(_opaque_if_nested(column_of(field), str(field.type)) for field in schema or ()))
     table = await find_table(context.sql.engine, source.reference, caller)
-    return Shape(_table_columns(table.schema.fields), table.schema.primary_keys)
+    return Shape(_table_columns(table.schema.fields), table.schema.primary_keys, table.schema.fields)
 
 
 @lru_cache(maxsize=64)
