@@ -23,7 +23,7 @@ from rtd.units import KIB
 
 QUERY_LENGTH_MAX = 256 * KIB
 # The tree does not say where the table after one of these words is.
-_TAKE_A_TABLE = {"table", "describe", "desc", "summarize"}
+_TAKE_A_TABLE = {"table", "describe", "desc", "summarize", "show"}
 
 
 class Moment(NamedTuple):

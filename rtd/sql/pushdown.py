@@ -1,17 +1,21 @@
 """How DuckDB reads a table of rtd's: it learns the table's size, and hands over the columns and filters that it needs.
 
-This is the only file that uses a private part of DuckDB, `duckdb._sources`, and so pyproject.toml caps DuckDB's minor
-version. No public way tells DuckDB a size and also takes its filters. It counts an Arrow dataset as one row, and so
-orders joins blindly, and it pushes nothing into an Arrow table.
+This is the only file that uses private parts of DuckDB, and so pyproject.toml caps DuckDB's minor version.
+
+- `_sources`: no public way tells DuckDB a size and also takes its filters. It counts an Arrow dataset as one row, and
+  so orders joins blindly, and it pushes nothing into an Arrow table.
+- `_seam.submit`: the public way to stream a result binds the query twice, which is a third of DuckDB's time for a row
+  by key.
 
 DuckDB offers each filter while it plans. One that is declined stays in the plan, where it tells DuckDB which side of a
 join is the smaller, and where it is evaluated faster than Arrow could. So as a rule all are declined, and only noted.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import pyarrow as pa
+from duckdb import DuckDBPyConnection, _seam
 from duckdb._sources import ArrowScanSource
 from duckdb._sources import nodes as duck
 
@@ -52,9 +56,8 @@ class DuckSource(ArrowScanSource):
         self._declined: list[Node] = []
 
     def begin_plan(self) -> None:
-        """Call this just before DuckDB plans the query for its run."""
+        """Call this between `register`, which plans a scan of its own, and `start_query`."""
         self._scans = 0
-        self._declined = []
 
     def __arrow_c_schema__(self) -> object:
         return self.obj.schema.__arrow_c_schema__()
@@ -85,6 +88,15 @@ class DuckSource(ArrowScanSource):
         is_only_scan = self._scans == 1 and not accepted
         batches = self.obj.read(schema.names, Filters(self._declined if is_only_scan else accepted, is_only_scan))
         return pa.RecordBatchReader.from_batches(schema, batches).__arrow_c_stream__(), columns is not None
+
+
+def start_query(
+    connection: DuckDBPyConnection, text: str, parameters: Mapping[str, object], batch_rows: int
+) -> tuple[pa.RecordBatchReader, list[object]]:
+    """The streamed result of a query over sources that no other has read, and DuckDB's type of each column."""
+    result = _seam.submit(connection, text, dict(parameters) or None, "stream", batch_rows)
+    types: list[object] = [column[1] for column in result.description]
+    return result.arrow_reader(), types
 
 
 class _InexactError(Exception):

@@ -7,7 +7,7 @@ its own, and all that it could leave behind ends with that. Every call blocks.
 import shutil
 import time
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,7 +19,7 @@ from rtd.codecs.casting.names import without_repeats
 from rtd.errors import RtdError, TooLargeError
 from rtd.sql.failures import has_broken_duckdb, translate
 from rtd.sql.parsing import Query, parse
-from rtd.sql.pushdown import DuckSource
+from rtd.sql.pushdown import DuckSource, start_query
 from rtd.sql.statement import Dialect
 from rtd.units import format_size
 
@@ -86,18 +86,14 @@ class Sandbox:
 
     def describe(self, query: BoundQuery) -> pa.Schema:
         with self._translating():
-            relation = self._relation(query)
+            relation = self._connect(query).sql(query.text, params=dict(query.parameters) or None)
             self._reader = relation.limit(0).to_arrow_reader(1)
-            return self._result_schema(self._reader.schema, relation.columns, relation)
+            return self._result_schema(self._reader.schema, relation.columns, relation.types)
 
     def start(self, query: BoundQuery) -> pa.Schema:
         with self._translating():
-            relation = self._relation(query)
-            for source in query.sources.values():
-                if isinstance(source, DuckSource):
-                    source.begin_plan()
-            self._reader = relation.to_arrow_reader(_BATCH_ROWS)
-            self._schema = self._result_schema(self._reader.schema, self._reader.schema.names, relation)
+            self._reader, types = start_query(self._connect(query), query.text, query.parameters, _BATCH_ROWS)
+            self._schema = self._result_schema(self._reader.schema, self._reader.schema.names, types)
             return self._schema
 
     def next_batch(self) -> pa.RecordBatch | None:
@@ -193,17 +189,19 @@ class Sandbox:
         self._database = database
         return database
 
-    def _relation(self, query: BoundQuery) -> duckdb.DuckDBPyRelation:
+    def _connect(self, query: BoundQuery) -> duckdb.DuckDBPyConnection:
         self._connection = self.open().cursor()
         for name, source in query.sources.items():
             self._connection.register(name, source)
-        return self._connection.sql(query.text, params=dict(query.parameters) or None)
+            if isinstance(source, DuckSource):
+                source.begin_plan()
+        return self._connection
 
-    def _result_schema(self, schema: pa.Schema, names: list[str], relation: duckdb.DuckDBPyRelation) -> pa.Schema:
+    def _result_schema(self, schema: pa.Schema, names: list[str], types: Sequence[object]) -> pa.Schema:
         # A JSON object or a data frame would keep only one of the columns that share a name.
         fields = list(map(pa.Field.with_name, schema, without_repeats(names)))
         if self.setup.dialect.marks_types:
-            fields = list(map(_marked, fields, relation.types))
+            fields = list(map(_marked, fields, types))
         return pa.schema(fields)
 
     @contextmanager

@@ -130,7 +130,7 @@ async def test_a_query_may_raise_a_sqlstate_of_its_own_even_after_its_first_rows
 
 
 async def test_a_duckdb_that_has_broken_down_is_replaced(ask, monkeypatch):
-    original = Sandbox._relation
+    original = Sandbox._connect
     used = []
 
     def breaking(sandbox, query):
@@ -139,7 +139,7 @@ async def test_a_duckdb_that_has_broken_down_is_replaced(ask, monkeypatch):
             raise duckdb.FatalException("FATAL Error: database has been invalidated\nStack Trace:")
         return original(sandbox, query)
 
-    monkeypatch.setattr(Sandbox, "_relation", breaking)
+    monkeypatch.setattr(Sandbox, "_connect", breaking)
     with pytest.raises(StatementError, match=r"invalidated$"):
         await ask("select 1")
     assert await ask("select 1") == await ask("select 1") == [(1,)]

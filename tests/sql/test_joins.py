@@ -31,7 +31,7 @@ async def test_a_join_to_few_keys_reads_few_rows(events, ask, sql, scans):
         scans.clear()
         return read
 
-    assert await ask("select sum(part) from events join picks on id = event where kind = 'few'") == [(75,)]
+    assert await ask("select sum(part) from events join picks on id = event where kind = ?", ["few"]) == [(75,)]
     assert rows_read() == 0, "whole keys are looked up"
     assert await ask("select sum(part) from events where id in (select event from picks where kind = 'few')") == [(75,)]
     assert rows_read() == 0

@@ -6,7 +6,7 @@ import duckdb
 import pyarrow as pa
 import pytest
 
-from rtd.sql.pushdown import DuckSource
+from rtd.sql.pushdown import DuckSource, start_query
 from tests.support.conditions import random_condition, random_rows
 
 
@@ -65,16 +65,17 @@ class Recording:
 
 
 def test_duckdb_still_keeps_to_the_private_interface_that_rtd_relies_on():
-    def run(query):
-        source.begin_plan()
+    def run(query, **parameters):
         recording.reads.clear()
-        return connection.execute(query).fetchall()
+        source = DuckSource(recording)
+        with duckdb.connect().register("t", source) as connection:
+            source.begin_plan()
+            reader, types = start_query(connection, query, parameters, 100)
+            return reader.read_all().to_pylist(), types
 
     recording = Recording()
-    source = DuckSource(recording)
-    connection = duckdb.connect().register("t", source)
-    assert "123,456" in run("explain from t")[0][1]
-    run("select c from t where a > 1")
+    assert "123,456" in str(run("explain from t"))
+    assert run("select c from t where a > $least", least=1) == ([], ["BIGINT"])
     assert recording.reads == [(["a", "c"], [["a"]], True)]
     run("select c from t where a > 1 union all select c from t where b > 1")
     assert sorted(recording.reads) == [(["c"], [["a"]], False), (["c"], [["b"]], False)]
