@@ -42,9 +42,6 @@ class _Scope(NamedTuple):
     """Whether it holds nothing but plain tables."""
 
 
-_OPAQUE = _Scope({}, is_plain=False)
-
-
 def find_links(tables: Sequence[Tree], nodes: Iterable[Tree]) -> list[Link]:
     if len(tables) < 2:
         return []
@@ -96,20 +93,27 @@ class _LinkFinder:
         return _column(query["select_list"][0], scope, frozenset(scope.aliases))
 
     def _scope(self, table: Tree) -> _Scope:
+        opaque = _Scope({}, _merges_columns(table), is_plain=False)
         if table["sample"]:
-            return _OPAQUE
+            return opaque
         if id(table) in self._numbers and not table["column_name_alias"]:
             return _Scope({self._numbers[id(table)]: folded(table["alias"] or table["table_name"])})
         if table["type"] != "JOIN" or table["ref_type"] not in _PLAIN_JOINS or table["alias"]:
-            return _OPAQUE
-        left = self._scope(table["left"])
-        if table["join_type"] in ("SEMI", "ANTI"):
-            return left
-        if table["join_type"] not in ("INNER", "LEFT", "RIGHT", "FULL"):
-            return _OPAQUE
-        both = _joined(left, self._scope(table["right"]))
-        merges = bool(table["using_columns"]) or table["ref_type"] == "NATURAL"
-        return both._replace(merges_columns=both.merges_columns or merges)
+            return opaque
+        shown = self._scope(table["left"])
+        if table["join_type"] in ("INNER", "LEFT", "RIGHT", "FULL"):
+            shown = _joined(shown, self._scope(table["right"]))
+        elif table["join_type"] not in ("SEMI", "ANTI"):
+            return opaque
+        return shown._replace(merges_columns=opaque.merges_columns)
+
+
+def _merges_columns(table: Tree) -> bool:
+    """DuckDB gives a bare name to a merged column, even if a table outside that join has a column of the name too."""
+    if table["type"] != "JOIN":
+        return False
+    merges = bool(table["using_columns"]) or table["ref_type"] == "NATURAL"
+    return merges or _merges_columns(table["left"]) or _merges_columns(table["right"])
 
 
 def _joined(left: _Scope, right: _Scope) -> _Scope:

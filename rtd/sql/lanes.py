@@ -35,9 +35,11 @@ _SPILL_PER_BUDGET = 4
 # DuckDB does not count all that it uses, and its allocator cannot use what Arrow's has freed. So this much of a
 # query's limit is reserved, which only the cache notices.
 _RESERVED_PERCENT = 150
-# What an open result holds that DuckDB does not count: its instance, and the batches on their way out.
+# What an open result holds that DuckDB does not count, apart from its batches: its instance, thread and buffers.
 _STREAM_BYTES = 12 * MIB
+_STREAMS_MIN = 4
 _STREAMS_MAX = 100
+_STREAMS_BYTES_MIN = 128 * MIB
 _IDLE_S = 1.0
 _WAITERS_MAX = 1000
 
@@ -48,6 +50,8 @@ class Turn:
     def __init__(self, worker: Worker, memory: Reservation, lane: "_Lane") -> None:
         self.worker = worker
         self.memory = memory
+        self.stream_bytes = _STREAM_BYTES
+        """What its open result holds that cannot move to disk."""
         self._lane = lane
         self._read_at = math.inf
         self._setting_aside: asyncio.Future[None] | None = None
@@ -67,8 +71,11 @@ class Turn:
     def follow_use(self) -> None:
         """Hold only the memory that DuckDB was last seen to use. Call it after each batch."""
         self._read_at = loop_time()
+        sandbox = self.worker.sandbox
+        # The reader has one batch, and DuckDB works ahead on the next.
+        self.stream_bytes = _STREAM_BYTES + 2 * sandbox.batch_bytes
         if self in self._lane.aside:
-            self.memory.resize(self.worker.sandbox.used_bytes + _STREAM_BYTES)
+            self.memory.resize(sandbox.used_bytes + self.stream_bytes)
 
     def set_aside(self) -> None:
         """Move the rest of the result to disk, if that frees much memory."""
@@ -118,6 +125,7 @@ class Lanes:
         limit = self._budget.queries.limit
         self._small = _Lane(max(2, min(_SMALL_TURNS_MAX, limit // 2 // _SMALL_BYTES)))
         self._large = _Lane(max(2, min(_LARGE_TURNS_MAX, limit // _BYTES_PER_LARGE_TURN)))
+        self._streams_bytes_max = max(_STREAMS_BYTES_MIN, limit)
         self._large_bytes_min = max(_LARGE_BYTES_MIN, limit // 32)
 
     async def close(self) -> None:
@@ -125,7 +133,7 @@ class Lanes:
 
     @property
     def small_may_give_way(self) -> bool:
-        return len(self._small.aside) < _STREAMS_MAX
+        return not self._is_crowded(self._small)
 
     @asynccontextmanager
     async def small(self, caller: Caller) -> AsyncIterator[Turn]:
@@ -138,9 +146,9 @@ class Lanes:
     async def large(self, caller: Caller, *, is_greedy: bool = False) -> AsyncIterator[Turn]:
         """A greedy query takes all the memory that is free, and not half."""
         await self._large.enter()
-        if len(self._large.aside) >= _STREAMS_MAX:
+        if self._is_crowded(self._large):
             self._large.leave()
-            raise OverloadedError(f"{_STREAMS_MAX} large results are open; read or close some, and try again")
+            raise OverloadedError(f"{len(self._large.aside)} large results are open; read or close some, and try again")
         free = self._free_bytes()
         if free < self._budget.queries.limit // 2:
             self._set_results_aside(only_idle=free > 0)
@@ -161,6 +169,12 @@ class Lanes:
                 return False
             await changed.wait_until(anyio.current_time() + 1)
         return True
+
+    def _is_crowded(self, lane: _Lane) -> bool:
+        """Whether the queries that have given way hold all that they may."""
+        count = len(lane.aside)
+        held = sum(turn.stream_bytes for turn in lane.aside)
+        return count >= _STREAMS_MAX or (count >= _STREAMS_MIN and held >= self._streams_bytes_max)
 
     def _set_results_aside(self, *, only_idle: bool) -> None:
         for turn in self._large.aside:

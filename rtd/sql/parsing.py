@@ -144,12 +144,16 @@ def _rename_tables(tokens: "_Tokens", tables: list[Tree], nodes: list[Tree], lin
 def _shorten_columns(tokens: "_Tokens", tables: list[Tree], nodes: list[Tree]) -> dict[Reference, str]:
     """Turn `database.table.column` into `alias.column`, and return the alias for each name of a table.
 
-    That is the table's own name, unless a column needs the database to tell two tables of that name apart.
+    That is the table's own name, unless a column needs the database to tell it from something else of that
+    name, such as another table, a subquery or what WITH gives.
     """
     unaliased = {tuple(map(folded, _reference(table))) for table in tables if not table["alias"]}
-    namesakes = defaultdict(set)
-    for table in tables:
-        namesakes[folded(table["alias"] or table["table_name"])].add(tuple(map(folded, _reference(table))))
+    namesakes: dict[str, set[Reference]] = defaultdict(set)
+    for node in nodes:
+        if "sample" in node and node.get("alias"):  # Of all that has an alias, only a part of FROM has a sample.
+            namesakes[folded(node["alias"])].add(())
+        elif node.get("type") == "BASE_TABLE":
+            namesakes[folded(node["table_name"])].add(tuple(map(folded, _reference(node))))
     longer: dict[Reference, str] = {}
     for node in nodes:
         names: list[str] = node["column_names"] if node.get("class") == "COLUMN_REF" else []

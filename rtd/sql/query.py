@@ -20,9 +20,10 @@ from typing import TypeVar
 import anyio
 import pyarrow as pa
 
+from rtd.budget import Reservation
 from rtd.client.transport import Batches
 from rtd.engine import Engine
-from rtd.errors import RtdError, TooLargeError
+from rtd.errors import OverloadedError, RtdError, TooLargeError
 from rtd.lake.time_travel import TAG_PREFIX, format_time
 from rtd.realtime import TableView
 from rtd.sql.failures import OutOfMemoryError
@@ -37,7 +38,7 @@ from rtd.sql.sandbox import BoundQuery, Sandbox
 from rtd.sql.screening import folded
 from rtd.sql.sources import OutgrownError, Scans, ViewSource
 from rtd.sql.statement import Caller, Reference, Statement, StatementError
-from rtd.units import MIB, format_size
+from rtd.units import KIB, MIB, format_size
 
 T = TypeVar("T")
 
@@ -46,6 +47,7 @@ _SMALL_ROWS_MAX = 500_000
 _SMALL_CPU_S_MAX = 0.25
 _SMALL_RESULT_BYTES_MAX = MIB
 
+_UNREFUSED_BYTES_MAX = 64 * KIB
 _CHECK_INTERVAL_S = 0.05
 _GIVE_WAY_AFTER_S = 0.25
 
@@ -101,7 +103,7 @@ class Queries:
                     rows = await self._run_large(stack, pinned, deadline)
                 else:
                     await stack.aclose()
-                    stack.enter_context(self._engine.budget.results.take(small.get_total_buffer_size()))
+                    stack.enter_context(self._room_for(small))
                     rows = Batches(small.schema, _each(small.to_batches()))
             yield rows
 
@@ -213,6 +215,16 @@ class Queries:
                         turn.give_way()
                 return await _fed_by(scans, running)
         return None
+
+    def _room_for(self, result: pa.Table) -> Reservation:
+        """A small query's result stays in memory until it is read, which a cursor may put off for minutes."""
+        budget = self._engine.budget
+        size = result.get_total_buffer_size()
+        if size > _UNREFUSED_BYTES_MAX and budget.results.used > budget.total // 4:
+            raise OverloadedError(
+                "results that have not been read fill their memory; read or close some, and try again"
+            )
+        return budget.results.take(size)
 
     async def _run_large(self, stack: AsyncExitStack, pinned: _Pinned, deadline: float) -> Batches:
         """A query that runs out of memory before its first rows is tried once more, if more can be had."""

@@ -61,6 +61,8 @@ class Sandbox:
         self.is_reusable = True
         self.used_bytes = 0
         """DuckDB's memory, as `measure` last found it."""
+        self.batch_bytes = 0
+        """The size of the latest batch."""
         self._spill = setup.spill_root / f"{_PROCESS}-{uuid.uuid4().hex}"
         self._database: duckdb.DuckDBPyConnection | None = None
         self._connection: duckdb.DuckDBPyConnection | None = None
@@ -102,6 +104,7 @@ class Sandbox:
         assert self._reader is not None
         with self._translating():
             batch = next(self._reader, None)
+        self.batch_bytes = 0 if batch is None else batch.get_total_buffer_size()
         if batch is None or batch.schema.equals(self._schema, check_metadata=True):
             return batch
         return pa.RecordBatch.from_arrays(batch.columns, schema=self._schema)

@@ -120,3 +120,18 @@ async def test_a_table_that_is_scanned_twice_is_filtered_for_each_scan(events, a
         "select (select count(*) from j where kind = 'few'), (select count(*) from j where kind = 'far')"
     )
     assert await ask(shared) == [(2, 1)]
+
+
+@pytest.mark.parametrize("join", ["join", "semi join", "asof join"])
+async def test_a_merged_column_is_not_taken_for_a_tables_column_of_that_name(db, orders, ask, join):
+    await (await db.create_table("picks", {"n": "INT"})).write([{"n": 5}, {"n": 7}])
+    merged = f"(select 5 id, 9 m) u {join} (select 5 id) v using (id)"
+    assert await ask(f"select count(*) from orders, picks, {merged} where id = n") == [(1000,)]
+    merged = f"(select 9 n) u {join} (select 9 n) v using (n)"
+    assert await ask(f"select id from orders where id in (select n from {merged}, picks)") == [(9,)]
+
+
+@pytest.mark.parametrize("inner", ["orders", "(select 7 id) orders", "range(7, 8) orders (id)"])
+async def test_a_column_with_its_database_is_not_taken_for_that_of_a_namesake(orders, ask, inner):
+    matching = f"from {inner} where orders.id = default.orders.id"
+    assert await ask(f"with orders as (select 7 id) select id from default.orders where exists ({matching})") == [(7,)]

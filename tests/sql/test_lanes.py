@@ -94,6 +94,19 @@ async def test_open_results_hold_up_nobody_up_to_their_limit(engine, sql, ask, m
     assert engine.budget.queries.used == engine.budget.results.used == 0
 
 
+@pytest.mark.parametrize(("rows", "message"), [(2000, "have not been read"), (10**12, "large results are open")])
+async def test_unread_results_are_bounded_by_the_memory(tmp_path, rows, message):
+    statement = Statement(f"select repeat('x', 400) || range from range({rows})")
+    async with rtd.open(tmp_path, memory="128MiB") as db, AsyncExitStack() as results:
+        sql = db._session.transport._sql
+        with pytest.raises(rtd.OverloadedError, match=message):  # noqa: PT012
+            while sql.engine.budget.reserved < 200 * MIB:
+                await results.enter_async_context(sql.run(statement, Caller()))
+        assert (await db.sql("select 1")).num_rows == 1
+        await results.aclose()
+        await results.enter_async_context(sql.run(statement, Caller()))
+
+
 async def test_an_idle_result_moves_to_disk_when_its_memory_is_needed(engine, sql, ask):
     budget = engine.budget
     count = 1_500_000
@@ -102,7 +115,7 @@ async def test_an_idle_result_moves_to_disk_when_its_memory_is_needed(engine, sq
         assert budget.queries.used > 32 * MIB
         with budget.buffers.take(budget.total):
             assert len(await ask("from range(200000)")) == 200_000
-        await until(lambda: budget.queries.used == 12 * MIB)
+        await until(lambda: budget.queries.used == 12 * MIB + 2 * batches[0].get_total_buffer_size())
         batches += [batch async for batch in idle.rows]
     assert sorted(value for batch in batches for value in batch[0].to_pylist()) == list(range(count))
     assert not list(engine.settings.state_dir.glob("sql-spill/*"))
