@@ -24,10 +24,18 @@ async def find_table(engine: Engine, reference: Reference, caller: Caller, neede
         readable = [other for other in await engine.list_tables() if caller.grant.may_read(other)]
         namesakes = [[other for other in readable if other.lower() == wanted.lower()] for wanted in candidates]
         table = await _first_of(engine, [names[0] for names in namesakes if len(names) == 1], caller)
-    if table is None:
-        raise NoTableError(f"there is no table {candidates[0] if candidates else name}")
+        if table is None:
+            raise _no_table(candidates[0] if candidates else name, readable)
     caller.grant.check(needed, table.name)
     return table
+
+
+def _no_table(name: str, readable: list[str]) -> NoTableError:
+    """A table may be in another database, above all since PostgreSQL's tools say `public` for `default`."""
+    ending = f".{name.rpartition('.')[2]}"
+    elsewhere = [other for other in readable if other.endswith(ending) and other != name]
+    hint = f"; did you mean {' or '.join(elsewhere[:3])}?" if elsewhere else ""
+    return NoTableError(f"there is no table {name}{hint}")
 
 
 async def _first_of(engine: Engine, names: list[str], caller: Caller) -> Table | None:

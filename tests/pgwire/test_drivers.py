@@ -61,3 +61,10 @@ def test_psql_runs_a_script(server):
     command = ["psql", "-XAt", "-v", "ON_ERROR_STOP=1", server.postgres_url]
     done = subprocess.run(command, input=script, capture_output=True, text=True, timeout=60)
     assert (done.stdout, done.stderr) == ("CREATE TABLE\nCOPY 1\n1|one\n1,one\n", "")
+
+
+@pytest.mark.parametrize("statement", ["table public.usual", "copy public.usual from stdin", "truncate public.usual"])
+def test_a_table_that_is_sought_in_public_is_pointed_out(connection, statement):
+    connection.execute("create table if not exists usual (id int)")
+    with pytest.raises(psycopg.errors.UndefinedTable, match=r"no table public\.usual; did you mean default\.usual\?"):
+        connection.execute(statement)
