@@ -18,7 +18,7 @@ class Limits:
     startup_bytes: int = 10_000
     idle_s: float = 3600
     suspended_s: float = 300
-    """How long an idle session keeps its unfinished queries, which hold memory and pin snapshots."""
+    """How long an unfinished query may go unread, since it holds memory and pins snapshots."""
     statements: int = 1000
     portals: int = 100
     unfinished_queries: int = 8

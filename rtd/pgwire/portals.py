@@ -1,5 +1,6 @@
 """What a session keeps by name: prepared statements, and portals, which are statements bound to their parameters."""
 
+import math
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from rtd.pgwire.dialect import Prepared
 from rtd.pgwire.host import Host
 from rtd.pgwire.types import Column, PgType
 from rtd.sql.statement import StatementError
+from rtd.tasks import loop_time
 from rtd.units import KIB, MIB, format_size
 
 _SLICE_BYTES = MIB
@@ -38,6 +40,7 @@ class Rows:
 
     def __init__(self, batches: AsyncIterator[pa.RecordBatch], resources: AsyncExitStack, grant: Grant) -> None:
         self.grant = grant
+        self.read_at = loop_time()
         self._batches = batches
         self._resources = resources
         self._rest: pa.RecordBatch | None = None
@@ -48,6 +51,7 @@ class Rows:
             self._rest = await anext(self._batches, None)
             if self._rest is None:
                 return None
+        self.read_at = loop_time()
         rest = self._rest
         count = rest.num_rows if rest.num_rows == 1 else max(1, rest.num_rows * _SLICE_BYTES // (rest.nbytes + 1))
         count = min(count, count_max or count)
@@ -185,9 +189,16 @@ class Shelf:
             portal.has_outlived_transaction |= committed and portal.with_hold
         await self.drop_portals(lambda portal: portal.has_outlived_transaction)
 
-    async def stop_queries(self) -> None:
+    async def stop_idle_queries(self) -> float:
+        """Stop those that have not been read for too long, and return the time at which the next one will be due."""
+        next_due = math.inf
         for portal in self._portals.values():
-            await portal.stop()
+            due = portal.rows.read_at + self._host.limits.suspended_s if portal.rows else math.inf
+            if due <= loop_time():
+                await portal.stop()
+            else:
+                next_due = min(next_due, due)
+        return next_due
 
     async def clear(self) -> None:
         self.drop_plan("")

@@ -106,16 +106,14 @@ class Session:
     async def _wait_for_client(self) -> None:
         if self._connection.has_input:
             return
-        limits = self._host.limits
         in_block = self._transaction.status is not Status.IDLE
         setting = "idle_in_transaction_session_timeout" if in_block else "idle_session_timeout"
-        idle_s = left_s = min(limits.idle_s, self._settings.seconds(setting))
-        if self._shelf.unfinished_queries and limits.suspended_s < idle_s:
-            if await self._connection.wait_for_input(limits.suspended_s):
+        idle_s = min(self._host.limits.idle_s, self._settings.seconds(setting))
+        deadline = loop_time() + idle_s
+        while (wake_at := await self._shelf.stop_idle_queries()) < deadline:
+            if await self._connection.wait_for_input(wake_at - loop_time()):
                 return
-            await self._shelf.stop_queries()
-            left_s -= limits.suspended_s
-        if not await self._connection.wait_for_input(left_s):
+        if not await self._connection.wait_for_input(deadline - loop_time()):
             raise FatalError(
                 f"terminating a connection that was idle for {idle_s:g} s", "25P03" if in_block else "57P05"
             )

@@ -126,6 +126,13 @@ def test_an_idle_session_loses_its_unfinished_queries_and_is_told_so(server):
         assert client.sql("fetch c")[-2:] == ["E 55000", "Z I"]
 
 
+def test_a_busy_session_loses_a_cursor_that_it_has_forgotten(server):
+    with limited(server, suspended_s=0.5) as (url, _), Client.log_in(url) as client:
+        assert client.sql(f"declare c cursor with hold for {MANY}") == ["C DECLARE CURSOR", "Z I"]
+        eventually(lambda: client.sql("show jit") and server.engine.budget.queries.used == 0)
+        assert client.sql("fetch c")[-2:] == ["E 55000", "Z I"]
+
+
 def test_a_full_server_refuses_sessions_but_takes_cancels(server):
     with limited(server, sessions=1) as (url, host), Client.log_in(url) as client:
         with Client.reach(url) as other:
