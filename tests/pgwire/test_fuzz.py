@@ -4,9 +4,8 @@ import gc
 import logging
 import os
 import random
-import sys
 import tracemalloc
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 import pytest
 
@@ -67,6 +66,15 @@ READERS = {
     "C": messages.read_target,
     "E": messages.read_execute,
 }
+
+
+@contextmanager
+def tracing():
+    tracemalloc.start()
+    try:
+        yield
+    finally:
+        tracemalloc.stop()
 
 
 def some_message(chance):
@@ -137,12 +145,9 @@ def read_damaged_messages(chance, count):
 def test_damaged_messages_are_parsed_or_refused_in_little_memory(seed):
     chance = random.Random(seed)
     assert 1000 < read_damaged_messages(chance, 5000) < 5000
-    tracemalloc.start()
-    try:
+    with tracing():
         read_damaged_messages(chance, 500)
         _, peak = tracemalloc.get_traced_memory()
-    finally:
-        tracemalloc.stop()
     assert peak < 1 << 20
 
 
@@ -187,17 +192,16 @@ def test_sessions_survive_noise_and_leave_nothing_behind(server, seed, caplog):
     with raw.limited(server) as (url, host):
         with raw.Client.log_in(url) as client:
             assert client.sql("create table if not exists fuzzed (id int primary key)")[-2] == "C CREATE TABLE"
-        blocks = []
-        for _ in range(2):
-            replies = {reply for _ in range(40) for reply in converse(url, chance)}
-            assert {"Z I", "Z T", "Z E", "E 08P01"} <= replies
-            assert "E XX000" not in replies, caplog.text
+        replies = {reply for _ in range(60) for reply in converse(url, chance)}
+        with tracing():  # The first sessions have filled the caches.
+            replies |= {reply for _ in range(20) for reply in converse(url, chance)}
             eventually(lambda: host.counters.sessions == 0)
-            assert not [record for record in caplog.records if record.levelno >= logging.ERROR], caplog.text
-            caplog.clear()
             gc.collect()
-            blocks.append(sys.getallocatedblocks())
-        assert blocks[1] - blocks[0] < 20_000
+            kept, _ = tracemalloc.get_traced_memory()
+        assert {"Z I", "Z T", "Z E", "E 08P01"} <= replies
+        assert "E XX000" not in replies, caplog.text
+        assert not [record for record in caplog.records if record.levelno >= logging.ERROR], caplog.text
+        assert kept < 1 << 20
         assert (host.kept_bytes, budget.requests.used, budget.results.used) == (0, 0, 0)
     gc.collect()
     assert not [found for found in gc.get_objects() if type(found) is Session]
