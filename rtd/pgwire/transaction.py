@@ -51,6 +51,8 @@ class Transaction:
         self.writes = 0
         """How many of its finished statements wrote, or may have."""
         self._is_committing = False
+        self._failure = ""
+        """The message of the error that failed the block."""
         self._settings = settings
         self._limits = limits
         self._settings_at_start = settings.snapshot
@@ -89,8 +91,9 @@ class Transaction:
         if self.status is Status.IDLE:
             self._settings.restore(self._settings_at_start)
             self.commit()
-        else:
+        elif self.status is Status.IN_BLOCK:
             self.status = Status.FAILED
+            self._failure = report.message
         return report
 
     def begin(self) -> None:
@@ -107,10 +110,12 @@ class Transaction:
     def roll_back(self) -> None:
         """End the transaction, and raise if that leaves writes in effect."""
         writes = self.writes
+        # A library that rolls back after an error shows this error in its place.
+        cause = f". It had failed with: {self._failure}" if self.status is Status.FAILED else ""
         self._settings.restore(self._settings_at_start)
         self.commit()
         if writes:
-            raise UnsupportedError(f"{_NO_ROLLBACK}: {_staying(writes)}. The transaction has ended")
+            raise UnsupportedError(f"{_NO_ROLLBACK}: {_staying(writes)}. The transaction has ended{cause}")
 
     def save(self, name: str, portals_added: int) -> None:
         self.require_block("SAVEPOINT")

@@ -68,7 +68,9 @@ def test_a_driver_that_only_logs_a_refused_rollback_cannot_commit(connection):
 def test_the_commit_of_a_failed_block_does_not_claim_a_rollback(client):
     assert client.sql("begin; insert into t values (1); select * from nowhere")[-2:] == ["E 42P01", "Z E"]
     assert "1 earlier statement that wrote stays in effect" in client.error["D"]
+    assert client.sql("select 1") == ["E 25P02", "Z E"]
     assert client.sql("commit") == ["E 0A000", "Z I"]
+    assert "It had failed with: there is no table" in client.error["M"]
     assert count(client) == 1
 
 
