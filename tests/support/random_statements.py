@@ -95,7 +95,7 @@ class Statements:
 
     def _rows(self, *, is_unique):
         """Their literals differ in type from row to row, which an INSERT must not even out."""
-        count = self._rng.randint(1, 6)
+        count = self._pick(1, self._rng.randint(1, 6), self._rng.randint(1, 6))
         ids = self._rng.sample(range(14), count) if is_unique else [self._rng.randrange(5) for _ in range(count)]
         pick = self._pick
         return [
@@ -137,6 +137,10 @@ class Statements:
             f"t.q < (SELECT max(o.q) FROM {self._table} AS o WHERE o.p = t.p)",
             *(f"t.{column} IS DISTINCT FROM {other}.{column}" for other in others for column in "qs"),
         )
+
+    def _one_key(self):
+        key = f"t.id = {self._id()}" + (f" AND t.p = {self._pick(0, 1)}" if "p" in self._shape.key else "")
+        return key + self._maybe(f" AND {self._condition()}", 0.3)
 
     def _assignments(self, *others):
         other = self._pick("t", *others)
@@ -183,13 +187,15 @@ class Statements:
         if self._risk != "twice" and self._rng.random() < 0.3:
             joined = f"FROM {self._source()} WHERE t.id = x.id" + self._maybe(f" AND {self._condition('x')}")
             return f"{update} {self._assignments('x')} {joined}{self._returning('x.s, t.s')}"
-        return f"{update} {self._assignments()}{self._maybe(f' WHERE {self._condition()}', 0.9)}{self._returning()}"
+        where = self._maybe(f" WHERE {self._pick(self._one_key, self._condition, self._condition)()}", 0.9)
+        return f"{update} {self._assignments()}{where}{self._returning()}"
 
     def _delete(self):
         delete = f"DELETE FROM {self._table} AS t"
         if self._rng.random() < 0.4:
             return f"{delete} USING {self._source()} WHERE t.id = x.id{self._maybe(' RETURNING t.*, x.id')}"
-        return f"{delete} WHERE {self._condition()} AND {self._condition()}{self._returning()}"
+        condition = self._pick(self._one_key(), f"{self._condition()} AND {self._condition()}")
+        return f"{delete} WHERE {condition}{self._returning()}"
 
     def _merge(self):
         on = " AND ".join(f"t.{name} = x.{name}" for name in self._shape.key or ("id",))
