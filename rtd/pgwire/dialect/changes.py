@@ -1,12 +1,12 @@
 """Translating INSERT, UPDATE, DELETE and MERGE. What goes into a column takes that column's type."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from sqlglot import exp
 
 from rtd.format.types import DataType
-from rtd.pgwire.dialect.casts import assign, settled
+from rtd.pgwire.dialect.casts import assign, convert, settled
 from rtd.pgwire.dialect.expressions import members
 from rtd.pgwire.dialect.nested import from_json
 from rtd.pgwire.dialect.queries import Queries
@@ -14,7 +14,7 @@ from rtd.pgwire.dialect.relations import select_list
 from rtd.pgwire.dialect.scope import Named, Scope, distinct_names, exposed, find, no_column, scope_of
 from rtd.pgwire.dialect.tables import source_of
 from rtd.pgwire.dialect.typed import JSONS, NUMBERS, OPAQUE, TEXTS, UNKNOWN, Value, allow, name_of, quote, unsupported
-from rtd.pgwire.types import Column
+from rtd.pgwire.types import JSON, Column
 from rtd.sql.statement import StatementError
 
 _PLAIN = re.compile(r"[0-9]{1,19}(\.[0-9]{1,18})?")
@@ -55,18 +55,25 @@ class Changes(Queries):
             raise StatementError("syntax error: INSERT needs VALUES or a query", "42601")
         elif isinstance(source, exp.Values) and not any(map(source.args.get, ("order", "limit", "offset", "with_"))):
             allow(source, "expressions")
-            sql = self._rows([row.expressions for row in source.expressions], columns, bool(names), outer)
+            sql = self._rows([row.expressions for row in source.expressions], columns, bool(names), outer, self._cell)
         else:
             sql = self._selected(source, columns, bool(names), outer)
         if conflict := node.args.get("conflict"):
             sql += self._conflict(conflict, scope)
         return f"INSERT INTO {target} {sql}", scope
 
-    def _rows(self, rows: Sequence[Sequence[exp.Expr]], columns: Sequence[Named], are_named: bool, scope: Scope) -> str:
+    def _rows(
+        self,
+        rows: Sequence[Sequence[exp.Expr]],
+        columns: Sequence[Named],
+        are_named: bool,
+        scope: Scope,
+        write: Callable[[exp.Expr, Column, Scope], str],
+    ) -> str:
         if len({len(row) for row in rows}) > 1:
             raise StatementError("VALUES lists must all be the same length", "42601")
         targets = _filled(columns, len(rows[0]), are_named)
-        texts = (", ".join(map(self._assigned, row, targets, [scope] * len(row))) for row in rows)
+        texts = (", ".join(map(write, row, targets, [scope] * len(row))) for row in rows)
         return f"{_column_list(targets)} VALUES {', '.join(f'({text})' for text in texts)}"
 
     def _selected(self, node: exp.Expr, columns: Sequence[Named], are_named: bool, scope: Scope) -> str:
@@ -83,6 +90,13 @@ class Changes(Queries):
         names = ", ".join(distinct_names([column.name for column in typed]))
         return f'{_column_list(targets)} SELECT {select_list(final)} FROM ({query.write(typed)}) AS "rows"({names})'
 
+    def _cell(self, node: exp.Expr, target: Column, scope: Scope) -> str:
+        """An INSERT reads the JSON of its VALUES a column at a time, which is far quicker than `from_json`."""
+        if target.type is not OPAQUE or _is_default(node):
+            return self._assigned(node, target, scope)
+        value = self.value(node, scope)
+        return f"CAST({convert(value, JSON).sql} AS JSON)" if _is_json(value) else value.sql
+
     def _assigned(self, node: exp.Expr, target: Column, scope: Scope) -> str:
         if (
             isinstance(node, exp.Literal)
@@ -91,12 +105,7 @@ class Changes(Queries):
             and _PLAIN.fullmatch(node.name)
         ):
             return node.name  # The column rounds it as a cast would, and a long VALUES stays short.
-        word = node.this if isinstance(node, exp.Column) and not node.table else node
-        if (
-            isinstance(word, exp.Var | exp.Identifier)
-            and not word.args.get("quoted")
-            and word.name.lower() == "default"
-        ):
+        if _is_default(node):
             return "DEFAULT"
         return self._converted(self.value(node, scope), target).sql
 
@@ -187,14 +196,22 @@ class Changes(Queries):
                 raise StatementError("syntax error: INSERT needs VALUES", "42601")
             return "INSERT DEFAULT VALUES"
         columns = [_target(name, own) for name in names] or own.columns
-        return f"INSERT {self._rows([node.expression.expressions], columns, bool(names), scope)}"
+        return f"INSERT {self._rows([node.expression.expressions], columns, bool(names), scope, self._assigned)}"
 
     def _converted(self, value: Value, target: Column) -> Value:
         """A map or a struct is given as JSON, which is also how it is read."""
         if target.type is not OPAQUE:
             return assign(value, target)
-        is_json = value.sql != "NULL" and value.type in (UNKNOWN, *TEXTS, *JSONS)
-        return from_json(value, self._stored[target.name]) if is_json else value
+        return from_json(value, self._stored[target.name]) if _is_json(value) else value
+
+
+def _is_json(value: Value) -> bool:
+    return value.sql != "NULL" and value.type in (UNKNOWN, *TEXTS, *JSONS)
+
+
+def _is_default(node: exp.Expr) -> bool:
+    word = node.this if isinstance(node, exp.Column) and not node.table else node
+    return isinstance(word, exp.Var | exp.Identifier) and not word.args.get("quoted") and word.name.lower() == "default"
 
 
 def _target(node: exp.Expr, scope: Scope) -> Named:

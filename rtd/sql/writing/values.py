@@ -1,22 +1,28 @@
-"""The rows of INSERT ... VALUES. Plain constants go straight to Arrow, and only the other cells take a query."""
+"""The rows of INSERT ... VALUES. Plain constants go straight to Arrow, and only the other cells take a query.
+
+A cell that is cast to JSON, and goes into a nested column, is read as rtd's other input is. So a value that a client
+was given as JSON can be written back.
+"""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from rtd.format.schema import TableSchema
-from rtd.format.types import Field
+from rtd.format.types import DataType, Field
 from rtd.sql.writing.assignment import cast, cast_value, conformed, fitted_columns, in_column_type, inserted_columns
 from rtd.sql.writing.constants import NOT_PLAIN, Bindings, constant, exactly
 from rtd.sql.writing.execution import Execution
 from rtd.sql.writing.syntax import Insert
-from rtd.sql.writing.tokens import Tokens
+from rtd.sql.writing.tokens import Token, Tokens, tokenize, words
 from rtd.units import KIB
 
 _QUERY_LENGTH = 32 * KIB
 """Many cells are split over queries of about this length, since a query's tree is far larger than its text."""
+_NULL = tokenize("NULL")
 _MAY_BE_VOLATILE = re.compile(r'\b(?!(?:CAST|DECIMAL|NOW|TIMEZONE)\()\w+"?\s*\(|\bSELECT\b|\bFROM\b', re.IGNORECASE)
 
 
@@ -31,20 +37,40 @@ class _Column(NamedTuple):
 async def values_rows(insert: Insert, schema: TableSchema, execution: Execution) -> pa.RecordBatch:
     fields = inserted_columns(schema, insert.columns, len(insert.rows[0]))
 
-    def sort_cells() -> list[_Column]:
+    def sort_cells() -> list[list[_Column]]:
         cells = zip(*insert.rows, strict=True)
-        return [_column(field, own, execution.bindings) for field, own in zip(fields, cells, strict=True)]
+        return [_parts(field, own, execution.bindings) for field, own in zip(fields, cells, strict=True)]
 
     columns = await execution.compute(sort_cells)
     computed: list[pa.RecordBatch] = []
-    for query in _queries([column for column in columns if column.expressions]):
+    for query in _queries([part for parts in columns for part in parts if part.expressions]):
         async with execution.open(query) as batches:
             computed += [execution.hold(batch) async for batch in batches]
 
     def join() -> pa.RecordBatch:
-        return conformed({column.field.name: _joined(column, computed) for column in columns}, len(insert.rows), schema)
+        arrays = {parts[0].field.name: _whole(parts, computed) for parts in columns}
+        return conformed(arrays, len(insert.rows), schema)
 
     return await execution.compute(join)
+
+
+def _parts(field: Field, cells: Sequence[Tokens], bindings: Bindings) -> list[_Column]:
+    """The column, and if it is nested and has cells of JSON, a column of their texts."""
+    texts = [_json_text(cell, bindings) for cell in cells] if field.type.is_nested else []
+    if not any(texts):
+        return [_column(field, cells, bindings)]
+    others = (_NULL if text else cell for cell, text in zip(cells, texts, strict=True))
+    text_field = Field(-1, f"rtd JSON of {field.name}", DataType("STRING"))
+    return [_column(field, others, bindings), _column(text_field, (text or _NULL for text in texts), bindings)]
+
+
+def _json_text(cell: Tokens, bindings: Bindings) -> Tokens | None:
+    """What gives the text of a cell that is cast to JSON. For a plain constant, that is without its casts."""
+    match cell:
+        case [Token(word="CAST"), Token(word="(", inner=inner)] if words(inner[-2:]) == ["AS", "JSON"]:
+            value = inner[:-2]
+            return value if type(constant(value, bindings)) is str else _json_text(value, bindings) or cell
+    return None
 
 
 def _column(field: Field, cells: Iterable[Tokens], bindings: Bindings) -> _Column:
@@ -80,6 +106,11 @@ def _queries(columns: Sequence[_Column]) -> Iterator[str]:
             yield f"SELECT {selected} FROM (VALUES {', '.join(rows)}) AS cells (place, {names}) ORDER BY cells.place"
             rows = []
             length = 0
+
+
+def _whole(parts: Sequence[_Column], computed: Sequence[pa.RecordBatch]) -> pa.Array:
+    values, *texts = (_joined(part, computed) for part in parts)
+    return pc.coalesce(values, in_column_type(texts[0], parts[0].field)) if texts else values
 
 
 def _joined(column: _Column, computed: Sequence[pa.RecordBatch]) -> pa.Array:

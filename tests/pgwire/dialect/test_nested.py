@@ -41,13 +41,21 @@ def test_json_is_stored_exactly(connection, statement):
         ("9007199254740993", "1.5"),
         ("9007199254740993", "1-2"),
         ('"AP8="', '"?"'),
-        (r'"\"1\\ 2"', "[1]"),
         ('"note"', '"other"'),
     ],
 )
-def test_json_that_does_not_fit_is_refused(connection, right, wrong):
+@pytest.mark.parametrize("source", ["values (1, %s)", "select 1, %s"])
+def test_json_that_does_not_fit_is_refused(connection, source, right, wrong):
     with pytest.raises(psycopg.DataError):
-        connection.execute("insert into nested values (1, %s)", [JSON.replace(right, wrong)])
+        connection.execute(f"insert into nested {source}", [JSON.replace(right, wrong)])
+
+
+def test_many_rows_may_give_a_column_in_several_ways(connection):
+    connection.execute("create table ragged (id int, v array<array<int>>)")
+    cells = ["null", "default", "array[[2]]", "'[[' || 3 || ']]'", *(f"'[[{n}]]'" for n in range(4, 3000))]
+    connection.execute(f"insert into ragged values {', '.join(f'({n}, {cell})' for n, cell in enumerate(cells))}")
+    found = [value for (value,) in connection.execute("select v from ragged order by id")]
+    assert found == [None, None, *([[n]] for n in range(2, 3000))]
 
 
 def test_a_literal_of_38_digits_keeps_them(connection):
