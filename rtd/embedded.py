@@ -119,7 +119,7 @@ class EngineTransport:
     async def execute(self, query: str, parameters: EncodedParameters) -> Executed:
         async with self._sql.run(Statement(query, decode_parameters(parameters)), Caller(may_write=True)) as result:
             if result.rows is None:
-                return Executed(result.count, result.command)
+                return Executed(result.count, result.command, notice=result.notice)
             return await Executed.with_rows(result.rows, result.count)
 
     async def call(self, table: str, operation: TableCall[T]) -> T:

@@ -36,6 +36,8 @@ def sql(
             output.write(batches.schema, batches)
         return
     executed = asyncio.run(_execute(url, text, values))
+    if executed.notice:
+        print(f"rtd: {executed.notice}", file=sys.stderr)
     if executed.rows is not None:
         output.write_table(executed.rows)
     elif format:

@@ -135,7 +135,7 @@ class Connection:
         async with self._calls, await self._send("POST", path, None, body, (ARROW, JSON), PATIENT) as response:
             if response.content_type == JSON:
                 reply = json.loads(await self._read(response))
-                return Executed(reply["rows"], reply["command"])
+                return Executed(reply["rows"], reply["command"], notice=reply.get("notice"))
             rows = Batches(*await ipc.decode(self._chunks(response)))
             return await Executed.with_rows(rows, _number(response, "rtd-rows"))
 

@@ -66,6 +66,8 @@ class Executed:
     command: str | None = None
     """The kind of statement, if it gave no rows."""
     rows: pa.Table | None = None
+    notice: str | None = None
+    """What the caller should know although the statement succeeded, such as that it did nothing."""
 
     @classmethod
     async def with_rows(cls, rows: Batches, count: int | None) -> "Executed":

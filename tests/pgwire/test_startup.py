@@ -169,6 +169,7 @@ def test_a_reload_renews_the_certificate_and_reaches_open_sessions(guarded):
     with connect(guarded, gone) as first, connect(guarded, narrowed) as second:
         second.execute("create table secrets as select 1 as id")
         second.execute("declare c cursor with hold for select id from secrets")
+        second.execute("prepare reading as select id from secrets; prepare writing as delete from secrets")
         write_tokens(guarded.folder, *usual, f"read {narrowed} shop.*")
         guarded.http.tls = issue_certificate(guarded.folder)
         reload(guarded)
@@ -176,8 +177,9 @@ def test_a_reload_renews_the_certificate_and_reaches_open_sessions(guarded):
             first.execute("select 1")
         with pytest.raises(psycopg.errors.InsufficientPrivilege):
             second.execute("fetch c")
-        with pytest.raises(psycopg.errors.UndefinedTable):
-            second.execute("select id from secrets")
+        for sql in ("select id from secrets", "execute reading", "execute writing"):
+            with pytest.raises(psycopg.errors.UndefinedTable):
+                second.execute(sql)
     connect(guarded, narrowed).close()
 
 

@@ -50,6 +50,7 @@ def test_a_write_replies_with_its_count_or_its_rows(http):
     assert run("create table written (id int primary key, n int)").ok() == {"command": "CREATE TABLE", "rows": None}
     inserted = run("insert into written values (1, 0), (2, 0)", headers={"accept": "text/csv"})
     assert inserted.ok() == {"command": "INSERT", "rows": 2}
+    assert "none was created" in run("create index on written (n)").ok()["notice"]
     updated = run("update written set n = n + 1 where id = 2 returning id, n")
     assert (updated.rows, updated.headers["rtd-rows"]) == ([{"id": 2, "n": 1}], "1")
 

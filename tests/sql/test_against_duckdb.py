@@ -102,7 +102,7 @@ SHAPES = [
     "select x.i, y.id from {a} x (i, k, id) join {b} y on x.id = y.id and x.k = y.p where {y}",
     "select r.n, y.id from {a} x join (select id, k, p from {b}) y on r.k = y.id where {x}",
     "select r.id, y.id from {a} r join {b} y on r.k = y.id and r.p = 1 where {y}",
-    "select id from {a} r where exists (from {b} y, keys where r.k = n and y.k = r.id)",
+    "select id, (select count(*) from {b} y, keys where r.k = n and {y}) from {a} r",
     "select x.id, n from {a} x, keys, (select 5 k) u {merging} (select 5 k) v using (k) where k = n and {x}",
     "select k + 1 as id, y.n from {a} x, (select id as n from {b} y where {y}) y where id = n",
     "select p, count(*), count(distinct k) from {a} x where {x} group by cube (p) having p is distinct from 1",

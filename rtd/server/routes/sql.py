@@ -21,7 +21,7 @@ from rtd.server.row_replies import RowStream, negotiate
 from rtd.sql import Caller, Result, Statement
 
 route = RouteList()
-Executed = create_model("Executed", command=str, rows=int | None)
+Executed = create_model("Executed", command=str, rows=int | None, notice=(str | None, None))
 
 # A write may finish during a stop. It is given up while there is still time to tell its client so.
 _WRITE_GRACE_S = STOP_GRACE_S / 2
@@ -54,7 +54,8 @@ async def sql(request: Request, query: ReplyQuery) -> Response | None:
     with service.refusing_at_stop("the statement", _WRITE_GRACE_S) if may_write else service.until_stop():
         async with service.sql.run(statement, caller) as result:
             if result.rows is None:
-                return json_reply({"command": result.command, "rows": result.count})
+                notice = {"notice": result.notice} if result.notice else {}
+                return json_reply({"command": result.command, "rows": result.count, **notice})
             with _never_refused_once_written(result):
                 headers = {"rtd-rows": result.count}
                 schema = result.rows.schema
