@@ -84,12 +84,19 @@ class Queries:
 
     async def describe(self, statement: Statement, caller: Caller) -> pa.Schema:
         """The columns of a query's result. The query is not run."""
+        return await self._inspect(statement, caller, Sandbox.describe)
+
+    async def explain(self, statement: Statement, caller: Caller) -> str:
+        return await self._inspect(statement, caller, Sandbox.explain)
+
+    async def _inspect(self, statement: Statement, caller: Caller, work: Callable[[Sandbox, BoundQuery], T]) -> T:
         async with AsyncExitStack() as stack:
             with self._until(anyio.current_time() + self._time_limit_s):
                 pinned = await self._pin(stack, statement, caller)
                 scans = Scans(self._engine.budget, 0, may_stop_early=True)
                 scans.cancel()
-                return await self._consult(caller, partial(Sandbox.describe, query=pinned.bind(scans)))
+                query = pinned.bind(scans)
+                return await self._consult(caller, lambda sandbox: work(sandbox, query))
 
     @asynccontextmanager
     async def open(self, statement: Statement, caller: Caller) -> AsyncIterator[Batches]:

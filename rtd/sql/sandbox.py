@@ -51,7 +51,7 @@ class BoundQuery:
 
 
 class Sandbox:
-    """One thread calls `parse`, `describe`, or `start` and then `next_batch`. After any of those it calls `end`.
+    """One thread calls `parse`, `describe`, `explain`, or `start` and then `next_batch`. After each it calls `end`.
 
     Only that thread changes the sandbox. Any other may call `interrupt`.
     """
@@ -91,6 +91,11 @@ class Sandbox:
             relation = self._connect(query).sql(query.text, params=dict(query.parameters) or None)
             self._reader = relation.limit(0).to_arrow_reader(1)
             return self._result_schema(self._reader.schema, relation.columns, relation.types)
+
+    def explain(self, query: BoundQuery) -> str:
+        with self._translating():
+            plans = self._connect(query).execute(f"EXPLAIN {query.text}", dict(query.parameters) or None).fetchall()
+            return str(plans[-1][-1])
 
     def start(self, query: BoundQuery) -> pa.Schema:
         with self._translating():

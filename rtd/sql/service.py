@@ -60,6 +60,11 @@ class Sql:
             return await writes.describe(write, caller)
         return await queries.describe(statement, caller)
 
+    async def explain(self, statement: Statement, caller: Caller) -> str:
+        """DuckDB's plan for a query, which is screened as ever and is not run."""
+        queries, _ = await self._load()
+        return await queries.explain(statement, caller)
+
     async def copy_schema(self, table: Reference, columns: Sequence[str] | None, caller: Caller) -> pa.Schema:
         """The columns that `copy_in` takes, by default all. It raises if the caller may not write the table."""
         _, writes = await self._load()

@@ -7,7 +7,7 @@ Read `translation` first, and then:
 - `expressions`, `calls`, `relations`, `queries` and `changes` write the text, each building on the one before, with
   the names of a `scope`. `definitions` does so for CREATE and ALTER, and `nested` for JSON that goes into a column.
 - `operators`, `numeric`, `strings`, `datetimes`, `formats`, `containers`, `aggregates` and `macros` say what each
-  function becomes.
+  function becomes. `bounds` helps filters to reach the scan.
 """
 
 from collections.abc import AsyncIterator, Sequence
@@ -72,6 +72,9 @@ async def execute(prepared: Prepared, values: Sequence[object], context: Context
     translation = await _current(prepared, values, context, caller)
     if translation.columns != prepared.columns:
         raise StatementError("cached plan must not change result type", "0A000")
+    if translation.is_explained:
+        yield _lines_of(await context.sql.explain(translation.statement(values), caller))
+        return
     async with context.sql.run(translation.statement(values), caller) as result:
         yield _without_columns(result) if prepared.columns == [] else result
 
@@ -86,6 +89,15 @@ async def _current(prepared: Prepared, values: Sequence[object], context: Contex
     if translation.shaped or translation.read:
         return await translate(prepared.text, declared, context, caller, values, translation.variant(values))
     return translation
+
+
+def _lines_of(plan: str) -> Result:
+    lines = pa.record_batch({"QUERY PLAN": pa.array(plan.splitlines(), pa.string())})
+
+    async def batches() -> AsyncIterator[pa.RecordBatch]:
+        yield lines
+
+    return Result("EXPLAIN", rows=Batches(lines.schema, batches()))
 
 
 def _without_columns(result: Result) -> Result:

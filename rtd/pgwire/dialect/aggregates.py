@@ -32,7 +32,7 @@ def _sum(clauses: Clauses, value: Value) -> Value:
 
 
 def _average(clauses: Clauses, value: Value) -> Value:
-    count = numeric.resized(f"nullif({clauses.call('count', value.sql)}, 0)", 18, 0)
+    count = numeric.resized(f"nullif({clauses.call('count', value.sql)}, 0)", numeric.SHORT_DIVISOR_DIGITS, 0)
     # The mean of bigints needs 19 digits ahead of the point.
     is_wide = value.type is INT8 or (value.type is types.NUMERIC and value.precision - value.scale > 18)
     return numeric.divide(_sum(clauses, value), count, LOOSE_SCALE if is_wide else numeric.QUOTIENT_SCALE)
@@ -93,10 +93,17 @@ def _ordered_set(name: str, clauses: Clauses, *fractions: Value) -> Value:
     if name == "mode":
         # Of values that are equally common, DuckDB gives the first that it sees.
         return value.as_sql(clauses.call(name, value.sql))
-    if name == "percentile_cont" and value.type is not types.INTERVAL:
-        value = convert(value, FLOAT8)
-    group = f"WITHIN GROUP (ORDER BY {value.sql}{' DESC' if clauses.is_descending else ''})"
-    sql = f"{name}({fractions[0].sql}) {group}{clauses.after}"
+    is_continuous = name == "percentile_cont"
+    is_span = is_continuous and value.type is types.INTERVAL
+    if is_span:  # DuckDB interpolates no intervals.
+        key = f"CAST(epoch_us({value.sql}) AS DOUBLE)"
+    else:
+        value = convert(value, FLOAT8) if is_continuous else value
+        key = value.sql
+    sql = f"{name}({fractions[0].sql}) WITHIN GROUP (ORDER BY {key}{' DESC' * clauses.is_descending}){clauses.after}"
+    if is_span:
+        span = "postgres_span(CAST({} AS BIGINT))".format
+        sql = f"list_transform({sql}, lambda _item: {span('_item')})" if fractions[0].type.element else span(sql)
     return replace(value.as_sql(sql), type=value.type.array if fractions[0].type.element else value.type)
 
 
@@ -107,6 +114,7 @@ def _neighbour(name: str, clauses: Clauses, value: Value, offset: Value, default
 
 _SPREADS = ("stddev", "stddev_samp", "stddev_pop", "variance", "var_samp", "var_pop")
 _PAIRED = "corr covar_pop covar_samp regr_slope regr_intercept regr_r2 regr_avgx regr_avgy regr_sxx regr_syy regr_sxy"
+_COLLECTORS = ("array_agg", "string_agg", "json_agg", "jsonb_agg")
 _EXACT = ("int4", "int2", "int8", "numeric")
 
 AGGREGATES = Overloads[str | Callable[..., str | Value]](
@@ -151,6 +159,9 @@ AGGREGATES = Overloads[str | Callable[..., str | Value]](
 
 def aggregate(name: str, given: list[Value], clauses: Clauses) -> Value:
     form, arguments = AGGREGATES.choose(name, given)
+    if clauses.distinct and not clauses.order and name in _COLLECTORS:
+        # PostgreSQL sorts to find the distinct values, and queries rely on that.
+        clauses = replace(clauses, order=f" ORDER BY {arguments[0].sql} NULLS LAST")
     if isinstance(form.rule, str):
         return form.value(clauses.call(form.rule, *(value.sql for value in arguments)), arguments)
     outcome = form.rule(clauses, *arguments)

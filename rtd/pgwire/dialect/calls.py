@@ -12,10 +12,21 @@ from rtd.pgwire.dialect.casts import BY_NAME, convert, settled, unify
 from rtd.pgwire.dialect.containers import SETS, Lists
 from rtd.pgwire.dialect.datetimes import NAMED_PARAMETERS
 from rtd.pgwire.dialect.expressions import FUNCTIONS, Expressions
-from rtd.pgwire.dialect.operators import comparable
+from rtd.pgwire.dialect.operators import comparable, ordered
 from rtd.pgwire.dialect.overloads import apply, undefined
 from rtd.pgwire.dialect.scope import Scope
-from rtd.pgwire.dialect.typed import INTEGERS, OPAQUE, Value, allow, folded, name_of, quote, string, unsupported
+from rtd.pgwire.dialect.typed import (
+    INTEGERS,
+    NUMBERS,
+    OPAQUE,
+    Value,
+    allow,
+    folded,
+    name_of,
+    quote,
+    string,
+    unsupported,
+)
 
 _CHOICES = ("coalesce", "greatest", "least")
 # PostgreSQL has these, and DuckDB's functions of the same names mean something else.
@@ -49,27 +60,29 @@ class Calls(Expressions, ABC):
         """What follows OVER, or the AS of a named window."""
         allow(node, "this", "alias", "partition_by", "order", "spec", "over")
         parts = [quote(name_of(base))] if (base := node.args.get("alias")) else []
-        if keys := node.args.get("partition_by"):
-            parts.append(f"PARTITION BY {', '.join(settled(key).sql for key in self.values(keys, scope))}")
+        if partition := node.args.get("partition_by"):
+            parts.append(f"PARTITION BY {', '.join(settled(key).sql for key in self.values(partition, scope))}")
+        distance = types.INT8
         if order := node.args.get("order"):
-            parts.append(self._order(order, scope))
+            keys = self._order_keys(order, scope)
+            parts.append(_order_by(keys, order))
+            if (spec := node.args.get("spec")) and spec.text("kind").upper() == "RANGE":
+                distance = keys[0].type if keys[0].type in NUMBERS else types.INTERVAL
         if spec := node.args.get("spec"):
-            start, end = (self._frame_bound(spec, side, scope) for side in ("start", "end"))
+            start, end = (self._frame_bound(spec, side, distance, scope) for side in ("start", "end"))
             parts.append(f"{spec.text('kind').upper()} BETWEEN {start} AND {end}")
             parts += [f"EXCLUDE {spec.text('exclude')}"] if spec.args.get("exclude") else []
         return parts[0] if base and len(parts) == 1 and node.args.get("over") else f"({' '.join(parts)})"
 
-    def _frame_bound(self, spec: exp.Expr, side: str, scope: Scope) -> str:
+    def _frame_bound(self, spec: exp.Expr, side: str, distance: types.PgType, scope: Scope) -> str:
         bound = spec.args.get(side) or "CURRENT ROW"
         if isinstance(bound, exp.Expr):
             value = self.value(bound, scope)
-            untyped = types.INTERVAL if spec.text("kind").upper() == "RANGE" else types.INT8
-            bound = (convert(value, untyped) if value.settle else value).sql
+            bound = (convert(value, distance) if value.settle else value).sql
         return f"{bound} {spec.text(f'{side}_side').upper()}"
 
-    def _order(self, node: exp.Expr, scope: Scope) -> str:
-        keys = (settled(self.value(key.this, scope)).sql + direction(key) for key in node.expressions)
-        return f"ORDER BY {', '.join(keys)}"
+    def _order_keys(self, node: exp.Expr, scope: Scope) -> list[Value]:
+        return [ordered(self.value(key.this, scope)) for key in node.expressions]
 
     def _of_dot(self, node: exp.Dot, scope: Scope) -> Value:
         if isinstance(node.this, exp.Identifier):
@@ -93,14 +106,15 @@ class Calls(Expressions, ABC):
             condition = self.condition(node.expression.this, scope)
             clauses, node = Clauses(after=f" FILTER (WHERE {condition}){clauses.after}"), node.this
         if isinstance(node, exp.WithinGroup):
-            key = node.expression.expressions[0]
-            within, order = settled(self.value(key.this, scope)), f" {self._order(node.expression, scope)}"
-            clauses, node = Clauses("", order, clauses.after, within, bool(key.args.get("desc"))), node.this
+            keys = self._order_keys(node.expression, scope)
+            is_descending = bool(node.expression.expressions[0].args.get("desc"))
+            order = f" {_order_by(keys, node.expression)}"
+            clauses, node = Clauses("", order, clauses.after, keys[0], is_descending), node.this
         if not isinstance(node, exp.Anonymous):
             raise unsupported(f"the expression {node.sql('postgres')[:80]}")
         name, nodes = function_name(node), list(node.expressions)
         if nodes and isinstance(nodes[-1], exp.Order):
-            clauses = replace(clauses, order=f" {self._order(nodes[-1], scope)}")
+            clauses = replace(clauses, order=f" {_order_by(self._order_keys(nodes[-1], scope), nodes[-1])}")
             nodes[-1] = nodes[-1].this
         if nodes and isinstance(nodes[0], exp.Distinct):
             clauses, nodes = replace(clauses, distinct="DISTINCT "), nodes[0].expressions
@@ -123,6 +137,10 @@ class Calls(Expressions, ABC):
             return columns.popitem()[1]
         fields = (f"{quote(name)} := {column.sql}" for name, column in columns.items())
         return Value(f"struct_pack({', '.join(fields)})", OPAQUE)
+
+
+def _order_by(keys: Sequence[Value], node: exp.Expr) -> str:
+    return f"ORDER BY {', '.join(key.sql + direction(of) for key, of in zip(keys, node.expressions, strict=True))}"
 
 
 def _known(name: str, arguments: Sequence[Value]) -> Value | None:

@@ -56,6 +56,13 @@ _TEXT_OF = {
 }
 _FROM_TEXT = {
     **{kind: f"CAST(postgres_integer({{0}}, '{kind.sql_name}') AS {kind.duckdb})" for kind in INTEGERS},
+    types.DATE: "CAST(postgres_moment({0}) AS DATE)",
+    **{
+        # DuckDB cuts off what is finer than a microsecond.
+        kind: rf"""(CAST(postgres_moment({{0}}) AS {kind.duckdb})
+            + to_microseconds(CAST(regexp_matches({{0}}, '\.\d{{6,6}}[5-9]') AS INTEGER)))"""
+        for kind in (types.TIMESTAMP, types.TIMESTAMPTZ)
+    },
     BOOL: "postgres_boolean({0})",
     BYTEA: "postgres_bytea({0})",
     types.JSONB: "CAST(json_normalize(CAST({0} AS JSON)) AS JSON)",
@@ -69,7 +76,10 @@ _OTHER_CASTS = {
     (INTERVAL, TIME): "(CAST('00:00' AS TIME) + {0})",
     (types.JSON, types.JSONB): _FROM_TEXT[types.JSONB],
     (types.JSONB, types.JSON): "{0}",
-    **{(types.JSONB, kind): f"CAST({{0}} AS {kind.duckdb})" for kind in (*INTEGERS, *FLOATS, BOOL)},
+    (types.JSONB, BOOL): "CAST({0} AS BOOLEAN)",
+    **{(types.JSONB, kind): f"CAST(postgres_json_number({{0}}) AS {kind.duckdb})" for kind in (*INTEGERS, *FLOATS)},
+    **{(kind, types.TIMETZ): "CAST({0} AS TIMETZ)" for kind in (TIME, types.TIMESTAMPTZ)},
+    (types.TIMETZ, TIME): "CAST({0} AS TIME)",
 }
 
 
@@ -156,6 +166,8 @@ def cast(value: Value, target: Column) -> Value:
 def assign(value: Value, target: Column) -> Value:
     """The value as it goes into a column. Text that is too long is left for the table to refuse."""
     source, kind = value.type, target.type
+    if kind is BPCHAR and source is BPCHAR:  # A table keeps it without the spaces that fill it.
+        return convert(value, TEXT)
     if value.settle and (target.modifier < 0 or kind is VARCHAR):
         return convert(value, kind)
     pair = (source.element, kind.element) if source.element and kind.element else (source, kind)
@@ -252,7 +264,9 @@ def _to_numeric(value: Value) -> Value:
         return numeric.resized(value.sql, len(value.sql) if value.sql.isdigit() else digits, 0)
     if value.type in FLOATS:
         return numeric.from_float(value.sql, 6 if value.type is types.FLOAT4 else 15)
-    if value.type in (*TEXTS, types.JSONB, OPAQUE):
+    if value.type is types.JSONB:
+        return numeric.resized(fill("postgres_json_number({0})", value.sql), DIGITS_MAX, LOOSE_SCALE)
+    if value.type in (*TEXTS, OPAQUE):
         return numeric.resized(f"CAST({value.sql} AS VARCHAR)", DIGITS_MAX, LOOSE_SCALE)
     raise StatementError(f"cannot cast type {value.type.sql_name} to numeric", "42846")
 

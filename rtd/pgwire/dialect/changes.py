@@ -10,11 +10,11 @@ from rtd.pgwire.dialect.casts import assign, convert, settled
 from rtd.pgwire.dialect.expressions import members
 from rtd.pgwire.dialect.nested import from_json
 from rtd.pgwire.dialect.queries import Queries
-from rtd.pgwire.dialect.relations import select_list
-from rtd.pgwire.dialect.scope import Named, Scope, distinct_names, exposed, find, no_column, scope_of
+from rtd.pgwire.dialect.relations import declaration, select_list
+from rtd.pgwire.dialect.scope import Named, Scope, distinct_names, exposed, no_column, scope_of
 from rtd.pgwire.dialect.tables import source_of
 from rtd.pgwire.dialect.typed import JSONS, NUMBERS, OPAQUE, TEXTS, UNKNOWN, Value, allow, name_of, quote, unsupported
-from rtd.pgwire.types import JSON, Column
+from rtd.pgwire.types import JSON, TIMETZ, Column
 from rtd.sql.statement import StatementError
 
 _PLAIN = re.compile(r"[0-9]{1,19}(\.[0-9]{1,18})?")
@@ -27,7 +27,7 @@ class Changes(Queries):
     def statement(self, node: exp.Expr) -> tuple[str, list[Named] | None]:
         """The text, and the columns of the result if there is one."""
         if isinstance(node, exp.Query | exp.Values):
-            return self.query(node, Scope()).settled()
+            return _sendable(*self.query(node, Scope()).settled())
         methods = {"insert": self._insert, "update": self._update, "delete": self._delete, "merge": self._merge}
         if node.key not in methods:
             raise StatementError(f'syntax error at or near "{node.sql("postgres")[:40]}"', "42601")
@@ -214,12 +214,23 @@ def _is_default(node: exp.Expr) -> bool:
     return isinstance(word, exp.Var | exp.Identifier) and not word.args.get("quoted") and word.name.lower() == "default"
 
 
+def _sendable(sql: str, columns: list[Named]) -> tuple[str, list[Named]]:
+    """Arrow has no time with a zone, so those leave DuckDB as text."""
+    if all(value.type is not TIMETZ for _, value in columns):
+        return sql, columns
+    final = [
+        Named(name, value.as_sql(f"CAST({value.sql} AS VARCHAR)") if value.type is TIMETZ else value)
+        for name, value in exposed("query", columns)
+    ]
+    return f"SELECT {select_list(final)} FROM ({sql}) AS {declaration('query', columns)}", final
+
+
 def _target(node: exp.Expr, scope: Scope) -> Named:
     if isinstance(node, exp.Column) and not node.table:
         node = node.this
     if not isinstance(node, exp.Identifier):
         raise unsupported(f"{node.sql('postgres')[:80]} in the place of a column's name")
-    if (column := find(scope.columns, name_of(node))) is None:
+    if (column := scope.find(name_of(node))) is None:
         raise no_column(name_of(node))
     return column
 

@@ -7,6 +7,8 @@ from datetime import timedelta
 from decimal import Decimal, InvalidOperation
 from functools import partial
 
+from sqlglot import exp
+
 from rtd.pgwire import types
 from rtd.pgwire.dialect import numeric
 from rtd.pgwire.dialect.casts import convert
@@ -20,6 +22,10 @@ PARAMETERS_MAX = 65_535
 # No statement holds a NUL, so this cannot be confused with a user's text.
 _MARK = re.compile("\0(\\d+)\0")
 _DAYS_FROM_TODAY = {"yesterday": -1, "today": 0, "tomorrow": 1}
+# A day that is one of these words alone is left to DuckDB's clock.
+_RELATIVE_MOMENT = re.compile(
+    r"(?i)(?:yesterday|today|tomorrow)(?:,? +|t)\d|[{,][\s\"]*(?:yesterday|today|tomorrow|now)\b"
+)
 
 
 def null(kind: PgType) -> Value:
@@ -55,7 +61,7 @@ def _read(text: str, time_zone: str, kind: PgType) -> Value:
     """A string is read as a parameter in text would be."""
     if kind in TEXTS or kind is OPAQUE:
         return Value(string(text[:1] if kind is types.CHAR else text), kind, constant=lambda: text)
-    if kind in (*MOMENTS, types.TIME) and (word := text.strip().lower()) in ("now", *_DAYS_FROM_TODAY):
+    if kind in (*MOMENTS, types.TIME, types.TIMETZ) and (word := text.strip().lower()) in ("now", *_DAYS_FROM_TODAY):
         today = Value(f"(current_date + {_DAYS_FROM_TODAY.get(word)})", types.DATE)
         return convert(Value("now()", types.TIMESTAMPTZ) if word == "now" else today, kind)
     if kind is types.JSONB:
@@ -63,6 +69,11 @@ def _read(text: str, time_zone: str, kind: PgType) -> Value:
     decoded = decode_parameter(text.encode(), kind, False, time_zone)
     value = _typed(_spelled(decoded), kind, decoded)
     return replace(value, constant=lambda: str(decoded)) if kind in INTEGERS else value
+
+
+def is_read_by_the_clock(tree: exp.Expr) -> bool:
+    """Whether a string such as `today 09:00` may become a constant that is right only for now."""
+    return any(node.is_string and _RELATIVE_MOMENT.search(node.name) for node in tree.find_all(exp.Literal))
 
 
 def _spelled(decoded: object) -> str:

@@ -1,13 +1,13 @@
 """Functions and operators of arrays and JSON, and the functions that give sets of rows."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from rtd.pgwire import types
 from rtd.pgwire.dialect import numeric, strings
 from rtd.pgwire.dialect.casts import convert, element_of, joined, list_of, printed, unify
 from rtd.pgwire.dialect.overloads import Overloads, Rule
-from rtd.pgwire.dialect.typed import JSONS, OPAQUE, Value, fill, unsupported
+from rtd.pgwire.dialect.typed import FLOATS, INTEGERS, JSONS, OPAQUE, Value, fill, unsupported
 from rtd.pgwire.types import INT4, JSON, JSONB, TEXT, PgType
 from rtd.sql.statement import StatementError
 
@@ -19,6 +19,8 @@ _JSON_TEXTS = {
     types.TIMESTAMP: _ISO_MOMENT,
     types.TIMESTAMPTZ: rf"regexp_replace({_ISO_MOMENT}, '([-+]\d\d)$', '\1:00')",
 }
+_AT_PATH = "postgres_json_at({0}, {1})"
+_TEXT_AT_PATH = f"json_extract_string({_AT_PATH}, '$')"
 _JSON_KIND = """
     CASE json_type({0}) WHEN 'OBJECT' THEN 'object' WHEN 'ARRAY' THEN 'array' WHEN 'VARCHAR' THEN 'string'
     WHEN 'BOOLEAN' THEN 'boolean' WHEN 'NULL' THEN 'null' ELSE left('number' || json_type({0}), 6) END"""
@@ -33,6 +35,8 @@ def as_json(value: Value) -> str:
         return fill(_JSON_TEXTS[value.type], value.sql)
     if value.type is types.NUMERIC:
         return f"CAST({printed(value)} AS JSON)"
+    if value.type in FLOATS:  # JSON has no number that is not finite.
+        return fill("CASE WHEN isfinite({0}) THEN CAST({1} AS JSON) ELSE to_json({1}) END", value.sql, printed(value))
     if value.type.element and (item := as_json(element_of(value, "_item"))) != "_item":
         return f"list_transform({value.sql}, lambda _item: {item})"
     return printed(value) if value.type in (types.BYTEA, types.INTERVAL) else value.sql
@@ -49,8 +53,13 @@ def _object(kind: PgType, *values: Value) -> Value:
     return json_value(kind, f"json_object({', '.join(members)})")
 
 
-def _at_path(function: str, _: Value, *keys: Value) -> str:
-    return f"{function}({{0}}, postgres_json_path([{', '.join(f'{{{at + 1}}}' for at in range(len(keys)))}]))"
+def _at_path(template: str, _: Value, *keys: Value) -> str:
+    return template.replace("{1}", f"[{', '.join(f'{{{at + 1}}}' for at in range(len(keys)))}]")
+
+
+def record_text(fields: Sequence[Value]) -> Value:
+    items = (fill("postgres_record_item({0})", printed(field)) for field in fields)
+    return Value("concat('(', " + ", ',', ".join(items) + ", ')')", TEXT)
 
 
 def _checked(shape: str, template: str) -> str:
@@ -88,10 +97,10 @@ def _json_rules(kind: PgType) -> dict[str, Rule]:
         f"->({name}, int4) same": "json_extract({0}, {1})",
         f"->>({name}, text) text": "json_extract_string({0}, postgres_json_key({1}))",
         f"->>({name}, int4) text": "json_extract_string({0}, {1})",
-        f"#>({name}, _text) same": "json_extract({0}, postgres_json_path({1}))",
-        f"#>>({name}, _text) text": "json_extract_string({0}, postgres_json_path({1}))",
-        f"{name}_extract_path({name}, text, text...) same": partial(_at_path, "json_extract"),
-        f"{name}_extract_path_text({name}, text, text...) text": partial(_at_path, "json_extract_string"),
+        f"#>({name}, _text) same": _AT_PATH,
+        f"#>>({name}, _text) text": _TEXT_AT_PATH,
+        f"{name}_extract_path({name}, text, text...) same": partial(_at_path, _AT_PATH),
+        f"{name}_extract_path_text({name}, text, text...) text": partial(_at_path, _TEXT_AT_PATH),
         f"{name}_typeof({name}) text": _JSON_KIND,
         f"{name}_array_length({name}) int4": _checked("array", "json_array_length({0})"),
         f"{name}_strip_nulls({name}) same": "json_strip_nulls({0})",
@@ -115,6 +124,9 @@ RULES: dict[str, Rule] = {
     "&&(array, array) bool": "list_has_any({0}, {1})",
     **{f"array_{end}(array, int4!) int4": partial(_bound, end) for end in ("lower", "upper", "length")},
     "cardinality(array) int4": "len({0})",
+    "trim_array(array, int4) same": """
+        CASE WHEN {1} < 0 OR {1} > len({0}) THEN error('2202E: the array has no ' || {1} || ' elements to trim')
+        ELSE list_slice({0}, 1, len({0}) - {1}) END""",
     "array_position(array, element) int4": "list_position({0}, {1})",
     "array_positions(array, element) _int4": """
         CAST(list_filter(range(1, len({0}) + 1), lambda _at: list_extract({0}, _at) IS NOT DISTINCT FROM {1})
@@ -138,6 +150,8 @@ RULES: dict[str, Rule] = {
 
 def _series(start: Value, stop: Value, step: Value | None = None) -> Lists:
     bounds = ", ".join(value.sql for value in (start, stop, step) if value)
+    if step and step.type in INTEGERS and step.text == "0":
+        raise StatementError("step size cannot equal zero", "22023")
     return {"": start.as_sql(f"generate_series({bounds})")}
 
 
@@ -185,7 +199,7 @@ SETS = Overloads[Callable[..., Lists]](
         "generate_subscripts(array, int4!)": _subscripts,
         "_pg_expandarray(array)": _expanded,
         "string_to_table(text, text)": partial(_listed, TEXT, "", strings.SPLIT),
-        "regexp_split_to_table(text, text)": partial(_listed, TEXT, "", "string_split_regex({0}, {1}, 's')"),
+        "regexp_split_to_table(text, text)": lambda *given: {"": Value(strings.regexp_split(*given).sql, TEXT)},
         "regexp_matches(text, text!)": lambda *arguments: {"": strings.regexp_matches(*arguments)},
         "regexp_matches(text, text!, text!)": lambda *arguments: {"": strings.regexp_matches(*arguments)},
         **{f"{kind.name}_array_elements({kind.name})": partial(_listed, kind, "value", _ITEMS) for kind in JSONS},

@@ -7,6 +7,7 @@ from rtd.pgwire import types
 from rtd.pgwire.dialect import formats, numeric
 from rtd.pgwire.dialect.overloads import Rule
 from rtd.pgwire.dialect.typed import Value, fill, string, unsupported
+from rtd.pgwire.values.time_syntax import ABBREVIATIONS
 from rtd.sql.statement import StatementError
 
 _UNIT_SPELLINGS = {
@@ -33,29 +34,7 @@ _YEARS = {"century": 100, "millennium": 1000}
 # A year of an interval has 365.25 days, but DuckDB counts twelve months of 30.
 _INTERVAL_EPOCH = "(epoch_us({0}) + date_part('year', {0}) * 453600000000)"
 _OFFSET = re.compile(r"(?:[A-Za-z]{3,})?([-+]?)(\d{1,2})(?::(\d\d))?")
-# As abbreviations, these have one offset all year. ICU would take them for places, or not know them.
-_ABBREVIATIONS = {
-    "PST": -8,
-    "PDT": -7,
-    "MST": -7,
-    "MDT": -6,
-    "CST": -6,
-    "CDT": -5,
-    "EST": -5,
-    "EDT": -4,
-    "WET": 0,
-    "Z": 0,
-    "BST": 1,
-    "CET": 1,
-    "MET": 1,
-    "CEST": 2,
-    "EET": 2,
-    "IST": 2,
-    "EEST": 3,
-    "AST": -4,
-    "JST": 9,
-    "AEST": 10,
-}
+_CLOCK_MICROS = dict(zip(_CLOCK_FIELDS, (1, 10**3, 10**6, 60 * 10**6, 3600 * 10**6), strict=True))
 _INTERVAL_PARTS = ("years", "months", "weeks", "days", "hours", "mins", "secs")
 
 NAMED_PARAMETERS = {"make_interval": _INTERVAL_PARTS}
@@ -105,7 +84,14 @@ def _truncated(unit: Value, value: Value) -> str:
     if name in _YEARS and value.type is not types.INTERVAL:
         # The 21st century began in 2001.
         return f"make_date((year({{1}}) - 1) // {_YEARS[name]} * {_YEARS[name]} + 1, 1, 1)"
+    if name == "hour" and value.type is types.TIMESTAMPTZ:
+        return _less_the_rest("{1}", "CAST({1} AS TIMESTAMP)", name)
     return f"date_trunc('{name}', {{1}})"
+
+
+def _less_the_rest(moment: str, local: str, unit: str) -> str:
+    """By way of the local time, the two hours of one name at the end of summer time would become one."""
+    return f"({moment} - to_microseconds(epoch_us(CAST({local} AS TIME)) % {_CLOCK_MICROS[unit]}))"
 
 
 def _in_zone(zone: Value, value: Value) -> Value:
@@ -117,17 +103,20 @@ def _in_zone(zone: Value, value: Value) -> Value:
     elif offset := _OFFSET.fullmatch(name):
         minutes = int(offset[2]) * 60 + int(offset[3] or 0)
         east = f"to_minutes({minutes if offset[1] == '-' else -minutes})"
-    elif name.upper() in _ABBREVIATIONS:
-        east = f"to_hours({_ABBREVIATIONS[name.upper()]})"
+    elif name.lower() in ABBREVIATIONS:
+        east = f"to_hours({ABBREVIATIONS[name.lower()]})"
+    place = fill("postgres_zone({0})", zone.sql)
     if value.type is types.TIMESTAMPTZ:
-        sql = f"(timezone('UTC', {value.sql}) + {east})" if east else f"timezone({zone.sql}, {value.sql})"
+        sql = f"(timezone('UTC', {value.sql}) + {east})" if east else f"timezone({place}, {value.sql})"
         return Value(sql, types.TIMESTAMP)
-    sql = f"timezone('UTC', {value.sql} - {east})" if east else f"timezone({zone.sql}, {value.sql})"
+    sql = f"timezone('UTC', {value.sql} - {east})" if east else f"timezone({place}, {value.sql})"
     return Value(sql, types.TIMESTAMPTZ)
 
 
 def _truncated_in_zone(unit: Value, value: Value, zone: Value) -> Value:
     local = _in_zone(zone, value)
+    if (name := _UNITS.get(unit.text.lower(), "")) in _CLOCK_MICROS:
+        return value.as_sql(fill(_less_the_rest("{0}", "{1}", name), value.sql, local.sql))
     return _in_zone(zone, local.as_sql(f"CAST({fill(_truncated(unit, local), '', local.sql)} AS TIMESTAMP)"))
 
 
@@ -137,6 +126,22 @@ def _now(kind: types.PgType, precision: Value) -> Value:
     unit = 10 ** max(6 - int(precision.text), 0)
     now = f"(now() + to_microseconds({unit // 2} - (microsecond(now()) + {unit // 2}) % {unit}))"
     return Value(now if kind is types.TIMESTAMPTZ else f"CAST(CAST({now} AS TIMESTAMP) AS {kind.duckdb})", kind)
+
+
+def _shifted(moment: str, interval: str) -> str:
+    calendar = f"date_trunc('day', {interval})"
+    return f"postgres_shifted({moment}, {calendar}, {interval} - {calendar})"
+
+
+def _overlaps(first_end: str, second_end: str) -> str:
+    """A period with one null has a start, and an end that is not known."""
+    periods = (("{0}", first_end), ("{2}", second_end))
+    start, other_start = (f"least({a}, {b})" for a, b in periods)
+    end, other_end = (f"CASE WHEN {a} <= {b} THEN {b} WHEN {a} > {b} THEN {a} END" for a, b in periods)
+    are_known = f"CASE WHEN ({end}) IS NOT NULL AND ({other_end}) IS NOT NULL THEN {start} = {other_start} END"
+    return f"""
+        CASE WHEN {start} < {other_start} AND {other_start} < {end} THEN true
+        WHEN {other_start} < {start} AND {start} < {other_end} THEN true ELSE {are_known} END"""
 
 
 _SECONDS = "to_microseconds(CAST({} * 1000000 AS BIGINT))"
@@ -157,8 +162,11 @@ RULES: dict[str, Rule] = {
     **{f"-({kind}, {kind}) interval": "postgres_span(epoch_us({0}) - epoch_us({1}))" for kind in _STAMPS},
     **{f"{sign}(date, int4) date": f"({{0}} {sign} {{1}})" for sign in "+-"},
     **{f"{sign}(date, interval) timestamp": f"({{0}} {sign} {{1}})" for sign in "+-"},
-    **{f"{sign}({kind}, interval) same": f"({{0}} {sign} {{1}})" for sign in "+-" for kind in _FIELDED},
-    **{f"+(interval, {kind}) {kind}": "({1} + {0})" for kind in (*_STAMPS, "time")},
+    "+(timestamptz, interval) same": _shifted("{0}", "{1}"),
+    "-(timestamptz, interval) same": _shifted("{0}", "(- {1})"),
+    "+(interval, timestamptz) timestamptz": _shifted("{1}", "{0}"),
+    **{f"{sign}({kind}, interval) same": f"({{0}} {sign} {{1}})" for sign in "+-" for kind in _FIELDED[1:]},
+    **{f"+(interval, {kind}) {kind}": "({1} + {0})" for kind in ("timestamp", "time")},
     "+(int4, date) date": "({1} + {0})",
     "+(interval, date) timestamp": "({1} + {0})",
     "+(date, time) timestamp": "({0} + {1})",
@@ -170,7 +178,7 @@ RULES: dict[str, Rule] = {
     "current_date() date": "now()",
     "localtimestamp() timestamp": "now()",
     "localtime() time": "CAST(CAST(now() AS TIMESTAMP) AS TIME)",
-    "current_time() timetz": "get_current_time()",
+    "current_time() timetz": "CAST(now() AS TIMETZ)",
     **{f"{name}(int4!) {kind.name}": partial(_now, kind) for name, kind in _CLOCKS.items()},
     **{f"extract(text!, {kind}) numeric": _extract for kind in (*_FIELDED, "date")},
     **{f"date_part(text!, {kind}) float8": _date_part for kind in _FIELDED},
@@ -188,12 +196,16 @@ RULES: dict[str, Rule] = {
         for kind in _STAMPS
     },
     **{f"isfinite({kind}) bool": "isfinite({0})" for kind in (*_STAMPS, "date")},
+    **{f"overlaps({kind}, {kind}, {kind}, {kind}) bool": _overlaps("{1}", "{3}") for kind in (*_STAMPS, "time")},
     **{
-        f"overlaps({kind}, {kind}, {kind}, {kind}) bool": """
-            (least({0}, {1}) = least({2}, {3})
-            OR least({0}, {1}) < greatest({2}, {3}) AND least({2}, {3}) < greatest({0}, {1}))"""
+        f"overlaps({kind}, interval, {kind}, interval) bool": _overlaps("({0} + {1})", "({2} + {3})")
         for kind in (*_STAMPS, "time")
     },
+    "justify_interval(interval) interval": """
+        (to_months(CAST(epoch_us({0}) // 2592000000000 AS INTEGER)) + postgres_span(epoch_us({0}) % 2592000000000))""",
+    "justify_days(interval) interval": """
+        ({0} - date_trunc('day', {0}) + to_months(CAST(epoch_us(date_trunc('day', {0})) // 2592000000000 AS INTEGER))
+        + postgres_span(epoch_us(date_trunc('day', {0})) % 2592000000000))""",
     "justify_hours(interval) interval": """
         (to_months(CAST(postgres_months({0}) AS INTEGER))
         + postgres_span(epoch_us({0}) - postgres_months({0}) * 2592000000000))""",

@@ -8,17 +8,19 @@ from typing import Any
 from sqlglot import exp
 
 from rtd.pgwire import types
-from rtd.pgwire.dialect import casts, constants, containers, datetimes, operators, strings
+from rtd.pgwire.dialect import bounds, casts, constants, containers, datetimes, operators, strings
 from rtd.pgwire.dialect.casts import convert, element_of, list_of, settled, unify
 from rtd.pgwire.dialect.operators import COMPARISONS, comparable
 from rtd.pgwire.dialect.overloads import Overloads, apply, undefined
 from rtd.pgwire.dialect.precedence import OPERATORS
-from rtd.pgwire.dialect.scope import Named, Scope, distinct_names, find, no_column
+from rtd.pgwire.dialect.scope import Named, Scope, distinct_names, exposed, no_column
 from rtd.pgwire.dialect.typed import (
+    INTEGERS,
     JSONS,
     MOMENTS,
     NUMBERS,
     OPAQUE,
+    TEXTS,
     Value,
     allow,
     array_of,
@@ -35,6 +37,7 @@ FUNCTIONS = Overloads(operators.RULES | containers.RULES | strings.RULES | datet
 WRITTEN_LENGTH_MAX = 2**25
 """Of all expressions together, inner ones included. Some repeat their operands, so a short text could grow hugely."""
 
+_ROW_FIELDS_MAX = 1664
 _SYMBOLS = {kind: symbol for symbol, kind in OPERATORS.items()}
 _BYTEWISE_COLLATIONS = ("default", "C", "POSIX", "ucs_basic")
 _IS_MEMBER = """
@@ -90,10 +93,13 @@ class Expressions(ABC):
         else:
             method: Callable[[Any, Scope], Value] = getattr(self, f"_of_{node.key}", self._call)
             value = method(node, scope)
-        self._written += len(value.sql)
+        self._count(len(value.sql))
+        return value
+
+    def _count(self, length: int) -> None:
+        self._written += length
         if self._written > WRITTEN_LENGTH_MAX:
             raise StatementError("the statement is too complex", "54001")
-        return value
 
     def values(self, nodes: Sequence[exp.Expr], scope: Scope) -> list[Value]:
         return [self.value(node, scope) for node in nodes]
@@ -106,7 +112,7 @@ class Expressions(ABC):
             terms = (self.condition(term, scope, is_filter=is_filter) for term in node.flatten(unnest=False))
             return f"({f' {node.key.upper()} '.join(terms)})"
         if is_filter and isinstance(node, exp.EQ) and isinstance(node.expression, exp.Any):
-            return self._quantified("=", node.this, node.expression, scope, "list_contains({1}, {0})").sql
+            return self._quantified("=", node.this, node.expression, scope, is_filter=True).sql
         value = self.value(node, scope)
         if not casts.is_implicit(value.type, BOOL):
             raise StatementError(f"a condition must be type boolean, not type {value.type.sql_name}", "42804")
@@ -114,12 +120,15 @@ class Expressions(ABC):
 
     def operate(self, symbol: str, left: Value, right: Value) -> Value:
         if symbol in COMPARISONS:
-            return Value(f"({f' {symbol} '.join(comparable([left, right], symbol))})", BOOL)
+            test = f" {symbol} ".join(comparable([left, right], symbol))
+            return Value(f"({' AND '.join([test, *bounds.implied(symbol, left, right, self._time_zone)])})", BOOL)
+        if symbol in operators.ARITHMETIC and left.settle and right.settle:
+            raise StatementError(f"operator is not unique: unknown {symbol} unknown", "42725")
         if operators.is_arithmetic(symbol, left, right):
             return operators.arithmetic(symbol, left, right)
         if symbol == "||" and OPAQUE in (left.type, right.type):
             return Value(f"({settled(left).sql} || {settled(right).sql})", OPAQUE)
-        if symbol in ("->", "->>", "#>", "#>>") and left.type is types.TEXT:
+        if symbol in ("->", "->>", "#>", "#>>") and left.type in (types.TEXT, types.VARCHAR):
             left = convert(left, types.JSON)  # Tables keep JSON as text.
         if symbol == "||" and types.JSONB in (left.type, right.type) and types.TEXT not in (left.type, right.type):
             raise unsupported("the operator || on jsonb")
@@ -152,14 +161,14 @@ class Expressions(ABC):
         name = name_of(node.this)
         if table and not scope.relation(table) and (whole := scope.column(table)) and whole.value.type is OPAQUE:
             return Value(f"struct_extract({whole.value.sql}, {string(name)})", OPAQUE)
-        if found := find(scope.columns_of(table), name) if table else scope.column(name):
+        if found := scope.required(table).find(name) if table else scope.column(name):
             return found.value
         if not table and (relation := scope.relation(name)):
             return relation.columns[0].value if relation.is_scalar else self._whole_row(name, scope)
         raise no_column(f"{table}.{name}" if table else name)
 
     def _whole_row(self, table: str, scope: Scope) -> Value:
-        columns = scope.columns_of(table)
+        columns = scope.required(table).columns
         row = self._row(columns)
         if not (relation := scope.relation(table)) or not relation.is_optional:
             return row
@@ -210,11 +219,27 @@ class Expressions(ABC):
 
     def _pairs(self, left: exp.Expr, right: exp.Expr, scope: Scope) -> list[tuple[Value, Value]]:
         lefts, rights = members(left), members(right)
+        if lefts and len(lefts) > _ROW_FIELDS_MAX:
+            raise StatementError(f"rows that are compared can have at most {_ROW_FIELDS_MAX:,} fields", "54011")
+        if lefts and isinstance(right, exp.Subquery):
+            return self._against_row(self.values(lefts, scope), right, scope)
         if not lefts or not rights:
             lefts, rights = [left], [right]
         if len(lefts) != len(rights):
             raise StatementError("unequal number of entries in row expressions", "42601")
         return list(zip(self.values(lefts, scope), self.values(rights, scope), strict=True))
+
+    def _against_row(self, values: Sequence[Value], node: exp.Expr, scope: Scope) -> list[tuple[Value, Value]]:
+        """Each value with its field of a subquery's one row."""
+        sql, columns = self._counted_columns(node, len(values), scope)
+        fields = (field.as_sql(f'(SELECT {field.sql} FROM ({sql}) AS "row")') for _, field in exposed("row", columns))
+        return list(zip(values, fields, strict=True))
+
+    def _counted_columns(self, node: exp.Expr, count: int, scope: Scope) -> tuple[str, list[Named]]:
+        sql, columns = self.query(node, scope).settled()
+        if len(columns) != count:
+            raise StatementError(f"subquery has too {'many' if len(columns) > count else 'few'} columns", "42601")
+        return sql, columns
 
     def _operation(self, node: exp.Expr, scope: Scope) -> Value:
         symbol = _SYMBOLS.get(type(node)) or node.args["operator"].removeprefix("pg_catalog.")
@@ -234,19 +259,22 @@ class Expressions(ABC):
             sql = f"({either} {sql})"
         return Value(sql, BOOL)
 
-    def _quantified(
-        self, symbol: str, left: exp.Expr, right: exp.Expr, scope: Scope, is_member: str = _IS_MEMBER
-    ) -> Value:
+    def _quantified(self, symbol: str, left: exp.Expr, right: exp.Expr, scope: Scope, is_filter: bool = False) -> Value:
         is_any = isinstance(right, exp.Any)
-        if isinstance(right.this, exp.Query):
+        is_query = isinstance(right.this, exp.Query)
+        if is_query and symbol in COMPARISONS:
             return self._against_query(symbol, "ANY" if is_any else "ALL", left, right.this, scope)
-        value, array = self.value(left, scope), self.value(right.this, scope)
+        value = self.value(left, scope)
+        array = self._array_of_query(right.this, scope) if is_query else self.value(right.this, scope)
         if array.settle:
             array = convert(array, array_of(types.TEXT if value.type is types.VARCHAR else settled(value).type))
         if not array.type.element and array.type is not OPAQUE:
             raise StatementError("op ANY/ALL (array) requires array on right side", "42809")
         if (symbol, is_any) in (("=", True), ("<>", False)):
             sql, item = comparable([value, element_of(array, "_item")])
+            if is_filter and {value.type, array.type.element} <= {*INTEGERS} and value.type is not array.type.element:
+                item = f"TRY_CAST(_item AS {value.type.duckdb})"  # A cast of the column would not reach the scan.
+            is_member = "list_contains({1}, {0})" if is_filter else _IS_MEMBER
             items = array.sql if item == "_item" else f"list_transform({array.sql}, lambda _item: {item})"
             return Value(f"({'' if is_any else 'NOT '}{fill(is_member, sql, items)})", BOOL)
         value = convert(value, array.type.element or OPAQUE) if value.settle else value
@@ -257,11 +285,7 @@ class Expressions(ABC):
 
     def _against_query(self, symbol: str, quantifier: str, left: exp.Expr, node: exp.Expr, scope: Scope) -> Value:
         values = self.values(members(left) or [left], scope)
-        sql, columns = self.query(node, scope).settled()
-        if len(columns) != len(values):
-            raise StatementError(f"subquery has too {'many' if len(columns) > len(values) else 'few'} columns", "42601")
-        if symbol not in COMPARISONS:
-            raise unsupported(f"{symbol} {quantifier} with a subquery")
+        sql, columns = self._counted_columns(node, len(values), scope)
         sides = [comparable([value, column.value], symbol)[0] for value, column in zip(values, columns, strict=True)]
         test = "IN" if (symbol, quantifier) == ("=", "ANY") else f"{symbol} {quantifier}"
         return Value(f"(({', '.join(sides)}) {test} ({sql}))", BOOL)
@@ -277,9 +301,12 @@ class Expressions(ABC):
         return Value(f"({first} IN ({', '.join(others)}))", BOOL)
 
     def _of_between(self, node: exp.Between, scope: Scope) -> Value:
-        operands = comparable(self.values([node.this, node.args["low"], node.args["high"]], scope), ">=")
-        either = " OR {0} BETWEEN {2} AND {1}" if node.args.get("symmetric") else ""
-        return Value(fill(f"({{0}} BETWEEN {{1}} AND {{2}}{either})", *operands), BOOL)
+        value, low, high = self.values([node.this, node.args["low"], node.args["high"]], scope)
+        operands = comparable([value, low, high], ">=")
+        if node.args.get("symmetric"):
+            return Value(fill("({0} BETWEEN {1} AND {2} OR {0} BETWEEN {2} AND {1})", *operands), BOOL)
+        ends = bounds.implied(">=", value, low, self._time_zone) + bounds.implied("<=", value, high, self._time_zone)
+        return Value(f"({' AND '.join([fill('{0} BETWEEN {1} AND {2}', *operands), *ends])})", BOOL)
 
     def _of_case(self, node: exp.Case, scope: Scope) -> Value:
         branches = node.args["ifs"]
@@ -289,7 +316,8 @@ class Expressions(ABC):
         else:
             subject, conditions = "", [self.condition(branch.this, scope) for branch in branches]
         outcomes = [*(branch.args["true"] for branch in branches), node.args.get("default") or exp.Null()]
-        *results, default = unify(self.values(outcomes, scope), "CASE")
+        *typed, last = self.values(outcomes, scope)
+        default, *results = unify([last, *typed], "CASE")  # Among equals, the type of ELSE wins.
         steps = (f"WHEN {test} THEN {result.sql}" for test, result in zip(conditions, results, strict=True))
         return replace(
             default.as_sql(f"CASE {subject} {' '.join(steps)} ELSE {default.sql} END"), modifier=default.modifier
@@ -301,13 +329,25 @@ class Expressions(ABC):
             return Value(f"CAST({settled(self.value(node.this, scope)).sql} AS {target.name})", OPAQUE)
         if isinstance(node.this, exp.Array) and target.type.element:
             return casts.cast(self._of_array(node.this, scope, target.type.element), target)
+        operand = node.this.this if isinstance(node.this, exp.Paren) else node.this
+        if target.type in TEXTS and (fields := self._fields(operand, scope)):
+            return casts.cast(containers.record_text(fields), target)
         return casts.cast(self.value(node.this, scope), target)
+
+    def _fields(self, node: exp.Expr, scope: Scope) -> list[Value] | None:
+        """Those of a row that is written out, or named by its table."""
+        if isinstance(node, exp.Column) and (isinstance(node.this, exp.Star) or not node.table):
+            name = name_of(node.args.get("table") or node.this)
+            relation = scope.relation(name) if node.table or not scope.column(name) else None
+            if relation and relation.is_optional and not relation.is_scalar:
+                raise unsupported("the text of a whole row on the optional side of a join")
+            return [value for _, value in relation.columns] if relation and not relation.is_scalar else None
+        return self.values(members(node) or (), scope)
 
     def _of_array(self, node: exp.Array, scope: Scope, element: types.PgType | None = None) -> Value:
         items = node.expressions
         if len(items) == 1 and isinstance(items[0], exp.Query | exp.Values) and not isinstance(items[0], exp.Subquery):
-            sql, value = self._single_column(items[0], scope)
-            return list_of(value, f"ARRAY({sql})")
+            return self._array_of_query(items[0], scope)
         if not items and element is None:
             raise StatementError("cannot determine type of empty array", "42P18")
         values = [
@@ -319,6 +359,10 @@ class Expressions(ABC):
         values = unify(values or [constants.null(element or OPAQUE)], "ARRAY")
         sql = f"list_value({', '.join(value.sql for value in values)})"
         return list_of(values[0], sql if items else f"list_slice({sql}, 1, 0)")
+
+    def _array_of_query(self, node: exp.Expr, scope: Scope) -> Value:
+        sql, value = self._single_column(node, scope)
+        return list_of(value, f"ARRAY({sql})")
 
     def _of_bracket(self, node: exp.Bracket, scope: Scope) -> Value:
         whole, (index,) = self.value(node.this, scope), node.expressions

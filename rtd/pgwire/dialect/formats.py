@@ -4,7 +4,6 @@ import re
 
 from rtd.pgwire import types
 from rtd.pgwire.dialect import numeric
-from rtd.pgwire.dialect.casts import convert
 from rtd.pgwire.dialect.typed import Value, fill, template_string, unsupported
 
 _NUMBERS = {
@@ -78,9 +77,9 @@ _LACKING = (
     "P.M.",
     "SSSSS",
     "FX",
-    "TM",
 )
 _NUMBER_FORMAT = re.compile(r"(FM)?(\$?)(S?)([90][90,G]*)?(?:([.D])([90]*))?(%?)", re.IGNORECASE)
+_READ_FORMAT_LENGTH_MAX = 200
 _SEPARATORS = r"[^\pL\pN]+"
 
 
@@ -88,7 +87,7 @@ def _pieces(patterns: list[str]) -> re.Pattern[str]:
     """Finds a pattern with its prefix and suffix, or else text. A pattern is all in one case, or a capitalized name."""
     spellings = {*patterns, *map(str.lower, patterns), *(name.title() for name in _NAMES if name[1] != "M")}
     choices = "|".join(map(re.escape, sorted(spellings, key=len, reverse=True)))
-    return re.compile(rf'(FM|fm)?({choices})(TH|th)?|"((?:[^"\\]|\\.)*)"?|(.)', re.DOTALL)
+    return re.compile(rf'(FM|fm|TM|tm)?({choices})(TH|th)?|"((?:[^"\\]|\\.)*)"?|(.)', re.DOTALL)
 
 
 _WRITTEN = _pieces([*_NUMBERS, *_NAMES, *_ZONES, *_LACKING])
@@ -97,7 +96,7 @@ _PARSED = _pieces([*_NUMBERS, *_READ, *_ZONES, *_LACKING])
 
 def write_moment(value: Value, form: Value) -> str:
     pieces = [
-        _written(value, piece[2], bool(piece[1]), piece[3]) if piece[2] else template_string(_text_of(piece))
+        _written(value, piece[2], piece[1] or "", piece[3]) if piece[2] else template_string(_text_of(piece))
         for piece in _WRITTEN.finditer(form.text)
     ]
     return f"CASE WHEN {{0}} IS NOT NULL THEN concat({', '.join(pieces)}) END" if pieces else "CAST(NULL AS VARCHAR)"
@@ -107,8 +106,10 @@ def _text_of(piece: re.Match[str]) -> str:
     return piece[5] or re.sub(r"\\(.)", r"\1", piece[4])
 
 
-def _written(value: Value, pattern: str, is_trimmed: bool, suffix: str | None) -> str:
+def _written(value: Value, pattern: str, prefix: str, suffix: str | None) -> str:
     name = pattern.upper()
+    # TM asks for a name in the locale's language, which is English, and also leaves out its padding.
+    is_trimmed = prefix.upper() == "FM" or bool(prefix and name in _NAMES)
     if name in _NUMBERS:
         field, width = _NUMBERS[name]
         digits = f"printf('%0{1 if is_trimmed and name not in ('MS', 'US') else width}d', {field})"
@@ -116,6 +117,9 @@ def _written(value: Value, pattern: str, is_trimmed: bool, suffix: str | None) -
             return digits
         ending = f"CASE WHEN ({field}) % 100 // 10 <> 1 THEN ['st', 'nd', 'rd'][({field}) % 10] END"
         return f"{digits} || {'upper' if suffix.isupper() else 'lower'}(coalesce({ending}, 'th'))"
+    if name in ("AM", "PM"):
+        half = "CASE WHEN hour({0}) % 24 < 12 THEN 'AM' ELSE 'PM' END"
+        return half if pattern.isupper() else f"lower({half})"
     if name in _NAMES and value.type in (types.TIMESTAMP, types.TIMESTAMPTZ):
         code, width = _NAMES[name]
         text = f"strftime({{0}}, '{code}')"
@@ -128,6 +132,8 @@ def _written(value: Value, pattern: str, is_trimmed: bool, suffix: str | None) -
 
 def read_moment(_: Value, form: Value) -> str:
     """As in PostgreSQL, any separator stands for any other, and the text may be shorter or longer than the format."""
+    if len(form.text) > _READ_FORMAT_LENGTH_MAX:
+        raise unsupported(f"a format of more than {_READ_FORMAT_LENGTH_MAX} characters in to_date and to_timestamp")
     codes: list[str] = []
     for piece in _PARSED.finditer(form.text):
         if piece[2] and (piece[2].upper() not in _READ or piece[3]):
@@ -141,9 +147,10 @@ def read_moment(_: Value, form: Value) -> str:
         text = rf"trim(regexp_extract({text}, '^(\S+ ?){{0,{words}}}'))"
     ends = [end for end in range(len(codes), 0, -1) if codes[end - 1].strip()]
     forms = [template_string(re.sub(" +", " ", "".join(codes[:end])).strip()) for end in ends]
-    moment = f"try_strptime({text}, [{', '.join(forms or [chr(39) * 2])}])"
-    failure = f"error('22007: invalid value \"' || {{0}} || '\" for the format ' || {template_string(form.text)})"
-    return f"CASE WHEN {{0}} IS NOT NULL THEN coalesce({moment}, {failure}) END"
+    moment = f"strptime({text}, [{', '.join(forms or [chr(39) * 2])}])"
+    if "%I" in codes and "%p" not in codes:  # The morning is meant, whose 12 is 0.
+        return f"invoke(lambda _moment: _moment - to_hours(hour(_moment) // 12 * 12), {moment})"
+    return moment
 
 
 def write_number(value: Value, form: Value) -> Value:
@@ -155,7 +162,9 @@ def write_number(value: Value, form: Value) -> Value:
     places = whole.replace(",", "")
     if "," in whole and not re.fullmatch(r"\d{1,3}(,\d{3})+", whole):
         raise unsupported(f"the format {form.text}, whose groups do not have three digits,")
-    exact = numeric.resized(convert(value, types.NUMERIC).sql, 38, len(fraction)).sql
+    # A float is rounded by its exact value, and a tie to the even digit.
+    source = f"printf('%.{len(fraction)}f', {value.sql})" if value.type is types.FLOAT8 else value.sql
+    exact = numeric.resized(source, 38, len(fraction)).sql
     least = len(places.lstrip("9")) or int(not fraction)
     digits = "ltrim(split_part(CAST(abs({0}) AS VARCHAR), '.', 1), '0')"
     text = f"(repeat('0', {least} - length({digits})) || {digits})"

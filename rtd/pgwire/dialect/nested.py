@@ -57,7 +57,7 @@ def _pairs(json: str) -> str:
 
 
 def _with(value: str, name: str, body: str) -> str:
-    return f"list_extract(list_transform([{value}], lambda {name}: {body}), 1)"
+    return f"invoke(lambda {name}: {body}, {value})"
 
 
 def _refusal(wanted: str, json: str) -> str:

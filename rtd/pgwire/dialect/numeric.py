@@ -8,8 +8,8 @@ from rtd.pgwire.types import NUMERIC
 from rtd.sql.statement import StatementError
 
 QUOTIENT_SCALE = 20
+SHORT_DIVISOR_DIGITS = 17
 _PRODUCT_SCALE_MAX = 24
-_DIVISOR_SCALE_MAX = 8
 _NARROW_DIGITS = 18
 
 
@@ -82,36 +82,35 @@ def multiply(left: Value, right: Value) -> Value:
 
 
 def divide(left: Value, right: Value, scale: int = QUOTIENT_SCALE) -> Value:
-    """The quotient, rounded where PostgreSQL would round it.
+    """The quotient, rounded where PostgreSQL would round it, or at `scale` if that comes first.
 
-    The whole part and the rest are divided apart, so that the dividend may use all of its digits. That takes a divisor
-    of at most 18 digits. With a longer one, the quotient has the 15 digits of a float.
+    It is worked out on the operands' digits as integers. PostgreSQL gives it 16 to 20 digits, or else the scale of an
+    operand, so the types often show that the shifted dividend fits into an integer of 38.
     """
-    result = decimal_type(DIGITS_MAX, scale)
-    divisor_scale = min(right.scale, _DIVISOR_SCALE_MAX)
-    shared = min(max(left.scale, divisor_scale), scale)
-    room = DIGITS_MAX - scale - divisor_scale
-    dividend = f"CAST({{0}} AS {decimal_type(DIGITS_MAX, shared)})"
-    rest = f"({dividend} % CAST({{1}} AS {decimal_type(DIGITS_MAX, shared)}))"
-    whole = f"CAST({dividend} - {rest} AS {decimal_type(DIGITS_MAX - divisor_scale, divisor_scale)})"
-    divisor = f"CAST({{1}} AS {decimal_type(_NARROW_DIGITS, divisor_scale)})"
-    exact = (
-        f"CAST(decimal_division({whole}, {divisor}, 0) AS {result}) + "
-        f"decimal_division(CAST({rest} AS {decimal_type(room + shared, shared)}), {divisor}, {scale})"
-    )
-    rough = f"CAST(printf('%.15g', CAST({{0}} AS DOUBLE) / CAST({{1}} AS DOUBLE)) AS {result})"
-    fits = f"abs({{1}}) < 1e{_NARROW_DIGITS - divisor_scale} AND {{1}} = round({{1}}, {divisor_scale})"
-    is_narrow = right.scale == divisor_scale and right.precision <= _NARROW_DIGITS
-    quotient = f"CAST({exact} AS {result})"
-    quotient = quotient if is_narrow else f"CASE WHEN {fits} THEN {quotient} ELSE {rough} END"
-    least = max((value.scale for value in (left, right) if value.scale < LOOSE_SCALE), default=0)
-    steps = " ".join(
-        f"WHEN {weight} THEN CAST(round(_quotient, {max(16 - 4 * weight, least)}) AS {result})" for weight in range(5)
-    )
-    first, second = (f"postgres_magnitude(abs(CAST({slot} AS DOUBLE)))" for slot in ("{0}", "{1}"))
-    rounded = f"CASE floor({first} - {second} - 5e-5) {steps} ELSE _quotient END"
-    template = f"list_extract(list_transform([{quotient}], lambda _quotient: {rounded}), 1)"
-    return numeric(fill(template, left.sql, right.sql), DIGITS_MAX, scale)
+    shift = right.scale - left.scale
+    shifted_digits = left.precision + max(left.scale, right.scale) + shift
+    is_short = right.precision <= SHORT_DIVISOR_DIGITS and (shifted_digits <= DIGITS_MAX or not right.scale)
+    weight = f"postgres_weight(_a * 1e-{left.scale}, _b * 1e-{right.scale})"
+    places = f"least(greatest(16 - 4 * {weight}, {_places('_a', left)}, {_places('_b', right)}), {scale})"
+    quotient = f"postgres_{'short' if is_short else 'long'}_division(abs(_a), abs(_b), _places + {shift})"
+    signed = f"sign(_a) * sign(_b) * {quotient} * postgres_power_of_ten({scale} - _places)"
+    digits = f"invoke(lambda _a, _b: invoke(lambda _places: {signed}, {places}), {_digits(left)}, {_digits(right)})"
+    return numeric(f"(CAST({digits} AS {decimal_type(DIGITS_MAX, 0)}) * {Decimal(10) ** -scale:f})", DIGITS_MAX, scale)
+
+
+def _places(digits: str, value: Value) -> str:
+    """The scale that PostgreSQL would know the value by, or as much of it as its digits show."""
+    if value.scale < LOOSE_SCALE:
+        return str(value.scale)
+    return f"{value.scale} - length(regexp_extract(CAST({digits} AS VARCHAR), '0*$'))"
+
+
+def _digits(value: Value) -> str:
+    """The integer that is left without the point."""
+    if not value.scale:
+        return f"CAST({value.sql} AS HUGEINT)"
+    exact = resized(value.sql, value.precision, value.scale).sql
+    return f"CAST(replace(CAST({exact} AS VARCHAR), '.', '') AS HUGEINT)"
 
 
 def rounded(function: str, value: Value, digits: Value | None = None) -> Value:

@@ -5,9 +5,9 @@ from functools import partial
 
 from rtd.pgwire import types
 from rtd.pgwire.dialect import numeric
-from rtd.pgwire.dialect.casts import common_type, convert, is_implicit
+from rtd.pgwire.dialect.casts import common_type, convert, is_implicit, settled
 from rtd.pgwire.dialect.overloads import Rule, undefined
-from rtd.pgwire.dialect.typed import FLOATS, INTEGERS, NUMBERS, OPAQUE, TEXTS, UNKNOWN, Value, fill
+from rtd.pgwire.dialect.typed import FLOATS, INTEGERS, NUMBERS, OPAQUE, TEXTS, UNKNOWN, Value, fill, unsupported
 from rtd.pgwire.types import FLOAT4, FLOAT8, NUMERIC, TEXT
 
 COMPARISONS = ("=", "<>", "<", "<=", ">", ">=")
@@ -22,16 +22,25 @@ def comparable(values: Sequence[Value], symbol: str = "=") -> list[str]:
         is_catalog = first.duckdb == other.duckdb or (types.XID in (first, other) and {first, other} & {*INTEGERS})
         if first is types.JSON or not (is_implicit(first, other) or is_implicit(other, first) or is_catalog):
             raise undefined(symbol, [known[0], value])
+        if symbol not in ("=", "<>"):
+            ordered(value)
     kinds = {value.type for value in known}
     if kinds <= {*TEXTS}:
-        is_padded = kinds == {types.BPCHAR}
-        untyped = kinds.pop() if len(kinds) == 1 and types.VARCHAR not in kinds else TEXT
+        is_padded = kinds - {types.VARCHAR} == {types.BPCHAR}
+        untyped = types.BPCHAR if is_padded else kinds.pop() if len(kinds) == 1 and types.VARCHAR not in kinds else TEXT
         typed = [convert(value, untyped) if value.settle or is_padded else value for value in values]
         return [convert(value, TEXT).sql for value in typed]
     if len(kinds) > 1 and kinds <= {*NUMBERS} and kinds & {*FLOATS}:
         return [convert(value, FLOAT8).sql for value in values]
     kind = common_type(known, symbol) if kinds <= {*NUMBERS} else known[0].type
     return [convert(value, kind).sql if value.settle else value.sql for value in values]
+
+
+def ordered(value: Value) -> Value:
+    """A value to sort by. DuckDB would sort JSON by its text, so that 10 came before 9."""
+    if value.type is types.JSONB:
+        raise unsupported("ordering by jsonb, rather than by the text of ->> or a cast of it,")
+    return settled(value)
 
 
 def is_arithmetic(symbol: str, left: Value, right: Value) -> bool:
@@ -68,7 +77,7 @@ def _power(base: Value, exponent: Value) -> Value:
 
 def _whole_quotient(left: Value, right: Value) -> Value:
     whole = numeric.add("-", left, numeric.remainder(left, right))
-    return numeric.rounded("round", numeric.divide(whole, right))
+    return numeric.divide(whole, right, 0)
 
 
 def _shift_left(bits: int) -> str:
@@ -118,5 +127,8 @@ RULES: dict[str, Rule] = {
     "random() float8": "random()",
     "factorial(int8)": lambda value: numeric.resized(f"factorial(CAST({value.sql} AS INTEGER))", 38, 0),
     "trim_scale(numeric)": lambda value: numeric.resized(value.sql, 38, max(value.scale, 18)),
+    "width_bucket(element, array) int4": """
+        CASE WHEN {0} IS NOT NULL THEN len(list_filter({1}, lambda _bound: _bound <= {0})) END""",
+    "min_scale(numeric) int4": "length(rtrim(split_part(CAST({0} AS VARCHAR), '.', 2), '0'))",
     "width_bucket(float8, float8, float8, int4) int4": _BUCKET,
 }

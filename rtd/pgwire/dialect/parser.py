@@ -122,7 +122,11 @@ class _Parser(Grammar):
             or (" " in word and self._curr.token_type not in self.TYPE_TOKENS)
         ):
             return None
-        if self._curr.token_type in self.TYPE_TOKENS and (literal := self._try_parse(self._typed_literal)):
+        is_sized = any(
+            token.token_type == TokenType.NUMBER for token in self._tokens[self._index + 2 : self._index + 3]
+        )
+        may_be_type = self._curr.token_type in self.TYPE_TOKENS and (is_sized or not is_call)
+        if may_be_type and (literal := self._try_parse(self._typed_literal)):
             return literal
         if is_call:
             return self._function()

@@ -9,6 +9,7 @@ from sqlglot.parsers.postgres import PostgresParser
 from sqlglot.tokenizer_core import Token, TokenType
 
 from rtd.pgwire.dialect.tokens import NESTING_MAX, too_deep
+from rtd.sql.statement import StatementError
 
 OPERATORS: dict[str, type[exp.Expr]] = {
     "=": exp.EQ,
@@ -26,7 +27,8 @@ OPERATORS: dict[str, type[exp.Expr]] = {
 }
 """Any other operator is an `Operator` with its symbol."""
 
-_SYMBOL = re.compile(r"(?:(?!--|/\*)[-+*/<>=~!@#%^&|`?])+")
+_SYMBOL = re.compile(r"(?:(?!--|/\*)[-+*/<>=~!@#%^&|`?]){1,64}")
+_REREADS_MAX = 8
 _PREFIXES = {"@": "abs", "|/": "sqrt", "||/": "cbrt", "~": "~"}
 
 
@@ -71,9 +73,17 @@ def _operation(symbol: str, left: exp.Expr, right: exp.Expr) -> exp.Expr:
 
 
 class Grammar(PostgresParser):
-    """Reads one statement. `_depth` counts the expressions that are open."""
+    """Reads one statement. `_depth` counts the expressions that are open, and `_reread` the tokens gone back over."""
 
     _depth = 0
+    _reread = 0
+
+    def _retreat(self, index: int) -> None:
+        """sqlglot tries some clauses and then reads them again, which doubles the work with each one that nests."""
+        self._reread += max(self._index - index, 0)
+        if self._reread > _REREADS_MAX * (len(self._tokens) + 1000):
+            raise StatementError("the statement is too complex", "54001")
+        super()._retreat(index)
 
     # These are the places at which sqlglot's clauses ask for an expression.
 
@@ -253,7 +263,7 @@ class Grammar(PostgresParser):
 
     def _type(self) -> exp.Expr:
         kind = self._parse_types()
-        if kind is None:
+        if kind is None or kind.find(exp.Query, exp.Cast):
             self.raise_error("Expected a type")
         assert kind is not None
         # sqlglot reads no brackets after `oid` and its kin.

@@ -1,6 +1,6 @@
 """Translating queries. Every name is resolved here by PostgreSQL's rules, and DuckDB gets it in full."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from sqlglot import exp
@@ -10,10 +10,11 @@ from rtd.pgwire.dialect.calls import direction, function_name
 from rtd.pgwire.dialect.casts import convert, settled, unify
 from rtd.pgwire.dialect.constants import Parameters
 from rtd.pgwire.dialect.expressions import Query, members
-from rtd.pgwire.dialect.relations import Relations, declaration, renamed, select_list
-from rtd.pgwire.dialect.scope import Named, Scope, exposed, find
+from rtd.pgwire.dialect.operators import ordered
+from rtd.pgwire.dialect.relations import Relations, declaration, name_of_cte, renamed, select_list
+from rtd.pgwire.dialect.scope import Named, Outputs, Scope, exposed
 from rtd.pgwire.dialect.tables import Tables
-from rtd.pgwire.dialect.typed import DIGITS_MAX, LOOSE_SCALE, Value, allow, folded, name_of, quote, unsupported
+from rtd.pgwire.dialect.typed import DIGITS_MAX, LOOSE_SCALE, Value, allow, name_of, quote, unsupported
 from rtd.sql.statement import StatementError
 
 COLUMNS_MAX = 10_000
@@ -56,7 +57,7 @@ class Queries(Relations):
             sql, columns = self._recursive(name, cte, outer) if is_recursive else self.query(cte.this, outer).settled()
             columns = renamed(columns, cte)
             hint = {True: "MATERIALIZED ", False: "NOT MATERIALIZED "}.get(cte.args.get("materialized"), "")
-            definitions.append(f"{declaration(name, columns)} AS {hint}({sql})")
+            definitions.append(f"{declaration(name_of_cte(name), columns)} AS {hint}({sql})")
             outer = Scope(outer, ctes={name: columns})
         return f"WITH {'RECURSIVE ' if clause.args.get('recursive') else ''}{', '.join(definitions)} ", outer
 
@@ -78,15 +79,12 @@ class Queries(Relations):
                     raise StatementError("SELECT * with no tables specified is not valid", "42601")
                 columns += scope.columns
             elif isinstance(node, exp.Column) and isinstance(node.this, exp.Star):
-                columns += scope.columns_of(name_of(node.args["table"]))
+                columns += scope.required(name_of(node.args["table"])).columns
             elif isinstance(node, exp.Alias):
                 columns.append(Named(name_of(node.args["alias"]), self.value(node.this, scope)))
             else:
                 value = self.value(node, scope)
-                name = name_of(node.this) if isinstance(node, exp.Column) else "?column?"
-                # A column keeps the case that its table has.
-                owners = (own for relation in scope.relations for own in relation.columns if own.value is value)
-                columns.append(next((own for own in owners if folded(own.name) == folded(name)), Named(name, value)))
+                columns.append(Named(_own_name(node, scope) if isinstance(node, exp.Column) else "?column?", value))
             if len(columns) > COLUMNS_MAX:
                 raise StatementError(f"a query can have at most {COLUMNS_MAX:,} columns", "54011")
         return columns
@@ -107,34 +105,36 @@ class Queries(Relations):
         if windows := node.args.get("windows"):
             named = (f"{quote(name_of(window.this))} AS {self.window(window, scope)}" for window in windows)
             rest += f" WINDOW {', '.join(named)}"
-        head = "SELECT "
+        head, outputs = "SELECT ", Outputs(columns)
         if distinct := node.args.get("distinct"):
             keys = (members(on) or [on]) if (on := distinct.args.get("on")) else []
             head += (
-                f"DISTINCT ON ({', '.join(self._sort_key(key, columns, scope) for key in keys)}) "
+                f"DISTINCT ON ({', '.join(self._sort_key(key, outputs, scope) for key in keys)}) "
                 if on
                 else "DISTINCT "
             )
-        rest += self._ending(node, columns, scope)
+        rest += self._ending(node, outputs, scope)
         if group := node.args.get("group"):
-            tail += self._group(group, columns, scope, head + select_list(columns) + rest)
+            tail += self._group(group, outputs, scope, head + select_list(columns) + rest)
         return Query(columns, lambda final: head + select_list(final) + tail + rest)
 
-    def _group(self, node: exp.Expr, columns: Sequence[Named], scope: Scope, users: str) -> str:
+    def _group(self, node: exp.Expr, outputs: Outputs, scope: Scope, users: str) -> str:
         """A table's key stands for all of its columns, so those that the text `users` has are grouped too."""
         allow(node, "expressions")
-        keys = [self._group_key(key, columns, scope) for key in node.expressions]
-        grouped = {columns[int(key) - 1].value.sql if key.isdigit() else key for key in keys}
+        if node.args.get("all") is False:
+            raise unsupported("GROUP BY DISTINCT")
+        keys = [self._group_key(key, outputs, scope) for key in node.expressions]
+        grouped = {outputs.values[int(key) - 1].sql if key.isdigit() else key for key in keys}
         for relation in scope.relations:
             own = {name: value.sql for name, value in relation.columns}
             if relation.keys and {own.get(name) for name in relation.keys} <= grouped:
                 keys += [sql for sql in own.values() if sql in users and sql not in grouped]
         return f" GROUP BY {', '.join(keys)}"
 
-    def _ending(self, node: exp.Expr, columns: Sequence[Named], scope: Scope) -> str:
+    def _ending(self, node: exp.Expr, outputs: Outputs, scope: Scope) -> str:
         sql = ""
         if order := node.args.get("order"):
-            keys = [self._sort_key(key.this, columns, scope) for key in order.expressions]
+            keys = [self._sort_key(key.this, outputs, scope, ordered) for key in order.expressions]
             distinct = node.args.get("distinct")
             if isinstance(distinct, exp.Distinct) and not distinct.args.get("on") and not all(map(str.isdigit, keys)):
                 raise StatementError("for SELECT DISTINCT, ORDER BY expressions must appear in select list", "42P10")
@@ -153,40 +153,41 @@ class Queries(Relations):
                 sql += f" {word.upper()} {value.sql if value.sql.isdigit() else convert(value, types.INT8).sql}"
         return sql
 
-    def _position(self, node: exp.Expr, columns: Sequence[Named]) -> int | None:
+    def _position(self, node: exp.Expr, outputs: Outputs) -> int | None:
         """Which of the result's columns a number or a bare name means."""
         if isinstance(node, exp.Literal):
             if node.is_string or not node.name.isdigit():
                 raise StatementError("non-integer constant in ORDER BY or GROUP BY", "42601")
-            if not 1 <= int(node.name) <= len(columns):
+            if not 1 <= int(node.name) <= len(outputs.values):
                 raise StatementError(f"position {node.name} is not in select list", "42P10")
             return int(node.name)
         if isinstance(node, exp.Column) and not node.table:
-            different = list({(column.name, column.value.sql): column for column in columns}.values())
-            if found := find(different, name_of(node.this)):
-                return columns.index(found) + 1
+            return outputs.position_of_name(name_of(node.this))
         return None
 
-    def _sort_key(self, node: exp.Expr, columns: Sequence[Named], scope: Scope) -> str:
+    def _sort_key(
+        self, node: exp.Expr, outputs: Outputs, scope: Scope, checked: Callable[[Value], Value] = settled
+    ) -> str:
         node = node.this if isinstance(node, exp.Paren) else node
-        if position := self._position(node, columns):
+        if position := self._position(node, outputs):
+            if not outputs.values[position - 1].settle:
+                checked(outputs.values[position - 1])
             return str(position)
-        sql = settled(self.value(node, scope)).sql
-        same = (str(number) for number, column in enumerate(columns, start=1) if column.value.sql == sql)
-        return next(same, f"({sql} + 0)" if sql.isdigit() else sql)
+        sql = checked(self.value(node, scope)).sql
+        return str(outputs.position_of_sql(sql) or (f"({sql} + 0)" if sql.isdigit() else sql))
 
-    def _group_key(self, node: exp.Expr, columns: Sequence[Named], scope: Scope) -> str:
+    def _group_key(self, node: exp.Expr, outputs: Outputs, scope: Scope) -> str:
         word = _GROUPINGS.get(type(node), {"rollup": "ROLLUP", "cube": "CUBE"}.get(function_name(node)))
         if word is not None:
-            return f"{word}({', '.join(self._group_key(key, columns, scope) for key in node.expressions)})"
+            return f"{word}({', '.join(self._group_key(key, outputs, scope) for key in node.expressions)})"
         node = node.this if isinstance(node, exp.Paren) else node
-        is_input = isinstance(node, exp.Column) and not node.table and find(scope.columns, name_of(node.this))
-        position = None if is_input else self._position(node, columns)
+        is_input = isinstance(node, exp.Column) and not node.table and scope.find(name_of(node.this))
+        position = None if is_input else self._position(node, outputs)
         return str(position) if position else settled(self.value(node, scope)).sql
 
     def _ended(self, node: exp.Expr, body: Query, outer: Scope) -> Query:
         """The ORDER BY and LIMIT of anything but a SELECT."""
-        if not (ending := self._ending(node, body.columns, Scope(outer))):
+        if not (ending := self._ending(node, Outputs(body.columns), Scope(outer))):
             return body
         return Query(body.columns, lambda final: f"SELECT * FROM ({body.write(final)}){ending}")
 
@@ -225,6 +226,17 @@ class Queries(Relations):
         finals = [list(map(Named, names, row)) for row in zip(*by_column, strict=True)] or [[]] * len(branches)
         parts = (f"{word}({branch.write(final)})" for word, branch, final in zip(words, branches, finals, strict=True))
         return _fixed("".join(parts), finals[0])
+
+
+def _own_name(node: exp.Column, scope: Scope) -> str:
+    """A column keeps the case that its table has."""
+    name = name_of(node.this)
+    if node.table:
+        relation = scope.relation(name_of(node.args["table"]))
+        found = relation.find(name) if relation else None
+    else:
+        found = scope.column(name)
+    return found.name if found else name
 
 
 def _fixed(sql: str, columns: Sequence[Named]) -> Query:

@@ -10,10 +10,13 @@ from rtd.pgwire import types
 from rtd.pgwire.dialect.calls import Calls, function_name, unnested
 from rtd.pgwire.dialect.casts import convert, settled, unify
 from rtd.pgwire.dialect.constants import Parameters
-from rtd.pgwire.dialect.scope import Named, Scope, distinct_names, exposed, find, no_column, scope_of
+from rtd.pgwire.dialect.scope import Named, Scope, alias_for, distinct_names, exposed, no_column, scope_of
 from rtd.pgwire.dialect.tables import Tables, reference_of, source_of
 from rtd.pgwire.dialect.typed import Value, allow, name_of, quote, unsupported, value_of
 from rtd.sql.statement import StatementError
+
+_WORK_PER_COLUMN = 200
+"""In characters of an expression. A few words of FROM can bring in thousands of columns."""
 
 
 class Relations(Calls, ABC):
@@ -59,17 +62,17 @@ class Relations(Calls, ABC):
             return "", both
         names = [name_of(name.this if isinstance(name, exp.Column) else name) for name in join.args.get("using") or ()]
         if join.text("method"):
-            names = [column.name for column in left.columns if find(right.columns, column.name)]
-        tests, merged, hidden = ["true"], [], []
+            names = [column.name for column in left.columns if right.find(column.name)]
+        tests, merged, hidden = ["true"], [], set[int]()
         for name in names:
-            if not (ours := find(left.columns, name)) or not (theirs := find(right.columns, name)):
+            if not (ours := left.find(name)) or not (theirs := right.find(name)):
                 raise no_column(name)
             tests.append(self.operate("=", ours.value, theirs.value).sql)
             first, second = unify([ours.value, theirs.value], "JOIN/USING")
             either = first.as_sql(f"coalesce({first.sql}, {second.sql})")
             merged.append(Named(ours.name, {"RIGHT": second, "FULL": either}.get(side, first)))
-            hidden += [ours, theirs]
-        columns = [*merged, *(column for column in both.columns if column not in hidden)]
+            hidden |= {id(ours), id(theirs)}
+        columns = [*merged, *(column for column in both.columns if id(column) not in hidden)]
         return f" ON {' AND '.join(tests[1:] or tests)}", replace(both, columns=columns)
 
     def _from_item(self, node: exp.Expr, around: Scope) -> tuple[str, Scope]:
@@ -99,7 +102,8 @@ class Relations(Calls, ABC):
         self._unnamed += 1
         name = _alias(node) or function or f"subquery {self._unnamed}"
         columns = renamed(columns, node)
-        declared = declaration(name, columns) if columns else quote(name)
+        self._count(_WORK_PER_COLUMN * len(columns))
+        declared = declaration(name, columns) if columns else alias_for(name)
         return f"({sql}) AS {declared}", scope_of(
             name, exposed(name, columns), is_scalar=bool(function) and len(columns) == 1
         )
@@ -110,15 +114,16 @@ class Relations(Calls, ABC):
         name = _alias(node) or reference[-1]
         columns = around.cte(reference[0]) if len(reference) == 1 else None
         keys: Sequence[str] = ()
+        sql = alias_for(name_of_cte(reference[0]))
         if columns is None:
+            sql = ".".join(map(quote, reference))
             shape = self._tables[source_of(node)]
             columns, keys = [Named(column.name, value_of("", column)) for column in shape.columns], shape.keys
-        sql = ".".join(map(quote, reference))
         if node.alias_column_names:
             columns, keys = renamed(columns, node), ()
             sql += f" AS {declaration(name, columns)}"
-        elif name != reference[-1]:
-            sql += f" AS {quote(name)}"
+        elif alias_for(name) not in (sql, sql.rpartition(".")[2]):
+            sql += f" AS {alias_for(name)}"
         if moment := node.args.get("when"):
             kind = moment.text("kind").upper()
             value = self.value(moment.expression, Scope())
@@ -126,7 +131,8 @@ class Relations(Calls, ABC):
                 value = convert(value, types.INT8 if kind == "VERSION" else types.TIMESTAMPTZ)
             written = moment.expression.sql("duckdb") if not moment.find(exp.Parameter) else value.sql
             sql += f" {moment.name.upper()} ({kind} => {written})"
-        return sql, scope_of(name, exposed(name, columns), keys)
+        self._count(_WORK_PER_COLUMN * len(columns))
+        return sql, scope_of(name, list(map(_padded, exposed(name, columns))), keys)
 
     def _function_item(self, node: exp.Expr, around: Scope) -> tuple[str, Scope]:
         call = node.this.expression if isinstance(node.this, exp.Dot) else node.this
@@ -157,6 +163,19 @@ def select_list(columns: Sequence[Named]) -> str:
     return ", ".join(f"{column.value.sql} AS {name}" for column, name in zip(columns, names, strict=True)) or "1"
 
 
+def name_of_cte(name: str) -> str:
+    """DuckDB would let a WITH hide a table whose name differs from its own in case."""
+    return f"with {name}"
+
+
+def _padded(column: Named) -> Named:
+    """A table keeps a `char(n)` without the spaces that fill it."""
+    name, value = column
+    if value.type is not types.BPCHAR or value.modifier < 0:
+        return column
+    return Named(name, replace(value, sql=f"rpad({value.sql}, {value.modifier - 4}, ' ')"))
+
+
 def _without_joins(node: exp.Expr) -> exp.Expr:
     return exp.Values(expressions=[row.copy() for row in node.expressions]) if node.args.get("joins") else node
 
@@ -179,4 +198,4 @@ def renamed(columns: Sequence[Named], node: exp.Expr) -> list[Named]:
 
 
 def declaration(name: str, columns: Sequence[Named]) -> str:
-    return f"{quote(name)}({', '.join(distinct_names([column.name for column in columns]))})"
+    return f"{alias_for(name)}({', '.join(distinct_names([column.name for column in columns]))})"

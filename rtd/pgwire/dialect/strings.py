@@ -7,12 +7,12 @@ from rtd.pgwire.catalog.identifiers import KEYWORDS, PLAIN_NAME
 from rtd.pgwire.dialect.casts import convert, joined, printed
 from rtd.pgwire.dialect.overloads import Rule
 from rtd.pgwire.dialect.typed import Value, fill, string, unsupported
-from rtd.pgwire.types import BOOL, TEXT
+from rtd.pgwire.types import BOOL, INT4, TEXT
 from rtd.sql.statement import StatementError
 
-_ESCAPES = {"y": r"\b", "m": r"\b", "M": r"\b", "Y": r"\B", "Z": r"\z", "b": r"\x08", "B": r"\\"}
-_PATTERN_PIECE = re.compile(r"\\(.)|\[\^?\]?(?:\[:\w+:\]|\\.|[^\]])*\]|\((?!\?)", re.DOTALL)
-_SIMILAR_PIECE = r"\[\^?\]?(?:\[:\w+:\]|[^\]])*\]|."
+# A bracket that is not closed takes the rest of the text, so that no part is scanned twice.
+_PATTERN_PIECE = re.compile(r"\\.|\[\^?\]?(?:\[:\w+:\]|\\.|[^\]])*+\]?|\((?!\?)", re.DOTALL)
+_SIMILAR_PIECE = r"\[\^?\]?(?:\[:\w+:\]|[^\]])*+\]?|."
 _FORMAT_PIECE = re.compile(r"%(?:(\d+)\$)?(-?\d+)?(.?)|[^%]+", re.DOTALL)
 _IDENTIFIER = (
     f"CASE WHEN regexp_full_match({{0}}, '{PLAIN_NAME}') "
@@ -36,11 +36,15 @@ def _like(operator: str, text: Value, pattern: Value, escape: Value | None = Non
     return f"({{0}} {operator} {{1}} ESCAPE {'{2}' if escape else string(chr(92))})"
 
 
+def _escaped(macro: str, value: Value) -> str:
+    """A pattern or a replacement with RE2's escapes. RE2 refuses what it lacks, such as back references."""
+    text = _literal_text(value)
+    is_plain = text is not None and "\\" not in text and "[[:" not in text
+    return value.sql if is_plain else f"postgres_{macro}({value.sql})"
+
+
 def _pattern(value: Value) -> str:
-    """RE2 has other letters for some escapes. It refuses what it lacks, such as back references."""
-    if (text := _literal_text(value)) is None:
-        return value.sql
-    return string(_PATTERN_PIECE.sub(lambda piece: _ESCAPES.get(piece[1], piece[0]), text))
+    return _escaped("pattern", value)
 
 
 def _options(flags: Value | None, allowed: str = "") -> str:
@@ -60,7 +64,7 @@ def _group_count(pattern: Value) -> int:
 
 
 def _regexp_replace(text: Value, pattern: Value, replacement: Value, flags: Value | None = None) -> Value:
-    whole = f"replace({replacement.sql}, '\\&', '\\0')"
+    whole = _escaped("replacement", replacement)
     return Value(f"regexp_replace({text.sql}, {_pattern(pattern)}, {whole}, {_options(flags, 'g')})", TEXT)
 
 
@@ -83,8 +87,12 @@ def _regexp_substring(text: Value, pattern: Value) -> Value:
     return Value(f"list_extract({_regexp_match(text, pattern).sql}, 1)", TEXT)
 
 
-def _regexp_split(text: Value, pattern: Value, flags: Value | None = None) -> Value:
+def regexp_split(text: Value, pattern: Value, flags: Value | None = None) -> Value:
     return Value(f"string_split_regex({text.sql}, {_pattern(pattern)}, {_options(flags)})", TEXT.array)
+
+
+def _all_matches(text: Value, pattern: Value) -> str:
+    return f"regexp_extract_all({text.sql}, {_pattern(pattern)}, 0, 's')"
 
 
 def _regexp_like(text: Value, pattern: Value, flags: Value | None = None) -> Value:
@@ -147,8 +155,8 @@ def _coded(templates: dict[str, str], _: Value, name: Value) -> str:
 def _padded(side: str, fill_text: str) -> str:
     size = "greatest({1}, 0)"
     return (
-        f"CASE WHEN {fill_text} = '' THEN left({{0}}, {size}) "
-        f"WHEN {{1}} IS NOT NULL THEN {side}pad({{0}}, {size}, {fill_text}) END"
+        f"CASE WHEN {{1}} IS NULL THEN NULL WHEN {fill_text} = '' THEN left({{0}}, {size}) "
+        f"ELSE {side}pad({{0}}, {size}, {fill_text}) END"
     )
 
 
@@ -168,7 +176,8 @@ RULES: dict[str, Rule] = {
     **{f"{op}({kind}, text) bool": partial(_like, word) for op, word in _LIKES.items() for kind in ("text", "bpchar")},
     **{f"{name}(text, text, text) bool": partial(_like, name.upper()) for name in ("like", "ilike")},
     **{
-        f"{'!' * n}~{star}(text, text)": partial(_matches, "is" if star else "s", bool(n))
+        f"{'!' * n}~{star}({kind}, text)": partial(_matches, "is" if star else "s", bool(n))
+        for kind in ("text", "bpchar")
         for n in (0, 1)
         for star in ("", "*")
     },
@@ -201,7 +210,7 @@ RULES: dict[str, Rule] = {
     },
     "overlay(text, text, int4) text": "(postgres_slice({0}, 1, {2} - 1) || {1} || substr({0}, {2} + length({1})))",
     "overlay(text, text, int4, int4) text": """
-        (postgres_slice({0}, 1, {2} - 1) || {1} || substr({0}, greatest({2} + {3}, 1)))""",
+        (postgres_slice({0}, 1, {2} - 1) || {1} || postgres_slice({0}, {2} + {3}, 4294967296))""",
     "split_part(text, text, int4) text": """
         CASE WHEN {2} = 0 THEN error('22023: field position must not be zero')
         WHEN {0} IS NULL OR {1} IS NULL OR {2} IS NULL THEN NULL
@@ -216,6 +225,9 @@ RULES: dict[str, Rule] = {
     "quote_nullable(any)": lambda value: Value(f"coalesce({_quoted(value).sql}, 'NULL')", TEXT),
     "to_hex(int4) text": "lower(hex(CAST({0} AS BIGINT) & 4294967295))",
     "to_hex(int8) text": "lower(hex({0}))",
+    "get_byte(bytea, int4) int4": """
+        CASE WHEN {1} < 0 OR {1} >= octet_length({0}) THEN error('2202E: index ' || {1} || ' is out of the valid range')
+        ELSE '0x' || substr(hex({0}), 2 * {1} + 1, 2) END""",
     "md5(bytea) text": "md5({0})",
     "sha256(bytea) bytea": "unhex(sha256({0}))",
     "encode(bytea, text!) text": partial(_coded, {"hex": "lower(hex({0}))", "base64": _BASE64}),
@@ -233,8 +245,8 @@ RULES: dict[str, Rule] = {
     "regexp_match(text, text!, text!) _text": _regexp_match,
     "regexp_like(text, text) bool": _regexp_like,
     "regexp_like(text, text, text!) bool": _regexp_like,
-    "regexp_split_to_array(text, text) _text": _regexp_split,
-    "regexp_split_to_array(text, text, text!) _text": _regexp_split,
-    "regexp_count(text, text) int4": "len(regexp_extract_all({0}, {1}, 0, 's'))",
-    "regexp_substr(text, text) text": "list_extract(regexp_extract_all({0}, {1}, 0, 's'), 1)",
+    "regexp_split_to_array(text, text) _text": regexp_split,
+    "regexp_split_to_array(text, text, text!) _text": regexp_split,
+    "regexp_count(text, text)": lambda *arguments: Value(f"CAST(len({_all_matches(*arguments)}) AS INTEGER)", INT4),
+    "regexp_substr(text, text)": lambda *arguments: Value(f"list_extract({_all_matches(*arguments)}, 1)", TEXT),
 }

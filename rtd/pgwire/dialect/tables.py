@@ -9,11 +9,12 @@ from sqlglot import exp
 from rtd.format.types import Field
 from rtd.pgwire import catalog
 from rtd.pgwire.context import Context
+from rtd.pgwire.dialect.scope import RELATIONS_MAX
 from rtd.pgwire.dialect.typed import JSONS, OPAQUE, name_of, quote
 from rtd.pgwire.types import Column, column_of, table_column
 from rtd.sql import Caller, Statement
 from rtd.sql.names import find_table
-from rtd.sql.statement import Reference
+from rtd.sql.statement import Reference, StatementError
 
 
 class Source(NamedTuple):
@@ -44,6 +45,8 @@ def source_of(table: exp.Expr) -> Source:
 
 
 def sources_in(tree: exp.Expr) -> list[Source]:
+    if any(len(clause.expressions) > RELATIONS_MAX for clause in tree.find_all(exp.With)):
+        raise StatementError(f"a WITH can have at most {RELATIONS_MAX} queries", "54001")
     tables = (node for node in tree.find_all(exp.Table) if isinstance(node.this, exp.Identifier))
     read = (table for table in tables if not isinstance(table.parent, exp.Into) and not _is_cte(table))
     return list(dict.fromkeys(map(source_of, read)))

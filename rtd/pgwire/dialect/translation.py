@@ -6,6 +6,7 @@
 4. Write it in DuckDB's dialect, which gives the types of its parameters and its result.
 """
 
+import re
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
@@ -14,18 +15,19 @@ from typing import TypeVar
 
 from cachetools import LRUCache
 from sqlglot import exp
+from sqlglot.tokenizer_core import Token
 
 from rtd.pgwire import catalog
 from rtd.pgwire.context import Context
 from rtd.pgwire.dialect import definitions
 from rtd.pgwire.dialect.changes import Changes
-from rtd.pgwire.dialect.constants import Parameters, shape_of
+from rtd.pgwire.dialect.constants import Parameters, is_read_by_the_clock, shape_of
 from rtd.pgwire.dialect.naming import name_outputs
 from rtd.pgwire.dialect.parser import parse
 from rtd.pgwire.dialect.tables import Tables, look_up, sources_in
 from rtd.pgwire.dialect.tokens import tokenize
 from rtd.pgwire.dialect.typed import OPAQUE, unsupported
-from rtd.pgwire.types import Column, PgType, column_of
+from rtd.pgwire.types import TEXT, Column, PgType, column_of
 from rtd.sql import Caller, Statement
 from rtd.sql.statement import StatementError
 from rtd.units import KIB, MIB
@@ -35,12 +37,16 @@ T = TypeVar("T")
 STATEMENT_LENGTH_MAX = 2 * MIB
 CACHE_BYTES_MAX = 16 * MIB
 _INLINE_LENGTH_MAX = 500
+_INLINE_PARENTHESES_MAX = 4
 _UNRESERVED_LENGTH_MAX = 16 * KIB
 _TREE_BYTES_PER_CHARACTER = 100
 _BYTES_PER_ITEM = 200
 _STARTS = ("select", "with", "values", "table", "(", "insert", "update", "delete", "merge")
+_EXPLAIN_OPTION = re.compile(
+    r"[\s(]*+(analy[sz]e|buffers|costs|format|generic_plan|settings|summary|timing|verbose|wal)\b", re.IGNORECASE
+)
 _OTHER_COMMANDS = (
-    "analyze call checkpoint cluster do explain grant import listen load lock notify reassign refresh reindex revoke "
+    "analyze call checkpoint cluster do grant import listen load lock notify reassign refresh reindex revoke "
     "security vacuum"
 )
 
@@ -58,7 +64,9 @@ class Translation:
     shaped: Sequence[int]
     read: Sequence[int]
     is_lasting: bool
-    """It is not if the catalog has put something of this moment into it."""
+    """It is not if the catalog or the clock has put something of this moment into it."""
+    is_explained: bool = False
+    """Whether the plan of `sql` is asked for, and not its rows."""
 
     def statement(self, values: Sequence[object]) -> Statement:
         return Statement(self.sql, [values[at] if values else None for at in self.used])
@@ -75,6 +83,7 @@ class _Parsed:
     tree: exp.Expr | None
     head: str = ""
     tail: str = ""
+    is_explained: bool = False
 
 
 # Only the event loop uses it.
@@ -108,7 +117,8 @@ async def translate(
     items = len(translation.parameters) + len(translation.columns or ())
     items += sum(len(table.columns) for table in translation.tables.values())
     size = len(f"{text}{translation.sql}{variant}".encode()) + _BYTES_PER_ITEM * (items + 8)
-    is_keyed = values is None or variant is not None
+    # Once its parameters are bound, a call may read more of them than the key holds.
+    is_keyed = values is None or variant == translation.variant(values)
     if translation.is_lasting and is_keyed and size <= CACHE_BYTES_MAX // 64:
         _cache[key] = translation, size
     return translation
@@ -135,12 +145,17 @@ class _Translator:
         if (tree := parsed.tree) is None:
             return Translation(parsed.head, (), Parameters(self.declared, ()).types, None, {}, (), (), is_lasting=True)
         if needs_catalog := await self._compute(partial(catalog.is_needed, tree)):
-            tree = await catalog.rewrite(tree, self.context, None if self.values is None else self._evaluate)
+            will_run = self.values is not None and not parsed.is_explained
+            tree = await catalog.rewrite(tree, self.context, self._evaluate if will_run else None)
         translation = await self._written(replace(parsed, tree=tree))
-        return await self._described(replace(translation, is_lasting=not needs_catalog or catalog.is_lasting(tree)))
+        is_lasting = not needs_catalog or catalog.is_lasting(tree)
+        is_lasting = is_lasting and not await self._compute(partial(is_read_by_the_clock, tree))
+        return await self._described(replace(translation, is_lasting=is_lasting))
 
     async def _compute(self, work: Callable[[], T]) -> T:
-        return work() if len(self.text) <= _INLINE_LENGTH_MAX else await self.context.sql.engine.runtime.compute(work)
+        """Each level of nesting can multiply the work, so a short text is cheap only if it has few of those."""
+        is_cheap = len(self.text) <= _INLINE_LENGTH_MAX and self.text.count("(") <= _INLINE_PARENTHESES_MAX
+        return work() if is_cheap and not self.values else await self.context.sql.engine.runtime.compute(work)
 
     async def _written(self, parsed: _Parsed) -> Translation:
         assert parsed.tree is not None
@@ -168,6 +183,12 @@ class _Translator:
 
 def _parse(text: str) -> _Parsed:
     tokens = tokenize(text)
+    if tokens and text[tokens[0].start : tokens[0].end + 1].lower() == "explain":
+        return _parse_explained(text[tokens[0].end + 1 :])
+    return _parse_statement(tokens, text)
+
+
+def _parse_statement(tokens: list[Token], text: str) -> _Parsed:
     first = text[tokens[0].start : tokens[0].end + 1].lower() if tokens else ""
     head = tail = ""
     if first in definitions.COMMANDS:
@@ -184,6 +205,15 @@ def _parse(text: str) -> _Parsed:
     return _Parsed(tree, head, tail)
 
 
+def _parse_explained(text: str) -> _Parsed:
+    if option := _EXPLAIN_OPTION.match(text):
+        raise unsupported(f"EXPLAIN with {option[1].upper()}")
+    parsed = _parse_statement(tokenize(text), text)
+    if parsed.head or not isinstance(parsed.tree, exp.Query | exp.Values):
+        raise unsupported("EXPLAIN of anything but a query")
+    return replace(parsed, is_explained=True)
+
+
 def _write(parsed: _Parsed, parameters: Parameters, tables: Tables, time_zone: str) -> Translation:
     assert parsed.tree is not None
     sql, outputs = Changes(parameters, time_zone, tables).statement(parsed.tree)
@@ -191,5 +221,7 @@ def _write(parsed: _Parsed, parameters: Parameters, tables: Tables, time_zone: s
     columns = None
     if outputs is not None and not parsed.head:
         columns = [Column(name, value.type, value.modifier) for name, value in outputs]
+    if parsed.is_explained:
+        columns = [Column("QUERY PLAN", TEXT)]
     shaped, read = sorted(parameters.shaped), sorted(parameters.read)
-    return Translation(sql, used, parameters.types, columns, tables, shaped, read, is_lasting=True)
+    return Translation(sql, used, parameters.types, columns, tables, shaped, read, True, parsed.is_explained)

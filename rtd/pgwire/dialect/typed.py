@@ -75,11 +75,12 @@ def fill(template: str, *arguments: str) -> str:
     slots = _SLOT.findall(template)
     repeated = {int(slot) for slot in slots if slots.count(slot) > 1 or "postgres_" in template}
     is_costly = any(len(arguments[at]) > _REPEATED_LENGTH_MAX or "random" in arguments[at] for at in repeated)
-    # DuckDB takes no subquery in the body of a lambda.
-    if is_costly or ("lambda" in template and any("SELECT " in argument for argument in arguments)):
-        members = ", ".join(f"a{at} := {arguments[at]}" for at in sorted(set(map(int, slots))))
-        body = _SLOT.sub(r"struct_extract(_once, 'a\1')", template)
-        return f"list_extract(list_transform([struct_pack({members})], lambda _once: {body}), 1)"
+    # DuckDB takes no subquery or set of rows in the body of a lambda.
+    if is_costly or ("lambda" in template and any("SELECT " in sql or "unnest(" in sql for sql in arguments)):
+        used = sorted(set(map(int, slots)))
+        body = _SLOT.sub(r"_once\1", template)
+        names = ", ".join(f"_once{at}" for at in used)
+        return f"invoke(lambda {names}: {body}, {', '.join(arguments[at] for at in used)})"
     return _SLOT.sub(lambda slot: arguments[int(slot[1])], template)
 
 

@@ -47,8 +47,9 @@ _ERA = re.compile(r" (bc|ad)\b")
 _RELATIVE_DAYS = {"yesterday": -1, "today": 0, "tomorrow": 1}
 _INFINITIES = {"infinity": 1, "+infinity": 1, "-infinity": -1}
 # These are fixed offsets in hours, even where a zone with summer time has the same name.
-_ABBREVIATIONS = {"z": 0, "zulu": 0, "ut": 0, "wet": 0, "bst": 1, "cet": 1, "met": 1, "cest": 2, "eet": 2, "eest": 3}
-_ABBREVIATIONS |= {"edt": -4, "est": -5, "cdt": -5, "cst": -6, "mdt": -6, "mst": -7, "pdt": -7, "pst": -8, "jst": 9}
+ABBREVIATIONS = {"z": 0, "zulu": 0, "ut": 0, "wet": 0, "bst": 1, "cet": 1, "met": 1, "cest": 2, "eet": 2, "eest": 3}
+ABBREVIATIONS |= {"edt": -4, "est": -5, "cdt": -5, "cst": -6, "mdt": -6, "mst": -7, "pdt": -7, "pst": -8, "jst": 9}
+ABBREVIATIONS |= {"hst": -10, "akst": -9, "ast": -4, "ist": 2, "msk": 3, "hkt": 8, "sgt": 8, "kst": 9, "aest": 10}
 
 
 @dataclass(frozen=True)
@@ -164,8 +165,8 @@ def _read_clock(match: re.Match[str], text: str, type_name: str) -> tuple[int, s
 
 def _read_zone(match: re.Match[str], text: str, type_name: str) -> Zone | int | None:
     if name := match["zone"]:
-        if name in _ABBREVIATIONS:
-            return 3600 * _ABBREVIATIONS[name]
+        if name in ABBREVIATIONS:
+            return 3600 * ABBREVIATIONS[name]
         try:
             return zone_named(name)
         except StatementError:

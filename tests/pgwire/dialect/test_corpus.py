@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 CORPUS = Path(__file__).parent / "corpus"
+SLOWER = ("analytics", "functions")
 
 
 def cases(path):
@@ -19,7 +20,7 @@ def cases(path):
 @pytest.mark.parametrize(
     ("text", "values"),
     [
-        pytest.param(text, values, id=f"{path.stem}:{number}")
+        pytest.param(text, values, id=f"{path.stem}:{number}", marks=[pytest.mark.sql] * (path.stem in SLOWER))
         for path in sorted(CORPUS.glob("*.sql"))
         if path.stem != "changes"
         for number, text, values in cases(path)

@@ -38,7 +38,23 @@ def test_a_listed_difference_is_as_the_manual_says(ours, theirs, expression, in_
         ("with gone as (delete from u returning id) select * from gone", "0A000"),
         ("select id from t order by id fetch first 1 row with ties", "0A000"),
         ("select * from t tablesample system (50)", "0A000"),
-        ("explain select 1", "0A000"),
+        ("explain analyze select 1", "0A000"),
+        ("explain (format json) select 1", "0A000"),
+        ("explain delete from u", "0A000"),
+        ("explain explain select 1", "42601"),
+        ("explain select getenv('HOME')", "0A000"),
+        ("select small from t group by distinct rollup(small), rollup(small)", "0A000"),
+        ("select '10'::jsonb > '9'", "0A000"),
+        ("select to_jsonb(n) as j from t order by j", "0A000"),
+        ("select now() at time zone 'NST'", "0A000"),
+        ("select now() at time zone ('UTC+' || id) from t", "0A000"),
+        ("select ('2020-01-02 10:00 ' || 'PM')::timestamp", "22007"),
+        ("select ('01/02/0' || id)::date from t", "22007"),
+        ("select 1 " + "limit (select 1 " * 25 + ")" * 25, "54001"),
+        ("select 1::" + "numeric((select 1::" * 20 + "int" + "))" * 20, "42601"),
+        ("select 1 from " + ", ".join(f"u u{number}" for number in range(501)), "54001"),
+        ("with " + ", ".join(f"w{number} as (select 1)" for number in range(501)) + " select 1", "54001"),
+        ("select regexp_match('a', '[" + "\\" * 100 + "')", "22023"),
         ("select 'a' collate \"en_US\"", "0A000"),
         ("select b'101'", "0A000"),
         ("select 'NaN'::numeric", "0A000"),
@@ -90,7 +106,23 @@ def test_a_table_is_read_with_the_columns_that_it_had(server, ours):
     assert ours.ask("select id from past at (version => $1)", [str(version)]).rows == [(1,)], ours.complaint
 
 
-def test_a_char_column_is_not_padded(ours):
-    ours.connection.execute("create table codes (code char(3))")
-    ours.connection.execute("insert into codes values ('a')")
-    assert ours.ask("select code, code = 'a  ' from codes").rows == [("a", True)]
+def test_a_char_column_is_padded_as_in_postgres(ours, theirs):
+    for text in (
+        "create table codes (id int primary key, code char(3))",
+        "insert into codes values (1, 'a'), (2, 'a  '), (3, 'abc'), (4, null)",
+        "update codes set code = code where code = 'a' returning *",
+        "select code, code = 'a  ', code || '|', code like 'a', octet_length(code) from codes",
+        "select code, count(*) from codes group by code",
+    ):
+        assert ours.ask(text) == theirs.ask(text), (text, ours.complaint)
+
+
+def test_explain_gives_the_plan_and_runs_nothing(ours):
+    answer = ours.ask("explain select 1 / (n - n) from t where n > $1 order by id", ["15"])
+    assert (answer.columns, answer.status) == ([(b"QUERY PLAN", 25)], b"EXPLAIN"), ours.complaint
+    assert "n > 15" in str(answer.rows)
+    assert ours.ask("explain select * from missing").state == "42P01"
+
+
+def test_nested_calls_that_are_named_like_types_are_read_once(ours):
+    assert ours.ask("select " + "text(" * 30 + "1" + ")" * 30).rows == [("1",)]

@@ -2,6 +2,7 @@
 
 import random
 import re
+import time
 from contextlib import suppress
 from dataclasses import replace
 from decimal import Decimal
@@ -14,6 +15,7 @@ from rtd.errors import NotFoundError, RtdError
 from rtd.pgwire.context import Context
 from rtd.pgwire.dialect import execute, prepare
 from rtd.pgwire.dialect.translation import STATEMENT_LENGTH_MAX
+from rtd.sql.sources import ViewSource
 from rtd.sql.statement import StatementError
 from tests.pgwire.dialect.conftest import TABLES
 from tests.pgwire.dialect.test_corpus import CORPUS, cases
@@ -64,6 +66,54 @@ async def test_a_literal_is_read_in_the_zone_of_the_moment(context):
     prepared = await prepare("select extract(epoch from timestamptz '1970-01-02')", (), context)
     assert await run(prepared, context) == [(86400,)]
     assert await run(prepared, replace(context, time_zone="Asia/Tokyo")) == [(54000,)]
+
+
+async def test_a_kept_translation_holds_no_other_runs_parameter(context):
+    prepared = await prepare(
+        "select extract(epoch from date_trunc($1, timestamptz '1970-01-02 12:00', $2))", (), context
+    )
+    for zone, hours in (("PST", 8), ("EST", 5), ("PST", 8)):
+        assert await run(prepared, context, "day", zone) == [(86400 + hours * 3600,)]
+
+
+async def test_a_time_of_today_is_read_anew_each_day(context, monkeypatch):
+    prepared = await prepare("select timestamp 'today 09:00'", (), context)
+    [(today,)] = await run(prepared, context)
+    later = time.time() + 3 * 86400
+    monkeypatch.setattr(time, "time", lambda: later)
+    monkeypatch.setattr(time, "time_ns", lambda: int(later * 1e9))
+    for statement in (prepared, prepared.text):
+        [(then,)] = await run(statement, context)
+        assert (then - today).days >= 3
+
+
+@pytest.mark.parametrize(
+    ("condition", "values"),
+    [
+        ("id = any($1::bigint[])", [[1, 2**40]]),
+        ("id = $1::numeric", [Decimal(1)]),
+        ("price > 1.234", []),
+        ("day > now() - interval '1 day'", []),
+        ("at between now() - interval '1 hour' and now()", []),
+        ("moment > now() - interval '1 month'", []),
+        ("moment >= $1::text::timestamptz", ["2020-01-05T10:00:00Z"]),
+        ("at >= to_timestamp('2020-01-05 10:00:00.000000', 'YYYY-MM-DD HH24:MI:SS.US')", []),
+        ("price > 10 / 4.0", []),
+    ],
+)
+async def test_a_filter_reaches_the_scan(context, monkeypatch, condition, values):
+    await run("create table f (id int, price numeric(10, 2), day date, at timestamp, moment timestamptz)", context)
+    await run("insert into f (id) values (1), (2)", context)
+    offered = []
+    read = ViewSource.read
+
+    def noted(source, columns, filters):
+        offered.extend(filters.terms)
+        return read(source, columns, filters)
+
+    monkeypatch.setattr(ViewSource, "read", noted)
+    await run(f"select * from f where {condition}", context, *values)
+    assert offered
 
 
 async def test_each_numeric_keeps_its_own_digits(context):
