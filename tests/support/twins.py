@@ -1,15 +1,19 @@
 """rtd and PostgreSQL with the same tables, so that one test can ask both."""
 
+import subprocess
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 from urllib.parse import quote, urlsplit
 
 import psycopg
+import sqlalchemy as sa
 from psycopg import sql
 
-from tests.support.daemon import running_server
-from tests.support.postgres import Postgres
+from tests.support.daemon import clean_environment, running_server
+from tests.support.http import Http
+from tests.support.postgres import Postgres, find_programs
+from tests.support.prerequisites import require
 
 
 class Column(NamedTuple):
@@ -73,14 +77,30 @@ class Twin:
     """In both, the user and the database are called `rtd`, and a session starts in the schema `default`."""
 
     url: str
+    http: Http | None = None
+    """rtd's own interface, which PostgreSQL lacks."""
 
     @property
     def jdbc_url(self):
         parts = urlsplit(self.url)
-        return f"jdbc:postgresql://{parts.hostname}:{parts.port}/rtd?user=rtd&password={parts.password or ''}"
+        query = f"user=rtd&password={parts.password or ''}&{parts.query}"
+        return f"jdbc:postgresql://{parts.hostname}:{parts.port}/rtd?{query}"
 
     def connect(self):
         return psycopg.connect(self.url, autocommit=True, cursor_factory=psycopg.RawCursor)
+
+    def engine(self, driver):
+        return sa.create_engine(self.url.replace("postgresql:", f"postgresql+{driver}:"), poolclass=sa.NullPool)
+
+    def psql(self, *commands, flags=(), input="", version=None):
+        """What psql prints for commands, which must succeed."""
+        programs = find_programs(version)
+        require(programs, "needs PostgreSQL's programs; see docs/testing.md")
+        arguments = [programs / "psql", "-XA", "-v", "ON_ERROR_STOP=1", *flags, *(f"-c{one}" for one in commands)]
+        options = {"env": clean_environment() | {"LC_ALL": "C.UTF-8"}, "input": input, "timeout": 60}
+        done = subprocess.run([*arguments, self.url], capture_output=True, text=True, check=False, **options)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
 
 
 def create_in_rtd(http, tables):
@@ -94,7 +114,7 @@ def create_in_rtd(http, tables):
 def rtd_twin(folder):
     with running_server(folder, postgres=True) as server:
         create_in_rtd(server.http, TABLES)
-        yield Twin(server.postgres_url)
+        yield Twin(server.postgres_url, server.http)
 
 
 @contextmanager

@@ -4,10 +4,15 @@ import java.util.stream.Collectors;
 
 /** Runs one task through JDBC, and prints what it finds as JSON. Its arguments are a URL and the task's name. */
 public class Jdbc {
-    public static void main(String[] arguments) throws SQLException {
+    public static void main(String[] arguments) throws Exception {
+        TimeZone.setDefault(TimeZone.getTimeZone("UTC"));
         try (Connection connection = DriverManager.getConnection(arguments[0])) {
             System.out.println(json(switch (arguments[1]) {
                 case "describe" -> describe(connection);
+                case "greet" -> rows(connection.createStatement().executeQuery("SELECT user AS name"), "name");
+                case "read" -> JdbcRows.read(connection);
+                case "copy" -> JdbcRows.copy(connection);
+                case "change" -> JdbcRows.change(connection);
                 default -> throw new IllegalArgumentException("there is no task " + arguments[1]);
             }));
         }

@@ -25,7 +25,8 @@ def java(tmp_path_factory):
     """Runs a task of Jdbc.java against a twin, and gives the JSON that it prints."""
     require(shutil.which("javac") and JDBC.exists(), "needs default-jdk-headless and libpostgresql-jdbc-java")
     classes = tmp_path_factory.mktemp("classes")
-    subprocess.run(["javac", "-encoding", "UTF-8", "-d", classes, Path(__file__).with_name("Jdbc.java")], check=True)
+    sources = Path(__file__).parent.glob("*.java")
+    subprocess.run(["javac", "-encoding", "UTF-8", "-cp", JDBC, "-d", classes, *sources], check=True)
 
     def run(twin, task):
         command = ["java", "-XX:TieredStopAtLevel=1", "-cp", f"{classes}:{JDBC}", "Jdbc", twin.jdbc_url, task]

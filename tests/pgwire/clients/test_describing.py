@@ -1,7 +1,5 @@
 """Clients list and describe tables."""
 
-import subprocess
-
 import adbc_driver_postgresql.dbapi
 import asyncpg
 import pandas as pd
@@ -10,9 +8,6 @@ import pytest
 import sqlalchemy as sa
 from psycopg.types import TypeInfo
 
-from tests.support.daemon import clean_environment
-from tests.support.postgres import find_programs
-from tests.support.prerequisites import require
 from tests.support.twins import ODD_COLUMN
 
 pytestmark = pytest.mark.sql
@@ -23,17 +18,7 @@ ORDERS = ["id", "customer", "total", "placed", "tags"]
 @pytest.fixture(params=[None, "18"], ids=["installed", "18"])
 def psql(request, twin):
     """Gives the lines that a command prints, with `|` between their fields."""
-    programs = find_programs(request.param)
-    require(programs, "needs PostgreSQL's programs; see docs/testing.md")
-
-    def run(command):
-        arguments = [programs / "psql", "-XA", "-v", "ON_ERROR_STOP=1", "-c", command, twin.url]
-        environment = clean_environment() | {"LC_ALL": "C.UTF-8"}
-        done = subprocess.run(arguments, capture_output=True, text=True, env=environment, timeout=60, check=False)
-        assert done.returncode == 0, done.stderr
-        return done.stdout.splitlines()
-
-    return run
+    return lambda command: twin.psql(command, version=request.param).splitlines()
 
 
 def test_psql_lists_tables_indexes_and_schemas(psql):
@@ -87,7 +72,7 @@ def test_psql_finds_nothing_of_other_kinds(psql):
 
 @pytest.mark.parametrize("driver", ["psycopg", "psycopg2"])
 def test_sqlalchemy_inspects_and_reflects(twin, driver):
-    engine = sa.create_engine(twin.url.replace("postgresql:", f"postgresql+{driver}:"), poolclass=sa.NullPool)
+    engine = twin.engine(driver)
     with engine.connect() as connection:
         inspector = sa.inspect(connection)
         assert inspector.default_schema_name == "default"
