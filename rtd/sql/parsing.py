@@ -17,7 +17,7 @@ import duckdb
 from rtd.errors import TooLargeError, UnsupportedError
 from rtd.sql.joins import Link, find_links
 from rtd.sql.names import quote
-from rtd.sql.screening import Tree, folded, screen
+from rtd.sql.screening import Tree, folded, nodes_of, screen
 from rtd.sql.statement import Dialect, Parameters, Reference, StatementError
 from rtd.units import KIB
 
@@ -161,7 +161,31 @@ def _shorten_columns(tokens: "_Tokens", tables: list[Tree], nodes: list[Tree]) -
             if len(namesakes[prefix[1]]) > 1:
                 longer[prefix] = ".".join(prefix)
             tokens.replace(tokens.at(node), 3, f" {quote(longer.get(prefix, names[1]))}")
+    for reference in longer:
+        _refuse_short_name(reference, nodes)
     return {name: longer.get(tuple(map(folded, name)), name[-1]) for name in map(_reference, tables)}
+
+
+def _refuse_short_name(reference: Reference, nodes: list[Tree]) -> None:
+    """A table that goes by its full name would lose the columns that use its short one to an outer namesake."""
+    name = reference[-1]
+    # For each column that is qualified by the short name, this is what has that name in the nearest FROM.
+    meanings: dict[int, set[Reference]] = {}
+    for select in (node for node in nodes if node.get("type") == "SELECT_NODE"):  # The outer ones come first.
+        parts = _parts_of(select["from_table"])
+        called_so = [part for part in parts if folded(part["alias"] or part.get("table_name", "")) == name]
+        meaning = {() if part["alias"] else tuple(map(folded, _reference(part))) for part in called_so}
+        for node in nodes_of(select) if meaning else ():
+            names = tuple(map(folded, node["column_names"])) if node.get("class") == "COLUMN_REF" else ()
+            if len(names) > 1 and names[0] == name and names[:2] != reference:
+                meanings[id(node)] = meaning
+    if {reference} in meanings.values():
+        raise StatementError(f"the query calls several things {name}; give {'.'.join(reference)} an alias", "42P09")
+
+
+def _parts_of(source: Tree) -> list[Tree]:
+    """The tables and subqueries that one FROM joins."""
+    return [*_parts_of(source["left"]), *_parts_of(source["right"])] if source["type"] == "JOIN" else [source]
 
 
 def _reference(table: Tree) -> Reference:

@@ -56,6 +56,10 @@ def folded(name: str) -> str:
     return name.encode().lower().decode()
 
 
+def nodes_of(tree: object) -> list[Tree]:
+    return [node for node, _ in _walk(tree, frozenset())]
+
+
 def _walk(tree: object, defined: frozenset[str]) -> Iterator[tuple[Tree, frozenset[str]]]:
     """Each node, with the names that a WITH has given at its place. Any other name must be a table of rtd's."""
     if isinstance(tree, list):

@@ -155,3 +155,11 @@ async def test_the_flights_facts_hold_before_any_commit(db, ask, shared):
     """
     assert await ask(facts) == [(336_776, 336_752, 350_217_607, 328_521, 4_152_200)]
     assert await table.count(committed=True) == 0
+
+
+async def test_a_table_called_by_two_names_never_loses_a_column_to_an_outer_namesake(db, ask):
+    for name, number in (("a.t", 1), ("b.t", 2)):
+        await (await db.create_table(name, {"n": "INT"})).write([{"n": number}])
+    assert await ask("select (select 10 * t.n + a.t.n from b.t) from a.t") == [(21,)]
+    with pytest.raises(rtd.InvalidInputError, match=r"give b\.t an alias"):
+        await ask("select (select 10 * t.n + b.t.n from b.t) from a.t")
