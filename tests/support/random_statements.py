@@ -73,12 +73,14 @@ class Statements:
         self._shape = shape
         self._version = version
         self._risk = None
+        self._has_row_subquery = False
 
     def create(self, *, in_rtd):
         key = f", PRIMARY KEY ({', '.join(self._shape.key)})" if self._shape.key else ""
         return f"CREATE TABLE {self._table} ({COLUMNS}{key}) {self._shape.clauses if in_rtd else ''}"
 
     def __next__(self):
+        self._has_row_subquery = False
         self._risk = self._pick(*[None] * 6, "twice", "twice", "key", "key", "null", "long", "range")
         return self._pick(
             self._insert, self._insert, self._update, self._update, self._delete, self._merge, self._merge
@@ -159,7 +161,10 @@ class Statements:
             values = ", ".join(chosen.values())
             # DuckDB evaluates a subquery for the rows of other arms too, so one that can fail would differ.
             may_select = {"NULL", "DEFAULT"}.isdisjoint(chosen.values()) and self._risk != "range"
-            return f"({', '.join(chosen)}) = ({self._maybe('SELECT ') if may_select else ''}{values})"
+            # PostgreSQL fails with an internal error if two arms of a MERGE have one.
+            select = self._maybe("SELECT ") if may_select and not self._has_row_subquery else ""
+            self._has_row_subquery |= bool(select)
+            return f"({', '.join(chosen)}) = ({select}{values})"
         return ", ".join(f"{name} = {value}" for name, value in chosen.items())
 
     def _returning(self, *items):

@@ -131,24 +131,23 @@ class Changes(Queries):
             names = members(node.this) or ([node.this.this] if isinstance(node.this, exp.Paren) else None)
             targets = _filled([_target(name, own) for name in names or [node.this]], len(names or [node]), True)
             if names and isinstance(node.expression, exp.Subquery):
-                texts = self._from_one_row(node.expression, targets, scope)
-            else:
-                sources = (members(node.expression) if names else None) or [node.expression]
-                texts = list(map(self._assigned, sources, targets, [scope] * len(sources)))
-                texts += [""] * (len(sources) - len(texts))
-            if len(texts) != len(targets):
+                pairs.append(f"{_column_list(targets)} = {self._from_one_row(node.expression, targets, scope)}")
+                continue
+            sources = (members(node.expression) if names else None) or [node.expression]
+            if len(sources) != len(targets):
                 raise StatementError("number of columns does not match number of values", "42601")
+            texts = map(self._assigned, sources, targets, [scope] * len(sources))
             pairs += [f"{quote(target.name)} = {text}" for target, text in zip(targets, texts, strict=True)]
         return ", ".join(pairs)
 
-    def _from_one_row(self, node: exp.Expr, targets: Sequence[Column], scope: Scope) -> list[str]:
+    def _from_one_row(self, node: exp.Expr, targets: Sequence[Column], scope: Scope) -> str:
+        """One subquery for all of the columns, since it might give another row if it were run again."""
         sql, columns = self.query(node, scope).settled()
         if len(columns) != len(targets):
             raise StatementError("number of columns does not match number of values", "42601")
         pairs = zip(exposed("row", columns), targets, strict=True)
-        return [
-            f'(SELECT {self._converted(column.value, target).sql} FROM ({sql}) AS "row")' for column, target in pairs
-        ]
+        values = ", ".join(self._converted(column.value, target).sql for column, target in pairs)
+        return f'(SELECT {values} FROM ({sql}) AS "row")'
 
     def _others(self, word: str, nodes: Sequence[exp.Expr], own: Scope) -> tuple[str, Scope]:
         """The tables that a statement reads besides its target."""

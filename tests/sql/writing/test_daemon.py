@@ -95,3 +95,9 @@ def test_a_counter_gives_each_value_once_beside_other_writes_and_alters(daemon):
         results = list(pool.map(lambda _: execute(daemon, *[upsert] * 4), range(8)))
     beside.result()
     assert sorted(row[0] for rows in results for row in rows) == list(range(1, 33))
+
+
+def test_columns_that_are_set_together_come_from_one_row_of_their_subquery(daemon):
+    execute(daemon, "create table pairs (id int primary key, a int, b int)", "insert into pairs values (1)")
+    any_row = "select g, g from generate_series(1, 10000) as g order by random() limit 1"
+    assert execute(daemon, f"update pairs set (a, b) = ({any_row}) returning a = b") == [(True,)]
