@@ -8,6 +8,7 @@ from rtd.pgwire import types
 from rtd.pgwire.dialect import numeric
 from rtd.pgwire.dialect.casts import convert, printed, unify
 from rtd.pgwire.dialect.containers import as_json, json_value
+from rtd.pgwire.dialect.operators import ordered
 from rtd.pgwire.dialect.overloads import Overloads
 from rtd.pgwire.dialect.typed import DIGITS_MAX, JSONS, LOOSE_SCALE, Value, fill, unsupported
 from rtd.pgwire.types import FLOAT8, INT8, PgType
@@ -15,16 +16,32 @@ from rtd.pgwire.types import FLOAT8, INT8, PgType
 
 @dataclass(frozen=True)
 class Clauses:
-    """What a call has besides its arguments. `after` is its FILTER and OVER, and `within` its WITHIN GROUP."""
+    """What a call has besides its arguments. `condition` is that of its FILTER, and `within` its WITHIN GROUP."""
 
     distinct: str = ""
     order: str = ""
-    after: str = ""
+    condition: str = ""
+    window: str = ""
     within: Value | None = None
     is_descending: bool = False
 
+    @property
+    def after(self) -> str:
+        return (self.condition and f" FILTER (WHERE {self.condition})") + (self.window and f" OVER {self.window}")
+
     def call(self, name: str, *arguments: str) -> str:
-        return f"{name}({self.distinct}{', '.join(arguments)}{self.order}){self.after}"
+        guarded = list(map(self._guarded, arguments))
+        order = self.order
+        if self.distinct and arguments:  # The order must then be by the very argument.
+            order = order.replace(f" ORDER BY {arguments[0]} ", f" ORDER BY {guarded[0]} ", 1)
+        return f"{name}({self.distinct}{', '.join(guarded)}{order}){self.after}"
+
+    def _guarded(self, argument: str) -> str:
+        """DuckDB computes an argument also for the rows that the filter drops, for which it may fail."""
+        may_fail = "(" in argument and '"."' in argument
+        if self.condition and may_fail and "random" not in self.condition:
+            return f"CASE WHEN {self.condition} THEN {argument} END"
+        return argument
 
 
 def _sum(clauses: Clauses, value: Value) -> Value:
@@ -59,7 +76,7 @@ def _paired(name: str, clauses: Clauses, first: Value, second: Value) -> str:
 
 
 def _extreme(name: str, clauses: Clauses, value: Value) -> Value:
-    kept = convert(value, types.TEXT) if value.type in (types.VARCHAR, types.NAME) else value
+    kept = convert(value, types.TEXT) if value.type in (types.VARCHAR, types.NAME) else ordered(value)
     return kept.as_sql(clauses.call(name, kept.sql))
 
 

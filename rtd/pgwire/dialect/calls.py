@@ -101,15 +101,15 @@ class Calls(Expressions, ABC):
     def _call(self, node: exp.Expr, scope: Scope) -> Value:
         clauses = Clauses()
         if isinstance(node, exp.Window):
-            clauses, node = Clauses(after=f" OVER {self.window(node, scope)}"), node.this
+            clauses, node = Clauses(window=self.window(node, scope)), node.this
         if isinstance(node, exp.Filter):
             condition = self.condition(node.expression.this, scope)
-            clauses, node = Clauses(after=f" FILTER (WHERE {condition}){clauses.after}"), node.this
+            clauses, node = replace(clauses, condition=condition), node.this
         if isinstance(node, exp.WithinGroup):
             keys = self._order_keys(node.expression, scope)
             is_descending = bool(node.expression.expressions[0].args.get("desc"))
             order = f" {_order_by(keys, node.expression)}"
-            clauses, node = Clauses("", order, clauses.after, keys[0], is_descending), node.this
+            clauses, node = replace(clauses, order=order, within=keys[0], is_descending=is_descending), node.this
         if not isinstance(node, exp.Anonymous):
             raise unsupported(f"the expression {node.sql('postgres')[:80]}")
         name, nodes = function_name(node), list(node.expressions)

@@ -33,8 +33,12 @@ _RESERVED = frozenset(
 
 
 def parse(tokens: list[Token], text: str) -> exp.Expr:
+    try:
+        parser = _Parser(dialect=POSTGRES)
+    except TypeError as error:  # A compiled parser cannot be subclassed.
+        raise unsupported("SQL on a server that has the package sqlglotc installed") from error
     with syntax_errors():
-        (tree,) = _Parser(dialect=POSTGRES).parse(list(simplified(tokens)), text)
+        (tree,) = parser.parse(list(simplified(tokens)), text)
     if tree is None:
         raise StatementError("syntax error at end of input", "42601")
     return tree

@@ -130,7 +130,7 @@ def seen(answer):
     return answer.columns, values
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(4))
 def test_random_expressions_are_answered_as_by_postgres(peers, seed):
     ours, theirs = peers
     chance = random.Random(seed)

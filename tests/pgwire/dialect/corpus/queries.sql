@@ -105,3 +105,6 @@ select 1 from t group by
 select 1 2
 select count(*) from t, t
 select * from u natural join u v where label > 'p' fetch next 5 rows only
+select sum(100 / (n - 10)) filter (where n <> 10), avg(price / (n - 10)) filter (where n <> 10), max(name::int) filter (where name ~ '^\d+$') from t
+select jsonb_object_agg(name, n) filter (where name is not null), array_agg(distinct 100 / (n - 10)) filter (where n <> 10), string_agg(distinct lower(name), ',' order by lower(name) desc) filter (where id < 3) from t
+select id, sum(100 / (n - 10)) filter (where n <> 10) over (order by id), count(n + 1) filter (where id in (select id from u)) over () from t
