@@ -60,7 +60,7 @@ _FROM_TEXT = {
     **{
         # DuckDB cuts off what is finer than a microsecond.
         kind: rf"""(CAST(postgres_moment({{0}}) AS {kind.duckdb})
-            + to_microseconds(CAST(regexp_matches({{0}}, '\.\d{{6,6}}[5-9]') AS INTEGER)))"""
+            + to_microseconds(CAST(regexp_matches(CAST({{0}} AS VARCHAR), '\.\d{{6,6}}[5-9]') AS INTEGER)))"""
         for kind in (types.TIMESTAMP, types.TIMESTAMPTZ)
     },
     BOOL: "postgres_boolean({0})",

@@ -90,8 +90,9 @@ _DEFINITIONS = {
             || '(Z|[-+]\d\d(:?\d\d){0,2}| UTC| GMT| \w+/[\w/]+)?)?|-?infinity|epoch)\s*$')
         THEN error('22007: text that is not a constant must be a date or time in ISO 8601, not "' || t || '"')
         ELSE t END""",
+    # A timestamp with nanoseconds counts as text, although DuckDB holds it otherwise.
     "moment(t)": r"""
-        postgres_iso_moment(regexp_replace(regexp_replace(t,
+        postgres_iso_moment(regexp_replace(regexp_replace(t::VARCHAR,
             '^(\d{4})(\d\d)(\d\d)$', '\1-\2-\3'), '^(\d\d?)/(\d\d?)/(\d{4})\b', '\3-\1-\2'))""",
     "json_number(x)": """
         CASE WHEN json_type(x) NOT IN ('BIGINT', 'UBIGINT', 'DOUBLE', 'HUGEINT', 'NULL')

@@ -25,6 +25,7 @@ async def test_clients_get_all_nine_digits_as_text(server, oracles):
     with psycopg.connect(server.postgres_url) as connection:
         assert connection.execute(query, binary=True).fetchall() == [row]
         assert connection.execute("SELECT at::timestamp < '2024-01-06' FROM fine").fetchall() == [(True,)]
+        assert connection.execute("SELECT instant::timestamptz < '2024-01-06' FROM fine").fetchall() == [(True,)]
     async with asyncpg.create_pool(server.postgres_url, min_size=1) as pool:
         assert tuple(await pool.fetchrow(query)) == row
     with adbc_driver_postgresql.dbapi.connect(server.postgres_url) as connection, connection.cursor() as cursor:
