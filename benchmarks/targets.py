@@ -130,7 +130,8 @@ LINES = (
     Line("SQL: a row by key", "sql.by_key_ms", "sql.healthz_ms", "/healthz", ("≤", 15)),
     Line("SQL: a row by key, as a parameter", "sql.by_parameter_ms", "sql.healthz_ms", "/healthz", ("≤", 15)),
     Line("24 connections beside a large query, median", "beside.by_key_ms"),
-    Line("24 connections beside a large query, worst", "beside.by_key_max_ms", "beside.large_ms", "it", ("<", 1)),
+    # A query that waited for the large one would take nearly all of its time.
+    Line("24 connections beside a large query, worst", "beside.by_key_max_ms", "beside.large_ms", "it", ("≤", 0.25)),
     Line("Refused meanwhile", "beside.refused_requests", target=("≤", 0)),
     Line("S3: acknowledgement", "s3.ack_ms", "local.ack_ms", "local disk", ("≤", 1.1)),
     Line("S3: commit, large table", "s3.large_commit_requests", "s3.small_commit_requests", "small table", ("≤", 1.1)),
