@@ -1,6 +1,5 @@
 """The command that runs SQL."""
 
-import asyncio
 import json
 import sys
 from typing import TYPE_CHECKING, Annotated, Any
@@ -28,6 +27,8 @@ def sql(
     url: Url = None,
 ) -> None:
     """Run a SQL statement over fresh tables."""
+    import asyncio
+
     output = Output(format, escape_formulas)
     values = None if parameters is None else _parse(parameters)
     text = sys.stdin.read() if query == "-" else query
