@@ -182,7 +182,7 @@ class TableView:
 
     def estimate_rows(self) -> int:
         """Roughly how many rows there are, from metadata alone. Each version of a key that is not merged yet counts."""
-        committed = self.version.snapshot and self.version.snapshot.total_rows
+        committed = self.version.snapshot.total_rows if self.version.snapshot else None
         if committed is None:
             committed = sum(file.rows for bucket in self.version.buckets.values() for file in bucket.files)
         return committed + (self.uncommitted.estimate_rows() if self.uncommitted else 0)

@@ -53,7 +53,7 @@ class Reporter:
         status.progress = "; ".join(shown) + others if shown else None
         if busy:
             status.state = SourceState.COPYING
-        elif self._context.watch.stream_end:
+        elif self._context.watch.stream_end and not any(table.is_unreviewed for table in tables):
             status.state = SourceState.FOLLOWING
 
     def report_look(self, sighting: Sighting) -> None:

@@ -175,6 +175,11 @@ class MirroredTable:
     def _follows(self, reader: object) -> bool:
         return self.phase is Phase.FOLLOWING and self._reader is reader
 
+    @property
+    def is_unreviewed(self) -> bool:
+        """Whether its rows have yet to be compared with any look, which may show that they need a new copy."""
+        return self.replica is not None and not self._reviewed
+
     def needs_review(self, sighting: Sighting) -> bool:
         return self.replica is not None and sighting.number > self._reviewed
 

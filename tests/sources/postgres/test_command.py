@@ -6,6 +6,7 @@ import anyio
 import pytest
 
 from rtd.sources.postgres.source import PostgresSource
+from rtd.sources.postgres.table import MirroredTable
 from tests.server.samples import check_against, metric
 from tests.sources.postgres.commands import command_for
 from tests.support.daemon import eventually, running_server
@@ -50,6 +51,19 @@ def test_an_exclusion_lasts_until_it_is_undone_by_name(mirror, rtd, tmp_path):
 
     rtd("mirror", "--name", "public", "--include", "users.token").ok()
     assert mirrored(mirror.http, "public.users").to_pylist() == [{"id": 1, "token": "hidden-token", "balance": "1.5"}]
+
+
+def test_the_command_waits_for_the_copy_that_a_new_setting_needs(mirror, rtd, monkeypatch):
+    rtd("mirror", mirror.url, "--name", "m", "--table", "users", "--exclude", "users.token").ok()
+    review = MirroredTable.review
+
+    async def late_review(table):
+        await anyio.sleep(1)
+        await review(table)
+
+    monkeypatch.setattr(MirroredTable, "review", late_review)
+    rtd("mirror", "--name", "m", "--include", "users.token").ok()
+    assert "token" in columns(mirror, "public.users")
 
 
 def test_a_type_can_be_chosen_and_the_choice_forgotten(mirror, rtd, tmp_path):
