@@ -7,8 +7,9 @@ from itertools import chain, pairwise
 
 from rtd.errors import UnsupportedError
 from rtd.pgwire.errors import SYNTAX_ERROR
-from rtd.pgwire.lexer import Reader, quote, tokenize
+from rtd.pgwire.lexer import Reader, tokenize
 from rtd.pgwire.settings import offset_zone
+from rtd.sql.names import quote
 from rtd.sql.statement import Reference, StatementError
 
 Assignments = Sequence[tuple[str, str | None]]

@@ -6,9 +6,7 @@ from typing import NamedTuple
 
 from rtd.access import Grant
 from rtd.sql import Sql
-
-DEFAULT_SCHEMA = "default"
-"""Each of rtd's databases is a schema, and this is the one in which a session starts."""
+from rtd.sql.listing import DEFAULT_DATABASE
 
 
 class Peer(NamedTuple):
@@ -32,7 +30,7 @@ class Context:
     process_id: int
     settings: Mapping[str, str]
     """Every setting as SHOW gives it, by its name in lower case."""
-    search_path: Sequence[str] = (DEFAULT_SCHEMA,)
+    search_path: Sequence[str] = (DEFAULT_DATABASE,)
     time_zone: str = "UTC"
     may_write: bool = True
     set_config: Callable[[str, str | None, bool], str] = lambda name, value, is_local: value or ""

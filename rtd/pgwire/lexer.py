@@ -223,7 +223,3 @@ class Reader:
     def error(self) -> StatementError:
         place = "at end of input" if self.is_at_end else f'at or near "{self.peek().text[:100]}"'
         return StatementError(f"syntax error {place}", SYNTAX_ERROR)
-
-
-def quote(name: str) -> str:
-    return '"' + name.replace('"', '""') + '"'

@@ -7,9 +7,9 @@ from functools import cache, lru_cache
 from typing import NamedTuple
 
 from rtd.errors import TooLargeError, UnsupportedError
-from rtd.pgwire.context import DEFAULT_SCHEMA
 from rtd.pgwire.host import Limits
 from rtd.pgwire.lexer import Token
+from rtd.sql.listing import DEFAULT_DATABASE
 from rtd.sql.statement import StatementError
 
 Check = Callable[[str], str]
@@ -116,8 +116,10 @@ def _schemas(path: str) -> tuple[str, ...]:
             raise ValueError
         names.append(Token("name" if entry[1].startswith('"') else "word", entry[1], 0).value)
         at = entry.end()
-    found = [DEFAULT_SCHEMA if name == "$user" else name for name in names if name not in ("", "pg_catalog", "pg_temp")]
-    return tuple(dict.fromkeys([*found, DEFAULT_SCHEMA] if "public" in found else found))
+    found = [
+        DEFAULT_DATABASE if name == "$user" else name for name in names if name not in ("", "pg_catalog", "pg_temp")
+    ]
+    return tuple(dict.fromkeys([*found, DEFAULT_DATABASE] if "public" in found else found))
 
 
 def _search_path(value: str) -> str:
@@ -153,7 +155,7 @@ _HONOURED = (
     _Setting("default_transaction_isolation", "read committed", _isolation),
     _Setting("idle_in_transaction_session_timeout", "0", _duration),
     _Setting("idle_session_timeout", "0", _duration),
-    _Setting("search_path", f'"{DEFAULT_SCHEMA}"', _search_path),
+    _Setting("search_path", f'"{DEFAULT_DATABASE}"', _search_path),
     _Setting("statement_timeout", "0", _duration),
     _Setting("transaction_isolation", "read committed", _isolation),
     _Setting("transaction_read_only", "off", _boolean),

@@ -8,7 +8,8 @@ certain to mean that gives no link.
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from rtd.sql.screening import Tree, folded
+from rtd.sql.names import folded
+from rtd.sql.screening import Tree
 
 # In these the rows of one side matter only where the other side has a match.
 _NARROWS_RIGHT = {"INNER", "SEMI", "LEFT", "ANTI"}

@@ -1,4 +1,4 @@
-"""Quoting names, and finding the table that a statement names."""
+"""Quoting and folding names, and finding the table that a statement names."""
 
 from rtd.access import Scope
 from rtd.engine import Engine, Table
@@ -13,6 +13,11 @@ class NoTableError(NotFoundError):
 def quote(text: str, mark: str = '"') -> str:
     """A name, or with another mark a string, as both DuckDB and rtd's filters read it."""
     return mark + text.replace(mark, 2 * mark) + mark
+
+
+def folded(name: str) -> str:
+    """DuckDB and PostgreSQL both ignore the case of ASCII letters only."""
+    return name.encode().lower().decode()
 
 
 async def find_table(engine: Engine, reference: Reference, caller: Caller, needed: Scope = Scope.READ) -> Table:

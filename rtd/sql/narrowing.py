@@ -16,8 +16,8 @@ from rtd.filters.nodes import FALSE, TRUE, Beyond, ColumnRef, Node, OneOf, all_o
 from rtd.format.types import to_stored
 from rtd.realtime import TableView
 from rtd.sql.joins import Column
+from rtd.sql.names import folded
 from rtd.sql.parsing import Query
-from rtd.sql.screening import folded
 
 _LISTED_KEYS_MAX = 1024
 # A scan that gives more rows than this is no small side, and is watched no further.

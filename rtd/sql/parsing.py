@@ -16,8 +16,8 @@ import duckdb
 
 from rtd.errors import TooLargeError, UnsupportedError
 from rtd.sql.joins import Link, find_links
-from rtd.sql.names import quote
-from rtd.sql.screening import Tree, folded, nodes_of, screen
+from rtd.sql.names import folded, quote
+from rtd.sql.screening import Tree, nodes_of, screen
 from rtd.sql.statement import Dialect, Parameters, Reference, StatementError
 from rtd.units import KIB
 

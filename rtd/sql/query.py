@@ -29,13 +29,12 @@ from rtd.realtime import TableView
 from rtd.sql.failures import OutOfMemoryError
 from rtd.sql.information_schema import find_system_table
 from rtd.sql.lanes import Lanes, Turn
-from rtd.sql.names import find_table
+from rtd.sql.names import find_table, folded
 from rtd.sql.narrowing import plan_narrowing
 from rtd.sql.parsing import Mention, Moment, Query
 from rtd.sql.pushdown import DuckSource
 from rtd.sql.recent import RecentQueries
 from rtd.sql.sandbox import BoundQuery, Sandbox
-from rtd.sql.screening import folded
 from rtd.sql.sources import OutgrownError, Scans, ViewSource
 from rtd.sql.statement import Caller, Reference, Statement, StatementError
 from rtd.units import KIB, MIB, format_size

@@ -10,6 +10,7 @@ from functools import cache
 from typing import Any
 
 from rtd.errors import UnsupportedError
+from rtd.sql.names import folded
 from rtd.sql.statement import Dialect, StatementError
 
 Tree = dict[str, Any]
@@ -49,11 +50,6 @@ def screen(parsed: Tree, dialect: Dialect) -> tuple[list[Tree], list[Tree]]:
             elif node["at_clause"]:
                 raise StatementError(f"AT needs a table, and {name} is given by WITH", "42809")
     return tables, nodes
-
-
-def folded(name: str) -> str:
-    """DuckDB ignores the case of ASCII letters only."""
-    return name.encode().lower().decode()
 
 
 def nodes_of(tree: object) -> list[Tree]:

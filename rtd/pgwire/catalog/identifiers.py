@@ -2,6 +2,8 @@
 
 import re
 
+from rtd.sql import names
+
 _RESERVED = """
 all analyse analyze and any array as asc asymmetric both case cast check collate column constraint create
 current_catalog current_date current_role current_time current_timestamp current_user default deferrable desc distinct
@@ -48,7 +50,7 @@ def qualified(part: str) -> str:
 
 def quote(name: str) -> str:
     is_plain = re.fullmatch(PLAIN_NAME, name) and name not in KEYWORDS
-    return name if is_plain else '"' + name.replace('"', '""') + '"'
+    return name if is_plain else names.quote(name)
 
 
 def key_of(*parts: str) -> str:
@@ -60,16 +62,11 @@ def name_key(text: str) -> str | None:
     if not re.fullmatch(qualified(LOOSE_PART), text, re.ASCII):
         return None
     parts = re.findall(LOOSE_PART, text, re.ASCII)
-    return key_of(*(part[1:-1].replace('""', '"') if part[0] == '"' else _folded(part) for part in parts))
+    return key_of(*(part[1:-1].replace('""', '"') if part[0] == '"' else names.folded(part) for part in parts))
 
 
 def type_key(text: str) -> str:
-    key = " ".join(_folded(text).split())
+    key = " ".join(names.folded(text).split())
     for pattern, replacement in TYPE_SPELLINGS:
         key = re.sub(pattern, replacement, key)
     return key
-
-
-def _folded(name: str) -> str:
-    """PostgreSQL folds only ASCII letters."""
-    return name.encode().lower().decode()

@@ -8,12 +8,13 @@ from rtd.pgwire.catalog.identifiers import LOOSE_PART, PART, SEPARATOR, TYPE_SPE
 from rtd.pgwire.catalog.lookups import COLUMNS_PER_OID
 from rtd.pgwire.catalog.pg_types import is_array
 from rtd.pgwire.types import BY_OID
+from rtd.sql.names import quote
 
 PREFIX = "catalog_"
 
 
 def _string(text: str) -> str:
-    return "'" + text.replace("'", "''") + "'"
+    return quote(text, "'")
 
 
 def _list(texts: Iterable[object]) -> str:

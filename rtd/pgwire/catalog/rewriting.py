@@ -17,7 +17,8 @@ from rtd.pgwire.catalog.references import KINDS, PLAINLY_NAMED, Kind
 from rtd.pgwire.catalog.relations import INFORMATION_SCHEMA, PG_CATALOG
 from rtd.pgwire.catalog.scene import Needs, scene_of
 from rtd.pgwire.catalog.tables import TABLE_FUNCTIONS
-from rtd.pgwire.context import DEFAULT_SCHEMA, Context
+from rtd.pgwire.context import Context
+from rtd.sql.listing import DEFAULT_DATABASE
 from rtd.sql.statement import StatementError
 
 _CONVERSIONS = {f"to_{name}": kind for name, kind in KINDS.items()}
@@ -182,7 +183,7 @@ class _Rewriter:
     async def _search_path(self, with_implicit: exp.Expr | None = None) -> exp.Expr:
         """`current_schemas`, or without an argument `current_schema`."""
         self.is_lasting = False
-        is_usual = tuple(self._context.search_path) == (DEFAULT_SCHEMA,)
+        is_usual = tuple(self._context.search_path) == (DEFAULT_DATABASE,)
         scene = await scene_of(self._context, Needs.SESSION if is_usual else Needs.NAMES)
         if with_implicit is None:
             return cast(next(iter(scene.searched(with_implicit=False)), None), "name")

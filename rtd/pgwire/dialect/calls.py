@@ -15,18 +15,8 @@ from rtd.pgwire.dialect.expressions import FUNCTIONS, Expressions
 from rtd.pgwire.dialect.operators import comparable, ordered
 from rtd.pgwire.dialect.overloads import apply, undefined
 from rtd.pgwire.dialect.scope import Scope
-from rtd.pgwire.dialect.typed import (
-    INTEGERS,
-    NUMBERS,
-    OPAQUE,
-    Value,
-    allow,
-    folded,
-    name_of,
-    quote,
-    string,
-    unsupported,
-)
+from rtd.pgwire.dialect.typed import INTEGERS, NUMBERS, OPAQUE, Value, allow, name_of, string, unsupported
+from rtd.sql.names import folded, quote
 
 _CHOICES = ("coalesce", "greatest", "least")
 # PostgreSQL has these, and DuckDB's functions of the same names mean something else.

@@ -13,8 +13,9 @@ from rtd.pgwire.dialect.queries import Queries
 from rtd.pgwire.dialect.relations import declaration, select_list
 from rtd.pgwire.dialect.scope import Named, Scope, distinct_names, exposed, no_column, scope_of
 from rtd.pgwire.dialect.tables import source_of
-from rtd.pgwire.dialect.typed import JSONS, NUMBERS, OPAQUE, TEXTS, UNKNOWN, Value, allow, name_of, quote, unsupported
+from rtd.pgwire.dialect.typed import JSONS, NUMBERS, OPAQUE, TEXTS, UNKNOWN, Value, allow, name_of, unsupported
 from rtd.pgwire.types import JSON, TIMETZ, Column
+from rtd.sql.names import quote
 from rtd.sql.statement import StatementError
 
 _PLAIN = re.compile(r"[0-9]{1,19}(\.[0-9]{1,18})?")

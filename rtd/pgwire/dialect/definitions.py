@@ -13,8 +13,9 @@ from rtd.pgwire import types
 from rtd.pgwire.dialect.casts import TYPE_NAME, type_named
 from rtd.pgwire.dialect.numeric import decimal_type
 from rtd.pgwire.dialect.tokens import STRINGS
-from rtd.pgwire.dialect.typed import TEXTS, folded, quote, string, value_of
+from rtd.pgwire.dialect.typed import TEXTS, string, value_of
 from rtd.pgwire.types import Column
+from rtd.sql.names import folded, quote
 from rtd.sql.statement import StatementError
 
 COMMANDS = ("create", "alter", "drop", "truncate", "comment")

@@ -5,8 +5,9 @@ DuckDB's own cast would keep base64 as the bytes, pass decimals through floats, 
 
 from rtd.format.types import BINARIES, DataType, Field
 from rtd.pgwire.dialect.casts import convert
-from rtd.pgwire.dialect.typed import OPAQUE, Value, quote, string
+from rtd.pgwire.dialect.typed import OPAQUE, Value, string
 from rtd.pgwire.types import JSON, TEXT, column_of
+from rtd.sql.names import quote
 
 _STRING_OR_NUMBER = string(r'"((?:[^"\\]|\\.)*)"|(-?[0-9][-+.0-9eE]*)')
 _COUNT = DataType("INT")

@@ -12,7 +12,8 @@ from sqlglot.tokenizer_core import Token, TokenType
 
 from rtd.pgwire.dialect.precedence import Grammar, Level, call_of
 from rtd.pgwire.dialect.tokens import POSTGRES, STRINGS, simplified, syntax_errors
-from rtd.pgwire.dialect.typed import folded, unsupported
+from rtd.pgwire.dialect.typed import unsupported
+from rtd.sql.names import folded
 from rtd.sql.statement import StatementError
 
 _WORD = re.compile(r"[^\W\d][\w$]*")

@@ -14,7 +14,8 @@ from rtd.pgwire.dialect.operators import ordered
 from rtd.pgwire.dialect.relations import Relations, declaration, name_of_cte, renamed, select_list
 from rtd.pgwire.dialect.scope import Named, Outputs, Scope, exposed
 from rtd.pgwire.dialect.tables import Tables
-from rtd.pgwire.dialect.typed import DIGITS_MAX, LOOSE_SCALE, Value, allow, name_of, quote, unsupported
+from rtd.pgwire.dialect.typed import DIGITS_MAX, LOOSE_SCALE, Value, allow, name_of, unsupported
+from rtd.sql.names import quote
 from rtd.sql.statement import StatementError
 
 COLUMNS_MAX = 10_000

@@ -12,7 +12,8 @@ from rtd.pgwire.dialect.casts import convert, settled, unify
 from rtd.pgwire.dialect.constants import Parameters
 from rtd.pgwire.dialect.scope import Named, Scope, alias_for, distinct_names, exposed, no_column, scope_of
 from rtd.pgwire.dialect.tables import Tables, reference_of, source_of
-from rtd.pgwire.dialect.typed import Value, allow, name_of, quote, unsupported, value_of
+from rtd.pgwire.dialect.typed import Value, allow, name_of, unsupported, value_of
+from rtd.sql.names import quote
 from rtd.sql.statement import StatementError
 
 _WORK_PER_COLUMN = 200

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
-from rtd.pgwire.dialect.typed import Value, folded, quote
+from rtd.pgwire.dialect.typed import Value
+from rtd.sql.names import folded, quote
 from rtd.sql.statement import StatementError
 
 RELATIONS_MAX = 500

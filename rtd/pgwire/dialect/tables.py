@@ -10,10 +10,10 @@ from rtd.format.types import Field
 from rtd.pgwire import catalog
 from rtd.pgwire.context import Context
 from rtd.pgwire.dialect.scope import RELATIONS_MAX
-from rtd.pgwire.dialect.typed import JSONS, OPAQUE, name_of, quote
+from rtd.pgwire.dialect.typed import JSONS, OPAQUE, name_of
 from rtd.pgwire.types import Column, column_of, table_column
 from rtd.sql import Caller, Statement
-from rtd.sql.names import find_table
+from rtd.sql.names import find_table, quote
 from rtd.sql.statement import Reference, StatementError
 
 

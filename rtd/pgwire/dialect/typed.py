@@ -8,6 +8,7 @@ from sqlglot import exp
 
 from rtd.pgwire import types
 from rtd.pgwire.types import Column, PgType
+from rtd.sql.names import folded, quote
 from rtd.sql.statement import StatementError
 
 UNKNOWN = types.UNKNOWN
@@ -84,22 +85,13 @@ def fill(template: str, *arguments: str) -> str:
     return _SLOT.sub(lambda slot: arguments[int(slot[1])], template)
 
 
-def quote(name: str) -> str:
-    return '"' + name.replace('"', '""') + '"'
-
-
 def string(text: str) -> str:
-    return "'" + text.replace("'", "''") + "'"
+    return quote(text, "'")
 
 
 def template_string(text: str) -> str:
     """A string for use in a template, where none of its braces may be taken for a slot."""
     return string(text) if "{" not in text else "(" + " || '{' || ".join(map(string, text.split("{"))) + ")"
-
-
-def folded(name: str) -> str:
-    """PostgreSQL folds only the letters of ASCII."""
-    return name.encode().lower().decode()
 
 
 def name_of(identifier: exp.Expr) -> str:

@@ -17,8 +17,7 @@ from rtd.codecs.remedies import OptionError
 from rtd.errors import InvalidInputError
 from rtd.format.schema import TableSchema
 from rtd.format.types import BINARIES, INTEGERS, TEXTS, TIMESTAMPS, DataType, Field
-from rtd.sql.names import quote
-from rtd.sql.screening import folded
+from rtd.sql.names import folded, quote
 from rtd.sql.statement import ConstraintError, StatementError
 from rtd.sql.writing.constants import Bindings, constant
 from rtd.sql.writing.errors import syntax_error

@@ -18,8 +18,7 @@ from typing import NamedTuple
 
 from rtd.format.schema import TableSchema
 from rtd.format.types import Field
-from rtd.sql.names import quote
-from rtd.sql.screening import folded
+from rtd.sql.names import folded, quote
 from rtd.sql.statement import StatementError
 from rtd.sql.writing.assignment import cast, cast_value, find_columns, find_name, fitted, inserted_columns
 from rtd.sql.writing.constants import Bindings

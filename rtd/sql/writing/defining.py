@@ -13,8 +13,7 @@ from rtd.errors import ConflictError, CorruptionError, InvalidInputError, TooLar
 from rtd.format.definition import TableDefinition, column_json
 from rtd.format.types import Field, type_from_arrow
 from rtd.lake.catalog import full_name
-from rtd.sql.names import NoTableError, find_table
-from rtd.sql.screening import folded
+from rtd.sql.names import NoTableError, find_table, folded
 from rtd.sql.statement import ConstraintError, Guard, Reference, Result, StatementError
 from rtd.sql.writing import syntax
 from rtd.sql.writing.assignment import column_name, conformed, find_columns, find_name

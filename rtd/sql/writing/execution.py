@@ -12,8 +12,8 @@ from rtd.budget import Reservation
 from rtd.client.transport import Batches
 from rtd.engine import Engine
 from rtd.realtime import TableView
+from rtd.sql.names import folded
 from rtd.sql.query import Queries
-from rtd.sql.screening import folded
 from rtd.sql.statement import Caller, Parameters, Statement, StatementError
 from rtd.sql.writing.constants import Bindings
 from rtd.sql.writing.tokens import POSITIONAL, parameters_in

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from rtd.engine import Table
 from rtd.format.schema import TableSchema
-from rtd.sql.screening import folded
+from rtd.sql.names import folded
 from rtd.sql.writing.assignment import cast, conformed_batch, fitted_columns, inserted_columns
 from rtd.sql.writing.errors import RefusedError
 from rtd.sql.writing.execution import Execution

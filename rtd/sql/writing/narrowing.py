@@ -18,8 +18,7 @@ from rtd.filters import is_valid_filter
 from rtd.format.schema import TableSchema
 from rtd.format.types import FLOATS, Field
 from rtd.rows.routing import KEY_BYTES_MAX
-from rtd.sql.names import quote
-from rtd.sql.screening import folded
+from rtd.sql.names import folded, quote
 from rtd.sql.writing.assignment import cast, find_name
 from rtd.sql.writing.constants import NOT_PLAIN, Bindings, constant, exactly
 from rtd.sql.writing.tokens import Token, Tokens, split, words

@@ -12,8 +12,7 @@ import pyarrow as pa
 from rtd.format.schema import TableSchema
 from rtd.format.types import Field
 from rtd.realtime import TableView
-from rtd.sql.names import quote
-from rtd.sql.screening import folded
+from rtd.sql.names import folded, quote
 from rtd.sql.writing.assignment import cast_value, conformed, duckdb_type, find_columns, find_name, fitted_columns
 from rtd.sql.writing.change_query import PROPOSED, TARGET
 from rtd.sql.writing.constants import NOT_PLAIN, constant, exactly

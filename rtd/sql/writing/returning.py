@@ -7,8 +7,7 @@ import pyarrow as pa
 from rtd.client.transport import Batches
 from rtd.errors import TooLargeError
 from rtd.format.schema import TableSchema
-from rtd.sql.names import quote
-from rtd.sql.screening import folded
+from rtd.sql.names import folded, quote
 from rtd.sql.writing.execution import Execution, Given
 from rtd.sql.writing.syntax import Change, RowStatement
 from rtd.sql.writing.tokens import Kind, Token, Tokens, rewritten, spelled, words

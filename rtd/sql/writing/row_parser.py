@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 
-from rtd.sql.screening import folded
+from rtd.sql.names import folded
 from rtd.sql.statement import Reference, StatementError
 from rtd.sql.writing.errors import RefusedError, syntax_error
 from rtd.sql.writing.syntax import Action, Arm, Assignment, Change, Conflict, Insert, Match

@@ -8,7 +8,7 @@ from typing import NamedTuple, NoReturn
 import duckdb
 
 from rtd.errors import TooLargeError
-from rtd.sql.screening import folded
+from rtd.sql.names import folded
 from rtd.sql.statement import Reference, StatementError
 from rtd.sql.writing.errors import RefusedError, syntax_error
 
