@@ -6,10 +6,10 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no
 # Modules are compiled as they are first used. Tests start hundreds of processes, which must not each do that again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: soak soak-mirror soak-kills soak-growth bench bench-memory bench-mirror test test-compatibility test-floors test-install test-mirror test-interop test-page test-kafka test-spark test-sql lint format demo
+.PHONY: soak soak-mirror soak-kills soak-growth bench bench-memory bench-mirror test test-compatibility test-floors test-iceberg test-install test-mirror test-interop test-page test-kafka test-spark test-sql lint format demo
 
 test: $(VENV)/.dev-installed
-	$(BIN)/pytest -n 2 --dist loadgroup -ra -m "not (browser or compatibility or interop or mirror or sql)" --timeout 300 $(PYTEST_ARGS)
+	$(BIN)/pytest -n 2 --dist loadgroup -ra -m "not (browser or compatibility or iceberg or interop or mirror or sql)" --timeout 300 $(PYTEST_ARGS)
 
 # Slow: watches the status page in Chromium.
 test-page: $(VENV)/.dev-installed
@@ -50,6 +50,10 @@ test-mirror: $(VENV)/.dev-installed
 # Slow: drives PostgreSQL's clients, and compares statements with PostgreSQL itself. It needs psql and the JDBC driver.
 test-sql: $(VENV)/.dev-installed
 	$(BIN)/pytest -n 2 --dist loadfile -ra --timeout 600 -m sql $(PYTEST_ARGS)
+
+# Slow: has pyiceberg, Polars, DuckDB and ClickHouse read what rtd publishes.
+test-iceberg: $(VENV)/.dev-installed
+	$(BIN)/pytest -n 2 --dist loadfile -ra --timeout 600 -m iceberg $(PYTEST_ARGS)
 
 # Long runs, which print their figures. See docs/testing.md.
 soak: $(VENV)/.dev-installed

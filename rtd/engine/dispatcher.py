@@ -36,9 +36,12 @@ from rtd.engine.ownership import Owned, Unowned, check_free, check_writable, cla
 from rtd.engine.pipeline import overhead_of
 from rtd.engine.session import Stages, TableSession
 from rtd.engine.settings import Shared
-from rtd.errors import ConflictError, NotFoundError, RtdError, UnavailableError
+from rtd.errors import ConflictError, NotFoundError, RtdError, UnavailableError, UnsupportedError
 from rtd.format.alteration import altered
+from rtd.format.options import ICEBERG
+from rtd.format.schema import TableSchema
 from rtd.format.snapshot import DurableOffsets
+from rtd.iceberg.entries import files_obstacle
 from rtd.lake.compaction import needs_lift
 from rtd.lake.damage import discarding
 from rtd.lake.version import TENURE_PROPERTY, Edit, Version, replacing
@@ -178,6 +181,8 @@ class Dispatcher:
             raise ConflictError(f"the buckets of {self._name} have just changed; nothing was altered, so try again")
         try:
             async with self._everything_committed(session):
+                if schema.options.iceberg and not session.schema.options.iceberg:
+                    await self._check_publishable(schema)
                 try:
                     await self._versions.commit_schema(schema, session.policy)
                 except anyio.get_cancelled_exc_class():  # The next session must not make the same change again.
@@ -190,6 +195,11 @@ class Dispatcher:
         self._monitor.clear(Component.ALTER)
         self._succeed(command)
         return Restart(reload=False)
+
+    async def _check_publishable(self, schema: TableSchema) -> None:
+        check = partial(files_obstacle, self._versions.files, schema, self._versions.version.buckets)
+        if obstacle := await self._shared.runtime.compute(check):
+            raise UnsupportedError(f"{ICEBERG} cannot be switched on yet: {obstacle}")
 
     async def _replace(self, command: Replace, session: TableSession) -> Restart | None:
         versions = self._versions
@@ -322,7 +332,12 @@ class Dispatcher:
     async def _stop(self, command: Stop, session: TableSession) -> Stopped:
         if session.ownership.log:
             async with self._everything_committed(session, math.inf):
-                await release(self._versions, self._shared.logs, session.ownership.log)
+                # While we keep the table, the next start opens it, and publishes what storage has refused now.
+                if isinstance(error := await session.publisher.attempt(), UnavailableError):
+                    raise error
+                oldest_shown = session.publisher.oldest_shown()
+                await release(self._versions, self._shared.logs, session.ownership.log, oldest_shown)
+                await session.publisher.attempt()
         self._succeed(command)
         return Stopped()
 

@@ -33,6 +33,7 @@ from rtd.errors import (
     UnsupportedError,
 )
 from rtd.format.definition import TableDefinition
+from rtd.format.options import TableOptions
 from rtd.lake.catalog import Catalog, full_name
 from rtd.lake.storage import StorageFullError
 from rtd.lake.version import Edit
@@ -153,7 +154,8 @@ class Engine:
         async with self._lock(name):
             created = await self._catalog.create(name, definition)
             await self._note_existing(name, is_new=created)
-            return created
+        await self._publish_new(name, definition)
+        return created
 
     async def create_filled(
         self, name: str, definition: TableDefinition, batches: AsyncIterable[pa.RecordBatch]
@@ -171,7 +173,19 @@ class Engine:
                 await self._catalog.create_with(versions, edit)
                 await self._note_existing(name, is_new=True)
 
-        return await fill(versions, batches, self._shared, publish)
+        rows = await fill(versions, batches, self._shared, publish)
+        await self._publish_new(name, definition)
+        return rows
+
+    async def _publish_new(self, name: str, definition: TableDefinition) -> None:
+        """Iceberg's readers find a new table before its first write. It exists by now, so a failure is only logged."""
+        if TableOptions(definition.options).iceberg:
+            try:
+                running = (await self.table(name)).running
+                await running.serving()
+                await running.published()
+            except RtdError as error:
+                log.warning("table %s gets its Iceberg metadata when it is next used: %s", name, error)
 
     async def _note_existing(self, name: str, *, is_new: bool) -> None:
         self._roster.note_present(name)

@@ -32,6 +32,7 @@ class Component(Enum):
     COMMIT = auto()
     CLAIM = auto()
     READ = auto()
+    ICEBERG = auto()
     COMPACTION = auto()
     EXPIRY = auto()
     ORPHAN_REMOVAL = auto()

@@ -7,7 +7,7 @@
 5. List the table's files, and then commit an empty snapshot, the *fence*. A commit that was under way during the
    listing, be it another daemon's, has by then landed or lost its number. So a listed file that no snapshot names
    never will be named, however young it is.
-6. Look for obstacles again, and remove the older snapshots, the orphans and the followers' older history.
+6. Look for obstacles again, and remove the older snapshots, the orphans, and the followers' and Iceberg's history.
 
 Steps 1 and 3 to 6 are errands of `Upkeep`, so no other compaction holds a pin or unpublished files meanwhile. Nothing
 is recorded: each step leaves a whole table, and a purge that follows a crash finds for itself what is left to do.
@@ -53,6 +53,7 @@ class _Purge:
         self._running = running
         self._versions = running.versions
         self._logs = running.shared.logs
+        self._publisher = running.publisher
         self._progress = progress
         self._has_ended = False
         """An errand goes on after its job was cancelled, and learns of that here."""
@@ -105,6 +106,7 @@ class _Purge:
 
     async def _erase(self, upkeep: Upkeep) -> None:
         versions = self._versions
+        await self._publish()  # Iceberg's next snapshot then records the removal of no file that had leftovers.
         start = await upkeep.commit(erasure.fresh_start)
         await self._wait_for_readers(start)
         async with upkeep.deleting():  # Expiry must not remove the latest snapshot that the listing is tested by.
@@ -113,6 +115,7 @@ class _Purge:
         if snapshot_path(latest) not in paths:
             raise UnavailableError(f"storage's listing lags behind: it lacks snapshot {latest} of {versions.name}")
         await upkeep.commit(no_change)
+        await self._publish()
         async with upkeep.deleting():
             await self._check_obstacles(paths, start)
             await self._wait_for_readers(start)
@@ -121,11 +124,16 @@ class _Purge:
             # A tag is made under a pin, so from here on this process makes none below the start.
             versions.expire_below(start)
             await self._check_obstacles(paths, start)
-            is_complete = await erasure.erase_before(versions, start, paths)
+            is_complete = await erasure.erase_before(versions, start, paths, self._publisher.let_go)
+            await self._publisher.sweep(start)
         # Another engine can make a tag or a branch at any moment.
         await self._check_obstacles(await versions.files.storage.walk(), start)
         if not is_complete:
             self._refuse(["a tag of an older snapshot, or a reader of one, that came while files were being removed"])
+
+    async def _publish(self) -> None:
+        if error := await self._publisher.attempt():
+            self._refuse([f"Iceberg's metadata, which cannot be brought up to date ({error})"])
 
     async def _check_obstacles(self, paths: Collection[str], start: float) -> None:
         obstacles = await erasure.find_obstacles(self._versions, paths, start)

@@ -62,7 +62,8 @@ def problem(running: RunningTable) -> str | None:
         for bucket, error in (*versions.failed_lifts.items(), *versions.failed_compactions.items())
         if versions.version.bucket(bucket).has(error.file_name)
     )
-    problems = [*running.monitor.problems(), versions.files.storage.stall(), next(damage, None), versions.listing_fault]
+    stall = versions.files.storage.stall() or running.publisher.stall()
+    problems = [*running.monitor.problems(), stall, next(damage, None), versions.listing_fault]
     if LOSS_PROPERTY in versions.version.properties:
         problems.append(
             "a repair discarded rows that the source will not send again; "
@@ -132,6 +133,7 @@ async def describe(running: RunningTable) -> dict[str, Any]:
         "jobs": [job.document() for job in running.jobs.active],
         "owner": version.properties.get(OWNER_NAME_PROPERTY),
         "read_only": versions.write_obstacle(),
+        "iceberg": running.publisher.describe(),
         "request_bytes_max": versions.files.budget.request_bytes_max,
         "memory": {
             name: getattr(figures, name) for name in ("building_rows", "building_bytes", "sealed_rows", "sealed_bytes")

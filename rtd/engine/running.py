@@ -18,6 +18,7 @@ from rtd.engine.jobs import JobList
 from rtd.engine.lifecycle import Closed, Dropped, Failed, Lifecycle, Recovering, Restart, Serving, Stopped, refusal
 from rtd.engine.monitor import BRIEFLY_S, Component, Monitor
 from rtd.engine.ownership import Inherited, Owned, Ownership, Unowned, resume
+from rtd.engine.publisher import Publisher
 from rtd.engine.session import TableSession
 from rtd.engine.settings import Shared
 from rtd.engine.upkeep import Schedule
@@ -70,6 +71,7 @@ class RunningTable:
         """Writes that add columns take turns, or two could add `note` and `Note`, which input cannot tell apart."""
         self.jobs = JobList(self.name, shared.runtime, tasks)
         self.hold = WriteHold(self.name, shared.settings.write_wait_s)
+        self.publisher = Publisher(versions, self.monitor)
         self._outside_changes = 0
         self._used_at = loop_time()
         self._watcher = Watcher(versions, self.monitor.changed)
@@ -129,6 +131,11 @@ class RunningTable:
             if not await self.monitor.changed.wait_until(began + wait_s + (_POLL_WAIT_S if poll else 0)):
                 cause = self.versions.files.storage.fault or "it is recovering, or its storage is slow"
                 raise UnavailableError(f"table {self.name} is out of service: {cause}")
+
+    async def published(self) -> None:
+        """Wait until Iceberg's readers see all that is committed, or until a problem says why they do not."""
+        if self.publisher.is_concerned:
+            await self.publisher.wait(lambda: isinstance(self.lifecycle, Serving | Recovering))
 
     def post(self, command: Command) -> None:
         self._open_if_closed()
@@ -210,6 +217,7 @@ class RunningTable:
                 # An owner keeps its list of files, so that it can open again and take writes while storage is down.
                 if not self.ownership.log:
                     self.versions.unload()
+                self.publisher.note_close()
                 self._enter(lifecycle)
             else:
                 self._end(lifecycle if isinstance(lifecycle, Stopped | Dropped) else self._aborted_as)
@@ -292,6 +300,7 @@ class RunningTable:
             except StaleError as error:
                 raise UnavailableError(str(error)) from error
         finally:
+            self.publisher.note_reload()
             self._outside_changes += self.versions.version is not version
         if stale and self.versions.version is version and self.versions.schema is schema:
             raise _UnlistedChangeError(f"{stale}, but storage lists no such change")
@@ -303,7 +312,14 @@ class RunningTable:
         try:
             async with task_group() as tasks:
                 session = TableSession(
-                    self.versions, self.ownership, self._watcher, self._schedule, self.shared, self.monitor, tasks
+                    self.versions,
+                    self.ownership,
+                    self._watcher,
+                    self.publisher,
+                    self._schedule,
+                    self.shared,
+                    self.monitor,
+                    tasks,
                 )
                 try:
                     yield session

@@ -20,6 +20,7 @@ from rtd.engine.ledger import LOSS_PROPERTY, Ledger, stored_positions
 from rtd.engine.monitor import Monitor
 from rtd.engine.ownership import Foreign, Owned, Ownership, check_version, check_writable
 from rtd.engine.pipeline import Pipeline, overhead_of
+from rtd.engine.publisher import Publisher
 from rtd.engine.settings import Shared
 from rtd.engine.standing import Standing
 from rtd.engine.upkeep import Schedule, Upkeep
@@ -54,6 +55,7 @@ class TableSession:
         versions: VersionSet,
         ownership: Ownership,
         watcher: Watcher,
+        publisher: Publisher,
         schedule: Schedule,
         shared: Shared,
         monitor: Monitor,
@@ -62,6 +64,7 @@ class TableSession:
         self.schema = versions.schema
         self.ownership = ownership
         self.tasks = tasks
+        self.publisher = publisher
         # The daemon commits early instead of spilling, so it ignores the table's option for that.
         stores = partial(ArrowRealtimeStore, keeps_bounds=self.schema.options.store_stats, runtime=shared.runtime)
         self.context = RealtimeContext(versions, stores)
@@ -83,7 +86,7 @@ class TableSession:
         if self._log and self.writer:
             pipeline = Pipeline(self.context, self.writer, self._log, self.ledger, shared, monitor, self._on_progress)
             committer = Committer(self.context, self.writer, self._log, pipeline, rows_policy, shared, monitor)
-            upkeep = Upkeep(self.context, committer, self.policy, schedule, watcher, shared, monitor)
+            upkeep = Upkeep(self.context, committer, self.policy, schedule, watcher, publisher, shared, monitor)
             self.stages = Stages(pipeline, committer, upkeep)
 
     @property
@@ -105,7 +108,7 @@ class TableSession:
         """Whether closing the table would interrupt nothing, and leave nothing undone."""
         versions = self._versions
         stages = self.stages
-        if self.context.has_open_views or versions.oldest_pin:
+        if self.context.has_open_views or versions.oldest_pin or not self.publisher.is_idle:
             return False
         has_damage = stages and (versions.failed_lifts or versions.failed_compactions)
         if self._monitor.problems() or has_damage or LOSS_PROPERTY in versions.version.properties:
@@ -200,6 +203,8 @@ class TableSession:
     def start(self, commit_delay_s: float) -> None:
         """Start the session's tasks, once it has recovered."""
         self.tasks.start_soon(self._watcher.run, self._log is not None, lambda: self.watermark > self.committed)
+        self.publisher.begin_session(may_write=bool(self.writer) and not isinstance(self.ownership, Foreign))
+        self.tasks.start_soon(self.publisher.run)
         if stages := self.stages:
             stages.committer.plan_first_commit(commit_delay_s)
             self.tasks.start_soon(stages.committer.run, stages.upkeep.is_compaction_behind)

@@ -116,6 +116,7 @@ async def swap_in(
         table.running.jobs.throttle.release()
     if command.write is None:
         job.result = command.result
+        await table.running.published()
         return
     with anyio.CancelScope(shield=True):
         written = await command.write.reply.wait()

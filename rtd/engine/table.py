@@ -15,6 +15,8 @@ from rtd.engine.commands import (
     Claim,
     Commit,
     Compact,
+    Drain,
+    GuardedWrite,
     Operation,
     Repair,
     Replace,
@@ -31,7 +33,7 @@ from rtd.engine.feed import ChangeFeed, open_feed
 from rtd.engine.lifecycle import Dropped, Failed, refusal
 from rtd.engine.lookups import LookupBatcher
 from rtd.engine.monitor import BRIEFLY_S, Component
-from rtd.engine.ownership import Owned, check_free, check_writable
+from rtd.engine.ownership import Foreign, Owned, check_free, check_writable
 from rtd.engine.pipeline import overhead_of
 from rtd.engine.running import RunningTable
 from rtd.engine.session import TableSession
@@ -40,15 +42,18 @@ from rtd.engine.table_jobs import TableJobs
 from rtd.engine.tags import Tags
 from rtd.errors import (
     CorruptionError,
+    NotFoundError,
     RtdError,
     TooLargeError,
     UnavailableError,
     UnsupportedError,
 )
 from rtd.format.alteration import altered
+from rtd.format.options import ICEBERG
 from rtd.format.retention import wants_retention
 from rtd.format.schema import TableSchema
 from rtd.format.tagging import has_tagging
+from rtd.iceberg.publication import Shown
 from rtd.lake.check import check_table
 from rtd.realtime import ScanPlan, TableView
 from rtd.rows.batches import Changes, copied, empty, size_of
@@ -265,7 +270,8 @@ class Table:
         """Apply all of the changes or none. A change of buckets is a job, whose document is returned."""
         session = await self.changeable()
         schema = altered(session.schema, changes, 0)  # Changes that will be refused should not bring about a commit.
-        if wants_retention(schema) or has_tagging(schema):  # The scheduler acts only on tables that we have claimed.
+        # The scheduler acts only on tables that we have claimed, and a start finishes the publishing of only those.
+        if wants_retention(schema) or has_tagging(schema) or schema.options.iceberg or session.schema.options.iceberg:
             await self.perform(Claim())
         if schema.options.buckets != session.schema.options.buckets:
             return await self.jobs.rebucket(changes, wait=wait)
@@ -324,7 +330,7 @@ class Table:
                         await commit.reply.wait()
 
     async def perform(self, command: Operation, wait_s: float = _COMMAND_WAIT_S) -> int | None:
-        """Post a command and wait for its answer."""
+        """Post a command and wait for its answer, and then until Iceberg's readers see what it has committed."""
 
         def too_late() -> RtdError:
             cause = reporting.problem(self.running) or "it is slow"
@@ -332,9 +338,12 @@ class Table:
 
         self.running.post(command)
         try:
-            return await command.reply.wait(wait_s, too_late)
+            snapshot_id = await command.reply.wait(wait_s, too_late)
         finally:
             command.reply.succeed(None)  # If the caller has left, this withdraws a command that has not begun.
+        if not isinstance(command, Drain | GuardedWrite):
+            await self.running.published()
+        return snapshot_id
 
     # Reading.
 
@@ -430,7 +439,16 @@ class Table:
             except UnavailableError:
                 if not reporting.problem(self.running):
                     raise
+            if isinstance(self.running.ownership, Foreign):  # Only storage knows what the owner has published.
+                await self.running.published()
         return await reporting.describe(self.running)
+
+    async def iceberg(self) -> Shown:
+        """Iceberg's current metadata file. Raises `NotFoundError` if the table does not have the option."""
+        if (await self.running.serving()).schema.options.iceberg is None:
+            raise NotFoundError(f"table {self.name} is no Iceberg table, since it does not have the option {ICEBERG}")
+        await self.running.published()
+        return self.running.publisher.shown()
 
     async def snapshots(self) -> list[dict[str, Any]]:
         metadata = self._versions.files.metadata

@@ -67,17 +67,21 @@ class Tags:
             if tag := await _tag(self._table, name, chosen, kept_for_s):
                 if tag.expires_ms is not None:
                     self._table.running.shared.new_timed_tags.add(self._table.name)
+                await _publish(self._table)
                 return _describe(tag) | {"created": True}
             existing = await read_tag(self._versions.files, name)
         if existing is None:
             raise ConflictError(f"tag {name!r} of {self._table.name} is being changed by someone else; try again")
         await self._check_agrees(existing, as_of, retain_s)
+        await _publish(self._table)
         return _describe(existing) | {"created": False}
 
     async def delete(self, name: str) -> dict[str, Any]:
         """`deleted` is false if there was no such tag. A scan that has begun on the tag still ends with its rows."""
         await self._check_ours()
-        return {"name": name, "deleted": await delete_tag(self._versions.files, name)}
+        is_deleted = await delete_tag(self._versions.files, name)
+        await _publish(self._table)
+        return {"name": name, "deleted": is_deleted}
 
     async def list(self) -> Sequence[dict[str, Any]]:
         """Every tag, by snapshot and then by name."""
@@ -138,8 +142,14 @@ async def keep_tags(table: "Table") -> float:
         is_doomed = await read_tag(versions.files, tag.name) == tag and table.schema.raw_options == schema.raw_options
         if is_doomed and await delete_tag(versions.files, tag.name):
             log.info("table %s: removed tag %r, which its retention has let go", table.name, tag.name)
+    table.running.publisher.note_tags()
     check_tagging(schema)
     return max(0, (due_ms - runtime.steady_ms()) / 1000)
+
+
+async def _publish(table: "Table") -> None:
+    table.running.publisher.note_tags()
+    await table.running.published()
 
 
 def _automatic(periods: Periods, tags: Sequence[Tag]) -> list[Tag]:

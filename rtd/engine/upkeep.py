@@ -17,6 +17,7 @@ from rtd.engine.commands import Scrub, UpkeepRequest
 from rtd.engine.committer import Committer
 from rtd.engine.monitor import BRIEFLY_S, Component, Monitor
 from rtd.engine.pacer import PlaceInLine
+from rtd.engine.publisher import Publisher
 from rtd.engine.settings import Shared
 from rtd.engine.watcher import Watcher
 from rtd.errors import NotFoundError, RtdError, UnavailableError
@@ -79,6 +80,7 @@ class Upkeep:
         policy: CommitPolicy,
         schedule: Schedule,
         watcher: Watcher,
+        publisher: Publisher,
         shared: Shared,
         monitor: Monitor,
     ) -> None:
@@ -93,6 +95,7 @@ class Upkeep:
         self._shared = shared
         self._monitor = monitor
         self._watcher = watcher
+        self._publisher = publisher
         self._candidates = set(self._versions.version.buckets)
         """The buckets that may need compacting."""
         self._awaiting_calm: set[BucketId] = set()
@@ -313,9 +316,13 @@ class Upkeep:
             began_ms = self._shared.runtime.steady_ms()
             self._context.drop_lapsed_views()
             is_pinned_by_reader = (versions.oldest_pin or math.inf) < versions.version.id
-            expired = await expiry.expire(versions)
+            shown = await self._publisher.oldest_needed()
+            is_pinned_by_reader |= 0 < shown < versions.version.id
+            with versions.pinned(shown):
+                expired = await expiry.expire(versions, self._publisher.let_go)
             if expired:
                 await expiry.hold_snapshots_from(versions.files, versions.expired_below)
+                await self._publisher.sweep(versions.expired_below)
         self._schedule.expired_at = latest.id if latest else 0
         if expired >= expiry.SNAPSHOTS_PER_PASS:
             return 0
@@ -336,5 +343,8 @@ class Upkeep:
             async with self._committer.files_lock, self._deleting:
                 if self._versions.stagings:
                     return _FIRST_SWEEP_S
-                await expiry.remove_orphans(self._versions, suspects)
+                await expiry.remove_orphans(self._versions, suspects, self._publisher.let_go)
+        if self._publisher.is_concerned:  # This finds what a crash or a deleted tag has left of Iceberg's files.
+            async with self.deleting():
+                await self._publisher.sweep((await self._versions.kept_snapshots()).start)
         return _SWEEP_INTERVAL_S

@@ -1,8 +1,9 @@
 """Avro files and record types, as manifests, manifest lists and index manifests use them."""
 
 import io
+import json
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
 import fastavro
@@ -16,7 +17,12 @@ AvroRecord = dict[str, Any]
 
 # Nothing splits these files, so a fixed marker serves, and equal records give equal bytes.
 _SYNC_MARKER = b"rtd-avro-sync-01"
+_MAGIC = b"Obj\x01"
 _BLOCK_RECORDS = 1024
+_COMPRESSORS: dict[str, Callable[[bytes], bytes]] = {
+    "zstandard": lambda data: pa.compress(data, "zstd", asbytes=True),
+    "deflate": lambda data: zlib.compress(data, 1, wbits=-zlib.MAX_WBITS),
+}
 _SNAPPY_RATIO_MAX = 22  # At best, three bytes stand for 64.
 
 
@@ -65,33 +71,64 @@ class FieldTable(Generic[T]):
         return msgspec.convert({attribute: item.get(key) for key, attribute in self._attributes.items()}, self._shape)
 
 
-class FileType:
-    """Encodes Avro files of one record type.
+class RecordType:
+    """Encodes records of one schema. A value of a logical type is given as its plain number or bytes."""
 
-    The blocks are put together here because fastavro's writer takes no records that are encoded already. Every index
-    manifest repeats the lines of all buckets, and a commit should pay only for those that it has changed.
-    """
-
-    def __init__(self, **fields: object) -> None:
-        schema = record("record", **fields) | {"namespace": "org.apache.paimon.avro.generated"}
-        self._schema = fastavro.parse_schema(schema)
-        self._header = io.BytesIO()
-        fastavro.writer(self._header, self._schema, [], codec="zstandard", sync_marker=_SYNC_MARKER)
+    def __init__(self, schema: AvroRecord) -> None:
+        self._text = json.dumps(schema)
+        self._schema = fastavro.parse_schema(_plain_schema(self._text))
 
     def encode_record(self, item: AvroRecord) -> bytes:
         out = io.BytesIO()
         fastavro.schemaless_writer(out, self._schema, item, disable_tuple_notation=True)
         return out.getvalue()
 
-    def encode_file(self, encoded: Sequence[bytes]) -> bytes:
+
+class FileType(RecordType):
+    """Encodes Avro files of one record type.
+
+    The blocks are put together here because fastavro's writer takes no records that are encoded already. Manifests
+    repeat most of the lines of earlier ones, and a commit should pay only for those that it has changed.
+    """
+
+    def __init__(self, schema: AvroRecord, codec: str) -> None:
+        super().__init__(schema)
+        self._codec = codec
+
+    def encode_file(self, encoded: Sequence[bytes], metadata: Mapping[str, str] = {}) -> bytes:
         """A file of records that `encode_record` has encoded."""
+        texts = {**metadata, "avro.codec": self._codec, "avro.schema": self._text}
+        header = {"magic": _MAGIC, "meta": {key: text.encode() for key, text in texts.items()}, "sync": _SYNC_MARKER}
         out = io.BytesIO()
-        out.write(self._header.getvalue())
+        fastavro.schemaless_writer(out, _HEADER, header)
         for start in range(0, len(encoded), _BLOCK_RECORDS):
             block = encoded[start : start + _BLOCK_RECORDS]
-            data = pa.compress(b"".join(block), "zstd", asbytes=True)
+            data = _COMPRESSORS[self._codec](b"".join(block))
             fastavro.schemaless_writer(out, _BLOCK, {"count": len(block), "data": data, "sync": _SYNC_MARKER})
         return out.getvalue()
+
+
+def paimon_file(**fields: object) -> FileType:
+    return FileType(record("record", **fields) | {"namespace": "org.apache.paimon.avro.generated"}, "zstandard")
+
+
+def _plain_schema(text: str | bytes) -> Any:
+    """A schema without its logical types, for which fastavro would want Python's dates and decimals."""
+    return json.loads(text, object_hook=lambda members: {k: v for k, v in members.items() if k != "logicalType"})
+
+
+def decode_plain(data: bytes) -> list[AvroRecord]:
+    """The records of a file, with the values of logical types as their plain numbers or bytes."""
+    try:
+        source = io.BytesIO(data)
+        header: Any = fastavro.schemaless_reader(source, _HEADER)
+        header["meta"]["avro.schema"] = json.dumps(_plain_schema(header["meta"]["avro.schema"])).encode()
+        plain = io.BytesIO()
+        fastavro.schemaless_writer(plain, _HEADER, header)
+        records: Any = fastavro.reader(io.BytesIO(plain.getvalue() + source.read()))
+        return list(records)
+    except Exception as error:  # The errors of fastavro and of its codecs share no base class.
+        raise CorruptionError(f"its Avro data is damaged or cut short ({error})") from error
 
 
 def decode(data: bytes, convert: Callable[[Any], T]) -> list[T]:

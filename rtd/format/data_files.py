@@ -166,10 +166,15 @@ def _layout(fields: tuple[Field, ...], keys: tuple[Field, ...]) -> _Layout:
     stored = [*(Field(_KEY_ID_BASE + key.id, KEY_PREFIX + key.name, key.type) for key in keys), *named]
     leaf_counts = [sum(not kind.is_nested for kind in field.type.walk()) for field in stored]
     return _Layout(
-        pa.schema([_numbered(field, field.id, field.id, 0, field.type.nullable) for field in stored]),
+        pa.schema(map(numbered_field, stored)),
         [field.name for field in (*keys, *named)],
         dict(zip((field.name for field in stored), itertools.accumulate(leaf_counts, initial=0), strict=False)),
     )
+
+
+def numbered_field(column: Field) -> pa.Field:
+    """A column as the data files have it."""
+    return _numbered(column, column.id, column.id, 0, column.type.nullable)
 
 
 def _numbered(field: Field, number: int, enclosing: int, depth: int, nullable: bool = True) -> pa.Field:

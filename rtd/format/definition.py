@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from rtd.errors import InvalidInputError, TooLargeError, UnsupportedError
+from rtd.format.iceberg_rules import table_obstacles
 from rtd.format.kinds import KEY_PREFIX, KIND_COLUMN, OFFSET_COLUMN, REALTIME_OFFSET, SEQUENCE_NUMBER, VALUE_KIND
 from rtd.format.options import IDENTITY, TableOptions
 from rtd.format.retention import check_retention
@@ -164,6 +165,8 @@ def _faults(schema: TableSchema) -> Iterator[InvalidInputError]:
     yield from _reference_faults(schema, "option bucket-key", schema.options.bucket_key)
     yield from _reference_faults(schema, "option fields.*.stats-mode", schema.options.field_stats_modes)
     yield from _merging_faults(schema)
+    if schema.options.iceberg:
+        yield from map(UnsupportedError, table_obstacles(schema))
 
 
 def _spelled_columns(schema: TableSchema) -> tuple[str, ...]:

@@ -73,7 +73,7 @@ def _decode_vector(data: bytes, offset: int) -> BitMap:
 _VECTOR_RANGE = avro.record(
     "record__DELETIONS_VECTORS_RANGES", f0="string", f1="int", f2="int", _CARDINALITY=optional("long")
 )
-_INDEX_MANIFEST = avro.FileType(
+_INDEX_MANIFEST = avro.paimon_file(
     _VERSION="int",
     _KIND="int",
     _PARTITION="bytes",

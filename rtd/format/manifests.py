@@ -94,7 +94,7 @@ _FILE_FIELDS = avro.FieldTable(
     _VALUE_STATS_COLS=(optional(array("string")), "value_stats_columns"),
     _EXTERNAL_PATH=(optional("string"), "external_path"),
 )
-_MANIFEST = avro.FileType(
+_MANIFEST = avro.paimon_file(
     _VERSION="int",
     _KIND="int",
     _PARTITION="bytes",
@@ -113,7 +113,7 @@ _LIST_FIELDS = avro.FieldTable(
     _PARTITION_STATS=(_stats_type("record__PARTITION_STATS"), "partition_stats"),
     _SCHEMA_ID=("long", "schema_id"),
 )
-_MANIFEST_LIST = avro.FileType(_VERSION="int", **_LIST_FIELDS.types)
+_MANIFEST_LIST = avro.paimon_file(_VERSION="int", **_LIST_FIELDS.types)
 
 
 def encode_manifest(name: str, entries: Sequence[ManifestEntry], schema: TableSchema) -> tuple[bytes, Manifest]:

@@ -6,7 +6,8 @@ Options are compared by their effect and not by their text, so stating a default
 from collections.abc import Iterator
 
 from rtd.errors import UnsupportedError
-from rtd.format.options import IDENTITY
+from rtd.format.iceberg_rules import misfits
+from rtd.format.options import ICEBERG, IDENTITY
 from rtd.format.schema import TableSchema
 from rtd.format.support import column_functions
 
@@ -35,6 +36,9 @@ def check_stored_rules(before: TableSchema, after: TableSchema) -> None:
     for find in (_layout_changes, _merge_changes, _column_changes):
         for option, reason in find(before, after):
             raise UnsupportedError(f"the option {option} cannot change: {reason}")
+    if before.options.iceberg and after.options.iceberg:
+        for reason in misfits(before, after):
+            raise UnsupportedError(f"{reason}; add a new column instead, or switch {ICEBERG} off first")
 
 
 def _layout_changes(before: TableSchema, after: TableSchema) -> Iterator[tuple[str, str]]:

@@ -320,13 +320,18 @@ def count_from_metadata(schema: TableSchema, bucket: Bucket, schemas: Schemas) -
 
     `schemas` are all of the table's. They tell whether its files are from before deletion vectors were switched on.
     """
-    base_level = _lowest_base_level(schema, bucket, schemas)
-    if any(file.level < base_level for file in bucket.files):
+    if needs_merge(schema, bucket, schemas):
         return None
     vectors = [place for index in bucket.indexes for place in (index.ranges or {}).values()]
     if any(place.dead_rows is None for place in vectors):
         return None
     return sum(file.rows - bucket.dead_rows.get(file.name, 0) for file in bucket.files)
+
+
+def needs_merge(schema: TableSchema, bucket: Bucket, schemas: Schemas) -> bool:
+    """Whether the bucket's live rows are anything else than the rows of its files that no deletion vector marks."""
+    base_level = _lowest_base_level(schema, bucket, schemas)
+    return any(file.level < base_level for file in bucket.files)
 
 
 def _lowest_base_level(schema: TableSchema, bucket: Bucket, schemas: Schemas) -> float:

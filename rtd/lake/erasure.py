@@ -11,7 +11,7 @@ from rtd.backend import TidyingBackend
 from rtd.errors import UnavailableError
 from rtd.format.snapshot import DurableOffsets
 from rtd.lake import expiry
-from rtd.lake.files import TableFiles
+from rtd.lake.files import ICEBERG_FOLDER, TableFiles
 from rtd.lake.tags import list_tags
 from rtd.lake.version import Edit, Version
 from rtd.lake.version_set import VersionSet
@@ -22,6 +22,10 @@ _ROW_BEARING = re.compile(
 )
 _ROWLESS = re.compile(
     r"schema/schema-[0-9]+|snapshot/(snapshot-[0-9]+|EARLIEST|LATEST)|tag/tag-.+|consumer/consumer-[^/]+"
+)
+# These may hold the bounds of deleted rows, but whoever published them removes them.
+_PUBLISHED = re.compile(
+    rf"{ICEBERG_FOLDER}/(metadata/(v[0-9]+[.]metadata[.]json|version-hint[.]text)|files/[0-9]+-(list|manifest|deletes)-.+)"
 )
 # Hadoop's checksums and the marks of finished partitions hold no values, but keep a partition's folder in being.
 _MARK = re.compile(r"(.+/)?(\.[^/]+\.crc|_SUCCESS)")
@@ -53,14 +57,15 @@ async def find_obstacles(versions: VersionSet, paths: Collection[str], start: fl
 
 
 def _is_known(path: str) -> bool:
-    return path.startswith("branch/") or _may_be_orphan(path) or bool(_ROWLESS.fullmatch(path) or _MARK.fullmatch(path))
+    is_tended = any(pattern.fullmatch(path) for pattern in (_ROWLESS, _MARK, _PUBLISHED))
+    return is_tended or path.startswith("branch/") or _may_be_orphan(path)
 
 
 def _may_be_orphan(path: str) -> bool:
     return not _MARK.fullmatch(path) and bool(_ROW_BEARING.fullmatch(path))
 
 
-async def erase_before(versions: VersionSet, start: int, paths: Collection[str]) -> bool:
+async def erase_before(versions: VersionSet, start: int, paths: Collection[str], let_go: expiry.LetGo) -> bool:
     """Remove the snapshots below `start`, and those of these files that no other snapshot names, however young.
 
     No reader may be left below `start`, and none of the files may belong to work that is still to be committed.
@@ -69,9 +74,11 @@ async def erase_before(versions: VersionSet, start: int, paths: Collection[str])
     table = versions.files
     numbers = await table.storage.numbers("snapshot")
     survivor = max(start, (await versions.kept_snapshots()).start)
+    await let_go(survivor)
     await expiry.remove_snapshots(table, [number for number in numbers if number < survivor], survivor)
     await expiry.hold_snapshots_from(table, survivor)
     orphans = await expiry.find_orphans(versions, filter(_may_be_orphan, paths))
+    await let_go(survivor)  # A tag may have gone since.
     await expiry.remove_files(table, orphans.free)
     for path in await table.runtime.compute(lambda: _idle_marks(table, versions.version, paths), bulk=True):
         await table.storage.delete(path)

@@ -37,12 +37,20 @@ class _Consumer(msgspec.Struct, rename="camel"):
     next_snapshot: int
 
 
+LetGo = Callable[[int], Awaitable[None]]
+"""Takes the snapshots below this one, and the tags that are gone, out of any other metadata that names their files."""
+
+
+async def _nothing_to_let_go(_: int) -> None:
+    pass
+
+
 async def hold_snapshots_from(table: TableFiles, snapshot_id: int) -> None:
     """Keep other engines' expiry from the snapshots that carry our properties."""
     await table.storage.write(CONSUMER_PATH, json.dumps({"nextSnapshot": snapshot_id}).encode())
 
 
-async def expire(versions: VersionSet) -> int:
+async def expire(versions: VersionSet, let_go: LetGo = _nothing_to_let_go) -> int:
     """Remove some of the snapshots that the table's options let go, and return how many."""
     table = versions.files
     kept = await versions.kept_snapshots()
@@ -66,6 +74,7 @@ async def expire(versions: VersionSet) -> int:
     if _is_read_below(versions, survivor.id):
         return 0
 
+    await let_go(survivor.id)
     await remove_snapshots(table, [snapshot.id for snapshot in expired], survivor.id, doomed)
     return len(expired)
 
@@ -241,11 +250,12 @@ class Orphans(NamedTuple):
     """A tag needs these, or a reader that came through one may."""
 
 
-async def remove_orphans(versions: VersionSet, suspects: Iterable[str]) -> int:
+async def remove_orphans(versions: VersionSet, suspects: Iterable[str], let_go: LetGo = _nothing_to_let_go) -> int:
     """Remove those of the `old_files` that nothing names: failed commits and compactions leave them behind."""
     orphans = (await find_orphans(versions, suspects)).free
-    await remove_files(versions.files, orphans)
     if orphans:
+        await let_go((await versions.kept_snapshots()).start)
+        await remove_files(versions.files, orphans)
         log.info("removed %d orphan files of %s", len(orphans), versions.name)
     return len(orphans)
 

@@ -18,6 +18,9 @@ from rtd.lake.storage import Storage
 from rtd.runtime import Runtime
 from rtd.tasks import map_concurrently
 
+ICEBERG_FOLDER = "iceberg"
+"""`rtd.iceberg` alone writes and removes the files in this folder of a table."""
+
 
 @dataclass(frozen=True, eq=False)
 class TableFiles:

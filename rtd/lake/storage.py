@@ -67,6 +67,10 @@ class Storage:
         other.retry = policy
         return other
 
+    def subfolder(self, name: str) -> "Storage":
+        """A folder inside this one. It has its own record of calls and faults."""
+        return Storage(self.backend, self._prefix + name, self._jitter)
+
     def recording(self, written: set[str]) -> Self:
         """The same folder, but each path is added to `written` before a write to it begins."""
         other = copy(self)

@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -83,6 +83,8 @@ class VersionSet:
         """This says so if storage's last listing was out of date, which other engines may not cope with."""
         self.stagings: set[object] = set()
         """The stagings that may have files which no snapshot names. Each adds itself, and takes itself out again."""
+        self.on_commit: Callable[[], None] = lambda: None
+        """This is called as soon as a commit or an alter of ours has changed the version or the schema."""
         self.failed_lifts: dict[BucketId, DamagedFileError] = {}
         self.failed_compactions: dict[BucketId, DamagedFileError] = {}
 
@@ -244,6 +246,7 @@ class VersionSet:
                 self._is_schema_unwritten = is_schema_unwritten
                 if edit.schema:
                     self._install(edit.schema)
+                self.on_commit()
             return successor
 
     async def commit_schema(self, schema: TableSchema, policy: CommitPolicy = DEFAULT_POLICY) -> None:
@@ -256,6 +259,7 @@ class VersionSet:
             await self._write_unwritten_schema(files)
             await self._create_schema(files, schema)
             self._install(schema)
+            self.on_commit()
 
     async def _write_unwritten_schema(self, files: TableFiles) -> None:
         if self._is_schema_unwritten:
@@ -300,6 +304,16 @@ class VersionSet:
         ]
         is_intact, has_successor, has_next_schema = await map_concurrently(lambda check: check(), checks)
         return is_intact and not has_successor and not has_next_schema
+
+    async def check_current(self) -> None:
+        """Raise `StaleError` if someone else has changed the table. Our own commits may go on meanwhile."""
+        version = self._version
+        schema = self._schema
+        if await self.is_current():
+            return
+        await self.settled()
+        if self._version is version and self._schema is schema:
+            raise self._changed_after(version)
 
     async def has_successor(self, retry: RetryPolicy) -> bool:
         """Whether the next snapshot exists. One request finds a recent commit, but not an alter or a drop."""

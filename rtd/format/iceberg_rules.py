@@ -1,0 +1,104 @@
+"""Which tables Iceberg's readers can take from Paimon's data files, and which changes of columns they can follow.
+
+Those readers merge nothing, and find each column by the field id in the Parquet file. So these rules go by the Arrow
+fields that the files are written with.
+"""
+
+from collections.abc import Iterator
+
+import pyarrow as pa
+
+from rtd.format.data_files import numbered_field
+from rtd.format.options import ICEBERG
+from rtd.format.schema import TableSchema
+from rtd.format.types import Field
+
+_PRIMITIVES = {
+    pa.bool_(): "boolean",
+    pa.int8(): "int",
+    pa.int16(): "int",
+    pa.int32(): "int",
+    pa.int64(): "long",
+    pa.float32(): "float",
+    pa.float64(): "double",
+    pa.date32(): "date",
+    pa.timestamp("us"): "timestamp",
+    pa.timestamp("us", "UTC"): "timestamptz",
+    pa.string(): "string",
+    pa.binary(): "binary",
+}
+_PROMOTIONS = {("int", "long"), ("float", "double")}
+
+
+def primitive_name(kind: pa.DataType) -> str | None:
+    """The Iceberg type that is stored as this one is, if there is one. A nested type has none."""
+    if pa.types.is_decimal(kind):
+        return f"decimal({kind.precision}, {kind.scale})"
+    return _PRIMITIVES.get(kind)
+
+
+def field_id(field: pa.Field) -> int:
+    return int(field.metadata[b"PARQUET:field_id"])
+
+
+def members(kind: pa.DataType) -> list[pa.Field]:
+    """The fields directly inside a type."""
+    if pa.types.is_map(kind):
+        return [kind.key_field, kind.item_field]
+    return [kind.field(index) for index in range(kind.num_fields)]
+
+
+def table_obstacles(schema: TableSchema) -> Iterator[str]:
+    """Why Iceberg's readers would get wrong rows from a table of this schema."""
+    if schema.primary_keys and not schema.has_lifts:
+        yield (
+            f"{ICEBERG} needs a table that was created with deletion-vectors.enabled=true, if it has a primary key: "
+            "without those vectors the files hold several versions of a row, which Iceberg's readers cannot merge"
+        )
+    for column in schema.fields:
+        if reason := _column_obstacle(column):
+            yield f"{ICEBERG} does not allow column {column.name!r}, which is {column.type}: {reason}"
+
+
+def _column_obstacle(column: Field) -> str | None:
+    for kind in column.type.walk():
+        if kind.root == "TIME":
+            return "Paimon stores a time in milliseconds and Iceberg in microseconds; use STRING or INT"
+        if kind.root == "MULTISET":
+            return "Iceberg has no such type; use MAP"
+        if not kind.is_nested and primitive_name(kind.arrow) is None:
+            return "only timestamps of precision 4 to 6 are stored in Iceberg's microseconds; use precision 6"
+    ids = [field_id(field) for field in _walk(numbered_field(column))]
+    if len(set(ids)) < len(ids):
+        return "Paimon gives the parts of this map's key the same field ids as other parts; use a simpler key"
+    return None
+
+
+def misfits(old: TableSchema, new: TableSchema) -> Iterator[str]:
+    """Why Iceberg's readers could not read files of the old schema under the new one, for each such column."""
+    for column in new.fields:
+        earlier = old.by_id.get(column.id)
+        if not column.type.nullable and (earlier is None or earlier.type.nullable):
+            yield f"column {column.name!r} cannot become NOT NULL in Iceberg"
+        elif earlier and earlier.type != column.type and not _keeps_values(earlier, column):
+            yield f"column {column.name!r} cannot go from {earlier.type} to {column.type} in Iceberg"
+
+
+def _keeps_values(old: Field, new: Field) -> bool:
+    before = {field_id(field): field.type for field in _walk(numbered_field(old))}
+    return all(_promotes(before.get(field_id(field), field.type), field.type) for field in _walk(numbered_field(new)))
+
+
+def _promotes(old: pa.DataType, new: pa.DataType) -> bool:
+    if pa.types.is_nested(old) or pa.types.is_nested(new):
+        return bool(old.id == new.id)
+    if pa.types.is_decimal(old) and pa.types.is_decimal(new):
+        return bool(old.scale == new.scale and old.precision <= new.precision)
+    names = primitive_name(old), primitive_name(new)
+    return names[0] == names[1] or names in _PROMOTIONS
+
+
+def _walk(field: pa.Field) -> Iterator[pa.Field]:
+    yield field
+    for member in members(field.type):
+        yield from _walk(member)

@@ -1,0 +1,24 @@
+"""Iceberg's metadata over a table's own data files. docs/iceberg.md has its promises.
+
+Paimon's snapshots are the truth. All that is written here follows from them, and is written anew if it is lost.
+
+Read the modules in this order.
+
+The bytes, without I/O:
+
+- `schemas`: a table's columns and partitioning in Iceberg's terms.
+- `table_metadata`: the JSON file that lists a table's schemas, snapshots and tags.
+- `manifests`: the Avro files that list a snapshot's files.
+- `deletes`: a bucket's deletion vectors, as a Puffin file or as position deletes.
+
+The files:
+
+- `folder`: where they lie, and how the next metadata file becomes the current one.
+- `entries`: describing a bucket's files for a manifest.
+- `snapshots`: writing the manifests of one Paimon version, from those of the one before.
+- `sweep`: removing the files that no snapshot needs any longer.
+- `publication`: keeping all of it in step with one table.
+
+`rtd.engine.publisher` is the task that drives a `Publication`, and `rtd.format.iceberg_rules` says which tables may
+have one.
+"""

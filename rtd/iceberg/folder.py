@@ -1,0 +1,124 @@
+"""Where a table's Iceberg files lie, and how the next metadata file becomes the current one.
+
+    iceberg/metadata/v<N>.metadata.json           The highest N is current.
+    iceberg/metadata/version-hint.text            That N, for readers that do not list the folder
+    iceberg/files/<S>-list-<parent>-<uuid>.avro   The manifest list of snapshot S
+    iceberg/files/<S>-manifest-<uuid>.avro        A manifest that snapshot S added
+    iceberg/files/<S>-deletes-<index file>.*      The vectors of one of Paimon's index files, as snapshot S added them
+
+The table's own `metadata` folder is not used, because Java Paimon's Iceberg mode may delete it.
+"""
+
+import re
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+from rtd.lake.files import ICEBERG_FOLDER, TableFiles
+from rtd.tasks import map_concurrently
+
+T = TypeVar("T")
+
+FILES = "files"
+
+_HINT = "metadata/version-hint.text"
+_METADATA_NAME = re.compile(r"v([0-9]+)\.metadata\.json")
+_FILE_NAME = re.compile(r"([0-9]+)-(?:list-([0-9]+)-.+|manifest-.+|deletes-(.+))\.(?:avro|puffin|parquet)")
+_OLDER_KEPT = 10
+"""So many older metadata files stay, for readers that have just read the hint."""
+
+
+class FileName(NamedTuple):
+    """What the name of a file in `FILES` tells."""
+
+    snapshot_id: int
+    parent_id: int | None
+    """Only a manifest list has one. It is 0 if the list shares no manifest with an earlier one."""
+    index_name: str | None
+    """Only a delete file has one."""
+
+    @classmethod
+    def parse(cls, path: str) -> "FileName | None":
+        match = _FILE_NAME.fullmatch(path.rpartition("/")[2])
+        return match and cls(int(match[1]), None if match[2] is None else int(match[2]), match[3])
+
+
+class IcebergFolder:
+    """It remembers nothing between calls. Its storage keeps its faults apart, so that they do not slow the table."""
+
+    def __init__(self, files: TableFiles) -> None:
+        self.storage = files.storage.subfolder(ICEBERG_FOLDER)
+        # Some readers refuse a path without a scheme. Iceberg escapes nothing in a URL.
+        self.table_url = files.storage.url if "://" in files.storage.url else f"file://{files.storage.url}"
+        self.url = f"{self.table_url}/{ICEBERG_FOLDER}"
+        self.runtime = files.runtime
+
+    def new_list(self, snapshot_id: int, parent_id: int | None) -> str:
+        return f"{self.url}/{FILES}/{snapshot_id}-list-{parent_id or 0}-{self.runtime.uuid()}.avro"
+
+    def new_manifest(self, snapshot_id: int) -> str:
+        return f"{self.url}/{FILES}/{snapshot_id}-manifest-{self.runtime.uuid()}.avro"
+
+    def deletes(self, snapshot_id: int, index_name: str, suffix: str) -> str:
+        return f"{self.url}/{FILES}/{snapshot_id}-deletes-{index_name}.{suffix}"
+
+    @staticmethod
+    def path_of(url: str) -> str:
+        """Only the name is taken from a file's URL, since that goes stale when a table moves."""
+        return f"{FILES}/{url.rpartition('/')[2]}"
+
+    async def read(self, url: str, decode: Callable[[bytes], T]) -> T:
+        path = self.path_of(url)
+        data = await self.storage.read(path)
+        with self.storage.naming(path):
+            return await self.runtime.compute(lambda: decode(data), bulk=True)
+
+    async def write(self, url: str, data: bytes) -> None:
+        await self.storage.write(self.path_of(url), data)
+
+    @staticmethod
+    def metadata_path(number: int) -> str:
+        return f"metadata/v{number}.metadata.json"
+
+    async def numbers(self) -> list[int]:
+        """Those of the metadata files, rising."""
+        matches = (_METADATA_NAME.fullmatch(entry.name) for entry in await self.storage.list("metadata"))
+        return sorted(int(match[1]) for match in matches if match)
+
+    async def hint(self) -> int | None:
+        text = await self.storage.read_if_present(_HINT) or b""
+        return int(text) if text.isdigit() else None
+
+    async def announce(self, number: int) -> int:
+        """Point the hint at this metadata file or a newer one, and remove old ones. Returns the newest's number.
+
+        Storage cannot fence the hint, so a former owner's late write may turn it back. That writer then puts it right,
+        because it looks again afterwards.
+        """
+        hinted = None
+        while True:
+            numbers = await self.numbers()
+            number = max([number, *numbers])
+            if number == hinted:
+                break
+            await self.storage.write(_HINT, str(number).encode())
+            hinted = number
+        await self._remove_metadata([old for old in numbers if old < number - _OLDER_KEPT])
+        return number
+
+    async def make_room(self, number: int) -> None:
+        """On a full disk, remove all metadata files below this one."""
+        await self._remove_metadata([old for old in await self.numbers() if old < number])
+
+    async def listing(self) -> list[str]:
+        """The paths of all manifests, lists and delete files."""
+        return [f"{FILES}/{entry.name}" for entry in await self.storage.list(FILES) if FileName.parse(entry.name)]
+
+    async def remove_all(self, numbers: list[int], paths: list[str]) -> None:
+        """Remove the metadata files first, so that no reader finds a table that lacks a part."""
+        await self.storage.delete(_HINT)
+        await self._remove_metadata(numbers)
+        await map_concurrently(self.storage.delete, paths)
+
+    async def _remove_metadata(self, numbers: list[int]) -> None:
+        for number in numbers:  # The oldest go first, so that a reader who lists them is never sent back in time.
+            await self.storage.delete(self.metadata_path(number))
