@@ -10,8 +10,9 @@ from starlette import routing
 from starlette import types as asgi
 from starlette.responses import Response
 
-from rtd.errors import InvalidInputError, NotFoundError
-from rtd.server.replies import BROKEN, HangUp, HttpError, error_reply
+from rtd.errors import InvalidInputError, NotFoundError, RtdError
+from rtd.server.iceberg_errors import ICEBERG_ROOT, IcebergError, error_reply_at, is_iceberg_path
+from rtd.server.replies import BROKEN, HangUp, HttpError
 from rtd.server.request import Request, Service
 from rtd.server.routing import Needs, Parameters, Reach, Route
 
@@ -73,7 +74,7 @@ class _Resource:
 
     def _route_for(self, method: str, path: str) -> Route:
         if not self._routes:
-            raise NotFoundError(f"there is no route {path}; /openapi.json lists them")
+            raise _no_route(path)
         if method in self._routes:
             return self._routes[method]
         # Some probes ask with HEAD. On other routes than theirs, it would do a scan's work for nothing.
@@ -87,7 +88,16 @@ class _Resource:
         if request.has_begun_reply:
             log.warning("%s %s: broke off the reply: %s", method, request.path, failure)
             raise HangUp from failure
-        return error_reply(error, request.message_of(error))
+        return error_reply_at(request.path, error, request.message_of(error))
+
+
+def _no_route(path: str) -> RtdError:
+    fault = f"there is no route {path}"
+    if is_iceberg_path(path):
+        return IcebergError(404, "NotFoundException", f"{fault}; the catalog's URI ends with {ICEBERG_ROOT}")
+    if path == "/v1/config":  # An Iceberg client asks this first.
+        return NotFoundError(f"{fault}; for Iceberg's catalog, add {ICEBERG_ROOT} to the URI")
+    return NotFoundError(f"{fault}; /openapi.json lists them")
 
 
 async def _handle(route: Route, request: Request, is_websocket: bool) -> Response | None:

@@ -21,7 +21,7 @@ from rtd.server.config import Address, Config
 from rtd.server.listener import accept, bind, load_certificate
 from rtd.server.logs import Redactor, set_log_level, start_logging
 from rtd.server.request import Service
-from rtd.server.routes import ROUTES
+from rtd.server.routes import ICEBERG_ROUTES, ROUTES
 from rtd.server.systemd import Notifier
 from rtd.sources.guard import MirrorGuard
 from rtd.sources.registry import open_sources
@@ -82,7 +82,7 @@ async def open_server(config: Config) -> AsyncIterator[Server]:
             open_sources(engine, config.sources, Redactor(config)) as sources,
             open_sql(engine, MirrorGuard(sources)) as sql,
         ):
-            service = Service(config, engine, sources, sql, access, ROUTES)
+            service = Service(config, engine, sources, sql, access, ROUTES + ICEBERG_ROUTES)
             application = make_application(service)
             async with (
                 service.leases.lapsing(),

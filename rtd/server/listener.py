@@ -20,7 +20,8 @@ from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIO
 from rtd.codecs import messages
 from rtd.errors import InvalidInputError, RtdError, UnavailableError
 from rtd.server.config import Address, Config
-from rtd.server.replies import HangUp, HttpError, error_reply
+from rtd.server.iceberg_errors import error_reply_at
+from rtd.server.replies import HangUp, HttpError
 from rtd.tasks import task_group
 from rtd.units import KIB, format_size
 
@@ -178,6 +179,7 @@ class _Connection(HttpToolsProtocol):
     def __init__(self, server: uvicorn.Server, timeout_s: float) -> None:
         super().__init__(server.config, server.server_state, {})
         self.app = self._serve
+        self.url = b""
         self._timeout_s = timeout_s
         self._head_deadline: asyncio.TimerHandle | None = None
         self._head_bytes = 0
@@ -268,7 +270,7 @@ class _Connection(HttpToolsProtocol):
     def _refuse(self, error: RtdError) -> None:
         if self.transport.is_closing():
             return
-        reply = error_reply(error, str(error))
+        reply = error_reply_at(self.url.decode("latin-1"), error, str(error))
         status = f"HTTP/1.1 {error.status} {HTTPStatus(error.status).phrase}".encode()
         head = [status, *(b"%s: %s" % header for header in reply.raw_headers), b"connection: close"]
         self.transport.write(b"\r\n".join([*head, b"", reply.body]))

@@ -9,6 +9,7 @@ from pydantic import TypeAdapter
 
 from rtd.access import Scope
 from rtd.codecs.media import JSON
+from rtd.server.iceberg_errors import is_iceberg_path
 from rtd.server.replies import ErrorReply
 from rtd.server.routing import Content, Route
 
@@ -21,6 +22,7 @@ _PATH_NAMES = {
     "plan": "A plan's id.",
     "run": "A number from 0 to 2^32 - 1 that names one run of the plan.",
 }
+_MORE = "Under /iceberg there is also a read-only Iceberg REST catalog, which Iceberg's own OpenAPI file describes."
 _TOKEN = {"type": "http", "scheme": "bearer", "description": "Needed if the daemon has a tokens file."}
 
 
@@ -29,11 +31,12 @@ def describe_routes(routes: tuple[Route, ...], version: str) -> dict[str, Any]:
     models: dict[str, Any] = {}
     paths: dict[str, dict[str, Any]] = {}
     for route in sorted(routes, key=lambda route: route.path):
-        paths.setdefault(route.path, {})[route.method.lower()] = _operation(route, models)
+        if not is_iceberg_path(route.path):
+            paths.setdefault(route.path, {})[route.method.lower()] = _operation(route, models)
     error = {"description": "A failure", "content": _content({JSON: ErrorReply}, models)}
     return {
         "openapi": "3.1.0",
-        "info": {"title": "rtd", "summary": "Real-time Apache Paimon tables", "version": version},
+        "info": {"title": "rtd", "summary": "Real-time Apache Paimon tables", "description": _MORE, "version": version},
         "paths": paths,
         "components": {"securitySchemes": {"token": _TOKEN}, "responses": {"error": error}, "schemas": models},
     }

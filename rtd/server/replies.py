@@ -1,4 +1,4 @@
-"""JSON replies, and the one form that every failure takes."""
+"""JSON replies, and the form that every failure takes outside Iceberg's catalog."""
 
 import json
 from collections.abc import Mapping
@@ -37,8 +37,12 @@ def json_reply(document: object, status: int = 200, headers: Mapping[str, str] |
 
 
 def error_reply(error: RtdError, message: str, **more: object) -> Response:
-    headers = error.headers if isinstance(error, HttpError) else _HEADERS_BY_STATUS.get(error.status)
-    return json_reply({"error": {"code": error.code, "message": shortened(message)}, **more}, error.status, headers)
+    body = {"error": {"code": error.code, "message": shortened(message)}, **more}
+    return json_reply(body, error.status, headers_of(error))
+
+
+def headers_of(error: RtdError) -> Mapping[str, str] | None:
+    return error.headers if isinstance(error, HttpError) else _HEADERS_BY_STATUS.get(error.status)
 
 
 def shortened(message: str) -> str:

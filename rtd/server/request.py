@@ -12,7 +12,7 @@ from starlette.requests import HTTPConnection
 from rtd.access import NOTHING, Grant, Scope
 from rtd.codecs.remedies import OptionError, as_parameters
 from rtd.engine import Engine, Table
-from rtd.errors import InvalidInputError, RtdError, UnavailableError
+from rtd.errors import InvalidInputError, NotFoundError, RtdError, UnavailableError
 from rtd.lake.catalog import full_name
 from rtd.server.access import Access
 from rtd.server.body_memory import BodyMemory
@@ -121,11 +121,23 @@ class Request(HTTPConnection):
     def media_type(self) -> str:
         return self.headers.get("content-type", "").partition(";")[0].strip().lower()
 
+    @property
+    def table_name(self) -> str:
+        """The table that the path names. Iceberg's paths name its database apart."""
+        if "namespace" not in self.names:
+            return self.names["table"]
+        name = f"{self.names['namespace']}.{self.names['table']}"
+        try:
+            return full_name(name)
+        except InvalidInputError:
+            # Java asks for `orders.snapshots` as for any table, and makes it from `orders` only after a 404.
+            raise NotFoundError(f"there is no table {name!r}") from None
+
     def check_table(self, needed: Scope, *, is_new: bool = False) -> None:
         """Raise unless the grant has this scope on the table that the path names."""
         if self.grant.everywhere < needed:
             check = self.grant.check_name if is_new else self.grant.check
-            check(needed, full_name(self.names["table"]))
+            check(needed, full_name(self.table_name))
 
     def require(self, needed: Scope) -> None:
         """As `check_table`, but by the tokens as they are now, since a reload may have changed them."""
@@ -141,10 +153,10 @@ class Request(HTTPConnection):
 
     def table(self) -> Awaitable[Table]:
         """Open the table that the path names."""
-        return self.service.engine.table(self.names["table"])
+        return self.service.engine.table(self.table_name)
 
     def report_slow_client(self) -> None:
         problem = f"dropped a client of {self.path} that had not kept up for {self.service.config.client_timeout:g} s"
         log.warning("%s", problem)
-        if "table" in self.names and self.grant.may_read(self.names["table"]):
-            self.service.engine.report_slow_client(self.names["table"], problem)
+        if "table" in self.names and self.grant.may_read(self.table_name):
+            self.service.engine.report_slow_client(self.table_name, problem)
