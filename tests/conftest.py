@@ -30,6 +30,15 @@ def oracles(shared):
 
 
 @pytest.fixture(scope="session")
+def iceberg_readers(tmp_path_factory):
+    """Its first use on a machine installs DuckDB's extensions, so it is for tests with the marker `iceberg`."""
+    from tests.support.iceberg_readers import open_readers
+
+    with open_readers(tmp_path_factory.getbasetemp()) as readers:
+        yield readers
+
+
+@pytest.fixture(scope="session")
 def moto_endpoint():
     with run_moto() as endpoint:
         yield endpoint
