@@ -16,6 +16,7 @@ from typing import Any, TypeAlias
 from benchmarks import (
     bursts,
     floors,
+    iceberg,
     jobs,
     latency,
     many_tables,
@@ -53,6 +54,7 @@ SPEED_PARTS = (
     "tpch",
     "sql",
     "s3",
+    "iceberg",
     "trickle",
     "idle",
 )
@@ -67,6 +69,7 @@ PEERS_IN_TARGETS = {
 
 _ROUNDS = 3
 _SCAN_ROUNDS = 5
+_ICEBERG_ROUNDS = 5
 _AFTER_UPSERTS = {"upserts", "keys", "latency", "scans", "cold", "lookups", "tenfold"}
 _PEER_READS = {"latency", "scans", "lookups"}
 # Their upserts come close enough to rtd's that they take turns with it.
@@ -116,6 +119,9 @@ def _measurements(run: Run, peer_names: Sequence[str], figures: Figures) -> Iter
             yield "cold lookup", partial(reads.cold_lookup, system="rtd")
             if f"{RELEASE}.upserts_per_s" in figures:
                 yield "released cold lookup", partial(reads.cold_lookup, system=RELEASE)
+    if "iceberg" in parts:
+        for option in _ICEBERG_ROUNDS * ("off", "v3", "v2"):
+            yield f"upserts with Iceberg {option}", partial(iceberg.upserts, option=option)
     plan: list[tuple[str, str, Measurement]] = [
         ("latency", "write then read", partial(latency.latency, top_rate=top_rate)),
         ("requests", "small requests", small_requests.small_requests),
@@ -126,6 +132,7 @@ def _measurements(run: Run, peer_names: Sequence[str], figures: Figures) -> Iter
         ("tpch", "TPC-H", tpch.tpch),
         ("sql", "small SQL", small_sql.small_sql),
         ("s3", "S3", s3.s3),
+        ("iceberg", "small commits with Iceberg", iceberg.small_commits),
         ("tenfold", "streamed scan", reads.streamed_scan),
         ("tenfold", "ten times the table", writes.tenfold),
         ("jobs", "dropping partitions", jobs.drop_partitions),

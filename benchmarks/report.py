@@ -19,6 +19,7 @@ _UNITS = {
     "_per_s": "rows/s",
     "_ms": "ms",
     "_s": "s",
+    "_kib": "KiB",
     "_mib": "MiB",
     "_rows": "rows",
     "_requests": "requests",

@@ -53,6 +53,10 @@ def _peak(measure: str, figure: str, budget_mib: int) -> Line:
     return Line(measure, figure, target=("≤", budget_mib + _OVERHEAD_MIB))
 
 
+def _levelled(measure: str, figure: str) -> Line:
+    return Line(f"Iceberg, last 1,000 commits: {measure}", f"late.{figure}", f"early.{figure}", "earlier", ("≤", 1.1))
+
+
 def _loading(name: str, form: str) -> tuple[Line, ...]:
     seconds = f"{form}_load_s"
     peak = f"{form}_load_peak_mib"
@@ -136,6 +140,12 @@ LINES = (
     Line("S3: acknowledgement", "s3.ack_ms", "local.ack_ms", "local disk", ("≤", 1.1)),
     Line("S3: commit, large table", "s3.large_commit_requests", "s3.small_commit_requests", "small table", ("≤", 1.1)),
     Line("S3: commit, large table", "s3.large_commit_ms", "s3.small_commit_ms", "small table"),
+    Line("Upserts, Iceberg v3", "iceberg-v3.upserts_per_s", "iceberg-off.upserts_per_s", "without", ("≥", 0.9)),
+    Line("Upserts, Iceberg v2", "iceberg-v2.upserts_per_s", "iceberg-off.upserts_per_s", "without"),
+    _levelled("requests for each", "commit_requests"),
+    _levelled("written for each", "commit_written_kib"),
+    _levelled("the metadata file", "commit_metadata_kib"),
+    _levelled("the whole folder", "commit_folder_kib"),
     # The commit interval is 10 s, and a commit may take half as long again.
     Line("500 slow tables: worst commit lag", "trickle.commit_lag_s", target=("≤", 15)),
     Line("500 slow tables: worst /healthz", "trickle.healthz_s", target=("≤", 0.25)),
