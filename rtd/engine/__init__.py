@@ -37,7 +37,8 @@ These make SQL's changes:
 The rest can be read in any order:
 
 - `upkeep` compacts, expires snapshots and removes orphans. `pacer` spreads the jobs of many tables over time.
-- `publisher` shows each commit to Iceberg's readers, through `rtd.iceberg`.
+- `publisher` shows each commit to Iceberg's readers, through `rtd.iceberg`. `publishable` refuses the alters and
+  swaps that would leave it with files that they misread.
 - `lookups` batches small lookups, and `feed` serves the followers of a table's changes.
 - `tags` makes and removes tags. `evolution` alters a table to fit the rows that are about to be written.
 - `standing` is what a source asks of a table, to learn whether anyone else has changed it.

@@ -34,14 +34,12 @@ from rtd.engine.lifecycle import Closed, Restart, Stopped
 from rtd.engine.monitor import BRIEFLY_S, Component, Monitor
 from rtd.engine.ownership import Owned, Unowned, check_free, check_writable, claim, release
 from rtd.engine.pipeline import overhead_of
+from rtd.engine.publishable import check_lifted, check_swap
 from rtd.engine.session import Stages, TableSession
 from rtd.engine.settings import Shared
-from rtd.errors import ConflictError, NotFoundError, RtdError, UnavailableError, UnsupportedError
+from rtd.errors import ConflictError, NotFoundError, RtdError, UnavailableError
 from rtd.format.alteration import altered
-from rtd.format.options import ICEBERG
-from rtd.format.schema import TableSchema
 from rtd.format.snapshot import DurableOffsets
-from rtd.iceberg.entries import files_obstacle
 from rtd.lake.compaction import needs_lift
 from rtd.lake.damage import discarding
 from rtd.lake.version import TENURE_PROPERTY, Edit, Version, replacing
@@ -182,7 +180,7 @@ class Dispatcher:
         try:
             async with self._everything_committed(session):
                 if schema.options.iceberg and not session.schema.options.iceberg:
-                    await self._check_publishable(schema)
+                    await check_lifted(self._versions, schema)
                 try:
                     await self._versions.commit_schema(schema, session.policy)
                 except anyio.get_cancelled_exc_class():  # The next session must not make the same change again.
@@ -195,11 +193,6 @@ class Dispatcher:
         self._monitor.clear(Component.ALTER)
         self._succeed(command)
         return Restart(reload=False)
-
-    async def _check_publishable(self, schema: TableSchema) -> None:
-        check = partial(files_obstacle, self._versions.files, schema, self._versions.version.buckets)
-        if obstacle := await self._shared.runtime.compute(check):
-            raise UnsupportedError(f"{ICEBERG} cannot be switched on yet: {obstacle}")
 
     async def _replace(self, command: Replace, session: TableSession) -> Restart | None:
         versions = self._versions
@@ -226,6 +219,7 @@ class Dispatcher:
         runtime = self._shared.runtime
         work = partial(replacing, versions.version, swap.buckets)
         edit = await runtime.compute(work, _BUCKET_BYTES * len(swap.buckets))
+        await check_swap(versions, swap.schema or session.schema, edit)
         is_fresh_start = command.positions is not None
         is_empty = not (edit.entries or edit.indexes or swap.schema or is_fresh_start)
         if is_empty and not command.may_be_resent:

@@ -17,6 +17,7 @@ from rtd.backoff import Backoff, RetryPolicy
 from rtd.engine.monitor import Component, Monitor
 from rtd.errors import RtdError, UnavailableError
 from rtd.format.schema import TableSchema
+from rtd.iceberg.name_mapping import needs_mapping
 from rtd.iceberg.publication import OvertakenError, Publication, Shown, is_whole
 from rtd.lake.storage import RETRY_BRIEFLY, RETRY_NEVER
 from rtd.lake.version import Version
@@ -66,6 +67,12 @@ class Publisher:
     @property
     def is_idle(self) -> bool:
         return self._finished >= self._wanted
+
+    @property
+    def maps_names(self) -> bool:
+        """Whether files without field ids have been published, whose columns readers find by name."""
+        shown = self._publication.shown
+        return shown is not None and needs_mapping(shown.metadata)
 
     def stall(self) -> str | None:
         return self._publication.folder.storage.stall()

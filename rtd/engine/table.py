@@ -35,6 +35,7 @@ from rtd.engine.lookups import LookupBatcher
 from rtd.engine.monitor import BRIEFLY_S, Component
 from rtd.engine.ownership import Foreign, Owned, check_free, check_writable
 from rtd.engine.pipeline import overhead_of
+from rtd.engine.publishable import check_alter
 from rtd.engine.running import RunningTable
 from rtd.engine.session import TableSession
 from rtd.engine.standing import Standing
@@ -270,6 +271,7 @@ class Table:
         """Apply all of the changes or none. A change of buckets is a job, whose document is returned."""
         session = await self.changeable()
         schema = altered(session.schema, changes, 0)  # Changes that will be refused should not bring about a commit.
+        await check_alter(self.running, session.schema, schema)
         # The scheduler acts only on tables that we have claimed, and a start finishes the publishing of only those.
         if wants_retention(schema) or has_tagging(schema) or schema.options.iceberg or session.schema.options.iceberg:
             await self.perform(Claim())

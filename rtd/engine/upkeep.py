@@ -24,6 +24,7 @@ from rtd.errors import NotFoundError, RtdError, UnavailableError
 from rtd.format.buckets import BucketId
 from rtd.lake import compaction, damage, expiry
 from rtd.lake.compaction import Compaction, Outcome
+from rtd.lake.outdated import find_outdated
 from rtd.lake.storage import RETRY_FOREVER
 from rtd.lake.version import Edit, Version
 from rtd.lake.version_set import CommitPolicy, StaleError
@@ -221,7 +222,7 @@ class Upkeep:
                 await command.work(self)
             elif isinstance(command, Scrub):
                 await self._scrub(command)
-            elif outcome := await self.compact(partial(compaction.everything, self._versions, self.policy)):
+            elif outcome := await self._compact_fully():
                 outcome.raise_damage()
             else:
                 command.fail(
@@ -235,6 +236,12 @@ class Upkeep:
             command.fail(error)
         command.reply.succeed(self._versions.version.id or None)
         self._wake.notify()
+
+    async def _compact_fully(self) -> Outcome | None:
+        versions = self._versions
+        with versions.pinned(versions.version.id):
+            outdated = await find_outdated(versions.files, versions.version.buckets)
+        return await self.compact(partial(compaction.everything, versions, self.policy, outdated))
 
     async def _scrub(self, command: Scrub) -> None:
         versions = self._versions

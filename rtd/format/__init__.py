@@ -16,6 +16,7 @@ What a table is:
 - `stored_rules`: the options that stored files rely on, which an alter may not change.
 - `foreign_options`: what follows from each option that rtd does not honour.
 - `support`: which tables rtd can read and write.
+- `iceberg_rules` and `iceberg_files`: which tables, and which of their data files, Iceberg's readers can take.
 
 Its files:
 

@@ -162,14 +162,23 @@ def _repeats(column: pa.ChunkedArray) -> bool:
 
 @lru_cache(1024)
 def _layout(fields: tuple[Field, ...], keys: tuple[Field, ...]) -> _Layout:
-    named = [*SYSTEM_FIELDS, *fields] if keys else list(fields)
-    stored = [*(Field(_KEY_ID_BASE + key.id, KEY_PREFIX + key.name, key.type) for key in keys), *named]
+    stored = _stored_columns(fields, keys)
     leaf_counts = [sum(not kind.is_nested for kind in field.type.walk()) for field in stored]
     return _Layout(
         pa.schema(map(numbered_field, stored)),
-        [field.name for field in (*keys, *named)],
+        [field.name for field in (*keys, *stored[len(keys) :])],
         dict(zip((field.name for field in stored), itertools.accumulate(leaf_counts, initial=0), strict=False)),
     )
+
+
+def file_columns(schema: TableSchema) -> list[Field]:
+    """The columns of a schema's data files, with those that Paimon adds."""
+    return _stored_columns(schema.fields, schema.key_fields)
+
+
+def _stored_columns(fields: Sequence[Field], keys: Sequence[Field]) -> list[Field]:
+    copies = [Field(_KEY_ID_BASE + key.id, KEY_PREFIX + key.name, key.type) for key in keys]
+    return [*copies, *(SYSTEM_FIELDS if keys else ()), *fields]
 
 
 def numbered_field(column: Field) -> pa.Field:

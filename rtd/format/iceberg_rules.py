@@ -56,11 +56,11 @@ def table_obstacles(schema: TableSchema) -> Iterator[str]:
             "without those vectors the files hold several versions of a row, which Iceberg's readers cannot merge"
         )
     for column in schema.fields:
-        if reason := _column_obstacle(column):
+        if reason := column_obstacle(column):
             yield f"{ICEBERG} does not allow column {column.name!r}, which is {column.type}: {reason}"
 
 
-def _column_obstacle(column: Field) -> str | None:
+def column_obstacle(column: Field) -> str | None:
     for kind in column.type.walk():
         if kind.root == "TIME":
             return "Paimon stores a time in milliseconds and Iceberg in microseconds; use STRING or INT"

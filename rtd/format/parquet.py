@@ -60,6 +60,7 @@ class Footer:
                 _check_column_chunks(self._metadata, file_size)
         except (pa.ArrowException, OSError, UnicodeError) as error:
             raise CorruptionError(f"the Parquet footer is damaged: {error}") from error
+        self.is_trusted = is_trusted
         self._file_size = file_size
         self._groups = [self._metadata.row_group(group) for group in range(self._metadata.num_row_groups)]
         self.groups = range(len(self._groups))

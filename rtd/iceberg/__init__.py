@@ -8,6 +8,7 @@ The bytes, without I/O:
 
 - `schemas`: a table's columns and partitioning in Iceberg's terms.
 - `table_metadata`: the JSON file that lists a table's schemas, snapshots and tags.
+- `name_mapping`: how readers find the columns of files that have no field ids.
 - `manifests`: the Avro files that list a snapshot's files.
 - `deletes`: a bucket's deletion vectors, as a Puffin file or as position deletes.
 

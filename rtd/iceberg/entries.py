@@ -1,32 +1,14 @@
-"""Describing a bucket's files for Iceberg's manifests, and whether its readers would get the right rows from them."""
+"""Describing a bucket's files for Iceberg's manifests."""
 
 from collections import defaultdict
-from collections.abc import Mapping
 
 from rtd.format.avro import AvroRecord
 from rtd.format.buckets import BucketId, partition_values
-from rtd.format.iceberg_rules import misfits
 from rtd.format.schema import TableSchema
 from rtd.format.types import FLOATS
 from rtd.iceberg.manifests import Content, Partition
 from rtd.iceberg.schemas import encode_bound, value_of
-from rtd.lake.bucket_reader import needs_merge
 from rtd.lake.file_reader import FileReader
-from rtd.lake.files import TableFiles
-from rtd.lake.version import Bucket
-
-
-def files_obstacle(table: TableFiles, schema: TableSchema, buckets: Mapping[BucketId, Bucket]) -> str | None:
-    """Why Iceberg's readers would misread these files under this schema, even once level 0 has been lifted."""
-    remedy = f"`rtd compact {table.name}` rewrites them"
-    written = {file.schema_id: file for files in buckets.values() for file in files.files}
-    for file in written.values():
-        for reason in misfits(table.schema_of(file), schema):
-            return f"some files are from before a change of type, and {reason}; {remedy}"
-    lifted = (files for files in buckets.values() if not files.level_0_runs)
-    if any(needs_merge(schema, files, table.schemas) for files in lifted):
-        return f"some files hold versions of rows that no deletion vector marks; {remedy}"
-    return None
 
 
 def partition_of(schema: TableSchema, bucket: BucketId) -> Partition:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -11,6 +12,7 @@ from rtd.format.iceberg_rules import misfits, table_obstacles
 from rtd.format.schema import TableSchema
 from rtd.iceberg.folder import IcebergFolder
 from rtd.iceberg.manifests import ManifestFormat
+from rtd.iceberg.name_mapping import keeps_mapping, needs_mapping, with_mapping
 from rtd.iceberg.snapshots import Contents, SnapshotWriter
 from rtd.iceberg.sweep import find_unused
 from rtd.iceberg.table_metadata import MAIN_BRANCH, TableMetadata
@@ -173,6 +175,8 @@ class Publication:
         earlier = self._table.schemas.get(metadata.current_schema_id)
         if earlier is None or self.snapshot_id > self._versions.version.id:  # Another engine has rolled the table back.
             return None
+        if not keeps_mapping(metadata, self._table.schemas, schema):
+            return None
         return None if earlier is not schema and any(misfits(earlier, schema)) else metadata.with_current_schema(schema)
 
     def _fresh(self, schema: TableSchema, format_version: int) -> TableMetadata:
@@ -226,6 +230,8 @@ class Publication:
 
     async def _commit(self, metadata: TableMetadata, oldest_id: int = 0) -> None:
         """Make this the current metadata, without the history below `oldest_id`, if that changes anything."""
+        if needs_mapping(metadata):
+            metadata = await self._table.runtime.compute(partial(with_mapping, metadata, self._table.schemas))
         metadata = metadata.with_history(oldest_id, self._versions.schema.options.iceberg_snapshots_max)
         if self.shown and metadata == self.shown.metadata:
             return

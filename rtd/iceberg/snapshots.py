@@ -11,17 +11,18 @@ from typing import NamedTuple, Self
 
 from pyroaring import BitMap
 
-from rtd.errors import UnsupportedError
 from rtd.format.buckets import BucketId
 from rtd.format.deletion_vectors import IndexFile
 from rtd.iceberg.deletes import encode_positions, encode_puffin
-from rtd.iceberg.entries import describe_data_file, files_obstacle, partition_of
+from rtd.iceberg.entries import describe_data_file, partition_of
 from rtd.iceberg.folder import FileName, IcebergFolder
 from rtd.iceberg.manifests import Content, Entry, Manifest, ManifestFormat, decode_list
+from rtd.iceberg.name_mapping import WITHOUT_IDS
 from rtd.iceberg.table_metadata import Snapshot
 from rtd.lake.dead_rows import DeadRows
 from rtd.lake.file_reader import FileReader
 from rtd.lake.files import TableFiles
+from rtd.lake.outdated import check_buckets, check_footers
 from rtd.lake.version import Bucket, Version
 from rtd.tasks import map_concurrently
 
@@ -58,6 +59,8 @@ class Contents:
 class _Change(NamedTuple):
     """How a version differs from the snapshot before."""
 
+    readers: list[FileReader]
+    """One for each of the new data files."""
     data_files: list[Entry]
     indexes: list[IndexFile]
     """The index files that have no delete file yet."""
@@ -88,11 +91,14 @@ class SnapshotWriter:
         self._first_row_id = first_row_id
         self._next_row_id = first_row_id
         self._new_files: dict[str, bytes] = {}
+        self._marks: dict[str, str] = {}
 
     async def write(self) -> Contents:
         """Raises `UnsupportedError` if Iceberg's readers would get other rows from the version than rtd does."""
         compute = partial(self._table.runtime.compute, bulk=True)
         change = await compute(self._find_change)
+        if await check_footers(self._table, self._form.schema, change.readers):
+            self._marks[WITHOUT_IDS] = "true"
         written = await map_concurrently(lambda index: self._write_deletes(index, change), change.indexes)
         deletes = [entry for entries in written for entry in entries]
         contents = await compute(partial(self._encode, change, deletes))
@@ -112,8 +118,7 @@ class SnapshotWriter:
             outdated = {bucket: files for bucket, files in before.items() if now.get(bucket) is not files}
             old_urls = set(self._readers(outdated))
             old_indexes = set(_vector_files(outdated))
-        if obstacle := files_obstacle(self._table, self._form.schema, changed):
-            raise UnsupportedError(obstacle)
+        check_buckets(self._table, self._form.schema, changed)
 
         readers = self._readers(changed)
         indexes = _vector_files(changed)
@@ -123,8 +128,8 @@ class SnapshotWriter:
         delete_files |= {
             index.name: self._folder.deletes(self._version.id, index.name, suffix) for index in new_indexes
         }
-        data_files = [self._data_entry(reader) for url, reader in readers.items() if url not in old_urls]
-        return _Change(data_files, new_indexes, removed, delete_files)
+        added = [reader for url, reader in readers.items() if url not in old_urls]
+        return _Change(added, list(map(self._data_entry, added)), new_indexes, removed, delete_files)
 
     def _readers(self, buckets: Mapping[BucketId, Bucket]) -> dict[str, FileReader]:
         """A reader for each data file, by its URL."""
@@ -176,7 +181,7 @@ class SnapshotWriter:
             sequence_number=snapshot_id,
             timestamp_ms=self._version.snapshot.time_ms,
             manifest_list=url,
-            summary={"operation": self._operation(change), **_summary(manifests, snapshot_id)},
+            summary={"operation": self._operation(change), **_summary(manifests, snapshot_id), **self._marks},
             schema_id=self._form.schema.id,
             first_row_id=self._first_row_id,
             added_rows=added_rows,

@@ -41,6 +41,7 @@ Upkeep:
 
 - `picking`: which files to compact.
 - `compaction`: rewriting them, and lifts.
+- `outdated`: the files that Iceberg's readers would misread until they are rewritten.
 - `expiry`: removing old snapshots and orphans.
 - `leftovers`: rewriting the files that hold deleted values, for a purge.
 - `erasure`: removing all that came before a purge.

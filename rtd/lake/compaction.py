@@ -193,15 +193,22 @@ def next_step(
     return Compaction(versions, picks, policy)
 
 
-def everything(versions: VersionSet, policy: CommitPolicy = DEFAULT_POLICY) -> Compaction:
-    """Each bucket into one run without dead rows or tombstones, or each stretch of an append table's small files."""
+def everything(
+    versions: VersionSet, policy: CommitPolicy = DEFAULT_POLICY, outdated: frozenset[str] = frozenset()
+) -> Compaction:
+    """Each bucket into one run without dead rows or tombstones, or each stretch of an append table's small files.
+
+    The files whose names are `outdated` are rewritten in any case.
+    """
 
     def picks(files: Bucket) -> list[Pick]:
         if versions.schema.key_names:
             pick = pick_everything(files, versions.schema.options)
-            return [pick] if pick else []
-        stretches = small_stretches(files, partial(is_full, versions.files))
-        return [Pick(stretch, 0) for stretch in stretches if len(stretch) > 1]
+            return [pick._replace(outdated=outdated)] if pick else []
+        joins = [stretch for stretch in small_stretches(files, partial(is_full, versions.files)) if len(stretch) > 1]
+        joined = {file.name for stretch in joins for file in stretch}
+        singles = [(file,) for file in files.files if file.name in outdated and file.name not in joined]
+        return [Pick(stretch, 0) for stretch in (*joins, *singles)]
 
     return Compaction(versions, {bucket: picks(files) for bucket, files in versions.version.buckets.items()}, policy)
 
@@ -340,7 +347,7 @@ class BucketCompaction:
         await self._write_merged(waiting, pick, above)
 
     def _can_move(self, file: FileReader, pick: Pick, above: Sequence[FileReader]) -> bool:
-        if file.file.retractions != 0 and pick.drops_tombstones:
+        if file.name in pick.outdated or (file.file.retractions != 0 and pick.drops_tombstones):
             return False
         # A file never moves down: its old identity, once deleted, could not be added again on the way back up.
         if file.level > pick.level:

@@ -28,6 +28,8 @@ class Pick(NamedTuple):
     purges: bool = False
     """Whether a file is worth rewriting for its dead rows or its dropped columns alone."""
     only_moves: bool = False
+    outdated: frozenset[str] = frozenset()
+    """The names of files that must be rewritten, even if they could move as they are."""
 
 
 def pick_lift(bucket: Bucket, options: TableOptions) -> Pick:

@@ -15,6 +15,7 @@ from rtd.lake.breaks import find_break
 from rtd.lake.dead_rows import DeadRows
 from rtd.lake.file_reader import FileReader
 from rtd.lake.files import TableFiles
+from rtd.lake.outdated import OutdatedFilesError, check_files
 from rtd.lake.time_travel import schema_at
 from rtd.lake.version import NO_FILES, Bucket, Version
 from rtd.staging.area import StagingArea
@@ -49,7 +50,7 @@ class Restore(StagedChange):
                 "its rows can still be read with as_of"
             )
         if self._wanted is None:
-            self._wanted = await self._lay_out(schema)
+            self._wanted = await self._lay_out(version, schema)
             self._bucket_count = schema.options.buckets
         if self._bucket_count != schema.options.buckets:
             raise ConflictError("another engine has changed the number of buckets during the restore; try again")
@@ -59,13 +60,23 @@ class Restore(StagedChange):
         buckets = {**dict.fromkeys(version.buckets, NO_FILES), **dict(zip(wanted, restored, strict=True))}
         return Swap(buckets, count_of(buckets, table))
 
-    async def _lay_out(self, schema: TableSchema) -> Buckets:
+    async def _lay_out(self, version: Version, schema: TableSchema) -> Buckets:
         earlier = self._earlier
         then = schema_at(self._area.versions, earlier)
         has_same_buckets = all(files.total_buckets == schema.options.buckets for files in earlier.buckets.values())
-        if has_same_buckets and _merging(then) == _merging(schema):
+        if has_same_buckets and _merging(then) == _merging(schema) and await self._suits_iceberg(version, schema):
             return await self._area.lift(earlier.buckets, schema)
         return await Copier(self._area, schema, self._progress).copy(earlier, _as_merged_by(then, schema))
+
+    async def _suits_iceberg(self, version: Version, schema: TableSchema) -> bool:
+        """Whether Iceberg's readers, if the table has any, can take the earlier files as they are."""
+        if schema.options.iceberg:
+            returning = {at: files for at, files in self._earlier.buckets.items() if files != version.bucket(at)}
+            try:
+                await check_files(self._area.files(schema), schema, returning)
+            except OutdatedFilesError:
+                return False
+        return True
 
     async def _restore(self, table: TableFiles, bucket: BucketId, wanted: Bucket, now: Bucket) -> Bucket:
         """The wanted bucket, of files that are live now or that no snapshot has ever named."""

@@ -1,0 +1,74 @@
+"""Refusing the alters and swaps after which a table could not be shown to Iceberg's readers."""
+
+from functools import partial
+from typing import TYPE_CHECKING
+
+from rtd.errors import ConflictError, UnsupportedError
+from rtd.format.iceberg_files import named_columns, schema_obstacles
+from rtd.format.options import ICEBERG
+from rtd.format.schema import TableSchema
+from rtd.lake.outdated import OutdatedFilesError, check_buckets, check_files, check_schemas
+from rtd.lake.version import Edit
+from rtd.lake.version_set import VersionSet
+
+if TYPE_CHECKING:
+    from rtd.engine.running import RunningTable
+
+
+async def check_alter(running: "RunningTable", before: TableSchema, after: TableSchema) -> None:
+    """Call this before writes are paused, since it may read the footer of every file."""
+    if not after.options.iceberg or (before.options.iceberg and not await _moves_names(running, before, after)):
+        return
+    versions = running.versions
+    version = versions.version
+    # Whatever is rewritten before the alter is written under the present columns, and so would be no better.
+    unhelpful = next(schema_obstacles(before, after), None)
+    try:
+        if after.options.buckets == before.options.buckets:
+            with versions.pinned(version.id):
+                await check_files(versions.files, after, version.buckets)
+        elif unhelpful and version.buckets:  # A change of buckets rewrites every file.
+            raise OutdatedFilesError(unhelpful, versions.files)
+    except OutdatedFilesError as error:
+        if before.options.iceberg:
+            raise UnsupportedError(f"{ICEBERG} does not allow this alter yet: {error}") from None
+        if unhelpful:
+            remedy = f"change the columns in an alter of their own, and then run `rtd compact {versions.name}`"
+            raise _not_yet(f"{error.reason}; {remedy}") from None
+        raise _not_yet(error) from None
+
+
+async def _moves_names(running: "RunningTable", before: TableSchema, after: TableSchema) -> bool:
+    """Whether readers go by any name that would mean another column, or none."""
+    if before.fields == after.fields:
+        return False
+    await running.published()  # After a start, this reads the metadata.
+    if not running.publisher.maps_names:
+        return False
+    schemas = running.versions.files.schemas
+    now, then = (named_columns(schemas, schema) for schema in (before, after))
+    return any(name not in then or then[name].id != column.id for name, column in now.items())
+
+
+async def check_lifted(versions: VersionSet, schema: TableSchema) -> None:
+    """Call this with everything committed, just before the option is switched on. It takes no I/O."""
+    try:
+        await versions.files.runtime.compute(partial(check_buckets, versions.files, schema, versions.version.buckets))
+    except OutdatedFilesError as error:
+        raise _not_yet(error) from None
+
+
+async def check_swap(versions: VersionSet, schema: TableSchema, edit: Edit) -> None:
+    """A job may have staged its files before a change of type, after which the option was switched on."""
+    if schema.options.iceberg:
+        added = (entry.file for entry in edit.entries if entry.adds)
+        try:
+            await versions.files.runtime.compute(partial(check_schemas, versions.files, schema, added))
+        except OutdatedFilesError as error:
+            raise ConflictError(
+                f"{ICEBERG} was switched on for {versions.name} during the job, which must begin again: {error.reason}"
+            ) from None
+
+
+def _not_yet(cause: object) -> UnsupportedError:
+    return UnsupportedError(f"{ICEBERG} cannot be switched on yet: {cause}")
