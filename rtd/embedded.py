@@ -30,6 +30,7 @@ def open(
     warehouse: str | os.PathLike[str] | None = None,
     memory: str | int = "1GiB",
     commit_interval: str | float = "10s",
+    iceberg: str = "off",
     storage_options: Mapping[str, Any] | None = None,
     retry_s: float = RETRY_S,
 ) -> Database:
@@ -39,6 +40,7 @@ def open(
 
     The log is in `path/state`, and the tables are in `path/warehouse` unless `warehouse` names another place.
     `memory` is in bytes and `commit_interval` in seconds, or either is text with a unit.
+    `iceberg` is the option `rtd.iceberg` of each new table that does not state it.
     """
     root = Path(path).expanduser().absolute()
     settings = EngineSettings(
@@ -46,6 +48,7 @@ def open(
         state_dir=root / "state",
         memory_bytes=parse_size(memory) if isinstance(memory, str) else memory,
         commit_interval_s=parse_duration(commit_interval) if isinstance(commit_interval, str) else commit_interval,
+        iceberg=iceberg,
         storage_options=storage_options or {},
     )
     return Database(EngineTransport(settings), retry_s)

@@ -81,6 +81,7 @@ def _facts(description: dict[str, Any]) -> list[tuple[str, object]]:
         ("log", format_size(description["log_bytes"])),
         ("memory", f"{counted(memory_rows, 'row')} awaiting a commit, {format_size(memory_bytes)}"),
         *(_level_fact(level) for level in description["levels"]),
+        *_iceberg_facts(description.get("iceberg")),
         *(_job_fact(job) for job in description.get("jobs", ())),
         *(fact for source in description.get("sources", ()) for fact in _source_facts(source)),
         *(("option", f"{key} = {value}") for key, value in sorted(description["options"].items())),
@@ -91,6 +92,19 @@ def _level_fact(level: dict[str, int]) -> tuple[str, object]:
     rows = counted(level["rows"], "stored row")
     files = counted(level["files"], "file")
     return f"level {level['level']}", f"{rows}, {format_size(level['bytes'])}, {files}"
+
+
+def _iceberg_facts(iceberg: dict[str, Any] | None) -> list[tuple[str, object]]:
+    if iceberg is None:
+        return []
+    behind = iceberg["snapshots_behind"]
+    standing = f"{counted(behind, 'snapshot')} behind" if behind else "up to date"
+    return [
+        ("iceberg", f"{iceberg['format']}, {standing if iceberg['metadata_location'] else 'not published yet'}"),
+        ("  location", iceberg["location"]),
+        ("  metadata", iceberg["metadata_location"]),
+        *(("  left out", f"tag {tag}: {reason}") for tag, reason in iceberg["tags_left_out"].items()),
+    ]
 
 
 def _job_fact(job: dict[str, Any]) -> tuple[str, object]:

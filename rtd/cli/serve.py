@@ -27,6 +27,9 @@ def serve(
     commit_interval: Annotated[
         str | None, Option(metavar="TIME", help="How soon other engines see a write. [default: 10s]")
     ] = None,
+    iceberg: Annotated[
+        str | None, Option(metavar="v3|v2|off", help="Make new tables Iceberg tables too. [default: off]")
+    ] = None,
 ) -> None:
     """Run the daemon.
 
@@ -41,6 +44,7 @@ def serve(
         "postgres_listen": postgres_listen,
         "memory": memory,
         "commit_interval": commit_interval,
+        "iceberg": iceberg,
     }
     server.run(server.load_config(config, flags))
 

@@ -14,7 +14,7 @@ To follow one upsert from its caller to its snapshot, read these modules in orde
 
 These say when a table is served, and by whom:
 
-- `engine`: opens, creates and drops tables. `settings` has what it is told.
+- `engine`: opens, creates and drops tables. `settings` has what it is told, and `defaults` what a new table gets.
 - `lifecycle` and `running`: the states of one table, and the task that moves it through them.
 - `session`: one stretch of service between two restarts, which begins by replaying the log.
 - `ownership`: which daemon may write a table. `watcher` polls storage for what others have done to it.

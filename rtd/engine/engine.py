@@ -14,6 +14,7 @@ from rtd.backend import Backend, open_backend
 from rtd.backoff import Backoff, RetryPolicy
 from rtd.budget import Budget
 from rtd.engine import reporting
+from rtd.engine.defaults import default_warnings, with_defaults
 from rtd.engine.directory import Directory
 from rtd.engine.filling import fill
 from rtd.engine.lifecycle import Dropped, Recovering
@@ -151,9 +152,12 @@ class Engine:
     async def create_table(self, name: str, definition: TableDefinition) -> bool:
         """Returns whether the table is new. One that exists must be as the definition says."""
         name = full_name(name)
+        definition = with_defaults(definition, self.settings)
         async with self._lock(name):
             created = await self._catalog.create(name, definition)
             await self._note_existing(name, is_new=created)
+        if created:
+            self._log_warnings(name, definition)
         await self._publish_new(name, definition)
         return created
 
@@ -165,6 +169,7 @@ class Engine:
         The table appears with all of the rows, or not at all. Until then its name is free for others to take.
         """
         name = full_name(name)
+        definition = with_defaults(definition, self.settings)
         async with self._lock(name):
             versions = await self._catalog.plan(name, definition)
 
@@ -174,12 +179,17 @@ class Engine:
                 await self._note_existing(name, is_new=True)
 
         rows = await fill(versions, batches, self._shared, publish)
+        self._log_warnings(name, definition)
         await self._publish_new(name, definition)
         return rows
 
+    def _log_warnings(self, name: str, definition: TableDefinition) -> None:
+        for warning in default_warnings(definition.to_schema("", 0), self.settings):
+            log.warning("table %s: %s", name, warning)
+
     async def _publish_new(self, name: str, definition: TableDefinition) -> None:
         """Iceberg's readers find a new table before its first write. It exists by now, so a failure is only logged."""
-        if TableOptions(definition.options).iceberg:
+        if TableOptions({**definition.defaults, **definition.options}).iceberg:
             try:
                 running = (await self.table(name)).running
                 await running.serving()

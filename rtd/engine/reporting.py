@@ -6,9 +6,11 @@ from typing import Any
 
 import anyio
 
+from rtd.engine.defaults import default_warnings
 from rtd.engine.ledger import LOSS_PROPERTY
 from rtd.engine.lifecycle import Closed, Failed, Recovering, Serving
 from rtd.engine.monitor import Counters
+from rtd.engine.ownership import Foreign
 from rtd.engine.running import RunningTable
 from rtd.format.buckets import BucketId, partition_folders
 from rtd.format.definition import column_json
@@ -39,6 +41,7 @@ class TableStatistics(Counters):
     files: int
     offset: int
     committed_offset: int
+    iceberg_snapshots_behind: int | None
 
 
 @dataclass(frozen=True)
@@ -78,6 +81,8 @@ def statistics(running: RunningTable) -> TableStatistics:
     memory = session.context.statistics() if session else StoreStatistics()
     since = running.monitor.uncommitted_since
     is_keyed = bool(running.versions.schema.key_names)
+    # What another daemon has published is read only on request, so the figure in memory may be old.
+    iceberg = None if isinstance(running.ownership, Foreign) else running.publisher.describe()
     return TableStatistics(
         **asdict(running.monitor.counters),
         name=running.name,
@@ -93,6 +98,7 @@ def statistics(running: RunningTable) -> TableStatistics:
         files=sum(len(bucket.files) for bucket in version.buckets.values()),
         offset=session.watermark if session else version.offsets.end,
         committed_offset=session.committed if session else version.offsets.end,
+        iceberg_snapshots_behind=iceberg["snapshots_behind"] if iceberg else None,
     )
 
 
@@ -129,7 +135,7 @@ async def describe(running: RunningTable) -> dict[str, Any]:
         "commit_lag_s": round(figures.commit_lag_s, 3),
         "state": figures.state,
         "problem": figures.problem,
-        "warnings": warnings(schema),
+        "warnings": warnings(schema) + default_warnings(schema, running.shared.settings),
         "jobs": [job.document() for job in running.jobs.active],
         "owner": version.properties.get(OWNER_NAME_PROPERTY),
         "read_only": versions.write_obstacle(),

@@ -8,6 +8,7 @@ from typing import Any
 from rtd.budget import Budget, Reservation
 from rtd.engine.pacer import Pacer
 from rtd.errors import InvalidInputError
+from rtd.format.options import ICEBERG_VERSIONS
 from rtd.runtime import Runtime
 from rtd.units import GIB, MIB, format_size
 from rtd.wal import Logs
@@ -28,6 +29,8 @@ class EngineSettings:
     write_wait_s: float = 10.0
     """How long a request waits for memory, log space or a table's recovery before it is refused."""
     stop_timeout_s: float = 60.0
+    iceberg: str = "off"
+    """The option `rtd.iceberg` of each new table that does not state it."""
     storage_options: Mapping[str, Any] = field(default_factory=dict, repr=False)
 
     def __post_init__(self) -> None:
@@ -35,6 +38,8 @@ class EngineSettings:
             raise InvalidInputError(f"the memory budget must be at least {format_size(MEMORY_BYTES_MIN)}")
         if self.commit_interval_s <= 0:
             raise InvalidInputError("the commit interval must be above zero")
+        if self.iceberg not in ICEBERG_VERSIONS:
+            raise InvalidInputError(f"iceberg must be one of {', '.join(ICEBERG_VERSIONS)}, not {self.iceberg!r}")
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from typing import Any
 from rtd.errors import InvalidInputError, TooLargeError, UnsupportedError
 from rtd.format.iceberg_rules import table_obstacles
 from rtd.format.kinds import KEY_PREFIX, KIND_COLUMN, OFFSET_COLUMN, REALTIME_OFFSET, SEQUENCE_NUMBER, VALUE_KIND
-from rtd.format.options import IDENTITY, TableOptions
+from rtd.format.options import ICEBERG, IDENTITY, TableOptions
 from rtd.format.retention import check_retention
 from rtd.format.schema import TableSchema
 from rtd.format.support import write_obstacle
@@ -32,6 +32,8 @@ class TableDefinition:
     primary_key: tuple[str, ...] = ()
     partition_by: tuple[str, ...] = ()
     options: Mapping[str, str] = field(default_factory=dict)
+    defaults: Mapping[str, str] = field(default_factory=dict)
+    """The daemon's options for a new table. `options` beat them, and a table that exists need not have them."""
 
     @classmethod
     def from_json(cls, document: object) -> "TableDefinition":
@@ -71,7 +73,7 @@ class TableDefinition:
             kind = column.type.numbered(ids)
             required = column.name in self.primary_key
             fields.append(replace(column, id=number, type=replace(kind, nullable=False) if required else kind))
-        options = {**self.default_options(), **self.options, IDENTITY: identity}
+        options = {**self.default_options(), **self.defaults, **self.options, IDENTITY: identity}
         schema = TableSchema(
             0, tuple(fields), next(ids) - 1, self.partition_by, self.primary_key, options, None, now_ms
         )
@@ -101,7 +103,7 @@ class TableDefinition:
         ]
         for key, value in self.options.items():
             if key != IDENTITY:
-                comparisons.append((key, (value,), (existing.raw_options.get(key, "(unset)"),)))
+                comparisons.append((key, (value,), (stated_option(existing, key, "(unset)"),)))
         return comparisons
 
     def default_options(self) -> dict[str, str]:
@@ -117,6 +119,11 @@ class TableDefinition:
             trigger = TableOptions({**defaults, **self.options}).compaction_trigger
             defaults["num-levels"] = str(trigger + 1 + _SPARE_LEVELS)
         return defaults
+
+
+def stated_option(schema: TableSchema, key: str, unset: str) -> str:
+    """An option as a repeated creation must state it. One that opts out of Iceberg also fits a table from before."""
+    return schema.raw_options.get(key, "off" if key == ICEBERG else unset)
 
 
 def column_json(column: Field) -> dict[str, Any]:

@@ -23,7 +23,7 @@ IGNORE_DELETE_OPTIONS = (
 )
 """The option and its older names. As in Java, the first of them that is set decides."""
 _ZSTD_LEVEL_MIN = -(2**17)
-_ICEBERG_VERSIONS = {"v3": 3, "v2": 2, "off": None}
+ICEBERG_VERSIONS = {"v3": 3, "v2": 2, "off": None}
 
 
 class TableOptions:
@@ -94,7 +94,7 @@ class TableOptions:
         self.snapshots_max = for_writers("snapshot.num-retained.max", integer(1), 2**31 - 1)
         self.snapshot_retention_s = for_writers("snapshot.time-retained", parse_option_duration, 3600.0)
 
-        self.iceberg = _ICEBERG_VERSIONS[for_writers(ICEBERG, one_of(*_ICEBERG_VERSIONS), "off")]
+        self.iceberg = ICEBERG_VERSIONS[for_writers(ICEBERG, one_of(*ICEBERG_VERSIONS), "off")]
         """The version of Iceberg's format in which the table is published, if it is."""
         self.iceberg_snapshots_max = for_writers("rtd.iceberg.snapshots-max", integer(1), 100)
 

@@ -63,6 +63,10 @@ def _period(value: object) -> float:
     return seconds
 
 
+def _lower(value: object) -> str:
+    return str(value).lower()
+
+
 def _place(value: object) -> str:
     if not isinstance(value, str | Path) or not value or "\0" in str(value):
         raise ValueError('must be a path, such as "/var/lib/rtd/data"')
@@ -90,7 +94,7 @@ def _sources(value: object) -> dict[str, SourceSettings]:
 
 _LocalPath = Annotated[Path, BeforeValidator(_local_path)]
 _Period = Annotated[float, BeforeValidator(_period)]
-_LogLevel = Annotated[Literal["debug", "info", "warning", "error"], BeforeValidator(lambda value: str(value).lower())]
+_LogLevel = Annotated[Literal["debug", "info", "warning", "error"], BeforeValidator(_lower)]
 
 
 class Config(BaseModel):
@@ -109,6 +113,7 @@ class Config(BaseModel):
     changes_retention: Annotated[float, BeforeValidator(_duration)] = 3600.0
     write_wait: _Period = 10.0
     stop_timeout: _Period = 60.0
+    iceberg: Annotated[Literal["v3", "v2", "off"], BeforeValidator(_lower)] = "off"
 
     listen: Annotated[Address, BeforeValidator(_address)] = Address("127.0.0.1", 8470)
     postgres_listen: Annotated[Address | None, BeforeValidator(_address)] = None
@@ -147,6 +152,7 @@ class Config(BaseModel):
             changes_retention_s=self.changes_retention,
             write_wait_s=self.write_wait,
             stop_timeout_s=self.stop_timeout,
+            iceberg=self.iceberg,
             storage_options=self.storage,
         )
 

@@ -25,6 +25,9 @@ def shown_description(request: Request, description: dict[str, Any]) -> dict[str
     name = description["name"]
     problem = _joined(request, description["problem"], service.sources.problems(name).get(name))
     shown = description | {"problem": problem or None, "jobs": [shown_job(service, job) for job in description["jobs"]]}
+    if iceberg := description["iceberg"]:
+        reasons = {tag: service.redact(reason) for tag, reason in iceberg["tags_left_out"].items()}
+        shown["iceberg"] = iceberg | {"tags_left_out": reasons}
     if request.grant.reads_everything and (sources := service.sources.describe(name)):
         shown["sources"] = sources
     return shown

@@ -35,6 +35,7 @@ _PER_TABLE = (
     (GaugeMetricFamily, "data_files", "files", "Live data files."),
     (GaugeMetricFamily, "offset", "offset", "The end of the acknowledged rows."),
     (GaugeMetricFamily, "committed_offset", "committed_offset", "The end of the committed rows."),
+    (GaugeMetricFamily, "iceberg_snapshots_behind", "iceberg_snapshots_behind", "Snapshots that Iceberg lacks."),
 )
 # The metric's type and name, the field of a source's description, and the help text.
 _PER_SOURCE = (
@@ -118,7 +119,8 @@ class _EngineCollector(Collector):
         for kind, name, field, description in _PER_TABLE:
             family = kind(f"rtd_{name}", description, labels=["table"])
             for table in tables:
-                family.add_metric([table.name], getattr(table, field))
+                if (value := getattr(table, field)) is not None:
+                    family.add_metric([table.name], value)
             yield family
 
         states = GaugeMetricFamily("rtd_table_state", "1 for the state that a table is in.", labels=["table", "state"])

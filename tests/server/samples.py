@@ -73,3 +73,18 @@ def metric(http, name, **labels):
 def check_against(openapi, document, content):
     """Validate a document against one media type's entry in the OpenAPI description."""
     jsonschema.validate(document, content["schema"] | {"components": openapi["components"]})
+
+
+def keyed(iceberg=None, note="STRING", **options):
+    """The definition of a small table, with this value of `rtd.iceberg`."""
+    options |= {"bucket": "1"} | ({"rtd.iceberg": iceberg} if iceberg else {})
+    columns = [{"name": "id", "type": "BIGINT"}, {"name": "note", "type": note}]
+    return {"columns": columns, "primary_key": ["id"], "options": options}
+
+
+def iceberg_error(reply, status, kind):
+    """The message of a reply that must be this error, in Iceberg's form."""
+    assert (reply.status, reply.headers["content-type"]) == (status, "application/json"), reply.body
+    message = reply.json["error"]["message"]
+    assert reply.json == {"error": {"message": message, "type": kind, "code": status}}
+    return message

@@ -11,7 +11,7 @@ from rtd.codecs.casting.names import NameMatchError, fold, match_names
 from rtd.codecs.decoding import Inference
 from rtd.errors import ConflictError, InvalidInputError
 from rtd.format.alteration import widens
-from rtd.format.definition import TableDefinition
+from rtd.format.definition import TableDefinition, stated_option
 from rtd.format.schema import TableSchema
 from rtd.format.types import DataType, Field, parse_field, parse_type
 
@@ -49,7 +49,7 @@ class Creation:
             ("primary key", asked.primary_key, existing.primary_keys),
             ("partition columns", asked.partition_by, existing.partition_keys),
         ]
-        options = [(key, (value,), (existing.raw_options.get(key, "unset"),)) for key, value in self.options.items()]
+        options = [(key, (value,), (stated_option(existing, key, "unset"),)) for key, value in self.options.items()]
         if not is_altered:
             comparisons += options
         chosen = list(self.chosen_types().values())

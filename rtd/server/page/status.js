@@ -472,6 +472,11 @@ function liveRows(description) {
   return [figure(last.rows), ` at ${clock(last.at)} `, button];
 }
 
+function icebergStanding({ metadata_location, snapshots_behind }) {
+  if (!metadata_location) return "not published yet";
+  return snapshots_behind ? `${counted(snapshots_behind, "snapshot")} behind` : "up to date";
+}
+
 function facts(table) {
   const isKeyed = table.primary_key.length > 0;
   // A table that is not running may not have read its snapshot, and would then pass for an empty one.
@@ -485,6 +490,7 @@ function facts(table) {
     "Snapshot": ifRunning(String(table.snapshot_id ?? "none yet")),
     "Offset": ifRunning(count(table.offset)),
     "Committed offset": ifRunning(count(table.committed_offset)),
+    "Iceberg": [table.iceberg && `${table.iceberg.format}, ${ifRunning(icebergStanding(table.iceberg))[0]}`],
     "Owner": [table.owner],
     "Read only": [table.read_only],
   };

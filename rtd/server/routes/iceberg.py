@@ -33,6 +33,8 @@ _NAMESPACE = _NAMESPACES + "/{namespace}"
 _TABLE = _NAMESPACE + "/tables/{table}"
 _VIEW = _NAMESPACE + "/views/{view}"
 _FORM_BYTES_MAX = 16 * KIB
+_TOKEN_LIFETIME_S = 365 * 86400
+"""A token lasts until it leaves the tokens file, but some clients insist on a lifetime."""
 
 
 class CatalogQuery(Parameters):
@@ -206,8 +208,12 @@ async def iceberg_token(request: Request, query: CatalogQuery) -> Response:
     token = form.get("client_secret") or _basic_password(request)
     if not request.service.access.tokens.grant_of(token).rules:
         return _oauth_error(401, "invalid_client", "the client's secret must be one of the daemon's tokens")
-    kind = "urn:ietf:params:oauth:token-type:access_token"
-    granted = {"access_token": token or "open", "token_type": "bearer", "issued_token_type": kind}
+    granted = {
+        "access_token": token or "open",
+        "token_type": "bearer",
+        "issued_token_type": "urn:ietf:params:oauth:token-type:access_token",
+        "expires_in": _TOKEN_LIFETIME_S,
+    }
     return json_reply(granted, headers={"cache-control": "no-store"})
 
 

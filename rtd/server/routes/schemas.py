@@ -148,6 +148,17 @@ class BucketFigures(Schema):
     levels: list[LevelFigures]
 
 
+class IcebergState(Schema):
+    """What Iceberg's readers see of a table."""
+
+    format: Literal["v3", "v2"]
+    location: str = Field(description="The folder by which readers find the table without a catalog.")
+    metadata_location: str | None = Field(description="The current metadata file, once there is one.")
+    snapshot_id: int | None
+    snapshots_behind: int = Field(description="How many of the table's snapshots are newer than that one.")
+    tags_left_out: dict[str, str] = Field(description="The tags that those readers do not see, and why.")
+
+
 class Description(Definition):
     name: str
     schema_id: int
@@ -159,6 +170,7 @@ class Description(Definition):
     problem: str | None
     owner: str | None
     read_only: str | None
+    iceberg: IcebergState | None = Field(description="It is null for a table without the option `rtd.iceberg`.")
     request_bytes_max: int
     memory: MemoryFigures
     live_rows: int | None
