@@ -328,7 +328,7 @@ class Dispatcher:
             async with self._everything_committed(session, math.inf):
                 # While we keep the table, the next start opens it, and publishes what storage has refused now.
                 if isinstance(error := await session.publisher.attempt(), UnavailableError):
-                    raise error
+                    raise UnavailableError(f"they are committed, but not published for Iceberg: {error}") from error
                 oldest_shown = session.publisher.oldest_shown()
                 await release(self._versions, self._shared.logs, session.ownership.log, oldest_shown)
                 await session.publisher.attempt()

@@ -1,59 +1,68 @@
 """The task that shows a table's commits to Iceberg's readers.
 
 It works beside the committer and takes none of its locks, so a commit neither waits for it nor fails with it. Only the
-caller who asked for the commit waits.
+caller who asked for the commit waits, and not for long if storage fails.
 """
 
 import logging
 import math
 from collections import deque
-from collections.abc import Awaitable, Callable
-from functools import partial
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
 from typing import Any
 
 import anyio
 
 from rtd.backoff import Backoff, RetryPolicy
 from rtd.engine.monitor import Component, Monitor
-from rtd.errors import RtdError, UnavailableError
+from rtd.errors import ConflictError, CorruptionError, RtdError, UnavailableError
+from rtd.format.options import ICEBERG
 from rtd.format.schema import TableSchema
 from rtd.iceberg.name_mapping import needs_mapping
-from rtd.iceberg.publication import OvertakenError, Publication, Shown, is_whole
+from rtd.iceberg.publication import Doubt, Publication, Shown, is_whole
 from rtd.lake.storage import RETRY_BRIEFLY, RETRY_NEVER
 from rtd.lake.version import Version
 from rtd.lake.version_set import StaleError, VersionSet
-from rtd.tasks import Signal
+from rtd.tasks import Signal, loop_time, task_group
 
 log = logging.getLogger(__name__)
 
 _RETRIES = RetryPolicy(0.5, 30.0)
-_WAITING_MAX = 8
+_PENDING_MAX = 8
 """If commits outrun the publisher by more than this, Iceberg's history skips some of them."""
+_RECHECK_S = 10.0
+"""After so long a silence, it looks whether a write that came late has undone its work."""
+_AUDIT_S = 600.0
+"""So often it looks for damage, and for tags of which nobody has told it."""
 _OUTAGE_S = 6
-"""A caller stops waiting once storage has failed or hung for this long."""
+"""Whoever has waited for so long gives up at a fault of storage."""
 _WAIT_S_MAX = 600
 
 
 class Publisher:
     """Publishes one table. It lasts through the table's restarts, and each session runs its task.
 
-    Attempts are numbered from 1 as they begin. A commit, an alter or a tag asks for the next one, and any task may
-    wait for that. Upkeep calls in before and after it deletes files. A lock keeps those calls and the attempts apart.
-    A table that never had the option costs nothing here.
+    Attempts are numbered from 1 as they begin, and only that task makes them. A commit, an alter or a tag asks for the
+    next one, and any task may wait for that. Upkeep calls in before and after it deletes files. A lock keeps those
+    calls and the attempts apart. A table that never had the option costs nothing here.
     """
 
     def __init__(self, versions: VersionSet, monitor: Monitor) -> None:
         self._versions = versions
         self._monitor = monitor
         self._publication = Publication(versions)
-        self._waiting: deque[tuple[TableSchema, Version]] = deque(maxlen=_WAITING_MAX)
-        """The whole versions that were committed since the last attempt began."""
         self._may_write = False
+        self._pending: deque[tuple[TableSchema, Version]] = deque(maxlen=_PENDING_MAX)
+        """The whole versions that have yet to be published."""
+        self._promised_id = 0
+        """The last of those. Readers must get to see it or a later one, even if a reload makes us forget it."""
         self._wanted = 0
         self._begun = 0
         self._finished = 0
-        self._failure: str | None = None
-        """Why the last attempt failed, if it did."""
+        self._abandoned = 0
+        """The last attempt that a caller gave up waiting for. The problem is shown until that one has succeeded."""
+        self._failure: Exception | None = None
+        self._audit_at = loop_time() + _AUDIT_S
         self._lock = anyio.Lock(fast_acquire=True)
         self._wake = Signal()
         self._attempted = Signal()
@@ -62,11 +71,11 @@ class Publisher:
     @property
     def is_concerned(self) -> bool:
         """Whether the table has the option, or had it once and so may have files left."""
-        return any(schema.options.iceberg for schema in self._versions.files.schemas.values())
+        return any(schema.raw_options.get(ICEBERG, "off") != "off" for schema in self._versions.files.schemas.values())
 
     @property
     def is_idle(self) -> bool:
-        return self._finished >= self._wanted
+        return self._finished >= self._wanted and not self._publication.later_doubts
 
     @property
     def maps_names(self) -> bool:
@@ -92,138 +101,14 @@ class Publisher:
             "tags_left_out": dict(publication.tags_left_out),
         }
 
-    # For the table's task.
-
-    def note_reload(self) -> None:
-        """The table has been read from storage again, so someone else may have published it too."""
-        self._waiting.clear()
-        self._publication.doubt()
-
-    def note_close(self) -> None:
-        self._publication.unload()
-
-    def begin_session(self, *, may_write: bool) -> None:
-        """Without `may_write`, attempts only read what the table's owner has published."""
-        if may_write and not self._may_write:
-            self._publication.doubt()
-        self._may_write = may_write
-        self._ask()
-
-    async def run(self) -> None:
-        """Make an attempt whenever one is wanted, and repeat one that has failed."""
-        backoff = Backoff(_RETRIES, self._versions.files.runtime.random)
-        retry_at = math.inf
-        while True:
-            if self.is_idle and anyio.current_time() < retry_at:
-                await self._wake.wait_until(retry_at)
-                continue
-            await self.attempt()
-            if self._failure:
-                retry_at = anyio.current_time() + (backoff.next_delay_s() or 0)
-            else:
-                retry_at = math.inf
-                backoff.reset()
-
-    async def attempt(self) -> Exception | None:
-        """Publish all that is committed. It reports and returns any error but a `StaleError`, which ends a session."""
-        if not self.is_concerned:
-            return None
-        fault = None
-        async with self._lock:
-            self._begun += 1
-            # While attempts fail, callers should not each have to wait out the retries.
-            self._publication.folder.storage.retry = RETRY_NEVER if self._failure else RETRY_BRIEFLY
-            try:
-                await self._publish()
-            except StaleError:
-                raise
-            except Exception as error:
-                fault = error
-                self._report(f"Iceberg's readers see an older version, since publishing failed: {error}", error)
-            else:
-                self._failure = None
-                self._monitor.clear(Component.ICEBERG)
-            self._finished = self._begun
-        self._attempted.notify()
-        return fault
-
-    async def _publish(self) -> None:
-        if not self._may_write:
-            self._publication.doubt()
-            await self._publication.load()
-            return
-        self._note_latest()
-        waiting = list(self._waiting)
-        self._waiting.clear()
-
-        async def publish() -> None:
-            versions = self._versions
-            # An earlier schema's version may hold files that this one does not fit.
-            fitting = [version for schema, version in waiting if schema is versions.schema]
-            await self._publication.publish([version for version in fitting if version.id >= versions.expired_below])
-
-        await self._despite_late_writes(publish)
-
-    async def _despite_late_writes(self, change: Callable[[], Awaitable[None]]) -> None:
-        """A file that a cancelled attempt or the last owner sent may land late. The second try builds on it."""
-        try:
-            await change()
-        except OvertakenError as error:
-            log.info("%s; reading it", error)
-            await change()
-
-    def _report(self, problem: str, error: Exception | None = None) -> None:
-        if problem != self._failure:
-            is_expected = error is None or isinstance(error, RtdError)
-            log.warning("table %s: %s", self._versions.name, problem, exc_info=not is_expected)
-        self._failure = problem
-        self._monitor.report(Component.ICEBERG, problem)
-
-    # Asking for attempts.
-
-    def _note_commit(self) -> None:
-        if self._note_latest() or not self._versions.schema.options.iceberg:
-            self._ask()
-
-    def _note_latest(self) -> bool:
-        """Queue the latest version if it is to be published, and return whether it is."""
-        schema = self._versions.schema
-        version = self._versions.version
-        if schema.options.iceberg and is_whole(schema, version):
-            self._waiting.append((schema, version))
-            return True
-        return False
-
-    def note_tags(self) -> None:
-        self._publication.doubt_tags()
-        self._ask()
-
-    def _ask(self) -> None:
-        if self.is_concerned:
-            self._wanted = self._begun + 1
-            self._wake.notify()
-
-    async def wait(self, is_running: Callable[[], bool]) -> None:
-        """Return once Iceberg's readers see all that is committed, or else a problem says why they do not."""
-        if self._failure or not self._may_write:
-            self._ask()
-        wanted = self._wanted
-        deadline = anyio.current_time() + _WAIT_S_MAX
-        stalled_s = 0
-        while self._finished < wanted and is_running():
-            if await self._attempted.wait_until(anyio.current_time() + 1):
-                continue
-            stall = self.stall() or self._versions.files.storage.stall()
-            stalled_s = stalled_s + 1 if stall else 0
-            if stalled_s >= (1 if self._failure else _OUTAGE_S) or anyio.current_time() >= deadline:
-                self._report(f"Iceberg's readers see an older version, since {stall or 'publishing is slow'}")
-                return
-
     def shown(self) -> Shown:
         """The current metadata file of a table that has the option."""
+        name = self._versions.name
+        if self._failure and not self._may_write and not self._publication.is_loaded:
+            raise UnavailableError(f"the Iceberg metadata of table {name} cannot be read: {self._failure}")
         if self._publication.shown is None:
             cause = self._failure or "its owner has yet to lift or publish its rows"
-            raise UnavailableError(f"table {self._versions.name} has no Iceberg metadata yet: {cause}")
+            raise UnavailableError(f"table {name} has no Iceberg metadata yet: {cause}")
         return self._publication.shown
 
     def oldest_shown(self) -> int | None:
@@ -231,25 +116,206 @@ class Publisher:
         shown = self._publication.shown
         return shown.metadata.snapshot_log[0].snapshot_id if shown and shown.metadata.snapshot_log else None
 
+    # For the table's task.
+
+    def note_reload(self) -> None:
+        """The table has been read from storage again, since someone else may have changed or published it."""
+        self._pending.clear()
+        self._publication.doubt(Doubt.METADATA | Doubt.TAGS)
+
+    def note_close(self) -> None:
+        self._pending.clear()
+        self._publication.unload()
+
+    def begin_session(self, *, may_write: bool) -> None:
+        """Without `may_write`, attempts only read what the table's owner has published."""
+        self._may_write = may_write
+        if may_write and self.is_concerned:  # A write of the last session or the last owner may be on its way.
+            self._publication.later_doubts |= Doubt.METADATA | Doubt.TAGS
+        self.ask()
+
+    async def run(self, delay_s: float) -> None:
+        """After `delay_s`, make an attempt whenever one is wanted or due."""
+        if not self.is_concerned:
+            return
+        await anyio.sleep(delay_s)
+        publication = self._publication
+        backoff = Backoff(_RETRIES, self._versions.files.runtime.random)
+        is_audited = self._may_write and self._versions.schema.options.iceberg
+        due = math.inf
+        while True:
+            audit_at = self._audit_at if is_audited else math.inf
+            if loop_time() >= audit_at:
+                self._audit_at = loop_time() + _AUDIT_S
+                self.ask(Doubt.METADATA | Doubt.FILES | Doubt.TAGS)
+            elif loop_time() >= due:
+                if not self._failure:
+                    publication.recheck()
+                self.ask()
+            elif self._finished >= self._wanted:
+                await self._wake.wait_until(min(due, audit_at))
+                continue
+            await self._attempt()
+            if self._failure:
+                due = loop_time() + (backoff.next_delay_s() or 0)
+            else:
+                due = loop_time() + (_RECHECK_S if publication.later_doubts else math.inf)
+                backoff.reset()
+
+    async def _attempt(self) -> None:
+        """It reports any error but a `StaleError`, which ends the session. The next one then makes the attempt."""
+        async with self._locked():
+            self._begun += 1
+            try:
+                await self._catch_up()
+            except StaleError:
+                raise
+            except Exception as error:
+                self._report(error)
+            else:
+                self._failure = None
+                if self._begun >= self._abandoned:
+                    self._monitor.clear(Component.ICEBERG)
+            self._finished = self._begun
+        self._attempted.notify()
+
+    async def _catch_up(self) -> None:
+        versions = self._versions
+        publication = self._publication
+        schema = versions.schema
+        is_held_back = self._may_write and not self._note_latest() and bool(versions.failed_lifts)
+        promised_id = self._promised_id
+        if self._may_write:
+            # An earlier schema's version may hold files that this one does not fit.
+            fitting = [version for its, version in self._pending if its is schema]
+            kept = [version for version in fitting if version.id >= versions.expired_below]
+            await publication.publish(kept, has_failed=bool(self._failure))
+        else:
+            publication.doubt(Doubt.METADATA)
+            await publication.load()
+        while self._pending and self._pending[0][1].id <= promised_id:
+            self._pending.popleft()
+        if schema.options.iceberg and is_held_back:
+            raise ConflictError("a damaged file keeps the newest rows from being lifted")
+        if schema.options.iceberg and publication.snapshot_id < promised_id:
+            step = "to be lifted" if self._may_write else "to be published by the table's new owner"
+            raise ConflictError(f"the newest rows have yet {step}")
+
+    @asynccontextmanager
+    async def _locked(self) -> AsyncIterator[None]:
+        async with self._lock:
+            # While attempts fail, callers should not each have to wait out the retries.
+            self._publication.folder.storage.retry = RETRY_NEVER if self._failure else RETRY_BRIEFLY
+            yield
+
+    def _report(self, error: Exception) -> None:
+        problem = f"Iceberg's readers may see an older version: {error}"
+        if type(error) is not type(self._failure):  # An outage is logged once, though each error names another file.
+            log.warning("table %s: %s", self._versions.name, problem, exc_info=not isinstance(error, RtdError))
+        self._failure = error
+        self._monitor.report(Component.ICEBERG, problem)
+
+    # Asking for attempts, and waiting for them.
+
+    def ask(self, doubt: Doubt = Doubt.NONE) -> None:
+        """Have another attempt made, which first looks at these things in storage."""
+        if self.is_concerned:
+            self._publication.doubt(doubt)
+            self._wanted = self._begun + 1
+            self._wake.notify()
+
+    def note_tags(self) -> None:
+        """A tag has been made or deleted, or the request for that may yet arrive."""
+        if self._may_write and self.is_concerned:
+            self._publication.later_doubts |= Doubt.TAGS
+        self.ask(Doubt.TAGS)
+
+    def _note_commit(self) -> None:
+        if self._note_latest():
+            self.ask()
+
+    def _note_latest(self) -> bool:
+        """Queue the latest version if it is to be published, and return whether it is."""
+        schema = self._versions.schema
+        version = self._versions.version
+        if not (schema.options.iceberg and is_whole(schema, version)):
+            return False
+        if self._pending and self._pending[-1][1].id == version.id:
+            self._pending.pop()
+        self._pending.append((schema, version))
+        self._promised_id = version.id
+        return True
+
+    async def attempt(self) -> Exception | None:
+        """Ask for an attempt, and `wait` for it. Only work that ends with the session may call this."""
+        self.ask()
+        return await self.wait(lambda: True)
+
+    async def wait(self, is_running: Callable[[], bool]) -> Exception | None:
+        """Return once Iceberg's readers see all that is committed. Otherwise return why not, once that is reported."""
+        if self._failure or self._versions.failed_lifts:
+            self.ask()
+        wanted = self._wanted
+        began = loop_time()
+        while self._finished < wanted:
+            cause = self._hindrance(loop_time() - began) if is_running() else "the table is out of service"
+            if cause:
+                self._abandoned = max(self._abandoned, wanted)
+                self._report(self._failure or UnavailableError(cause))
+                break
+            await self._attempted.wait_until(loop_time() + 1)
+        return self._failure
+
+    def _hindrance(self, waited_s: float) -> str | None:
+        """Why a caller should wait no longer. While a problem is known, only a quick success is waited for."""
+        stall = self.stall() or self._versions.files.storage.stall()
+        if stall and (self._failure or waited_s >= _OUTAGE_S):
+            return stall
+        if waited_s >= _OUTAGE_S and not self._lock.locked():
+            return "the table is being restarted"
+        return "publishing is slow" if waited_s >= (1 if self._failure else _WAIT_S_MAX) else None
+
     # For upkeep.
 
     async def oldest_needed(self) -> int:
         """The snapshot that readers are shown, which must not expire, or 0."""
         if self._versions.schema.options.iceberg is None:
             return 0
-        async with self._lock:
+        async with self._between_attempts():
             await self._publication.load()
-            return self._publication.snapshot_id
+        return self._publication.snapshot_id
 
     async def let_go(self, survivor: int) -> None:
         """Call this just before deleting the files of the snapshots below `survivor`, or of tags that are gone."""
         if self.is_concerned:
-            async with self._lock:
-                await self._despite_late_writes(partial(self._publication.let_go, survivor))
-            self._ask()  # It may have found another engine's tag.
+            async with self._between_attempts():
+                await self._publication.let_go(survivor)
 
     async def sweep(self, survivor: int) -> None:
         """Call this afterwards, to delete Iceberg's own files of those."""
         if self.is_concerned:
-            async with self._lock:
+            async with self._between_attempts():
                 await self._publication.sweep(survivor)
+
+    @asynccontextmanager
+    async def _between_attempts(self) -> AsyncIterator[None]:
+        """The block fails if storage hangs, since the caller's task and locks also serve compactions and commits."""
+        try:
+            async with task_group() as tasks:
+                tasks.start_soon(self._fail_at_outage)
+                async with self._locked():
+                    yield
+                tasks.cancel_scope.cancel()
+        except CorruptionError:
+            self._publication.doubt(Doubt.HISTORY)
+            raise
+        finally:
+            self.ask()  # The block may have found another engine's tag, or have left its work half done.
+
+    async def _fail_at_outage(self) -> None:
+        began = loop_time()
+        while True:
+            if (stall := self.stall()) and (self._failure or loop_time() - began >= _OUTAGE_S):
+                self._report(UnavailableError(stall))
+                raise UnavailableError(stall)
+            await anyio.sleep(1)

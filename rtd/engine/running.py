@@ -24,6 +24,7 @@ from rtd.engine.settings import Shared
 from rtd.engine.upkeep import Schedule
 from rtd.engine.watcher import Watcher
 from rtd.errors import CorruptionError, NotFoundError, OverloadedError, RtdError, UnavailableError
+from rtd.iceberg.publication import Doubt
 from rtd.lake.version_set import StaleError, VersionSet
 from rtd.tasks import loop_time, task_group
 
@@ -135,6 +136,8 @@ class RunningTable:
     async def published(self) -> None:
         """Wait until Iceberg's readers see all that is committed, or until a problem says why they do not."""
         if self.publisher.is_concerned:
+            if not self.ownership.log and not self.is_closed:  # Another daemon may have published.
+                self.publisher.ask(Doubt.METADATA)
             await self.publisher.wait(lambda: isinstance(self.lifecycle, Serving | Recovering))
 
     def post(self, command: Command) -> None:
@@ -339,11 +342,12 @@ class RunningTable:
         )
 
     async def _serve(self, session: TableSession, restart: Restart) -> Ending:
-        session.start(restart.commit_delay_s)
+        # While storage takes no snapshot, claims are put off. So is publishing, which would only end each session.
+        delay_s = restart.commit_delay_s if restart.problem else 0
+        session.start(restart.commit_delay_s, delay_s)
         session.tasks.start_soon(self._keep_offering_to_close)
         if isinstance(session.ownership, Inherited) and session.stages:
-            claim_delay_s = restart.commit_delay_s if restart.problem else 0
-            session.tasks.start_soon(self._keep_claiming, session.stages.committer, claim_delay_s)
+            session.tasks.start_soon(self._keep_claiming, session.stages.committer, delay_s)
         else:
             self.monitor.clear(Component.CLAIM)
         if session.stages is None:

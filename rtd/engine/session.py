@@ -200,11 +200,11 @@ class TableSession:
         is_too_large = self.context.building_bytes + size > buffers.limit
         return is_too_large or buffers.used + size > self._budget.buffers_ceiling + buffers.limit // 16
 
-    def start(self, commit_delay_s: float) -> None:
+    def start(self, commit_delay_s: float, publishing_delay_s: float) -> None:
         """Start the session's tasks, once it has recovered."""
         self.tasks.start_soon(self._watcher.run, self._log is not None, lambda: self.watermark > self.committed)
         self.publisher.begin_session(may_write=bool(self.writer) and not isinstance(self.ownership, Foreign))
-        self.tasks.start_soon(self.publisher.run)
+        self.tasks.start_soon(self.publisher.run, publishing_delay_s)
         if stages := self.stages:
             stages.committer.plan_first_commit(commit_delay_s)
             self.tasks.start_soon(stages.committer.run, stages.upkeep.is_compaction_behind)

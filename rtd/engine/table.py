@@ -54,7 +54,7 @@ from rtd.format.options import ICEBERG
 from rtd.format.retention import wants_retention
 from rtd.format.schema import TableSchema
 from rtd.format.tagging import has_tagging
-from rtd.iceberg.publication import Shown
+from rtd.iceberg.publication import Doubt, Shown
 from rtd.lake.check import check_table
 from rtd.realtime import ScanPlan, TableView
 from rtd.rows.batches import Changes, copied, empty, size_of
@@ -458,8 +458,13 @@ class Table:
         return [reporting.describe_snapshot(snapshot) for snapshot in snapshots if snapshot]
 
     async def check(self) -> list[str]:
-        """Read all committed files, and return where they break the format's rules."""
+        """Read all committed files, and return where they break the format's rules.
+
+        Iceberg's own files are read too, and written anew if they are damaged.
+        """
         await self.running.serving()
+        self.running.publisher.ask(Doubt.METADATA | Doubt.HISTORY | Doubt.TAGS)
+        await self.running.published()
         problems = await check_table(self._versions)
         if problems:
             self._report_damage(problems[0])

@@ -67,20 +67,24 @@ class Tags:
             if tag := await _tag(self._table, name, chosen, kept_for_s):
                 if tag.expires_ms is not None:
                     self._table.running.shared.new_timed_tags.add(self._table.name)
-                await _publish(self._table)
+                await self._table.running.published()
                 return _describe(tag) | {"created": True}
             existing = await read_tag(self._versions.files, name)
         if existing is None:
             raise ConflictError(f"tag {name!r} of {self._table.name} is being changed by someone else; try again")
         await self._check_agrees(existing, as_of, retain_s)
-        await _publish(self._table)
+        self._table.running.publisher.note_tags()
+        await self._table.running.published()
         return _describe(existing) | {"created": False}
 
     async def delete(self, name: str) -> dict[str, Any]:
         """`deleted` is false if there was no such tag. A scan that has begun on the tag still ends with its rows."""
         await self._check_ours()
-        is_deleted = await delete_tag(self._versions.files, name)
-        await _publish(self._table)
+        try:
+            is_deleted = await delete_tag(self._versions.files, name)
+        finally:
+            self._table.running.publisher.note_tags()
+        await self._table.running.published()
         return {"name": name, "deleted": is_deleted}
 
     async def list(self) -> Sequence[dict[str, Any]]:
@@ -147,11 +151,6 @@ async def keep_tags(table: "Table") -> float:
     return max(0, (due_ms - runtime.steady_ms()) / 1000)
 
 
-async def _publish(table: "Table") -> None:
-    table.running.publisher.note_tags()
-    await table.running.published()
-
-
 def _automatic(periods: Periods, tags: Sequence[Tag]) -> list[Tag]:
     return [tag for tag in tags if periods.named(tag.name)]
 
@@ -188,7 +187,10 @@ async def _tag(table: "Table", name: str, as_of: int | str, retain_s: float | No
                 await table.commit()  # This waits for a lift that is under way.
             visible = await lifted(versions, version)
         assert visible.snapshot
-        return await create_tag(versions.files, name, visible.snapshot, retain_s)
+        try:
+            return await create_tag(versions.files, name, visible.snapshot, retain_s)
+        finally:  # The tag may exist even if this has failed, or its caller has left.
+            table.running.publisher.note_tags()
 
 
 async def _snapshot_of_now(table: "Table", after: int = 0) -> int:

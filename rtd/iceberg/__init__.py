@@ -18,6 +18,7 @@ The files:
 - `entries`: describing a bucket's files for a manifest.
 - `snapshots`: writing the manifests of one Paimon version, from those of the one before.
 - `sweep`: removing the files that no snapshot needs any longer.
+- `audit`: finding the files that are damaged or lost.
 - `publication`: keeping all of it in step with one table.
 
 `rtd.engine.publisher` is the task that drives a `Publication`, and `rtd.format.iceberg_rules` says which tables may

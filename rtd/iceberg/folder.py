@@ -21,7 +21,7 @@ T = TypeVar("T")
 FILES = "files"
 
 _HINT = "metadata/version-hint.text"
-_METADATA_NAME = re.compile(r"v([0-9]+)\.metadata\.json")
+_METADATA_NAME = re.compile(r"v([1-9][0-9]{0,17})\.metadata\.json")
 _FILE_NAME = re.compile(r"([0-9]+)-(?:list-([0-9]+)-.+|manifest-.+|deletes-(.+))\.(?:avro|puffin|parquet)")
 _OLDER_KEPT = 10
 """So many older metadata files stay, for readers that have just read the hint."""
@@ -79,14 +79,23 @@ class IcebergFolder:
     def metadata_path(number: int) -> str:
         return f"metadata/v{number}.metadata.json"
 
-    async def numbers(self) -> list[int]:
-        """Those of the metadata files, rising."""
+    async def numbers(self, likely: int = 0) -> list[int]:
+        """Those of the metadata files, rising. A listing may lag behind, so newer files are asked for by name."""
+        numbers = await self._listed_numbers()
+        following = max(max(numbers, default=0) + 1, likely)
+        while await self.storage.exists(self.metadata_path(following)):
+            numbers.append(following)
+            following += 1
+        return numbers
+
+    async def _listed_numbers(self) -> list[int]:
         matches = (_METADATA_NAME.fullmatch(entry.name) for entry in await self.storage.list("metadata"))
         return sorted(int(match[1]) for match in matches if match)
 
-    async def hint(self) -> int | None:
+    async def hint(self) -> int:
+        """The number in the hint, or 0 if that is missing or damaged."""
         text = await self.storage.read_if_present(_HINT) or b""
-        return int(text) if text.isdigit() else None
+        return int(text) if re.fullmatch(rb"[1-9][0-9]{0,17}", text) else 0
 
     async def announce(self, number: int) -> int:
         """Point the hint at this metadata file or a newer one, and remove old ones. Returns the newest's number.
@@ -94,24 +103,32 @@ class IcebergFolder:
         Storage cannot fence the hint, so a former owner's late write may turn it back. That writer then puts it right,
         because it looks again afterwards.
         """
-        hinted = None
-        while True:
-            numbers = await self.numbers()
-            number = max([number, *numbers])
-            if number == hinted:
-                break
+        numbers = await self._listed_numbers()
+        hinted = 0
+        while (number := max([number, *numbers])) != hinted:
             await self.storage.write(_HINT, str(number).encode())
             hinted = number
+            numbers = await self.numbers(number)
         await self._remove_metadata([old for old in numbers if old < number - _OLDER_KEPT])
         return number
 
-    async def make_room(self, number: int) -> None:
-        """On a full disk, remove all metadata files below this one."""
-        await self._remove_metadata([old for old in await self.numbers() if old < number])
+    async def make_room(self) -> None:
+        """On a full disk, remove the metadata files that neither the listing nor the hint leads to."""
+        hint = await self.hint()
+        await self._remove_metadata([old for old in (await self.numbers())[:-1] if old != hint])
 
     async def listing(self) -> list[str]:
         """The paths of all manifests, lists and delete files."""
-        return [f"{FILES}/{entry.name}" for entry in await self.storage.list(FILES) if FileName.parse(entry.name)]
+        return list(await self.sizes())
+
+    async def sizes(self) -> dict[str, int]:
+        """The size of each of those, by its path."""
+        entries = await self.storage.list(FILES)
+        return await self.runtime.compute(
+            lambda: {f"{FILES}/{entry.name}": entry.size for entry in entries if FileName.parse(entry.name)},
+            64 * len(entries),
+            bulk=True,
+        )
 
     async def remove_all(self, numbers: list[int], paths: list[str]) -> None:
         """Remove the metadata files first, so that no reader finds a table that lacks a part."""

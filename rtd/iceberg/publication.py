@@ -1,7 +1,9 @@
 """Keeping one table's Iceberg metadata in step with its Paimon snapshots, schemas and tags."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import contextmanager
+from enum import Flag, auto
 from functools import partial
 from typing import NamedTuple
 
@@ -10,13 +12,14 @@ from msgspec.structs import replace
 from rtd.errors import ConflictError, CorruptionError, NotFoundError, UnsupportedError
 from rtd.format.iceberg_rules import misfits, table_obstacles
 from rtd.format.schema import TableSchema
+from rtd.iceberg.audit import check_files
 from rtd.iceberg.folder import IcebergFolder
 from rtd.iceberg.manifests import ManifestFormat
 from rtd.iceberg.name_mapping import keeps_mapping, needs_mapping, with_mapping
 from rtd.iceberg.snapshots import Contents, SnapshotWriter
 from rtd.iceberg.sweep import find_unused
 from rtd.iceberg.table_metadata import MAIN_BRANCH, TableMetadata
-from rtd.lake.storage import MissingFileError, StorageFullError
+from rtd.lake.storage import StorageFullError
 from rtd.lake.tags import list_tags
 from rtd.lake.time_travel import TAG_PREFIX, schema_at, version_as_of
 from rtd.lake.version import Version
@@ -31,8 +34,24 @@ _LAYOUT = "1"
 _TABLE_PROPERTY = "rtd.table"
 
 
-class OvertakenError(ConflictError):
-    """Someone else has written the next metadata file. It may be an attempt of our own, whose reply was lost."""
+class Doubt(Flag):
+    """What must be looked at in storage before it is relied on."""
+
+    NONE = 0
+    METADATA = auto()
+    """Which metadata file is current, and what the hint says."""
+    LINEAGE = auto()
+    """Whether Paimon still has the snapshot that is shown. Another engine may have rolled it back or expired it."""
+    FILES = auto()
+    """Whether the files of that snapshot are sound."""
+    HISTORY = auto()
+    """Whether those of all snapshots are."""
+    TAGS = auto()
+    """Which tags the table has."""
+
+
+class _OvertakenError(ConflictError):
+    """Someone else has changed the metadata files. It may be an attempt of our own, whose reply was lost."""
 
 
 class Shown(NamedTuple):
@@ -52,8 +71,9 @@ class Publication:
     """What Iceberg's readers see of one table, and the ways to change that. Make one call at a time.
 
     Each change is the creation of the next metadata file, if that is absent, just after storage has shown that the
-    table is still ours. So readers see whole versions, in order. After an error or a cancellation the next call first
-    reads storage again. Callers only read `shown` and `tags_left_out`.
+    table is still ours. So readers see whole versions, in order. What an error or a cancellation leaves unknown stays
+    in doubt, and the next call reads it again. Callers only read `shown` and `tags_left_out`, but may raise a doubt at
+    any moment.
     """
 
     def __init__(self, versions: VersionSet) -> None:
@@ -61,14 +81,14 @@ class Publication:
         self.shown: Shown | None = None
         self.tags_left_out: dict[str, str] = {}
         """Why Iceberg's readers do not see a tag, by its name."""
+        self.later_doubts = Doubt.NONE
+        """What a write that is still on its way could change. `recheck` raises these doubts."""
         self._versions = versions
         self._table = versions.files
+        self._doubts = Doubt.METADATA | Doubt.FILES | Doubt.TAGS
         self._number = 0
         """The number of the newest metadata file. That may be damaged or another table's, and then none is shown."""
-        self._is_loaded = False
-        self._is_announced = False
-        self._is_withdrawn = False
-        self._are_tags_current = False
+        self._hint = 0
         self._contents: Contents | None = None
         self._form: ManifestFormat | None = None
 
@@ -77,34 +97,66 @@ class Publication:
         """The id of the snapshot that readers see, or 0."""
         return (self.shown and self.shown.metadata.current_snapshot_id) or 0
 
-    def doubt(self) -> None:
-        """Have the next call read storage again, since someone else may have published."""
-        self._is_loaded = False
-        self._is_withdrawn = False
-        self._are_tags_current = False
+    @property
+    def is_loaded(self) -> bool:
+        return Doubt.METADATA not in self._doubts
 
-    def doubt_tags(self) -> None:
-        self._are_tags_current = False
+    def doubt(self, doubts: Doubt) -> None:
+        self._doubts |= doubts
+
+    def recheck(self) -> None:
+        self.doubt(self.later_doubts)
+        self.later_doubts = Doubt.NONE
 
     def unload(self) -> None:
         """Free the manifests of a table that nobody uses."""
         self._contents = None
-        self.doubt()
+        self.doubt(Doubt.METADATA | Doubt.FILES | Doubt.TAGS)
+
+    @contextmanager
+    def _settling(self, among: Doubt) -> Iterator[Doubt]:
+        """Gives those of these doubts that stand. They end if the block succeeds, unless they are raised meanwhile."""
+        doubts = self._doubts & among
+        self._doubts &= ~doubts
+        try:
+            yield doubts
+        except BaseException:
+            self.doubt(doubts)
+            raise
+
+    @contextmanager
+    def _changing_metadata(self) -> Iterator[None]:
+        """A request that fails may have taken effect, and one that was repeated may take effect again."""
+        self.later_doubts |= Doubt.METADATA
+        try:
+            yield
+        except BaseException:
+            self.doubt(Doubt.METADATA)
+            raise
 
     async def load(self) -> None:
         """Find the current metadata file, unless it is known. This writes nothing."""
-        while not self._is_loaded:
-            self._number = max(await self.folder.numbers(), default=0)
-            try:
-                self.shown = await self._read(self._number) if self._number else None
-            except MissingFileError:  # Ten newer ones have come since the listing.
-                continue
-            self._is_announced = not self._number or await self.folder.hint() == self._number
-            self._is_loaded = True
+        with self._settling(Doubt.METADATA) as doubts:
+            if not doubts:
+                return
+            hint = await self.folder.hint()
+            number = max(await self.folder.numbers(hint), default=0)
+            shown = await self._read(number) if number else None
+            if number and shown is None:  # Ten newer ones may have come since the listing.
+                number = max(await self.folder.numbers(hint), default=0)
+                shown = await self._read(number)
+        self.doubt(Doubt.LINEAGE if shown is self.shown else Doubt.LINEAGE | Doubt.FILES | Doubt.TAGS)
+        self.shown = shown
+        self._number = number
+        self._hint = hint
 
     async def _read(self, number: int) -> Shown | None:
         path = self.folder.metadata_path(number)
-        text = await self.folder.storage.read(path)
+        text = await self.folder.storage.read_if_present(path)
+        if text is None:
+            return None
+        if self.shown and number == self._number and text == self.shown.text:
+            return self.shown
         try:
             metadata = await self._table.runtime.compute(lambda: TableMetadata.decode(text), len(text))
         except CorruptionError as error:
@@ -118,54 +170,62 @@ class Publication:
 
     # Publishing.
 
-    async def publish(self, versions: Sequence[Version]) -> None:
+    async def publish(self, versions: Sequence[Version], *, has_failed: bool = False) -> None:
         """Show the table's schema, its tags, and those of these rising versions that are new.
 
         Each version must be whole and fit that schema. If the option is off, this removes all of the files instead.
+        `has_failed` says that the last call did.
         """
         schema = self._versions.schema
         if schema.options.iceberg is None:
             await self._withdraw()
-            return
-        self._is_withdrawn = False
+        else:
+            await _despite_late_writes(partial(self._publish, schema, schema.options.iceberg, versions, has_failed))
+
+    async def _publish(
+        self, schema: TableSchema, format_version: int, versions: Sequence[Version], has_failed: bool
+    ) -> None:
         await self.load()
-        if not self._is_announced:  # A crash has come between a metadata file and its hint.
-            await self._announce()
+        # While the metadata's folder refuses writes, this keeps each attempt from leaving more manifests behind.
+        await self._mend_hint(is_probe=has_failed)
         for obstacle in table_obstacles(schema):
             raise UnsupportedError(obstacle)
-        await self._publish_rows(schema, schema.options.iceberg, versions)
-        if not self._are_tags_current:
-            self._are_tags_current = True  # A tag that comes while these are listed sets it back.
-            try:
+        with self._settling(Doubt.LINEAGE | Doubt.FILES | Doubt.HISTORY) as doubts:
+            await self._publish_rows(schema, format_version, versions, doubts)
+        with self._settling(Doubt.TAGS) as doubts:
+            if doubts:
                 await self._publish_tags()
-            except BaseException:
-                self._are_tags_current = False
-                raise
 
-    async def _publish_rows(self, schema: TableSchema, format_version: int, versions: Sequence[Version]) -> None:
+    async def _publish_rows(
+        self, schema: TableSchema, format_version: int, versions: Sequence[Version], doubts: Doubt
+    ) -> None:
         if self._form is None or self._form.schema is not schema:
             self._form = await self._table.runtime.compute(lambda: ManifestFormat(schema, format_version))
         metadata = self._continued(schema, format_version)
         contents = None
-        if metadata and any(version.id > self.snapshot_id for version in versions):
-            try:
+        try:
+            if metadata and doubts:
+                await self._check(metadata, doubts)
+            if metadata and any(version.id > self.snapshot_id for version in versions):
                 contents = await self._current_contents(metadata, self._form)
-            except CorruptionError as error:
-                log.warning(
-                    "the Iceberg metadata of %s is damaged, and will be written anew: %s", self._table.name, error
-                )
-                metadata = None
+        except CorruptionError as error:
+            await self._versions.check_current()  # A later owner may have removed the files, and then all is well.
+            log.warning("the Iceberg metadata of %s is damaged, and will be written anew: %s", self._table.name, error)
+            metadata = None
         if metadata is None:
             if self._versions.version.id and not versions:  # An empty table would be no version that ever was.
+                if self._number:
+                    raise ConflictError("its metadata must be written anew, which waits for the newest rows' lift")
                 return
+            await self._versions.check_current()  # The metadata may be missing because the table has been dropped.
             metadata = self._fresh(schema, format_version)
         for version in versions:
             if version.id > (metadata.current_snapshot_id or 0):
                 writer = SnapshotWriter(self._table, self.folder, self._form, version, contents, metadata.next_row_id)
                 contents = await writer.write()
                 metadata = metadata.with_current(contents.snapshot)
-        self._contents = contents or self._contents
         await self._commit(metadata)
+        self._contents = contents or self._contents
 
     def _continued(self, schema: TableSchema, format_version: int) -> TableMetadata | None:
         """The current metadata with this schema, unless Iceberg has no way from the one to the other."""
@@ -179,9 +239,21 @@ class Publication:
             return None
         return None if earlier is not schema and any(misfits(earlier, schema)) else metadata.with_current_schema(schema)
 
+    async def _check(self, metadata: TableMetadata, doubts: Doubt) -> None:
+        """Raise `CorruptionError` if these doubts are well founded."""
+        current = metadata.current
+        if current is None:
+            return
+        if Doubt.LINEAGE in doubts:
+            original = await self._table.metadata.snapshot(current.snapshot_id)
+            if original is None or original.time_ms != current.timestamp_ms:
+                raise CorruptionError(f"another engine has expired or rolled back snapshot {current.snapshot_id}")
+        if doubts & (Doubt.FILES | Doubt.HISTORY):
+            await check_files(self.folder, metadata, metadata.snapshots if Doubt.HISTORY in doubts else [current])
+
     def _fresh(self, schema: TableSchema, format_version: int) -> TableMetadata:
         """Metadata without a history. Clients that hold the table refuse another UUID, so that is kept."""
-        self._are_tags_current = False
+        self.doubt(Doubt.TAGS)
         uuid = self.shown.metadata.table_uuid if self.shown else self._table.runtime.uuid()
         metadata = TableMetadata.empty(schema, format_version, uuid, self.folder.url)
         return replace(metadata, properties=self._marks())
@@ -214,7 +286,7 @@ class Publication:
         if metadata.snapshot(snapshot_id):
             return metadata
         if snapshot_id > (metadata.current_snapshot_id or 0):
-            self._are_tags_current = False
+            self.doubt(Doubt.TAGS)
             raise UnsupportedError("its snapshot has yet to be published")
         async with version_as_of(self._versions, TAG_PREFIX + name) as version:
             schema = schema_at(self._versions, version)
@@ -238,23 +310,34 @@ class Publication:
         metadata = metadata.updated_at(self._table.runtime.steady_ms())
         text = await self._table.runtime.compute(metadata.encode, 64 * len(metadata.snapshots), bulk=True)
         path = self.folder.metadata_path(self._number + 1)
-        await self._versions.check_current()
-        self._is_loaded = False
-        if not await self.folder.storage.create(path, text):
-            raise self._overtaken()
+        await map_concurrently(lambda check: check(), [self._versions.check_current, self._check_shown])
+        with self._changing_metadata():
+            if not await self.folder.storage.create(path, text):
+                raise self._overtaken()
         self._number += 1
         self.shown = Shown(f"{self.folder.url}/{path}", metadata, text)
         await self._announce()
 
-    async def _announce(self) -> None:
-        self._is_loaded = False
-        if await self.folder.announce(self._number) != self._number:
+    async def _check_shown(self) -> None:
+        """If the file that we build on is gone, then so may be its manifests, or many newer files have come."""
+        if self.shown and await self._read(self._number) is not self.shown:
+            self.doubt(Doubt.METADATA)
             raise self._overtaken()
-        self._is_announced = True
-        self._is_loaded = True
 
-    def _overtaken(self) -> OvertakenError:
-        return OvertakenError(f"someone else has written Iceberg metadata in {self.folder.url}")
+    async def _mend_hint(self, *, is_probe: bool = False) -> None:
+        """A crash may have come between a metadata file and its hint, or a late write after them."""
+        if self.shown and (is_probe or self._hint != self._number):
+            await self._versions.check_current()
+            await self._announce()
+
+    async def _announce(self) -> None:
+        with self._changing_metadata():
+            self._hint = await self.folder.announce(self._number)
+            if self._hint != self._number:
+                raise self._overtaken()
+
+    def _overtaken(self) -> ConflictError:
+        return _OvertakenError(f"someone else has changed the Iceberg metadata in {self.folder.url}")
 
     # Removing.
 
@@ -263,7 +346,15 @@ class Publication:
         if self._versions.schema.options.iceberg is None:
             await self._withdraw()
             return
+        try:
+            await _despite_late_writes(partial(self._let_go, survivor))
+        except StorageFullError:  # Expiry is what frees a full disk, so it must get through.
+            await self.folder.make_room()
+            await self._let_go(survivor)
+
+    async def _let_go(self, survivor: int) -> None:
         await self.load()
+        await self._mend_hint()
         if self.shown is None:
             return
         if 0 < self.snapshot_id < survivor:
@@ -272,14 +363,8 @@ class Publication:
         shown = self.shown.metadata.tags.items()
         metadata = self.shown.metadata.with_tags({name: tagged for name, tagged in shown if (name, tagged) in tags})
         if {name for name, _ in tags} != metadata.tags.keys() | self.tags_left_out.keys():
-            self._are_tags_current = False  # Another engine has made one.
-        number = self._number
-        try:
-            await self._commit(metadata, survivor)
-        except StorageFullError:  # Expiry is what frees a full disk, so it must get through.
-            await self.folder.make_room(number)
-            await self.load()
-            await (self._commit(metadata, survivor) if self._number == number else self._announce())
+            self.doubt(Doubt.TAGS)  # Another engine has made one.
+        await self._commit(metadata, survivor)
 
     async def sweep(self, survivor: int) -> None:
         """Remove the files that only the snapshots below this one needed. `let_go` must have passed for it."""
@@ -292,14 +377,26 @@ class Publication:
 
     async def _withdraw(self) -> None:
         """Metadata that was left would go on showing old rows, and soon name files that have expired."""
-        if self._is_withdrawn:
-            return
-        self.unload()
+        with self._settling(Doubt.METADATA) as doubts:
+            if not (doubts or self._number):
+                return
+            numbers = await self.folder.numbers(self._number)
+            paths = await self.folder.listing()
+            if numbers or paths or await self.folder.hint():
+                await self._versions.check_current()
+                with self._changing_metadata():
+                    await self.folder.remove_all(numbers, paths)
         self.shown = None
         self.tags_left_out = {}
-        numbers = await self.folder.numbers()
-        paths = await self.folder.listing()
-        if numbers or paths:
-            await self._versions.check_current()
-            await self.folder.remove_all(numbers, paths)
-        self._is_withdrawn = True
+        self._number = 0
+        self._hint = 0
+        self._contents = None
+
+
+async def _despite_late_writes(change: Callable[[], Awaitable[None]]) -> None:
+    """A file that a cancelled attempt or the last owner sent may land late. The second try builds on it."""
+    try:
+        await change()
+    except _OvertakenError as error:
+        log.info("%s; reading it", error)
+        await change()

@@ -307,13 +307,15 @@ class VersionSet:
 
     async def check_current(self) -> None:
         """Raise `StaleError` if someone else has changed the table. Our own commits may go on meanwhile."""
-        version = self._version
-        schema = self._schema
-        if await self.is_current():
-            return
-        await self.settled()
-        if self._version is version and self._schema is schema:
-            raise self._changed_after(version)
+        while True:
+            version = self._version
+            schema = self._schema
+            if await self.is_current():
+                return
+            await self.settled()
+            # A commit of our own explains the answer, but someone else's may have followed it.
+            if self._version is version and self._schema is schema:
+                raise self._changed_after(version)
 
     async def has_successor(self, retry: RetryPolicy) -> bool:
         """Whether the next snapshot exists. One request finds a recent commit, but not an alter or a drop."""
