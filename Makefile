@@ -59,6 +59,8 @@ test-iceberg: $(VENV)/.dev-installed
 soak: $(VENV)/.dev-installed
 	$(BIN)/python -m tests.simulation --count 10000 --sweep
 	$(BIN)/python -m tests.simulation --jobs --count 3000 --sweep
+	$(BIN)/python -m tests.simulation --iceberg --count 2000 --sweep
+	$(BIN)/python -m tests.simulation --iceberg --jobs --count 1000 --sweep
 
 soak-mirror: $(VENV)/.dev-installed
 	$(BIN)/python -m tests.sources.postgres.histories --count 1000 --jobs 2

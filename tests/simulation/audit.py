@@ -1,6 +1,7 @@
 """Watches the store from outside: what a snapshot or a tag names must be there, for as long as that is."""
 
 import re
+from collections import defaultdict
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -10,6 +11,7 @@ from rtd.format.kinds import SEQUENCE_NUMBER, VALUE_KIND
 from rtd.format.manifests import decode_manifest, decode_manifest_list
 from rtd.format.snapshot import Snapshot, decode_offsets
 from rtd.lake.metadata import DROP_MARKER
+from tests.simulation.effects import written
 from tests.simulation.scenes import FOLDER
 
 _COLLECTABLE = re.compile(r"data-|manifest-|index-|.*\.offsets")
@@ -62,7 +64,14 @@ class Auditor:
         offsets = snapshot.properties.get("realtime.offsets")
         return {**snapshot.properties, **(decode_offsets(self._read(_name(offsets)))[1] if offsets else {})}
 
-    def stored_changes(self):
+    def merged_rows(self, kind):
+        """The latest snapshot's rows, merged here from its files as any engine would."""
+        by_bucket = defaultdict(list)
+        for bucket, _, key, value in sorted(self._stored_changes(), key=lambda change: change[1]):
+            by_bucket[bucket].append((key, value))
+        return [row for changes in by_bucket.values() for row in written(kind, [], changes)]
+
+    def _stored_changes(self):
         """The bucket, sequence number, k and v of the rows that no deletion vector hides. A tombstone has no v."""
         dead = {}
         for index in self._indexes:

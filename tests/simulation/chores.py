@@ -10,6 +10,7 @@ from rtd.lake.storage import MissingFileError
 from rtd.lake.version_set import StaleError
 from rtd.tasks import task_group
 from tests.simulation.faults import Fault
+from tests.simulation.iceberg_reader import ICEBERG
 from tests.simulation.model import Request
 from tests.simulation.scenes import FOLDER, foreign_table, staged_rows, until
 from tests.simulation.service import NEIGHBOUR
@@ -53,6 +54,21 @@ class Chores:
         with self._service.pausing_writes(machine):
             await self._clients.call(machine, lambda table: table.alter(changes))
         life.columns[machine].update(columns)
+
+    async def switch_format(self, machine, _):
+        await self._set_iceberg(machine, "v2" if self._clients.iceberg.format == "v3" else "v3")
+
+    async def switch_off_and_on(self, machine, _):
+        store = self._world.store
+        await self._set_iceberg(machine, "off")
+        # Nothing can keep a late delete from the files that get the same names afterwards.
+        await until(lambda: not any(path.startswith(f"{ICEBERG}/") for path in store.files) and not store.on_their_way)
+        await self._set_iceberg(machine, self._world.random.choice(["v2", "v3"]))
+
+    async def _set_iceberg(self, machine, value):
+        changes = [{"set": {"option": "rtd.iceberg", "value": value}}]
+        with self._service.pausing_writes(machine):
+            await self._clients.call(machine, lambda table: table.alter(changes))
 
     async def truncate(self, machine, _):
         life = self._clients.life

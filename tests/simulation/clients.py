@@ -14,6 +14,7 @@ from rtd.lake.storage import MissingFileError
 from rtd.lake.version import TENURE_PROPERTY
 from rtd.tasks import Signal
 from tests.simulation.audit import Auditor
+from tests.simulation.iceberg_audit import IcebergAuditor
 from tests.simulation.lifetime import Expected, Lifetime
 from tests.simulation.model import pairs
 from tests.simulation.store import LATE_S_MAX
@@ -31,6 +32,7 @@ class Clients:
 
     def __init__(self, plan, world, model, machines, service):
         self.auditor = Auditor(world, self._note_snapshot, self._note_schema)
+        self.iceberg = IcebergAuditor(world, self.auditor, plan.kind) if plan.iceberg else None
         self.lifetimes = []
         self.all_requests = []
         """Every request that the history may ever make, so that a lookup can ask for all keys."""
@@ -65,6 +67,8 @@ class Clients:
         if tenure is None or tenure != self._tenure:
             self._service.note_outside_change()
         self._tenure = tenure
+        if self.iceberg:
+            self.iceberg.note_snapshot(snapshot, files)
         self.life.note_snapshot(snapshot, files)
         self._check_not_refused(self.life.committed)
 
@@ -108,6 +112,9 @@ class Clients:
 
     async def create(self, machine, name="t"):
         options = _UPKEEP | {"num-levels": str(self._plan.levels)}
+        if self._plan.iceberg:
+            options["rtd.iceberg"] = self._plan.iceberg
+            options["rtd.iceberg.snapshots-max"] = "3" if self._plan.seed % 2 else "100"
         definition = TableDefinition.from_json(self._model.definition(options))
         await machine.process.call(lambda engine: engine.create_table(name, definition))
 

@@ -4,6 +4,8 @@
 2. The faults stop. Every producer must then finish, within a bound.
 3. The table must hold every request once, unless it was truncated or dropped. Only a takeover excuses another, which
    must then be in a log that was set aside.
+
+With `rtd.iceberg`, every change to the store and every reply is also checked as Iceberg's readers would see it.
 """
 
 import asyncio
@@ -15,13 +17,17 @@ from unittest.mock import patch
 
 import anyio
 
+from rtd.engine import Table
+from rtd.engine.commands import Drain, GuardedWrite
 from rtd.engine.lifecycle import Closed
+from rtd.engine.ownership import Foreign
 from rtd.engine.running import RunningTable
 from rtd.errors import RtdError
 from rtd.lake.compaction import Compaction
 from rtd.tasks import task_group
 from tests.simulation.chores import Chores, requests_of
 from tests.simulation.clients import Clients
+from tests.simulation.iceberg_audit import CATCH_UP_S_MAX
 from tests.simulation.model import Model, Request, pairs
 from tests.simulation.scenes import FOLDER, until
 from tests.simulation.service import NEIGHBOUR, Service
@@ -72,6 +78,8 @@ class History:
                     patches.enter_context(patch(name, value))
                 patches.enter_context(self._slowing_compactions())
                 patches.enter_context(self._counting_closes())
+                if self.plan.iceberg:
+                    patches.enter_context(self._checking_replies())
                 self.world.run(self._play)
         except Exception as error:
             struck = [f"  step {at}: {fault} at {self.world.steps[at]}" for at, fault in self.world.faults.items()]
@@ -99,6 +107,10 @@ class History:
             tuning["rtd.realtime.writer._ROUTED_BYTES_MIN"] = self.random.choice([1, 2000])
             tuning["rtd.realtime.writer._ROUTED_BYTES_PER_BUCKET"] = 0
             tuning["rtd.realtime.intake.JOIN_COUNT"] = 2
+        if self.plan.iceberg:
+            tuning["rtd.iceberg.folder._OLDER_KEPT"] = self.random.choice([1, 10])
+            tuning["rtd.engine.publisher._AUDIT_S"] = self.random.choice([7, 60])
+            tuning["rtd.engine.publisher._RECHECK_S"] = LATE_S_MAX + 1
         return tuning
 
     def _slowing_compactions(self):
@@ -122,6 +134,22 @@ class History:
 
         return patch.object(RunningTable, "_enter", counting)
 
+    def _checking_replies(self):
+        perform = Table.perform
+
+        async def checking(table, command, *arguments):
+            was_foreign = isinstance(table.running.ownership, Foreign)
+            snapshot_id = await perform(table, command, *arguments)
+            is_heard = any(machine.process.serves(table) for machine in self.machines)
+            if is_heard and table.name == "default.t" and not isinstance(command, Drain | GuardedWrite):
+                try:
+                    self.clients.iceberg.check_reply(table.running, snapshot_id, was_foreign=was_foreign)
+                except AssertionError as error:  # The caller may be a job, which would only fail.
+                    self.world.bugs.append(error)
+            return snapshot_id
+
+        return patch.object(Table, "perform", checking)
+
     @property
     def digest(self):
         """Covers every step, fault and answer, and the bytes left in the store."""
@@ -132,11 +160,12 @@ class History:
     async def _play(self):
         self.world.fault_at = self._fault_at
         self.world.spared = rf"^spark |default(\.db)?/{NEIGHBOUR}\b"
+        iceberg = self.clients.iceberg
         async with task_group() as daemons:
             for machine in self.machines:
                 machine.launch()
                 daemons.start_soon(self._keep_running, machine)
-            with anyio.move_on_after(_FAULTY_S_MAX + _RECOVERY_S_MAX) as patience:
+            with anyio.move_on_after(_FAULTY_S_MAX + _RECOVERY_S_MAX + 2 * CATCH_UP_S_MAX * bool(iceberg)) as patience:
                 healing = asyncio.get_running_loop().call_later(_FAULTY_S_MAX, self.world.heal)
                 await self.clients.persist(self.clients.create)
                 if len(self.machines) == 1:
@@ -146,7 +175,12 @@ class History:
                 await anyio.sleep(self.random.choice([0, 0, 0, 12]))  # At times the last commit is left to the daemon.
                 self.world.heal()
                 self.faulty_steps = len(self.world.steps)
+                if iceberg:
+                    await iceberg.await_healing(self.machines)
                 await self._finish()
+                if iceberg:
+                    await iceberg.await_agreement()
+                    self.figures += iceberg.figures
             assert not patience.cancelled_caught, "no progress, long after the faults stopped"
             daemons.cancel_scope.cancel()
         for machine in self.machines:

@@ -455,6 +455,8 @@ class JobSteps:
         if answer["state"] == "done":
             life.check_answer(change, answer, earlier, is_counted=is_counted)
             life.present[machine].update({change} & life.committed)
+            if self._clients.iceberg and (table := machine.process.engine._find("t")):
+                self._clients.iceberg.check_reply(table.running, answer["snapshot_id"])
         elif answer["error"]["code"] != UnavailableError.code:
             self._rule_out(change)
 

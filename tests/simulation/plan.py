@@ -14,6 +14,7 @@ JOBS = (
     *("tag", "as of", "restore", "purge", "rebucket", "set option", "evolve"),
     *("insert", "large insert", "revise", "large revise"),
 )
+_PUBLISHABLE = {"merge-on-read": "deletion-vectors", "sum": "sum with vectors"}
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,8 @@ class Plan:
     """Whether even a few tombstones count as too many for the log."""
     catches_up: bool = False
     """Whether jobs plan again for as long as their rounds get shorter, however short those are."""
+    iceberg: str | None = None
+    """The option `rtd.iceberg` with which the table is created."""
     only_fault: tuple[int, Fault] | None = None
 
     @classmethod
@@ -93,3 +96,18 @@ class Plan:
             deletes_by_swap=random.random() < 0.4,
             catches_up=random.random() < 0.5,
         )
+
+    def published(self, version):
+        """The same plan, on the nearest kind of table that Iceberg's readers can take."""
+        kind = _PUBLISHABLE.get(self.kind, self.kind)
+        return replace(self, iceberg=version, kind=kind if self.jobs or kind in KINDS else "deletion-vectors")
+
+    def with_iceberg(self):
+        """A seed's plan with the option, and at times with changes to it. The plain seed stays as it is."""
+        random = Random(f"iceberg {self.seed}")
+        chores = list(self.chores)
+        # Nothing fences the deletes of a switch to off either.
+        for chore in ("switch format", "switch off and on")[: 3 - self.machines]:
+            if random.random() < 0.2:
+                chores.insert(random.randint(0, len(chores)), chore)
+        return replace(self.published(random.choice(["v2", "v3"])), chores=tuple(chores))

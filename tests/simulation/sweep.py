@@ -42,6 +42,21 @@ JOB_SCRIPTS = {
 }
 """In these only the steps during the last job are struck."""
 
+ICEBERG_SCRIPTS = {
+    "short": Plan(1, "deletion-vectors", producers=1, requests=2, iceberg="v3"),
+    "restart": Plan(2, "deletion-vectors", chores=("kill", "compact", "stop"), iceberg="v2"),
+    "upkeep": replace(SCRIPTS["upkeep"], sweeps=True).published("v3"),
+    "takeover": SCRIPTS["takeover"].published("v2"),
+    "switch": Plan(5, "append", producers=1, chores=("switch format", "switch off and on"), iceberg="v3"),
+}
+ICEBERG_JOB_SCRIPTS = {
+    name: script.published(f"v{2 + number % 2}") for number, (name, script) in enumerate(JOB_SCRIPTS.items())
+}
+
+
+def is_publishing(step):
+    return "/iceberg/" in step
+
 
 def at_each_step(script, faults, wanted=lambda step: True):
     history = history_of(script).play()

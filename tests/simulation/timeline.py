@@ -5,7 +5,6 @@ taken effect, and where. That is only the daemon's claim. The offsets must leave
 those that callers were told, and the rows must be exactly what a replay in that order gives.
 """
 
-from collections import defaultdict
 from typing import NamedTuple
 
 from rtd.engine.ledger import Ledger
@@ -73,7 +72,7 @@ class Timeline(Lifetime):
                 places[self.foreign] = Place(end, snapshot.time_ms)
         moment = self._replay(before, places)
         assert moment.end == end, f"snapshot {snapshot.id} ends at {end}, and its writes and jobs at {moment.end}"
-        _check_rows(f"snapshot {snapshot.id}", self._stored_rows(), moment)
+        _check_rows(f"snapshot {snapshot.id}", self._auditor.merged_rows(self._model.kind), moment)
         has_edit = any(isinstance(change, Edit) for change in places.keys() - before.places.keys())
         # An edit has several rows, so one that takes a single offset has not gone through the log.
         if (snapshot.kind != "APPEND" and end != before.end) or (has_edit and end == before.end + 1):
@@ -111,13 +110,6 @@ class Timeline(Lifetime):
             rows = after
             end = places[change].end
         return Moment(places, rows, counts, end)
-
-    def _stored_rows(self):
-        """The latest snapshot's rows, merged here from its files as any engine would."""
-        by_bucket = defaultdict(list)
-        for bucket, _, key, value in sorted(self._auditor.stored_changes(), key=lambda change: change[1]):
-            by_bucket[bucket].append((key, value))
-        return [row for changes in by_bucket.values() for row in written(self._model.kind, [], changes)]
 
     def moment_of(self, view, ledger):
         """What a view of a running table must show: its snapshot, and the daemon's writes and jobs since."""

@@ -262,6 +262,9 @@ class Process:
                 self._calls.remove(scope)
         raise UnavailableError("the daemon has ended")
 
+    def serves(self, table):
+        return self.is_alive and table.running.shared.runtime is self.runtime
+
     async def stop(self):
         self._leaving.set()
         await asyncio.wait([self.task])
