@@ -14,6 +14,7 @@ is recorded: each step leaves a whole table, and a purge that follows a crash fi
 """
 
 import math
+import sys
 from collections.abc import Awaitable, Callable, Collection
 from functools import partial
 
@@ -125,7 +126,8 @@ class _Purge:
             versions.expire_below(start)
             await self._check_obstacles(paths, start)
             is_complete = await erasure.erase_before(versions, start, paths, self._publisher.let_go)
-            await self._publisher.sweep(start)
+            # A history that has begun anew, as after another engine's rollback, may have left files of any number.
+            await self._publisher.sweep(sys.maxsize)
         # Another engine can make a tag or a branch at any moment.
         await self._check_obstacles(await versions.files.storage.walk(), start)
         if not is_complete:

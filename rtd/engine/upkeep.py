@@ -325,11 +325,10 @@ class Upkeep:
             is_pinned_by_reader = (versions.oldest_pin or math.inf) < versions.version.id
             shown = await self._publisher.oldest_needed()
             is_pinned_by_reader |= 0 < shown < versions.version.id
-            with versions.pinned(shown):
-                expired = await expiry.expire(versions, self._publisher.let_go)
-            if expired:
-                await expiry.hold_snapshots_from(versions.files, versions.expired_below)
-                await self._publisher.sweep(versions.expired_below)
+            if Component.EXPIRY in self._schedule.failing and (oldest_shown := self._publisher.oldest_shown()):
+                # What lies before Iceberg's history can go even if that history cannot be changed.
+                await self._expire_up_to(oldest_shown)
+            expired = await self._expire_up_to(shown)
         self._schedule.expired_at = latest.id if latest else 0
         if expired >= expiry.SNAPSHOTS_PER_PASS:
             return 0
@@ -339,6 +338,17 @@ class Upkeep:
         retention_s = versions.schema.options.snapshot_retention_s
         left_s = min(retention_s, retention_s - (began_ms - latest.time_ms) / 1000) if latest else 0
         return max(left_s + 1, _EXPIRY_INTERVAL_S) if left_s > 0 else math.inf
+
+    async def _expire_up_to(self, spared: int) -> int:
+        """Make one pass, which stops before this snapshot unless that is 0. Returns how many it has removed."""
+        versions = self._versions
+        with versions.pinned(spared):
+            expired = await expiry.expire(versions, self._publisher.let_go)
+        if expired:
+            survivor = min(versions.expired_below, spared or versions.expired_below)  # A failed pass aimed higher.
+            await expiry.hold_snapshots_from(versions.files, survivor)
+            await self._publisher.sweep(survivor)
+        return expired
 
     async def _remove_orphans(self) -> float:
         """Sweep, unless a job has staged files. No snapshot names those yet, however old they have grown."""

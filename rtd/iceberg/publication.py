@@ -371,9 +371,9 @@ class Publication:
         if self._versions.schema.options.iceberg is None:
             return
         await self.load()
-        if self.shown and (unused := await find_unused(self.folder, self.shown.metadata, survivor)):
+        if self.shown and (unused := await find_unused(self.folder, self._table.cache, self.shown.metadata, survivor)):
             await self._versions.check_current()  # So none of the listed files is a later owner's.
-            await map_concurrently(self.folder.storage.delete, sorted(unused))
+            await map_concurrently(self.folder.storage.delete, unused)
 
     async def _withdraw(self) -> None:
         """Metadata that was left would go on showing old rows, and soon name files that have expired."""

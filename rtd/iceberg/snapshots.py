@@ -13,6 +13,7 @@ from pyroaring import BitMap
 
 from rtd.format.buckets import BucketId
 from rtd.format.deletion_vectors import IndexFile
+from rtd.format.manifests import DataFile
 from rtd.iceberg.deletes import encode_positions, encode_puffin
 from rtd.iceberg.entries import describe_data_file, partition_of
 from rtd.iceberg.folder import FileName, IcebergFolder
@@ -23,6 +24,7 @@ from rtd.lake.dead_rows import DeadRows
 from rtd.lake.file_reader import FileReader
 from rtd.lake.files import TableFiles
 from rtd.lake.outdated import check_buckets, check_footers
+from rtd.lake.storage import StorageFullError
 from rtd.lake.version import Bucket, Version
 from rtd.tasks import map_concurrently
 
@@ -39,7 +41,7 @@ class Contents:
     snapshot: Snapshot
     manifests: tuple[Manifest, ...]
     delete_files: Mapping[str, str]
-    """The URL of each delete file, by the name of Paimon's index file."""
+    """The URL of each delete file, by the name that `_vectors_of` gives it."""
     buckets: Mapping[BucketId, Bucket] | None
     """Paimon's files at this snapshot. They are unknown if it was read from storage."""
 
@@ -56,14 +58,21 @@ class Contents:
         return cls(snapshot, tuple(manifests), delete_files, None)
 
 
+class _Vectors(NamedTuple):
+    """One of Paimon's index files, and the names of the live data files in which it marks rows."""
+
+    index: IndexFile
+    data_files: list[str]
+
+
 class _Change(NamedTuple):
     """How a version differs from the snapshot before."""
 
     readers: list[FileReader]
     """One for each of the new data files."""
     data_files: list[Entry]
-    indexes: list[IndexFile]
-    """The index files that have no delete file yet."""
+    vectors: dict[str, _Vectors]
+    """The delete files that must be written, by their URLs."""
     removed: set[str]
     """The URLs of the data files and delete files that are gone."""
     delete_files: dict[str, str]
@@ -99,10 +108,14 @@ class SnapshotWriter:
         change = await compute(self._find_change)
         if await check_footers(self._table, self._form.schema, change.readers):
             self._marks[WITHOUT_IDS] = "true"
-        written = await map_concurrently(lambda index: self._write_deletes(index, change), change.indexes)
+        written = await map_concurrently(lambda url: self._write_deletes(url, change.vectors[url]), change.vectors)
         deletes = [entry for entries in written for entry in entries]
         contents = await compute(partial(self._encode, change, deletes))
-        await map_concurrently(lambda url: self._folder.write(url, self._new_files[url]), self._new_files)
+        try:
+            await map_concurrently(lambda url: self._folder.write(url, self._new_files[url]), self._new_files)
+        except StorageFullError:  # Each further attempt would take more of the room that expiry makes.
+            await map_concurrently(self._folder.storage.delete, map(self._folder.path_of, self._new_files))
+            raise
         return contents
 
     def _find_change(self) -> _Change:
@@ -112,42 +125,45 @@ class SnapshotWriter:
         if before is None:
             changed = now
             old_urls = {url for manifest in self._old_manifests for url in manifest.paths} - {*delete_files.values()}
-            old_indexes = set(delete_files)
+            old_vectors = set(delete_files)
         else:
             changed = {bucket: files for bucket, files in now.items() if before.get(bucket) is not files}
             outdated = {bucket: files for bucket, files in before.items() if now.get(bucket) is not files}
-            old_urls = set(self._readers(outdated))
-            old_indexes = set(_vector_files(outdated))
+            old_urls = set(self._data_files(outdated))
+            old_vectors = set(_vectors_of(outdated))
         check_buckets(self._table, self._form.schema, changed)
 
-        readers = self._readers(changed)
-        indexes = _vector_files(changed)
-        removed = (old_urls - readers.keys()) | {delete_files.pop(name) for name in old_indexes - indexes.keys()}
-        new_indexes = [index for name, index in indexes.items() if name not in old_indexes]
+        data_files = self._data_files(changed)
+        vectors = _vectors_of(changed)
+        removed = (old_urls - data_files.keys()) | {delete_files.pop(name) for name in old_vectors - vectors.keys()}
         suffix = "puffin" if self._form.format_version > 2 else "parquet"
-        delete_files |= {
-            index.name: self._folder.deletes(self._version.id, index.name, suffix) for index in new_indexes
+        urls = {
+            name: self._folder.deletes(self._version.id, name, suffix) for name in vectors if name not in old_vectors
         }
-        added = [reader for url, reader in readers.items() if url not in old_urls]
-        return _Change(added, list(map(self._data_entry, added)), new_indexes, removed, delete_files)
+        unwritten = {url: vectors[name] for name, url in urls.items()}
+        added = (data_files[url] for url in data_files if url not in old_urls)
+        readers = [FileReader(self._table, self._form.schema, bucket, file) for bucket, file in added]
+        return _Change(readers, list(map(self._data_entry, readers)), unwritten, removed, delete_files | urls)
 
-    def _readers(self, buckets: Mapping[BucketId, Bucket]) -> dict[str, FileReader]:
-        """A reader for each data file, by its URL."""
-        reader = partial(FileReader, self._table, self._form.schema)
-        readers = (reader(bucket, file) for bucket, files in buckets.items() for file in files.files)
-        return {f"{self._folder.table_url}/{reader.path}": reader for reader in readers}
+    def _bucket_url(self, bucket: BucketId) -> str:
+        """With a file's name after it, this is the file's URL."""
+        return f"{self._folder.table_url}/{self._table.data_path(bucket, '')}"
+
+    def _data_files(self, buckets: Mapping[BucketId, Bucket]) -> dict[str, tuple[BucketId, DataFile]]:
+        """Each data file with its bucket, by its URL."""
+        urls = {bucket: self._bucket_url(bucket) for bucket in buckets}
+        return {urls[bucket] + file.name: (bucket, file) for bucket, files in buckets.items() for file in files.files}
 
     def _data_entry(self, reader: FileReader) -> Entry:
         partition = partition_of(self._form.schema, reader.bucket)
         return self._form.entry(describe_data_file(self._folder.table_url, reader), partition, self._version.id)
 
-    async def _write_deletes(self, index: IndexFile, change: _Change) -> list[Entry]:
+    async def _write_deletes(self, url: str, marks: _Vectors) -> list[Entry]:
         table = self._table
-        files = self._version.bucket(index.bucket)
-        dead = await DeadRows.load(table, index.bucket, files)
-        url = change.delete_files[index.name]
-        bucket_url = f"{self._folder.table_url}/{table.data_path(index.bucket, '')}"
-        vectors: dict[str, BitMap] = {bucket_url + name: dead.of(name) for name in _marked_files(index, files)}
+        index = marks.index
+        dead = await DeadRows.load(table, index.bucket, self._version.bucket(index.bucket))
+        bucket_url = self._bucket_url(index.bucket)
+        vectors: dict[str, BitMap] = {bucket_url + name: dead.of(name) for name in marks.data_files}
 
         def encode() -> tuple[bytes, list[Entry]]:
             data, described = (encode_puffin if self._form.format_version > 2 else encode_positions)(url, vectors)
@@ -181,7 +197,7 @@ class SnapshotWriter:
             sequence_number=snapshot_id,
             timestamp_ms=self._version.snapshot.time_ms,
             manifest_list=url,
-            summary={"operation": self._operation(change), **_summary(manifests, snapshot_id), **self._marks},
+            summary={"operation": self._operation(change, manifests), **_summary(manifests, snapshot_id)},
             schema_id=self._form.schema.id,
             first_row_id=self._first_row_id,
             added_rows=added_rows,
@@ -224,13 +240,17 @@ class SnapshotWriter:
             self._next_row_id = first_row_id + manifest.line["added_rows_count"]
         return manifest
 
-    def _operation(self, change: _Change) -> str:
-        """Readers that follow a table skip a `replace`, so a snapshot is one only if it surely changes no row."""
+    def _operation(self, change: _Change, manifests: Sequence[Manifest]) -> str:
+        """Readers that follow a table skip a `replace`, so a snapshot is one only if it surely changes no row.
+
+        A compaction changes none, unless it is the one that takes away rows for their age.
+        """
         assert self._version.snapshot
-        if not (change.removed or change.indexes):
+        if not (change.removed or change.vectors):
             return "append"
         is_next = self._parent and self._parent.snapshot.snapshot_id + 1 == self._version.id
-        if is_next and self._version.snapshot.kind == "COMPACT":
+        is_compaction = is_next and self._version.snapshot.kind == "COMPACT"
+        if is_compaction and _live_rows(manifests) == _live_rows(self._old_manifests):
             return "replace"
         return "overwrite" if change.data_files else "delete"
 
@@ -239,14 +259,23 @@ def _is_worth_joining(entries: int, new_entries: int) -> bool:
     return entries <= min(max(new_entries, _MANIFEST_ENTRIES_MIN), _MANIFEST_ENTRIES_MAX // 2)
 
 
-def _vector_files(buckets: Mapping[BucketId, Bucket]) -> dict[str, IndexFile]:
-    """The index files that mark any row, by name."""
-    return {index.name: index for files in buckets.values() for index in files.indexes if _marked_files(index, files)}
+def _vectors_of(buckets: Mapping[BucketId, Bucket]) -> dict[str, _Vectors]:
+    """The index files that mark any row, each by the name that its delete file takes.
+
+    Paimon lets an index file outlive a data file that it marks, and Iceberg does not. So the name has their count.
+    """
+    found = {}
+    for files in buckets.values():
+        for index in files.indexes:
+            ranges = index.ranges or {}
+            marked = [file.name for file in files.files if file.name in ranges and ranges[file.name].dead_rows != 0]
+            if marked:
+                found[f"{index.name}-{len(marked)}"] = _Vectors(index, marked)
+    return found
 
 
-def _marked_files(index: IndexFile, files: Bucket) -> list[str]:
-    ranges = index.ranges or {}
-    return [file.name for file in files.files if file.name in ranges and ranges[file.name].dead_rows != 0]
+def _live_rows(manifests: Iterable[Manifest]) -> int:
+    return sum(manifest.rows if manifest.content is Content.DATA else -manifest.rows for manifest in manifests)
 
 
 def _summary(manifests: Sequence[Manifest], snapshot_id: int) -> dict[str, str]:

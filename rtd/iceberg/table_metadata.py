@@ -1,6 +1,8 @@
 """The JSON file that lists a table's schemas, snapshots and tags, as a frozen value."""
 
+from bisect import bisect_left
 from collections.abc import Mapping, Sequence
+from operator import attrgetter
 from typing import Self
 
 import msgspec
@@ -15,6 +17,8 @@ MAIN_BRANCH = "main"
 # Paimon numbers its own columns and the parts of arrays and maps far above a table's columns. ClickHouse refuses a file
 # with an id above this figure, so it is the highest that Iceberg allows.
 _LAST_COLUMN_ID = 2147483447
+
+_id_of = attrgetter("snapshot_id")
 
 
 class Snapshot(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, rename="kebab"):
@@ -42,7 +46,7 @@ class _LogLine(msgspec.Struct, frozen=True, rename="kebab"):
 
 
 class TableMetadata(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, rename="kebab"):
-    """`snapshot_log` is the history that is kept. `snapshots` has those and the tagged ones, and nothing else."""
+    """`snapshot_log` is the history that is kept. `snapshots` has those and the tagged ones, by rising id."""
 
     format_version: int
     table_uuid: str
@@ -103,7 +107,8 @@ class TableMetadata(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=Tru
         return {name: ref.snapshot_id for name, ref in self.refs.items() if name != MAIN_BRANCH}
 
     def snapshot(self, snapshot_id: int | None) -> Snapshot | None:
-        return next((snapshot for snapshot in reversed(self.snapshots) if snapshot.snapshot_id == snapshot_id), None)
+        at = bisect_left(self.snapshots, snapshot_id or 0, key=_id_of)
+        return next((snapshot for snapshot in self.snapshots[at : at + 1] if snapshot.snapshot_id == snapshot_id), None)
 
     def with_current_schema(self, schema: TableSchema) -> Self:
         return replace(self._with_schema(schema), current_schema_id=schema.id)
@@ -151,6 +156,6 @@ class TableMetadata(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=Tru
         return replace(self, schemas=tuple(schemas))
 
     def _with_snapshot(self, snapshot: Snapshot) -> Self:
-        snapshots = sorted((*self.snapshots, snapshot), key=lambda known: known.snapshot_id)
+        snapshots = sorted((*self.snapshots, snapshot), key=_id_of)
         next_row_id = None if self.next_row_id is None else self.next_row_id + (snapshot.added_rows or 0)
         return replace(self, snapshots=tuple(snapshots), next_row_id=next_row_id)

@@ -25,7 +25,8 @@ _ROWLESS = re.compile(
 )
 # These may hold the bounds of deleted rows, but whoever published them removes them.
 _PUBLISHED = re.compile(
-    rf"{ICEBERG_FOLDER}/(metadata/(v[0-9]+[.]metadata[.]json|version-hint[.]text)|files/[0-9]+-(list|manifest|deletes)-.+)"
+    rf"{ICEBERG_FOLDER}/(metadata/(v[0-9]+[.]metadata[.]json|version-hint[.]text)"
+    r"|files/[0-9]+-(list-[0-9]+|manifest|deletes)-[^/]+[.](avro|puffin|parquet))"
 )
 # Hadoop's checksums and the marks of finished partitions hold no values, but keep a partition's folder in being.
 _MARK = re.compile(r"(.+/)?(\.[^/]+\.crc|_SUCCESS)")
