@@ -249,9 +249,11 @@ def test_the_original_create_stays_harmless_after_a_change_of_options(write, db,
     (tmp_path / "a.csv").write_text("id\n1\n")
     command = ["t", "a.csv", "--create", "--key", "id", "--option"]
     write(*command, "snapshot.num-retained.min=3")
+    write(*command, "rtd.iceberg=off")  # Opting out fits a table that never had the option.
     db.table("t").alter([{"set": {"option": "snapshot.num-retained.min", "value": "5"}}])
     write(*command, "snapshot.num-retained.min=3")
     write(*command, "snapshot.num-retained.min=5")
+    write(*command, "rtd.iceberg=off")
     assert "(5), not (4)" in write(*command, "snapshot.num-retained.min=4", status=1)
 
 

@@ -19,7 +19,7 @@ from rtd.errors import UnavailableError
 from rtd.format.types import parse_type
 from rtd.lake.storage import Storage
 from tests.compatibility.running import kafka_source
-from tests.server.samples import ORDERS, ROWS, TOKENS, turn_taken, write_arrow
+from tests.server.samples import ORDERS, ROWS, TOKENS, keyed, turn_taken, write_arrow
 from tests.server.steering import stand_in_for_postgres, start
 from tests.support.daemon import RTD, Daemon, clean_environment, eventually, running_server
 from tests.support.http import Http
@@ -445,6 +445,14 @@ def test_stale_tables_and_warnings_show_though_the_source_follows(browser, tmp_p
             "And 197 more of m; `rtd mirror --name m` shows all.",
         ]
         assert cut_off(browser) == []
+
+
+def test_an_iceberg_table_shows_what_its_readers_see(browser, tmp_path):
+    with running_server(tmp_path, iceberg="v3") as server:
+        server.http.put("/v1/tables/t", json=keyed()).ok()
+        server.http.post("/v1/tables/t/rows", json=[{"id": 1}], ack="committed").ok()
+        browser.get(f"{server.url}/#default.t")
+        eventually(lambda: fact(browser, "Iceberg") == ["v3, up to date"])
 
 
 # Many tables and small screens.

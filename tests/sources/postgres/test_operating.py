@@ -250,3 +250,17 @@ def test_the_example_configuration_mirrors(postgres, database, tmp_path):
         with Daemon(tmp_path, "--config", "rtd.toml") as daemon:
             assert catch_up(daemon.http, connection, "shop")["declared"]
             assert_mirrored(daemon.http, connection, "billing.invoices", "shop.invoices")
+
+
+@pytest.mark.iceberg
+def test_a_mirrors_tables_get_the_daemons_default_for_iceberg_if_they_can(postgres, database, tmp_path):
+    with postgres.connect(database) as connection, running_server(tmp_path, iceberg="v2") as daemon:
+        connection.execute(f"{TABLE}; CREATE TABLE u (id int PRIMARY KEY, at timestamp(3)); INSERT INTO u VALUES (1)")
+        settings = {"tables": ["public.t", "public.u"], "types": {"public.u.at": "TIMESTAMP(3)"}}
+        daemon.http.put("/v1/sources/m", json={"type": "postgres", "url": postgres.url(database)} | settings).ok()
+        catch_up(daemon.http, connection, "m")
+        fit, unfit = (daemon.http.get(f"/v1/tables/{name}").ok() for name in settings["tables"])
+        assert (fit["iceberg"]["format"], fit["live_rows"], fit["problem"]) == ("v2", 1, None)
+        assert (unfit["iceberg"], unfit["live_rows"], unfit["problem"]) == (None, 1, None)
+        assert "column 'at'" in unfit["warnings"][0]
+        daemon.http.request("DELETE", "/v1/sources/m").ok()
