@@ -197,7 +197,11 @@ class SnapshotWriter:
             sequence_number=snapshot_id,
             timestamp_ms=self._version.snapshot.time_ms,
             manifest_list=url,
-            summary={"operation": self._operation(change, manifests), **_summary(manifests, snapshot_id)},
+            summary={
+                "operation": self._operation(change, manifests),
+                **_summary(manifests, snapshot_id),
+                **self._marks,
+            },
             schema_id=self._form.schema.id,
             first_row_id=self._first_row_id,
             added_rows=added_rows,
