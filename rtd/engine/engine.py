@@ -152,13 +152,13 @@ class Engine:
     async def create_table(self, name: str, definition: TableDefinition) -> bool:
         """Returns whether the table is new. One that exists must be as the definition says."""
         name = full_name(name)
-        definition = with_defaults(definition, self.settings)
+        if_new = with_defaults(definition, self.settings)
         async with self._lock(name):
-            created = await self._catalog.create(name, definition)
+            created = await self._catalog.create(name, if_new)
             await self._note_existing(name, is_new=created)
         if created:
-            self._log_warnings(name, definition)
-        await self._publish_new(name, definition)
+            self._log_warnings(name, if_new)
+        await self._publish_new(name, if_new if created else definition)
         return created
 
     async def create_filled(

@@ -137,7 +137,7 @@ def test_a_failure_to_publish_is_a_problem_everywhere_until_it_heals(server, htt
         behind = described["snapshot_id"] - before["metadata"]["current-snapshot-id"]
         status = http.get("/v1/status").ok()
         for problem in (described["problem"], http.get("/readyz").ok()["problems"][name], status["problems"][name]):
-            assert "Iceberg's readers see an older version" in problem
+            assert "Iceberg's readers may see an older version" in problem
             assert "refused by" in problem
         assert "password-1234" not in json.dumps([described, status])
         assert metric(http, "rtd_table_problem", table=name) == 1

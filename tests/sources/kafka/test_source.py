@@ -50,6 +50,15 @@ async def test_debezium_events_create_and_fill_their_table(tmp_path, cluster):
         assert await rows_of(engine) == [(1, -1.5, "long")]
 
 
+async def test_a_created_table_gets_the_default_for_iceberg_and_dead_letters_go_without(tmp_path, cluster):
+    cluster.create("in")
+    cluster.send("in", (wrapped({"id": 1}, {"id": "int32"}), envelope("c", {"id": 1}, fields={"id": "int32"})))
+    async with running(tmp_path, iceberg="v3") as engine:
+        await run_until(engine, cluster, "in[0:1]", format="debezium", dead_letter="dead")
+        assert await rows_of(engine) == [(1,)]
+        assert [(await engine.table(name)).schema.options.iceberg for name in ("t", "dead")] == [3, None]
+
+
 async def test_a_truncate_among_partitions_stops_even_with_dead_letters(tmp_path, cluster):
     cluster.create("in", 2)
     cluster.send("in", envelope("c", {"id": 1}), envelope("t"))
