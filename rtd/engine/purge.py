@@ -24,6 +24,7 @@ from rtd.engine.commands import Commit, Operation
 from rtd.engine.running import RunningTable
 from rtd.engine.upkeep import Errand, Upkeep
 from rtd.errors import ConflictError, UnavailableError
+from rtd.iceberg.publication import Doubt
 from rtd.lake import erasure
 from rtd.lake.file_reader import DamagedFileError
 from rtd.lake.leftovers import Rewrite
@@ -134,6 +135,7 @@ class _Purge:
             self._refuse(["a tag of an older snapshot, or a reader of one, that came while files were being removed"])
 
     async def _publish(self) -> None:
+        self._publisher.ask(Doubt.METADATA)  # A write that was given up may have landed since the option went off.
         if error := await self._publisher.attempt():
             self._refuse([f"Iceberg's metadata, which cannot be brought up to date ({error})"])
 

@@ -10,6 +10,7 @@ The bytes, without I/O:
 - `table_metadata`: the JSON file that lists a table's schemas, snapshots and tags.
 - `name_mapping`: how readers find the columns of files that have no field ids.
 - `manifests`: the Avro files that list a snapshot's files.
+- `packing`: which of them a change rewrites.
 - `deletes`: a bucket's deletion vectors, as a Puffin file or as position deletes.
 
 The files:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from rtd.errors import ConflictError, CorruptionError, NotFoundError, UnsupportedError
+from rtd.errors import ConflictError, CorruptionError, NotFoundError, UnavailableError, UnsupportedError
 from rtd.format.iceberg_rules import misfits, table_obstacles
 from rtd.format.schema import TableSchema
 from rtd.iceberg.audit import check_files
@@ -89,6 +89,8 @@ class Publication:
         self._number = 0
         """The number of the newest metadata file. That may be damaged or another table's, and then none is shown."""
         self._hint = 0
+        self._is_create_unanswered = False
+        """Whether a metadata file may be on its way. It would name files that look unused."""
         self._contents: Contents | None = None
         self._form: ManifestFormat | None = None
 
@@ -107,6 +109,7 @@ class Publication:
     def recheck(self) -> None:
         self.doubt(self.later_doubts)
         self.later_doubts = Doubt.NONE
+        self._is_create_unanswered = False
 
     def unload(self) -> None:
         """Free the manifests of a table that nobody uses."""
@@ -312,7 +315,10 @@ class Publication:
         path = self.folder.metadata_path(self._number + 1)
         await map_concurrently(lambda check: check(), [self._versions.check_current, self._check_shown])
         with self._changing_metadata():
-            if not await self.folder.storage.create(path, text):
+            self._is_create_unanswered = True
+            is_created = await self.folder.storage.create(path, text)
+            self._is_create_unanswered = False
+            if not is_created:
                 raise self._overtaken()
         self._number += 1
         self.shown = Shown(f"{self.folder.url}/{path}", metadata, text)
@@ -370,6 +376,8 @@ class Publication:
         """Remove the files that only the snapshots below this one needed. `let_go` must have passed for it."""
         if self._versions.schema.options.iceberg is None:
             return
+        if self._is_create_unanswered:
+            raise UnavailableError(f"a metadata file that was sent to {self.folder.url} may yet arrive")
         await self.load()
         if self.shown and (unused := await find_unused(self.folder, self._table.cache, self.shown.metadata, survivor)):
             await self._versions.check_current()  # So none of the listed files is a later owner's.

@@ -19,6 +19,7 @@ from rtd.iceberg.entries import describe_data_file, partition_of
 from rtd.iceberg.folder import FileName, IcebergFolder
 from rtd.iceberg.manifests import Content, Entry, Manifest, ManifestFormat, decode_list
 from rtd.iceberg.name_mapping import WITHOUT_IDS
+from rtd.iceberg.packing import Pack, repack
 from rtd.iceberg.table_metadata import Snapshot
 from rtd.lake.dead_rows import DeadRows
 from rtd.lake.file_reader import FileReader
@@ -27,11 +28,6 @@ from rtd.lake.outdated import check_buckets, check_footers
 from rtd.lake.storage import StorageFullError
 from rtd.lake.version import Bucket, Version
 from rtd.tasks import map_concurrently
-
-_MANIFEST_ENTRIES_MAX = 256
-"""Removing one file rewrites its manifest, so manifests stay small."""
-_MANIFEST_ENTRIES_MIN = 32
-"""A smaller manifest costs readers more than it costs to write again."""
 
 
 @dataclass(frozen=True)
@@ -209,36 +205,14 @@ class SnapshotWriter:
         return Contents(snapshot, manifests, change.delete_files, self._version.buckets)
 
     def _manifests(self, content: Content, added: list[Entry], removed_urls: set[str]) -> list[Manifest]:
-        """The manifests of one kind after the change.
+        """The manifests of one kind after the change."""
+        kept, packs = repack((old for old in self._old_manifests if old.content is content), added, removed_urls)
+        return [*kept, *(self._new_manifest(content, pack) for pack in packs)]
 
-        One that records removals is not carried on, so that the bounds of a file outlast it by only one snapshot. A
-        small one joins the new entries if it is no larger than they are, which keeps the number of small ones low.
-        """
-        kept: list[Manifest] = []
-        live = list(added)
-        removed: list[Entry] = []
-        for manifest in (manifest for manifest in self._old_manifests if manifest.content is content):
-            if manifest.has_removals or not manifest.paths.isdisjoint(removed_urls):
-                live += (entry for entry in manifest.entries if entry.path not in removed_urls)
-                removed += (entry for entry in manifest.entries if entry.path in removed_urls)
-            else:
-                kept.append(manifest)
-        kept.sort(key=lambda manifest: -len(manifest.entries))
-        while live and kept and _is_worth_joining(len(kept[-1].entries), len(live)):
-            live += kept.pop().entries
-        # Neighbouring partitions share a manifest, so that readers can skip the others.
-        live.sort(key=lambda entry: [(value is not None, value) for value in entry.partition])
-        entries = [*live, *removed]
-        for start in range(0, len(entries), _MANIFEST_ENTRIES_MAX):
-            part = entries[start : start + _MANIFEST_ENTRIES_MAX]
-            live_count = max(0, len(live) - start)
-            kept.append(self._new_manifest(content, part[:live_count], part[live_count:]))
-        return kept
-
-    def _new_manifest(self, content: Content, live: Sequence[Entry], removed: Sequence[Entry]) -> Manifest:
+    def _new_manifest(self, content: Content, pack: Pack) -> Manifest:
         url = self._folder.new_manifest(self._version.id)
         first_row_id = self._next_row_id if content is Content.DATA else None
-        data, manifest = self._form.encode_manifest(url, content, self._version.id, live, removed, first_row_id)
+        data, manifest = self._form.encode_manifest(url, content, self._version.id, *pack, first_row_id)
         self._new_files[url] = data
         if first_row_id is not None:
             self._next_row_id = first_row_id + manifest.line["added_rows_count"]
@@ -257,10 +231,6 @@ class SnapshotWriter:
         if is_compaction and _live_rows(manifests) == _live_rows(self._old_manifests):
             return "replace"
         return "overwrite" if change.data_files else "delete"
-
-
-def _is_worth_joining(entries: int, new_entries: int) -> bool:
-    return entries <= min(max(new_entries, _MANIFEST_ENTRIES_MIN), _MANIFEST_ENTRIES_MAX // 2)
 
 
 def _vectors_of(buckets: Mapping[BucketId, Bucket]) -> dict[str, _Vectors]:
