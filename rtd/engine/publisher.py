@@ -231,7 +231,7 @@ class Publisher:
         self.ask(Doubt.TAGS)
 
     def _note_commit(self) -> None:
-        if self._note_latest():
+        if self._note_latest() or not self._versions.schema.options.iceberg:  # An alter may have switched it off.
             self.ask()
 
     def _note_latest(self) -> bool:
