@@ -6,7 +6,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no
 # Modules are compiled as they are first used. Tests start hundreds of processes, which must not each do that again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: soak soak-mirror soak-kills soak-growth bench bench-memory bench-mirror test test-compatibility test-floors test-iceberg test-install test-mirror test-interop test-page test-kafka test-spark test-sql lint format demo
+.PHONY: soak soak-iceberg soak-mirror soak-kills soak-growth bench bench-memory bench-mirror test test-compatibility test-floors test-iceberg test-install test-mirror test-interop test-page test-kafka test-spark test-sql lint format demo
 
 test: $(VENV)/.dev-installed
 	$(BIN)/pytest -n 2 --dist loadgroup -ra -m "not (browser or compatibility or iceberg or interop or mirror or sql)" --timeout 300 $(PYTEST_ARGS)
@@ -61,6 +61,10 @@ soak: $(VENV)/.dev-installed
 	$(BIN)/python -m tests.simulation --jobs --count 3000 --sweep
 	$(BIN)/python -m tests.simulation --iceberg --count 2000 --sweep
 	$(BIN)/python -m tests.simulation --iceberg --jobs --count 1000 --sweep
+
+soak-iceberg: $(VENV)/.dev-installed
+	$(BIN)/python -m tests.iceberg.histories --count 140
+	$(BIN)/python -m tests.iceberg.histories --count 28 --seed 140 --store moto
 
 soak-mirror: $(VENV)/.dev-installed
 	$(BIN)/python -m tests.sources.postgres.histories --count 1000 --jobs 2

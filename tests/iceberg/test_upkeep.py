@@ -163,6 +163,14 @@ async def test_a_vector_goes_with_its_data_file_though_paimons_index_file_stays(
     assert shown.current()["snapshots"][-1]["summary"]["total-position-deletes"] == "1"
 
 
+@simulated
+async def test_the_files_are_gone_when_the_alter_that_switches_off_replies(world):
+    Shown(world)
+    table = await filled(world, {})
+    await table.alter(setting("rtd.iceberg", "off"))
+    assert not any(path.startswith(ICEBERG) for path in world.store.files)
+
+
 # Tags.
 
 

@@ -17,8 +17,8 @@ from rtd.iceberg import snapshots
 snapshots._vectors_of = lambda buckets: {}
 """,
     "names a missing file": """
-from rtd.iceberg import sweep
-sweep._root_lists = lambda metadata, survivor: ()
+from rtd.iceberg.publication import Publication
+Publication.let_go = lambda publication, survivor: publication.load()
 """,
 }
 
