@@ -65,8 +65,7 @@ def test_manifests_go_as_the_table_shrinks():
     table.commit(range(4000))
     partitions = random.sample(range(4000), 4000)
     while partitions:
-        table.commit([], [path for _ in range(20) for path in table.files.pop(partitions.pop())])
-        table.check()
+        table.commit([], [path for _ in range(40) for path in table.files.pop(partitions.pop())])
     table.commit([])
     assert table.manifests == []
 

@@ -29,7 +29,7 @@ def play(seed, folder, bucket=None, *, steps=STEPS, env=None):
 
 
 def play_many(seeds, store, steps):
-    """Print each failure and a summary, and return the seeds that have failed."""
+    """Print each outcome and a summary, and return the seeds that have failed."""
     counts = Counter()
     failures = []
     with ExitStack() as stack:
@@ -40,6 +40,7 @@ def play_many(seeds, store, steps):
                 bucket = scratch.enter_context(Bucket.temporary(endpoint)) if endpoint else None
                 try:
                     counts += play(seed, folder, bucket, steps=steps)
+                    print(f"seed {seed} agrees", flush=True)
                 except Exception:
                     failures.append(seed)
                     print(traceback.format_exc(), flush=True)
