@@ -39,6 +39,8 @@ from rtd.engine.session import Stages, TableSession
 from rtd.engine.settings import Shared
 from rtd.errors import ConflictError, NotFoundError, RtdError, UnavailableError
 from rtd.format.alteration import altered
+from rtd.format.iceberg_rules import reuses_a_name
+from rtd.format.schema import TableSchema
 from rtd.format.snapshot import DurableOffsets
 from rtd.lake.compaction import needs_lift
 from rtd.lake.damage import discarding
@@ -182,7 +184,7 @@ class Dispatcher:
                 if schema.options.iceberg and not session.schema.options.iceberg:
                     await check_lifted(self._versions, schema)
                 try:
-                    await self._versions.commit_schema(schema, session.policy)
+                    await self._commit_schema(schema, session)
                 except anyio.get_cancelled_exc_class():  # The next session must not make the same change again.
                     command.fail(UnavailableError(f"the alter of {self._name} may or may not have been made"))
                     raise
@@ -193,6 +195,15 @@ class Dispatcher:
         self._monitor.clear(Component.ALTER)
         self._succeed(command)
         return Restart(reload=False)
+
+    async def _commit_schema(self, schema: TableSchema, session: TableSession) -> None:
+        """A schema that needs a new Iceberg snapshot comes with an empty one of Paimon's, whose id that takes."""
+        versions = self._versions
+        is_published = versions.version.id and schema.options.iceberg and session.schema.options.iceberg
+        if is_published and reuses_a_name(versions.files.schemas, session.schema.id, schema):
+            await versions.commit(versions.version, Edit("COMPACT", schema=schema), session.policy)
+        else:
+            await versions.commit_schema(schema, session.policy)
 
     async def _replace(self, command: Replace, session: TableSession) -> Restart | None:
         versions = self._versions

@@ -4,7 +4,7 @@ Those readers merge nothing, and find each column by the field id in the Parquet
 fields that the files are written with.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 import pyarrow as pa
 
@@ -58,6 +58,21 @@ def table_obstacles(schema: TableSchema) -> Iterator[str]:
     for column in schema.fields:
         if reason := column_obstacle(column):
             yield f"{ICEBERG} does not allow column {column.name!r}, which is {column.type}: {reason}"
+    known: dict[str, str] = {}
+    for name in _full_names(map(numbered_field, schema.fields)):
+        # DuckDB would take one for the other in silence, and Java refuses a schema that has a full name twice.
+        if name.lower() in known:
+            yield (
+                f"{ICEBERG} does not allow column {name!r} beside {known[name.lower()]!r}: Iceberg's readers join "
+                "nested names with a dot, and some ignore their case; rename one"
+            )
+        known[name.lower()] = name
+
+
+def _full_names(fields: Iterable[pa.Field], prefix: str = "") -> Iterator[str]:
+    for field in fields:
+        yield prefix + field.name
+        yield from _full_names(members(field.type), f"{prefix}{field.name}.")
 
 
 def column_obstacle(column: Field) -> str | None:
@@ -82,6 +97,20 @@ def misfits(old: TableSchema, new: TableSchema) -> Iterator[str]:
             yield f"column {column.name!r} cannot become NOT NULL in Iceberg"
         elif earlier and earlier.type != column.type and not _keeps_values(earlier, column):
             yield f"column {column.name!r} cannot go from {earlier.type} to {column.type} in Iceberg"
+
+
+def reuses_a_name(schemas: Mapping[int, TableSchema], since_id: int, new: TableSchema) -> bool:
+    """Whether a column has taken, since that schema, a name that another column had then or earlier.
+
+    ClickHouse takes a file's names from the snapshot that added it, and would filter its rows by the other column. So
+    such a change needs a snapshot that adds all files anew.
+    """
+    if since_id == new.id:
+        return False
+    unchanged = {(column.name, column.id) for column in schemas[since_id].fields}
+    taken = {column.name: column.id for column in new.fields if (column.name, column.id) not in unchanged}
+    earlier = (column for schema in list(schemas.values()) if schema.id <= since_id for column in schema.fields)
+    return any(taken.get(column.name, column.id) != column.id for column in earlier)
 
 
 def _keeps_values(old: Field, new: Field) -> bool:

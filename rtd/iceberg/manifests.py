@@ -5,7 +5,7 @@ Readers know each field of these Avro files by the number that Iceberg's specifi
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import cached_property
@@ -172,10 +172,12 @@ def _decimal_bytes(kind: DataType) -> int:
     return int(10**kind.precision).bit_length() // 8 + 1
 
 
-def _avro_name(name: str) -> str:
+def _avro_name(name: str, taken: Container[str]) -> str:
     """Avro allows few characters in a name. Iceberg's libraries spell any other as `_x` and its code."""
     escaped = re.sub(r"[^A-Za-z0-9_]", lambda match: f"_x{ord(match[0]):X}", name)
-    return f"_{escaped}" if escaped[0].isdigit() else escaped
+    while escaped[0].isdigit() or escaped in taken:
+        escaped = f"_{escaped}"
+    return escaped
 
 
 class ManifestFormat:
@@ -184,7 +186,9 @@ class ManifestFormat:
     def __init__(self, schema: TableSchema, format_version: int) -> None:
         self.schema = schema
         self.format_version = format_version
-        self._partition_types = {_avro_name(column.name): column.type for column in schema.partition_fields}
+        self._partition_types: dict[str, DataType] = {}
+        for column in schema.partition_fields:
+            self._partition_types[_avro_name(column.name, self._partition_types)] = column.type
         numbered = enumerate(self._partition_types.items(), FIRST_PARTITION_ID)
         partition = {name: (number, optional(_partition_type(kind, number))) for number, (name, kind) in numbered}
         file = _file_fields(_record("r102", **partition), format_version)

@@ -13,6 +13,7 @@ from pyroaring import BitMap
 
 from rtd.format.buckets import BucketId
 from rtd.format.deletion_vectors import IndexFile
+from rtd.format.iceberg_rules import reuses_a_name
 from rtd.format.manifests import DataFile
 from rtd.iceberg.deletes import encode_positions, encode_puffin
 from rtd.iceberg.entries import describe_data_file, partition_of
@@ -87,6 +88,8 @@ class SnapshotWriter:
         first_row_id: int | None,
     ) -> None:
         """`first_row_id` is the table's next row id, in a version of the format that has those."""
+        if parent and reuses_a_name(table.schemas, parent.snapshot.schema_id, form.schema):
+            parent = None
         self._table = table
         self._folder = folder
         self._form = form
