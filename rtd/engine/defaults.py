@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from rtd.engine.settings import EngineSettings
 from rtd.format.definition import TableDefinition
-from rtd.format.iceberg_rules import table_obstacles
+from rtd.format.iceberg_rules import location_obstacles, table_obstacles
 from rtd.format.options import ICEBERG
 from rtd.format.schema import TableSchema
 
@@ -23,5 +23,6 @@ def default_warnings(schema: TableSchema, settings: EngineSettings) -> list[str]
     """Why a table of this schema goes without the default, if it cannot take it and has not opted out."""
     if settings.iceberg == "off" or ICEBERG in schema.raw_options:
         return []
-    obstacles = table_obstacles(replace(schema, raw_options={**schema.raw_options, ICEBERG: settings.iceberg}))
+    published = replace(schema, raw_options={**schema.raw_options, ICEBERG: settings.iceberg})
+    obstacles = (*table_obstacles(published), *location_obstacles(settings.warehouse))
     return [f"this is no Iceberg table, despite the default for new tables: {obstacle}" for obstacle in obstacles]

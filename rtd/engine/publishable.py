@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from rtd.errors import ConflictError, UnsupportedError
 from rtd.format.iceberg_files import named_columns, schema_obstacles
+from rtd.format.iceberg_rules import check_location
 from rtd.format.options import ICEBERG
 from rtd.format.schema import TableSchema
 from rtd.lake.outdated import OutdatedFilesError, check_buckets, check_files, check_schemas
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 
 async def check_alter(running: "RunningTable", before: TableSchema, after: TableSchema) -> None:
     """Call this before writes are paused, since it may read the footer of every file."""
+    check_location(after, running.versions.files.storage.url)
     if not after.options.iceberg or (before.options.iceberg and not await _moves_names(running, before, after)):
         return
     versions = running.versions

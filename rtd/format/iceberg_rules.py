@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 
 import pyarrow as pa
 
+from rtd.errors import UnsupportedError
 from rtd.format.data_files import numbered_field
 from rtd.format.options import ICEBERG
 from rtd.format.schema import TableSchema
@@ -46,6 +47,21 @@ def members(kind: pa.DataType) -> list[pa.Field]:
     if pa.types.is_map(kind):
         return [kind.key_field, kind.item_field]
     return [kind.field(index) for index in range(kind.num_fields)]
+
+
+def location_obstacles(url: str) -> Iterator[str]:
+    """Why Iceberg's readers would get wrong rows from any table below this folder."""
+    if "*" in url or "?" in url:
+        yield (
+            f"{ICEBERG} does not allow * or ? in the path {url}: ClickHouse takes it for a pattern, and finds no rows; "
+            "move the warehouse"
+        )
+
+
+def check_location(schema: TableSchema, url: str) -> None:
+    if schema.options.iceberg:
+        for obstacle in location_obstacles(url):
+            raise UnsupportedError(obstacle)
 
 
 def table_obstacles(schema: TableSchema) -> Iterator[str]:

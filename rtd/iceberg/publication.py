@@ -10,7 +10,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from rtd.errors import ConflictError, CorruptionError, NotFoundError, UnavailableError, UnsupportedError
-from rtd.format.iceberg_rules import misfits, table_obstacles
+from rtd.format.iceberg_rules import location_obstacles, misfits, table_obstacles
 from rtd.format.schema import TableSchema
 from rtd.iceberg.audit import check_files
 from rtd.iceberg.folder import IcebergFolder
@@ -191,7 +191,7 @@ class Publication:
         await self.load()
         # While the metadata's folder refuses writes, this keeps each attempt from leaving more manifests behind.
         await self._mend_hint(is_probe=has_failed)
-        for obstacle in table_obstacles(schema):
+        for obstacle in (*table_obstacles(schema), *location_obstacles(self.folder.url)):
             raise UnsupportedError(obstacle)
         with self._settling(Doubt.LINEAGE | Doubt.FILES | Doubt.HISTORY) as doubts:
             await self._publish_rows(schema, format_version, versions, doubts)

@@ -16,6 +16,7 @@ from rtd.errors import (
     UnsupportedError,
 )
 from rtd.format.definition import TableDefinition
+from rtd.format.iceberg_rules import check_location
 from rtd.format.schema import TableSchema
 from rtd.format.snapshot import Snapshot
 from rtd.lake.commit import write_metadata
@@ -167,8 +168,9 @@ class Catalog:
         """Whether the table is new. One that exists already must be, or have begun, as the definition says."""
         name = full_name(name)
         schema = definition.to_schema(self._runtime.uuid(), self._runtime.now_ms())
-        await self.finish_drop(name)
         storage = self._storage(name)
+        check_location(schema, storage.url)
+        await self.finish_drop(name)
         await _settle_leftovers(storage)
         if await storage.create(schema_path(0), schema.encode()):
             return True
@@ -184,6 +186,7 @@ class Catalog:
         encoded = definition.to_schema(self._runtime.uuid(), self._runtime.now_ms()).encode()
         await self._check_absent(name)
         schemas = {0: decode_schema(0, encoded)}
+        check_location(schemas[0], self._storage(name).url)
         return VersionSet(TableFiles(name, self._storage(name), self._runtime, self._budget, encoded, schemas))
 
     async def create_with(self, planned: VersionSet, edit: Edit) -> None:
