@@ -66,14 +66,15 @@ class TableDefinition:
 
         `identity` replaces any that the options hold, as they do when a user sends back another table's description.
         """
-        ids = itertools.count()
+        options = {**self.default_options(), **self.defaults, **self.options, IDENTITY: identity}
+        # Snowflake refuses an Iceberg field whose id is 0. Paimon's readers take any ids, as after a column's drop.
+        ids = itertools.count(1 if TableOptions(options).iceberg else 0)
         fields = []
         for column in self.fields:
             number = next(ids)
             kind = column.type.numbered(ids)
             required = column.name in self.primary_key
             fields.append(replace(column, id=number, type=replace(kind, nullable=False) if required else kind))
-        options = {**self.default_options(), **self.defaults, **self.options, IDENTITY: identity}
         schema = TableSchema(
             0, tuple(fields), next(ids) - 1, self.partition_by, self.primary_key, options, None, now_ms
         )
