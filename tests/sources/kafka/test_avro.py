@@ -261,6 +261,23 @@ async def test_a_new_field_stops_the_source_unless_the_table_evolves(tmp_path, c
         ]
 
 
+async def test_an_iceberg_table_takes_times_as_text_and_stops_at_digits_that_it_cannot_gain(
+    tmp_path, cluster, registry
+):
+    price = logical("bytes", "decimal", precision=4, scale=2)
+    value = registry.add(record("Row", id="int", price=price, clock=logical("int", "time-millis")))
+    cluster.create("in")
+    cluster.send("in", *(value({"id": n, "price": Decimal(f"1.5{n}"), "clock": time(1, 2, 3)}) for n in range(2)))
+    async with running(tmp_path) as engine:
+        table = await create(engine, {"id": "INT", "price": "DECIMAL(4, 1)"}, ["id"], options={"rtd.iceberg": "v3"})
+        error = await why_it_stops(engine, cluster, **avro(registry, evolve=True))
+        assert "offset 1: column 'price': '1.51' has more decimal places" in error
+        assert await rows_of(engine) == [(0, Decimal("1.5"), "01:02:03")]
+        await table.alter([{"reset": "rtd.iceberg"}])
+        await run_until(engine, cluster, "in[0:2]", **avro(registry, evolve=True))
+        assert [row[1] for row in await rows_of(engine)] == [Decimal("1.5"), Decimal("1.51")]
+
+
 async def test_schemas_are_found_by_reference_and_by_a_guid_under_a_path(tmp_path, cluster):
     with Registry("/apis/ccompat/v7") as registry:
         unit = registry.add({"type": "enum", "name": "a.Unit", "symbols": ["m", "kg"]}, subject="a.Unit")
