@@ -54,6 +54,7 @@ from rtd.format.options import ICEBERG
 from rtd.format.retention import wants_retention
 from rtd.format.schema import TableSchema
 from rtd.format.tagging import has_tagging
+from rtd.iceberg.check import check_published
 from rtd.iceberg.publication import Doubt, Shown
 from rtd.lake.check import check_table
 from rtd.realtime import ScanPlan, TableView
@@ -471,6 +472,8 @@ class Table:
         else:
             self.running.monitor.clear(Component.READ)
             self._versions.failed_compactions.clear()
+        if self.schema.options.iceberg:
+            problems += await check_published(self._versions)
         return problems
 
     def _report_damage(self, cause: object) -> None:

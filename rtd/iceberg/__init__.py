@@ -21,6 +21,7 @@ The files:
 - `sweep`: removing the files that no snapshot needs any longer.
 - `audit`: finding the files that are damaged or lost.
 - `publication`: keeping all of it in step with one table.
+- `check`: verifying it against the table.
 
 `rtd.engine.publisher` is the task that drives a `Publication`, and `rtd.format.iceberg_rules` says which tables may
 have one.
