@@ -203,7 +203,9 @@ class TableSession:
     def start(self, commit_delay_s: float, publishing_delay_s: float) -> None:
         """Start the session's tasks, once it has recovered."""
         self.tasks.start_soon(self._watcher.run, self._log is not None, lambda: self.watermark > self.committed)
-        self.publisher.begin_session(may_write=bool(self.writer) and not isinstance(self.ownership, Foreign))
+        # A table that rtd only reads is published too, unless a later rtd may have set options that this one misreads.
+        may_write = not (isinstance(self.ownership, Foreign) or self.schema.options.faults)
+        self.publisher.begin_session(may_write=may_write)
         self.tasks.start_soon(self.publisher.run, publishing_delay_s)
         if stages := self.stages:
             stages.committer.plan_first_commit(commit_delay_s)
