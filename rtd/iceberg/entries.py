@@ -16,8 +16,11 @@ def partition_of(schema: TableSchema, bucket: BucketId) -> Partition:
     return tuple(value_of(values[column.name], column.type) for column in schema.partition_fields)
 
 
-def describe_data_file(table_url: str, reader: FileReader) -> AvroRecord:
-    """The fields of a data file's entry. Its figures are those of Paimon's manifest, and so include dead rows."""
+def describe_data_file(table_url: str, reader: FileReader, *, may_hide_nan: bool) -> AvroRecord:
+    """The fields of a data file's entry. Its figures are those of Paimon's manifest, and so include dead rows.
+
+    With `may_hide_nan`, floats get no bounds. pypaimon gives some even to a column that holds NaN.
+    """
     file = reader.file
     figures: dict[str, list[AvroRecord]] = defaultdict(list)
     for column in reader.schema.fields:
@@ -26,7 +29,7 @@ def describe_data_file(table_url: str, reader: FileReader) -> AvroRecord:
         bounds = reader.bounds(column.name)
         low = value_of(bounds.low, column.type)
         high = value_of(bounds.high, column.type)
-        has_bounds = low is not None and high is not None
+        has_bounds = low is not None and high is not None and not (may_hide_nan and column.type.root in FLOATS)
         for name, value in (
             ("value_counts", file.rows),
             ("null_value_counts", bounds.nulls),

@@ -67,7 +67,6 @@ class _Change(NamedTuple):
 
     readers: list[FileReader]
     """One for each of the new data files."""
-    data_files: list[Entry]
     vectors: dict[str, _Vectors]
     """The delete files that must be written, by their URLs."""
     removed: set[str]
@@ -99,17 +98,15 @@ class SnapshotWriter:
         self._first_row_id = first_row_id
         self._next_row_id = first_row_id
         self._new_files: dict[str, bytes] = {}
-        self._marks: dict[str, str] = {}
 
     async def write(self) -> Contents:
         """Raises `UnsupportedError` if Iceberg's readers would get other rows from the version than rtd does."""
         compute = partial(self._table.runtime.compute, bulk=True)
         change = await compute(self._find_change)
-        if await check_footers(self._table, self._form.schema, change.readers):
-            self._marks[WITHOUT_IDS] = "true"
+        without_ids = await check_footers(self._table, self._form.schema, change.readers)
         written = await map_concurrently(lambda url: self._write_deletes(url, change.vectors[url]), change.vectors)
         deletes = [entry for entries in written for entry in entries]
-        contents = await compute(partial(self._encode, change, deletes))
+        contents = await compute(partial(self._encode, change, deletes, without_ids))
         try:
             await map_concurrently(lambda url: self._folder.write(url, self._new_files[url]), self._new_files)
         except StorageFullError:  # Each further attempt would take more of the room that expiry makes.
@@ -142,7 +139,7 @@ class SnapshotWriter:
         unwritten = {url: vectors[name] for name, url in urls.items()}
         added = (data_files[url] for url in data_files if url not in old_urls)
         readers = [FileReader(self._table, self._form.schema, bucket, file) for bucket, file in added]
-        return _Change(readers, list(map(self._data_entry, readers)), unwritten, removed, delete_files | urls)
+        return _Change(readers, unwritten, removed, delete_files | urls)
 
     def _bucket_url(self, bucket: BucketId) -> str:
         """With a file's name after it, this is the file's URL."""
@@ -153,9 +150,10 @@ class SnapshotWriter:
         urls = {bucket: self._bucket_url(bucket) for bucket in buckets}
         return {urls[bucket] + file.name: (bucket, file) for bucket, files in buckets.items() for file in files.files}
 
-    def _data_entry(self, reader: FileReader) -> Entry:
+    def _data_entry(self, reader: FileReader, without_ids: set[str]) -> Entry:
         partition = partition_of(self._form.schema, reader.bucket)
-        return self._form.entry(describe_data_file(self._folder.table_url, reader), partition, self._version.id)
+        file = describe_data_file(self._folder.table_url, reader, may_hide_nan=reader.name in without_ids)
+        return self._form.entry(file, partition, self._version.id)
 
     async def _write_deletes(self, url: str, marks: _Vectors) -> list[Entry]:
         table = self._table
@@ -174,11 +172,12 @@ class SnapshotWriter:
         await self._folder.write(url, data)
         return entries
 
-    def _encode(self, change: _Change, deletes: list[Entry]) -> Contents:
+    def _encode(self, change: _Change, deletes: list[Entry], without_ids: set[str]) -> Contents:
         """Encode the manifests and their list into `_new_files`."""
         assert self._version.snapshot
+        data_files = [self._data_entry(reader, without_ids) for reader in change.readers]
         manifests = (
-            *self._manifests(Content.DATA, change.data_files, change.removed),
+            *self._manifests(Content.DATA, data_files, change.removed),
             *self._manifests(Content.DELETES, deletes, change.removed),
         )
         snapshot_id = self._version.id
@@ -188,7 +187,7 @@ class SnapshotWriter:
         added_rows = None
         if self._first_row_id is not None:
             header["first-row-id"] = self._first_row_id
-            added_rows = sum(entry.rows for entry in change.data_files)
+            added_rows = sum(entry.rows for entry in data_files)
         self._new_files[url] = self._form.encode_list(manifests, {key: str(value) for key, value in header.items()})
         snapshot = Snapshot(
             snapshot_id=snapshot_id,
@@ -199,7 +198,7 @@ class SnapshotWriter:
             summary={
                 "operation": self._operation(change, manifests),
                 **_summary(manifests, snapshot_id),
-                **self._marks,
+                **({WITHOUT_IDS: "true"} if without_ids else {}),
             },
             schema_id=self._form.schema.id,
             first_row_id=self._first_row_id,
@@ -233,7 +232,7 @@ class SnapshotWriter:
         is_compaction = is_next and self._version.snapshot.kind == "COMPACT"
         if is_compaction and _live_rows(manifests) == _live_rows(self._old_manifests):
             return "replace"
-        return "overwrite" if change.data_files else "delete"
+        return "overwrite" if change.readers else "delete"
 
 
 def _vectors_of(buckets: Mapping[BucketId, Bucket]) -> dict[str, _Vectors]:

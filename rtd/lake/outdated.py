@@ -63,23 +63,24 @@ def _obstacles(table: TableFiles, written: TableSchema, schema: TableSchema) -> 
         yield _UNMARKED
 
 
-async def check_footers(table: TableFiles, schema: TableSchema, readers: Iterable[FileReader]) -> bool:
-    """The other part of `check_files`. Returns whether readers must find the columns of any of these files by name."""
+async def check_footers(table: TableFiles, schema: TableSchema, readers: Iterable[FileReader]) -> set[str]:
+    """The other part of `check_files`. Returns the names of the files that have no field ids."""
     unknown = [reader for reader in readers if not _is_ours(reader)]
-    without_ids = {}
+    without_ids = []
     for reader, found in zip(unknown, await map_concurrently(_likeness, unknown), strict=True):
         if found is Likeness.OTHER:
             reason = f"some files, such as {reader.name}, have other field ids or Parquet types than Iceberg needs"
             raise OutdatedFilesError(reason, table)
         if found is Likeness.WITHOUT_IDS:
-            without_ids[reader.written.id] = reader.written
+            without_ids.append(reader)
     if without_ids:
         newest = max(schema, table.schema, key=lambda one: one.id)  # A tag's files are read by the newest names too.
         named = await table.runtime.compute(partial(named_columns, table.schemas, newest), bulk=True)
-        for name in filter(None, (misnamed(written, named) for written in without_ids.values())):
+        schemas = {reader.written.id: reader.written for reader in without_ids}
+        for name in filter(None, (misnamed(written, named) for written in schemas.values())):
             reason = f"some files have no field ids, so Iceberg cannot follow a change to the name {name!r}"
             raise OutdatedFilesError(reason, table)
-    return bool(without_ids)
+    return {reader.name for reader in without_ids}
 
 
 async def find_outdated(table: TableFiles, buckets: Mapping[BucketId, Bucket]) -> frozenset[str]:
