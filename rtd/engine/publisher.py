@@ -20,6 +20,7 @@ from rtd.format.options import ICEBERG
 from rtd.format.schema import TableSchema
 from rtd.iceberg.name_mapping import needs_mapping
 from rtd.iceberg.publication import Doubt, Publication, Shown, is_whole
+from rtd.lake.outdated import OutdatedFilesError
 from rtd.lake.storage import RETRY_BRIEFLY, RETRY_NEVER
 from rtd.lake.version import Version
 from rtd.lake.version_set import StaleError, VersionSet
@@ -276,6 +277,13 @@ class Publisher:
         return "publishing is slow" if waited_s >= (1 if self._failure else _WAIT_S_MAX) else None
 
     # For upkeep.
+
+    async def found_outdated(self) -> None:
+        """Return when an attempt next fails on data files that must be rewritten first."""
+        while True:
+            await self._attempted.wait()
+            if isinstance(self._failure, OutdatedFilesError):
+                return
 
     async def oldest_needed(self) -> int:
         """The snapshot that readers are shown, which must not expire, or 0."""

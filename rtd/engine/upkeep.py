@@ -27,7 +27,7 @@ from rtd.lake.compaction import Compaction, Outcome
 from rtd.lake.outdated import find_outdated
 from rtd.lake.storage import RETRY_FOREVER
 from rtd.lake.version import Edit, Version
-from rtd.lake.version_set import CommitPolicy, StaleError
+from rtd.lake.version_set import CommitPolicy, StaleError, VersionSet
 from rtd.realtime import RealtimeContext
 from rtd.tasks import Signal, task_group
 
@@ -39,6 +39,8 @@ _FIRST_SWEEP_S = 780.0  # Soon, so that neither restarts nor the closing of an u
 _SWEEP_INTERVAL_S = 86400.0
 _RETRY_S = 30.0
 _RUNS_BEYOND_TRIGGER_MAX = 8
+
+_ChooseWithOutdated = Callable[[VersionSet, CommitPolicy, frozenset[str]], Compaction]
 
 
 @dataclass(eq=False)
@@ -101,6 +103,8 @@ class Upkeep:
         """The buckets that may need compacting."""
         self._awaiting_calm: set[BucketId] = set()
         """The buckets that were judged while the table was busy. Once it is calm, fewer dead rows merit a rewrite."""
+        self._has_outdated = False
+        """Whether another engine has left files that keep the table from Iceberg's readers."""
         self._is_compacting = False
         self._place = PlaceInLine(shared.pacer)
         self._blocking_rewrite: anyio.CancelScope | None = None
@@ -120,7 +124,7 @@ class Upkeep:
     @property
     def is_idle(self) -> bool:
         """Whether nothing is left to do until the next commit, but for the daily sweep."""
-        has_work = self.requests or self._candidates or self._awaiting_calm
+        has_work = self.requests or self._has_outdated or self._candidates or self._awaiting_calm
         return not has_work and self._schedule.due[Component.EXPIRY] == math.inf
 
     def is_compaction_behind(self) -> bool:
@@ -135,10 +139,11 @@ class Upkeep:
         return any(len(self._versions.version.bucket(bucket).runs) >= limit for bucket in self._candidates)
 
     async def run(self) -> None:
-        """Start the two tasks, and wake them after each commit."""
+        """Start the tasks, and wake them after each commit."""
         async with task_group() as tasks:
             tasks.start_soon(self._compact_when_due)
             tasks.start_soon(self._expire_when_due)
+            tasks.start_soon(self._note_outdated)
             while True:
                 self._candidates |= self._committer.touched
                 self._committer.touched = set()
@@ -146,6 +151,12 @@ class Upkeep:
                     self._place.skip()
                 self._wake.notify()
                 await self._committer.finished.wait()
+
+    async def _note_outdated(self) -> None:
+        while True:
+            await self._publisher.found_outdated()
+            self._has_outdated = True
+            self._wake.notify()
 
     async def run_before_claim(self) -> None:
         """For an inherited log. The claim usually follows at once, but on a full disk expiry must first make room."""
@@ -168,7 +179,7 @@ class Upkeep:
 
     def _compaction_due(self) -> float:
         not_before = self._schedule.due[Component.COMPACTION]
-        if self._candidates:
+        if self._candidates or self._has_outdated:
             return not_before
         return max(not_before, self._committer.calm_at) if self._awaiting_calm else math.inf
 
@@ -222,7 +233,7 @@ class Upkeep:
                 await command.work(self)
             elif isinstance(command, Scrub):
                 await self._scrub(command)
-            elif outcome := await self._compact_fully():
+            elif outcome := await self._compact_outdated(compaction.everything):
                 outcome.raise_damage()
             else:
                 command.fail(
@@ -237,11 +248,11 @@ class Upkeep:
         command.reply.succeed(self._versions.version.id or None)
         self._wake.notify()
 
-    async def _compact_fully(self) -> Outcome | None:
+    async def _compact_outdated(self, choose: _ChooseWithOutdated) -> Outcome | None:
         versions = self._versions
         with versions.pinned(versions.version.id):
             outdated = await find_outdated(versions.files, versions.version.buckets)
-        return await self.compact(partial(compaction.everything, versions, self.policy, outdated))
+        return await self.compact(partial(choose, versions, self.policy, outdated))
 
     async def _scrub(self, command: Scrub) -> None:
         versions = self._versions
@@ -254,7 +265,11 @@ class Upkeep:
             self._monitor.clear(Component.READ)
 
     async def _compact_a_step(self) -> float:
-        outcome = await self.compact(self._next_step)
+        if self._has_outdated:
+            outcome = await self._compact_outdated(compaction.only_outdated)
+            self._has_outdated = False
+        else:
+            outcome = await self.compact(self._next_step)
         self._wake.notify()
         # The command that cancelled it is about to restart the table. The delay matters only if that command fails.
         return 0 if outcome else _RETRY_S

@@ -19,6 +19,7 @@ from rtd.iceberg.name_mapping import keeps_mapping, needs_mapping, with_mapping
 from rtd.iceberg.snapshots import Contents, SnapshotWriter
 from rtd.iceberg.sweep import find_unused
 from rtd.iceberg.table_metadata import MAIN_BRANCH, TableMetadata
+from rtd.lake.outdated import OutdatedFilesError
 from rtd.lake.storage import StorageFullError
 from rtd.lake.tags import list_tags
 from rtd.lake.time_travel import TAG_PREFIX, schema_at, version_as_of
@@ -225,7 +226,12 @@ class Publication:
         for version in versions:
             if version.id > (metadata.current_snapshot_id or 0):
                 writer = SnapshotWriter(self._table, self.folder, self._form, version, contents, metadata.next_row_id)
-                contents = await writer.write()
+                try:
+                    contents = await writer.write()
+                except OutdatedFilesError:
+                    if version is versions[-1]:
+                        raise
+                    continue  # A compaction may have rewritten those files since.
                 metadata = metadata.with_current(contents.snapshot)
         await self._commit(metadata)
         self._contents = contents or self._contents

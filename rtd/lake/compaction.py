@@ -19,7 +19,7 @@ import numpy as np
 from rtd.format.buckets import BucketId
 from rtd.format.manifests import DataFile, ManifestEntry
 from rtd.format.schema import TableSchema
-from rtd.lake.bucket_reader import BucketReader, live
+from rtd.lake.bucket_reader import BucketReader, live, needs_merge
 from rtd.lake.damage import read_through
 from rtd.lake.file_reader import DamagedFileError, FileReader, LostFileError
 from rtd.lake.file_writer import FileWriter, file_bytes_max, is_full
@@ -29,6 +29,7 @@ from rtd.lake.picking import (
     Pick,
     pick_closing_gaps,
     pick_everything,
+    pick_including,
     pick_lift,
     pick_small_files,
     pick_universal,
@@ -211,6 +212,24 @@ def everything(
         return [Pick(stretch, 0) for stretch in (*joins, *singles)]
 
     return Compaction(versions, {bucket: picks(files) for bucket, files in versions.version.buckets.items()}, policy)
+
+
+def only_outdated(versions: VersionSet, policy: CommitPolicy, outdated: frozenset[str]) -> Compaction:
+    """The least work that rewrites the files with these names, in a table that Iceberg's readers may be shown."""
+    schema = versions.schema
+
+    def picks(files: Bucket) -> list[Pick]:
+        if not schema.key_names:
+            return [Pick((file,), 0) for file in files.files if file.name in outdated]
+        if needs_merge(schema, files, versions.files.schemas):
+            pick = pick_everything(files, schema.options)
+        else:
+            pick = pick_including(files, schema.options, outdated)
+        return [pick._replace(outdated=outdated)] if pick else []
+
+    buckets = versions.version.buckets.items()
+    chosen = {bucket: picks(files) for bucket, files in buckets if bucket not in versions.failed_lifts}
+    return Compaction(versions, {bucket: picks for bucket, picks in chosen.items() if picks}, policy)
 
 
 def has_dropped_columns(table: TableFiles, file: DataFile) -> bool:

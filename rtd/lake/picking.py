@@ -5,7 +5,7 @@ some of the newest runs, and its result goes just below the first run that it le
 """
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -42,6 +42,12 @@ def pick_everything(bucket: Bucket, options: TableOptions) -> Pick | None:
     if not bucket.files:
         return None
     return _newest(bucket, len(bucket.runs), options)._replace(drops_tombstones=True, purges=True)
+
+
+def pick_including(bucket: Bucket, options: TableOptions, names: Collection[str]) -> Pick | None:
+    """The newest runs, as far as any has one of these files. Each key must be alive only once in the bucket."""
+    counts = [count for count, run in enumerate(bucket.runs, 1) if any(file.name in names for file in run)]
+    return _newest(bucket, counts[-1], options)._replace(drops_tombstones=True) if counts else None
 
 
 def pick_closing_gaps(bucket: Bucket, options: TableOptions) -> list[Pick]:
