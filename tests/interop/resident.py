@@ -81,6 +81,13 @@ class Resident:
     def compact(self, table, options=None):
         self._run("compact", table, "", options or {})
 
+    def alter(self, table, changes):
+        self._run("alter", table, json.dumps(changes), {})
+
+    def tend(self, command, table, argument):
+        """One of ToolLoop.java's own commands."""
+        self._java.ask(command, table, argument)
+
     def _run(self, command, table, content, options):
         self._file.write_bytes(content.encode())
         self._java.ask(command, table, self._file, *(f"{key}={value}" for key, value in options.items()))
