@@ -19,6 +19,7 @@ from rtd.iceberg.name_mapping import keeps_mapping, needs_mapping, with_mapping
 from rtd.iceberg.snapshots import Contents, SnapshotWriter
 from rtd.iceberg.sweep import find_unused
 from rtd.iceberg.table_metadata import MAIN_BRANCH, TableMetadata
+from rtd.lake.metadata import snapshot_path
 from rtd.lake.outdated import OutdatedFilesError
 from rtd.lake.storage import StorageFullError
 from rtd.lake.tags import list_tags
@@ -210,6 +211,8 @@ class Publication:
         try:
             if metadata and doubts:
                 await self._check(metadata, doubts)
+            if metadata and Doubt.LINEAGE in doubts:
+                metadata = await self._without_expired(metadata)
             if metadata and any(version.id > self.snapshot_id for version in versions):
                 contents = await self._current_contents(metadata, self._form)
         except CorruptionError as error:
@@ -259,6 +262,13 @@ class Publication:
                 raise CorruptionError(f"another engine has expired or rolled back snapshot {current.snapshot_id}")
         if doubts & (Doubt.FILES | Doubt.HISTORY):
             await check_files(self.folder, metadata, metadata.snapshots if Doubt.HISTORY in doubts else [current])
+
+    async def _without_expired(self, metadata: TableMetadata) -> TableMetadata:
+        """Another engine may have expired the start of the history, and deleted its files."""
+        log = metadata.snapshot_log
+        if len(log) < 2 or await self._table.storage.exists(snapshot_path(log[0].snapshot_id)):
+            return metadata
+        return metadata.with_history((await self._versions.kept_snapshots()).start, len(log))
 
     def _fresh(self, schema: TableSchema, format_version: int) -> TableMetadata:
         """Metadata without a history. Clients that hold the table refuse another UUID, so that is kept."""
