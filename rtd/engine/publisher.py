@@ -20,6 +20,7 @@ from rtd.format.options import ICEBERG
 from rtd.format.schema import TableSchema
 from rtd.iceberg.name_mapping import needs_mapping
 from rtd.iceberg.publication import Doubt, Publication, Shown, is_whole
+from rtd.lake import expiry
 from rtd.lake.outdated import OutdatedFilesError
 from rtd.lake.storage import RETRY_BRIEFLY, RETRY_NEVER
 from rtd.lake.version import Version
@@ -190,10 +191,10 @@ class Publisher:
             # An earlier schema's version may hold files that this one does not fit.
             fitting = [version for its, version in self._pending if its is schema]
             kept = [version for version in fitting if version.id >= versions.expired_below]
-            await publication.publish(kept, has_failed=bool(self._failure))
+            # Attempts that are likely to fail should cost little, so the history skips what an outage has held up.
+            await publication.publish(kept[-1:] if self._failure else kept, has_failed=bool(self._failure))
         else:
-            publication.doubt(Doubt.METADATA)
-            await publication.load()
+            await publication.follow()
         while self._pending and self._pending[0][1].id <= promised_id:
             self._pending.popleft()
         if schema.options.iceberg and is_held_back:
@@ -304,6 +305,15 @@ class Publisher:
         if self.is_concerned:
             async with self._between_attempts():
                 await self._publication.sweep(survivor)
+
+    async def remove_orphans(self) -> None:
+        """Delete what a crash or a deleted tag has left of Iceberg's files."""
+        if self.is_concerned:
+            survivor = (await self._versions.kept_snapshots()).start
+            storage = self._publication.folder.storage
+            async with self._between_attempts():
+                await self._publication.sweep(survivor)
+                await expiry.remove_temporary_files(storage, self._versions.files.runtime)
 
     @asynccontextmanager
     async def _between_attempts(self) -> AsyncIterator[None]:

@@ -116,7 +116,8 @@ async def swap_in(
         table.running.jobs.throttle.release()
     if command.write is None:
         job.result = command.result
-        await table.running.published()
+        with anyio.CancelScope(shield=True):  # A job that is cancelled too late is done, like any other.
+            await table.running.published()
         return
     with anyio.CancelScope(shield=True):
         written = await command.write.reply.wait()

@@ -376,7 +376,7 @@ class Upkeep:
                 if self._versions.stagings:
                     return _FIRST_SWEEP_S
                 await expiry.remove_orphans(self._versions, suspects, self._publisher.let_go)
-        if self._publisher.is_concerned:  # This finds what a crash or a deleted tag has left of Iceberg's files.
+        if self._publisher.is_concerned:
             async with self.deleting():
-                await self._publisher.sweep((await self._versions.kept_snapshots()).start)
+                await self._publisher.remove_orphans()
         return _SWEEP_INTERVAL_S

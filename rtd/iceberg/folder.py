@@ -1,28 +1,33 @@
 """Where a table's Iceberg files lie, and how the next metadata file becomes the current one.
 
-    iceberg/metadata/v<N>.metadata.json           The highest N is current.
-    iceberg/metadata/version-hint.text            That N, for readers that do not list the folder
-    iceberg/files/<S>-list-<parent>-<uuid>.avro   The manifest list of snapshot S
-    iceberg/files/<S>-manifest-<uuid>.avro        A manifest that snapshot S added
-    iceberg/files/<S>-deletes-<index file>.*      The vectors of one of Paimon's index files, as snapshot S added them
+    iceberg/metadata/v<N>.metadata.json              The highest N is current.
+    iceberg/metadata/version-hint.text               That N, for readers that do not list the folder
+    iceberg/files/<S>-list-<parent>-<uuid>.avro      The manifest list of snapshot S
+    iceberg/files/<S>-manifest-<uuid>.avro           A manifest that snapshot S added
+    iceberg/files/<S>-deletes-<uuid>-<index file>.*  The vectors of a Paimon index file, as snapshot S added them
 
 The table's own `metadata` folder is not used, because Java Paimon's Iceberg mode may delete it.
 """
 
+import logging
 import re
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
+from rtd.errors import UnavailableError
 from rtd.lake.files import ICEBERG_FOLDER, TableFiles
+from rtd.lake.storage import RETRY_NEVER
 from rtd.tasks import map_concurrently
 
 T = TypeVar("T")
+
+log = logging.getLogger(__name__)
 
 FILES = "files"
 
 _HINT = "metadata/version-hint.text"
 _METADATA_NAME = re.compile(r"v([1-9][0-9]{0,17})\.metadata\.json")
-_FILE_NAME = re.compile(r"([0-9]+)-(?:list-([0-9]+)-.+|manifest-.+|deletes-(.+))\.(?:avro|puffin|parquet)")
+_FILE_NAME = re.compile(r"([0-9]+)-(?:list-([0-9]+)-.+|manifest-.+|deletes-.{36}-(.+))\.(?:avro|puffin|parquet)")
 _OLDER_KEPT = 10
 """So many older metadata files stay, for readers that have just read the hint."""
 
@@ -43,7 +48,11 @@ class FileName(NamedTuple):
 
 
 class IcebergFolder:
-    """It remembers nothing between calls. Its storage keeps its faults apart, so that they do not slow the table."""
+    """Its storage keeps its faults apart, so that they do not slow the table.
+
+    No name in `FILES` is used twice, so a late write or delete harms no other file. All that it remembers between calls
+    is which of them it has written since it last sent a metadata file.
+    """
 
     def __init__(self, files: TableFiles) -> None:
         self.storage = files.storage.subfolder(ICEBERG_FOLDER)
@@ -51,6 +60,7 @@ class IcebergFolder:
         self.table_url = files.storage.url if "://" in files.storage.url else f"file://{files.storage.url}"
         self.url = f"{self.table_url}/{ICEBERG_FOLDER}"
         self.runtime = files.runtime
+        self._unnamed: list[str] = []
 
     def new_list(self, snapshot_id: int, parent_id: int | None) -> str:
         return f"{self.url}/{FILES}/{snapshot_id}-list-{parent_id or 0}-{self.runtime.uuid()}.avro"
@@ -58,8 +68,8 @@ class IcebergFolder:
     def new_manifest(self, snapshot_id: int) -> str:
         return f"{self.url}/{FILES}/{snapshot_id}-manifest-{self.runtime.uuid()}.avro"
 
-    def deletes(self, snapshot_id: int, index_name: str, suffix: str) -> str:
-        return f"{self.url}/{FILES}/{snapshot_id}-deletes-{index_name}.{suffix}"
+    def new_deletes(self, snapshot_id: int, index_name: str, suffix: str) -> str:
+        return f"{self.url}/{FILES}/{snapshot_id}-deletes-{self.runtime.uuid()}-{index_name}.{suffix}"
 
     @staticmethod
     def path_of(url: str) -> str:
@@ -73,7 +83,22 @@ class IcebergFolder:
             return await self.runtime.compute(lambda: decode(data), bulk=True)
 
     async def write(self, url: str, data: bytes) -> None:
+        self._unnamed.append(self.path_of(url))
         await self.storage.write(self.path_of(url), data)
+
+    async def create_metadata(self, number: int, text: bytes) -> bool:
+        """Returns whether the number was free. After an error the file may exist, so the files that it names stay."""
+        self._unnamed = []
+        return await self.storage.create(self.metadata_path(number), text)
+
+    async def discard_unnamed(self) -> None:
+        """Remove what a failed attempt has written. Each further one would take more of a disk that is nearly full."""
+        paths = self._unnamed
+        self._unnamed = []
+        try:
+            await map_concurrently(self.storage.retrying(RETRY_NEVER).delete, paths)
+        except UnavailableError as error:
+            log.info("%s; the file is left to the sweep", error)
 
     @staticmethod
     def metadata_path(number: int) -> str:

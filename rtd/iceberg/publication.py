@@ -42,6 +42,8 @@ class Doubt(Flag):
     NONE = 0
     METADATA = auto()
     """Which metadata file is current, and what the hint says."""
+    OWN_HINT = auto()
+    """Whether a write of ours, which was cut short, has turned the hint back."""
     LINEAGE = auto()
     """Whether Paimon still has the snapshot that is shown. Another engine may have rolled it back or expired it."""
     FILES = auto()
@@ -91,8 +93,8 @@ class Publication:
         self._number = 0
         """The number of the newest metadata file. That may be damaged or another table's, and then none is shown."""
         self._hint = 0
-        self._is_create_unanswered = False
-        """Whether a metadata file may be on its way. It would name files that look unused."""
+        self._sent_number = 0
+        """The last metadata file that we sent. Until its number is taken, it may be on its way."""
         self._contents: Contents | None = None
         self._form: ManifestFormat | None = None
 
@@ -130,13 +132,14 @@ class Publication:
             raise
 
     @contextmanager
-    def _changing_metadata(self) -> Iterator[None]:
+    def _changing_metadata(self, doubts: Doubt = Doubt.METADATA) -> Iterator[None]:
         """A request that fails may have taken effect, and one that was repeated may take effect again."""
         self.later_doubts |= Doubt.METADATA
         try:
             yield
         except BaseException:
-            self.doubt(Doubt.METADATA)
+            self.doubt(doubts)
+            self.later_doubts |= doubts
             raise
 
     async def load(self) -> None:
@@ -154,6 +157,14 @@ class Publication:
         self.shown = shown
         self._number = number
         self._hint = hint
+
+    async def follow(self) -> None:
+        """Find what the table's owner has published. A former owner writes only to undo its own late hint."""
+        self.doubt(Doubt.METADATA)
+        await self.load()
+        with self._settling(Doubt.OWN_HINT) as doubts:
+            if doubts and self.shown and self._hint < self._number:
+                await self.folder.announce(self._number)
 
     async def _read(self, number: int) -> Shown | None:
         path = self.folder.metadata_path(number)
@@ -184,8 +195,12 @@ class Publication:
         schema = self._versions.schema
         if schema.options.iceberg is None:
             await self._withdraw()
-        else:
+            return
+        try:
             await _despite_late_writes(partial(self._publish, schema, schema.options.iceberg, versions, has_failed))
+        except UnavailableError:
+            await self.folder.discard_unnamed()
+            raise
 
     async def _publish(
         self, schema: TableSchema, format_version: int, versions: Sequence[Version], has_failed: bool
@@ -328,37 +343,36 @@ class Publication:
             return
         metadata = metadata.updated_at(self._table.runtime.steady_ms())
         text = await self._table.runtime.compute(metadata.encode, 64 * len(metadata.snapshots), bulk=True)
-        path = self.folder.metadata_path(self._number + 1)
         await map_concurrently(lambda check: check(), [self._versions.check_current, self._check_shown])
         with self._changing_metadata():
-            self._is_create_unanswered = True
-            is_created = await self.folder.storage.create(path, text)
-            self._is_create_unanswered = False
-            if not is_created:
+            self._sent_number = self._number + 1
+            if not await self.folder.create_metadata(self._sent_number, text):
                 raise self._overtaken()
         self._number += 1
-        self.shown = Shown(f"{self.folder.url}/{path}", metadata, text)
+        self._sent_number = 0
+        self.shown = Shown(f"{self.folder.url}/{self.folder.metadata_path(self._number)}", metadata, text)
         await self._announce()
 
     async def _check_shown(self) -> None:
         """If the file that we build on is gone, then so may be its manifests, or many newer files have come."""
         if self.shown and await self._read(self._number) is not self.shown:
-            self.doubt(Doubt.METADATA)
             raise self._overtaken()
 
     async def _mend_hint(self, *, is_probe: bool = False) -> None:
         """A crash may have come between a metadata file and its hint, or a late write after them."""
-        if self.shown and (is_probe or self._hint != self._number):
-            await self._versions.check_current()
-            await self._announce()
+        with self._settling(Doubt.OWN_HINT):
+            if self.shown and (is_probe or self._hint != self._number):
+                await self._versions.check_current()
+                await self._announce()
 
     async def _announce(self) -> None:
-        with self._changing_metadata():
+        with self._changing_metadata(Doubt.METADATA | Doubt.OWN_HINT):
             self._hint = await self.folder.announce(self._number)
-            if self._hint != self._number:
-                raise self._overtaken()
+        if self._hint != self._number:
+            raise self._overtaken()
 
     def _overtaken(self) -> ConflictError:
+        self.doubt(Doubt.METADATA)
         return _OvertakenError(f"someone else has changed the Iceberg metadata in {self.folder.url}")
 
     # Removing.
@@ -392,9 +406,9 @@ class Publication:
         """Remove the files that only the snapshots below this one needed. `let_go` must have passed for it."""
         if self._versions.schema.options.iceberg is None:
             return
-        if self._is_create_unanswered:
-            raise UnavailableError(f"a metadata file that was sent to {self.folder.url} may yet arrive")
         await self.load()
+        if self._sent_number > self._number:  # That file would name files that look unused.
+            raise UnavailableError(f"a metadata file that was sent to {self.folder.url} may yet arrive")
         if self.shown and (unused := await find_unused(self.folder, self._table.cache, self.shown.metadata, survivor)):
             await self._versions.check_current()  # So none of the listed files is a later owner's.
             await map_concurrently(self.folder.storage.delete, unused)

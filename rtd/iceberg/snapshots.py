@@ -26,7 +26,6 @@ from rtd.lake.dead_rows import DeadRows
 from rtd.lake.file_reader import FileReader
 from rtd.lake.files import TableFiles
 from rtd.lake.outdated import check_buckets, check_footers
-from rtd.lake.storage import StorageFullError
 from rtd.lake.version import Bucket, Version
 from rtd.tasks import map_concurrently
 
@@ -107,11 +106,7 @@ class SnapshotWriter:
         written = await map_concurrently(lambda url: self._write_deletes(url, change.vectors[url]), change.vectors)
         deletes = [entry for entries in written for entry in entries]
         contents = await compute(partial(self._encode, change, deletes, without_ids))
-        try:
-            await map_concurrently(lambda url: self._folder.write(url, self._new_files[url]), self._new_files)
-        except StorageFullError:  # Each further attempt would take more of the room that expiry makes.
-            await map_concurrently(self._folder.storage.delete, map(self._folder.path_of, self._new_files))
-            raise
+        await map_concurrently(lambda url: self._folder.write(url, self._new_files[url]), self._new_files)
         return contents
 
     def _find_change(self) -> _Change:
@@ -134,7 +129,9 @@ class SnapshotWriter:
         removed = (old_urls - data_files.keys()) | {delete_files.pop(name) for name in old_vectors - vectors.keys()}
         suffix = "puffin" if self._form.format_version > 2 else "parquet"
         urls = {
-            name: self._folder.deletes(self._version.id, name, suffix) for name in vectors if name not in old_vectors
+            name: self._folder.new_deletes(self._version.id, name, suffix)
+            for name in vectors
+            if name not in old_vectors
         }
         unwritten = {url: vectors[name] for name, url in urls.items()}
         added = (data_files[url] for url in data_files if url not in old_urls)

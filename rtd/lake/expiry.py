@@ -17,11 +17,12 @@ from rtd.format.json_files import decode_json
 from rtd.format.manifests import ManifestEntry
 from rtd.format.snapshot import Snapshot
 from rtd.lake.commit import CLOCK_SKEW_MS_MAX
-from rtd.lake.files import TableFiles
+from rtd.lake.files import ICEBERG_FOLDER, TableFiles
 from rtd.lake.metadata import has_our_properties, offsets_path, snapshot_path
-from rtd.lake.storage import MissingFileError, StorageFullError
+from rtd.lake.storage import MissingFileError, Storage, StorageFullError
 from rtd.lake.tags import list_tags
 from rtd.lake.version_set import VersionSet
+from rtd.runtime import Runtime
 from rtd.tasks import map_concurrently
 
 log = logging.getLogger(__name__)
@@ -236,10 +237,18 @@ def _data_paths(table: TableFiles, entries: Iterable[ManifestEntry]) -> set[str]
 async def old_files(table: TableFiles) -> set[str]:
     """The files that may be orphans. Young ones are not, since another writer may be about to commit them."""
     horizon_ms = table.runtime.steady_ms() - 1000 * ORPHAN_AGE_S
-    files = await table.storage.walk()
+    files = await table.storage.walk(without=ICEBERG_FOLDER)  # A fault there must not hold up the table's upkeep.
     if any(path.startswith(("branch/", "changelog/")) for path in files):
         return set()
     return {path for path, entry in files.items() if entry.modified_ms < horizon_ms and _is_collectable(path)}
+
+
+async def remove_temporary_files(storage: Storage, runtime: Runtime) -> None:
+    """Remove the old files that killed writes have left, from a folder that `old_files` does not look into."""
+    horizon_ms = runtime.steady_ms() - 1000 * ORPHAN_AGE_S
+    files = await storage.walk()
+    old = [path for path, entry in files.items() if entry.modified_ms < horizon_ms and _is_temporary(path)]
+    await map_concurrently(storage.delete, old)
 
 
 class Orphans(NamedTuple):
@@ -283,10 +292,14 @@ async def find_orphans(versions: VersionSet, suspects: Iterable[str]) -> Orphans
     return Orphans(orphans - held, held)
 
 
+def _is_temporary(path: str) -> bool:
+    return path.rpartition("/")[2].startswith(".") and path.endswith(".tmp")
+
+
 def _is_collectable(path: str) -> bool:
     """Whether the path is of a kind that writers leave behind. A file that rtd does not recognize is never removed."""
     *folders, name = path.split("/")
-    if name.startswith(".") and name.endswith(".tmp"):
+    if _is_temporary(path):
         return True
     if folders == ["metadata"]:
         return name.endswith(".offsets")

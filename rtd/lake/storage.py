@@ -141,15 +141,15 @@ class Storage:
         suffixes = (entry.name.removeprefix(f"{folder}-") for entry in await self.list(folder) if "-" in entry.name)
         return sorted(int(suffix) for suffix in suffixes if suffix.isascii() and suffix.isdigit())
 
-    async def walk(self) -> dict[str, Entry]:
-        """Every file, at any depth, by path."""
+    async def walk(self, without: str | None = None) -> dict[str, Entry]:
+        """Every file, at any depth, by path. The folder `without` is not looked into."""
         files: dict[str, Entry] = {}
         folders = [""]
         while folders:
             listings = zip(folders, await map_concurrently(self.list, folders), strict=True)
             found = {f"{parent}/{entry.name}".lstrip("/"): entry for parent, entries in listings for entry in entries}
             files |= {path: entry for path, entry in found.items() if not entry.is_folder}
-            folders = [path for path, entry in found.items() if entry.is_folder]
+            folders = [path for path, entry in found.items() if entry.is_folder and path != without]
         return files
 
     async def delete(self, path: str) -> None:
