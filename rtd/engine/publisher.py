@@ -18,8 +18,10 @@ from rtd.engine.monitor import Component, Monitor
 from rtd.errors import ConflictError, CorruptionError, RtdError, UnavailableError
 from rtd.format.options import ICEBERG
 from rtd.format.schema import TableSchema
+from rtd.iceberg.doubts import Doubt
+from rtd.iceberg.head import Shown
 from rtd.iceberg.name_mapping import needs_mapping
-from rtd.iceberg.publication import Doubt, Publication, Shown, is_whole
+from rtd.iceberg.publication import Publication, is_whole
 from rtd.lake import expiry
 from rtd.lake.outdated import OutdatedFilesError
 from rtd.lake.storage import RETRY_BRIEFLY, RETRY_NEVER
@@ -77,7 +79,7 @@ class Publisher:
 
     @property
     def is_idle(self) -> bool:
-        return self._finished >= self._wanted and not self._publication.later_doubts
+        return self._finished >= self._wanted and not self._publication.doubts.later
 
     @property
     def maps_names(self) -> bool:
@@ -106,7 +108,7 @@ class Publisher:
     def shown(self) -> Shown:
         """The current metadata file of a table that has the option."""
         name = self._versions.name
-        if self._failure and not self._may_write and not self._publication.is_loaded:
+        if self._failure and not self._may_write and Doubt.METADATA in self._publication.doubts.standing:
             raise UnavailableError(f"the Iceberg metadata of table {name} cannot be read: {self._failure}")
         if self._publication.shown is None:
             cause = self._failure or "its owner has yet to lift or publish its rows"
@@ -123,7 +125,7 @@ class Publisher:
     def note_reload(self) -> None:
         """The table has been read from storage again, since someone else may have changed or published it."""
         self._pending.clear()
-        self._publication.doubt(Doubt.METADATA | Doubt.TAGS)
+        self._publication.doubts.add(Doubt.METADATA | Doubt.TAGS)
 
     def note_close(self) -> None:
         self._pending.clear()
@@ -133,7 +135,7 @@ class Publisher:
         """Without `may_write`, attempts only read what the table's owner has published."""
         self._may_write = may_write
         if may_write and self.is_concerned:  # A write of the last session or the last owner may be on its way.
-            self._publication.later_doubts |= Doubt.METADATA | Doubt.TAGS
+            self._publication.doubts.add_later(Doubt.METADATA | Doubt.TAGS)
         self.ask()
 
     async def run(self, delay_s: float) -> None:
@@ -152,7 +154,7 @@ class Publisher:
                 self.ask(Doubt.METADATA | Doubt.FILES | Doubt.TAGS)
             elif loop_time() >= due:
                 if not self._failure:
-                    publication.recheck()
+                    publication.head.recheck()
                 self.ask()
             elif self._finished >= self._wanted:
                 await self._wake.wait_until(min(due, audit_at))
@@ -161,7 +163,7 @@ class Publisher:
             if self._failure:
                 due = loop_time() + (backoff.next_delay_s() or 0)
             else:
-                due = loop_time() + (_RECHECK_S if publication.later_doubts else math.inf)
+                due = loop_time() + (_RECHECK_S if publication.doubts.later else math.inf)
                 backoff.reset()
 
     async def _attempt(self) -> None:
@@ -194,7 +196,7 @@ class Publisher:
             # Attempts that are likely to fail should cost little, so the history skips what an outage has held up.
             await publication.publish(kept[-1:] if self._failure else kept, has_failed=bool(self._failure))
         else:
-            await publication.follow()
+            await publication.head.follow()
         while self._pending and self._pending[0][1].id <= promised_id:
             self._pending.popleft()
         if schema.options.iceberg and is_held_back:
@@ -222,14 +224,14 @@ class Publisher:
     def ask(self, doubt: Doubt = Doubt.NONE) -> None:
         """Have another attempt made, which first looks at these things in storage."""
         if self.is_concerned:
-            self._publication.doubt(doubt)
+            self._publication.doubts.add(doubt)
             self._wanted = self._begun + 1
             self._wake.notify()
 
     def note_tags(self) -> None:
         """A tag has been made or deleted, or the request for that may yet arrive."""
         if self._may_write and self.is_concerned:
-            self._publication.later_doubts |= Doubt.TAGS
+            self._publication.doubts.add_later(Doubt.TAGS)
         self.ask(Doubt.TAGS)
 
     def _note_commit(self) -> None:
@@ -291,7 +293,7 @@ class Publisher:
         if self._versions.schema.options.iceberg is None:
             return 0
         async with self._between_attempts():
-            await self._publication.load()
+            await self._publication.head.load()
         return self._publication.snapshot_id
 
     async def let_go(self, survivor: int) -> None:
@@ -325,15 +327,17 @@ class Publisher:
                     yield
                 tasks.cancel_scope.cancel()
         except CorruptionError:
-            self._publication.doubt(Doubt.HISTORY)
+            self._publication.doubts.add(Doubt.HISTORY)
             raise
         finally:
-            self.ask()  # The block may have found another engine's tag, or have left its work half done.
+            if not self._failure:  # The block may have found another engine's tag, or have left its work half done.
+                self.ask()
 
     async def _fail_at_outage(self) -> None:
         began = loop_time()
         while True:
             if (stall := self.stall()) and (self._failure or loop_time() - began >= _OUTAGE_S):
                 self._report(UnavailableError(stall))
+                self.ask()
                 raise UnavailableError(stall)
             await anyio.sleep(1)

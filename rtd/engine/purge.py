@@ -24,7 +24,7 @@ from rtd.engine.commands import Commit, Operation
 from rtd.engine.running import RunningTable
 from rtd.engine.upkeep import Errand, Upkeep
 from rtd.errors import ConflictError, UnavailableError
-from rtd.iceberg.publication import Doubt
+from rtd.iceberg.doubts import Doubt
 from rtd.lake import erasure
 from rtd.lake.file_reader import DamagedFileError
 from rtd.lake.leftovers import Rewrite

@@ -24,7 +24,7 @@ from rtd.engine.settings import Shared
 from rtd.engine.upkeep import Schedule
 from rtd.engine.watcher import Watcher
 from rtd.errors import CorruptionError, NotFoundError, OverloadedError, RtdError, UnavailableError
-from rtd.iceberg.publication import Doubt
+from rtd.iceberg.doubts import Doubt
 from rtd.lake.version_set import StaleError, VersionSet
 from rtd.tasks import loop_time, task_group
 

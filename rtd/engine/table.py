@@ -55,7 +55,8 @@ from rtd.format.retention import wants_retention
 from rtd.format.schema import TableSchema
 from rtd.format.tagging import has_tagging
 from rtd.iceberg.check import check_published
-from rtd.iceberg.publication import Doubt, Shown
+from rtd.iceberg.doubts import Doubt
+from rtd.iceberg.head import Shown
 from rtd.lake.check import check_table
 from rtd.realtime import ScanPlan, TableView
 from rtd.rows.batches import Changes, copied, empty, size_of

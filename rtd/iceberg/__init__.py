@@ -15,7 +15,9 @@ The bytes, without I/O:
 
 The files:
 
-- `folder`: where they lie, and how the next metadata file becomes the current one.
+- `folder`: where they lie.
+- `doubts`: what must be read from storage again.
+- `head`: how the next metadata file becomes the current one.
 - `entries`: describing a bucket's files for a manifest.
 - `snapshots`: writing the manifests of one Paimon version, from those of the one before.
 - `sweep`: removing the files that no snapshot needs any longer.

@@ -44,7 +44,7 @@ async def check_published(versions: VersionSet) -> list[str]:
 
 async def _current(versions: VersionSet) -> TableMetadata | None:
     publication = Publication(versions)
-    await publication.load()
+    await publication.head.load()
     return publication.shown.metadata if publication.shown else None
 
 
@@ -81,8 +81,7 @@ class _Check:
         return self._manifests[url]
 
     async def _look_for(self, url: str) -> None:
-        if not await self._table.storage.exists(url.removeprefix(f"{self._folder.table_url}/")):
-            raise CorruptionError(f"{url} is missing")
+        await self._table.storage.read(url.removeprefix(f"{self._folder.table_url}/"), 0, 1)  # The file may be large.
         self._present.add(url)
 
     async def _disagreement(self, snapshot_id: int, listed: Mapping[str, _Listed]) -> str | None:

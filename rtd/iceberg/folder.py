@@ -1,4 +1,4 @@
-"""Where a table's Iceberg files lie, and how the next metadata file becomes the current one.
+"""Where a table's Iceberg files lie, and how they are read, written and removed.
 
     iceberg/metadata/v<N>.metadata.json              The highest N is current.
     iceberg/metadata/version-hint.text               That N, for readers that do not list the folder
@@ -103,6 +103,12 @@ class IcebergFolder:
     @staticmethod
     def metadata_path(number: int) -> str:
         return f"metadata/v{number}.metadata.json"
+
+    def metadata_url(self, number: int) -> str:
+        return f"{self.url}/{self.metadata_path(number)}"
+
+    async def read_metadata(self, number: int) -> bytes | None:
+        return await self.storage.read_if_present(self.metadata_path(number))
 
     async def numbers(self, likely: int = 0) -> list[int]:
         """Those of the metadata files, rising. A listing may lag behind, so newer files are asked for by name."""

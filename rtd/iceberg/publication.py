@@ -1,11 +1,8 @@
 """Keeping one table's Iceberg metadata in step with its Paimon snapshots, schemas and tags."""
 
 import logging
-from collections.abc import Awaitable, Callable, Iterator, Sequence
-from contextlib import contextmanager
-from enum import Flag, auto
+from collections.abc import Sequence
 from functools import partial
-from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -13,7 +10,9 @@ from rtd.errors import ConflictError, CorruptionError, NotFoundError, Unavailabl
 from rtd.format.iceberg_rules import location_obstacles, misfits, table_obstacles
 from rtd.format.schema import TableSchema
 from rtd.iceberg.audit import check_files
+from rtd.iceberg.doubts import Doubt, Doubts
 from rtd.iceberg.folder import IcebergFolder
+from rtd.iceberg.head import Head, Shown, despite_late_writes
 from rtd.iceberg.manifests import ManifestFormat
 from rtd.iceberg.name_mapping import keeps_mapping, needs_mapping, with_mapping
 from rtd.iceberg.snapshots import Contents, SnapshotWriter
@@ -30,41 +29,6 @@ from rtd.tasks import map_concurrently
 
 log = logging.getLogger(__name__)
 
-_LAYOUT_PROPERTY = "rtd.iceberg-layout"
-_LAYOUT = "1"
-"""The version of the files' names, and of what their ids mean. Metadata of another one is written anew."""
-_TABLE_PROPERTY = "rtd.table"
-
-
-class Doubt(Flag):
-    """What must be looked at in storage before it is relied on."""
-
-    NONE = 0
-    METADATA = auto()
-    """Which metadata file is current, and what the hint says."""
-    OWN_HINT = auto()
-    """Whether a write of ours, which was cut short, has turned the hint back."""
-    LINEAGE = auto()
-    """Whether Paimon still has the snapshot that is shown. Another engine may have rolled it back or expired it."""
-    FILES = auto()
-    """Whether the files of that snapshot are sound."""
-    HISTORY = auto()
-    """Whether those of all snapshots are."""
-    TAGS = auto()
-    """Which tags the table has."""
-
-
-class _OvertakenError(ConflictError):
-    """Someone else has changed the metadata files. It may be an attempt of our own, whose reply was lost."""
-
-
-class Shown(NamedTuple):
-    """The current metadata file."""
-
-    url: str
-    metadata: TableMetadata
-    text: bytes
-
 
 def is_whole(schema: TableSchema, version: Version) -> bool:
     """Whether a version may be published. One that waits for its lift holds replaced rows that no vector marks."""
@@ -74,115 +38,34 @@ def is_whole(schema: TableSchema, version: Version) -> bool:
 class Publication:
     """What Iceberg's readers see of one table, and the ways to change that. Make one call at a time.
 
-    Each change is the creation of the next metadata file, if that is absent, just after storage has shown that the
-    table is still ours. So readers see whole versions, in order. What an error or a cancellation leaves unknown stays
-    in doubt, and the next call reads it again. Callers only read `shown` and `tags_left_out`, but may raise a doubt at
-    any moment.
+    Readers see whole versions, in order. Each call first settles the doubts that concern it, so it can follow any
+    error or cancellation. Callers may raise a doubt at any moment, and only read the other attributes.
     """
 
     def __init__(self, versions: VersionSet) -> None:
         self.folder = IcebergFolder(versions.files)
-        self.shown: Shown | None = None
+        self.doubts = Doubts()
+        self.head = Head(versions, self.folder, self.doubts)
         self.tags_left_out: dict[str, str] = {}
         """Why Iceberg's readers do not see a tag, by its name."""
-        self.later_doubts = Doubt.NONE
-        """What a write that is still on its way could change. `recheck` raises these doubts."""
         self._versions = versions
         self._table = versions.files
-        self._doubts = Doubt.METADATA | Doubt.FILES | Doubt.TAGS
-        self._number = 0
-        """The number of the newest metadata file. That may be damaged or another table's, and then none is shown."""
-        self._hint = 0
-        self._sent_number = 0
-        """The last metadata file that we sent. Until its number is taken, it may be on its way."""
         self._contents: Contents | None = None
         self._form: ManifestFormat | None = None
+
+    @property
+    def shown(self) -> Shown | None:
+        return self.head.shown
 
     @property
     def snapshot_id(self) -> int:
         """The id of the snapshot that readers see, or 0."""
         return (self.shown and self.shown.metadata.current_snapshot_id) or 0
 
-    @property
-    def is_loaded(self) -> bool:
-        return Doubt.METADATA not in self._doubts
-
-    def doubt(self, doubts: Doubt) -> None:
-        self._doubts |= doubts
-
-    def recheck(self) -> None:
-        self.doubt(self.later_doubts)
-        self.later_doubts = Doubt.NONE
-        self._is_create_unanswered = False
-
     def unload(self) -> None:
         """Free the manifests of a table that nobody uses."""
         self._contents = None
-        self.doubt(Doubt.METADATA | Doubt.FILES | Doubt.TAGS)
-
-    @contextmanager
-    def _settling(self, among: Doubt) -> Iterator[Doubt]:
-        """Gives those of these doubts that stand. They end if the block succeeds, unless they are raised meanwhile."""
-        doubts = self._doubts & among
-        self._doubts &= ~doubts
-        try:
-            yield doubts
-        except BaseException:
-            self.doubt(doubts)
-            raise
-
-    @contextmanager
-    def _changing_metadata(self, doubts: Doubt = Doubt.METADATA) -> Iterator[None]:
-        """A request that fails may have taken effect, and one that was repeated may take effect again."""
-        self.later_doubts |= Doubt.METADATA
-        try:
-            yield
-        except BaseException:
-            self.doubt(doubts)
-            self.later_doubts |= doubts
-            raise
-
-    async def load(self) -> None:
-        """Find the current metadata file, unless it is known. This writes nothing."""
-        with self._settling(Doubt.METADATA) as doubts:
-            if not doubts:
-                return
-            hint = await self.folder.hint()
-            number = max(await self.folder.numbers(hint), default=0)
-            shown = await self._read(number) if number else None
-            if number and shown is None:  # Ten newer ones may have come since the listing.
-                number = max(await self.folder.numbers(hint), default=0)
-                shown = await self._read(number)
-        self.doubt(Doubt.LINEAGE if shown is self.shown else Doubt.LINEAGE | Doubt.FILES | Doubt.TAGS)
-        self.shown = shown
-        self._number = number
-        self._hint = hint
-
-    async def follow(self) -> None:
-        """Find what the table's owner has published. A former owner writes only to undo its own late hint."""
-        self.doubt(Doubt.METADATA)
-        await self.load()
-        with self._settling(Doubt.OWN_HINT) as doubts:
-            if doubts and self.shown and self._hint < self._number:
-                await self.folder.announce(self._number)
-
-    async def _read(self, number: int) -> Shown | None:
-        path = self.folder.metadata_path(number)
-        text = await self.folder.storage.read_if_present(path)
-        if text is None:
-            return None
-        if self.shown and number == self._number and text == self.shown.text:
-            return self.shown
-        try:
-            metadata = await self._table.runtime.compute(lambda: TableMetadata.decode(text), len(text))
-        except CorruptionError as error:
-            log.warning("%s/%s is damaged, and will be written anew: %s", self.folder.url, path, error)
-            return None
-        is_ours = self._marks().items() <= metadata.properties.items() and metadata.location == self.folder.url
-        return Shown(f"{self.folder.url}/{path}", metadata, text) if is_ours else None
-
-    def _marks(self) -> dict[str, str]:
-        return {_LAYOUT_PROPERTY: _LAYOUT, _TABLE_PROPERTY: self._table.identity}
+        self.doubts.add(Doubt.METADATA | Doubt.FILES | Doubt.TAGS)
 
     # Publishing.
 
@@ -197,7 +80,7 @@ class Publication:
             await self._withdraw()
             return
         try:
-            await _despite_late_writes(partial(self._publish, schema, schema.options.iceberg, versions, has_failed))
+            await despite_late_writes(partial(self._publish, schema, schema.options.iceberg, versions, has_failed))
         except UnavailableError:
             await self.folder.discard_unnamed()
             raise
@@ -205,14 +88,14 @@ class Publication:
     async def _publish(
         self, schema: TableSchema, format_version: int, versions: Sequence[Version], has_failed: bool
     ) -> None:
-        await self.load()
+        await self.head.load()
         # While the metadata's folder refuses writes, this keeps each attempt from leaving more manifests behind.
-        await self._mend_hint(is_probe=has_failed)
+        await self.head.mend_hint(even_if_right=has_failed)
         for obstacle in (*table_obstacles(schema), *location_obstacles(self.folder.url)):
             raise UnsupportedError(obstacle)
-        with self._settling(Doubt.LINEAGE | Doubt.FILES | Doubt.HISTORY) as doubts:
+        with self.doubts.settling(Doubt.LINEAGE | Doubt.FILES | Doubt.HISTORY) as doubts:
             await self._publish_rows(schema, format_version, versions, doubts)
-        with self._settling(Doubt.TAGS) as doubts:
+        with self.doubts.settling(Doubt.TAGS) as doubts:
             if doubts:
                 await self._publish_tags()
 
@@ -236,7 +119,7 @@ class Publication:
             metadata = None
         if metadata is None:
             if self._versions.version.id and not versions:  # An empty table would be no version that ever was.
-                if self._number:
+                if self.head.number:
                     raise ConflictError("its metadata must be written anew, which waits for the newest rows' lift")
                 return
             await self._versions.check_current()  # The metadata may be missing because the table has been dropped.
@@ -287,10 +170,10 @@ class Publication:
 
     def _fresh(self, schema: TableSchema, format_version: int) -> TableMetadata:
         """Metadata without a history. Clients that hold the table refuse another UUID, so that is kept."""
-        self.doubt(Doubt.TAGS)
+        self.doubts.add(Doubt.TAGS)
         uuid = self.shown.metadata.table_uuid if self.shown else self._table.runtime.uuid()
         metadata = TableMetadata.empty(schema, format_version, uuid, self.folder.url)
-        return replace(metadata, properties=self._marks())
+        return replace(metadata, properties=self.head.marks)
 
     async def _current_contents(self, metadata: TableMetadata, form: ManifestFormat) -> Contents | None:
         current = metadata.current
@@ -320,7 +203,7 @@ class Publication:
         if metadata.snapshot(snapshot_id):
             return metadata
         if snapshot_id > (metadata.current_snapshot_id or 0):
-            self.doubt(Doubt.TAGS)
+            self.doubts.add(Doubt.TAGS)
             raise UnsupportedError("its snapshot has yet to be published")
         async with version_as_of(self._versions, TAG_PREFIX + name) as version:
             schema = schema_at(self._versions, version)
@@ -339,41 +222,8 @@ class Publication:
         if needs_mapping(metadata):
             metadata = await self._table.runtime.compute(partial(with_mapping, metadata, self._table.schemas))
         metadata = metadata.with_history(oldest_id, self._versions.schema.options.iceberg_snapshots_max)
-        if self.shown and metadata == self.shown.metadata:
-            return
-        metadata = metadata.updated_at(self._table.runtime.steady_ms())
-        text = await self._table.runtime.compute(metadata.encode, 64 * len(metadata.snapshots), bulk=True)
-        await map_concurrently(lambda check: check(), [self._versions.check_current, self._check_shown])
-        with self._changing_metadata():
-            self._sent_number = self._number + 1
-            if not await self.folder.create_metadata(self._sent_number, text):
-                raise self._overtaken()
-        self._number += 1
-        self._sent_number = 0
-        self.shown = Shown(f"{self.folder.url}/{self.folder.metadata_path(self._number)}", metadata, text)
-        await self._announce()
-
-    async def _check_shown(self) -> None:
-        """If the file that we build on is gone, then so may be its manifests, or many newer files have come."""
-        if self.shown and await self._read(self._number) is not self.shown:
-            raise self._overtaken()
-
-    async def _mend_hint(self, *, is_probe: bool = False) -> None:
-        """A crash may have come between a metadata file and its hint, or a late write after them."""
-        with self._settling(Doubt.OWN_HINT):
-            if self.shown and (is_probe or self._hint != self._number):
-                await self._versions.check_current()
-                await self._announce()
-
-    async def _announce(self) -> None:
-        with self._changing_metadata(Doubt.METADATA | Doubt.OWN_HINT):
-            self._hint = await self.folder.announce(self._number)
-        if self._hint != self._number:
-            raise self._overtaken()
-
-    def _overtaken(self) -> ConflictError:
-        self.doubt(Doubt.METADATA)
-        return _OvertakenError(f"someone else has changed the Iceberg metadata in {self.folder.url}")
+        if not (self.shown and metadata == self.shown.metadata):
+            await self.head.advance(metadata.updated_at(self._table.runtime.steady_ms()))
 
     # Removing.
 
@@ -383,14 +233,14 @@ class Publication:
             await self._withdraw()
             return
         try:
-            await _despite_late_writes(partial(self._let_go, survivor))
+            await despite_late_writes(partial(self._let_go, survivor))
         except StorageFullError:  # Expiry is what frees a full disk, so it must get through.
             await self.folder.make_room()
             await self._let_go(survivor)
 
     async def _let_go(self, survivor: int) -> None:
-        await self.load()
-        await self._mend_hint()
+        await self.head.load()
+        await self.head.mend_hint()
         if self.shown is None:
             return
         if 0 < self.snapshot_id < survivor:
@@ -399,15 +249,15 @@ class Publication:
         shown = self.shown.metadata.tags.items()
         metadata = self.shown.metadata.with_tags({name: tagged for name, tagged in shown if (name, tagged) in tags})
         if {name for name, _ in tags} != metadata.tags.keys() | self.tags_left_out.keys():
-            self.doubt(Doubt.TAGS)  # Another engine has made one.
+            self.doubts.add(Doubt.TAGS)  # Another engine has made one.
         await self._commit(metadata, survivor)
 
     async def sweep(self, survivor: int) -> None:
         """Remove the files that only the snapshots below this one needed. `let_go` must have passed for it."""
         if self._versions.schema.options.iceberg is None:
             return
-        await self.load()
-        if self._sent_number > self._number:  # That file would name files that look unused.
+        await self.head.load()
+        if self.head.may_advance:  # That file would name files that look unused.
             raise UnavailableError(f"a metadata file that was sent to {self.folder.url} may yet arrive")
         if self.shown and (unused := await find_unused(self.folder, self._table.cache, self.shown.metadata, survivor)):
             await self._versions.check_current()  # So none of the listed files is a later owner's.
@@ -415,26 +265,6 @@ class Publication:
 
     async def _withdraw(self) -> None:
         """Metadata that was left would go on showing old rows, and soon name files that have expired."""
-        with self._settling(Doubt.METADATA) as doubts:
-            if not (doubts or self._number):
-                return
-            numbers = await self.folder.numbers(self._number)
-            paths = await self.folder.listing()
-            if numbers or paths or await self.folder.hint():
-                await self._versions.check_current()
-                with self._changing_metadata():
-                    await self.folder.remove_all(numbers, paths)
-        self.shown = None
+        await self.head.remove_all()
         self.tags_left_out = {}
-        self._number = 0
-        self._hint = 0
         self._contents = None
-
-
-async def _despite_late_writes(change: Callable[[], Awaitable[None]]) -> None:
-    """A file that a cancelled attempt or the last owner sent may land late. The second try builds on it."""
-    try:
-        await change()
-    except _OvertakenError as error:
-        log.info("%s; reading it", error)
-        await change()

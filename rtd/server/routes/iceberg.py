@@ -15,7 +15,7 @@ from starlette.responses import Response
 
 from rtd.codecs.media import JSON
 from rtd.errors import ForbiddenError, InvalidInputError, NotFoundError, UnsupportedError
-from rtd.iceberg.publication import Shown
+from rtd.iceberg.head import Shown
 from rtd.server.bodies import Body, read_document
 from rtd.server.iceberg_errors import ICEBERG_ROOT, IcebergError
 from rtd.server.replies import json_reply
