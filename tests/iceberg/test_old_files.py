@@ -81,6 +81,20 @@ async def test_the_compaction_that_a_refusal_advises_ends_it(engine, key, kind, 
 
 
 @KEYS
+@pytest.mark.parametrize(
+    ("option", "version"), [("deletion-vectors.bitmap64", "v3"), ("index-file-in-data-file-dir", "v2")]
+)
+async def test_vectors_from_before_the_option_are_shown(engine, key, option, version):
+    options = {"deletion-vectors.enabled": "true", option: "true"}
+    table = await create(engine, {"k": "BIGINT"}, key, options=options)
+    await table.write(pa.table({"k": range(400)}))
+    await table.jobs.delete_where("k IN (3, 5)")
+    assert any(files.dead_rows for files in table.running.versions.version.buckets.values())
+    await table.alter([{"set": {"option": "rtd.iceberg", "value": version}}])
+    await assert_shown(table, 398)
+
+
+@KEYS
 async def test_a_promotion_needs_no_rewrite(engine, key):
     table = await filled(engine, key)
     await table.compact()

@@ -75,7 +75,9 @@ async def assert_caught_up(table, folder):
 
 
 @pytest.mark.parametrize("key", [["k"], []], ids=["keyed", "append"])
-async def test_every_engine_reads_and_java_writes_a_table_whose_ids_begin_at_1(tmp_path, oracles, java, key):
+async def test_every_engine_reads_and_java_writes_a_table_whose_ids_begin_at_1(
+    tmp_path, oracles, java, iceberg_readers, key
+):
     folder = table_folder(tmp_path)
     row = {"r": {"a": 1, "b": ["x"]}, "m": [("y", 2)], "at": datetime(2024, 2, 29, 1, 2, 3, 4)}
     async with running(tmp_path) as engine:
@@ -92,8 +94,11 @@ async def test_every_engine_reads_and_java_writes_a_table_whose_ids_begin_at_1(t
     java.write(folder, [{"k": 5, "r": {"a": 9, "b": ["z"]}, "m": [["w", 1]], "n": 1}])
     async with running(tmp_path) as engine:
         table = await engine.table("t")
-        assert oracles.lines(await read(table)) == java.read("java", folder)
+        found = await read(table)
+        assert oracles.lines(found) == java.read("java", folder)
         await assert_caught_up(table, folder)
+    for name, reader in iceberg_readers.items():  # Java's file has no ids, even inside its nested columns.
+        assert plain_rows(reader.read(Scan(f"{folder}/iceberg"))) == plain_rows(found), name
 
 
 @VERSIONS
