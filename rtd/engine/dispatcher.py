@@ -337,12 +337,12 @@ class Dispatcher:
     async def _stop(self, command: Stop, session: TableSession) -> Stopped:
         if session.ownership.log:
             async with self._everything_committed(session, math.inf):
-                # While we keep the table, the next start opens it, and publishes what storage has refused now.
-                if isinstance(error := await session.publisher.attempt(), UnavailableError):
-                    raise UnavailableError(f"they are committed, but not published for Iceberg: {error}") from error
+                # A failure is logged, and keeps no other daemon from the table. Our next start makes up for it.
+                failure = await session.publisher.attempt()
                 oldest_shown = session.publisher.oldest_shown()
                 await release(self._versions, self._shared.logs, session.ownership.log, oldest_shown)
-                await session.publisher.attempt()
+                if failure is None:
+                    await session.publisher.attempt()
         self._succeed(command)
         return Stopped()
 

@@ -20,6 +20,7 @@ from rtd.engine.filling import fill
 from rtd.engine.lifecycle import Dropped, Recovering
 from rtd.engine.monitor import BRIEFLY_S, Component
 from rtd.engine.ownership import Inherited, check_free
+from rtd.engine.publisher import needs_publishing
 from rtd.engine.roster import Roster
 from rtd.engine.running import RunningTable
 from rtd.engine.scheduler import Scheduler
@@ -93,7 +94,7 @@ async def open_engine(
 class Engine:
     """All tables of one warehouse. Those with a log are opened at the start, and any other when it is first used.
 
-    Shortly after the start it also opens those for which the scheduler has chores.
+    Shortly after the start it also opens those for which the scheduler has chores, or whose Iceberg metadata is behind.
 
     Any task on the event loop may call it. Opening, creating and dropping a table happen under the lock of its name.
     A table that closes itself for lack of use stays here, so that its handle, counters and ownership last. That costs
@@ -348,13 +349,13 @@ class Engine:
             await backoff.pause()
 
     async def _open_for_chores(self, name: str) -> bool:
-        """Open a table if the scheduler has chores for it. Returns False if that must be tried again."""
+        """Open a table if it has chores or needs publishing. Returns False if that must be tried again."""
         await self._shared.pacer.wait_for_turn()
         try:
             async with self._lock(name):
                 table = self._tables.get(name)
                 versions = table.running.versions if table else await self._catalog.open(name)
-            if await self._scheduler.has_chores(versions):
+            if await self._scheduler.has_chores(versions) or (not table and await needs_publishing(versions)):
                 await self.table(name)
         except NotFoundError:
             log.debug("table %s, which was once claimed here, is gone", name)

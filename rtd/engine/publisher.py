@@ -43,6 +43,23 @@ _OUTAGE_S = 6
 _WAIT_S_MAX = 600
 
 
+def _is_concerned(versions: VersionSet) -> bool:
+    """Whether the table has the option, or had it once and so may have files left."""
+    return any(schema.raw_options.get(ICEBERG, "off") != "off" for schema in versions.files.schemas.values())
+
+
+async def needs_publishing(versions: VersionSet) -> bool:
+    """Whether a table that nobody has asked for must be opened for Iceberg's sake. That is so in case of doubt."""
+    if not _is_concerned(versions):
+        return False
+    with anyio.move_on_after(_OUTAGE_S):
+        try:
+            return not await Publication(versions).is_in_step()
+        except (CorruptionError, UnavailableError) as error:
+            log.info("table %s is opened to publish it again: %s", versions.name, error)
+    return True
+
+
 class Publisher:
     """Publishes one table. It lasts through the table's restarts, and each session runs its task.
 
@@ -74,8 +91,7 @@ class Publisher:
 
     @property
     def is_concerned(self) -> bool:
-        """Whether the table has the option, or had it once and so may have files left."""
-        return any(schema.raw_options.get(ICEBERG, "off") != "off" for schema in self._versions.files.schemas.values())
+        return _is_concerned(self._versions)
 
     @property
     def is_idle(self) -> bool:

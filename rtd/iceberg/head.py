@@ -57,6 +57,10 @@ class Head:
         return {_LAYOUT_PROPERTY: _LAYOUT, _TABLE_PROPERTY: self._versions.files.identity}
 
     @property
+    def is_hinted(self) -> bool:
+        return self._hint == self.number
+
+    @property
     def may_advance(self) -> bool:
         """Whether a file that we have sent may yet arrive."""
         return self._sent_number > self.number
@@ -129,14 +133,14 @@ class Head:
     async def mend_hint(self, *, even_if_right: bool = False) -> None:
         """A crash may have come between a metadata file and its hint, or a late write after them."""
         with self._doubts.settling(Doubt.OWN_HINT):
-            if self.shown and (even_if_right or self._hint != self.number):
+            if self.shown and (even_if_right or not self.is_hinted):
                 await self._versions.check_current()
                 await self._announce()
 
     async def _announce(self) -> None:
         with self._changing(Doubt.METADATA | Doubt.OWN_HINT):
             self._hint = await self._folder.announce(self.number)
-        if self._hint != self.number:
+        if not self.is_hinted:
             raise self._overtaken()
 
     async def remove_all(self) -> None:

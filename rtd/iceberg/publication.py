@@ -67,6 +67,19 @@ class Publication:
         self._contents = None
         self.doubts.add(Doubt.METADATA | Doubt.FILES | Doubt.TAGS)
 
+    async def is_in_step(self) -> bool:
+        """Whether `publish` would find nothing to do. It writes nothing, and raises `CorruptionError` at damage."""
+        await self.head.load()
+        schema = self._versions.schema
+        if self.shown is None or schema.options.iceberg is None:
+            return schema.options.iceberg is None and not self.head.number
+        metadata = self.shown.metadata
+        is_latest = (self.snapshot_id, metadata.current_schema_id) == (self._versions.version.id, schema.id)
+        if not (is_latest and self.head.is_hinted):
+            return False
+        await self._check(metadata, Doubt.LINEAGE | Doubt.FILES)
+        return metadata.tags == {tag.name: tag.snapshot.id for tag in await list_tags(self._table)}
+
     # Publishing.
 
     async def publish(self, versions: Sequence[Version], *, has_failed: bool = False) -> None:

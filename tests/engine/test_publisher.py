@@ -178,7 +178,7 @@ async def test_the_problem_stays_until_the_commit_of_a_caller_who_gave_up_is_sho
 @slow
 @pytest.mark.parametrize("fault", [refuse, hang])
 @simulated
-async def test_a_stop_that_cannot_publish_leaves_that_to_the_next_start(world, fault):
+async def test_a_stop_that_cannot_publish_releases_the_table_and_leaves_that_to_the_next_start(world, fault):
     machine = world.machine()
     engine = await machine.start()
     table = await published(engine)
@@ -186,11 +186,24 @@ async def test_a_stop_that_cannot_publish_leaves_that_to_the_next_start(world, f
     mend = fault(world, machine, "/iceberg/")
     with anyio.fail_after(8):
         await machine.stop()
-    assert (await lake_rows(world), shown(world), engine.left_uncommitted) == (SECOND, FIRST, ["default.t"])
+    assert (await lake_rows(world), shown(world), engine.left_uncommitted) == (SECOND, FIRST, [])
+    assert "Iceberg's readers may see an older version" in world.messages[-1]
+    assert machine.logs(set_aside=False) == []
     mend()
     await machine.start()
-    await anyio.sleep(1)
+    await anyio.sleep(3)
     assert shown(world) == SECOND
+
+
+@simulated
+async def test_a_start_neither_opens_nor_writes_a_table_that_is_in_step(world):
+    machine = world.machine()
+    await (await published(await machine.start())).tags.create("first")
+    await machine.stop()
+    since = len(world.steps)
+    engine = await machine.start()
+    await anyio.sleep(60)
+    assert (engine.statistics(), changes(world, "a", since)) == ([], [])
 
 
 @slow
@@ -472,6 +485,16 @@ async def test_a_closed_table_makes_no_request_and_publishes_again_when_it_opens
     assert (shown(world), problem(engine)) == (SECOND, "")
 
 
+@simulated
+async def test_an_idle_table_makes_few_requests(world):
+    table = await published(await world.machine().start())
+    await anyio.sleep(100)
+    requests = world.store.requests
+    await anyio.sleep(3 * AUDIT_S)
+    assert not table.running.is_closed
+    assert world.store.requests - requests <= 60
+
+
 # Damage.
 
 PARTS = {
@@ -507,13 +530,13 @@ async def test_damage_is_mended(world, part, harm, found_by):
     await upsert(table, 0, "y")
     await anyio.sleep(20)
     if found_by == "a start":
-        machine.crash()
+        await machine.stop()
     spoil(world, part, harm)
     if found_by == "a start":
         engine = await machine.start()
     elif found_by == "a check":
         assert await table.check() == []
-    await anyio.sleep(AUDIT_S if found_by == "time" else 1)
+    await anyio.sleep(AUDIT_S if found_by == "time" else 3)
     assert (shown(world), shown(world, "first"), problem(engine)) == (SECOND, FIRST, "")
     await upsert(await engine.table("t"), 1, "z")
     assert shown(world) == THIRD
@@ -574,6 +597,7 @@ async def test_a_moved_warehouse_is_published_under_its_new_address(world, monke
     await upsert(table, 0, "y")
     await machine.stop()
     monkeypatch.setattr(FakeBackend, "url", "sim://elsewhere")
-    table = await (await world.machine("b").start()).table("t")
-    assert (await table.iceberg()).url.startswith("sim://elsewhere/")
+    await machine.start()
+    await anyio.sleep(3)
+    assert IcebergReader(world.store).current()["location"] == f"sim://elsewhere/{ICEBERG}"
     assert (shown(world), shown(world, "first")) == (SECOND, FIRST)
