@@ -26,7 +26,7 @@ _ROWLESS = re.compile(
 # These may hold the bounds of deleted rows, but whoever published them removes them.
 _PUBLISHED = re.compile(
     rf"{ICEBERG_FOLDER}/(metadata/(v[0-9]+[.]metadata[.]json|version-hint[.]text)"
-    r"|files/[0-9]+-(list-[0-9]+|manifest|deletes)-[^/]+[.](avro|puffin|parquet))"
+    r"|files/[0-9]+-(list-[0-9]+|manifest|deletes-.{36})-[^/]+[.](avro|puffin|parquet))"
 )
 # Hadoop's checksums and the marks of finished partitions hold no values, but keep a partition's folder in being.
 _MARK = re.compile(r"(.+/)?(\.[^/]+\.crc|_SUCCESS)")

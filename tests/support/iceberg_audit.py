@@ -101,8 +101,13 @@ class Audit:
 
     def _check_change(self, parent, child):
         """A file that stays has its sequence number and its row ids unchanged, or it would count as new here."""
-        assert child["parent-snapshot-id"] == parent["snapshot-id"]
-        before, after = set(self.files(parent)), set(self.files(child))
+        if "parent-snapshot-id" in child:
+            assert child["parent-snapshot-id"] == parent["snapshot-id"]
+            before = set(self.files(parent))
+        else:  # A column has taken another's name, so all files are added anew.
+            assert child["schema-id"] != parent["schema-id"]
+            before = set()
+        after = set(self.files(child))
         added, removed = after - before, before - after
         recorded = [line for line in self.lines(child) if line["added_snapshot_id"] == child["snapshot-id"]]
         assert {file for line in recorded for file in self._entries(line)[1]} == removed

@@ -100,8 +100,11 @@ class History:
         for step in itertools.islice(itertools.chain([self.upsert], itertools.chain.from_iterable(deals)), count):
             self.story.append(step.__name__)
             self.counts[step.__name__] += 1
+            oldest = self.table.snapshots()[:1]
             step()
             self.settle()
+            if oldest and step not in (self.purge, self.switch):
+                self.counts["expiries of snapshots"] += oldest != self.table.snapshots()[:1]
         self.set_format(self.format or "v3")
         self.settle()
         self.witness.look(lambda metadata, table: [self.witness.read_again(table, it) for it in metadata["snapshots"]])
