@@ -29,6 +29,7 @@ _PRIMITIVES = {
     pa.binary(): "binary",
 }
 _PROMOTIONS = {("int", "long"), ("float", "double")}
+_RESERVED_NAMES = {"_file", "_pos", "_deleted", "_spec_id", "_partition", "_row_id", "_last_updated_sequence_number"}
 
 
 def primitive_name(kind: pa.DataType) -> str | None:
@@ -74,8 +75,14 @@ def table_obstacles(schema: TableSchema) -> Iterator[str]:
     for column in schema.fields:
         if reason := column_obstacle(column):
             yield f"{ICEBERG} does not allow column {column.name!r}, which is {column.type}: {reason}"
+    yield from _name_obstacles(schema)
+
+
+def _name_obstacles(schema: TableSchema) -> Iterator[str]:
     known: dict[str, str] = {}
     for name in _full_names(map(numbered_field, schema.fields)):
+        if name in _RESERVED_NAMES:
+            yield f"{ICEBERG} does not allow column {name!r}: readers give their own values under that name; rename it"
         # DuckDB would take one for the other in silence, and Java refuses a schema that has a full name twice.
         if name.lower() in known:
             yield (

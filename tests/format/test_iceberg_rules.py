@@ -66,6 +66,14 @@ def test_names_that_readers_would_confuse_are_refused(columns, first, second):
         created(columns)
 
 
+@pytest.mark.parametrize("name", ["_file", "_pos", "_deleted", "_row_id"])
+def test_the_names_of_icebergs_own_columns_are_refused_at_the_top_level(name):
+    with pytest.raises(UnsupportedError, match=f"does not allow column '{name}'"):
+        created({name: "INT"})
+    with pytest.raises(UnsupportedError, match=f"does not allow column '{name}'"):
+        altered(created({"a": f"ROW<{name} INT>"}), [rename("a", name)], 0)
+
+
 def test_a_rename_may_change_only_the_case_but_not_bring_a_clash():
     schema = created({"a": "INT"})
     assert altered(schema, [rename("a", "A")], 0).field("A")

@@ -120,3 +120,10 @@ def test_new_files_inherit_their_row_ids_and_keep_them_in_a_later_manifest():
     data, second = form.encode_manifest("n", Content.DATA, 2, [*first.entries, entry(form, "c", 1, 2)], [], 115)
     assert row_ids(data) == {"a": 100, "b": 110, "c": None}
     assert {file.path: file.first_row_id for file in second.entries} == {"a": 100, "b": 110, "c": 115}
+
+
+def test_partition_columns_whose_escaped_names_are_alike_keep_their_own_values():
+    names = ["a b", "a_x20b"]
+    form = ManifestFormat(schema_of(dict.fromkeys(["id", *names], "INT"), partition_by=names), 2)
+    data, _ = form.encode_manifest("m", Content.DATA, 1, [entry(form, "f", 1, 1, (5, 6))], [], None)
+    assert [list(record["data_file"]["partition"].values()) for record in opened(data)] == [[5, 6]]

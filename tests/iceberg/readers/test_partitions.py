@@ -75,8 +75,8 @@ async def test_odd_partition_values_on_s3(tmp_path, s3, version, iceberg_readers
 
 
 async def test_odd_column_names(db, iceberg_readers):
-    partitions = ["a b", "a_x20b", "1st", "é😀", 'q"%-']
-    names = [*partitions, "a.b", "_file", "_pos", "file_path", "select"]
+    partitions = ["a b", "1st", "é😀", 'q"%-']
+    names = [*partitions, "a.b", "_path", "pos", "file_path", "select"]
     options = {"rtd.iceberg": "v3", "bucket": 1}
     columns = {"id": "INT"} | dict.fromkeys(names, "STRING")
     key = ["id", *partitions]
