@@ -101,8 +101,8 @@ async def has_landed(table: "Table", job: Job) -> bool:
     job.result = session.ledger.earlier_job(job.sequences, table.running.versions.version.id)
     if job.result:  # The tombstones of a delete may be only in the log so far, and no snapshot has them yet.
         job.result = replace(job.result, snapshot_id=None)
-        await table.commit_despite_damage()
-        job.result = replace(job.result, snapshot_id=table.running.versions.version.id)
+        snapshot_id = await table.commit_despite_damage()
+        job.result = replace(job.result, snapshot_id=snapshot_id)
     return job.result is not None
 
 
@@ -123,8 +123,7 @@ async def swap_in(
         written = await command.write.reply.wait()
         job.result = JobResult(written.rows, written.offset, None)
     change.close()
-    await table.commit_write(written)
-    job.result = JobResult(written.rows, written.offset, table.running.versions.version.id)
+    job.result = JobResult(written.rows, written.offset, await table.commit_write(written))
 
 
 async def _pause_for(

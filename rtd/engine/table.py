@@ -140,10 +140,10 @@ class Table:
     def answer_to(self, write: Write) -> Awaitable[WriteResult]:
         return write.reply.wait(self._shared.settings.write_wait_s + _SYNC_WAIT_S, self._write_is_late)
 
-    async def commit_write(self, result: WriteResult) -> None:
-        """Returns once other engines can see the rows of a write."""
+    async def commit_write(self, result: WriteResult) -> int | None:
+        """Returns the snapshot's id once other engines can see the rows of a write."""
         try:
-            await self.perform(Commit(result.offset - result.rows, result.offset, result.set_aside_count))
+            return await self.perform(Commit(result.offset - result.rows, result.offset, result.set_aside_count))
         except RtdError as error:
             # Whatever the cause, a 4xx would say that nothing was kept.
             kind = CorruptionError if isinstance(error, CorruptionError) else UnavailableError
@@ -309,11 +309,11 @@ class Table:
         check_free(session.ownership, self.name)
         return session
 
-    async def commit_despite_damage(self) -> None:
+    async def commit_despite_damage(self) -> int | None:
         """Commit, but raise no error for the rows that a damaged file keeps from other engines."""
         set_aside_count = self._shared.logs.set_aside_count(self.name)
         watermark = (await self.running.serving()).watermark
-        await self.perform(Commit(watermark, watermark, set_aside_count))
+        return await self.perform(Commit(watermark, watermark, set_aside_count))
 
     async def _commit_ahead(self) -> None:
         """Before a command that pauses writes for a commit, commit all but a small rest while they go on.
