@@ -350,8 +350,9 @@ class RunningTable:
             session.tasks.start_soon(self._keep_claiming, session.stages.committer, delay_s)
         else:
             self.monitor.clear(Component.CLAIM)
-        if session.stages is None:
-            self.monitor.clear(Component.COMMIT)
+        if session.stages is None:  # No success can clear these, since the work is no longer ours.
+            for component in (Component.COMMIT, Component.COMPACTION, Component.EXPIRY, Component.ORPHAN_REMOVAL):
+                self.monitor.clear(component)
         if restart.problem:  # The report outlasts the back-off, and lapses if nothing is left to try again.
             self.monitor.report(Component.COMMIT, restart.problem, BRIEFLY_S)
         self.monitor.clear(Component.TABLE)

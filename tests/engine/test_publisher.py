@@ -415,6 +415,19 @@ async def test_a_deposed_owner_reports_its_last_commit_until_its_successor_has_p
 
 
 @simulated
+async def test_an_expiry_that_publishing_has_held_up_is_no_problem_of_a_deposed_owner(world):
+    old = world.machine("a")
+    engine = await old.start()
+    table = await published(engine, EXPIRE_HARD)
+    mend = refuse(world, old, "^a store create .*/iceberg/")
+    await until(lambda: "expiry failed" in problem(engine), step_s=1)
+    await (await (await world.machine("b").start()).table("t")).takeover()
+    mend()
+    await table.count()
+    assert problem(engine) == ""
+
+
+@simulated
 async def test_a_daemon_that_does_not_own_the_table_writes_nothing(world):
     owner = world.machine("a")
     table = await published(await owner.start())
