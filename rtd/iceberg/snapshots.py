@@ -57,7 +57,7 @@ class Contents:
 class _Vectors(NamedTuple):
     """One of Paimon's index files, and the names of the live data files in which it marks rows."""
 
-    index: IndexFile
+    file: IndexFile
     data_files: list[str]
 
 
@@ -154,7 +154,7 @@ class SnapshotWriter:
 
     async def _write_deletes(self, url: str, marks: _Vectors) -> list[Entry]:
         table = self._table
-        index = marks.index
+        index = marks.file
         dead = await DeadRows.load(table, index.bucket, self._version.bucket(index.bucket))
         bucket_url = self._bucket_url(index.bucket)
         vectors: dict[str, BitMap] = {bucket_url + name: dead.of(name) for name in marks.data_files}

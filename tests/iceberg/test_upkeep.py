@@ -337,7 +337,9 @@ async def test_a_purge_removes_what_late_writes_and_earlier_histories_have_left(
     assert traces(SECRET, world.store.files) == []
 
 
-@pytest.mark.parametrize("name", ["files/3-manifest-copy.avro.bak", "files/3-deletes-copy.puffin", "metadata/snap-1.avro"])
+@pytest.mark.parametrize(
+    "name", ["files/3-manifest-copy.avro.bak", "files/3-deletes-copy.puffin", "metadata/snap-1.avro"]
+)
 @simulated
 async def test_a_purge_is_refused_for_a_stranger_in_icebergs_folder(world, name):
     table = await filled(world, {})

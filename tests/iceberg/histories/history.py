@@ -180,9 +180,10 @@ class History:
         if value is None:
             return Condition(name, f"{name} IS NULL", lambda row: row[name] is None)
         symbol, test = self.random.choice(list(COMPARISONS.items()))
-        return Condition(
-            name, f"{name} {symbol} {value!r}", lambda row: row[name] is not None and test(row[name], value)
-        )
+        text = f"{name} {symbol} {value!r}"
+        if isinstance(value, int) and abs(value) > 2**31:  # In a file of INTs, pyiceberg takes this for always true.
+            text = f"({text} AND {name} IS NOT NULL)"
+        return Condition(name, text, lambda row: row[name] is not None and test(row[name], value))
 
     def job_condition(self):
         condition = self.condition("p" if self.random.random() < 0.3 else None)
