@@ -3,9 +3,10 @@
 import asyncio
 import os
 import re
+import signal
 import sys
-from collections.abc import AsyncIterator, Iterable, Mapping
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
+from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -61,6 +62,16 @@ class Served:
                 await asyncio.sleep(_QUIET_S)
                 if self._cpu_ticks() - before <= _QUIET_TICKS_MAX:
                     return
+
+    def suspend(self) -> None:
+        self.daemon.process.send_signal(signal.SIGSTOP)
+
+    @contextmanager
+    def resumed(self) -> Iterator[None]:
+        """Let a suspended daemon run for as long as the block does."""
+        self.daemon.process.send_signal(signal.SIGCONT)
+        yield
+        self.suspend()
 
     def stop(self) -> None:
         if status := self.daemon.stop():

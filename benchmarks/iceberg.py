@@ -2,19 +2,22 @@
 
 import statistics
 from collections.abc import Sequence
+from contextlib import AsyncExitStack
 from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.daemon import check_table, serve, write_all
 from benchmarks.model import Model
 from benchmarks.run import TABLE, Figures, Run
-from benchmarks.writes import time_writes
+from benchmarks.timing import Samples
 from rtd.backend import Backend, Entry, open_backend
 from rtd.engine import EngineSettings, open_engine
 from rtd.format.definition import TableDefinition
 from rtd.format.types import Field, type_from_arrow
 from tests.support.iceberg import iceberg_table
 
+_OPTIONS = ("off", "v3", "v2")
+_TURN_BATCHES = 20
 _COMMITS = 5000
 _TABLE_ROWS = 100_000
 _COMMIT_ROWS = 100
@@ -24,21 +27,40 @@ _SNAPSHOTS_KEPT = 720
 _LISTING_PAGE = 1000
 
 
-async def upserts(run: Run, option: str) -> Figures:
-    """The upserts of `benchmarks.writes`, with this value of `rtd.iceberg`."""
+async def upserts(run: Run) -> Figures:
+    """The upserts of `benchmarks.writes`, to a daemon for each value of `rtd.iceberg`.
+
+    A machine's speed can drift within seconds by far more than publishing costs. So the daemons take short turns, and
+    each is suspended outside its own, lest it compact or publish on another's time.
+    """
     model = Model()
-    async with serve(run.folder) as served:
-        table = await served.db.create_table(
-            TABLE, model.key.schema, primary_key=["id"], options={"rtd.iceberg": option}
-        )
-        await write_all(table, model.inserts(run.rows))
-        await table.commit()
-        await served.settle()
-        seconds = await time_writes(run, f"upserts-{option}", served, table, list(model.upserts(run.batches)))
-        await check_table(table, model)
-    if option != "off":
-        _check_published(run, model)
-    return {f"iceberg-{option}.upserts_per_s": run.rows / seconds}
+    inserts = list(model.inserts(run.rows))
+    batches = list(model.upserts(run.batches))
+    turns = {option: Samples() for option in _OPTIONS}
+    async with AsyncExitStack() as stack:
+        daemons = {option: await stack.enter_async_context(serve(run.folder / option)) for option in _OPTIONS}
+        tables = {}
+        for option, served in daemons.items():
+            table = tables[option] = await served.db.create_table(
+                TABLE, model.key.schema, primary_key=["id"], options={"rtd.iceberg": option}
+            )
+            await write_all(table, inserts)
+            await table.commit()
+            await served.settle()
+            served.suspend()
+        for start in range(0, len(batches), _TURN_BATCHES):
+            for option, served in daemons.items():
+                with served.resumed(), turns[option].timing():
+                    await write_all(tables[option], batches[start : start + _TURN_BATCHES])
+        for option, served in daemons.items():
+            with served.resumed(), turns[option].timing():
+                await tables[option].commit()
+        for option, served in daemons.items():
+            with served.resumed():
+                await check_table(tables[option], model)
+            if option != "off":
+                _check_published(run.folder / option, model)
+    return {f"iceberg-{option}.upserts_per_s": run.rows / sum(turns[option]) for option in _OPTIONS}
 
 
 class _Sample(NamedTuple):
@@ -75,7 +97,7 @@ async def small_commits(run: Run) -> Figures:
                 samples.append(
                     _Sample(*means, len((await table.iceberg()).text) / 1024, await _size_kib(inner, folder))
                 )
-    _check_published(run, model)
+    _check_published(run.folder, model)
     fifth = len(samples) // 5
     return {
         f"{name}.commit_{measure}": statistics.mean(getattr(sample, measure) for sample in part)
@@ -89,8 +111,8 @@ async def _size_kib(backend: Backend, folder: Path) -> float:
     return sum([entry.size for part in ("metadata", "files") for entry in await backend.list(f"{path}/{part}")]) / 1024
 
 
-def _check_published(run: Run, model: Model) -> None:
-    rows = iceberg_table(run.folder / "warehouse" / "default.db" / TABLE).scan().to_arrow()
+def _check_published(folder: Path, model: Model) -> None:
+    rows = iceberg_table(folder / "warehouse" / "default.db" / TABLE).scan().to_arrow()
     model.check(batch for batch in rows.to_batches() if batch.num_rows)
 
 

@@ -120,8 +120,8 @@ def _measurements(run: Run, peer_names: Sequence[str], figures: Figures) -> Iter
             if f"{RELEASE}.upserts_per_s" in figures:
                 yield "released cold lookup", partial(reads.cold_lookup, system=RELEASE)
     if "iceberg" in parts:
-        for option in _ICEBERG_ROUNDS * ("off", "v3", "v2"):
-            yield f"upserts with Iceberg {option}", partial(iceberg.upserts, option=option)
+        for _ in range(_ICEBERG_ROUNDS):
+            yield "upserts with and without Iceberg", iceberg.upserts
     plan: list[tuple[str, str, Measurement]] = [
         ("latency", "write then read", partial(latency.latency, top_rate=top_rate)),
         ("requests", "small requests", small_requests.small_requests),
