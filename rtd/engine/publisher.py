@@ -27,7 +27,7 @@ from rtd.lake.outdated import OutdatedFilesError
 from rtd.lake.storage import RETRY_BRIEFLY, RETRY_NEVER
 from rtd.lake.version import Version
 from rtd.lake.version_set import StaleError, VersionSet
-from rtd.tasks import Signal, loop_time, task_group
+from rtd.tasks import Signal, loop_time, map_concurrently, task_group
 
 log = logging.getLogger(__name__)
 
@@ -83,6 +83,8 @@ class Publisher:
         self._abandoned = 0
         """The last attempt that a caller gave up waiting for. The problem is shown until that one has succeeded."""
         self._failure: Exception | None = None
+        self._unswept_below = 0
+        """Snapshots below this id have left the metadata, and their files are still to be swept. 0 means none."""
         self._audit_at = loop_time() + _AUDIT_S
         self._lock = anyio.Lock(fast_acquire=True)
         self._wake = Signal()
@@ -308,46 +310,65 @@ class Publisher:
         """The snapshot that readers are shown, which must not expire, or 0."""
         if self._versions.schema.options.iceberg is None:
             return 0
-        async with self._between_attempts():
+        async with self._failing_at_outage(), self._between_attempts():
             await self._publication.head.load()
         return self._publication.snapshot_id
 
     async def let_go(self, survivor: int) -> None:
         """Call this just before deleting the files of the snapshots below `survivor`, or of tags that are gone."""
         if self.is_concerned:
-            async with self._between_attempts():
+            async with self._failing_at_outage(), self._between_attempts():
                 await self._publication.let_go(survivor)
+            self._unswept_below = max(self._unswept_below, survivor)
+
+    async def sweep_expired(self) -> None:
+        """Call this afterwards, to delete Iceberg's own files of those. If it fails, the next call tries again."""
+        if survivor := self._unswept_below:
+            await self.sweep(survivor)
+            if self._unswept_below == survivor:
+                self._unswept_below = 0
 
     async def sweep(self, survivor: int) -> None:
-        """Call this afterwards, to delete Iceberg's own files of those."""
-        if self.is_concerned:
+        """Delete Iceberg's files that only snapshots below `survivor` needed.
+
+        Listing and deleting take long in a large folder, so attempts go on meanwhile.
+        """
+        if self._versions.schema.options.iceberg is None:
+            return
+        folder = self._publication.folder
+        async with self._failing_at_outage():
+            paths = await folder.sizes(folder.sweep_storage)
             async with self._between_attempts():
-                await self._publication.sweep(survivor)
+                unused = await self._publication.unused_among(paths, survivor)
+            await map_concurrently(folder.storage.delete, unused)
 
     async def remove_orphans(self) -> None:
         """Delete what a crash or a deleted tag has left of Iceberg's files."""
         if self.is_concerned:
-            survivor = (await self._versions.kept_snapshots()).start
-            storage = self._publication.folder.storage
-            async with self._between_attempts():
-                await self._publication.sweep(survivor)
-                await expiry.remove_temporary_files(storage, self._versions.files.runtime)
+            await self.sweep((await self._versions.kept_snapshots()).start)
+            folder = self._publication.folder
+            async with self._failing_at_outage():
+                await expiry.remove_temporary_files(folder.sweep_storage, folder.runtime)
 
     @asynccontextmanager
     async def _between_attempts(self) -> AsyncIterator[None]:
-        """The block fails if storage hangs, since the caller's task and locks also serve compactions and commits."""
         try:
-            async with task_group() as tasks:
-                tasks.start_soon(self._fail_at_outage)
-                async with self._locked():
-                    yield
-                tasks.cancel_scope.cancel()
+            async with self._locked():
+                yield
         except CorruptionError:
             self._publication.doubts.add(Doubt.HISTORY)
             raise
         finally:
             if not self._failure:  # The block may have found another engine's tag, or have left its work half done.
                 self.ask()
+
+    @asynccontextmanager
+    async def _failing_at_outage(self) -> AsyncIterator[None]:
+        """The block fails if storage hangs, since the caller's task and locks also serve compactions and commits."""
+        async with task_group() as tasks:
+            tasks.start_soon(self._fail_at_outage)
+            yield
+            tasks.cancel_scope.cancel()
 
     async def _fail_at_outage(self) -> None:
         began = loop_time()

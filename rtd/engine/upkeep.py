@@ -344,6 +344,7 @@ class Upkeep:
                 # What lies before Iceberg's history can go even if that history cannot be changed.
                 await self._expire_up_to(oldest_shown)
             expired = await self._expire_up_to(shown)
+        await self._publisher.sweep_expired()
         self._schedule.expired_at = latest.id if latest else 0
         if expired >= expiry.SNAPSHOTS_PER_PASS:
             return 0
@@ -362,7 +363,6 @@ class Upkeep:
         if expired:
             survivor = min(versions.expired_below, spared or versions.expired_below)  # A failed pass aimed higher.
             await expiry.hold_snapshots_from(versions.files, survivor)
-            await self._publisher.sweep(survivor)
         return expired
 
     async def _remove_orphans(self) -> float:
@@ -376,7 +376,5 @@ class Upkeep:
                 if self._versions.stagings:
                     return _FIRST_SWEEP_S
                 await expiry.remove_orphans(self._versions, suspects, self._publisher.let_go)
-        if self._publisher.is_concerned:
-            async with self.deleting():
-                await self._publisher.remove_orphans()
+        await self._publisher.remove_orphans()
         return _SWEEP_INTERVAL_S

@@ -16,7 +16,7 @@ from typing import NamedTuple, TypeVar
 
 from rtd.errors import UnavailableError
 from rtd.lake.files import ICEBERG_FOLDER, TableFiles
-from rtd.lake.storage import RETRY_NEVER
+from rtd.lake.storage import RETRY_NEVER, Storage
 from rtd.tasks import map_concurrently
 
 T = TypeVar("T")
@@ -56,6 +56,8 @@ class IcebergFolder:
 
     def __init__(self, files: TableFiles) -> None:
         self.storage = files.storage.subfolder(ICEBERG_FOLDER)
+        self.sweep_storage = files.storage.subfolder(ICEBERG_FOLDER)
+        """A sweep lists through this. A large folder takes long to list, which `storage` would report as a stall."""
         # Some readers refuse a path without a scheme. Iceberg escapes nothing in a URL.
         self.table_url = files.storage.url if "://" in files.storage.url else f"file://{files.storage.url}"
         self.url = f"{self.table_url}/{ICEBERG_FOLDER}"
@@ -148,13 +150,9 @@ class IcebergFolder:
         hint = await self.hint()
         await self._remove_metadata([old for old in (await self.numbers())[:-1] if old != hint])
 
-    async def listing(self) -> list[str]:
-        """The paths of all manifests, lists and delete files."""
-        return list(await self.sizes())
-
-    async def sizes(self) -> dict[str, int]:
-        """The size of each of those, by its path."""
-        entries = await self.storage.list(FILES)
+    async def sizes(self, storage: Storage | None = None) -> dict[str, int]:
+        """The size of each manifest, list and delete file, by its path."""
+        entries = await (storage or self.storage).list(FILES)
         return await self.runtime.compute(
             lambda: {f"{FILES}/{entry.name}": entry.size for entry in entries if FileName.parse(entry.name)},
             64 * len(entries),

@@ -149,7 +149,7 @@ class Head:
             if not (doubts or self.number):
                 return
             numbers = await self._folder.numbers(self.number)
-            paths = await self._folder.listing()
+            paths = list(await self._folder.sizes())
             if numbers or paths or await self._folder.hint():
                 await self._versions.check_current()
                 with self._changing(Doubt.METADATA):

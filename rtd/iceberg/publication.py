@@ -1,7 +1,7 @@
 """Keeping one table's Iceberg metadata in step with its Paimon snapshots, schemas and tags."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 
 from msgspec.structs import replace
@@ -21,11 +21,10 @@ from rtd.iceberg.table_metadata import MAIN_BRANCH, TableMetadata
 from rtd.lake.metadata import snapshot_path
 from rtd.lake.outdated import OutdatedFilesError
 from rtd.lake.storage import StorageFullError
-from rtd.lake.tags import list_tags
+from rtd.lake.tags import TagCache, list_tags
 from rtd.lake.time_travel import TAG_PREFIX, schema_at, version_as_of
 from rtd.lake.version import Version
 from rtd.lake.version_set import VersionSet
-from rtd.tasks import map_concurrently
 
 log = logging.getLogger(__name__)
 
@@ -52,6 +51,9 @@ class Publication:
         self._table = versions.files
         self._contents: Contents | None = None
         self._form: ManifestFormat | None = None
+        self._tags = TagCache(versions.files)
+        self._unfit_tags: dict[tuple[str, int], str] = {}
+        """Why the present schema rules out a tag, by its name and snapshot. Finding that out reads its manifests."""
 
     @property
     def shown(self) -> Shown | None:
@@ -65,6 +67,7 @@ class Publication:
     def unload(self) -> None:
         """Free the manifests of a table that nobody uses."""
         self._contents = None
+        self._tags = TagCache(self._table)
         self.doubts.add(Doubt.METADATA | Doubt.FILES | Doubt.TAGS)
 
     async def is_in_step(self) -> bool:
@@ -94,9 +97,10 @@ class Publication:
             return
         try:
             await despite_late_writes(partial(self._publish, schema, schema.options.iceberg, versions, has_failed))
-        except UnavailableError:
+        except Exception:
             await self.folder.discard_unnamed()
             raise
+        await self.folder.discard_unnamed()  # A tag that was left out may have written some of its files.
 
     async def _publish(
         self, schema: TableSchema, format_version: int, versions: Sequence[Version], has_failed: bool
@@ -104,19 +108,23 @@ class Publication:
         await self.head.load()
         # While the metadata's folder refuses writes, this keeps each attempt from leaving more manifests behind.
         await self.head.mend_hint(even_if_right=has_failed)
-        for obstacle in (*table_obstacles(schema), *location_obstacles(self.folder.url)):
-            raise UnsupportedError(obstacle)
+        if self._form is None or self._form.schema is not schema:
+            self._form = await self._table.runtime.compute(partial(self._checked_format, schema, format_version))
+            self._unfit_tags = {}
         with self.doubts.settling(Doubt.LINEAGE | Doubt.FILES | Doubt.HISTORY) as doubts:
-            await self._publish_rows(schema, format_version, versions, doubts)
+            await self._publish_rows(self._form, versions, doubts)
         with self.doubts.settling(Doubt.TAGS) as doubts:
             if doubts:
                 await self._publish_tags()
 
-    async def _publish_rows(
-        self, schema: TableSchema, format_version: int, versions: Sequence[Version], doubts: Doubt
-    ) -> None:
-        if self._form is None or self._form.schema is not schema:
-            self._form = await self._table.runtime.compute(lambda: ManifestFormat(schema, format_version))
+    def _checked_format(self, schema: TableSchema, format_version: int) -> ManifestFormat:
+        for obstacle in (*table_obstacles(schema), *location_obstacles(self.folder.url)):
+            raise UnsupportedError(obstacle)
+        return ManifestFormat(schema, format_version)
+
+    async def _publish_rows(self, form: ManifestFormat, versions: Sequence[Version], doubts: Doubt) -> None:
+        schema = form.schema
+        format_version = form.format_version
         metadata = self._continued(schema, format_version)
         contents = None
         try:
@@ -125,7 +133,7 @@ class Publication:
             if metadata and Doubt.LINEAGE in doubts:
                 metadata = await self._without_expired(metadata)
             if metadata and any(version.id > self.snapshot_id for version in versions):
-                contents = await self._current_contents(metadata, self._form)
+                contents = await self._current_contents(metadata, form)
         except CorruptionError as error:
             await self._versions.check_current()  # A later owner may have removed the files, and then all is well.
             log.warning("the Iceberg metadata of %s is damaged, and will be written anew: %s", self._table.name, error)
@@ -139,7 +147,7 @@ class Publication:
             metadata = self._fresh(schema, format_version)
         for version in versions:
             if version.id > (metadata.current_snapshot_id or 0):
-                writer = SnapshotWriter(self._table, self.folder, self._form, version, contents, metadata.next_row_id)
+                writer = SnapshotWriter(self._table, self.folder, form, version, contents, metadata.next_row_id)
                 try:
                     contents = await writer.write()
                 except OutdatedFilesError:
@@ -184,6 +192,7 @@ class Publication:
     def _fresh(self, schema: TableSchema, format_version: int) -> TableMetadata:
         """Metadata without a history. Clients that hold the table refuse another UUID, so that is kept."""
         self.doubts.add(Doubt.TAGS)
+        self._unfit_tags = {}
         uuid = self.shown.metadata.table_uuid if self.shown else self._table.runtime.uuid()
         metadata = TableMetadata.empty(schema, format_version, uuid, self.folder.url)
         return replace(metadata, properties=self.head.marks)
@@ -200,12 +209,20 @@ class Publication:
         metadata = self.shown.metadata
         tags = {}
         left_out = {}
-        for tag in await list_tags(self._table):
+        unfit = {}
+        for name, snapshot_id in (await self._tags.snapshot_ids()).items():
+            if snapshot_id > self.snapshot_id:
+                self.doubts.add(Doubt.TAGS)
+                left_out[name] = "its snapshot has yet to be published"
+                continue
             try:
-                metadata = await self._with_tagged(metadata, tag.name, tag.snapshot.id)
-                tags[tag.name] = tag.snapshot.id
-            except (UnsupportedError, CorruptionError, NotFoundError) as error:
-                left_out[tag.name] = str(error)
+                metadata = await self._with_tagged(metadata, name, snapshot_id)
+                tags[name] = snapshot_id
+            except UnsupportedError as error:
+                left_out[name] = unfit[name, snapshot_id] = str(error)
+            except (CorruptionError, NotFoundError) as error:
+                left_out[name] = str(error)
+        self._unfit_tags = unfit
         await self._commit(metadata.with_tags(tags))
         self.tags_left_out = left_out
 
@@ -215,9 +232,8 @@ class Publication:
             raise UnsupportedError("Iceberg keeps this name for the table's branch")
         if metadata.snapshot(snapshot_id):
             return metadata
-        if snapshot_id > (metadata.current_snapshot_id or 0):
-            self.doubts.add(Doubt.TAGS)
-            raise UnsupportedError("its snapshot has yet to be published")
+        if reason := self._unfit_tags.get((name, snapshot_id)):
+            raise UnsupportedError(reason)
         async with version_as_of(self._versions, TAG_PREFIX + name) as version:
             schema = schema_at(self._versions, version)
             for obstacle in (*table_obstacles(schema), *misfits(schema, self._versions.schema)):
@@ -265,16 +281,17 @@ class Publication:
             self.doubts.add(Doubt.TAGS)  # Another engine has made one.
         await self._commit(metadata, survivor)
 
-    async def sweep(self, survivor: int) -> None:
-        """Remove the files that only the snapshots below this one needed. `let_go` must have passed for it."""
-        if self._versions.schema.options.iceberg is None:
-            return
+    async def unused_among(self, paths: Iterable[str], survivor: int) -> list[str]:
+        """Those of these listed files that only the snapshots below this one needed. Nothing will name them again."""
         await self.head.load()
         if self.head.may_advance:  # That file would name files that look unused.
             raise UnavailableError(f"a metadata file that was sent to {self.folder.url} may yet arrive")
-        if self.shown and (unused := await find_unused(self.folder, self._table.cache, self.shown.metadata, survivor)):
+        if self.shown is None:
+            return []
+        unused = await find_unused(self.folder, self._table.cache, paths, self.shown.metadata, survivor)
+        if unused:
             await self._versions.check_current()  # So none of the listed files is a later owner's.
-            await map_concurrently(self.folder.storage.delete, unused)
+        return unused
 
     async def _withdraw(self) -> None:
         """Metadata that was left would go on showing old rows, and soon name files that have expired."""

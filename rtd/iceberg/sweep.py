@@ -6,7 +6,7 @@ got an older file only from its parent, so few lists must be read. What failed a
 """
 
 import logging
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 
 from rtd.errors import CorruptionError
@@ -26,10 +26,12 @@ _PATH_BYTES = 200
 _NAMED: Kind[_Named] = Kind("the names in an Iceberg file", lambda named: _PATH_BYTES * len(named))
 
 
-async def find_unused(folder: IcebergFolder, cache: FileCache, metadata: TableMetadata, survivor: int) -> list[str]:
-    """The paths of the files that only snapshots below `survivor` needed, and that `metadata` does not."""
+async def find_unused(
+    folder: IcebergFolder, cache: FileCache, paths: Iterable[str], metadata: TableMetadata, survivor: int
+) -> list[str]:
+    """Those of these files that only snapshots below `survivor` needed, and that `metadata` does not."""
     compute = partial(folder.runtime.compute, bulk=True)
-    unused, heirs = await compute(partial(_older_files_and_heirs, await folder.listing(), survivor))
+    unused, heirs = await compute(partial(_older_files_and_heirs, paths, survivor))
     if not unused:
         return []
 
@@ -51,7 +53,7 @@ async def find_unused(folder: IcebergFolder, cache: FileCache, metadata: TableMe
     return sorted(unused)
 
 
-def _older_files_and_heirs(paths: list[str], survivor: int) -> tuple[set[str], set[str]]:
+def _older_files_and_heirs(paths: Iterable[str], survivor: int) -> tuple[set[str], set[str]]:
     """The files from before this snapshot, and the later lists whose parents are from before it."""
     names = {path: name for path in paths if (name := FileName.parse(path))}
     older = {path for path, name in names.items() if name.snapshot_id < survivor}

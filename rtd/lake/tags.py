@@ -9,10 +9,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 
+from rtd.backend import Entry
 from rtd.datetimes import AmbiguousDateError, parse_datetime
 from rtd.errors import ConflictError, CorruptionError, InvalidInputError, NotFoundError
 from rtd.format.ages import local_time_ms
@@ -21,12 +22,14 @@ from rtd.format.snapshot import Snapshot
 from rtd.lake.files import TableFiles
 from rtd.lake.metadata import snapshot_path
 from rtd.lake.storage import MissingFileError
-from rtd.tasks import map_concurrently
+from rtd.tasks import loop_time, map_concurrently
 
 _PREFIX = "tag-"
 _CREATED = "tagCreateTime"
 _RETAINED = "tagTimeRetained"
 _NAME_BYTES_MAX = 200
+_TIME_RESOLUTION_S = 2.0
+"""Two writes of a file that are further apart than this get different times in any storage's listing."""
 _NEW_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]*")
 _ISO_TIME = re.compile(r"[0-9]{4}-?[0-9]{2}-?[0-9]{2}([Tt ][0-9][0-9:.,+ Zz-]*)?")
 
@@ -101,13 +104,52 @@ async def list_tags(files: TableFiles) -> list[Tag]:
     """
     found: dict[str, Tag | None] = {}
     while True:
-        entries = await files.storage.list("tag")
-        paths = [entry.name for entry in entries if entry.name.startswith(_PREFIX) and not entry.is_folder]
-        names = [name for path in paths if (name := path.removeprefix(_PREFIX)) not in found]
+        names = [name for name in await _list_entries(files) if name not in found]
         tags = await map_concurrently(lambda name: _read(files, f"tag/{_PREFIX}{name}", name), names)
         found.update(zip(names, tags, strict=True))
         if all(tags):
             return sorted(filter(None, found.values()), key=lambda tag: (tag.snapshot.id, tag.name))
+
+
+async def _list_entries(files: TableFiles) -> dict[str, Entry]:
+    entries = (entry for entry in await files.storage.list("tag") if not entry.is_folder)
+    return {entry.name.removeprefix(_PREFIX): entry for entry in entries if entry.name.startswith(_PREFIX)}
+
+
+class _CachedTag(NamedTuple):
+    entry: Entry
+    snapshot_id: int
+    first_seen_at: float
+    is_stable: bool
+    """Whether the file was read so long after its last write that another write would change its listed time."""
+
+
+class TagCache:
+    """Finds the snapshots of a table's tags, and reads only the tags whose size or time has changed in the listing.
+
+    Make one call at a time. A listing may lag behind, so code that deletes files uses `list_tags` instead.
+    """
+
+    def __init__(self, files: TableFiles) -> None:
+        self._files = files
+        self._tags: dict[str, _CachedTag] = {}
+
+    async def snapshot_ids(self) -> dict[str, int]:
+        """Return the id of each tag's snapshot, by the tag's name."""
+        entries = await _list_entries(self._files)
+        self._tags = {name: tag for name, tag in self._tags.items() if entries.get(name) == tag.entry}
+
+        async def read(name: str) -> None:
+            now = loop_time()
+            cached = self._tags.pop(name, None)
+            first_seen_at = cached.first_seen_at if cached else now
+            if tag := await _read(self._files, f"tag/{_PREFIX}{name}", name):
+                is_stable = bool(entries[name].modified_ms) and now - first_seen_at > _TIME_RESOLUTION_S
+                self._tags[name] = _CachedTag(entries[name], tag.snapshot.id, first_seen_at, is_stable)
+
+        stable = {name for name, tag in self._tags.items() if tag.is_stable}
+        await map_concurrently(read, (name for name in entries if name not in stable))
+        return {name: self._tags[name].snapshot_id for name in entries if name in self._tags}
 
 
 async def create_tag(files: TableFiles, name: str, snapshot: Snapshot, retain_s: float | None = None) -> Tag | None:

@@ -86,8 +86,8 @@ def expiring_what_iceberg_names(patch):
 
 
 def sweeping_inherited_manifests(patch):
-    async def all_older(folder, *arguments):
-        return [path for path in await folder.listing() if int(re.search("[0-9]+", path)[0]) < arguments[-1]]
+    async def all_older(folder, cache, paths, metadata, survivor):
+        return [path for path in paths if int(re.search("[0-9]+", path)[0]) < survivor]
 
     patch.setattr(publication, "find_unused", all_older)
 
