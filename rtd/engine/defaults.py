@@ -1,7 +1,7 @@
 """The option that an engine gives to new tables which do not state it: `rtd.iceberg`.
 
-A default must fail no program that worked without it. So a table that cannot take it goes without and has a warning,
-and a table that exists is not held to it when its creation is repeated.
+The default must not break a program that worked without it. So a table that cannot have the option is created without
+it and gets a warning, and repeating the creation of an existing table does not require the option.
 """
 
 from dataclasses import replace
@@ -20,7 +20,7 @@ def with_defaults(definition: TableDefinition, settings: EngineSettings) -> Tabl
 
 
 def default_warnings(schema: TableSchema, settings: EngineSettings) -> list[str]:
-    """Why a table of this schema goes without the default, if it cannot take it and has not opted out."""
+    """Return the reasons why a table of this schema cannot have the default, unless it states the option itself."""
     if settings.iceberg == "off" or ICEBERG in schema.raw_options:
         return []
     published = replace(schema, raw_options={**schema.raw_options, ICEBERG: settings.iceberg})

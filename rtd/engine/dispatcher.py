@@ -34,7 +34,7 @@ from rtd.engine.lifecycle import Closed, Restart, Stopped
 from rtd.engine.monitor import BRIEFLY_S, Component, Monitor
 from rtd.engine.ownership import Owned, Unowned, check_free, check_writable, claim, release
 from rtd.engine.pipeline import overhead_of
-from rtd.engine.publishable import check_lifted, check_swap
+from rtd.engine.publishable import check_enabling, check_swap
 from rtd.engine.session import Stages, TableSession
 from rtd.engine.settings import Shared
 from rtd.errors import ConflictError, NotFoundError, RtdError, UnavailableError
@@ -182,7 +182,7 @@ class Dispatcher:
         try:
             async with self._everything_committed(session):
                 if schema.options.iceberg and not session.schema.options.iceberg:
-                    await check_lifted(self._versions, schema)
+                    await check_enabling(self._versions, schema)
                 try:
                     await self._commit_schema(schema, session)
                 except anyio.get_cancelled_exc_class():  # The next session must not make the same change again.
@@ -338,11 +338,11 @@ class Dispatcher:
         if session.ownership.log:
             async with self._everything_committed(session, math.inf):
                 # A failure is logged, and keeps no other daemon from the table. Our next start makes up for it.
-                failure = await session.publisher.attempt()
-                oldest_shown = session.publisher.oldest_shown()
-                await release(self._versions, self._shared.logs, session.ownership.log, oldest_shown)
+                failure = await session.publisher.publish_now()
+                oldest_published = session.publisher.oldest_snapshot_id
+                await release(self._versions, self._shared.logs, session.ownership.log, oldest_published)
                 if failure is None:
-                    await session.publisher.attempt()
+                    await session.publisher.publish_now()
         self._succeed(command)
         return Stopped()
 

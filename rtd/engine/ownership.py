@@ -127,15 +127,15 @@ async def claim(versions: VersionSet, logs: Logs, claimant: str) -> None:
     await versions.commit(base, Edit("COMPACT", properties=properties))
 
 
-async def release(versions: VersionSet, logs: Logs, log: LogName, oldest_shown: int | None) -> None:
+async def release(versions: VersionSet, logs: Logs, log: LogName, oldest_published: int | None) -> None:
     """End a tenure, all of whose rows are committed and trimmed.
 
-    Other engines may then expire our snapshots, but not from `oldest_shown` on, which Iceberg's metadata names.
+    Other engines may then expire our snapshots, but not from `oldest_published` on, which Iceberg's metadata names.
     """
     properties = dict.fromkeys((_OWNER_PROPERTY, OWNER_NAME_PROPERTY, TENURE_PROPERTY))
     await versions.commit(versions.version, Edit("COMPACT", properties=properties))
     await logs.set_aside(log, "its tenure has ended")
-    await hold_snapshots_from(versions.files, oldest_shown or versions.version.id)
+    await hold_snapshots_from(versions.files, oldest_published or versions.version.id)
 
 
 def _epoch(versions: VersionSet) -> int:

@@ -1,4 +1,4 @@
-"""Refusing the alters and swaps after which a table could not be shown to Iceberg's readers."""
+"""Refusing the alters and swaps after which a table could not be published for Iceberg's readers."""
 
 from functools import partial
 from typing import TYPE_CHECKING
@@ -17,51 +17,56 @@ if TYPE_CHECKING:
 
 
 async def check_alter(running: "RunningTable", before: TableSchema, after: TableSchema) -> None:
-    """Call this before writes are paused, since it may read the footer of every file."""
+    """Raise `UnsupportedError` if Iceberg's readers would misread the table's files after this alter.
+
+    Call this before writes are paused, since it may read the footer of every file.
+    """
     check_location(after, running.versions.files.storage.url)
-    if not after.options.iceberg or (before.options.iceberg and not await _moves_names(running, before, after)):
+    if not after.options.iceberg:
+        return
+    if before.options.iceberg and not await _breaks_name_mapping(running, before, after):
         return
     versions = running.versions
     version = versions.version
-    # Whatever is rewritten before the alter is written under the present columns, and so would be no better.
-    unhelpful = next(schema_obstacles(before, after), None)
+    # If the alter's own change of columns is an obstacle, a compaction before the alter cannot help.
+    own_obstacle = next(schema_obstacles(before, after), None)
     try:
         if after.options.buckets == before.options.buckets:
             with versions.pinned(version.id):
                 await check_files(versions.files, after, version.buckets)
-        elif unhelpful and version.buckets:  # A change of buckets rewrites every file.
-            raise OutdatedFilesError(unhelpful, versions.files)
+        elif own_obstacle and version.buckets:  # A change of buckets rewrites every file.
+            raise OutdatedFilesError(own_obstacle, versions.files)
     except OutdatedFilesError as error:
         if before.options.iceberg:
             raise UnsupportedError(f"{ICEBERG} does not allow this alter yet: {error}") from None
-        if unhelpful:
+        if own_obstacle:
             remedy = f"change the columns in an alter of their own, and then run `rtd compact {versions.name}`"
-            raise _not_yet(f"{error.reason}; {remedy}") from None
-        raise _not_yet(error) from None
+            raise _cannot_enable(f"{error.reason}; {remedy}") from None
+        raise _cannot_enable(error) from None
 
 
-async def _moves_names(running: "RunningTable", before: TableSchema, after: TableSchema) -> bool:
-    """Whether readers go by any name that would mean another column, or none."""
+async def _breaks_name_mapping(running: "RunningTable", before: TableSchema, after: TableSchema) -> bool:
+    """Whether readers find columns by name, and one of those names would come to mean another column, or none."""
     if before.fields == after.fields:
         return False
     await running.published()  # After a start, this reads the metadata.
-    if not running.publisher.maps_names:
+    if not running.publisher.has_name_mapping:
         return False
     schemas = running.versions.files.schemas
     now, then = (named_columns(schemas, schema) for schema in (before, after))
     return any(name not in then or then[name].id != column.id for name, column in now.items())
 
 
-async def check_lifted(versions: VersionSet, schema: TableSchema) -> None:
-    """Call this with everything committed, just before the option is switched on. It takes no I/O."""
+async def check_enabling(versions: VersionSet, schema: TableSchema) -> None:
+    """Check the files again, without I/O, once all rows are committed and the option is about to be switched on."""
     try:
         await versions.files.runtime.compute(partial(check_buckets, versions.files, schema, versions.version.buckets))
     except OutdatedFilesError as error:
-        raise _not_yet(error) from None
+        raise _cannot_enable(error) from None
 
 
 async def check_swap(versions: VersionSet, schema: TableSchema, edit: Edit) -> None:
-    """A job may have staged its files before a change of type, after which the option was switched on."""
+    """Refuse a job's files if they were staged before a change of type that Iceberg's readers cannot follow."""
     if schema.options.iceberg:
         added = (entry.file for entry in edit.entries if entry.adds)
         try:
@@ -72,5 +77,5 @@ async def check_swap(versions: VersionSet, schema: TableSchema, edit: Edit) -> N
             ) from None
 
 
-def _not_yet(cause: object) -> UnsupportedError:
+def _cannot_enable(cause: object) -> UnsupportedError:
     return UnsupportedError(f"{ICEBERG} cannot be switched on yet: {cause}")

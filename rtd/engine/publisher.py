@@ -1,4 +1,4 @@
-"""The task that shows a table's commits to Iceberg's readers.
+"""The task that publishes a table's commits as Iceberg metadata.
 
 It works beside the committer and takes none of its locks, so a commit neither waits for it nor fails with it. Only the
 caller who asked for the commit waits, and not for long if storage fails.
@@ -18,10 +18,10 @@ from rtd.engine.monitor import Component, Monitor
 from rtd.errors import ConflictError, CorruptionError, RtdError, UnavailableError
 from rtd.format.options import ICEBERG
 from rtd.format.schema import TableSchema
-from rtd.iceberg.doubts import Doubt
-from rtd.iceberg.head import Shown
+from rtd.iceberg.head import MetadataFile
 from rtd.iceberg.name_mapping import needs_mapping
-from rtd.iceberg.publication import Publication, is_whole
+from rtd.iceberg.pending_checks import Check
+from rtd.iceberg.publication import Publication, is_publishable
 from rtd.lake import expiry
 from rtd.lake.outdated import OutdatedFilesError
 from rtd.lake.storage import RETRY_BRIEFLY, RETRY_NEVER
@@ -32,40 +32,39 @@ from rtd.tasks import Signal, loop_time, map_concurrently, task_group
 log = logging.getLogger(__name__)
 
 _RETRIES = RetryPolicy(0.5, 30.0)
-_PENDING_MAX = 8
+_QUEUE_MAX = 8
 """If commits outrun the publisher by more than this, Iceberg's history skips some of them."""
 _RECHECK_S = 10.0
-"""After so long a silence, it looks whether a write that came late has undone its work."""
+"""After this long without an attempt, the publisher checks that no late write has undone its work."""
 _AUDIT_S = 600.0
-"""So often it looks for damage, and for tags of which nobody has told it."""
+"""At this interval the publisher looks for damage, and for tags that other engines have made."""
 _OUTAGE_S = 6
-"""Whoever has waited for so long gives up at a fault of storage."""
+"""A caller who has waited this long gives up if storage is failing or hanging."""
 _WAIT_S_MAX = 600
 
 
-def _is_concerned(versions: VersionSet) -> bool:
-    """Whether the table has the option, or had it once and so may have files left."""
+def _was_ever_enabled(versions: VersionSet) -> bool:
     return any(schema.raw_options.get(ICEBERG, "off") != "off" for schema in versions.files.schemas.values())
 
 
 async def needs_publishing(versions: VersionSet) -> bool:
-    """Whether a table that nobody has asked for must be opened for Iceberg's sake. That is so in case of doubt."""
-    if not _is_concerned(versions):
+    """Whether an unopened table's Iceberg metadata is behind, damaged or unreadable, so that it must be opened."""
+    if not _was_ever_enabled(versions):
         return False
     with anyio.move_on_after(_OUTAGE_S):
         try:
-            return not await Publication(versions).is_in_step()
+            return not await Publication(versions).is_up_to_date()
         except (CorruptionError, UnavailableError) as error:
             log.info("table %s is opened to publish it again: %s", versions.name, error)
     return True
 
 
 class Publisher:
-    """Publishes one table. It lasts through the table's restarts, and each session runs its task.
+    """Publishes one table. The object lasts through the table's restarts, and each session runs its task.
 
-    Attempts are numbered from 1 as they begin, and only that task makes them. A commit, an alter or a tag asks for the
-    next one, and any task may wait for that. Upkeep calls in before and after it deletes files. A lock keeps those
-    calls and the attempts apart. A table that never had the option costs nothing here.
+    Only that task makes attempts, which are numbered from 1 as they begin. A commit, an alter or a tag requests the
+    next attempt, and any task may wait for it. Upkeep calls in before and after it deletes files, and a lock keeps
+    those calls apart from the attempts. For a table that never had the option, no method touches storage.
     """
 
     def __init__(self, versions: VersionSet, monitor: Monitor) -> None:
@@ -73,16 +72,17 @@ class Publisher:
         self._monitor = monitor
         self._publication = Publication(versions)
         self._may_write = False
-        self._pending: deque[tuple[TableSchema, Version]] = deque(maxlen=_PENDING_MAX)
-        """The whole versions that have yet to be published."""
-        self._promised_id = 0
-        """The last of those. Readers must get to see it or a later one, even if a reload makes us forget it."""
-        self._wanted = 0
-        self._begun = 0
-        self._finished = 0
-        self._abandoned = 0
-        """The last attempt that a caller gave up waiting for. The problem is shown until that one has succeeded."""
+        self._queue: deque[tuple[TableSchema, Version]] = deque(maxlen=_QUEUE_MAX)
+        """The versions that have yet to be published, each with the schema that the table had then."""
+        self._target_id = 0
+        """The id of the last version that was queued. Readers must see it or a later one, even after a reload."""
+        self._requested_attempt = 0
+        self._begun_attempt = 0
+        self._finished_attempt = 0
+        self._abandoned_attempt = 0
+        """The last attempt that a caller gave up waiting for. The problem stays until it or a later one succeeds."""
         self._failure: Exception | None = None
+        """The error of the last attempt, or the reason why a caller has given up waiting since."""
         self._unswept_below = 0
         """Snapshots below this id have left the metadata, and their files are still to be swept. 0 means none."""
         self._audit_at = loop_time() + _AUDIT_S
@@ -92,24 +92,31 @@ class Publisher:
         versions.on_commit = self._note_commit
 
     @property
-    def is_concerned(self) -> bool:
-        return _is_concerned(self._versions)
+    def was_ever_enabled(self) -> bool:
+        """Whether the table has the option, or had it once and so may have files left."""
+        return _was_ever_enabled(self._versions)
 
     @property
     def is_idle(self) -> bool:
-        return self._finished >= self._wanted and not self._publication.doubts.later
+        return self._finished_attempt >= self._requested_attempt and not self._publication.checks.delayed
 
     @property
-    def maps_names(self) -> bool:
+    def has_name_mapping(self) -> bool:
         """Whether files without field ids have been published, whose columns readers find by name."""
-        shown = self._publication.shown
-        return shown is not None and needs_mapping(shown.metadata)
+        metadata = self._publication.metadata
+        return metadata is not None and needs_mapping(metadata)
+
+    @property
+    def oldest_snapshot_id(self) -> int | None:
+        """The id of the snapshot with which Iceberg's history begins."""
+        metadata = self._publication.metadata
+        return metadata.snapshot_log[0].snapshot_id if metadata and metadata.snapshot_log else None
 
     def stall(self) -> str | None:
         return self._publication.folder.storage.stall()
 
     def describe(self) -> dict[str, Any] | None:
-        """What Iceberg's readers see, from memory alone."""
+        """Describe what Iceberg's readers see, without reading storage."""
         format_version = self._versions.schema.options.iceberg
         if format_version is None:
             return None
@@ -117,77 +124,73 @@ class Publisher:
         return {
             "format": f"v{format_version}",
             "location": publication.folder.url,
-            "metadata_location": publication.shown and publication.shown.url,
+            "metadata_location": publication.head.file and publication.head.file.url,
             "snapshot_id": publication.snapshot_id or None,
             "snapshots_behind": max(0, self._versions.version.id - publication.snapshot_id),
             "tags_left_out": dict(publication.tags_left_out),
         }
 
-    def shown(self) -> Shown:
-        """The current metadata file of a table that has the option."""
+    def metadata_file(self) -> MetadataFile:
+        """Return the current metadata file of a table that has the option, or raise `UnavailableError`."""
         name = self._versions.name
-        if self._failure and not self._may_write and Doubt.METADATA in self._publication.doubts.standing:
+        file = self._publication.head.file
+        if self._failure and not self._may_write and Check.METADATA in self._publication.checks.due:
             raise UnavailableError(f"the Iceberg metadata of table {name} cannot be read: {self._failure}")
-        if self._publication.shown is None:
+        if file is None:
             cause = self._failure or "its owner has yet to lift or publish its rows"
             raise UnavailableError(f"table {name} has no Iceberg metadata yet: {cause}")
-        return self._publication.shown
-
-    def oldest_shown(self) -> int | None:
-        """The snapshot with which Iceberg's history begins."""
-        shown = self._publication.shown
-        return shown.metadata.snapshot_log[0].snapshot_id if shown and shown.metadata.snapshot_log else None
+        return file
 
     # For the table's task.
 
     def note_reload(self) -> None:
         """The table has been read from storage again, since someone else may have changed or published it."""
-        self._pending.clear()
-        self._publication.doubts.add(Doubt.METADATA | Doubt.TAGS)
+        self._queue.clear()
+        self._publication.checks.add(Check.METADATA | Check.TAGS)
 
     def note_close(self) -> None:
-        self._pending.clear()
+        self._queue.clear()
         self._publication.unload()
 
     def begin_session(self, *, may_write: bool) -> None:
         """Without `may_write`, attempts only read what the table's owner has published."""
         self._may_write = may_write
-        if may_write and self.is_concerned:  # A write of the last session or the last owner may be on its way.
-            self._publication.doubts.add_later(Doubt.METADATA | Doubt.TAGS)
-        self.ask()
+        if may_write and self.was_ever_enabled:  # A write of the last session or the last owner may be in flight.
+            self._publication.checks.add_delayed(Check.METADATA | Check.TAGS)
+        self.request_attempt()
 
     async def run(self, delay_s: float) -> None:
-        """After `delay_s`, make an attempt whenever one is wanted or due."""
-        if not self.is_concerned:
+        """After `delay_s`, make an attempt on each request, and when a retry, a delayed check or an audit is due."""
+        if not self.was_ever_enabled:  # An alter that switches the option on begins a new session.
             return
         await anyio.sleep(delay_s)
         publication = self._publication
         backoff = Backoff(_RETRIES, self._versions.files.runtime.random)
         is_audited = self._may_write and self._versions.schema.options.iceberg
-        due = math.inf
+        next_attempt_at = math.inf
         while True:
             audit_at = self._audit_at if is_audited else math.inf
             if loop_time() >= audit_at:
                 self._audit_at = loop_time() + _AUDIT_S
-                self.ask(Doubt.METADATA | Doubt.FILES | Doubt.TAGS)
-            elif loop_time() >= due:
+                self.request_attempt(Check.METADATA | Check.FILES | Check.TAGS)
+            elif loop_time() >= next_attempt_at:
                 if not self._failure:
-                    publication.head.recheck()
-                self.ask()
-            elif self._finished >= self._wanted:
-                await self._wake.wait_until(min(due, audit_at))
+                    publication.head.assume_writes_arrived()
+                self.request_attempt()
+            elif self._finished_attempt >= self._requested_attempt:
+                await self._wake.wait_until(min(next_attempt_at, audit_at))
                 continue
             await self._attempt()
             if self._failure:
-                due = loop_time() + (backoff.next_delay_s() or 0)
+                next_attempt_at = loop_time() + (backoff.next_delay_s() or 0)
             else:
-                due = loop_time() + (_RECHECK_S if publication.doubts.later else math.inf)
+                next_attempt_at = loop_time() + (_RECHECK_S if publication.checks.delayed else math.inf)
                 backoff.reset()
 
     async def _attempt(self) -> None:
-        """It reports any error but a `StaleError`, which ends the session. The next one then makes the attempt."""
+        """Any error becomes a problem of the table. Only a `StaleError` ends the session, and the next one retries."""
         async with self._locked():
-            self._begun += 1
+            self._begun_attempt += 1
             try:
                 await self._catch_up()
             except StaleError:
@@ -196,30 +199,32 @@ class Publisher:
                 self._report(error)
             else:
                 self._failure = None
-                if self._begun >= self._abandoned:
+                if self._begun_attempt >= self._abandoned_attempt:
                     self._monitor.clear(Component.ICEBERG)
-            self._finished = self._begun
+            self._finished_attempt = self._begun_attempt
         self._attempted.notify()
 
     async def _catch_up(self) -> None:
+        """Publish the queue, or read what the owner has published. Raise if readers still lack committed rows."""
         versions = self._versions
         publication = self._publication
         schema = versions.schema
-        is_held_back = self._may_write and not self._note_latest() and bool(versions.failed_lifts)
-        promised_id = self._promised_id
+        is_latest_queued = self._may_write and self._enqueue_latest()
+        is_lift_failing = self._may_write and not is_latest_queued and bool(versions.failed_lifts)
+        target_id = self._target_id
         if self._may_write:
-            # An earlier schema's version may hold files that this one does not fit.
-            fitting = [version for its, version in self._pending if its is schema]
+            # A version of an earlier schema may hold files that do not fit this one.
+            fitting = [version for queued_schema, version in self._queue if queued_schema is schema]
             kept = [version for version in fitting if version.id >= versions.expired_below]
-            # Attempts that are likely to fail should cost little, so the history skips what an outage has held up.
-            await publication.publish(kept[-1:] if self._failure else kept, has_failed=bool(self._failure))
+            # A retry is likely to fail and should cost little, so the history skips what an outage has held up.
+            await publication.publish(kept[-1:] if self._failure else kept, is_retry=bool(self._failure))
         else:
-            await publication.head.follow()
-        while self._pending and self._pending[0][1].id <= promised_id:
-            self._pending.popleft()
-        if schema.options.iceberg and is_held_back:
+            await publication.head.refresh()
+        while self._queue and self._queue[0][1].id <= target_id:
+            self._queue.popleft()
+        if schema.options.iceberg and is_lift_failing:
             raise ConflictError("a damaged file keeps the newest rows from being lifted")
-        if schema.options.iceberg and publication.snapshot_id < promised_id:
+        if schema.options.iceberg and publication.snapshot_id < target_id:
             step = "to be lifted" if self._may_write else "to be published by the table's new owner"
             raise ConflictError(f"the newest rows have yet {step}")
 
@@ -237,92 +242,92 @@ class Publisher:
         self._failure = error
         self._monitor.report(Component.ICEBERG, problem)
 
-    # Asking for attempts, and waiting for them.
+    # Requesting attempts, and waiting for them.
 
-    def ask(self, doubt: Doubt = Doubt.NONE) -> None:
-        """Have another attempt made, which first looks at these things in storage."""
-        if self.is_concerned:
-            self._publication.doubts.add(doubt)
-            self._wanted = self._begun + 1
+    def request_attempt(self, checks: Check = Check.NONE) -> None:
+        """Request an attempt that begins after this call, and that first performs these checks."""
+        if self.was_ever_enabled:
+            self._publication.checks.add(checks)
+            self._requested_attempt = self._begun_attempt + 1
             self._wake.notify()
 
     def note_tags(self) -> None:
-        """A tag has been made or deleted, or the request for that may yet arrive."""
-        if self._may_write and self.is_concerned:
-            self._publication.doubts.add_later(Doubt.TAGS)
-        self.ask(Doubt.TAGS)
+        """A tag has been made or deleted, or a request to do so may still be in flight."""
+        if self._may_write and self.was_ever_enabled:
+            self._publication.checks.add_delayed(Check.TAGS)
+        self.request_attempt(Check.TAGS)
 
     def _note_commit(self) -> None:
-        if self._note_latest() or not self._versions.schema.options.iceberg:  # An alter may have switched it off.
-            self.ask()
+        if self._enqueue_latest() or not self._versions.schema.options.iceberg:  # An alter may have switched it off.
+            self.request_attempt()
 
-    def _note_latest(self) -> bool:
+    def _enqueue_latest(self) -> bool:
         """Queue the latest version if it is to be published, and return whether it is."""
         schema = self._versions.schema
         version = self._versions.version
-        if not (schema.options.iceberg and is_whole(schema, version)):
+        if not (schema.options.iceberg and is_publishable(schema, version)):
             return False
-        if self._pending and self._pending[-1][1].id == version.id:
-            self._pending.pop()
-        self._pending.append((schema, version))
-        self._promised_id = version.id
+        if self._queue and self._queue[-1][1].id == version.id:
+            self._queue.pop()
+        self._queue.append((schema, version))
+        self._target_id = version.id
         return True
 
-    async def attempt(self) -> Exception | None:
-        """Ask for an attempt, and `wait` for it. Only work that ends with the session may call this."""
-        self.ask()
+    async def publish_now(self) -> Exception | None:
+        """Request an attempt, and `wait` for it. Only work that ends with the session may call this."""
+        self.request_attempt()
         return await self.wait(lambda: True)
 
     async def wait(self, is_running: Callable[[], bool]) -> Exception | None:
-        """Return once Iceberg's readers see all that is committed. Otherwise return why not, once that is reported."""
+        """Return `None` once readers see all that is committed. Otherwise report why not, and return that error."""
         if self._failure or self._versions.failed_lifts:
-            self.ask()
-        wanted = self._wanted
+            self.request_attempt()
+        attempt = self._requested_attempt
         began = loop_time()
-        while self._finished < wanted:
-            cause = self._hindrance(loop_time() - began) if is_running() else "the table is out of service"
+        while self._finished_attempt < attempt:
+            cause = self._reason_to_give_up(loop_time() - began) if is_running() else "the table is out of service"
             if cause:
-                self._abandoned = max(self._abandoned, wanted)
+                self._abandoned_attempt = max(self._abandoned_attempt, attempt)
                 self._report(self._failure or UnavailableError(cause))
                 break
             await self._attempted.wait_until(loop_time() + 1)
         return self._failure
 
-    def _hindrance(self, waited_s: float) -> str | None:
-        """Why a caller should wait no longer. While a problem is known, only a quick success is waited for."""
+    def _reason_to_give_up(self, waited_s: float) -> str | None:
+        """While a problem is reported already, a caller waits only for a quick success."""
         stall = self.stall() or self._versions.files.storage.stall()
         if stall and (self._failure or waited_s >= _OUTAGE_S):
             return stall
-        if waited_s >= _OUTAGE_S and not self._lock.locked():
+        if waited_s >= _OUTAGE_S and not self._lock.locked():  # The task would have begun an attempt, if it ran.
             return "the table is being restarted"
         return "publishing is slow" if waited_s >= (1 if self._failure else _WAIT_S_MAX) else None
 
     # For upkeep.
 
-    async def found_outdated(self) -> None:
+    async def wait_for_outdated_files(self) -> None:
         """Return when an attempt next fails on data files that must be rewritten first."""
         while True:
             await self._attempted.wait()
             if isinstance(self._failure, OutdatedFilesError):
                 return
 
-    async def oldest_needed(self) -> int:
-        """The snapshot that readers are shown, which must not expire, or 0."""
+    async def current_snapshot_id(self) -> int:
+        """Return the id of the snapshot that readers see, which must not expire, or 0."""
         if self._versions.schema.options.iceberg is None:
             return 0
         async with self._failing_at_outage(), self._between_attempts():
             await self._publication.head.load()
         return self._publication.snapshot_id
 
-    async def let_go(self, survivor: int) -> None:
-        """Call this just before deleting the files of the snapshots below `survivor`, or of tags that are gone."""
-        if self.is_concerned:
+    async def expire_snapshots(self, survivor: int) -> None:
+        """Take the snapshots below `survivor` and the deleted tags out of the metadata, before their files go."""
+        if self.was_ever_enabled:
             async with self._failing_at_outage(), self._between_attempts():
-                await self._publication.let_go(survivor)
+                await self._publication.expire_snapshots(survivor)
             self._unswept_below = max(self._unswept_below, survivor)
 
     async def sweep_expired(self) -> None:
-        """Call this afterwards, to delete Iceberg's own files of those. If it fails, the next call tries again."""
+        """Delete Iceberg's own files of the snapshots that have expired. If this fails, the next call tries again."""
         if survivor := self._unswept_below:
             await self.sweep(survivor)
             if self._unswept_below == survivor:
@@ -337,14 +342,14 @@ class Publisher:
             return
         folder = self._publication.folder
         async with self._failing_at_outage():
-            paths = await folder.sizes(folder.sweep_storage)
+            paths = await folder.file_sizes(folder.sweep_storage)
             async with self._between_attempts():
                 unused = await self._publication.unused_among(paths, survivor)
             await map_concurrently(folder.storage.delete, unused)
 
     async def remove_orphans(self) -> None:
         """Delete what a crash or a deleted tag has left of Iceberg's files."""
-        if self.is_concerned:
+        if self.was_ever_enabled:
             await self.sweep((await self._versions.kept_snapshots()).start)
             folder = self._publication.folder
             async with self._failing_at_outage():
@@ -352,29 +357,31 @@ class Publisher:
 
     @asynccontextmanager
     async def _between_attempts(self) -> AsyncIterator[None]:
+        """Hold the lock, and leave it to the next attempt to deal with whatever the block has found."""
         try:
             async with self._locked():
                 yield
         except CorruptionError:
-            self._publication.doubts.add(Doubt.HISTORY)
+            self._publication.checks.add(Check.HISTORY)
             raise
         finally:
             if not self._failure:  # The block may have found another engine's tag, or have left its work half done.
-                self.ask()
+                self.request_attempt()
 
     @asynccontextmanager
     async def _failing_at_outage(self) -> AsyncIterator[None]:
-        """The block fails if storage hangs, since the caller's task and locks also serve compactions and commits."""
+        """Fail the block if storage hangs, since the caller's task and locks also serve compactions and commits."""
+
+        async def watch() -> None:
+            began = loop_time()
+            while True:
+                if (stall := self.stall()) and (self._failure or loop_time() - began >= _OUTAGE_S):
+                    self._report(UnavailableError(stall))
+                    self.request_attempt()
+                    raise UnavailableError(stall)
+                await anyio.sleep(1)
+
         async with task_group() as tasks:
-            tasks.start_soon(self._fail_at_outage)
+            tasks.start_soon(watch)
             yield
             tasks.cancel_scope.cancel()
-
-    async def _fail_at_outage(self) -> None:
-        began = loop_time()
-        while True:
-            if (stall := self.stall()) and (self._failure or loop_time() - began >= _OUTAGE_S):
-                self._report(UnavailableError(stall))
-                self.ask()
-                raise UnavailableError(stall)
-            await anyio.sleep(1)

@@ -24,7 +24,7 @@ from rtd.engine.commands import Commit, Operation
 from rtd.engine.running import RunningTable
 from rtd.engine.upkeep import Errand, Upkeep
 from rtd.errors import ConflictError, UnavailableError
-from rtd.iceberg.doubts import Doubt
+from rtd.iceberg.pending_checks import Check
 from rtd.lake import erasure
 from rtd.lake.file_reader import DamagedFileError
 from rtd.lake.leftovers import Rewrite
@@ -126,7 +126,7 @@ class _Purge:
             # A tag is made under a pin, so from here on this process makes none below the start.
             versions.expire_below(start)
             await self._check_obstacles(paths, start)
-            is_complete = await erasure.erase_before(versions, start, paths, self._publisher.let_go)
+            is_complete = await erasure.erase_before(versions, start, paths, self._publisher.expire_snapshots)
             # A history that has begun anew, as after another engine's rollback, may have left files of any number.
             await self._publisher.sweep(sys.maxsize)
         # Another engine can make a tag or a branch at any moment.
@@ -135,8 +135,10 @@ class _Purge:
             self._refuse(["a tag of an older snapshot, or a reader of one, that came while files were being removed"])
 
     async def _publish(self) -> None:
-        self._publisher.ask(Doubt.METADATA)  # A write that was given up may have landed since the option went off.
-        if error := await self._publisher.attempt():
+        self._publisher.request_attempt(
+            Check.METADATA
+        )  # A write that was given up may have landed since the option went off.
+        if error := await self._publisher.publish_now():
             self._refuse([f"Iceberg's metadata, which cannot be brought up to date ({error})"])
 
     async def _check_obstacles(self, paths: Collection[str], start: float) -> None:

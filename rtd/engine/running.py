@@ -24,7 +24,7 @@ from rtd.engine.settings import Shared
 from rtd.engine.upkeep import Schedule
 from rtd.engine.watcher import Watcher
 from rtd.errors import CorruptionError, NotFoundError, OverloadedError, RtdError, UnavailableError
-from rtd.iceberg.doubts import Doubt
+from rtd.iceberg.pending_checks import Check
 from rtd.lake.version_set import StaleError, VersionSet
 from rtd.tasks import loop_time, task_group
 
@@ -135,9 +135,9 @@ class RunningTable:
 
     async def published(self) -> None:
         """Wait until Iceberg's readers see all that is committed, or until a problem says why they do not."""
-        if self.publisher.is_concerned:
+        if self.publisher.was_ever_enabled:
             if not self.ownership.log and not self.is_closed:  # Another daemon may have published.
-                self.publisher.ask(Doubt.METADATA)
+                self.publisher.request_attempt(Check.METADATA)
             await self.publisher.wait(lambda: isinstance(self.lifecycle, Serving | Recovering))
 
     def post(self, command: Command) -> None:

@@ -55,8 +55,8 @@ from rtd.format.retention import wants_retention
 from rtd.format.schema import TableSchema
 from rtd.format.tagging import has_tagging
 from rtd.iceberg.check import check_published
-from rtd.iceberg.doubts import Doubt
-from rtd.iceberg.head import Shown
+from rtd.iceberg.head import MetadataFile
+from rtd.iceberg.pending_checks import Check
 from rtd.lake.check import check_table
 from rtd.realtime import ScanPlan, TableView
 from rtd.rows.batches import Changes, copied, empty, size_of
@@ -447,12 +447,12 @@ class Table:
                 await self.running.published()
         return await reporting.describe(self.running)
 
-    async def iceberg(self) -> Shown:
+    async def iceberg(self) -> MetadataFile:
         """Iceberg's current metadata file. Raises `NotFoundError` if the table does not have the option."""
         if (await self.running.serving()).schema.options.iceberg is None:
             raise NotFoundError(f"table {self.name} is no Iceberg table, since it does not have the option {ICEBERG}")
         await self.running.published()
-        return self.running.publisher.shown()
+        return self.running.publisher.metadata_file()
 
     async def snapshots(self) -> list[dict[str, Any]]:
         metadata = self._versions.files.metadata
@@ -465,7 +465,7 @@ class Table:
         Iceberg's own files are read too, and written anew if they are damaged.
         """
         await self.running.serving()
-        self.running.publisher.ask(Doubt.METADATA | Doubt.HISTORY | Doubt.TAGS)
+        self.running.publisher.request_attempt(Check.METADATA | Check.HISTORY | Check.TAGS)
         await self.running.published()
         problems = await check_table(self._versions)
         if problems:

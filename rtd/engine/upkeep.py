@@ -154,7 +154,7 @@ class Upkeep:
 
     async def _note_outdated(self) -> None:
         while True:
-            await self._publisher.found_outdated()
+            await self._publisher.wait_for_outdated_files()
             self._has_outdated = True
             self._wake.notify()
 
@@ -338,12 +338,12 @@ class Upkeep:
             began_ms = self._shared.runtime.steady_ms()
             self._context.drop_lapsed_views()
             is_pinned_by_reader = (versions.oldest_pin or math.inf) < versions.version.id
-            shown = await self._publisher.oldest_needed()
-            is_pinned_by_reader |= 0 < shown < versions.version.id
-            if Component.EXPIRY in self._schedule.failing and (oldest_shown := self._publisher.oldest_shown()):
+            published_id = await self._publisher.current_snapshot_id()
+            is_pinned_by_reader |= 0 < published_id < versions.version.id
+            if Component.EXPIRY in self._schedule.failing and (oldest_published := self._publisher.oldest_snapshot_id):
                 # What lies before Iceberg's history can go even if that history cannot be changed.
-                await self._expire_up_to(oldest_shown)
-            expired = await self._expire_up_to(shown)
+                await self._expire_up_to(oldest_published)
+            expired = await self._expire_up_to(published_id)
         await self._publisher.sweep_expired()
         self._schedule.expired_at = latest.id if latest else 0
         if expired >= expiry.SNAPSHOTS_PER_PASS:
@@ -359,7 +359,7 @@ class Upkeep:
         """Make one pass, which stops before this snapshot unless that is 0. Returns how many it has removed."""
         versions = self._versions
         with versions.pinned(spared):
-            expired = await expiry.expire(versions, self._publisher.let_go)
+            expired = await expiry.expire(versions, self._publisher.expire_snapshots)
         if expired:
             survivor = min(versions.expired_below, spared or versions.expired_below)  # A failed pass aimed higher.
             await expiry.hold_snapshots_from(versions.files, survivor)
@@ -375,6 +375,6 @@ class Upkeep:
             async with self._committer.files_lock, self._deleting:
                 if self._versions.stagings:
                     return _FIRST_SWEEP_S
-                await expiry.remove_orphans(self._versions, suspects, self._publisher.let_go)
+                await expiry.remove_orphans(self._versions, suspects, self._publisher.expire_snapshots)
         await self._publisher.remove_orphans()
         return _SWEEP_INTERVAL_S

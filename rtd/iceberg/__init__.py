@@ -16,13 +16,13 @@ The bytes, without I/O:
 The files:
 
 - `folder`: where they lie.
-- `doubts`: what must be read from storage again.
+- `pending_checks`: what must be read from storage again.
 - `head`: how the next metadata file becomes the current one.
 - `entries`: describing a bucket's files for a manifest.
 - `snapshots`: writing the manifests of one Paimon version, from those of the one before.
 - `sweep`: removing the files that no snapshot needs any longer.
 - `audit`: finding the files that are damaged or lost.
-- `publication`: keeping all of it in step with one table.
+- `publication`: keeping all of it up to date with one table.
 - `check`: verifying it against the table.
 
 `rtd.engine.publisher` is the task that drives a `Publication`, and `rtd.format.iceberg_rules` says which tables may

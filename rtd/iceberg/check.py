@@ -1,6 +1,6 @@
-"""Verifying what Iceberg's readers would find in storage: that it is whole, and that it shows the table's rows.
+"""Verifying what Iceberg's readers would find in storage: that no file is missing, and that it shows the table's rows.
 
-`audit` looks only at Iceberg's own files, which a publisher can write anew. This compares them with Paimon's.
+`audit` looks only at Iceberg's own files, which a publisher can rebuild. This module compares them with Paimon's.
 """
 
 from collections.abc import Mapping
@@ -10,7 +10,7 @@ from rtd.errors import CorruptionError, NotFoundError
 from rtd.format.options import ICEBERG
 from rtd.iceberg.folder import IcebergFolder
 from rtd.iceberg.manifests import Content, decode_list, live_records
-from rtd.iceberg.publication import Publication, is_whole
+from rtd.iceberg.publication import Publication, is_publishable
 from rtd.iceberg.table_metadata import Snapshot, TableMetadata
 from rtd.lake.dead_rows import DeadRows
 from rtd.lake.file_reader import DamagedFileError
@@ -21,70 +21,69 @@ from rtd.tasks import map_concurrently
 _REMEDY = f"setting {ICEBERG} to off and back writes Iceberg's files anew"
 
 
-class _Listed(NamedTuple):
-    """What one manifest lists."""
-
+class _ManifestSummary(NamedTuple):
     data_files: set[str]
     deleted_rows: int
 
 
 async def check_published(versions: VersionSet) -> list[str]:
-    """A sentence for each problem. Metadata that is only behind the table has none, since `describe` says so."""
-    is_due = is_whole(versions.schema, versions.version)
-    metadata = await _current(versions)
+    """Return a sentence for each problem. Being behind the table is not one, since `describe` reports that."""
+    should_exist = is_publishable(versions.schema, versions.version)
+    metadata = await _read_metadata(versions)
     if metadata is None:
-        return [f"Iceberg's metadata is missing or damaged; {_REMEDY}"] if is_due else []
-    check = _Check(versions)
-    faults = {snapshot.manifest_list: await check.fault_of(snapshot, metadata) for snapshot in metadata.snapshots}
-    later = await _current(versions)  # Expiry takes a snapshot out of the metadata before it deletes any file.
+        return [f"Iceberg's metadata is missing or damaged; {_REMEDY}"] if should_exist else []
+    checker = _SnapshotChecker(versions)
+    found = {snapshot.manifest_list: await checker.find_problem(snapshot, metadata) for snapshot in metadata.snapshots}
+    # A snapshot that has expired meanwhile may lack files. Expiry takes it out of the metadata before it deletes any.
+    later = await _read_metadata(versions)
     kept = later.snapshots if later else ()
-    problems = (faults.get(snapshot.manifest_list) for snapshot in kept)
+    problems = (found.get(snapshot.manifest_list) for snapshot in kept)
     return [f"Iceberg's metadata: {problem}; {_REMEDY}" for problem in dict.fromkeys(problems) if problem]
 
 
-async def _current(versions: VersionSet) -> TableMetadata | None:
+async def _read_metadata(versions: VersionSet) -> TableMetadata | None:
     publication = Publication(versions)
     await publication.head.load()
-    return publication.shown.metadata if publication.shown else None
+    return publication.metadata
 
 
-class _Check:
-    """One task calls it. It reads each manifest once, however many snapshots share it."""
+class _SnapshotChecker:
+    """Checks snapshots one at a time. It reads each manifest once, however many snapshots share it."""
 
     def __init__(self, versions: VersionSet) -> None:
         self._versions = versions
         self._table = versions.files
         self._folder = IcebergFolder(versions.files)
-        self._manifests: dict[str, _Listed] = {}
+        self._manifests: dict[str, _ManifestSummary] = {}
         self._present: set[str] = set()
 
-    async def fault_of(self, snapshot: Snapshot, metadata: TableMetadata) -> str | None:
+    async def find_problem(self, snapshot: Snapshot, metadata: TableMetadata) -> str | None:
         try:
             urls = [line["manifest_path"] for line in await self._folder.read(snapshot.manifest_list, decode_list)]
             listed = dict(zip(urls, await map_concurrently(self._read_manifest, urls), strict=True))
             if snapshot.snapshot_id == metadata.current_snapshot_id:
-                return await self._disagreement(snapshot.snapshot_id, listed)
+                return await self._compare_with_paimon(snapshot.snapshot_id, listed)
         except DamagedFileError:  # The check of the table itself reports its deletion vectors.
             return None
         except (CorruptionError, NotFoundError) as error:
             return str(error)
         return None
 
-    async def _read_manifest(self, url: str) -> _Listed:
+    async def _read_manifest(self, url: str) -> _ManifestSummary:
         if url not in self._manifests:
             files = [record["data_file"] for record in await self._folder.read(url, live_records)]
-            await map_concurrently(self._look_for, {file["file_path"] for file in files} - self._present)
-            self._manifests[url] = _Listed(
+            await map_concurrently(self._check_exists, {file["file_path"] for file in files} - self._present)
+            self._manifests[url] = _ManifestSummary(
                 {file["file_path"] for file in files if file["content"] == Content.DATA},
                 sum(file["record_count"] for file in files if file["content"] == Content.DELETES),
             )
         return self._manifests[url]
 
-    async def _look_for(self, url: str) -> None:
+    async def _check_exists(self, url: str) -> None:
         await self._table.storage.read(url.removeprefix(f"{self._folder.table_url}/"), 0, 1)  # The file may be large.
         self._present.add(url)
 
-    async def _disagreement(self, snapshot_id: int, listed: Mapping[str, _Listed]) -> str | None:
+    async def _compare_with_paimon(self, snapshot_id: int, listed: Mapping[str, _ManifestSummary]) -> str | None:
         table = self._table
         data_files = set()
         dead_rows = 0

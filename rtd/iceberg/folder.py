@@ -11,7 +11,7 @@ The table's own `metadata` folder is not used, because Java Paimon's Iceberg mod
 
 import logging
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple, TypeVar
 
 from rtd.errors import UnavailableError
@@ -29,11 +29,11 @@ _HINT = "metadata/version-hint.text"
 _METADATA_NAME = re.compile(r"v([1-9][0-9]{0,17})\.metadata\.json")
 _FILE_NAME = re.compile(r"([0-9]+)-(?:list-([0-9]+)-.+|manifest-.+|deletes-.{36}-(.+))\.(?:avro|puffin|parquet)")
 _OLDER_KEPT = 10
-"""So many older metadata files stay, for readers that have just read the hint."""
+"""This many older metadata files are kept, for readers that have just read the hint."""
 
 
 class FileName(NamedTuple):
-    """What the name of a file in `FILES` tells."""
+    """The parts of the name of a file in `FILES`."""
 
     snapshot_id: int
     parent_id: int | None
@@ -48,10 +48,10 @@ class FileName(NamedTuple):
 
 
 class IcebergFolder:
-    """Its storage keeps its faults apart, so that they do not slow the table.
+    """The folder `iceberg` of one table. It has its own `Storage`, so that a fault here does not slow the table.
 
-    No name in `FILES` is used twice, so a late write or delete harms no other file. All that it remembers between calls
-    is which of them it has written since it last sent a metadata file.
+    No name in `FILES` is used twice, so a late write or delete harms no other file. The only state is the list of the
+    files that were written since the last metadata file was sent, so writers must take turns.
     """
 
     def __init__(self, files: TableFiles) -> None:
@@ -62,7 +62,7 @@ class IcebergFolder:
         self.table_url = files.storage.url if "://" in files.storage.url else f"file://{files.storage.url}"
         self.url = f"{self.table_url}/{ICEBERG_FOLDER}"
         self.runtime = files.runtime
-        self._unnamed: list[str] = []
+        self._uncommitted: list[str] = []
 
     def new_list(self, snapshot_id: int, parent_id: int | None) -> str:
         return f"{self.url}/{FILES}/{snapshot_id}-list-{parent_id or 0}-{self.runtime.uuid()}.avro"
@@ -85,18 +85,18 @@ class IcebergFolder:
             return await self.runtime.compute(lambda: decode(data), bulk=True)
 
     async def write(self, url: str, data: bytes) -> None:
-        self._unnamed.append(self.path_of(url))
+        self._uncommitted.append(self.path_of(url))
         await self.storage.write(self.path_of(url), data)
 
     async def create_metadata(self, number: int, text: bytes) -> bool:
-        """Returns whether the number was free. After an error the file may exist, so the files that it names stay."""
-        self._unnamed = []
+        """Return whether the number was free. The file may exist after an error, so the files that it names stay."""
+        self._uncommitted = []
         return await self.storage.create(self.metadata_path(number), text)
 
-    async def discard_unnamed(self) -> None:
-        """Remove what a failed attempt has written. Each further one would take more of a disk that is nearly full."""
-        paths = self._unnamed
-        self._unnamed = []
+    async def discard_uncommitted(self) -> None:
+        """Delete the files that no metadata file can name. Otherwise every failing retry would add to them."""
+        paths = self._uncommitted
+        self._uncommitted = []
         try:
             await map_concurrently(self.storage.retrying(RETRY_NEVER).delete, paths)
         except UnavailableError as error:
@@ -112,10 +112,10 @@ class IcebergFolder:
     async def read_metadata(self, number: int) -> bytes | None:
         return await self.storage.read_if_present(self.metadata_path(number))
 
-    async def numbers(self, likely: int = 0) -> list[int]:
-        """Those of the metadata files, rising. A listing may lag behind, so newer files are asked for by name."""
+    async def metadata_numbers(self, hint: int = 0) -> list[int]:
+        """Return the metadata files' numbers, rising. A listing may lag behind, so newer files are probed by name."""
         numbers = await self._listed_numbers()
-        following = max(max(numbers, default=0) + 1, likely)
+        following = max(max(numbers, default=0) + 1, hint)
         while await self.storage.exists(self.metadata_path(following)):
             numbers.append(following)
             following += 1
@@ -125,33 +125,33 @@ class IcebergFolder:
         matches = (_METADATA_NAME.fullmatch(entry.name) for entry in await self.storage.list("metadata"))
         return sorted(int(match[1]) for match in matches if match)
 
-    async def hint(self) -> int:
-        """The number in the hint, or 0 if that is missing or damaged."""
+    async def read_hint(self) -> int:
+        """Return the number in the hint, or 0 if that is missing or damaged."""
         text = await self.storage.read_if_present(_HINT) or b""
         return int(text) if re.fullmatch(rb"[1-9][0-9]{0,17}", text) else 0
 
-    async def announce(self, number: int) -> int:
-        """Point the hint at this metadata file or a newer one, and remove old ones. Returns the newest's number.
+    async def update_hint(self, number: int) -> int:
+        """Point the hint at this metadata file or a newer one, remove old files, and return the hint's number.
 
-        Storage cannot fence the hint, so a former owner's late write may turn it back. That writer then puts it right,
-        because it looks again afterwards.
+        Storage cannot fence the hint, so a former owner's late write may set it back. That writer then repairs it,
+        because it looks for newer files after each write.
         """
         numbers = await self._listed_numbers()
         hinted = 0
         while (number := max([number, *numbers])) != hinted:
             await self.storage.write(_HINT, str(number).encode())
             hinted = number
-            numbers = await self.numbers(number)
+            numbers = await self.metadata_numbers(number)
         await self._remove_metadata([old for old in numbers if old < number - _OLDER_KEPT])
         return number
 
     async def make_room(self) -> None:
         """On a full disk, remove the metadata files that neither the listing nor the hint leads to."""
-        hint = await self.hint()
-        await self._remove_metadata([old for old in (await self.numbers())[:-1] if old != hint])
+        hint = await self.read_hint()
+        await self._remove_metadata([old for old in (await self.metadata_numbers())[:-1] if old != hint])
 
-    async def sizes(self, storage: Storage | None = None) -> dict[str, int]:
-        """The size of each manifest, list and delete file, by its path."""
+    async def file_sizes(self, storage: Storage | None = None) -> dict[str, int]:
+        """List the manifests, manifest lists and delete files, and return their sizes by path."""
         entries = await (storage or self.storage).list(FILES)
         return await self.runtime.compute(
             lambda: {f"{FILES}/{entry.name}": entry.size for entry in entries if FileName.parse(entry.name)},
@@ -159,7 +159,7 @@ class IcebergFolder:
             bulk=True,
         )
 
-    async def remove_all(self, numbers: list[int], paths: list[str]) -> None:
+    async def remove_all(self, numbers: list[int], paths: Iterable[str]) -> None:
         """Remove the metadata files first, so that no reader finds a table that lacks a part."""
         await self.storage.delete(_HINT)
         await self._remove_metadata(numbers)

@@ -1,4 +1,13 @@
-"""Keeping one table's Iceberg metadata in step with its Paimon snapshots, schemas and tags."""
+"""Keeping one table's Iceberg metadata up to date with its Paimon snapshots, schemas and tags.
+
+`Publication.publish` takes these steps:
+
+1. Load the current metadata file, and repair the hint.
+2. Choose the metadata to build on. The history starts anew if that is missing or damaged, or cannot take the schema.
+3. Write the manifests of each new version, and commit one metadata file that has them all.
+4. If the tags may have changed, commit another with the table's tags.
+5. Delete the files that were written and that no commit has used.
+"""
 
 import logging
 from collections.abc import Iterable, Sequence
@@ -9,12 +18,12 @@ from msgspec.structs import replace
 from rtd.errors import ConflictError, CorruptionError, NotFoundError, UnavailableError, UnsupportedError
 from rtd.format.iceberg_rules import location_obstacles, misfits, table_obstacles
 from rtd.format.schema import TableSchema
-from rtd.iceberg.audit import check_files
-from rtd.iceberg.doubts import Doubt, Doubts
+from rtd.iceberg.audit import audit_files
 from rtd.iceberg.folder import IcebergFolder
-from rtd.iceberg.head import Head, Shown, despite_late_writes
+from rtd.iceberg.head import Head, retry_after_concurrent_update
 from rtd.iceberg.manifests import ManifestFormat
 from rtd.iceberg.name_mapping import keeps_mapping, needs_mapping, with_mapping
+from rtd.iceberg.pending_checks import Check, PendingChecks
 from rtd.iceberg.snapshots import Contents, SnapshotWriter
 from rtd.iceberg.sweep import find_unused
 from rtd.iceberg.table_metadata import MAIN_BRANCH, TableMetadata
@@ -29,92 +38,96 @@ from rtd.lake.version_set import VersionSet
 log = logging.getLogger(__name__)
 
 
-def is_whole(schema: TableSchema, version: Version) -> bool:
-    """Whether a version may be published. One that waits for its lift holds replaced rows that no vector marks."""
+def is_publishable(schema: TableSchema, version: Version) -> bool:
+    """A version that waits for its lift cannot be published, since no deletion vector marks its replaced rows yet."""
     return version.snapshot is not None and not (schema.has_lifts and version.with_level_0)
 
 
 class Publication:
-    """What Iceberg's readers see of one table, and the ways to change that. Make one call at a time.
+    """The Iceberg side of one table: what its readers see, and the ways to change that.
 
-    Readers see whole versions, in order. Each call first settles the doubts that concern it, so it can follow any
-    error or cancellation. Callers may raise a doubt at any moment, and only read the other attributes.
+    Make one call at a time. Each call first performs the pending checks that it depends on, so it is safe after any
+    error or cancellation. Callers may add to `checks` at any moment, and only read the other attributes.
     """
 
     def __init__(self, versions: VersionSet) -> None:
         self.folder = IcebergFolder(versions.files)
-        self.doubts = Doubts()
-        self.head = Head(versions, self.folder, self.doubts)
+        self.checks = PendingChecks()
+        self.head = Head(versions, self.folder, self.checks)
         self.tags_left_out: dict[str, str] = {}
-        """Why Iceberg's readers do not see a tag, by its name."""
+        """The reason why each of these tags is not published, by the tag's name."""
         self._versions = versions
         self._table = versions.files
         self._contents: Contents | None = None
+        """The manifests of the snapshot that was last written or read, so that the next one need not read them."""
         self._form: ManifestFormat | None = None
         self._tags = TagCache(versions.files)
         self._unfit_tags: dict[tuple[str, int], str] = {}
-        """Why the present schema rules out a tag, by its name and snapshot. Finding that out reads its manifests."""
+        """Why the current schema rules out a tag, by name and snapshot id. Finding that out reads its manifests."""
 
     @property
-    def shown(self) -> Shown | None:
-        return self.head.shown
+    def metadata(self) -> TableMetadata | None:
+        """The metadata that readers see, as far as this process knows."""
+        return self.head.file.metadata if self.head.file else None
 
     @property
     def snapshot_id(self) -> int:
         """The id of the snapshot that readers see, or 0."""
-        return (self.shown and self.shown.metadata.current_snapshot_id) or 0
+        return (self.metadata and self.metadata.current_snapshot_id) or 0
 
     def unload(self) -> None:
-        """Free the manifests of a table that nobody uses."""
+        """Free the cached manifests and tags of a table that nobody uses."""
         self._contents = None
         self._tags = TagCache(self._table)
-        self.doubts.add(Doubt.METADATA | Doubt.FILES | Doubt.TAGS)
+        self.checks.add(Check.METADATA | Check.FILES | Check.TAGS)
 
-    async def is_in_step(self) -> bool:
-        """Whether `publish` would find nothing to do. It writes nothing, and raises `CorruptionError` at damage."""
+    async def is_up_to_date(self) -> bool:
+        """Whether `publish` would find nothing to do. This writes nothing, and raises `CorruptionError` at damage."""
         await self.head.load()
         schema = self._versions.schema
-        if self.shown is None or schema.options.iceberg is None:
-            return schema.options.iceberg is None and not self.head.number
-        metadata = self.shown.metadata
-        is_latest = (self.snapshot_id, metadata.current_schema_id) == (self._versions.version.id, schema.id)
-        if not (is_latest and self.head.is_hinted):
+        metadata = self.metadata
+        if schema.options.iceberg is None:
+            return not self.head.number
+        if metadata is None or not self.head.is_hint_current:
             return False
-        await self._check(metadata, Doubt.LINEAGE | Doubt.FILES)
-        return metadata.tags == {tag.name: tag.snapshot.id for tag in await list_tags(self._table)}
+        if (self.snapshot_id, metadata.current_schema_id) != (self._versions.version.id, schema.id):
+            return False
+        await self._verify(metadata, Check.LINEAGE | Check.FILES)
+        return metadata.tags == await self._tags.snapshot_ids()
 
     # Publishing.
 
-    async def publish(self, versions: Sequence[Version], *, has_failed: bool = False) -> None:
-        """Show the table's schema, its tags, and those of these rising versions that are new.
+    async def publish(self, versions: Sequence[Version], *, is_retry: bool = False) -> None:
+        """Publish the table's schema, its tags, and those of `versions` that are newer than the current snapshot.
 
-        Each version must be whole and fit that schema. If the option is off, this removes all of the files instead.
-        `has_failed` says that the last call did.
+        The versions must be publishable, fit the table's schema and be in rising order. If the option is off, this
+        removes all of Iceberg's files instead. `is_retry` says that the last call failed.
         """
         schema = self._versions.schema
-        if schema.options.iceberg is None:
-            await self._withdraw()
+        format_version = schema.options.iceberg
+        if format_version is None:
+            await self._remove_all()
             return
         try:
-            await despite_late_writes(partial(self._publish, schema, schema.options.iceberg, versions, has_failed))
+            await retry_after_concurrent_update(partial(self._publish, schema, format_version, versions, is_retry))
         except Exception:
-            await self.folder.discard_unnamed()
+            await self.folder.discard_uncommitted()
             raise
-        await self.folder.discard_unnamed()  # A tag that was left out may have written some of its files.
+        await self.folder.discard_uncommitted()  # A tag that was left out may have written some of its files.
 
     async def _publish(
-        self, schema: TableSchema, format_version: int, versions: Sequence[Version], has_failed: bool
+        self, schema: TableSchema, format_version: int, versions: Sequence[Version], is_retry: bool
     ) -> None:
         await self.head.load()
-        # While the metadata's folder refuses writes, this keeps each attempt from leaving more manifests behind.
-        await self.head.mend_hint(even_if_right=has_failed)
+        # If the metadata's folder still refuses writes, a retry fails here, before it has written any manifests.
+        await self.head.repair_hint(force=is_retry)
         if self._form is None or self._form.schema is not schema:
             self._form = await self._table.runtime.compute(partial(self._checked_format, schema, format_version))
             self._unfit_tags = {}
-        with self.doubts.settling(Doubt.LINEAGE | Doubt.FILES | Doubt.HISTORY) as doubts:
-            await self._publish_rows(self._form, versions, doubts)
-        with self.doubts.settling(Doubt.TAGS) as doubts:
-            if doubts:
+        with self.checks.performing(Check.LINEAGE | Check.FILES | Check.HISTORY) as due:
+            await self._publish_versions(self._form, versions, due)
+        with self.checks.performing(Check.TAGS) as due:
+            if due:
                 await self._publish_tags()
 
     def _checked_format(self, schema: TableSchema, format_version: int) -> ManifestFormat:
@@ -122,29 +135,27 @@ class Publication:
             raise UnsupportedError(obstacle)
         return ManifestFormat(schema, format_version)
 
-    async def _publish_rows(self, form: ManifestFormat, versions: Sequence[Version], doubts: Doubt) -> None:
-        schema = form.schema
-        format_version = form.format_version
-        metadata = self._continued(schema, format_version)
+    async def _publish_versions(self, form: ManifestFormat, versions: Sequence[Version], checks: Check) -> None:
+        metadata = self._metadata_to_build_on(form)
         contents = None
         try:
-            if metadata and doubts:
-                await self._check(metadata, doubts)
-            if metadata and Doubt.LINEAGE in doubts:
+            if metadata and checks:
+                await self._verify(metadata, checks)
+            if metadata and Check.LINEAGE in checks:
                 metadata = await self._without_expired(metadata)
             if metadata and any(version.id > self.snapshot_id for version in versions):
                 contents = await self._current_contents(metadata, form)
         except CorruptionError as error:
-            await self._versions.check_current()  # A later owner may have removed the files, and then all is well.
+            await self._versions.check_current()  # The files are not damaged if a later owner has removed them.
             log.warning("the Iceberg metadata of %s is damaged, and will be written anew: %s", self._table.name, error)
             metadata = None
         if metadata is None:
-            if self._versions.version.id and not versions:  # An empty table would be no version that ever was.
+            if self._versions.version.id and not versions:  # Metadata without a snapshot would show an empty table.
                 if self.head.number:
                     raise ConflictError("its metadata must be written anew, which waits for the newest rows' lift")
                 return
             await self._versions.check_current()  # The metadata may be missing because the table has been dropped.
-            metadata = self._fresh(schema, format_version)
+            metadata = self._start_history(form)
         for version in versions:
             if version.id > (metadata.current_snapshot_id or 0):
                 writer = SnapshotWriter(self._table, self.folder, form, version, contents, metadata.next_row_id)
@@ -153,81 +164,87 @@ class Publication:
                 except OutdatedFilesError:
                     if version is versions[-1]:
                         raise
-                    continue  # A compaction may have rewritten those files since.
+                    continue  # A later version may come from the compaction that rewrote those files.
                 metadata = metadata.with_current(contents.snapshot)
         await self._commit(metadata)
         self._contents = contents or self._contents
 
-    def _continued(self, schema: TableSchema, format_version: int) -> TableMetadata | None:
-        """The current metadata with this schema, unless Iceberg has no way from the one to the other."""
-        metadata = self.shown and self.shown.metadata
-        if metadata is None or metadata.format_version != format_version:
+    def _metadata_to_build_on(self, form: ManifestFormat) -> TableMetadata | None:
+        """Return the current metadata with the new schema, or `None` if its history cannot be continued."""
+        metadata = self.metadata
+        schema = form.schema
+        if metadata is None or metadata.format_version != form.format_version:
             return None
         earlier = self._table.schemas.get(metadata.current_schema_id)
         if earlier is None or self.snapshot_id > self._versions.version.id:  # Another engine has rolled the table back.
             return None
         if not keeps_mapping(metadata, self._table.schemas, schema):
             return None
-        return None if earlier is not schema and any(misfits(earlier, schema)) else metadata.with_current_schema(schema)
+        if earlier is not schema and any(misfits(earlier, schema)):
+            return None
+        return metadata.with_current_schema(schema)
 
-    async def _check(self, metadata: TableMetadata, doubts: Doubt) -> None:
-        """Raise `CorruptionError` if these doubts are well founded."""
+    async def _verify(self, metadata: TableMetadata, checks: Check) -> None:
+        """Perform these checks of the snapshots, and raise `CorruptionError` if one fails."""
         current = metadata.current
         if current is None:
             return
-        if Doubt.LINEAGE in doubts:
+        if Check.LINEAGE in checks:
             original = await self._table.metadata.snapshot(current.snapshot_id)
             if original is None or original.time_ms != current.timestamp_ms:
                 raise CorruptionError(f"another engine has expired or rolled back snapshot {current.snapshot_id}")
-        if doubts & (Doubt.FILES | Doubt.HISTORY):
-            await check_files(self.folder, metadata, metadata.snapshots if Doubt.HISTORY in doubts else [current])
+        if checks & (Check.FILES | Check.HISTORY):
+            await audit_files(self.folder, metadata, metadata.snapshots if Check.HISTORY in checks else [current])
 
     async def _without_expired(self, metadata: TableMetadata) -> TableMetadata:
-        """Another engine may have expired the start of the history, and deleted its files."""
-        log = metadata.snapshot_log
-        if len(log) < 2 or await self._table.storage.exists(snapshot_path(log[0].snapshot_id)):
+        """Drop the start of the history if another engine has expired it, and so deleted its data files."""
+        history = metadata.snapshot_log
+        if len(history) < 2 or await self._table.storage.exists(snapshot_path(history[0].snapshot_id)):
             return metadata
-        return metadata.with_history((await self._versions.kept_snapshots()).start, len(log))
+        return metadata.with_history((await self._versions.kept_snapshots()).start, len(history))
 
-    def _fresh(self, schema: TableSchema, format_version: int) -> TableMetadata:
-        """Metadata without a history. Clients that hold the table refuse another UUID, so that is kept."""
-        self.doubts.add(Doubt.TAGS)
+    def _start_history(self, form: ManifestFormat) -> TableMetadata:
+        """Return metadata without snapshots or tags. It keeps the UUID, since clients refuse a change of that."""
+        self.checks.add(Check.TAGS)
         self._unfit_tags = {}
-        uuid = self.shown.metadata.table_uuid if self.shown else self._table.runtime.uuid()
-        metadata = TableMetadata.empty(schema, format_version, uuid, self.folder.url)
-        return replace(metadata, properties=self.head.marks)
+        uuid = self.metadata.table_uuid if self.metadata else self._table.runtime.uuid()
+        metadata = TableMetadata.empty(form.schema, form.format_version, uuid, self.folder.url)
+        return replace(metadata, properties=self.head.identifying_properties)
 
     async def _current_contents(self, metadata: TableMetadata, form: ManifestFormat) -> Contents | None:
         current = metadata.current
-        if current and not (self._contents and self._contents.snapshot == current):
+        if current is None:
+            return None
+        if self._contents is None or self._contents.snapshot != current:
             self._contents = await Contents.load(self._table, self.folder, form, current)
-        return self._contents if current else None
+        return self._contents
 
     async def _publish_tags(self) -> None:
-        if self.shown is None:
+        metadata = self.metadata
+        if metadata is None:
             return
-        metadata = self.shown.metadata
         tags = {}
         left_out = {}
         unfit = {}
         for name, snapshot_id in (await self._tags.snapshot_ids()).items():
             if snapshot_id > self.snapshot_id:
-                self.doubts.add(Doubt.TAGS)
+                self.checks.add(Check.TAGS)
                 left_out[name] = "its snapshot has yet to be published"
                 continue
             try:
-                metadata = await self._with_tagged(metadata, name, snapshot_id)
+                metadata = await self._with_tagged_snapshot(metadata, name, snapshot_id)
                 tags[name] = snapshot_id
             except UnsupportedError as error:
-                left_out[name] = unfit[name, snapshot_id] = str(error)
+                left_out[name] = str(error)
+                unfit[name, snapshot_id] = str(error)
             except (CorruptionError, NotFoundError) as error:
                 left_out[name] = str(error)
         self._unfit_tags = unfit
         await self._commit(metadata.with_tags(tags))
         self.tags_left_out = left_out
 
-    async def _with_tagged(self, metadata: TableMetadata, name: str, snapshot_id: int) -> TableMetadata:
-        """The metadata with a tag's snapshot. One that the history lacks gets manifests of its own."""
+    async def _with_tagged_snapshot(self, metadata: TableMetadata, name: str, snapshot_id: int) -> TableMetadata:
+        """Add a tag's snapshot to the metadata, with manifests of its own, unless the metadata has it already."""
         if name == MAIN_BRANCH:
             raise UnsupportedError("Iceberg keeps this name for the table's branch")
         if metadata.snapshot(snapshot_id):
@@ -235,14 +252,14 @@ class Publication:
         if reason := self._unfit_tags.get((name, snapshot_id)):
             raise UnsupportedError(reason)
         async with version_as_of(self._versions, TAG_PREFIX + name) as version:
-            schema = schema_at(self._versions, version)
-            for obstacle in (*table_obstacles(schema), *misfits(schema, self._versions.schema)):
-                raise UnsupportedError(obstacle)
             if version.id != snapshot_id:
                 raise NotFoundError("it has just been deleted")
-            if not is_whole(schema, version):
+            schema = schema_at(self._versions, version)
+            form = await self._table.runtime.compute(partial(self._checked_format, schema, metadata.format_version))
+            for obstacle in misfits(schema, self._versions.schema):
+                raise UnsupportedError(obstacle)
+            if not is_publishable(schema, version):
                 raise UnsupportedError("its snapshot has rows that were not lifted yet")
-            form = ManifestFormat(schema, metadata.format_version)
             contents = await SnapshotWriter(self._table, self.folder, form, version, None, metadata.next_row_id).write()
         return metadata.with_past(contents.snapshot, schema)
 
@@ -251,50 +268,53 @@ class Publication:
         if needs_mapping(metadata):
             metadata = await self._table.runtime.compute(partial(with_mapping, metadata, self._table.schemas))
         metadata = metadata.with_history(oldest_id, self._versions.schema.options.iceberg_snapshots_max)
-        if not (self.shown and metadata == self.shown.metadata):
-            await self.head.advance(metadata.updated_at(self._table.runtime.steady_ms()))
+        if metadata != self.metadata:
+            await self.head.commit(metadata.updated_at(self._table.runtime.steady_ms()))
 
     # Removing.
 
-    async def let_go(self, survivor: int) -> None:
-        """Stop showing the snapshots below this one, and the tags that are gone. Their files may then be deleted."""
+    async def expire_snapshots(self, survivor: int) -> None:
+        """Take the snapshots below `survivor` and the deleted tags out of the metadata, so that their files may go."""
         if self._versions.schema.options.iceberg is None:
-            await self._withdraw()
+            await self._remove_all()
             return
         try:
-            await despite_late_writes(partial(self._let_go, survivor))
+            await retry_after_concurrent_update(partial(self._expire_snapshots, survivor))
         except StorageFullError:  # Expiry is what frees a full disk, so it must get through.
             await self.folder.make_room()
-            await self._let_go(survivor)
+            await self._expire_snapshots(survivor)
 
-    async def _let_go(self, survivor: int) -> None:
+    async def _expire_snapshots(self, survivor: int) -> None:
         await self.head.load()
-        await self.head.mend_hint()
-        if self.shown is None:
+        await self.head.repair_hint()
+        metadata = self.metadata
+        if metadata is None:
             return
         if 0 < self.snapshot_id < survivor:
             raise ConflictError(f"Iceberg's readers are still shown snapshot {self.snapshot_id}")
-        tags = {(tag.name, tag.snapshot.id) for tag in await list_tags(self._table)}
-        shown = self.shown.metadata.tags.items()
-        metadata = self.shown.metadata.with_tags({name: tagged for name, tagged in shown if (name, tagged) in tags})
-        if {name for name, _ in tags} != metadata.tags.keys() | self.tags_left_out.keys():
-            self.doubts.add(Doubt.TAGS)  # Another engine has made one.
-        await self._commit(metadata, survivor)
+        existing = {tag.name: tag.snapshot.id for tag in await list_tags(self._table)}
+        kept = {name: snapshot_id for name, snapshot_id in metadata.tags.items() if existing.get(name) == snapshot_id}
+        if existing.keys() != kept.keys() | self.tags_left_out.keys():
+            self.checks.add(Check.TAGS)  # Another engine has made a tag.
+        await self._commit(metadata.with_tags(kept), survivor)
 
     async def unused_among(self, paths: Iterable[str], survivor: int) -> list[str]:
-        """Those of these listed files that only the snapshots below this one needed. Nothing will name them again."""
+        """Return those of the listed files that only snapshots below `survivor` needed.
+
+        No later metadata names them, so the caller may delete them while other calls go on.
+        """
         await self.head.load()
-        if self.head.may_advance:  # That file would name files that look unused.
+        if self.head.has_commit_in_flight:  # That metadata would name files that look unused.
             raise UnavailableError(f"a metadata file that was sent to {self.folder.url} may yet arrive")
-        if self.shown is None:
+        if self.metadata is None:
             return []
-        unused = await find_unused(self.folder, self._table.cache, paths, self.shown.metadata, survivor)
+        unused = await find_unused(self.folder, self._table.cache, paths, self.metadata, survivor)
         if unused:
-            await self._versions.check_current()  # So none of the listed files is a later owner's.
+            await self._versions.check_current()  # This shows that no listed file is a later owner's.
         return unused
 
-    async def _withdraw(self) -> None:
-        """Metadata that was left would go on showing old rows, and soon name files that have expired."""
+    async def _remove_all(self) -> None:
+        """With the option off, any metadata would go on showing old rows, and soon name files that have expired."""
         await self.head.remove_all()
         self.tags_left_out = {}
         self._contents = None

@@ -1,8 +1,12 @@
 """Finding the manifests, lists and delete files that no snapshot needs any longer.
 
-They stay as long as Paimon's snapshots do, even once the metadata's shorter history has let theirs go, so that a long
-query is as safe in Iceberg as in Paimon. Each file's name has the snapshot that added it. A later snapshot can have
-got an older file only from its parent, so few lists must be read. What failed attempts have left goes the same way.
+These files stay for as long as Paimon keeps their snapshot, even if Iceberg's shorter history has dropped it, so that a
+long query is as safe in Iceberg as in Paimon. The files of failed attempts are found in the same way.
+
+1. A file's name has the snapshot that added it. Files from before the oldest kept snapshot are the candidates.
+2. A later snapshot can have inherited such a file only from its parent. So the only lists to read are those of older
+   tagged snapshots, and those whose parent is no longer kept.
+3. Whatever those lists lead to is kept, and the other candidates are unused.
 """
 
 import logging
@@ -18,51 +22,51 @@ from rtd.tasks import map_concurrently
 
 log = logging.getLogger(__name__)
 
-_Named = Mapping[str, bool]
-"""The paths that a list or a manifest names in Iceberg's folder, each with whether it names more of them in turn."""
+_References = Mapping[str, bool]
+"""The paths that a list or a manifest names in Iceberg's folder, each with whether it names further paths there."""
 
 _PATH_BYTES = 200
-# Every sweep comes to the same files of the tags, and to most of the same manifests.
-_NAMED: Kind[_Named] = Kind("the names in an Iceberg file", lambda named: _PATH_BYTES * len(named))
+# These are cached, since every sweep visits the same files of the tags, and most of the same manifests.
+_REFERENCES: Kind[_References] = Kind("the names in an Iceberg file", lambda references: _PATH_BYTES * len(references))
 
 
 async def find_unused(
     folder: IcebergFolder, cache: FileCache, paths: Iterable[str], metadata: TableMetadata, survivor: int
 ) -> list[str]:
-    """Those of these files that only snapshots below `survivor` needed, and that `metadata` does not."""
+    """Return those of `paths` that only snapshots below `survivor` needed, and that `metadata` does not."""
     compute = partial(folder.runtime.compute, bulk=True)
-    unused, heirs = await compute(partial(_older_files_and_heirs, paths, survivor))
+    unused, children = await compute(partial(_older_files_and_children, paths, survivor))
     if not unused:
         return []
 
-    async def spare(path: str, decode: Callable[[bytes], _Named] = _named_by_list) -> None:
-        named = await cache.get_or_load(_NAMED, path, partial(folder.read, path, decode), size=0, waits=False)
+    async def keep(path: str, decode: Callable[[bytes], _References] = _references_of_list) -> None:
+        references = await cache.get_or_load(_REFERENCES, path, partial(folder.read, path, decode), size=0, waits=False)
         unused.discard(path)
-        unused.difference_update(named)
-        await map_concurrently(partial(spare, decode=_named_by_manifest), filter(named.get, named))
+        unused.difference_update(references)
+        await map_concurrently(partial(keep, decode=_references_of_manifest), filter(references.get, references))
 
     roots = [folder.path_of(url) for url in _root_lists(metadata, survivor)]
-    await map_concurrently(spare, roots)
-    for path in sorted(heirs.difference(roots)):
+    await map_concurrently(keep, roots)
+    for path in sorted(children.difference(roots)):
         try:
-            await spare(path)
+            await keep(path)
         except CorruptionError as error:  # An attempt that failed has written only some of its files.
             log.info("passing over %s, which the metadata does not name: %s", path, error)
     for path in unused:
-        cache.discard(_NAMED, path)
+        cache.discard(_REFERENCES, path)
     return sorted(unused)
 
 
-def _older_files_and_heirs(paths: Iterable[str], survivor: int) -> tuple[set[str], set[str]]:
-    """The files from before this snapshot, and the later lists whose parents are from before it."""
+def _older_files_and_children(paths: Iterable[str], survivor: int) -> tuple[set[str], set[str]]:
+    """Return the files from before `survivor`, and the later manifest lists whose parents are from before it."""
     names = {path: name for path in paths if (name := FileName.parse(path))}
     older = {path for path, name in names.items() if name.snapshot_id < survivor}
-    heirs = {path for path, name in names.items() if 0 < (name.parent_id or 0) < survivor <= name.snapshot_id}
-    return older, heirs
+    children = {path for path, name in names.items() if 0 < (name.parent_id or 0) < survivor <= name.snapshot_id}
+    return older, children
 
 
 def _root_lists(metadata: TableMetadata, survivor: int) -> Iterator[str]:
-    """The lists that between them name every file from before `survivor` that the metadata needs.
+    """Yield the manifest lists that together lead to every file from before `survivor` that the metadata needs.
 
     A tagged snapshot may have got manifests of its own, so only a parent in the history stands in for its child.
     """
@@ -73,10 +77,10 @@ def _root_lists(metadata: TableMetadata, survivor: int) -> Iterator[str]:
             yield snapshot.manifest_list
 
 
-def _named_by_list(data: bytes) -> _Named:
+def _references_of_list(data: bytes) -> _References:
     lines = decode_list(data)
     return {IcebergFolder.path_of(line["manifest_path"]): line["content"] == Content.DELETES for line in lines}
 
 
-def _named_by_manifest(data: bytes) -> _Named:
+def _references_of_manifest(data: bytes) -> _References:
     return {IcebergFolder.path_of(record["data_file"]["file_path"]): False for record in live_records(data)}

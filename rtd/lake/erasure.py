@@ -66,7 +66,9 @@ def _may_be_orphan(path: str) -> bool:
     return not _MARK.fullmatch(path) and bool(_ROW_BEARING.fullmatch(path))
 
 
-async def erase_before(versions: VersionSet, start: int, paths: Collection[str], let_go: expiry.LetGo) -> bool:
+async def erase_before(
+    versions: VersionSet, start: int, paths: Collection[str], before_delete: expiry.BeforeDelete
+) -> bool:
     """Remove the snapshots below `start`, and those of these files that no other snapshot names, however young.
 
     No reader may be left below `start`, and none of the files may belong to work that is still to be committed.
@@ -75,11 +77,11 @@ async def erase_before(versions: VersionSet, start: int, paths: Collection[str],
     table = versions.files
     numbers = await table.storage.numbers("snapshot")
     survivor = max(start, (await versions.kept_snapshots()).start)
-    await let_go(survivor)
+    await before_delete(survivor)
     await expiry.remove_snapshots(table, [number for number in numbers if number < survivor], survivor)
     await expiry.hold_snapshots_from(table, survivor)
     orphans = await expiry.find_orphans(versions, filter(_may_be_orphan, paths))
-    await let_go(survivor)  # A tag may have gone since.
+    await before_delete(survivor)  # A tag may have gone since.
     await expiry.remove_files(table, orphans.free)
     for path in await table.runtime.compute(lambda: _idle_marks(table, versions.version, paths), bulk=True):
         await table.storage.delete(path)

@@ -38,11 +38,11 @@ class _Consumer(msgspec.Struct, rename="camel"):
     next_snapshot: int
 
 
-LetGo = Callable[[int], Awaitable[None]]
-"""Takes the snapshots below this one, and the tags that are gone, out of any other metadata that names their files."""
+BeforeDelete = Callable[[int], Awaitable[None]]
+"""This hook takes the snapshots below an id, and the deleted tags, out of other metadata that names their files."""
 
 
-async def _nothing_to_let_go(_: int) -> None:
+async def _do_nothing(_: int) -> None:
     pass
 
 
@@ -51,7 +51,7 @@ async def hold_snapshots_from(table: TableFiles, snapshot_id: int) -> None:
     await table.storage.write(CONSUMER_PATH, json.dumps({"nextSnapshot": snapshot_id}).encode())
 
 
-async def expire(versions: VersionSet, let_go: LetGo = _nothing_to_let_go) -> int:
+async def expire(versions: VersionSet, before_delete: BeforeDelete = _do_nothing) -> int:
     """Remove some of the snapshots that the table's options let go, and return how many."""
     table = versions.files
     kept = await versions.kept_snapshots()
@@ -75,7 +75,7 @@ async def expire(versions: VersionSet, let_go: LetGo = _nothing_to_let_go) -> in
     if _is_read_below(versions, survivor.id):
         return 0
 
-    await let_go(survivor.id)
+    await before_delete(survivor.id)
     await remove_snapshots(table, [snapshot.id for snapshot in expired], survivor.id, doomed)
     return len(expired)
 
@@ -259,11 +259,13 @@ class Orphans(NamedTuple):
     """A tag needs these, or a reader that came through one may."""
 
 
-async def remove_orphans(versions: VersionSet, suspects: Iterable[str], let_go: LetGo = _nothing_to_let_go) -> int:
+async def remove_orphans(
+    versions: VersionSet, suspects: Iterable[str], before_delete: BeforeDelete = _do_nothing
+) -> int:
     """Remove those of the `old_files` that nothing names: failed commits and compactions leave them behind."""
     orphans = (await find_orphans(versions, suspects)).free
     if orphans:
-        await let_go((await versions.kept_snapshots()).start)
+        await before_delete((await versions.kept_snapshots()).start)
         await remove_files(versions.files, orphans)
         log.info("removed %d orphan files of %s", len(orphans), versions.name)
     return len(orphans)

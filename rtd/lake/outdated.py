@@ -1,6 +1,6 @@
 """The data files that Iceberg's readers would misread. A full compaction rewrites them, whatever their size.
 
-Most of this is told by the schema that a file was written under. Only its footer tells what another engine wrote.
+The schema that a file was written under settles most cases. For another engine's file, the footer must be read too.
 """
 
 import logging
@@ -44,14 +44,14 @@ async def check_files(table: TableFiles, schema: TableSchema, buckets: Mapping[B
 
 
 def check_buckets(table: TableFiles, schema: TableSchema, buckets: Mapping[BucketId, Bucket]) -> None:
-    """That part of `check_files` which needs no I/O."""
+    """Make those checks of `check_files` that need no I/O."""
     check_schemas(table, schema, (file for files in buckets.values() for file in files.files))
     if any(needs_merge(schema, files, table.schemas) for files in buckets.values() if not files.level_0_runs):
         raise OutdatedFilesError(_UNMARKED, table)
 
 
 def check_schemas(table: TableFiles, schema: TableSchema, files: Iterable[DataFile]) -> None:
-    """That part of `check_buckets` which goes only by the schemas that the files were written under."""
+    """Raise `OutdatedFilesError` if the schema that one of these files was written under does not fit this one."""
     for file in {file.schema_id: file for file in files if file.schema_id != schema.id}.values():
         for reason in _obstacles(table, table.schema_of(file), schema):
             raise OutdatedFilesError(reason, table)
@@ -64,7 +64,7 @@ def _obstacles(table: TableFiles, written: TableSchema, schema: TableSchema) -> 
 
 
 async def check_footers(table: TableFiles, schema: TableSchema, readers: Iterable[FileReader]) -> set[str]:
-    """The other part of `check_files`. Returns the names of the files that have no field ids."""
+    """Check the field ids and Parquet types in these files, and return the names of the files that have no ids."""
     unknown = [reader for reader in readers if not _is_ours(reader)]
     without_ids = []
     for reader, found in zip(unknown, await map_concurrently(_likeness, unknown), strict=True):
@@ -84,7 +84,7 @@ async def check_footers(table: TableFiles, schema: TableSchema, readers: Iterabl
 
 
 async def find_outdated(table: TableFiles, buckets: Mapping[BucketId, Bucket]) -> frozenset[str]:
-    """The names of the files that stand in the way of the option `rtd.iceberg`, or of a rename under it."""
+    """Return the names of the files that must be rewritten before `rtd.iceberg`, or a rename with it, is allowed."""
     schema = table.schema
     if any(table_obstacles(schema)):  # No rewrite would help.
         return frozenset()
@@ -108,7 +108,7 @@ def _readers(table: TableFiles, buckets: Mapping[BucketId, Bucket]) -> list[File
 
 
 def _is_ours(reader: FileReader) -> bool:
-    """Whether this process is known to have written the file. So a commit's own files cost no request."""
+    """Whether the cache shows that this process wrote the file. Such a file needs no check, and so no request."""
     opened = reader.table.cache.get(FOOTER, reader.name)
     return bool(opened and opened.footer.is_trusted)
 

@@ -19,7 +19,7 @@ CATCH_UP_S_MAX = 120
 
 class _Commit(NamedTuple):
     rows: list
-    is_whole: bool
+    is_publishable: bool
     """Whether it has been lifted, if it must be."""
     user: str
     has_owner: bool
@@ -66,10 +66,10 @@ class IcebergAuditor:
         """The highest that the hint has been."""
 
     def note_snapshot(self, snapshot, files):
-        is_whole = "append" in self._kind or all(level for level, _ in files)
+        is_publishable = "append" in self._kind or all(level for level, _ in files)
         rows = sorted(self._auditor.merged_rows(self._kind))
         self._commits[snapshot.id] = _Commit(
-            rows, is_whole, snapshot.commit_user, TENURE_PROPERTY in snapshot.properties
+            rows, is_publishable, snapshot.commit_user, TENURE_PROPERTY in snapshot.properties
         )
 
     # After each change.
@@ -151,7 +151,9 @@ class IcebergAuditor:
         if (is_foreign and not is_own) or not running.versions.schema.options.iceberg:
             return
         # A lift is shown with the snapshot before it, so a reply in between stands for the lift before.
-        promised = max(number for number, commit in self._commits.items() if commit.is_whole and number <= snapshot_id)
+        promised = max(
+            number for number, commit in self._commits.items() if commit.is_publishable and number <= snapshot_id
+        )
         is_shown = self._shows(promised)
         assert is_shown or is_reported(running), f"snapshot {promised} was called committed, and Iceberg lacks it"
         self.figures["replies that Iceberg showed" if is_shown else "replies with a problem of Iceberg"] += 1
@@ -167,7 +169,9 @@ class IcebergAuditor:
         """Without any request, Iceberg must come to show all that an owner has committed, and no problem may last."""
 
         def shortfall():
-            owed = max(at for at, commit in self._commits.items() if commit.is_whole and (commit.has_owner or not at))
+            owed = max(
+                at for at, commit in self._commits.items() if commit.is_publishable and (commit.has_owner or not at)
+            )
             if self.format != "off" and not self._shows(owed):
                 return f"it lacks snapshot {owed}"
             engines = [machine.process.engine for machine in machines if machine.process.engine]
@@ -192,8 +196,8 @@ class IcebergAuditor:
         tags = filter(None, (re.fullmatch(f"{FOLDER}/tag/tag-(.+)", path) for path in self._files))
         refs = {tag[1]: json.loads(self._files[tag[0]])["id"] for tag in tags} | {"main": self._auditor.latest}
         found = shown, metadata["current-schema-id"], f"v{metadata['format-version']}"
-        whole = {name: number for name, number in refs.items() if number and self._commits[number].is_whole}
-        expected = whole, self._auditor.schema_id, self.format
+        publishable = {name: number for name, number in refs.items() if number and self._commits[number].is_publishable}
+        expected = publishable, self._auditor.schema_id, self.format
         return None if found == expected else f"it has {found}, and not {expected}"
 
 

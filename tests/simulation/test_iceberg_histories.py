@@ -52,7 +52,7 @@ async def nothing(*_, **__):
 
 
 def publishing_before_the_lift(patch):
-    patch.setattr(publisher, "is_whole", lambda _, version: version.snapshot is not None)
+    patch.setattr(publisher, "is_publishable", lambda _, version: version.snapshot is not None)
     patch.setattr("rtd.iceberg.snapshots.check_buckets", lambda *_: None)
 
 
@@ -76,13 +76,13 @@ def never_clearing_the_problem(patch):
 
     def report_for_ever(self, error):
         report(self, error)
-        self._abandoned = 2**60
+        self._abandoned_attempt = 2**60
 
     patch.setattr(Publisher, "_report", report_for_ever)
 
 
 def expiring_what_iceberg_names(patch):
-    patch.setattr(Publisher, "let_go", nothing)
+    patch.setattr(Publisher, "expire_snapshots", nothing)
 
 
 def sweeping_inherited_manifests(patch):
@@ -98,13 +98,13 @@ def without_fence(patch):
 
 
 def hinting_at_the_oldest_file(patch):
-    announce = IcebergFolder.announce
+    update_hint = IcebergFolder.update_hint
 
-    async def announce_twice(folder, number):
-        await folder.storage.write("metadata/version-hint.text", b"%d" % min(await folder.numbers()))
-        return await announce(folder, number)
+    async def update_twice(folder, number):
+        await folder.storage.write("metadata/version-hint.text", b"%d" % min(await folder.metadata_numbers()))
+        return await update_hint(folder, number)
 
-    patch.setattr(IcebergFolder, "announce", announce_twice)
+    patch.setattr(IcebergFolder, "update_hint", update_twice)
 
 
 def forgetting_tags(patch):

@@ -15,7 +15,7 @@ from starlette.responses import Response
 
 from rtd.codecs.media import JSON
 from rtd.errors import ForbiddenError, InvalidInputError, NotFoundError, UnsupportedError
-from rtd.iceberg.head import Shown
+from rtd.iceberg.head import MetadataFile
 from rtd.server.bodies import Body, read_document
 from rtd.server.iceberg_errors import ICEBERG_ROOT, IcebergError
 from rtd.server.replies import json_reply
@@ -164,7 +164,7 @@ async def iceberg_report_metrics(request: Request, query: CatalogQuery) -> Respo
     return Response(status_code=204)
 
 
-async def _shown(request: Request) -> Shown:
+async def _shown(request: Request) -> MetadataFile:
     try:
         table = await request.table()
     except UnsupportedError as error:
@@ -172,7 +172,7 @@ async def _shown(request: Request) -> Shown:
     return await table.iceberg()
 
 
-def _with_referenced_snapshots(shown: Shown) -> bytes:
+def _with_referenced_snapshots(shown: MetadataFile) -> bytes:
     """The log of snapshots stays whole, because Java later fetches only the snapshots that are left out here."""
     metadata = shown.metadata
     referenced = {metadata.current_snapshot_id, *metadata.tags.values()}

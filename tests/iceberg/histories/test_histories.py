@@ -18,7 +18,7 @@ snapshots._vectors_of = lambda buckets: {}
 """,
     "names a missing file": """
 from rtd.iceberg.publication import Publication
-Publication.let_go = lambda publication, survivor: publication.head.load()
+Publication.expire_snapshots = lambda publication, survivor: publication.head.load()
 """,
 }
 
