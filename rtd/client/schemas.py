@@ -1,6 +1,7 @@
 """Shaping data to fit a table, by a remembered description of it, so that this takes no request each time."""
 
 import asyncio
+import itertools
 import time
 from collections.abc import Awaitable, Callable, Iterator, Sized
 from dataclasses import dataclass, replace
@@ -213,7 +214,9 @@ class SchemaCache:
 
 
 def schema_described_by(description: Document) -> TableSchema:
-    fields = tuple(map(parse_field, description["columns"]))
-    highest_field_id = -1  # A description does not give it, and only an alter needs it.
+    # A description has no column ids. Trying an alter needs some, to tell which column is which before and after it.
+    ids = itertools.count()
+    columns = map(parse_field, description["columns"])
+    fields = tuple(replace(column, id=next(ids), type=column.type.numbered(ids)) for column in columns)
     keys = tuple(description["partition_by"]), tuple(description["primary_key"])
-    return TableSchema(description["schema_id"], fields, highest_field_id, *keys, description["options"])
+    return TableSchema(description["schema_id"], fields, next(ids) - 1, *keys, description["options"])
