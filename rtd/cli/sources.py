@@ -8,7 +8,7 @@ from typing import Any
 from urllib.parse import quote
 
 from rtd.cli.output import Format, Output
-from rtd.cli.terminal import counted, remark, say
+from rtd.cli.terminal import counted, remark, say, warn_of
 from rtd.errors import (
     ConflictError,
     ForbiddenError,
@@ -91,13 +91,11 @@ def report(calls: SourceCalls, name: str, *, wait: bool) -> None:
             said = news
             said_at = time.monotonic()
         time.sleep(_POLL_S)
-    # An older daemon sends neither `warnings` nor `stale`.
-    for warning in source.get("warnings", ()):
-        remark(f"warning: {warning}")
+    warn_of(source)
     if source["state"] == "stopped":
         raise ConflictError(f"{name} has stopped: {source['last_error']}")
     say(f"{name} is {source['state']}: {source['upstream']} into {_some_of(source['tables']) or 'no table yet'}")
-    if wait and (stale := source.get("stale")):
+    if wait and (stale := source.get("stale")):  # An older daemon does not send this.
         for table, cause in stale.items():
             remark(f"{table} is stale: {cause}")
         raise ConflictError(f"{counted(len(stale), 'table')} of {name} may differ: {_some_of(list(stale))}")

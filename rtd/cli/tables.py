@@ -9,7 +9,7 @@ from typer import Argument, Option
 
 from rtd.cli.connection import AS_OF_HELP, TableName, Url, open_database, split_names, split_pairs
 from rtd.cli.output import FormatOption, Output
-from rtd.cli.terminal import Yes, confirm, counted, remark, say, will_ask
+from rtd.cli.terminal import Yes, confirm, counted, remark, say, warn_of, will_ask
 from rtd.errors import CorruptionError, InvalidInputError, NotFoundError
 
 if TYPE_CHECKING:
@@ -30,9 +30,10 @@ def create(
     schema = _columns(columns)
     options = split_pairs(option, "bucket=8")
     with open_database(url) as db:
-        db.create_table(
+        created = db.create_table(
             table, schema, primary_key=split_names(key), partition_by=split_names(partition_by), options=options
         )
+        warn_of(created.describe())
     say(f"{table} is ready")
 
 

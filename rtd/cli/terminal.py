@@ -3,9 +3,9 @@
 import re
 import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -32,6 +32,12 @@ def say(text: str) -> None:
 def remark(text: str) -> None:
     """Tell the user something on standard error, where it does not mix with the output."""
     print(printable(text), file=sys.stderr, flush=True)
+
+
+def warn_of(described: Mapping[str, Any]) -> None:
+    """Show the warnings of a table or a source. An older daemon sends none."""
+    for warning in described.get("warnings", ()):
+        remark(f"warning: {warning}")
 
 
 def counted(number: int, noun: str) -> str:

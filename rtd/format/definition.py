@@ -196,7 +196,10 @@ def _name_list(document: dict[str, Any], key: str) -> tuple[str, ...]:
 def refuse_unknown_options(options: TableOptions) -> None:
     if options.unread:
         key = min(options.unread)
-        hint = "".join(f"; did you mean {near}?" for near in difflib.get_close_matches(key, options.known, 1, 0.8))
+        # Java Paimon's own options for Iceberg are spelled too differently to be found as near ones.
+        fallback = [ICEBERG] if "iceberg" in key else []
+        nearest = difflib.get_close_matches(key, options.known, 1, 0.8) or fallback
+        hint = "".join(f"; did you mean {near}?" for near in nearest)
         raise UnsupportedError(f"rtd does not know or does not honour the option {key}{hint}")
 
 

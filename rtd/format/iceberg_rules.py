@@ -5,6 +5,7 @@ fields that the files are written with.
 """
 
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 
 import pyarrow as pa
 
@@ -12,7 +13,7 @@ from rtd.errors import UnsupportedError
 from rtd.format.data_files import numbered_field
 from rtd.format.options import ICEBERG
 from rtd.format.schema import TableSchema
-from rtd.format.types import Field
+from rtd.format.types import TIMESTAMPS, DataType, Field
 
 _PRIMITIVES = {
     pa.bool_(): "boolean",
@@ -69,8 +70,9 @@ def table_obstacles(schema: TableSchema) -> Iterator[str]:
     """Why Iceberg's readers would get wrong rows from a table of this schema."""
     if schema.primary_keys and not schema.has_lifts:
         yield (
-            f"{ICEBERG} needs a table that was created with deletion-vectors.enabled=true, if it has a primary key: "
-            "without those vectors the files hold several versions of a row, which Iceberg's readers cannot merge"
+            f"{ICEBERG} needs deletion vectors in a table with a primary key: without them the files hold several "
+            "versions of a row, which Iceberg's readers cannot merge; create the table with "
+            "deletion-vectors.enabled=true, which an alter cannot set"
         )
     for column in schema.fields:
         if reason := column_obstacle(column):
@@ -101,7 +103,7 @@ def _full_names(fields: Iterable[pa.Field], prefix: str = "") -> Iterator[str]:
 def column_obstacle(column: Field) -> str | None:
     for kind in column.type.walk():
         if kind.root == "TIME":
-            return "Paimon stores a time in milliseconds and Iceberg in microseconds; use STRING or INT"
+            return "Paimon stores a time in milliseconds and Iceberg in microseconds; use STRING"
         if kind.root == "MULTISET":
             return "Iceberg has no such type; use MAP"
         if not kind.is_nested and primitive_name(kind.arrow) is None:
@@ -110,6 +112,15 @@ def column_obstacle(column: Field) -> str | None:
     if len(set(ids)) < len(ids):
         return "Paimon gives the parts of this map's key the same field ids as other parts; use a simpler key"
     return None
+
+
+def allowed_type(kind: DataType) -> DataType:
+    """The type to choose in place of one that rtd has inferred. It holds all of that one's values."""
+    if kind.root == "TIME":
+        return DataType("STRING", nullable=kind.nullable)
+    if kind.root in TIMESTAMPS:
+        return replace(kind, precision=6)
+    return replace(kind, children=tuple(replace(child, type=allowed_type(child.type)) for child in kind.children))
 
 
 def misfits(old: TableSchema, new: TableSchema) -> Iterator[str]:

@@ -81,3 +81,10 @@ def test_parts_keep_key_changes_whole_and_a_refused_load_resumes(db, write, monk
     table.write([{"id": 99, "doc": "late"}])
     write(content, "--resume", re.findall(r"--resume (\S+)", refusal)[-1])
     assert table.read().sort_by("id").to_pylist() == [{"id": 12, "doc": "long"}, {"id": 99, "doc": "late"}]
+
+
+def test_a_time_of_day_is_text_in_an_iceberg_table(db, write):
+    fields = {"id": "int32", "opens": {"type": "int32", "name": "io.debezium.time.Time"}}
+    event = envelope("c", {"id": 1, "opens": 3_600_000}, fields=fields)
+    write(lines(event), "--create", "--key", "id", "--option", "rtd.iceberg=v3")
+    assert db.table("t").read()["opens"].to_pylist() == ["01:00:00.000"]

@@ -30,12 +30,12 @@ def rename(old, new):
 @pytest.mark.parametrize(
     ("kind", "advice"),
     [
-        ("TIME", "use STRING or INT"),
+        ("TIME", "use STRING"),
         ("TIMESTAMP(0)", "use precision 6"),
         ("TIMESTAMP_LTZ(3)", "use precision 6"),
         ("MULTISET<INT>", "use MAP"),
         ("ARRAY<ROW<at TIMESTAMP(3)>>", "use precision 6"),
-        ("MAP<TIME, INT>", "use STRING or INT"),
+        ("MAP<TIME, INT>", "use STRING"),
         ("MAP<ARRAY<INT>, ARRAY<INT>>", "use a simpler key"),
     ],
 )
@@ -114,3 +114,9 @@ def test_a_name_is_reused_only_when_it_passes_to_another_column(alters, expected
     for number, changes in enumerate(alters):
         schemas[number + 1] = altered(schemas[number], changes, 0)
     assert [reuses_a_name(schemas, number, schemas[number + 1]) for number in range(len(alters))] == expected
+
+
+@pytest.mark.parametrize("key", ["iceberg", "metadata.iceberg.storage"])
+def test_another_spelling_of_the_option_points_to_it(key):
+    with pytest.raises(UnsupportedError, match=r"did you mean rtd\.iceberg\?"):
+        created({}, {key: "v3"})

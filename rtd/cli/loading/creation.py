@@ -12,6 +12,8 @@ from rtd.codecs.decoding import Inference
 from rtd.errors import ConflictError, InvalidInputError
 from rtd.format.alteration import widens
 from rtd.format.definition import TableDefinition, stated_option
+from rtd.format.iceberg_rules import allowed_type
+from rtd.format.options import TableOptions
 from rtd.format.schema import TableSchema
 from rtd.format.types import DataType, Field, parse_field, parse_type
 
@@ -37,9 +39,19 @@ class Creation:
 
     def inferred(self, inference: Inference) -> TableDefinition:
         try:
-            return self.definition(inference.fields())
+            return self.guessed(inference.fields())
         except NameMatchError as error:
             raise InvalidInputError(f"--key, --partition-by or --type: {error}") from None
+
+    def guessed(self, fields: tuple[Field, ...]) -> TableDefinition:
+        """An Iceberg table gets types that it allows, in the columns for which the user has chosen none."""
+        if TableOptions(self.options).iceberg:
+            chosen = set(map(fold, self.types))
+            fields = tuple(
+                field if fold(field.name) in chosen else replace(field, type=allowed_type(field.type))
+                for field in fields
+            )
+        return self.definition(fields)
 
     def check_against(self, existing: TableSchema, db: BlockingDatabase, table: str) -> None:
         """An existing table is used as it is, unless it contradicts what was asked for and no alter explains that."""

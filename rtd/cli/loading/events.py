@@ -64,7 +64,7 @@ class EventLoad(Load):
                 fields, key = declared
                 if key is None and not creation.key:
                     raise InvalidInputError(f"{source.name}: the events come without their keys, so pass --key")
-                return replace(creation, key=creation.key or key or ()).definition(fields)
+                return replace(creation, key=creation.key or key or ()).guessed(fields)
         raise InvalidInputError("no event has a row, so the table's columns cannot be known")
 
     def _check(self, inputs: Sequence[Input], schema: TableSchema, spools: ExitStack) -> Spool:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from rtd.cli.loading.creation import Creation, change_columns, create_table
 from rtd.cli.loading.inputs import Input, open_inputs
 from rtd.cli.loading.sending import Bookmark, Spool, WritePart, send
-from rtd.cli.terminal import counted, remark, say
+from rtd.cli.terminal import counted, remark, say, warn_of
 from rtd.client.blocking import BlockingDatabase, BlockingTable
 from rtd.client.schemas import schema_described_by
 from rtd.codecs.casting import conform
@@ -134,7 +134,7 @@ class Load:
                         continue
                     try:
                         if checker is None:
-                            guess = creation.definition(inference.first_fields).to_schema("", 0)
+                            guess = creation.guessed(inference.first_fields).to_schema("", 0)
                             checker = _Checker(guess, spools, self._rules(guess), delete=False)
                         checker.check(source, part)
                     except InvalidInputError:  # The guess may be at fault. If not, a later step raises this again.
@@ -176,6 +176,7 @@ class Load:
     def _create(self, db: BlockingDatabase, definition: TableDefinition) -> None:
         create_table(db, self.table, definition)
         remark(f"created {self.table} ({', '.join(f'{field.name} {field.type}' for field in definition.fields)})")
+        warn_of(db.table(self.table).describe())
 
 
 class _Checker:

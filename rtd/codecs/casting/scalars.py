@@ -55,7 +55,15 @@ def _convert(array: pa.Array, kind: DataType, spelling: Spelling) -> pa.Array:
         return read_distinct(array.cast(pa.string()), pa.bool_(), _read_boolean)
     if kind.root in TEXTS and pa.types.is_binary(array.type):
         return cast_or_refuse(array, pa.string(), "is not UTF-8 text")
+    if kind.root in TEXTS and pa.types.is_time(array.type):
+        return _spelled_times(array)
     raise wrong_type(array, kind)
+
+
+def _spelled_times(times: pa.Array) -> pa.Array:
+    """An Iceberg table holds times as text. They are spelled as Python spells its own, whatever Arrow's unit is."""
+    texts = times.cast(pa.time64("ns")).cast(pa.string())
+    return pc.replace_substring_regex(texts, r"(\.000000)?000$", "")
 
 
 def _read_boolean(text: str) -> bool:

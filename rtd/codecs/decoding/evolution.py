@@ -19,6 +19,7 @@ from rtd.codecs.decoding.parts import Part
 from rtd.codecs.remedies import OptionError, Remedy
 from rtd.errors import InvalidInputError
 from rtd.format.alteration import altered, widens
+from rtd.format.iceberg_rules import allowed_type
 from rtd.format.schema import TableSchema
 from rtd.format.types import INTEGERS, TIMESTAMPS, DataType
 
@@ -93,7 +94,7 @@ class Evolution:
         widened = [field.name for field in self._schema.fields if self._types[field.name] != field.type]
         changes = [{"retype": {"name": name, "type": self._types[name].to_json()}} for name in widened]
         for field in added:
-            inferred = _in_microseconds(field.type) if self._schema.options.iceberg else field.type
+            inferred = allowed_type(field.type) if self._schema.options.iceberg else field.type
             kind = self._chosen.get(fold(field.name), inferred)
             changes.append({"add": {"name": field.name, "type": kind.to_json()}})
         return changes
@@ -120,12 +121,6 @@ def evolution_for(parts: Iterable[Part], schema: TableSchema, options: ReadOptio
     for part in parts:
         evolution.see(part)
     return evolution
-
-
-def _in_microseconds(kind: DataType) -> DataType:
-    """The type with the only timestamps that Iceberg has, which hold every value of the coarser ones."""
-    children = tuple(replace(child, type=_in_microseconds(child.type)) for child in kind.children)
-    return replace(kind, precision=6) if kind.root in TIMESTAMPS else replace(kind, children=children)
 
 
 def _wider_types(old: DataType, value: Values, spelling: Spelling) -> Iterator[DataType]:

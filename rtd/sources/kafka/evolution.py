@@ -16,6 +16,7 @@ from rtd.codecs.casting.names import fold
 from rtd.engine import Table
 from rtd.errors import InvalidInputError
 from rtd.format.alteration import altered, widens
+from rtd.format.iceberg_rules import allowed_type
 from rtd.format.kinds import KIND_COLUMN
 from rtd.format.schema import TableSchema
 from rtd.format.types import DataType
@@ -52,15 +53,9 @@ def _wanted_changes(schema: TableSchema, avro: AvroSchema, is_plain: bool) -> It
     for name, kind in _columns(avro, is_plain).items():
         field = schema.by_name.get(name) or by_folded.get(fold(name))
         if field is None:
-            yield {"add": {"name": name, "type": (_times_as_text(kind) if schema.options.iceberg else kind).to_json()}}
+            yield {"add": {"name": name, "type": (allowed_type(kind) if schema.options.iceberg else kind).to_json()}}
         elif (wider := _widened(field.type, kind)) != field.type:
             yield {"retype": {"name": field.name, "type": wider.to_json()}}
-
-
-def _times_as_text(kind: DataType) -> DataType:
-    """Iceberg allows no TIME. Text loses nothing, and is what times in microseconds get in any table."""
-    children = tuple(replace(child, type=_times_as_text(child.type)) for child in kind.children)
-    return DataType("STRING") if kind.root == "TIME" else replace(kind, children=children)
 
 
 def _is_possible(schema: TableSchema, change: dict[str, Any]) -> bool:

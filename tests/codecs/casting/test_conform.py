@@ -48,6 +48,9 @@ def cast(array, kind):
         (pa.array([datetime(1960, 1, 2)]), "DATE", [date(1960, 1, 2)]),
         (pa.array([date(2024, 1, 2)], pa.date64()), "TIMESTAMP(0)", [datetime(2024, 1, 2)]),
         (pa.array([time(1, 2, 3)]), "TIME(0)", [time(1, 2, 3)]),
+        (pa.array([time(10), None], pa.time32("s")), "STRING", ["10:00:00", None]),
+        (pa.array([time(0), time(0, 0, 0, 1000)], pa.time32("ms")), "STRING", ["00:00:00", "00:00:00.001000"]),
+        (pa.array([1000, 1], pa.time64("ns")), "STRING", ["00:00:00.000001", "00:00:00.000000001"]),
         (pa.array([[9], [1], None, []], pa.large_list(pa.int8()))[1:], "ARRAY<BIGINT NOT NULL>", [[1], None, []]),
         (pa.array([[1, 2], None], pa.list_(pa.int8(), 2)), "ARRAY<INT NOT NULL>", [[1, 2], None]),
         (
