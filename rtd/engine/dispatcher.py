@@ -337,12 +337,13 @@ class Dispatcher:
     async def _stop(self, command: Stop, session: TableSession) -> Stopped:
         if session.ownership.log:
             async with self._everything_committed(session, math.inf):
-                # A failure is logged, and keeps no other daemon from the table. Our next start makes up for it.
-                failure = await session.publisher.publish_now()
+                # Publishing that fails or is slow must not prevent the release. It is logged, and a start catches up.
+                wait_s_max = self._shared.settings.stop_timeout_s / 4
+                failure = await session.publisher.publish_now(wait_s_max)
                 oldest_published = session.publisher.oldest_snapshot_id
                 await release(self._versions, self._shared.logs, session.ownership.log, oldest_published)
                 if failure is None:
-                    await session.publisher.publish_now()
+                    await session.publisher.publish_now(wait_s_max)
         self._succeed(command)
         return Stopped()
 

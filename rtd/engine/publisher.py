@@ -14,7 +14,7 @@ from typing import Any
 import anyio
 
 from rtd.backoff import Backoff, RetryPolicy
-from rtd.engine.monitor import Component, Monitor
+from rtd.engine.monitor import BRIEFLY_S, Component, Monitor
 from rtd.errors import ConflictError, CorruptionError, RtdError, UnavailableError
 from rtd.format.options import ICEBERG
 from rtd.format.schema import TableSchema
@@ -38,6 +38,7 @@ _RECHECK_S = 10.0
 """After this long without an attempt, the publisher checks that no late write has undone its work."""
 _AUDIT_S = 600.0
 """At this interval the publisher looks for damage, and for tags that other engines have made."""
+_SWEEP_INTERVAL_S = 86400.0
 _OUTAGE_S = 6
 """A caller who has waited this long gives up if storage is failing or hanging."""
 _WAIT_S_MAX = 600
@@ -86,6 +87,8 @@ class Publisher:
         self._unswept_below = 0
         """Snapshots below this id have left the metadata, and their files are still to be swept. 0 means none."""
         self._audit_at = loop_time() + _AUDIT_S
+        self._sweep_at = self._audit_at
+        """When `sweep_periodically` is next due."""
         self._lock = anyio.Lock(fast_acquire=True)
         self._wake = Signal()
         self._attempted = Signal()
@@ -187,6 +190,22 @@ class Publisher:
                 next_attempt_at = loop_time() + (_RECHECK_S if publication.checks.delayed else math.inf)
                 backoff.reset()
 
+    async def sweep_periodically(self) -> None:
+        """Stand in for upkeep in a table that we publish without owning it, whose snapshots another engine expires."""
+        if not (self._may_write and self._versions.schema.options.iceberg):
+            return
+        while True:
+            await anyio.sleep_until(self._sweep_at)
+            try:
+                await self.remove_orphans(is_owner=False)
+            except Exception as error:
+                problem = f"the sweep of Iceberg's files failed: {error}"
+                log.warning("table %s: %s", self._versions.name, problem, exc_info=not isinstance(error, RtdError))
+                self._monitor.report(Component.ORPHAN_REMOVAL, problem, BRIEFLY_S)
+                self._sweep_at = loop_time() + _AUDIT_S
+            else:
+                self._sweep_at = loop_time() + _SWEEP_INTERVAL_S
+
     async def _attempt(self) -> None:
         """Any error becomes a problem of the table. Only a `StaleError` ends the session, and the next one retries."""
         async with self._locked():
@@ -273,19 +292,20 @@ class Publisher:
         self._target_id = version.id
         return True
 
-    async def publish_now(self) -> Exception | None:
+    async def publish_now(self, wait_s_max: float = _WAIT_S_MAX) -> Exception | None:
         """Request an attempt, and `wait` for it. Only work that ends with the session may call this."""
         self.request_attempt()
-        return await self.wait(lambda: True)
+        return await self.wait(lambda: True, wait_s_max)
 
-    async def wait(self, is_running: Callable[[], bool]) -> Exception | None:
+    async def wait(self, is_running: Callable[[], bool], wait_s_max: float = _WAIT_S_MAX) -> Exception | None:
         """Return `None` once readers see all that is committed. Otherwise report why not, and return that error."""
         if self._failure or self._versions.failed_lifts:
             self.request_attempt()
         attempt = self._requested_attempt
         began = loop_time()
         while self._finished_attempt < attempt:
-            cause = self._reason_to_give_up(loop_time() - began) if is_running() else "the table is out of service"
+            waited_s = loop_time() - began
+            cause = self._reason_to_give_up(waited_s, wait_s_max) if is_running() else "the table is out of service"
             if cause:
                 self._abandoned_attempt = max(self._abandoned_attempt, attempt)
                 self._report(self._failure or UnavailableError(cause))
@@ -293,14 +313,14 @@ class Publisher:
             await self._attempted.wait_until(loop_time() + 1)
         return self._failure
 
-    def _reason_to_give_up(self, waited_s: float) -> str | None:
+    def _reason_to_give_up(self, waited_s: float, wait_s_max: float) -> str | None:
         """While a problem is reported already, a caller waits only for a quick success."""
         stall = self.stall() or self._versions.files.storage.stall()
         if stall and (self._failure or waited_s >= _OUTAGE_S):
             return stall
         if waited_s >= _OUTAGE_S and not self._lock.locked():  # The task would have begun an attempt, if it ran.
             return "the table is being restarted"
-        return "publishing is slow" if waited_s >= (1 if self._failure else _WAIT_S_MAX) else None
+        return "publishing is slow" if waited_s >= (1 if self._failure else wait_s_max) else None
 
     # For upkeep.
 
@@ -333,7 +353,7 @@ class Publisher:
             if self._unswept_below == survivor:
                 self._unswept_below = 0
 
-    async def sweep(self, survivor: int) -> None:
+    async def sweep(self, survivor: int, *, is_owner: bool = True) -> None:
         """Delete Iceberg's files that only snapshots below `survivor` needed.
 
         Listing and deleting take long in a large folder, so attempts go on meanwhile.
@@ -342,15 +362,22 @@ class Publisher:
             return
         folder = self._publication.folder
         async with self._failing_at_outage():
-            paths = await folder.file_sizes(folder.sweep_storage)
+            listed = await folder.list_files(folder.sweep_storage)
             async with self._between_attempts():
-                unused = await self._publication.unused_among(paths, survivor)
+                if not is_owner:
+                    self._publication.checks.add(Check.METADATA)
+                unused = await self._publication.unused_among(listed, survivor)
+            if not is_owner:  # Other daemons may publish too, and be about to commit the files that they have written.
+                horizon_ms = expiry.orphan_horizon_ms(folder.runtime)
+                unused = [path for path in unused if listed[path].modified_ms < horizon_ms]
+            elif unused:
+                await self._versions.check_current()  # This shows that no listed file is a later owner's.
             await map_concurrently(folder.storage.delete, unused)
 
-    async def remove_orphans(self) -> None:
-        """Delete what a crash or a deleted tag has left of Iceberg's files."""
+    async def remove_orphans(self, *, is_owner: bool = True) -> None:
+        """Delete what a crash, a deleted tag or another engine's expiry has left of Iceberg's files."""
         if self.was_ever_enabled:
-            await self.sweep((await self._versions.kept_snapshots()).start)
+            await self.sweep((await self._versions.files.metadata.snapshot_ids()).start, is_owner=is_owner)
             folder = self._publication.folder
             async with self._failing_at_outage():
                 await expiry.remove_temporary_files(folder.sweep_storage, folder.runtime)

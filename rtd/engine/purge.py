@@ -135,9 +135,8 @@ class _Purge:
             self._refuse(["a tag of an older snapshot, or a reader of one, that came while files were being removed"])
 
     async def _publish(self) -> None:
-        self._publisher.request_attempt(
-            Check.METADATA
-        )  # A write that was given up may have landed since the option went off.
+        # A write that was given up may have landed since the option was switched off.
+        self._publisher.request_attempt(Check.METADATA)
         if error := await self._publisher.publish_now():
             self._refuse([f"Iceberg's metadata, which cannot be brought up to date ({error})"])
 

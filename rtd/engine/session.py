@@ -215,6 +215,8 @@ class TableSession:
                 self.tasks.start_soon(stages.upkeep.run)
             else:
                 self.tasks.start_soon(stages.upkeep.run_before_claim)
+        else:
+            self.tasks.start_soon(self.publisher.sweep_periodically)
 
     def close(self) -> list[Command]:
         """Free everything, once the tasks have ended. Returns the commands that they have left unanswered."""

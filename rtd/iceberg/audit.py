@@ -25,10 +25,10 @@ async def audit_files(folder: IcebergFolder, metadata: TableMetadata, snapshots:
             expected_sizes.update(sizes)
 
     await map_concurrently(read_manifest, contents)
-    listed = await folder.file_sizes()
+    listed = await folder.list_files()
     for url, size in expected_sizes.items():
         path = folder.path_of(url)
-        found = listed[path] if path in listed else await folder.read(url, len)  # A listing may lag behind.
+        found = listed[path].size if path in listed else await folder.read(url, len)  # A listing may lag behind.
         if size not in (None, found):
             raise CorruptionError(f"{folder.url}/{path} has {found} bytes, and should have {size}")
 

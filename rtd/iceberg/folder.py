@@ -14,6 +14,7 @@ import re
 from collections.abc import Callable, Iterable
 from typing import NamedTuple, TypeVar
 
+from rtd.backend import Entry
 from rtd.errors import UnavailableError
 from rtd.lake.files import ICEBERG_FOLDER, TableFiles
 from rtd.lake.storage import RETRY_NEVER, Storage
@@ -150,11 +151,11 @@ class IcebergFolder:
         hint = await self.read_hint()
         await self._remove_metadata([old for old in (await self.metadata_numbers())[:-1] if old != hint])
 
-    async def file_sizes(self, storage: Storage | None = None) -> dict[str, int]:
-        """List the manifests, manifest lists and delete files, and return their sizes by path."""
+    async def list_files(self, storage: Storage | None = None) -> dict[str, Entry]:
+        """List the manifests, manifest lists and delete files, by their paths."""
         entries = await (storage or self.storage).list(FILES)
         return await self.runtime.compute(
-            lambda: {f"{FILES}/{entry.name}": entry.size for entry in entries if FileName.parse(entry.name)},
+            lambda: {f"{FILES}/{entry.name}": entry for entry in entries if FileName.parse(entry.name)},
             64 * len(entries),
             bulk=True,
         )

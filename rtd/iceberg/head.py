@@ -149,7 +149,7 @@ class Head:
             if not (due or self.number):
                 return
             numbers = await self._folder.metadata_numbers(self.number)
-            paths = await self._folder.file_sizes()
+            paths = await self._folder.list_files()
             if numbers or paths or await self._folder.read_hint():
                 await self._versions.check_current()
                 with self._writing(Check.METADATA):

@@ -301,17 +301,14 @@ class Publication:
     async def unused_among(self, paths: Iterable[str], survivor: int) -> list[str]:
         """Return those of the listed files that only snapshots below `survivor` needed.
 
-        No later metadata names them, so the caller may delete them while other calls go on.
+        Nothing that this process publishes later names them, so they may be deleted while other calls go on.
         """
         await self.head.load()
         if self.head.has_commit_in_flight:  # That metadata would name files that look unused.
             raise UnavailableError(f"a metadata file that was sent to {self.folder.url} may yet arrive")
         if self.metadata is None:
             return []
-        unused = await find_unused(self.folder, self._table.cache, paths, self.metadata, survivor)
-        if unused:
-            await self._versions.check_current()  # This shows that no listed file is a later owner's.
-        return unused
+        return await find_unused(self.folder, self._table.cache, paths, self.metadata, survivor)
 
     async def _remove_all(self) -> None:
         """With the option off, any metadata would go on showing old rows, and soon name files that have expired."""

@@ -234,9 +234,14 @@ def _data_paths(table: TableFiles, entries: Iterable[ManifestEntry]) -> set[str]
     }
 
 
+def orphan_horizon_ms(runtime: Runtime) -> int:
+    """No writer is still going to commit a file from before this time."""
+    return runtime.steady_ms() - 1000 * ORPHAN_AGE_S
+
+
 async def old_files(table: TableFiles) -> set[str]:
     """The files that may be orphans. Young ones are not, since another writer may be about to commit them."""
-    horizon_ms = table.runtime.steady_ms() - 1000 * ORPHAN_AGE_S
+    horizon_ms = orphan_horizon_ms(table.runtime)
     files = await table.storage.walk(without=ICEBERG_FOLDER)  # A fault there must not hold up the table's upkeep.
     if any(path.startswith(("branch/", "changelog/")) for path in files):
         return set()
@@ -245,7 +250,7 @@ async def old_files(table: TableFiles) -> set[str]:
 
 async def remove_temporary_files(storage: Storage, runtime: Runtime) -> None:
     """Remove the old files that killed writes have left, from a folder that `old_files` does not look into."""
-    horizon_ms = runtime.steady_ms() - 1000 * ORPHAN_AGE_S
+    horizon_ms = orphan_horizon_ms(runtime)
     files = await storage.walk()
     old = [path for path, entry in files.items() if entry.modified_ms < horizon_ms and _is_temporary(path)]
     await map_concurrently(storage.delete, old)

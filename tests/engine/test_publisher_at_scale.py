@@ -3,10 +3,21 @@
 import anyio
 import pytest
 
+from rtd.lake.expiry import ORPHAN_AGE_S, expire
 from rtd.lake.tags import tag_path
 from tests.engine.test_publisher import AUDIT_S, FIRST, SECOND, Gate, problem, published, shown, upsert
 from tests.simulation.iceberg_reader import ICEBERG, IcebergReader
-from tests.simulation.scenes import EXPIRE_HARD, FOLDER, batch, keyed, numbered, snapshot_ids, until
+from tests.simulation.scenes import (
+    EXPIRE_HARD,
+    FOLDER,
+    batch,
+    foreign_commit,
+    foreign_table,
+    keyed,
+    numbered,
+    snapshot_ids,
+    until,
+)
 from tests.simulation.world import simulated
 
 
@@ -123,3 +134,38 @@ async def test_a_tag_that_another_engine_replaces_is_followed(world, after_s):
         world.store.modified_ms[moved] = modified_ms
     await anyio.sleep(AUDIT_S)
     assert shown(world, "moved") == SECOND
+
+
+@simulated
+async def test_a_stop_releases_the_table_though_publishing_is_slow(world):
+    machine = world.machine()
+    engine = await machine.start()
+    table = await published(engine)
+    request = machine.process.backend._request
+
+    async def request_slowly(verb, path, *arguments):
+        await anyio.sleep(4 if "/iceberg/" in path else 0)  # This is too quick to count as hanging.
+        return await request(verb, path, *arguments)
+
+    machine.process.backend._request = request_slowly
+    await table.write(batch((0, "y")))
+    await machine.stop()
+    assert (engine.left_uncommitted, machine.logs(set_aside=False)) == ([], [])
+
+
+@simulated
+async def test_a_table_that_only_another_engine_writes_is_swept_of_its_old_files(world):
+    engine = await world.machine().start()
+    table = await keyed(engine, {"rtd.iceberg": "v3", "deletion-vectors.enabled": "true", **EXPIRE_HARD})
+    for value in "abc":
+        await foreign_commit(world, (0, value))
+        await table.iceberg()
+    await anyio.sleep(5)
+    await expire(await foreign_table(world))
+    await table.iceberg()
+    await anyio.sleep(AUDIT_S)
+    assert (len(snapshot_ids(world)), len(stored(world, "-list-"))) == (1, 3)  # Young files may be another daemon's.
+    await anyio.sleep(ORPHAN_AGE_S + 1)
+    await table.iceberg()
+    await anyio.sleep(1)
+    assert (len(stored(world, "-list-")), shown(world), problem(engine)) == (1, [(0, "c")], "")
