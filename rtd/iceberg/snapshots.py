@@ -4,6 +4,7 @@ The work follows the change. Only the buckets that differ are looked at, and onl
 rewritten. Each of Paimon's index files gets one delete file, which lasts as long as it does.
 """
 
+import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -220,7 +221,8 @@ class SnapshotWriter:
     def _operation(self, change: _Change, manifests: Sequence[Manifest]) -> str:
         """Readers that follow a table skip a `replace`, so a snapshot is one only if it surely changes no row.
 
-        A compaction changes none, unless it is the one that takes away rows for their age.
+        A compaction changes none, unless it is the one that takes away rows for their age. Readers may skip a `delete`
+        too, and one that takes away a delete file may be a restore, which brings rows back.
         """
         assert self._version.snapshot
         if not (change.removed or change.vectors):
@@ -229,13 +231,15 @@ class SnapshotWriter:
         is_compaction = is_next and self._version.snapshot.kind == "COMPACT"
         if is_compaction and _live_rows(manifests) == _live_rows(self._old_manifests):
             return "replace"
-        return "overwrite" if change.readers else "delete"
+        unmarks = any(manifest.content is Content.DELETES and manifest.has_removals for manifest in manifests)
+        return "overwrite" if change.readers or unmarks else "delete"
 
 
 def _vectors_of(buckets: Mapping[BucketId, Bucket]) -> dict[str, _Vectors]:
     """The index files that mark any row, each by the name that its delete file takes.
 
-    Paimon lets an index file outlive a data file that it marks, and Iceberg does not. So the name has their count.
+    Paimon lets an index file outlive a data file that it marks, and Iceberg does not. So the name has a checksum
+    of those that are live.
     """
     found = {}
     for files in buckets.values():
@@ -243,7 +247,8 @@ def _vectors_of(buckets: Mapping[BucketId, Bucket]) -> dict[str, _Vectors]:
             ranges = index.ranges or {}
             marked = [file.name for file in files.files if file.name in ranges and ranges[file.name].dead_rows != 0]
             if marked:
-                found[f"{index.name}-{len(marked)}"] = _Vectors(index, marked)
+                checksum = zlib.crc32("/".join(sorted(marked)).encode())
+                found[f"{index.name}-{checksum:08x}"] = _Vectors(index, marked)
     return found
 
 

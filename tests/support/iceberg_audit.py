@@ -127,6 +127,7 @@ class Audit:
         operation = child["summary"]["operation"]
         assert operation != "append" or not (removed or changes["added-delete-files"])
         assert operation != "delete" or not changes["added-data-files"]
+        assert operation != "delete" or live_rows(child) <= live_rows(parent), "a delete has brought rows back"
         assert operation != "replace" or live_rows(parent) == live_rows(child), "a replace has changed rows"
 
     def _records(self, url):
