@@ -8,6 +8,7 @@ import json
 import struct
 import zlib
 from collections.abc import Mapping
+from importlib import metadata
 
 import numpy as np
 import pyarrow as pa
@@ -17,6 +18,7 @@ from pyroaring import BitMap
 from rtd.format.avro import AvroRecord
 from rtd.iceberg.manifests import Content
 
+_CREATED_BY = f"rtd version {metadata.version('rtd-lake')}"
 _PUFFIN_MAGIC = b"PFA1"
 _VECTOR_MAGIC = b"\xd1\xd3\x39\x64"
 _ROW_POSITION_ID = 2147483645
@@ -60,7 +62,7 @@ def encode_puffin(url: str, vectors: Mapping[str, BitMap]) -> tuple[bytes, list[
             }
         )
         data += blob
-    footer = json.dumps({"blobs": blobs, "properties": {"created-by": "rtd"}}).encode()
+    footer = json.dumps({"blobs": blobs, "properties": {"created-by": _CREATED_BY}}).encode()
     data += _PUFFIN_MAGIC + footer + struct.pack("<II", len(footer), 0) + _PUFFIN_MAGIC
     return bytes(data), [_file(url, "PUFFIN", len(data)) | entry for entry in entries]
 

@@ -46,7 +46,11 @@ class _LogLine(msgspec.Struct, frozen=True, rename="kebab"):
 
 
 class TableMetadata(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, rename="kebab"):
-    """`snapshot_log` is the history that is kept. `snapshots` has those and the tagged ones, by rising id."""
+    """`snapshot_log` is the history that is kept. `snapshots` has those and the tagged ones, by rising id.
+
+    The optional log of earlier metadata files is left out, since few of those are kept. Given one, DuckDB would go by
+    it, and fail in a transaction that is older.
+    """
 
     format_version: int
     table_uuid: str
@@ -135,12 +139,17 @@ class TableMetadata(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=Tru
         return replace(self, refs=branches | {name: _Reference(tagged, "tag") for name, tagged in tags.items()})
 
     def with_history(self, oldest_id: int, count_max: int) -> Self:
-        """Keep the newest snapshots, from this one on. Those that are current or tagged stay in any case."""
+        """Keep the newest snapshots, from this one on. Those that are current or tagged stay in any case.
+
+        Nobody else may decide what is kept. An engine's expiry or purge would delete Paimon's data files.
+        """
         oldest_id = min(oldest_id, self.current_snapshot_id or 0)
         log = tuple(line for line in self.snapshot_log[-count_max:] if line.snapshot_id >= oldest_id)
         kept = {line.snapshot_id for line in log} | {ref.snapshot_id for ref in self.refs.values()}
         snapshots = tuple(snapshot for snapshot in self.snapshots if snapshot.snapshot_id in kept)
-        return replace(self, snapshot_log=log, snapshots=snapshots, schemas=self._schemas_of(snapshots))
+        schemas = self._schemas_of(snapshots)
+        properties = self.properties | {"gc.enabled": "false"}
+        return replace(self, snapshot_log=log, snapshots=snapshots, schemas=schemas, properties=properties)
 
     def updated_at(self, now_ms: int) -> Self:
         return replace(self, last_updated_ms=max([now_ms, *(line.timestamp_ms for line in self.snapshot_log[-1:])]))

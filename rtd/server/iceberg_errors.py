@@ -32,5 +32,6 @@ def error_reply_at(path: str, error: RtdError, message: str) -> Response:
     if not is_iceberg_path(path):
         return error_reply(error, message)
     kind = error.code if isinstance(error, IcebergError) else _TYPES.get(error.status, "BadRequestException")
-    body = {"error": {"message": shortened(message), "type": kind, "code": error.status}}
-    return json_reply(body, error.status, headers_of(error))
+    status = 503 if error.status == 429 else error.status  # The protocol has no 429.
+    body = {"error": {"message": shortened(message), "type": kind, "code": status}}
+    return json_reply(body, status, headers_of(error))

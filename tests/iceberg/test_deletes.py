@@ -1,6 +1,7 @@
 """The bytes of delete files, taken apart as Iceberg's specifications describe them."""
 
 import json
+import re
 import zlib
 
 import pyarrow as pa
@@ -21,7 +22,9 @@ def test_a_puffin_file_has_a_checked_blob_for_each_vector():
     footer_start = len(data) - 12 - footer_size
     assert data[:4] == data[footer_start - 4 : footer_start] == data[-4:] == b"PFA1"
     assert data[-8:-4] == bytes(4)
-    blobs = json.loads(data[footer_start:-12])["blobs"]
+    footer = json.loads(data[footer_start:-12])
+    assert re.fullmatch(r"rtd version [0-9].*", footer["properties"]["created-by"])
+    blobs = footer["blobs"]
     for (data_file, dead), described, entry in zip(VECTORS.items(), blobs, entries, strict=True):
         blob = data[described["offset"] :][: described["length"]]
         assert int.from_bytes(blob[:4]) == len(blob) - 8

@@ -145,6 +145,10 @@ def test_a_table_is_loaded_as_its_current_file_has_it(http):
     assert stored["current-snapshot-id"] == described["snapshot_id"]
 
 
+def test_engines_are_told_to_delete_no_file_even_before_the_first_commit(http):
+    assert http.get(f"{SHOP}/tables/orders").ok()["metadata"]["properties"]["gc.enabled"] == "false"
+
+
 def test_refs_leave_out_the_snapshots_that_nothing_names(http):
     write(http, "shop.c", 1)
     tagged = http.put("/v1/tables/shop.c/tags/kept").ok()["snapshot_id"]
@@ -222,8 +226,11 @@ def test_every_write_is_refused(http, request_line):
 
 
 def test_what_is_not_served_is_refused_in_icebergs_form(http):
-    for method, end in [("GET", "tables/orders/credentials"), ("POST", "tables/orders/plan"), ("GET", "functions")]:
-        iceberg_error(http.request(method, f"{SHOP}/{end}"), 406, "UnsupportedOperationException")
+    iceberg_error(http.post(f"{SHOP}/tables/orders/plan"), 406, "UnsupportedOperationException")
+    for end in ("tables/orders/credentials", "tables/orders/plan/1", "functions", "functions/f"):
+        iceberg_error(http.get(f"{SHOP}/{end}"), 403, "ForbiddenException")
+    for end in ("sign", "tasks"):
+        iceberg_error(http.post(f"{SHOP}/tables/orders/{end}"), 403, "ForbiddenException")
     for path in ("/iceberg", "/iceberg/", "/iceberg/v2/config", f"{V1}/prefix/namespaces"):
         assert path in iceberg_error(http.get(path), 404, "NotFoundException")
     wrong_method = http.put(SHOP)
@@ -244,7 +251,7 @@ def test_other_paths_keep_rtds_form(http):
 @pytest.mark.parametrize(
     ("error", "status", "kind"),
     [
-        (OverloadedError, 429, "SlowDownException"),
+        (OverloadedError, 503, "SlowDownException"),
         (UnavailableError, 503, "ServiceUnavailableException"),
         (CorruptionError, 500, "InternalServerError"),
         (KeyError, 500, "InternalServerError"),

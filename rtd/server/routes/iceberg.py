@@ -32,6 +32,7 @@ _NAMESPACES = f"{_V1}/namespaces"
 _NAMESPACE = _NAMESPACES + "/{namespace}"
 _TABLE = _NAMESPACE + "/tables/{table}"
 _VIEW = _NAMESPACE + "/views/{view}"
+_NO_PLANS = "this catalog plans no scans; have the client plan them"
 _FORM_BYTES_MAX = 16 * KIB
 _TOKEN_LIFETIME_S = 365 * 86400
 """A token lasts until it leaves the tokens file, but some clients insist on a lifetime."""
@@ -259,22 +260,23 @@ async def iceberg_write(request: Request, query: CatalogQuery) -> Response:
 @refused("GET", f"{_TABLE}/credentials", Needs.READ_TABLE)
 @refused("POST", f"{_TABLE}/sign", Needs.READ_TABLE)
 async def iceberg_delegate_access(request: Request, query: CatalogQuery) -> Response:
-    raise _unsupported("gives no access to storage; give the client credentials of its own")
+    raise ForbiddenError("this catalog gives no access to storage; give the client credentials of its own")
 
 
 @refused("POST", f"{_TABLE}/plan", Needs.READ_TABLE)
+async def iceberg_plan_scan(request: Request, query: CatalogQuery) -> Response:
+    """Of the routes that are refused, the protocol allows 406 only on this one."""
+    raise IcebergError(406, "UnsupportedOperationException", _NO_PLANS)
+
+
 @refused("GET", f"{_TABLE}/plan/{{plan}}", Needs.READ_TABLE)
 @refused("DELETE", f"{_TABLE}/plan/{{plan}}", Needs.READ_TABLE)
 @refused("POST", f"{_TABLE}/tasks", Needs.READ_TABLE)
-async def iceberg_plan_scan(request: Request, query: CatalogQuery) -> Response:
-    raise _unsupported("plans no scans; have the client plan them")
+async def iceberg_follow_plan(request: Request, query: CatalogQuery) -> Response:
+    raise ForbiddenError(_NO_PLANS)
 
 
 @refused("GET", f"{_NAMESPACE}/functions", Needs.READ_ANY)
 @refused("GET", f"{_NAMESPACE}/functions/{{function}}", Needs.READ_ANY)
 async def iceberg_functions(request: Request, query: CatalogQuery) -> Response:
-    raise _unsupported("has no functions")
-
-
-def _unsupported(reason: str) -> IcebergError:
-    return IcebergError(406, "UnsupportedOperationException", f"this catalog {reason}")
+    raise ForbiddenError("this catalog serves no functions")
