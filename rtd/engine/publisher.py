@@ -4,6 +4,7 @@ It works beside the committer and takes none of its locks, so a commit neither w
 caller who asked for the commit waits, and not for long if storage fails.
 """
 
+import asyncio
 import logging
 import math
 from collections import deque
@@ -41,6 +42,8 @@ _AUDIT_S = 600.0
 _SWEEP_INTERVAL_S = 86400.0
 _OUTAGE_S = 6
 """A caller who has waited this long gives up if storage is failing or hanging."""
+_FAIL_FAST_S = 1
+"""While a problem is reported already, a caller waits only this long."""
 _WAIT_S_MAX = 600
 
 
@@ -249,10 +252,23 @@ class Publisher:
 
     @asynccontextmanager
     async def _locked(self) -> AsyncIterator[None]:
+        """Hold the lock. After a failure the block fails fast at first, so that callers need not wait out retries.
+
+        Work that lasts longer gets its retries back. Otherwise a single throttled request would always undo it.
+        """
+        storage = self._publication.folder.storage
+
+        def allow_retries() -> None:
+            storage.retry = RETRY_BRIEFLY
+
         async with self._lock:
-            # While attempts fail, callers should not each have to wait out the retries.
-            self._publication.folder.storage.retry = RETRY_NEVER if self._failure else RETRY_BRIEFLY
-            yield
+            storage.retry = RETRY_NEVER if self._failure else RETRY_BRIEFLY
+            timer = asyncio.get_running_loop().call_later(_FAIL_FAST_S, allow_retries)
+            try:
+                yield
+            finally:
+                timer.cancel()
+                allow_retries()  # A sweep deletes files without the lock.
 
     def _report(self, error: Exception) -> None:
         problem = f"Iceberg's readers may see an older version: {error}"
@@ -314,13 +330,12 @@ class Publisher:
         return self._failure
 
     def _reason_to_give_up(self, waited_s: float, wait_s_max: float) -> str | None:
-        """While a problem is reported already, a caller waits only for a quick success."""
         stall = self.stall() or self._versions.files.storage.stall()
         if stall and (self._failure or waited_s >= _OUTAGE_S):
             return stall
         if waited_s >= _OUTAGE_S and not self._lock.locked():  # The task would have begun an attempt, if it ran.
             return "the table is being restarted"
-        return "publishing is slow" if waited_s >= (1 if self._failure else wait_s_max) else None
+        return "publishing is slow" if waited_s >= (_FAIL_FAST_S if self._failure else wait_s_max) else None
 
     # For upkeep.
 

@@ -6,6 +6,8 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from anyio.lowlevel import checkpoint
+
 from rtd.errors import CorruptionError, NotFoundError
 from rtd.format.options import ICEBERG
 from rtd.iceberg.folder import IcebergFolder
@@ -85,13 +87,14 @@ class _SnapshotChecker:
 
     async def _compare_with_paimon(self, snapshot_id: int, listed: Mapping[str, _ManifestSummary]) -> str | None:
         table = self._table
-        data_files = set()
+        data_files: set[str] = set()
         dead_rows = 0
         async with version_as_of(self._versions, snapshot_id) as version:
             for bucket, files in version.buckets.items():
                 dead = await DeadRows.load(table, bucket, files)
                 dead_rows += sum(dead.count(file.name) for file in files.files)
                 data_files |= {f"{self._folder.table_url}/{table.data_path(bucket, file.name)}" for file in files.files}
+                await checkpoint()  # A bucket without deletion vectors needs no I/O, and there may be thousands.
         if data_files != {url for manifest in listed.values() for url in manifest.data_files}:
             return f"snapshot {snapshot_id} has other data files than Paimon's"
         if (deleted := sum(manifest.deleted_rows for manifest in listed.values())) != dead_rows:

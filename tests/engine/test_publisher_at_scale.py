@@ -1,11 +1,13 @@
 """Publishing keeps its bounds with large folders, many tags and lasting damage."""
 
+import itertools
+
 import anyio
 import pytest
 
 from rtd.lake.expiry import ORPHAN_AGE_S, expire
 from rtd.lake.tags import tag_path
-from tests.engine.test_publisher import AUDIT_S, FIRST, SECOND, Gate, problem, published, shown, upsert
+from tests.engine.test_publisher import AUDIT_S, FIRST, SECOND, Gate, problem, published, refuse, shown, upsert
 from tests.simulation.iceberg_reader import ICEBERG, IcebergReader
 from tests.simulation.scenes import (
     EXPIRE_HARD,
@@ -19,6 +21,8 @@ from tests.simulation.scenes import (
     until,
 )
 from tests.simulation.world import simulated
+
+pytestmark = pytest.mark.iceberg
 
 
 def stored(world, kind=""):
@@ -169,3 +173,28 @@ async def test_a_table_that_only_another_engine_writes_is_swept_of_its_old_files
     await table.iceberg()
     await anyio.sleep(1)
     assert (len(stored(world, "-list-")), shown(world), problem(engine)) == (1, [(0, "c")], "")
+
+
+@simulated
+async def test_a_long_attempt_after_an_outage_outlasts_single_faults(world):
+    machine = world.machine()
+    engine = await machine.start()
+    table = await published(engine, {"bucket": "30"})
+    await table.commit_write(await table.write(numbered(0, 600)))
+    write = machine.process.backend.write
+    writes = itertools.count(1)
+
+    async def write_with_throttling(path, data):
+        if "/iceberg/files/" in path:
+            is_refused = next(writes) % 20 == 0
+            await anyio.sleep(1)
+            if is_refused:
+                raise ConnectionError("slow down")
+        await write(path, data)
+
+    end_outage = refuse(world, machine, "/iceberg/")
+    await table.commit_write(await table.write(numbered(0, 150, "y")))  # Nearly every bucket gets a delete file.
+    machine.process.backend.write = write_with_throttling
+    end_outage()
+    await until(lambda: not problem(engine), timeout_s=120, step_s=1)
+    assert shown(world) == [(key, "y" if key < 150 else "x") for key in range(600)]
