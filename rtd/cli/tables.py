@@ -102,6 +102,9 @@ def alter(
             confirm_expiry(db.table(table), changes, keys)
     if keys:  # Only a change of options can be a job.
         run_job(url, table, "Altering", lambda watched, _: watched.alter(changes))
+    if "rtd.iceberg" in options:
+        with open_database(url) as db:
+            _warn_if_unpublished(db.table(table))
     say(f"{table} is altered")
 
 
@@ -117,6 +120,7 @@ def commit(table: TableName, url: Url = None) -> None:
     """Make every write visible to other engines now."""
     with open_database(url) as db:
         _say_snapshot(table, db.table(table).commit())
+        _warn_if_unpublished(db.table(table))
 
 
 def compact(table: TableName, url: Url = None) -> None:
@@ -195,6 +199,13 @@ def takeover(table: TableName, yes: Yes = False, url: Url = None) -> None:
     confirm(f"Rows that the present owner has not committed will be missing from {table}. Take it over?", yes=yes)
     with open_database(url) as db:
         say(f"{table} is taken over, at snapshot {db.table(table).takeover()}")
+
+
+def _warn_if_unpublished(table: "BlockingTable") -> None:
+    """A failure to publish fails no command, so its user would otherwise think that Iceberg's readers see the rows."""
+    described = table.describe()
+    if described.get("iceberg") and described["problem"]:
+        remark(f"warning: {described['problem']}")
 
 
 def _say_snapshot(table: str, snapshot_id: int | None) -> None:

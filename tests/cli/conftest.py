@@ -1,7 +1,10 @@
+import io
+
 import pandas  # noqa: F401 - `rtd write` runs in this process too, and would make Arrow think that there is no pandas.
 import pytest
 
 import rtd
+from rtd.cli import main
 from tests.support.daemon import running_server
 
 
@@ -17,3 +20,20 @@ def db(server):
         yield database
         for name in database.tables():
             database.drop_table(name)
+
+
+@pytest.fixture
+def write(server, tmp_path, monkeypatch, capsys):
+    """Runs `rtd write` in this process, and returns what it printed."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments, stdin=b"", status=0, url=server.url):
+        monkeypatch.setattr("sys.argv", ["rtd", "write", *map(str, arguments), "--url", url])
+        monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(stdin)))
+        with pytest.raises(SystemExit) as leaving:
+            main()
+        printed = capsys.readouterr()
+        assert leaving.value.code == status, printed.err
+        return printed.err + printed.out
+
+    return run

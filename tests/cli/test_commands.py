@@ -10,6 +10,7 @@ import subprocess
 import sys
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 import anyio
 import numpy as np
@@ -20,6 +21,7 @@ import pytest
 import rtd
 from rtd.cli import main
 from rtd.cli.reading import _until_interrupted
+from rtd.lake.storage import RETRY_NEVER
 from tests.support.daemon import RTD, Daemon, clean_environment, free_port, running_server
 
 ROWS = [{"id": 1, "note": "=1+1"}, {"id": 2, "note": "[red]x[/red] :smile: \x1b[2J\u202e"}, {"id": 3, "note": None}]
@@ -306,3 +308,21 @@ def test_sql_takes_parameters_and_writes_only_when_told(run):
     deleted = run("sql", "--write", "delete from notes", "--format", "jsonl")
     assert json.loads(deleted.text) == {"command": "DELETE", "rows": 2}
     assert run("sql", "--write", "drop table notes").text == "DROP TABLE\n"
+
+
+def test_commands_warn_while_publishing_for_iceberg_fails(run, notes, server, monkeypatch):
+    monkeypatch.setattr("rtd.engine.publisher.RETRY_BRIEFLY", RETRY_NEVER)
+    obstacle = Path(server.warehouse, "default.db/notes/iceberg")
+    obstacle.touch()
+    for command in (["alter", "notes", "--set", "rtd.iceberg=v3"], ["commit", "notes"]):
+        ran = run(*command)
+        assert ran.status == 0
+        assert ran.errors.startswith("warning: Iceberg's readers may see an older version: ")
+    obstacle.unlink()
+    assert run("commit", "notes").text.startswith("notes is at snapshot")
+
+
+def test_create_warns_of_a_table_that_goes_without_the_default_for_iceberg(run, tmp_path):
+    with running_server(tmp_path, iceberg="v3") as server:
+        assert run("create", "fit", "id INT", "--url", server.url).text == "fit is ready\n"
+        assert "warning: this is no Iceberg table" in run("create", "unfit", "at TIME", "--url", server.url).errors

@@ -1,5 +1,4 @@
 import gzip
-import io
 import json
 import os
 import pty
@@ -17,7 +16,6 @@ import pyarrow.parquet as pq
 import pytest
 
 import rtd
-from rtd.cli import main
 from rtd.cli.loading import inputs
 from rtd.codecs.decoding import QUERY_NAMES, documents
 from tests.codecs.samples import MEDIA_TYPES, encoded
@@ -25,23 +23,6 @@ from tests.support.daemon import RTD, clean_environment, running_server
 from tests.support.proxy import FaultProxy, Hold
 
 BIG_ROWS = 12_000
-
-
-@pytest.fixture
-def write(server, tmp_path, monkeypatch, capsys):
-    """Runs the command in this process, and returns what it printed."""
-    monkeypatch.chdir(tmp_path)
-
-    def run(*arguments, stdin=b"", status=0, url=server.url):
-        monkeypatch.setattr("sys.argv", ["rtd", "write", *map(str, arguments), "--url", url])
-        monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(stdin)))
-        with pytest.raises(SystemExit) as leaving:
-            main()
-        printed = capsys.readouterr()
-        assert leaving.value.code == status, printed.err
-        return printed.err + printed.out
-
-    return run
 
 
 @pytest.fixture

@@ -6,11 +6,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from tests.cli.test_write import write
 from tests.support.daemon import running_server
 from tests.support.iceberg import iceberg_table
-
-__all__ = ["write"]
 
 ICEBERG = ("--option", "rtd.iceberg=v3")
 MOMENT = datetime(2024, 1, 31, 10, 0, 0, 250_000)
