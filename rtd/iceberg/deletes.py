@@ -34,14 +34,17 @@ _GROUP_ROWS = 256 * 1024
 
 
 def encode_puffin(url: str, vectors: Mapping[str, BitMap]) -> tuple[bytes, list[AvroRecord]]:
-    """Version 3's form: a Puffin file, with an entry for each vector."""
+    """Version 3's form: a Puffin file, with an entry for each vector.
+
+    DuckDB 1.5.5 reads past a blob by up to that blob's length, and then uses it in place of any blob that this covers.
+    So the shortest come first, and a spare byte keeps even an equally long one from being covered.
+    """
     data = bytearray(_PUFFIN_MAGIC)
     blobs = []
     entries = []
-    for data_file, dead in vectors.items():
-        # A 64-bit bitmap is a count of 32-bit ones, each after its upper half. No file has rows beyond the first.
-        payload = _VECTOR_MAGIC + struct.pack("<QI", 1, 0) + dead.serialize()
-        blob = struct.pack(">I", len(payload)) + payload + struct.pack(">I", zlib.crc32(payload))
+    encoded = {data_file: _encode_vector(dead) for data_file, dead in vectors.items()}
+    for data_file, blob in sorted(encoded.items(), key=lambda item: len(item[1])):
+        dead = vectors[data_file]
         blobs.append(
             {
                 "type": "deletion-vector-v1",
@@ -61,10 +64,16 @@ def encode_puffin(url: str, vectors: Mapping[str, BitMap]) -> tuple[bytes, list[
                 "content_size_in_bytes": len(blob),
             }
         )
-        data += blob
+        data += blob + b"\0"
     footer = json.dumps({"blobs": blobs, "properties": {"created-by": _CREATED_BY}}).encode()
     data += _PUFFIN_MAGIC + footer + struct.pack("<II", len(footer), 0) + _PUFFIN_MAGIC
     return bytes(data), [_file(url, "PUFFIN", len(data)) | entry for entry in entries]
+
+
+def _encode_vector(dead: BitMap) -> bytes:
+    # A 64-bit bitmap is a count of 32-bit ones, each after its upper half. No file has rows beyond the first.
+    payload = _VECTOR_MAGIC + struct.pack("<QI", 1, 0) + dead.serialize()
+    return struct.pack(">I", len(payload)) + payload + struct.pack(">I", zlib.crc32(payload))
 
 
 def encode_positions(url: str, vectors: Mapping[str, BitMap]) -> tuple[bytes, list[AvroRecord]]:
