@@ -148,11 +148,10 @@ async def test_evolving_adds_and_widens_as_far_as_iceberg_follows(engine):
     schema = table.schema
     with pytest.raises(UnsupportedError, match=r"'v' cannot go from BIGINT to DECIMAL.* in Iceberg"):
         await write_evolving(table, pa.table({"k": [2], "v": [0.5]}))
-    with pytest.raises(UnsupportedError, match=r"rtd\.iceberg does not allow column 'clock'"):
-        await write_evolving(table, pa.table({"k": [2], "clock": [time(1)]}))
     assert table.schema is schema
-    await table.commit()
-    await assert_shown(table, 1)
+    await table.commit_write(await write_evolving(table, pa.table({"k": [2], "clock": [time(1)]})))
+    assert str(table.schema.fields[-1].type) == "STRING"
+    await assert_shown(table, 2)
 
 
 async def test_a_reload_may_bring_any_type_and_key_that_iceberg_allows(engine):
