@@ -2,11 +2,13 @@
 
 import random
 
+import numpy as np
 import pyarrow as pa
 import pytest
 
+import rtd
 from rtd.iceberg import snapshots
-from tests.iceberg.readers.checks import check_count, check_rows, scan_of
+from tests.iceberg.readers.checks import check_count, check_rows, scan_of, without
 
 pytestmark = pytest.mark.iceberg
 
@@ -34,3 +36,32 @@ async def test_each_file_loses_its_own_rows(db, iceberg_readers, monkeypatch, de
     rows = await table.read()
     check_count(iceberg_readers, scan, rows)
     check_rows({"duckdb": iceberg_readers["duckdb"]}, scan, rows)
+
+
+@pytest.mark.parametrize("store", ["disk", "moto"])
+async def test_all_readers_follow_random_upserts_and_deletes(tmp_path, request, store, version, iceberg_readers):
+    """The readers keep their caches from one commit to the next, and the vectors have all of Roaring's forms."""
+    s3 = request.getfixturevalue("s3") if store == "moto" else None
+    place = {"warehouse": s3.url, "storage_options": s3.options} if s3 else {}
+    # Polars' own planner refuses a file of position deletes that marks several data files.
+    readers = iceberg_readers if version == "v3" else without(iceberg_readers, "polars-native")
+    rng = np.random.default_rng(1)
+    keys = 200_000
+    most_marked = 0
+    async with rtd.open(tmp_path, commit_interval="1h", **place) as db:
+        columns = {"id": "BIGINT", "turn": "BIGINT"}
+        table = await db.create_table("t", columns, primary_key=["id"], options={"rtd.iceberg": version, "bucket": 2})
+        await table.write(pa.table({"id": np.arange(keys), "turn": np.zeros(keys, int)}))
+        for turn, count in enumerate((20_000, 400, 4_000, 30_000, 40, 4_000), 1):
+            first = rng.integers(keys)
+            await table.write(pa.table({"id": rng.choice(keys, count, replace=False), "turn": np.full(count, turn)}))
+            await table.delete(pa.table({"id": np.arange(first, first + count // 4)}), ack="committed")
+
+            scan = await scan_of(table, s3=s3)
+            expected = (await table.read()).sort_by("id")
+            for name, reader in readers.items():
+                rows = reader.read(scan).sort_by("id")
+                assert rows.columns == expected.columns, f"{name} is wrong after turn {turn}"
+            marked = sum(bool(task.delete_files) for task in readers["pyiceberg"].plan(scan).plan_files())
+            most_marked = max(most_marked, marked)
+    assert most_marked >= 6
