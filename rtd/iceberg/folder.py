@@ -14,10 +14,13 @@ import re
 from collections.abc import Callable, Iterable
 from typing import NamedTuple, TypeVar
 
+import anyio
+
 from rtd.backend import Entry
+from rtd.backoff import Backoff
 from rtd.errors import UnavailableError
 from rtd.lake.files import ICEBERG_FOLDER, TableFiles
-from rtd.lake.storage import RETRY_NEVER, Storage
+from rtd.lake.storage import RETRY_NEVER, Storage, StorageFullError
 from rtd.tasks import map_concurrently
 
 T = TypeVar("T")
@@ -139,9 +142,17 @@ class IcebergFolder:
         """
         numbers = await self._listed_numbers()
         hinted = 0
+        backoff = Backoff(self.storage.retry, self.runtime.random)
         while (number := max([number, *numbers])) != hinted:
-            await self.storage.write(_HINT, str(number).encode())
-            hinted = number
+            try:  # Storage would retry with the same number, which a new owner may have passed by then.
+                await self.storage.retrying(RETRY_NEVER).write(_HINT, str(number).encode())
+                hinted = number
+            except UnavailableError as error:
+                delay_s = backoff.next_delay_s()
+                if delay_s is None or isinstance(error, StorageFullError):
+                    raise
+                log.info("%s; trying again", error)
+                await anyio.sleep(delay_s)
             numbers = await self.metadata_numbers(number)
         await self._remove_metadata([old for old in numbers if old < number - _OLDER_KEPT])
         return number

@@ -397,6 +397,25 @@ def test_a_deposed_owner_that_was_held_at_any_step_publishes_nothing(later_versi
 
 
 @simulated
+async def test_a_deposed_owner_that_retries_its_hint_does_not_set_it_back(world):
+    old = world.machine("a")
+    table = await published(await old.start())
+    successor = await (await world.machine("b").start()).table("t")
+    mend = refuse(world, old, "^a store write .*version-hint")
+    hints = []
+    world.store.on_change = lambda path: path == HINT and hints.append(int(world.store.files[HINT]))
+    await table.write(batch((0, "y")))
+    with anyio.move_on_after(1):
+        await table.commit()
+    await successor.takeover()
+    await upsert(successor, 1, "z")
+    mend()
+    await anyio.sleep(5)
+    assert hints == sorted(hints)
+    assert shown(world) == THIRD
+
+
+@simulated
 async def test_a_deposed_owner_reports_its_last_commit_until_its_successor_has_published_it(world):
     old = world.machine("a")
     engine = await old.start()
