@@ -28,21 +28,17 @@ async def check_alter(running: "RunningTable", before: TableSchema, after: Table
         return
     versions = running.versions
     version = versions.version
-    # If the alter's own change of columns is an obstacle, a compaction before the alter cannot help.
-    own_obstacle = next(schema_obstacles(before, after), None)
     try:
         if after.options.buckets == before.options.buckets:
             with versions.pinned(version.id):
                 await check_files(versions.files, after, version.buckets)
-        elif own_obstacle and version.buckets:  # A change of buckets rewrites every file.
-            raise OutdatedFilesError(own_obstacle, versions.files)
+        elif version.buckets:  # A change of buckets rewrites every file, but under the present columns.
+            for reason in schema_obstacles(before, after):
+                raise OutdatedFilesError(reason, versions.files)
     except OutdatedFilesError as error:
         if before.options.iceberg:
             raise UnsupportedError(f"{ICEBERG} does not allow this alter yet: {error}") from None
-        if own_obstacle:
-            remedy = f"change the columns in an alter of their own, and then run `rtd compact {versions.name}`"
-            raise _cannot_enable(f"{error.reason}; {remedy}") from None
-        raise _cannot_enable(error) from None
+        raise _cannot_enable(versions, after, error) from None
 
 
 async def _breaks_name_mapping(running: "RunningTable", before: TableSchema, after: TableSchema) -> bool:
@@ -62,7 +58,7 @@ async def check_enabling(versions: VersionSet, schema: TableSchema) -> None:
     try:
         await versions.files.runtime.compute(partial(check_buckets, versions.files, schema, versions.version.buckets))
     except OutdatedFilesError as error:
-        raise _cannot_enable(error) from None
+        raise _cannot_enable(versions, schema, error) from None
 
 
 async def check_swap(versions: VersionSet, schema: TableSchema, edit: Edit) -> None:
@@ -77,5 +73,9 @@ async def check_swap(versions: VersionSet, schema: TableSchema, edit: Edit) -> N
             ) from None
 
 
-def _cannot_enable(cause: object) -> UnsupportedError:
+def _cannot_enable(versions: VersionSet, schema: TableSchema, error: OutdatedFilesError) -> UnsupportedError:
+    cause = str(error)
+    if schema.fields != versions.schema.fields:  # A compaction before this alter would keep the present columns.
+        remedy = f"change the columns in an alter of their own, and then run `rtd compact {versions.name}`"
+        cause = f"{error.reason}; {remedy}"
     return UnsupportedError(f"{ICEBERG} cannot be switched on yet: {cause}")

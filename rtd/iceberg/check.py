@@ -33,7 +33,8 @@ async def check_published(versions: VersionSet) -> list[str]:
     should_exist = is_publishable(versions.schema, versions.version)
     metadata = await _read_metadata(versions)
     if metadata is None:
-        return [f"Iceberg's metadata is missing or damaged; {_REMEDY}"] if should_exist else []
+        remedy = f"if the table's owner cannot write it anew, `rtd describe {versions.name}` there says why"
+        return [f"Iceberg's metadata is missing or damaged; {remedy}"] if should_exist else []
     checker = _SnapshotChecker(versions)
     found = {snapshot.manifest_list: await checker.find_problem(snapshot, metadata) for snapshot in metadata.snapshots}
     # A snapshot that has expired meanwhile may lack files. Expiry takes it out of the metadata before it deletes any.

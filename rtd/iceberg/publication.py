@@ -204,11 +204,16 @@ class Publication:
         return metadata.with_history((await self._versions.kept_snapshots()).start, len(history))
 
     def _start_history(self, form: ManifestFormat) -> TableMetadata:
-        """Return metadata without snapshots or tags. It keeps the UUID, since clients refuse a change of that."""
+        """Return metadata without snapshots or tags.
+
+        It keeps the UUID, since clients refuse a change of that, and so it must not give out any row id again.
+        """
         self.checks.add(Check.TAGS)
         self._unfit_tags = {}
         uuid = self.metadata.table_uuid if self.metadata else self._table.runtime.uuid()
         metadata = TableMetadata.empty(form.schema, form.format_version, uuid, self.folder.url)
+        if self.metadata and self.metadata.format_version == form.format_version:
+            metadata = replace(metadata, next_row_id=self.metadata.next_row_id)
         return replace(metadata, properties=self.head.identifying_properties)
 
     async def _current_contents(self, metadata: TableMetadata, form: ManifestFormat) -> Contents | None:

@@ -84,20 +84,28 @@ async def check_footers(table: TableFiles, schema: TableSchema, readers: Iterabl
 
 
 async def find_outdated(table: TableFiles, buckets: Mapping[BucketId, Bucket]) -> frozenset[str]:
-    """Return the names of the files that must be rewritten before `rtd.iceberg`, or a rename with it, is allowed."""
+    """Return the names of the files that must be rewritten before `rtd.iceberg` is allowed.
+
+    Once the table has that option, they include all files without field ids, since those rule out a rename.
+    """
     schema = table.schema
     if any(table_obstacles(schema)):  # No rewrite would help.
         return frozenset()
     readers = await table.runtime.compute(partial(_readers, table, buckets), bulk=True)
     written = {reader.written.id: reader.written for reader in readers}
     unfit = {number for number, earlier in written.items() if any(_obstacles(table, earlier, schema))}
+    named = await table.runtime.compute(partial(named_columns, table.schemas, schema), bulk=True)
+    needing_ids = {number for number, earlier in written.items() if schema.options.iceberg or misnamed(earlier, named)}
 
     async def is_outdated(reader: FileReader) -> bool:
+        if reader.written.id in unfit:
+            return True
         try:
-            return reader.written.id in unfit or await _likeness(reader) is not Likeness.SAME
+            found = await _likeness(reader)
         except (CorruptionError, UnsupportedError) as error:  # Whatever needs this file reports it.
             log.info("table %s: not looking at the field ids of %s: %s", table.name, reader.name, error)
             return False
+        return found is Likeness.OTHER or (found is Likeness.WITHOUT_IDS and reader.written.id in needing_ids)
 
     verdicts = await map_concurrently(is_outdated, readers)
     return frozenset(reader.name for reader, verdict in zip(readers, verdicts, strict=True) if verdict)

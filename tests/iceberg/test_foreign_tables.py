@@ -3,6 +3,7 @@
 import pytest
 
 from rtd.errors import UnsupportedError
+from tests.iceberg.test_old_files import data_files
 from tests.interop.test_fixtures import install
 from tests.support.iceberg_readers import Scan, plain_rows
 from tests.support.tables import read, running, table_folder
@@ -77,6 +78,23 @@ async def test_files_without_ids_allow_a_name_to_move_only_once_they_are_rewritt
         await assert_shown(iceberg_readers, table, folder)
         await table.jobs.restore(earlier)
         await assert_shown(iceberg_readers, table, folder)
+
+
+async def test_without_the_option_a_compaction_rewrites_only_what_would_be_misread(shared, iceberg_readers, tmp_path):
+    install(shared, tmp_path, "pk_09")
+    async with running(tmp_path) as engine:
+        table = await engine.table("pk_09")
+        javas = data_files(table)
+        await table.compact()
+        assert javas & data_files(table)
+        rename = [{"rename": {"from": "f3", "to": "g"}}]
+        with pytest.raises(UnsupportedError, match=r"no field ids.* 'f3'; change the columns in an alter of their own"):
+            await table.alter(rename + switch("v3"))
+        await table.alter(rename)
+        await table.compact()
+        assert not javas & data_files(table)
+        await table.alter(switch("v3"))
+        await assert_shown(iceberg_readers, table, table_folder(tmp_path, "pk_09"))
 
 
 async def test_a_restore_rewrites_files_without_ids_whose_names_have_moved(shared, iceberg_readers, tmp_path):

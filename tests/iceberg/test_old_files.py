@@ -81,6 +81,14 @@ async def test_the_compaction_that_a_refusal_advises_ends_it(engine, key, kind, 
 
 
 @KEYS
+async def test_the_advice_is_the_same_for_rows_that_only_the_alter_commits(engine, key):
+    table = await create(engine, {"k": "BIGINT", "v": "INT"}, key)
+    await table.write(pa.table({"k": [1], "v": [7]}))
+    with pytest.raises(UnsupportedError, match=r"column 'v'.*in an alter of their own"):
+        await table.alter([TO_DOUBLE, ON])
+
+
+@KEYS
 @pytest.mark.parametrize(
     ("option", "version"), [("deletion-vectors.bitmap64", "v3"), ("index-file-in-data-file-dir", "v2")]
 )
