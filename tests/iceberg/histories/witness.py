@@ -40,7 +40,10 @@ class Witness:
             try:
                 self._check_whole(metadata)
                 return examine(metadata, StaticTable.from_metadata(url, self._properties or {}))
-            except FileNotFoundError as error:
+            except OSError as error:
+                # Arrow raises a plain OSError for an object that is deleted between its HEAD and its GET.
+                if not (isinstance(error, FileNotFoundError) or "NO_SUCH_KEY" in str(error)):
+                    raise
                 if self.current()[0] == url:
                     raise AssertionError(f"{url} names a missing file") from error
                 self._check_kept(metadata)
