@@ -1,12 +1,10 @@
 import gzip
 import re
-import sys
 from decimal import Decimal
 from pathlib import Path
 
 import pytest
 
-from rtd.cli import main
 from rtd.cli.loading import sending
 from rtd.codecs.decoding import streams
 from rtd.sources.debezium import QUERY_NAMES
@@ -16,19 +14,12 @@ FIELDS = {"id": "int32", "price": decimal_type(10, 2), "doc": "string"}
 
 
 @pytest.fixture
-def write(server, tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
+def write(write):
+    """Runs `rtd write` on a file with this content."""
 
     def run(content, *flags, status=0, format="debezium"):
         Path("events").write_bytes(content)
-        monkeypatch.setattr(
-            sys, "argv", ["rtd", "write", "t", "events", "--format", format, *flags, "--url", server.url]
-        )
-        with pytest.raises(SystemExit) as leaving:
-            main()
-        printed = capsys.readouterr()
-        assert leaving.value.code == status, printed.err
-        return printed.err + printed.out
+        return write("t", "events", "--format", format, *flags, status=status)
 
     return run
 

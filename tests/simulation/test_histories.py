@@ -1,5 +1,4 @@
 import os
-import re
 import subprocess
 import sys
 from collections import defaultdict
@@ -22,6 +21,7 @@ from tests.simulation.disk import FakeDisk, FakeFile
 from tests.simulation.faults import Fault
 from tests.simulation.history import History
 from tests.simulation.plan import Plan
+from tests.simulation.sabotage import assert_caught
 from tests.simulation.sweep import SCRIPTS, at_each_step
 from tests.support.prerequisites import ROOT
 
@@ -200,21 +200,6 @@ OUTAGES = Plan(0, "append", requests=4, fault_rate=0.05, fault_kinds=(Fault.OUTA
         (failing_small_writes_together, Plan(0, "sum", chores=("burst",)), "null is not allowed"),
     ],
 )
-def test_it_catches_an_engine(sabotage, plan, finding, monkeypatch):
-    def play_seeds():
-        for seed in range(20):
-            history = History(replace(plan, seed=seed))
-            played.append(history.plan)
-            try:
-                history.play()
-            except AssertionError as error:  # A broken engine fails in other ways too, and those do not count.
-                if re.search(finding, str(error)):
-                    raise
-
-    played = []
-    with monkeypatch.context() as patch:
-        sabotage(patch)
-        with pytest.raises(AssertionError, match=finding):
-            play_seeds()
-    for seeded in played:
+def test_it_catches_an_engine(sabotage, plan, finding):
+    for seeded in assert_caught(sabotage, History, plan, finding):
         History(seeded).play()  # The same history is sound without the sabotage.

@@ -14,6 +14,7 @@ from rtd.lake.version_set import VersionSet
 from tests.simulation.faults import Fault
 from tests.simulation.job_history import history_of
 from tests.simulation.plan import Plan
+from tests.simulation.sabotage import assert_caught
 from tests.simulation.sweep import ICEBERG_JOB_SCRIPTS, ICEBERG_SCRIPTS, at_each_step, is_publishing
 
 slow = pytest.mark.iceberg
@@ -132,19 +133,6 @@ TAKEOVERS = replace(OUTAGES, machines=2, chores=("takeover",) * 3, fault_rate=0.
         (forgetting_tags, ICEBERG_JOB_SCRIPTS["tag"], "Iceberg does not agree"),
     ],
 )
-def test_it_catches_a_publisher(sabotage, plan, finding, monkeypatch):
-    def play_seeds():
-        for seed in range(20):
-            played.append(replace(plan, seed=seed))
-            try:
-                history_of(played[-1]).play()
-            except AssertionError as error:  # A broken engine fails in other ways too, and those do not count.
-                if re.search(finding, str(error)):
-                    raise
-
-    played = []
-    with monkeypatch.context() as patch:
-        sabotage(patch)
-        with pytest.raises(AssertionError, match=finding):
-            play_seeds()
+def test_it_catches_a_publisher(sabotage, plan, finding):
+    played = assert_caught(sabotage, history_of, plan, finding)
     history_of(played[-1]).play()  # The same history is sound without the sabotage.

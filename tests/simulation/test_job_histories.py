@@ -1,6 +1,3 @@
-import re
-from dataclasses import replace
-
 import anyio
 import pytest
 
@@ -18,6 +15,7 @@ from rtd.wal import LogCursor
 from tests.simulation.faults import Fault
 from tests.simulation.job_history import JobHistory
 from tests.simulation.plan import Plan
+from tests.simulation.sabotage import assert_caught
 from tests.simulation.sweep import JOB_SCRIPTS, at_each_step
 
 
@@ -143,15 +141,5 @@ def purging_no_file(patch):
         (purging_no_file, "purge", "a purge has left"),
     ],
 )
-def test_it_catches_a_job(sabotage, script, finding, monkeypatch):
-    def play_seeds():
-        for seed in range(20):
-            try:
-                JobHistory(replace(JOB_SCRIPTS[script], seed=seed)).play()
-            except AssertionError as error:  # A broken engine fails in other ways too, and those do not count.
-                if re.search(finding, str(error)):
-                    raise
-
-    sabotage(monkeypatch)
-    with pytest.raises(AssertionError, match=finding):
-        play_seeds()
+def test_it_catches_a_job(sabotage, script, finding):
+    assert_caught(sabotage, JobHistory, JOB_SCRIPTS[script], finding)
