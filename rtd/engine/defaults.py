@@ -13,10 +13,13 @@ from rtd.format.options import ICEBERG
 from rtd.format.schema import TableSchema
 
 
-def with_defaults(definition: TableDefinition, settings: EngineSettings) -> TableDefinition:
-    if settings.iceberg == "off" or default_warnings(definition.to_schema("", 0), settings):
-        return definition
-    return replace(definition, defaults={ICEBERG: settings.iceberg})
+def with_defaults(definition: TableDefinition, settings: EngineSettings) -> tuple[TableDefinition, list[str]]:
+    """Return the definition to create, and the reasons why it goes without the default, if it must."""
+    if settings.iceberg == "off":
+        return definition, []
+    if warnings := default_warnings(definition.to_schema("", 0), settings):
+        return definition, warnings
+    return replace(definition, defaults={ICEBERG: settings.iceberg}), []
 
 
 def default_warnings(schema: TableSchema, settings: EngineSettings) -> list[str]:

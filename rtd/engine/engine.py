@@ -14,7 +14,7 @@ from rtd.backend import Backend, open_backend
 from rtd.backoff import Backoff, RetryPolicy
 from rtd.budget import Budget
 from rtd.engine import reporting
-from rtd.engine.defaults import default_warnings, with_defaults
+from rtd.engine.defaults import with_defaults
 from rtd.engine.directory import Directory
 from rtd.engine.filling import fill
 from rtd.engine.lifecycle import Dropped, Recovering
@@ -153,12 +153,12 @@ class Engine:
     async def create_table(self, name: str, definition: TableDefinition) -> bool:
         """Returns whether the table is new. One that exists must be as the definition says."""
         name = full_name(name)
-        if_new = with_defaults(definition, self.settings)
+        if_new, warnings = with_defaults(definition, self.settings)
         async with self._lock(name):
             created = await self._catalog.create(name, if_new)
             await self._note_existing(name, is_new=created)
         if created:
-            self._log_warnings(name, if_new)
+            self._log_warnings(name, warnings)
         await self._publish_new(name, if_new if created else definition)
         return created
 
@@ -170,7 +170,7 @@ class Engine:
         The table appears with all of the rows, or not at all. Until then its name is free for others to take.
         """
         name = full_name(name)
-        definition = with_defaults(definition, self.settings)
+        definition, warnings = with_defaults(definition, self.settings)
         async with self._lock(name):
             versions = await self._catalog.plan(name, definition)
 
@@ -180,12 +180,12 @@ class Engine:
                 await self._note_existing(name, is_new=True)
 
         rows = await fill(versions, batches, self._shared, publish)
-        self._log_warnings(name, definition)
+        self._log_warnings(name, warnings)
         await self._publish_new(name, definition)
         return rows
 
-    def _log_warnings(self, name: str, definition: TableDefinition) -> None:
-        for warning in default_warnings(definition.to_schema("", 0), self.settings):
+    def _log_warnings(self, name: str, warnings: list[str]) -> None:
+        for warning in warnings:
             log.warning("table %s: %s", name, warning)
 
     async def _publish_new(self, name: str, definition: TableDefinition) -> None:
